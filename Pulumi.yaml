@@ -1,0 +1,3 @@
+name: slipway
+description: Takes a submitted Hugging Face chat model to a tested endpoint.
+runtime: python

@@ -1,0 +1,1 @@
+"""Preflight and the stress check, as plain functions that return results."""

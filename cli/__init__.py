@@ -1,0 +1,1 @@
+"""The `slipway` command, on Pulumi's Automation API."""

@@ -1,0 +1,1 @@
+"""Pulumi components, and thin dynamic providers over the other packages."""

@@ -1,0 +1,1 @@
+"""Bytes in and out: the Hub, S3, folders, the manifest and the journal."""

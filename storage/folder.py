@@ -1,0 +1,80 @@
+"""A folder as a store. Writes are atomic: a reader sees a whole file or none."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from storage.store import Entry
+from submission.errors import SlipwayError
+
+_UNFINISHED = ".unfinished"
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.uri = str(root)
+
+    def get(self, key: str) -> bytes | None:
+        with self._explained(), suppress(FileNotFoundError):
+            return (self.root / key).read_bytes()
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._staged(key, data) as staged:
+            staged.replace(self.root / key)
+
+    def put_new(self, key: str, data: bytes) -> bool:
+        with self._staged(key, data) as staged, suppress(FileExistsError):
+            os.link(staged, self.root / key)
+            return True
+        return False
+
+    def download(self, key: str, path: Path) -> None:
+        with self._explained():
+            shutil.copyfile(self.root / key, path)
+
+    def entries(self, prefix: str = "") -> Iterator[Entry]:
+        for path in sorted((self.root / prefix).rglob("*"), key=str):
+            with suppress(FileNotFoundError):
+                if path.is_file() and path.suffix != _UNFINISHED:
+                    stat = path.stat()
+                    yield Entry(path.relative_to(self.root).as_posix(), stat.st_size, str(stat.st_mtime_ns))
+
+    def folders(self, prefix: str = "") -> list[str]:
+        return sorted(path.name for path in (self.root / prefix).glob("*") if path.is_dir())
+
+    def delete(self, keys: list[str]) -> None:
+        with self._explained():
+            for key in keys:
+                (self.root / key).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        # Errors are judged by the outcome, since another process may be removing the same files.
+        for _ in range(3):
+            shutil.rmtree(self.root, ignore_errors=True)
+            if not self.root.exists():
+                return
+        with self._explained(), suppress(FileNotFoundError):
+            shutil.rmtree(self.root)
+
+    @contextmanager
+    def _staged(self, key: str, data: bytes) -> Iterator[Path]:
+        staged = self.root / f"{key}.{uuid.uuid4().hex}{_UNFINISHED}"
+        with self._explained():
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                staged.write_bytes(data)
+                yield staged
+            finally:
+                staged.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SlipwayError(f"Cannot use {error.filename or self.root}: {error.strerror}.") from None

@@ -1,0 +1,138 @@
+"""An S3 prefix as a store. The prefix always ends in `/`, so `m-v1` never reaches into `m-v10`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from storage.store import Entry, S3Access
+from submission.errors import SlipwayError
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_DELETE_PAGE = 1000
+_ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
+
+
+@cache
+def client(access: S3Access) -> "S3Client":
+    config = Config(
+        retries={"mode": "standard", "max_attempts": 4},
+        connect_timeout=5,
+        max_pool_connections=32,
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    session = boto3.Session(access.access_key, access.secret_key, region_name=access.region)
+    return session.client("s3", endpoint_url=access.endpoint, config=config)
+
+
+class S3Store:
+    def __init__(self, uri: str, access: S3Access) -> None:
+        self.bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+        self.prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        self.uri = f"s3://{self.bucket}/{self.prefix}"
+        with self._explained("reach"):
+            self.client = client(access)
+
+    def ensure_bucket(self) -> None:
+        with self._explained("create the bucket of", "BucketAlreadyOwnedByYou"):
+            with self._explained("reach", *_ABSENT):
+                self.client.head_bucket(Bucket=self.bucket)
+                return
+            region = self.client.meta.region_name
+            if region in (None, "us-east-1", "aws-global"):
+                self.client.create_bucket(Bucket=self.bucket)
+            else:
+                self.client.create_bucket(Bucket=self.bucket, CreateBucketConfiguration={"LocationConstraint": region})  # type: ignore[typeddict-item]
+
+    def get(self, key: str) -> bytes | None:
+        with self._explained(f"read {key} in", *_ABSENT):
+            return self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"].read()
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained(f"write {key} to"):
+            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data)
+
+    def put_new(self, key: str, data: bytes) -> bool:
+        with self._explained(f"write {key} to", "PreconditionFailed", "ConditionalRequestConflict"):
+            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, IfNoneMatch="*")
+            return True
+        return False
+
+    def download(self, key: str, path: Path) -> None:
+        with self._explained(f"download {key} from"):
+            self.client.download_file(self.bucket, self.prefix + key, str(path))
+
+    def entries(self, prefix: str = "") -> Iterator[Entry]:
+        with self._explained("list", *_ABSENT):
+            pages = self.client.get_paginator("list_objects_v2").paginate(
+                Bucket=self.bucket, Prefix=self.prefix + prefix
+            )
+            for page in pages:
+                for item in page.get("Contents", []):
+                    yield Entry(item["Key"].removeprefix(self.prefix), item["Size"], item["ETag"].strip('"'))
+
+    def folders(self, prefix: str = "") -> list[str]:
+        parent = self.prefix + prefix
+        with self._explained("list", *_ABSENT):
+            pages = self.client.get_paginator("list_objects_v2").paginate(
+                Bucket=self.bucket, Prefix=parent, Delimiter="/"
+            )
+            return [item["Prefix"][len(parent) : -1] for page in pages for item in page.get("CommonPrefixes", [])]
+        return []
+
+    def uploads(self) -> list[tuple[str, str]]:
+        """The key and id of each unfinished upload. MinIO lists none under a folder prefix, so it is filtered here."""
+        with self._explained("list the uploads of", *_ABSENT):
+            pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.bucket)
+            return [
+                (item["Key"].removeprefix(self.prefix), item["UploadId"])
+                for page in pages
+                for item in page.get("Uploads", [])
+                if item["Key"].startswith(self.prefix)
+            ]
+        return []
+
+    def delete(self, keys: list[str]) -> None:
+        for start in range(0, len(keys), _DELETE_PAGE):
+            page = keys[start : start + _DELETE_PAGE]
+            with self._explained("delete from", *_ABSENT):
+                reply = self.client.delete_objects(
+                    Bucket=self.bucket, Delete={"Objects": [{"Key": self.prefix + key} for key in page], "Quiet": True}
+                )
+                if errors := [error for error in reply.get("Errors", []) if error["Code"] not in _ABSENT]:
+                    first = errors[0]
+                    raise SlipwayError(
+                        f"S3 would not delete {len(errors)} of the objects under {self.uri}, among them "
+                        f"{first['Key']}: {first['Code']} ({first.get('Message', 'no reason given')})."
+                    )
+
+    def clear(self) -> None:
+        for key, upload in self.uploads():
+            with self._explained(f"abort the upload of {key} to", *_ABSENT):
+                self.client.abort_multipart_upload(Bucket=self.bucket, Key=self.prefix + key, UploadId=upload)
+        self.delete([entry.key for entry in self.entries()])
+        if left := next(self.entries(), None):
+            raise SlipwayError(f"{self.uri}{left.key} appeared during the deletion. Stop what writes there, and retry.")
+
+    @contextmanager
+    def _explained(self, action: str, *harmless: str) -> Iterator[None]:
+        """Turns boto's errors into ours; one whose code is `harmless` just ends the block."""
+        try:
+            yield
+        except ClientError as error:
+            detail = error.response.get("Error", {})
+            if detail.get("Code") not in harmless:
+                raise SlipwayError(
+                    f"Cannot {action} {self.uri}: {detail.get('Code')} ({detail.get('Message')})."
+                ) from None
+        except BotoCoreError as error:
+            raise SlipwayError(f"Cannot {action} {self.uri}: {error}") from None

@@ -1,0 +1,71 @@
+"""A place for objects: an S3 prefix or a folder, behind one interface. Keys are relative to that place."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+    # Changes when the object is written again.
+    version: str
+
+
+@dataclass(frozen=True)
+class S3Access:
+    """How to reach a store. What is left out comes from the usual AWS variables, profile or role."""
+
+    endpoint: str | None = None
+    region: str | None = None
+    access_key: str | None = None
+    secret_key: str | None = field(default=None, repr=False)
+
+    def environment(self) -> dict[str, str]:
+        """The same, for a child process or a shell."""
+        values = {
+            "AWS_ENDPOINT_URL_S3": self.endpoint,
+            "AWS_REGION": self.region,
+            "AWS_DEFAULT_REGION": self.region,
+            "AWS_ACCESS_KEY_ID": self.access_key,
+            "AWS_SECRET_ACCESS_KEY": self.secret_key,
+        }
+        return {name: value for name, value in values.items() if value}
+
+
+class Store(Protocol):
+    """Every failure is a `SlipwayError` that names the place."""
+
+    uri: str
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, data: bytes) -> None: ...
+
+    def put_new(self, key: str, data: bytes) -> bool:
+        """Write only if `key` is absent. Of several writers at once, exactly one gets True."""
+
+    def download(self, key: str, path: Path) -> None: ...
+
+    def entries(self, prefix: str = "") -> Iterator[Entry]:
+        """Every object under the folder `prefix`, which is empty or ends in `/`, in the order of their keys."""
+
+    def folders(self, prefix: str = "") -> list[str]:
+        """The names of the folders directly under `prefix`."""
+
+    def delete(self, keys: list[str]) -> None: ...
+
+    def clear(self) -> None:
+        """Remove every object and unfinished upload, or raise."""
+
+
+def open_store(uri: str, access: S3Access | None = None) -> Store:
+    if uri.startswith("s3://"):
+        from storage.s3 import S3Store  # boto3 takes a fifth of a second to import
+
+        return S3Store(uri, access or S3Access())
+    from storage.folder import FolderStore
+
+    return FolderStore(Path(uri))

@@ -1,0 +1,1 @@
+"""The vocabulary: submissions, platform settings, names, prompts and errors."""

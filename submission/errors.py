@@ -1,0 +1,21 @@
+"""The errors that users see. Their text says what was found, where, and what to do; it is shown without a traceback."""
+
+
+class SlipwayError(Exception):
+    """Something failed for a reason that the message explains."""
+
+    exit_code = 1
+
+
+class RefusedError(SlipwayError):
+    """The input cannot work, so trying again is pointless."""
+
+    exit_code = 2
+
+
+def refuse(subject: str, problems: list[str]) -> None:
+    """Raise one refusal for all of `problems`, if there are any."""
+    if len(problems) == 1:
+        raise RefusedError(f"{subject}: {problems[0]}")
+    if problems:
+        raise RefusedError(f"{subject} has {len(problems)} problems:\n" + "\n".join(f"  - {p}" for p in problems))

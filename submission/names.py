@@ -1,0 +1,63 @@
+"""Submission ids, and the S3 and Kubernetes names that follow from them."""
+
+import hashlib
+import re
+from pathlib import PurePosixPath
+
+from submission.sources import is_folder
+
+PLATFORM_STACK = "platform"
+MAX_NAMESPACE = 32
+
+_ID_LENGTH = 32
+_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+_VERSIONED = re.compile(r".*_v([1-9][0-9]*)")
+# KServe joins name, "-predictor-" and namespace into one DNS label, and appends 16 characters to the name for Knative.
+_NAME_AND_NAMESPACE = 52
+_NAME_LENGTH = 47
+
+
+def check_id(text: str) -> str:
+    if not _ID.fullmatch(text) or not text[-1].isalnum():
+        raise ValueError("must be at most 63 lower-case letters, digits, - and _, with a letter or digit at each end")
+    if text == PLATFORM_STACK:
+        raise ValueError("is the name of the platform's own stack")
+    return text
+
+
+def submission_id(source: str, version: int = 1) -> str:
+    """`owner/Name`, 3 gives `owner-name_v3`. A long one is cut to 32 characters, with a hash of the whole."""
+    repo = PurePosixPath(source).name if is_folder(source) else source
+    slug = re.sub(r"[^a-z0-9]", "-", repo.lower()).lstrip("-") or "model"
+    suffix = f"_v{version}"
+    if len(slug) + len(suffix) > _ID_LENGTH:
+        digits = str(int(_sha256(repo), 16) % 100_000)[:4]
+        suffix = f"_{digits}{suffix}"
+    return slug[: _ID_LENGTH - len(suffix)] + suffix
+
+
+def version_of(identifier: str) -> int:
+    """The N of `…_vN`; 0 for an id without one."""
+    match = _VERSIONED.fullmatch(identifier)
+    return int(match[1]) if match else 0
+
+
+def s3_name(identifier: str) -> str:
+    """Two ids can share this name (`a_v1`, `a-v1`); the first to deploy claims it."""
+    return re.sub(r"[-_]+", "-", identifier)
+
+
+def kubernetes_name(identifier: str, namespace: str, suffix: str = "") -> str:
+    """A name that KServe can serve in `namespace`, ending in `-suffix`."""
+    tail = f"-{suffix}" if suffix else ""
+    room = min(_NAME_LENGTH, _NAME_AND_NAMESPACE - len(namespace)) - len(tail)
+    name = s3_name(identifier)
+    if name[0].isalpha() and len(name) <= room:
+        return name + tail
+    hashed = f"-{_sha256(identifier)[:7]}"
+    lettered = name if name[0].isalpha() else f"m{name}"
+    return lettered[: room - len(hashed)].rstrip("-") + hashed + tail
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

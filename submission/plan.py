@@ -1,0 +1,104 @@
+"""A submission with everything decided: commits, digests, places. It is what a stack deploys, and what it records."""
+
+import hashlib
+import json
+from typing import Any
+
+from submission.cluster import ServingClass
+from submission.facts import Findings, ModelFacts
+from submission.model import Model
+from submission.names import s3_name
+from submission.platform import Platform
+from submission.serving import PredictorConfig
+from submission.spec import Profile, Role, Spec
+
+ARTIFACT_FORMAT = 1
+
+
+def _digest(value: Any, length: int) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def build_digest(commit: str, profile: Profile, role: Role) -> str:
+    """Names an artifact's content. It is long, because stacks copy each other's artifacts by it."""
+    return _digest([ARTIFACT_FORMAT, commit, profile, role], 24)
+
+
+def stack_prefix(identifier: str, role: Role) -> str:
+    """Where all of a stack's artifacts of one role lie in their bucket."""
+    return s3_name(identifier) + ("_reward/" if role == "reward" else "/")
+
+
+class ArtifactPlan(Model):
+    role: Role
+    source: str
+    profile: Profile
+    bucket: str
+    prefix: str
+    digest: str
+    facts: ModelFacts
+
+    @property
+    def uri(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}"
+
+    def build_arguments(self) -> list[str]:
+        """What follows `python`, on both targets."""
+        options = ["--profile", self.profile, "--revision", self.facts.commit, "--role", self.role]
+        return ["-m", "quantize", self.source, self.uri, *options, "--copy-siblings", "--progress", "json"]
+
+
+class Plan(Model):
+    format: int = 1
+    submission_id: str
+    spec: Spec
+    platform: Platform
+    model: ArtifactPlan
+    reward: ArtifactPlan | None = None
+    findings: Findings
+    # A slow hash of the predictor's API key, where it has one.
+    key_fingerprint: str | None = None
+
+    @property
+    def artifacts(self) -> list[ArtifactPlan]:
+        return [self.model, *([self.reward] if self.reward else [])]
+
+    @property
+    def serving_class(self) -> ServingClass | None:
+        return next((c for c in self.platform.serving_classes if c.name == self.findings.serving_class), None)
+
+    @property
+    def revision(self) -> str:
+        """Covers what changes the endpoint's answers or its pod.
+
+        Settings at their defaults are left out, so that a release which adds a setting restarts nothing.
+        """
+        covered: dict[str, Any] = {
+            "artifacts": [artifact.digest for artifact in self.artifacts],
+            "predictor": self._predictor(revision="").model_dump(mode="json", exclude_defaults=True),
+            "key": self.key_fingerprint,
+        }
+        if self.serving_class:
+            covered["image"] = self.platform.image
+            covered["class"] = self.serving_class.model_dump(mode="json", exclude_defaults=True)
+            covered["pod"] = self.platform.cluster.pod_settings()
+        return _digest(covered, 8)
+
+    @property
+    def predictor(self) -> PredictorConfig:
+        return self._predictor(self.revision)
+
+    @property
+    def predict_path(self) -> str:
+        return f"/v1/models/{s3_name(self.submission_id)}:predict"
+
+    def _predictor(self, revision: str) -> PredictorConfig:
+        return PredictorConfig(
+            name=s3_name(self.submission_id),
+            model_name=self.spec.model_name or self.submission_id,
+            revision=revision,
+            formatter=self.spec.formatter,
+            reward_formatter=self.spec.reward_formatter,
+            generation_params=self.spec.generation_params,
+            serving=self.platform.serving,
+        )

@@ -1,0 +1,101 @@
+"""The operator's settings: everything that a submission may not choose."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from submission.cluster import DEFAULT_CLASSES, Cluster, RouteSettings, ServingClass
+from submission.gate import LOCAL_DEFAULTS, Gate
+from submission.model import Model, Whole
+from submission.names import MAX_NAMESPACE
+from submission.serving import Serving
+from submission.sources import is_folder
+from submission.spec import Formatter, Revision, Source, Spec
+
+Target = Literal["local", "kubernetes"]
+Bucket = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/@]+/?$")]
+
+
+class S3Settings(Model):
+    """An S3 store of your own. Its keys come from the usual AWS variables, profile or role, never from this file."""
+
+    endpoint: Url | None = Field(None, description="Default: AWS.")
+    region: str = Field("us-east-1", min_length=1)
+
+
+class Limits(Model):
+    """The most that a submission may ask for."""
+
+    best_of: Whole = Field(64, ge=1)
+    max_input_tokens: Whole = Field(8192, ge=16)
+    max_output_tokens: Whole = Field(512, ge=1)
+    private_repos: tuple[str, ...] = Field(
+        (), description="Patterns, such as acme/*, of the private repos that the operator's token may be used for."
+    )
+
+    def allows_private(self, repo: str) -> bool:
+        return any(fnmatchcase(repo.lower(), pattern.lower()) for pattern in self.private_repos)
+
+
+class DefaultReward(Model):
+    """The reward model of submissions that name none."""
+
+    repo: Source
+    revision: Revision = "main"
+    formatter: Formatter | None = Field(None, description="Used unless the submission has its own reward_formatter.")
+
+
+class Platform(Model):
+    """A platform file."""
+
+    target: Target = Field("local", description="A stack keeps its target for life.")
+    namespace: str = Field("slipway", pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=MAX_NAMESPACE)
+    image: str | None = Field(None, pattern=r"^\S+$", description="The serving image; a change rolls each endpoint.")
+    build_image: str | None = Field(None, pattern=r"^\S+$", description="Default: image. A change rebuilds nothing.")
+    models_bucket: Bucket = "slipway-models"
+    rewards_bucket: Bucket = "slipway-rewards"
+    backend: str | None = Field(None, description="Where Pulumi keeps state. Default: your Pulumi login.")
+    secrets_provider: str | None = Field(None, description="How Pulumi encrypts secrets in new stacks.")
+    s3: S3Settings | None = Field(None, description="Default: a private MinIO on the local target, AWS on a cluster.")
+    limits: Limits = Limits()
+    default_reward: DefaultReward | None = None
+    gate: Gate = Gate()
+    serving: Serving = Serving()
+    serving_classes: tuple[ServingClass, ...] = Field(DEFAULT_CLASSES, min_length=1)
+    route: RouteSettings = RouteSettings()
+    cluster: Cluster = Cluster()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_target(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        on_cluster = data.get("target") == "kubernetes"
+        section, defaults = ("serving", {"engine": "vllm"}) if on_cluster else ("gate", LOCAL_DEFAULTS)
+        given = data.get(section, {})
+        return {**data, section: {**defaults, **given}} if isinstance(given, dict) else data
+
+    @model_validator(mode="after")
+    def _cluster_is_described(self) -> Self:
+        needed = ("namespace", "image", "models_bucket", "rewards_bucket")
+        missing = [key for key in needed if key not in self.model_fields_set or getattr(self, key) is None]
+        if self.target == "kubernetes" and missing:
+            raise ValueError(f"target: kubernetes also needs {', '.join(missing)}")
+        return self
+
+    def objections(self, spec: Spec) -> list[str]:
+        """What `spec` asks for beyond this platform's limits."""
+        problems = [
+            f"generation_params.{key} is {asked}: this platform allows at most {allowed}"
+            for key in ("best_of", "max_input_tokens", "max_output_tokens")
+            if (asked := getattr(spec.generation_params, key)) > (allowed := getattr(self.limits, key))
+        ]
+        if self.target == "kubernetes":
+            problems += [
+                f"{key} is the folder {source}: a cluster builds only from the Hub, so upload it there"
+                for key, source in (("model_repo", spec.model_repo), ("reward_repo", spec.reward_repo))
+                if source and is_folder(source)
+            ]
+        return problems

@@ -1,0 +1,43 @@
+"""Where weights come from. After normalization a source is a Hub repo id or an absolute folder."""
+
+import re
+from pathlib import Path
+
+from pydantic import ValidationInfo
+
+_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+_REPO_ID = re.compile(rf"(?:{_NAME}/)?{_NAME}", re.ASCII)
+_HUB_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<repo>[^/?#]+(?:/(?!tree/)[^/?#]+)?)"
+    r"(?:/(?:tree|commit)/(?P<revision>[^?#]+?))?/?(?:[?#].*)?"
+)
+
+
+def is_folder(source: str) -> bool:
+    return source.startswith("/")
+
+
+def split_url(text: str) -> tuple[str, str | None]:
+    """The repo id and the revision in a Hub URL. Other text comes back as it is."""
+    match = _HUB_URL.fullmatch(text.strip())
+    return (match["repo"].removesuffix(".git"), match["revision"]) if match else (text.strip(), None)
+
+
+def parse_source(text: str, beside: Path | None) -> str:
+    """A repo id or an absolute folder. Relative folders are looked for in `beside`."""
+    source, _ = split_url(text)
+    if not source.isprintable() or not 0 < len(source) <= 1024:
+        raise ValueError("must be a Hugging Face repo id such as owner/name, its URL, or a folder")
+    if source.startswith("/"):
+        return source.rstrip("/") or "/"
+    if beside is not None:
+        folder = Path.home() / source[2:] if source.startswith("~/") else beside / source
+        if source.startswith((".", "~/")) or (len(source) < 256 and folder.is_dir()):
+            return str(folder.resolve())
+    if not _REPO_ID.fullmatch(source) or ".." in source:
+        raise ValueError("must be a Hugging Face repo id such as owner/name, its URL, or a folder")
+    return source
+
+
+def normalize_source(text: str, info: ValidationInfo) -> str:
+    return parse_source(text, (info.context or {}).get("beside"))

@@ -1,0 +1,109 @@
+"""What an outsider may ask for: a model, templates and sampling."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+
+from submission.model import Model, Real, Whole
+from submission.names import check_id
+from submission.sources import normalize_source
+
+Profile = Literal["w8a16", "w8a8", "fp8", "w4a16", "none"]
+Role = Literal["model", "reward"]
+
+# The whole template language: `{name}` is substituted, and every other brace is text.
+PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+_CONTENT = {
+    "memory_template": "memory",
+    "prompt_template": "prompt",
+    "bot_template": "message",
+    "user_template": "message",
+    "response_template": None,
+}
+
+
+def _check_revision(revision: str) -> str:
+    if not re.fullmatch(r"\w[\w.+@/-]{0,199}", revision, re.ASCII) or ".." in revision:
+        raise ValueError("must be a branch, a tag or a commit")
+    return revision
+
+
+def _check_label(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be one line of printable text")
+    return text
+
+
+Source = Annotated[str, AfterValidator(normalize_source)]
+Revision = Annotated[str, AfterValidator(_check_revision)]
+Label = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check_label)]
+Template = Annotated[str, Field(max_length=4096)]
+StopWord = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Formatter(Model):
+    """How a conversation becomes a prompt. Every template may use {bot_name} and {user_name}."""
+
+    memory_template: Template = Field("{bot_name}'s Persona: {memory}\n####\n", description="Wraps {memory}.")
+    prompt_template: Template = Field("{prompt}\n<START>\n", description="Wraps {prompt}.")
+    bot_template: Template = Field("{bot_name}: {message}\n", description="Wraps each {message} of the bot.")
+    user_template: Template = Field("{user_name}: {message}\n", description="Wraps every other {message}.")
+    response_template: Template = Field("{bot_name}:", description="Ends the prompt; the model goes on from here.")
+    truncate_by_message: bool = Field(False, description="Cut a long history by whole messages, not anywhere.")
+
+    @field_validator(*_CONTENT)
+    @classmethod
+    def _known_placeholders(cls, template: str, info: ValidationInfo) -> str:
+        content = _CONTENT[str(info.field_name)]
+        allowed = ["bot_name", "user_name", *([content] if content else [])]
+        used = PLACEHOLDER.findall(template)
+        if unknown := [name for name in used if name not in allowed]:
+            choices = ", ".join(f"{{{name}}}" for name in allowed)
+            raise ValueError(f"uses {{{unknown[0]}}}, but this template can use only {choices}")
+        if content == "message" and content not in used:
+            raise ValueError("must contain {message}, or the model would never see what was said")
+        if content and used.count(content) > 1:
+            raise ValueError(f"must contain {{{content}}} only once")
+        return template
+
+
+class GenerationParams(Model):
+    """Sampling, by vLLM's definitions."""
+
+    temperature: Real = Field(1.0, ge=0, description="0 is greedy.")
+    top_p: Real = Field(1.0, gt=0, le=1, description="Keeps the likeliest tokens that hold this much probability.")
+    min_p: Real = Field(0.0, ge=0, le=1, description="Drops tokens below this share of the likeliest one.")
+    top_k: Whole = Field(40, ge=-1, le=1_000_000, description="Keeps this many tokens; 0 and -1 keep all.")
+    presence_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken once from a token already in the reply.")
+    frequency_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken for each time a token is in the reply.")
+    stopping_words: tuple[StopWord, ...] = Field(("\n",), max_length=64, description="The reply ends before these.")
+    max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is cut to this many tokens.")
+    best_of: Whole = Field(8, ge=1, description="Candidates made for each reply; latency grows with it.")
+    max_output_tokens: Whole = Field(64, ge=1, description="The longest reply.")
+    reward_max_token_input: Whole = Field(256, ge=1, description="The reward model reads this many last tokens.")
+    seed: Whole | None = Field(None, ge=0, lt=2**53, description="Makes replies repeatable.")
+
+
+class Spec(Model):
+    """A submission."""
+
+    model_repo: Source = Field(description="A Hugging Face repo id, its URL, or (on the local target) a folder.")
+    model_revision: Revision = Field("main", description="Resolved to a commit, which the first good deployment pins.")
+    reward_repo: Source | None = Field(None, description="A sequence classifier that picks among the candidates.")
+    reward_revision: Revision = Field("main", description="As model_revision.")
+    profile: Profile = Field("w8a16", description="How the weights are quantized; a change rebuilds the artifact.")
+    formatter: Formatter = Formatter()
+    reward_formatter: Formatter = Formatter()
+    generation_params: GenerationParams = GenerationParams()
+    submission_id: Annotated[str, AfterValidator(check_id)] | None = Field(
+        None, description="The stack's name. Default: made from model_repo."
+    )
+    model_name: Label | None = Field(None, description="Reported with each prediction. Default: the id.")
+    developer_uid: Label | None = Field(None, description="Who submitted it. Default: the repo's owner.")
+
+    @model_validator(mode="after")
+    def _reward_revision_has_a_repo(self) -> Self:
+        if self.reward_repo is None and self.reward_revision != "main":
+            raise ValueError("reward_revision is set, but reward_repo is not")
+        return self

@@ -1,0 +1,1 @@
+"""A cluster: manifests, readiness and logs."""

@@ -1,0 +1,1 @@
+"""One machine: its tools, its S3 server and its processes."""

@@ -1,0 +1,55 @@
+"""The programs that Slipway runs: those on PATH, else conda-forge's, fetched once into the user's cache."""
+
+import asyncio
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from submission.errors import SlipwayError
+
+PACKAGES = {"pulumi": ("pulumi-core", "pulumi-sdk-python"), "minio": ("minio-server",)}
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SLIPWAY_CACHE") or user_cache_path("slipway"))
+
+
+def find_tool(program: str, *packages: str) -> Path:
+    """`packages` are the conda-forge packages that hold `program`, where `PACKAGES` does not know them."""
+    if found := shutil.which(program):
+        return Path(found)
+    packages = packages or PACKAGES[program]
+    prefix = cache_folder() / "tools" / packages[0].split()[0]
+    finished = prefix / ".finished"
+    if not finished.exists():
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{prefix}.lock"):
+            if not finished.exists():
+                _fetch(program, packages, prefix)
+                finished.touch()
+    return prefix / "bin" / program
+
+
+def _fetch(program: str, packages: tuple[str, ...], prefix: Path) -> None:
+    from rattler import Gateway, VirtualPackage, install, solve
+
+    async def fetch() -> None:
+        downloads = prefix.with_name(f"{prefix.name}.downloads")
+        gateway = Gateway(cache_dir=downloads / "index")
+        records = await solve(["conda-forge"], list(packages), gateway, virtual_packages=VirtualPackage.detect())
+        # Only the programs themselves, which are static. Their dependencies include a Python, which would hide ours.
+        wanted = {package.split()[0] for package in packages}
+        programs = [record for record in records if record.name.normalized in wanted]
+        await install(programs, prefix, cache_dir=downloads / "packages", show_progress=False)
+        shutil.rmtree(downloads, ignore_errors=True)
+
+    print(f"Fetching {program} from conda-forge into {prefix} (only this once)", file=sys.stderr, flush=True)
+    shutil.rmtree(prefix, ignore_errors=True)
+    try:
+        asyncio.run(fetch())
+    except Exception as error:  # rattler's errors share no base class
+        raise SlipwayError(f"{program} is not on PATH, and conda-forge's could not be fetched: {error}") from None

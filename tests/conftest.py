@@ -1,0 +1,53 @@
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from storage.store import open_store
+from tests.support.minio import running_minio
+
+# No test, and no process that a test starts, may find the user's own cloud, cluster, Pulumi login or Slipway state.
+_AMBIENT = ("AWS_", "PULUMI_", "KUBERNETES_", "SLIPWAY_HOME", "SLIPWAY_PLATFORM", "SLIPWAY_API_KEY", "HF_TOKEN")
+for _name in [name for name in os.environ if name.startswith(_AMBIENT) and name != "AWS_CA_BUNDLE"]:
+    del os.environ[_name]
+_NOWHERE = tempfile.TemporaryDirectory(prefix="slipway-tests-")
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    KUBECONFIG=os.devnull,
+    HF_TOKEN_PATH=f"{_NOWHERE.name}/token",
+    PULUMI_HOME=f"{_NOWHERE.name}/pulumi",
+    PULUMI_SKIP_UPDATE_CHECK="true",
+    PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
+    SLIPWAY_HOME=f"{_NOWHERE.name}/home",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """The `S3Access` of a real MinIO."""
+    with running_minio(tmp_path_factory.mktemp("minio")) as access:
+        yield access
+
+
+@pytest.fixture
+def bucket(minio):
+    """The name of a new bucket in it."""
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    open_store(f"s3://{name}", minio).ensure_bucket()
+    return name
