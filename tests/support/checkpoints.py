@@ -1,0 +1,98 @@
+"""Tiny checkpoints with random weights, written by transformers itself."""
+
+import random
+from functools import cache
+from pathlib import Path
+
+VOCABULARY = 512
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    # Large enough that the next token depends on the context, which the default of 0.02 is not at this width.
+    "initializer_range": 0.1,
+}
+_GPT2 = {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 2048}
+_BERT = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
+
+# Each family's `model_type` and settings.
+_FAMILIES = {
+    "llama": ("llama", _DECODER),
+    "mistral": ("mistral", _DECODER),
+    "mistral-nemo": ("mistral", _DECODER | {"head_dim": 32}),
+    "qwen2": ("qwen2", _DECODER),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 32}),
+    "gemma2": ("gemma2", _DECODER | {"head_dim": 32}),
+    "gemma3": ("gemma3_text", _DECODER | {"head_dim": 32}),
+    "phi3": ("phi3", _DECODER | {"original_max_position_embeddings": 2048}),
+    "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3-moe": ("qwen3_moe", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
+    "gpt2": ("gpt2", _GPT2),
+}
+ARCHITECTURES = list(_FAMILIES)
+
+_WORDS = (
+    "the a you I we it is are was not and or but to of in on at with for what how why where hello there today "
+    "tomorrow weather story friend good night morning tell me about like think know want really little long User Bot "
+    "You user assistant system persona smiles laughs walks looks says river forest city music book dinner question"
+)
+
+
+def tiny_checkpoint(folder, architecture="llama", *, dtype="bfloat16", seed=0, max_shard_size="1GB", **config) -> Path:
+    """A causal language model. `config` overrides settings of its config.json."""
+    from transformers import AutoModelForCausalLM
+
+    model_type, settings = _FAMILIES[architecture]
+    return _save(AutoModelForCausalLM, folder, model_type, settings | config, dtype, seed, max_shard_size)
+
+
+def tiny_classifier(folder, architecture="gpt2", labels=1, *, dtype="float32", seed=0, **config) -> Path:
+    """A sequence classifier, as reward models are: `bert`, or any of `ARCHITECTURES`."""
+    from transformers import AutoModelForSequenceClassification
+
+    model_type, settings = ("bert", _BERT) if architecture == "bert" else _FAMILIES[architecture]
+    settings = settings | {"num_labels": labels} | config
+    return _save(AutoModelForSequenceClassification, folder, model_type, settings, dtype, seed, "1GB")
+
+
+def _save(auto_class, folder, model_type, settings, dtype, seed, max_shard_size):
+    import torch
+    from transformers import AutoConfig, PreTrainedTokenizerFast
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    config = AutoConfig.for_model(model_type, **{"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0} | settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = auto_class.from_config(config).to(getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    pad, start, end = SPECIAL_TOKENS
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=_tokenizer(), pad_token=pad, bos_token=start, eos_token=end)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+@cache
+def _tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    chooser = random.Random(0)
+    tokenizer.train_from_iterator(
+        ["\n".join(f"{word} {word}" for word in chooser.choices(_WORDS.split(), k=2000))], trainer
+    )
+    return tokenizer
