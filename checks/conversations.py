@@ -1,0 +1,113 @@
+"""What the stress check says to a model: short chats, chats that fill its window, and a text to score."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+from submission.gate import Conversation, Turn
+
+# Plain prose that any English language model finds likely. Budgets are set against it, so it never changes.
+FIXED_TEXT = (
+    "It rained for most of the morning, so we stayed inside and made a pot of tea. In the afternoon the sun came out, "
+    "and the children wanted to go to the park. We walked down the street, past the school and the old church, and "
+    "stopped at the shop to buy some bread. By the time we got home it was dark, and everyone was ready for dinner."
+)
+
+_USER = "Visitor"
+# A name, a memory, a prompt and what the visitor asks last.
+_SCENES = (
+    (
+        "Innkeeper",
+        "The innkeeper runs a small inn on a mountain road, and is warm, talkative and proud of the cooking.",
+        "A visitor comes in out of the snow.",
+        "Good evening! What is there to eat tonight?",
+    ),
+    (
+        "Librarian",
+        "The librarian has read nearly every book in the building and likes to match each reader with the right one.",
+        "It is a quiet afternoon in the town library.",
+        "I have a long train journey tomorrow. What should I read?",
+    ),
+    (
+        "Captain",
+        "The captain has sailed a cargo ship for thirty years, speaks plainly and never trusts a calm sky.",
+        "The ship is two days out of port.",
+        "Those clouds look dark. What do we do if a storm comes?",
+    ),
+    (
+        "Gardener",
+        "The gardener is patient and practical, and explains things with examples from the vegetable beds.",
+        "They are standing in a greenhouse in early spring.",
+        "The leaves of my tomato plants are turning yellow. Why?",
+    ),
+    (
+        "Astronomer",
+        "The astronomer works nights at a hilltop observatory and gets excited about almost any question.",
+        "The dome is open and the sky is clear.",
+        "What is the most surprising thing you have seen up there?",
+    ),
+    (
+        "Detective",
+        "The detective notices small things, thinks aloud and enjoys a puzzle more than its solution.",
+        "A painting has vanished from a locked room.",
+        "The window was shut from the inside. Where do we start?",
+    ),
+    (
+        "Robot",
+        "The robot looks after a research station on the moon. It is polite, curious and a little too literal.",
+        "A supply ship has just landed.",
+        "How do you spend your days when nobody is here?",
+    ),
+)
+# Small talk that suits any scene, in any order.
+_EXCHANGES = (
+    ("How long have you been doing this?", "Longer than I ever planned. I came for one season and never left."),
+    ("Do you ever get tired of it?", "On some mornings, yes. Then something unexpected happens and I forget to be."),
+    ("What was your first day like?", "I got lost twice, broke something expensive and went to bed very happy."),
+    ("I took the long way here, along the river.", "That is the better road. Was the old bridge still standing?"),
+    ("Who taught you all this?", "A neighbour, mostly, who never explained anything and made me watch instead."),
+    ("What do you do on a day off?", "I walk until I am hungry, eat whatever I find, and walk back more slowly."),
+    ("I am not sure I made the right choice.", "Few people are. Give it a month, and see what you miss and what not."),
+    ("Is it always this quiet?", "Not at all. You should have seen last week, when everything happened at once."),
+    ("Tell me something that few people know.", "Most of the job is waiting. The skill lies in knowing what for."),
+    ("I brought some apples from the market.", "How kind! Put them by the window, and we will share them later."),
+    ("What is the worst mistake you have made?", "I once ignored a small noise for a week. It became a large one."),
+    ("Where would you go if you could go anywhere?", "Somewhere with a beach, no clocks and a very good bakery."),
+    ("My family thinks I travel too much.", "Write to them more often. People mind distance less than silence."),
+)
+# The words of small talk before the question, in turn; None fills the window.
+_LENGTHS = (0, None, 50, 150)
+
+
+def conversations(
+    own: Sequence[Conversation] | None, window: int, rng: random.Random | None = None
+) -> Iterator[Conversation]:
+    """Goes round `own`, or the built-in ones, without end. No two begin alike, in this run or in another."""
+    rng = rng or random.Random()
+    first_tag = rng.randrange(10**6)
+    for index in itertools.count():
+        conversation = own[index % len(own)] if own else _built_in(index, window, rng)
+        # Reversed, so that the very first digit differs from one request to the next.
+        yield _tagged(conversation, f"{first_tag + index:06d}"[::-1])
+
+
+def _built_in(index: int, window: int, rng: random.Random) -> Conversation:
+    bot, memory, prompt, question = _SCENES[index % len(_SCENES)]
+    length = _LENGTHS[index % len(_LENGTHS)]
+    # A word is at least one token, so this many overflow the window, and the predictor cuts them to fit.
+    words = window if length is None else length
+    turns: list[Turn] = []
+    while words > 0:
+        for asked, answered in rng.sample(_EXCHANGES, len(_EXCHANGES)):
+            if words > 0:
+                turns += [Turn(sender=_USER, message=asked), Turn(sender=bot, message=answered)]
+                words -= len(asked.split()) + len(answered.split())
+    history = (*turns, Turn(sender=_USER, message=question))
+    return Conversation(memory=memory, prompt=prompt, chat_history=history, bot_name=bot, user_name=_USER)
+
+
+def _tagged(conversation: Conversation, tag: str) -> Conversation:
+    """A prefix cache helps only up to the first difference. A template may omit the memory, so tag the prompt too."""
+    label = f"(Chat {tag})"
+    changes = {key: f"{label} {getattr(conversation, key)}".rstrip() for key in ("memory", "prompt")}
+    return conversation.model_copy(update=changes)

@@ -1,0 +1,132 @@
+"""The stress check: warm up, then measure and judge, until an attempt passes or none could."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from checks import explain, rules
+from checks.client import Client, Endpoint, RequestError, run
+from checks.conversations import FIXED_TEXT, conversations
+from checks.explain import Problem
+from checks.load import Load
+from checks.results import Attempt, Result, Verdict, pooled, time_split
+from submission.gate import Conversation, Gate
+from submission.spec import GenerationParams
+
+__all__ = ["Attempt", "Endpoint", "Verdict", "run_gate"]
+
+_LONGEST_RETRY_AFTER = 30
+_PROGRESS_LINES = 10
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+def run_gate(
+    endpoint: Endpoint,
+    gate: Gate,
+    params: GenerationParams,
+    on_attempt: Callable[[Attempt], None] = _ignore,
+    on_progress: Callable[[str], None] = _ignore,
+) -> Verdict:
+    """Whatever the endpoint does, the outcome is a verdict and not an exception."""
+    check = _Check(endpoint, gate, params, conversations(gate.conversations, params.max_input_tokens), on_progress)
+    check.warm_up()
+    while True:
+        problems = check.attempt()
+        on_attempt(check.attempts[-1])
+        if not problems or not check.worth_another_attempt():
+            return check.verdict(problems)
+        on_progress(f"attempt {len(check.attempts)} of {gate.attempts} failed. {problems[0].finding}")
+        asked = max(result.retry_after for result in check.attempts[-1].results)
+        time.sleep(max(gate.pause, min(asked, _LONGEST_RETRY_AFTER)))
+
+
+@dataclass
+class _Check:
+    endpoint: Endpoint
+    gate: Gate
+    params: GenerationParams
+    source: Iterator[Conversation]
+    say: Callable[[str], None]
+    attempts: list[Attempt] = field(default_factory=list)
+    # The perplexity is the same every time, so a miss is final.
+    broken: bool = False
+
+    def warm_up(self) -> None:
+        """Its first error ends it: the attempts will meet the same fault, and count it."""
+        if self.gate.warmup:
+            self.say(f"warming up with {explain.counted(self.gate.warmup, 'request')}")
+            Load(self.endpoint, self.gate, self.source, lambda results: not results[-1].is_error).send(self.gate.warmup)
+
+    def attempt(self) -> list[Problem]:
+        load = Load(self.endpoint, self.gate, self.source, self._go_on).send(self.gate.requests)
+        attempt = Attempt(
+            number=len(self.attempts) + 1,
+            planned=self.gate.requests,
+            seconds=load.seconds,
+            results=load.results,
+            samples=load.samples,
+        )
+        self.attempts.append(attempt)
+        problems = self._judge(attempt) or self._score(attempt)
+        attempt.problems = [problem.finding for problem in problems]
+        return problems
+
+    def worth_another_attempt(self) -> bool:
+        left = (self.gate.attempts - len(self.attempts)) * self.gate.requests
+        return left > 0 and not self.broken and not rules.hopeless(self.gate, pooled(self.attempts), left)
+
+    def verdict(self, problems: list[Problem]) -> Verdict:
+        gate, attempts = self.gate, self.attempts
+        return Verdict(
+            passed=not problems,
+            text=explain.failure_text(gate, attempts, problems) if problems else explain.success_text(gate, attempts),
+            revision=self.endpoint.revision,
+            budgets=gate.latency,
+            timeout=gate.timeout,
+            max_perplexity=gate.max_perplexity,
+            time_split=time_split(pooled(attempts)),
+            attempts=attempts,
+        )
+
+    def _go_on(self, results: list[Result]) -> bool:
+        gate, last, done = self.gate, results[-1], len(results)
+        if done % math.ceil(gate.requests / _PROGRESS_LINES) == 0:
+            outcome = explain.kind_name(last.failure) if last.failure else explain.seconds(last.seconds)
+            self.say(f"attempt {len(self.attempts) + 1}, request {done} of {gate.requests}: {outcome}")
+        if last.is_error:
+            return not rules.too_many_errors(gate, results)
+        # Judging sorts every latency, on the loop that times the other requests: do it only after a bad reply.
+        if last.failure or last.repetitive or last.seconds > min(gate.latency.values(), default=math.inf):
+            left = (gate.attempts - len(self.attempts)) * gate.requests - done
+            return not rules.hopeless(gate, pooled(self.attempts) + results, left)
+        return True
+
+    def _judge(self, attempt: Attempt) -> list[Problem]:
+        gate, everything, problems = self.gate, pooled(self.attempts), []
+        if rules.too_many_errors(gate, attempt.results):
+            problems.append(explain.errors(gate, self.params, attempt.results, everything))
+        if missed := rules.missed_budgets(gate, everything):
+            problems.append(explain.slowness(gate, self.params, everything, missed))
+        if rules.too_degenerate(gate, everything):
+            problems.append(explain.degeneracy(gate, self.params, everything))
+        return problems
+
+    def _score(self, attempt: Attempt) -> list[Problem]:
+        if self.gate.max_perplexity is None:
+            return []
+        self.say("measuring the perplexity")
+        try:
+            value = run(self._perplexity())
+        except RequestError as error:
+            return [explain.unscored(error.kind, str(error))]
+        attempt.perplexity = value if value is not None and math.isfinite(value) else None
+        self.broken = attempt.perplexity is None or attempt.perplexity > self.gate.max_perplexity
+        return [explain.perplexity(self.gate, attempt.perplexity)] if self.broken else []
+
+    async def _perplexity(self) -> float | None:
+        async with Client(self.endpoint) as client:
+            return await client.perplexity(FIXED_TEXT, self.gate.timeout)
