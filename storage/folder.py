@@ -1,13 +1,15 @@
 """A folder as a store. Writes are atomic: a reader sees a whole file or none."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
-from storage.store import Entry
+from storage.store import Entry, Write
 from submission.errors import SlipwayError
 
 _UNFINISHED = ".unfinished"
@@ -37,6 +39,24 @@ class FolderStore:
         with self._explained():
             shutil.copyfile(self.root / key, path)
 
+    @contextmanager
+    def reading(self, key: str) -> Iterator[IO[bytes]]:
+        with self._explained(), (self.root / key).open("rb", buffering=0) as stream:
+            yield stream
+
+    @contextmanager
+    def writing(self, key: str, size: int) -> Iterator[Write]:
+        with self._staged(key, b"") as staged:
+            with staged.open("r+b") as stream:
+                yield stream.write
+            staged.replace(self.root / key)
+
+    def entry(self, key: str) -> Entry | None:
+        with self._explained(), suppress(FileNotFoundError):
+            stat = (self.root / key).stat()
+            return Entry(key, stat.st_size, str(stat.st_mtime_ns))
+        return None
+
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         for path in sorted((self.root / prefix).rglob("*"), key=str):
             with suppress(FileNotFoundError):
@@ -51,6 +71,12 @@ class FolderStore:
         with self._explained():
             for key in keys:
                 (self.root / key).unlink(missing_ok=True)
+
+    def abandon(self, keys: list[str]) -> None:
+        with self._explained():
+            for path in list(self.root.glob(f"*{_UNFINISHED}")):
+                if re.sub(r"\.[0-9a-f]{32}$", "", path.stem) in keys:
+                    path.unlink(missing_ok=True)
 
     def clear(self) -> None:
         # Errors are judged by the outcome, since another process may be removing the same files.

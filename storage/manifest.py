@@ -1,6 +1,11 @@
 """The file that says an artifact is finished, and what is in it. It is written last."""
 
-from pydantic import BaseModel, ValidationError
+from io import IOBase
+from pathlib import Path
+from typing import IO, Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+from xxhash import xxh3_128
 
 from storage.store import Store
 from submission.errors import SlipwayError
@@ -9,10 +14,35 @@ from submission.spec import Profile, Role
 
 MANIFEST = "slipway-manifest.json"
 
+# Readers join these names to a folder of their own, so none may leave it.
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+_BLOCK = 2**18
+
 
 class FileRecord(BaseModel):
     size: int
-    sha256: str
+    # XXH3-128, as `xxhsum -H2` prints it. It guards against damage: whoever can forge a file can rewrite the manifest.
+    xxh128: str
+
+    @classmethod
+    def of(cls, data: bytes) -> "FileRecord":
+        return cls(size=len(data), xxh128=xxh3_128(data).hexdigest())
+
+    @classmethod
+    def of_stream(cls, stream: IO[bytes] | IOBase) -> "FileRecord":
+        size, checksum = 0, xxh3_128()
+        while block := stream.read(_BLOCK):
+            size += len(block)
+            checksum.update(block)
+        return cls(size=size, xxh128=checksum.hexdigest())
+
+
+class TensorError(BaseModel):
+    """The norm of what quantizing changed in a tensor, over the norm of the tensor."""
+
+    tensor: str
+    relative_error: float
 
 
 class Manifest(BaseModel):
@@ -20,13 +50,58 @@ class Manifest(BaseModel):
     commit: str
     profile: Profile
     role: Role = "model"
-    files: dict[str, FileRecord]
+    # None where nothing was quantized.
+    worst_error: TensorError | None = None
+    files: dict[FileName, FileRecord]
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+
+def parse_manifest(data: bytes) -> Manifest | None:
+    try:
+        return Manifest.model_validate_json(data)
+    except ValidationError:
+        return None
 
 
 def read_manifest(store: Store) -> Manifest | None:
     """None where no build has finished."""
     data = store.get(MANIFEST)
+    if data is None:
+        return None
+    if manifest := parse_manifest(data):
+        return manifest
+    raise SlipwayError(f"{MANIFEST} in {store.uri} is damaged. Build the artifact again.")
+
+
+def damage(store: Store) -> str | None:
+    """What is missing from an artifact or has the wrong size; None when it is whole. It reads no weights."""
+    data = store.get(MANIFEST)
+    if data is None:
+        return f"{MANIFEST} is missing"
+    if not (manifest := parse_manifest(data)):
+        return f"{MANIFEST} is damaged"
+    sizes = {entry.key: entry.size for entry in store.entries()}
+    problems = [text for name, record in manifest.files.items() if (text := _wrong_size(name, sizes.get(name), record))]
+    if len(problems) > 3:
+        problems[3:] = [f"so are {len(problems) - 3} more files"]
+    return "; ".join(problems) or None
+
+
+def verify_file(path: Path, record: FileRecord) -> str | None:
+    """What is wrong with a local copy of a file, or None."""
     try:
-        return None if data is None else Manifest.model_validate_json(data)
-    except ValidationError:
-        raise SlipwayError(f"{MANIFEST} in {store.uri} is damaged. Build the artifact again.") from None
+        if wrong := _wrong_size(path.name, path.stat().st_size, record):
+            return wrong
+        with path.open("rb", buffering=0) as stream:
+            return None if FileRecord.of_stream(stream) == record else f"{path.name} does not match its checksum"
+    except FileNotFoundError:
+        return f"{path.name} is missing"
+
+
+def _wrong_size(name: str, size: int | None, record: FileRecord) -> str | None:
+    if size is None:
+        return f"{name} is missing"
+    return None if size == record.size else f"{name} is {size:,} bytes long instead of {record.size:,}"

@@ -1,22 +1,26 @@
 """An S3 prefix as a store. The prefix always ends in `/`, so `m-v1` never reaches into `m-v10`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 
 import boto3
+from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from storage.store import Entry, S3Access
+from storage.store import Entry, S3Access, Write
+from storage.upload import Upload
 from submission.errors import SlipwayError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _DELETE_PAGE = 1000
+_COPY_PART = 256 * 2**20
+_NOTE = "slipway-note"
 _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
 
 
@@ -71,6 +75,55 @@ class S3Store:
         with self._explained(f"download {key} from"):
             self.client.download_file(self.bucket, self.prefix + key, str(path))
 
+    @contextmanager
+    def reading(self, key: str) -> Iterator[IO[bytes]]:
+        with (
+            self._explained(f"read {key} in"),
+            closing(self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"]) as body,
+        ):
+            yield cast(IO[bytes], body)
+
+    @contextmanager
+    def writing(self, key: str, size: int) -> Iterator[Write]:
+        upload = Upload(self.client, self.bucket, self.prefix + key, size)
+        with self._explained(f"write {key} to"):
+            try:
+                yield upload.write
+                upload.finish()
+            except BaseException:
+                upload.abort()
+                raise
+
+    def copy(self, origin: "S3Store", entry: Entry) -> None:
+        """Copies inside S3, and only if the object is still the version in `entry`."""
+        with self._explained(f"copy {origin.uri}{entry.key} to"):
+            self.client.copy(
+                {"Bucket": origin.bucket, "Key": origin.prefix + entry.key},
+                self.bucket,
+                self.prefix + entry.key,
+                ExtraArgs={"CopySourceIfMatch": f'"{entry.version}"'},
+                Config=TransferConfig(
+                    multipart_threshold=_COPY_PART, multipart_chunksize=_COPY_PART, max_concurrency=4
+                ),
+            )
+
+    def put_noted(self, key: str, data: bytes, note: str) -> None:
+        """Writes an object with a note in its metadata, outside its bytes."""
+        with self._explained(f"write {key} to"):
+            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, Metadata={_NOTE: note})
+
+    def note(self, key: str) -> str | None:
+        with self._explained(f"read {key} in", *_ABSENT):
+            metadata = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)["Metadata"]
+            return {name.lower(): value for name, value in metadata.items()}.get(_NOTE)
+        return None
+
+    def entry(self, key: str) -> Entry | None:
+        with self._explained(f"read {key} in", *_ABSENT):
+            head = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)
+            return Entry(key, head["ContentLength"], head["ETag"].strip('"'))
+        return None
+
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         with self._explained("list", *_ABSENT):
             pages = self.client.get_paginator("list_objects_v2").paginate(
@@ -115,13 +168,19 @@ class S3Store:
                         f"{first['Key']}: {first['Code']} ({first.get('Message', 'no reason given')})."
                     )
 
+    def abandon(self, keys: list[str]) -> None:
+        self._abort([(key, upload) for key, upload in self.uploads() if key in keys])
+
     def clear(self) -> None:
-        for key, upload in self.uploads():
-            with self._explained(f"abort the upload of {key} to", *_ABSENT):
-                self.client.abort_multipart_upload(Bucket=self.bucket, Key=self.prefix + key, UploadId=upload)
+        self._abort(self.uploads())
         self.delete([entry.key for entry in self.entries()])
         if left := next(self.entries(), None):
             raise SlipwayError(f"{self.uri}{left.key} appeared during the deletion. Stop what writes there, and retry.")
+
+    def _abort(self, uploads: list[tuple[str, str]]) -> None:
+        for key, upload in uploads:
+            with self._explained(f"abort the upload of {key} to", *_ABSENT):
+                self.client.abort_multipart_upload(Bucket=self.bucket, Key=self.prefix + key, UploadId=upload)
 
     @contextmanager
     def _explained(self, action: str, *harmless: str) -> Iterator[None]:

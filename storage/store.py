@@ -1,9 +1,12 @@
 """A place for objects: an S3 prefix or a folder, behind one interface. Keys are relative to that place."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
+
+Write = Callable[[bytes | memoryview], object]
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,13 @@ class Store(Protocol):
 
     def download(self, key: str, path: Path) -> None: ...
 
+    def reading(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
+
+    def writing(self, key: str, size: int) -> AbstractContextManager[Write]:
+        """Streams an object of `size` bytes, which appears only if the block ends without an error."""
+
+    def entry(self, key: str) -> Entry | None: ...
+
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         """Every object under the folder `prefix`, which is empty or ends in `/`, in the order of their keys."""
 
@@ -56,6 +66,9 @@ class Store(Protocol):
         """The names of the folders directly under `prefix`."""
 
     def delete(self, keys: list[str]) -> None: ...
+
+    def abandon(self, keys: list[str]) -> None:
+        """Remove what killed writers of these keys left unfinished."""
 
     def clear(self) -> None:
         """Remove every object and unfinished upload, or raise."""

@@ -1,0 +1,143 @@
+"""A folder as a source. Its commit is a digest of the checkpoint's files, wherever they lie."""
+
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from storage.folder import FolderStore
+from submission.errors import RefusedError, SlipwayError
+
+# What can be part of a checkpoint. A README or a submission file beside it does not change its commit.
+_CHECKPOINT_FILE = re.compile(
+    r".*\.(safetensors|bin|model|jinja|index\.json)|(generation_|tokenizer_)?config\.json|merges\.txt"
+    r"|vocab\.(json|txt)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
+)
+_SEGMENT = 64 * 2**20
+_BLOCK = 2**18
+# A file written within the file system's clock tick can change again and keep its times.
+_SETTLED_SECONDS = 2
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class FileReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _explained(path):
+            self._file = path.open("rb", buffering=0)
+
+    def expect(self, end: int) -> None:
+        """The kernel reads ahead by itself."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            self._file.seek(offset)
+            while buffer and (count := self._file.readinto(buffer)):
+                buffer = buffer[count:]
+        except OSError as error:
+            raise SlipwayError(f"Cannot read {self._path}: {error.strerror}.") from None
+        if buffer:
+            raise RefusedError(f"{self._path} became shorter while it was read. Let the folder settle, and retry.")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class FolderSource:
+    def __init__(self, folder: str, revision: str = "main") -> None:
+        self.label = folder
+        self._root = Path(folder)
+        stats = self._list()
+        self.files = {name: stat.st_size for name, stat in stats.items()}
+        self._state = _state(stats)
+        self._commit = ""
+        if revision != "main" and not (len(revision) >= 7 and self.commit.startswith(revision)):
+            raise RefusedError(
+                f"{folder} does not hold revision {revision}: its content is now {self.commit}. A folder has no "
+                "other revisions, so restore its files, or deploy them as they are with --update-source."
+            )
+
+    @property
+    def commit(self) -> str:
+        self._commit = self._commit or self._remembered_digest()
+        return self._commit
+
+    @property
+    def streams(self) -> int:
+        return cores()
+
+    def open(self, name: str) -> FileReader:
+        return FileReader(self._root / name)
+
+    def confirm(self) -> None:
+        if _state(self._list()) != self._state:
+            raise RefusedError(f"{self.label} changed while it was read. Let the folder settle, and retry.")
+
+    def _list(self) -> dict[str, os.stat_result]:
+        with _explained(self._root):
+            return {path.name: path.stat() for path in sorted(self._root.iterdir()) if path.is_file()}
+
+    def _remembered_digest(self) -> str:
+        newest = max((changed for *_, changed in self._state.values()), default=0) / 1e9
+        if sum(self.files[name] for name in self._state) < _SEGMENT or time.time() - newest < _SETTLED_SECONDS:
+            return self._digest()
+        from platformdirs import user_cache_path
+
+        cache, key = FolderStore(user_cache_path("slipway") / "folders"), _sha(self._state)
+        with suppress(SlipwayError):
+            if re.fullmatch(rb"[0-9a-f]{40}", known := cache.get(key) or b""):
+                return known.decode()
+        digest = self._digest()
+        with suppress(SlipwayError):
+            cache.put(key, digest.encode())
+        return digest
+
+    def _digest(self) -> str:
+        segments = [(name, start) for name in self._state for start in range(0, self.files[name] or 1, _SEGMENT)]
+        with ThreadPoolExecutor(self.streams) as pool:
+            hashes = list(pool.map(lambda segment: self._hash(*segment), segments))
+        self.confirm()
+        return _sha([segments, hashes])
+
+    def _hash(self, name: str, start: int) -> str:
+        end = min(start + _SEGMENT, self.files[name])
+        checksum, buffer, reader = xxh3_128(), memoryview(bytearray(_BLOCK)), self.open(name)
+        try:
+            for offset in range(start, end, _BLOCK):
+                block = buffer[: end - offset]
+                reader.read_into(offset, block)
+                checksum.update(block)
+        finally:
+            reader.close()
+        return checksum.hexdigest()
+
+
+def _state(stats: dict[str, os.stat_result]) -> dict[str, tuple[int, ...]]:
+    """Differs after any write to a checkpoint file, even one that restores its modification time."""
+    return {
+        name: (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for name, stat in stats.items()
+        if _CHECKPOINT_FILE.fullmatch(name)
+    }
+
+
+def _sha(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:40]
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RefusedError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None

@@ -1,0 +1,230 @@
+"""HTTP to the Hub: which faults are worth another try, where the token may go, and reads that resume."""
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+from urllib.parse import urljoin, urlsplit
+
+import requests
+import urllib3
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential_jitter
+
+from submission.errors import SlipwayError
+
+# With the waits below, a preview gives up after about 4 s and a build after about a minute.
+QUICK_ATTEMPTS = 5
+PATIENT_ATTEMPTS = 10
+FIRST_WAIT = 0.25
+TIMEOUT = (10, 60)
+
+_LONGEST_WAIT = 15
+# The Hub counts requests in windows of five minutes.
+_LONGEST_RETRY_AFTER = 310
+_REDIRECTS = 10
+# Reading past a gap this small is quicker than a new request.
+_GAP = 2**20
+_PIECE = 2**18
+_NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
+
+_Result = TypeVar("_Result")
+
+
+class TransientError(Exception):
+    def __init__(self, reason: str, wait: float = 0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+class Transport:
+    def __init__(self, endpoint: str, token: str | None, stop: threading.Event | None = None) -> None:
+        self.endpoint = endpoint
+        self.ignores_ranges = False
+        self._token = token
+        self._attempts = PATIENT_ATTEMPTS if stop else QUICK_ATTEMPTS
+        self._stop = stop or threading.Event()
+        self._session = requests.Session()
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
+
+    def retrying(self, what: str, action: Callable[[], _Result]) -> _Result:
+        """Runs `action`, again after each transient fault."""
+        retry = Retrying(
+            retry=retry_if_exception_type(TransientError),
+            stop=stop_after_attempt(self._attempts),
+            wait=_wait,
+            sleep=self._sleep,
+            reraise=True,
+        )
+        try:
+            return retry(action)
+        except TransientError as fault:
+            raise SlipwayError(
+                f"Cannot read {what} from {_host(self.endpoint)} after {self._attempts} tries: {fault}. "
+                "Check the network and the Hub's status, and retry."
+            ) from None
+
+    def get(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
+        """One try, through redirects. The answer is a success, or the Hub's own final word; its body is unread."""
+        for hop in range(_REDIRECTS):
+            response = self._send(url, headers or {})
+            if not response.is_redirect:
+                _raise_if_transient(response, redirected=hop > 0, from_hub=_same_origin(url, self.endpoint))
+                return response
+            url = urljoin(url, response.headers["Location"])
+            response.close()
+        raise SlipwayError(f"{_host(self.endpoint)} redirects in a loop. Check HF_ENDPOINT and any proxy.")
+
+    def _send(self, url: str, headers: dict[str, str]) -> requests.Response:
+        try:
+            return self._session.get(
+                url, headers=headers, auth=self._authorize, stream=True, allow_redirects=False, timeout=TIMEOUT
+            )
+        except ValueError:
+            raise SlipwayError(f"Cannot ask {_host(url)}: the address is not valid. Check HF_ENDPOINT.") from None
+        except _NETWORK_ERRORS as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise SlipwayError(
+                    f"The certificate of {_host(url)} is not trusted. Behind a proxy, set REQUESTS_CA_BUNDLE."
+                ) from None
+            raise network_fault(error) from None
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self._token and _same_origin(request.url or "", self.endpoint):
+            request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+    def _sleep(self, seconds: float) -> None:
+        if self._stop.wait(seconds):
+            raise SlipwayError("The build was stopped.")
+
+
+class RangeReader:
+    """Reads a remote file forward on one connection. After a fault it asks again from the byte where it stopped."""
+
+    def __init__(
+        self, transport: Transport, url: str, what: str, size: int, explain: Callable[[requests.Response], SlipwayError]
+    ) -> None:
+        self._transport, self._url, self._what, self._size, self._explain = transport, url, what, size, explain
+        self._response: requests.Response | None = None
+        # The open response delivers the bytes from `_position` to `_end`.
+        self._position = self._end = self._expected = 0
+
+    def expect(self, end: int) -> None:
+        self._expected = min(end, self._size)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        done = 0
+
+        def advance() -> bytes:
+            return self._read(offset + done, len(buffer) - done)
+
+        # Each piece has tries of its own, so a long transfer outlasts any number of faults while it gains ground.
+        while done < len(buffer):
+            piece = self._transport.retrying(self._what, advance)
+            buffer[done : done + len(piece)] = piece
+            done += len(piece)
+
+    def close(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        self._response = None
+
+    def _read(self, offset: int, size: int) -> bytes:
+        ahead = offset - self._position
+        in_reach = ahead >= 0 and offset < self._end and (ahead <= _GAP or self._transport.ignores_ranges)
+        if self._response is None or not in_reach:
+            self._request(offset, max(offset + size, self._expected))
+        while self._position < offset:
+            self._take(offset - self._position)
+        return self._take(size)
+
+    def _take(self, size: int) -> bytes:
+        assert self._response is not None
+        try:
+            piece: bytes = self._response.raw.read(min(size, _PIECE, self._end - self._position))
+        except _NETWORK_ERRORS as error:
+            self.close()
+            raise network_fault(error) from None
+        if not piece:
+            self.close()
+            raise TransientError(f"the answer ended early, at byte {self._position:,}")
+        self._position += len(piece)
+        return piece
+
+    def _request(self, start: int, end: int) -> None:
+        self.close()
+        response = self._transport.get(self._url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
+        try:
+            self._position, self._end = self._span(response, start)
+        except Exception:
+            response.close()
+            raise
+        self._response = response
+
+    def _span(self, response: requests.Response, start: int) -> tuple[int, int]:
+        if not response.ok:
+            raise self._explain(response)
+        if response.headers.get("Content-Encoding", "identity") != "identity":
+            raise SlipwayError(f"{self._what} arrives compressed, against what was asked. Check the proxy in between.")
+        if response.status_code != 206:
+            self._check_size(response.headers.get("Content-Length", ""))
+            self._transport.ignores_ranges |= start > 0
+            return 0, self._size
+        span = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
+        if not span or not int(span[1]) <= start <= int(span[2]):
+            raise TransientError("the answer holds other bytes than those asked for")
+        self._check_size(span[3])
+        return int(span[1]), int(span[2]) + 1
+
+    def _check_size(self, size: str) -> None:
+        if size.isdecimal() and int(size) != self._size:
+            raise TransientError(f"the server has {int(size):,} bytes of it, but lists {self._size:,}")
+
+
+def network_fault(error: BaseException) -> TransientError:
+    """Names the cause in a few words. The error's own text can hold a signed URL."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    if isinstance(error, TimeoutError):
+        return TransientError("it timed out")
+    return TransientError((getattr(error, "strerror", None) or "the connection broke").lower())
+
+
+def _raise_if_transient(response: requests.Response, redirected: bool, from_hub: bool) -> None:
+    status = response.status_code
+    # A signed download address that has run out is refused; starting again at the Hub gives a fresh one.
+    expired = redirected and status in (400, 401, 403, 410) and not (from_hub and "X-Error-Code" in response.headers)
+    if expired or status in (408, 429) or (status >= 500 and status != 501):
+        response.close()
+        wait = _retry_after(response)
+        if wait > _LONGEST_RETRY_AFTER:
+            raise SlipwayError(f"{_host(response.url)} answers HTTP {status}, and asks to retry in {wait:.0f} s.")
+        raise TransientError(f"{_host(response.url)} answers HTTP {status}", wait)
+
+
+def _retry_after(response: requests.Response) -> float:
+    value = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+    return float(reset[1]) if reset and response.status_code == 429 else 0
+
+
+def _wait(state: RetryCallState) -> float:
+    fault = state.outcome.exception() if state.outcome else None
+    backoff = wait_exponential_jitter(FIRST_WAIT, _LONGEST_WAIT, jitter=FIRST_WAIT)(state)
+    return max(backoff, fault.wait if isinstance(fault, TransientError) else 0)
+
+
+def _same_origin(url: str, other: str) -> bool:
+    return urlsplit(url.lower())[:2] == urlsplit(other.lower())[:2]
+
+
+def _host(url: str) -> str:
+    return url.partition("://")[2].partition("/")[0].rpartition("@")[2] or url
