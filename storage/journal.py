@@ -102,6 +102,16 @@ class Journal:
         kept = before.state if before and before.state in ("deployed", "inactive") else "failed"
         self.set_status(identifier, kept, reason, refused)
 
+    def tear_down(self, identifier: str) -> None:
+        before = self.status(identifier)
+        self.set_status(identifier, "torndown", before.reason if before and before.state == "failed" else "", url="")
+
+    def expire(self) -> None:
+        """Forgets old events. For a folder; in a bucket a lifecycle rule does it."""
+        oldest = f"{time.time() - KEPT_DAYS * 86_400:017.6f}"
+        events = (entry.key for entry in self.store.entries() if "/events/" in entry.key)
+        self.store.delete([key for key in events if key.rpartition("/")[2] < oldest])
+
 
 def _parse(model: type[_Document], data: bytes | None) -> _Document | None:
     try:

@@ -1,0 +1,1 @@
+"""The local target: child processes and a route on loopback."""

@@ -1,0 +1,89 @@
+"""The local target's dynamic providers."""
+
+import uuid
+from typing import ClassVar
+
+from pydantic import Json
+
+from components.provider import Provider, Result
+from storage.store import open_store
+from submission.serving import PredictorConfig
+from submission.spec import Role
+from targets.local import build, predictor, route
+
+
+class Build(Provider):
+    kind = "local:Build"
+    secrets: ClassVar = ("token",)
+
+    role: Role
+    digest: str
+    uri: str
+    arguments: list[str]
+    token: str | None = None
+
+    @property
+    def stage(self) -> str:
+        return f"build {self.role}"
+
+    def apply(self) -> Result:
+        self.say("starting", 0)
+        build.run(self.site, self.digest, self.arguments, self.token, self.say, self.pause)
+        return {"objects": self._objects()}
+
+    def holds(self, result: Result) -> bool:
+        return bool(result["objects"] == self._objects())
+
+    def _objects(self) -> str:
+        return build.fingerprint(open_store(self.uri, self.site.access()))
+
+
+class Berth(Provider):
+    """Owns one revision's folder and process."""
+
+    kind = "local:Berth"
+
+    revision: str
+
+    def remove(self, result: Result) -> None:
+        predictor.remove(self.site, self.revision)
+
+
+class Predictor(Provider):
+    kind = "local:Predictor"
+    secrets: ClassVar = ("api_key",)
+
+    config: Json[PredictorConfig]
+    artifacts: dict[Role, str]
+    api_key: str | None = None
+
+    @property
+    def stage(self) -> str:
+        return "endpoint"
+
+    def apply(self) -> Result:
+        self.say("loading the model")
+        port = predictor.start(self.site, self.config, self.artifacts, self.api_key, self.pause)
+        return {"port": port, "instance": uuid.uuid4().hex[:12]}
+
+    def holds(self, result: Result) -> bool:
+        return predictor.is_healthy(self.site, self.config.revision, int(result["port"]))
+
+    def remove(self, result: Result) -> None:
+        predictor.stop(self.site, self.config.revision)
+
+
+class Route(Provider):
+    kind = "local:Route"
+    watched: ClassVar = ("upstream",)
+
+    upstream: str
+
+    def apply(self) -> Result:
+        return {"port": route.point(self.site, self.upstream)}
+
+    def holds(self, result: Result) -> bool:
+        return route.points_at(self.site, self.upstream)
+
+    def remove(self, result: Result) -> None:
+        route.stop(self.site)

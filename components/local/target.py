@@ -1,0 +1,49 @@
+"""The local target's resources."""
+
+from pulumi import Resource, ResourceOptions
+
+from components.local import providers
+from components.provider import declare
+from components.target import Built, Deployment, Routed, Served
+from submission.plan import ArtifactPlan
+from targets.local.processes import LOOPBACK
+
+
+class LocalTarget:
+    def __init__(self, deployment: Deployment, _parent: Resource, _claim: Resource) -> None:
+        self.deployment = deployment
+        self.plan, self.site = deployment.plan, deployment.site
+
+    def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> Built:
+        inputs = {
+            "role": artifact.role,
+            "digest": artifact.digest,
+            "uri": artifact.uri,
+            "arguments": artifact.build_arguments(),
+            "token": self.deployment.hf_token,
+        }
+        options = ResourceOptions(parent=parent, depends_on=after)
+        build = declare(providers.Build, f"{name}-build-{artifact.digest}", self.site, inputs, options)
+        return Built([build], build.result["seconds"])
+
+    def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> Served:
+        revision = self.plan.revision
+        options = ResourceOptions(parent=parent, depends_on=after)
+        berth = declare(providers.Berth, f"{name}-berth-{revision}", self.site, {"revision": revision}, options)
+        inputs = {
+            "config": self.plan.predictor.model_dump_json(),
+            "artifacts": {artifact.role: artifact.uri for artifact in self.plan.artifacts},
+            "api_key": self.deployment.api_key,
+        }
+        options = ResourceOptions(parent=parent, depends_on=[*after, berth])
+        predictor = declare(providers.Predictor, f"{name}-predictor-{revision}", self.site, inputs, options)
+        url = predictor.result["port"].apply(self._url)
+        return Served([berth, predictor], url, predictor.result["instance"], predictor.result["seconds"])
+
+    def route(self, name: str, served: Served, parent: Resource, after: list[Resource]) -> Routed:
+        options = ResourceOptions(parent=parent, depends_on=after)
+        route = declare(providers.Route, name, self.site, {"upstream": served.url}, options)
+        return Routed([route], route.result["port"].apply(self._url))
+
+    def _url(self, port: float) -> str:
+        return f"http://{LOOPBACK}:{int(port)}{self.plan.predict_path}"

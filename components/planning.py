@@ -1,0 +1,98 @@
+"""From a submission and the stack's last record to a plan: pins, preflight and the rules on what may change."""
+
+import hashlib
+from dataclasses import dataclass
+
+from checks import preflight
+from submission.errors import RefusedError
+from submission.facts import ModelFacts
+from submission.plan import ArtifactPlan, Plan, build_digest, stack_prefix
+from submission.platform import Platform
+from submission.reading import completed
+from submission.spec import Profile, Role, Spec
+from targets.local.tools import cache_folder
+
+
+@dataclass(frozen=True)
+class Planner:
+    platform: Platform
+    # The plan of the last good update.
+    previous: Plan | None = None
+    token: str | None = None
+    update_source: bool = False
+
+    def plan(self, spec: Spec, identifier: str, key_fingerprint: str | None = None) -> Plan:
+        if spec.submission_id not in (None, identifier):
+            raise RefusedError(
+                f"The file's submission_id is {spec.submission_id}, but the stack is {identifier}. They must be the same."
+            )
+        spec = self._with_default_reward(completed(spec, identifier))
+        if self.previous and self.previous.spec.developer_uid != spec.developer_uid:
+            raise RefusedError(
+                f"{identifier} belongs to the developer {self.previous.spec.developer_uid}, and this submission is "
+                f"from {spec.developer_uid}. Give it a submission_id of its own, or correct its developer_uid."
+            )
+        model = self._artifact(identifier, spec, "model", spec.profile)
+        reward = self._artifact(identifier, spec, "reward", "none") if spec.reward_repo else None
+        return Plan(
+            submission_id=identifier,
+            spec=spec,
+            platform=self.platform,
+            model=model,
+            reward=reward,
+            findings=preflight.judge(spec, self.platform, model.facts, reward.facts if reward else None),
+            key_fingerprint=key_fingerprint,
+        )
+
+    def _with_default_reward(self, spec: Spec) -> Spec:
+        default = self.platform.default_reward
+        if spec.reward_repo or default is None:
+            return spec
+        update: dict[str, object] = {"reward_repo": default.repo, "reward_revision": default.revision}
+        if default.formatter and "reward_formatter" not in spec.model_fields_set:
+            update["reward_formatter"] = default.formatter
+        return spec.model_copy(update=update)
+
+    def _artifact(self, identifier: str, spec: Spec, role: Role, profile: Profile) -> ArtifactPlan:
+        facts = self._facts(spec, role, profile)
+        digest = build_digest(facts.commit, profile, role)
+        return ArtifactPlan(
+            role=role,
+            source=source_of(spec, role)[0],
+            profile=profile,
+            bucket=self.platform.rewards_bucket if role == "reward" else self.platform.models_bucket,
+            prefix=f"{stack_prefix(identifier, role)}{digest}/",
+            digest=digest,
+            facts=facts,
+        )
+
+    def _facts(self, spec: Spec, role: Role, profile: Profile) -> ModelFacts:
+        source, revision = source_of(spec, role)
+        pinned = self._pinned(spec, role)
+        if pinned and pinned.profile == profile:
+            return pinned.facts
+        commit = pinned.facts.commit if pinned else preflight.resolve(source, revision, self.token)
+        limits = self.platform.limits
+        if role == "reward" and (default := self.platform.default_reward) and default.repo == source:
+            limits = limits.model_copy(update={"private_repos": (source,)})  # the operator chose this one
+        cache = cache_folder() / "preflight"
+        return preflight.inspect(
+            source, commit, profile=profile, role=role, limits=limits, token=self.token, cache=cache
+        )
+
+    def _pinned(self, spec: Spec, role: Role) -> ArtifactPlan | None:
+        if self.previous is None or self.update_source or source_of(self.previous.spec, role) != source_of(spec, role):
+            return None
+        return self.previous.reward if role == "reward" else self.previous.model
+
+
+def source_of(spec: Spec, role: Role) -> tuple[str, str]:
+    """The repo and the revision as the submission names them."""
+    return (
+        (spec.reward_repo or "", spec.reward_revision) if role == "reward" else (spec.model_repo, spec.model_revision)
+    )
+
+
+def key_fingerprint(api_key: str, identifier: str) -> str:
+    """Tells keys apart in state and revisions, and is too slow to guess a key by."""
+    return hashlib.scrypt(api_key.encode(), salt=identifier.encode(), n=2**14, r=8, p=1, dklen=8).hex()

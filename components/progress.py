@@ -1,0 +1,74 @@
+"""A side channel from the program and its providers to the `slipway` command that started the engine.
+
+Pulumi relays only text, wrapped in its own. Where `SLIPWAY_PROGRESS` names a folder, progress and errors are also
+appended there as JSON lines, and a file there asks slow work to stop. Under plain `pulumi` this does nothing.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from submission.errors import SlipwayError
+
+VARIABLE = "SLIPWAY_PROGRESS"
+INTERRUPTED = "Interrupted."
+
+
+class Message(BaseModel):
+    kind: Literal["progress", "done", "note", "warning", "plan", "error"]
+    stage: str = ""
+    text: str = ""
+    fraction: float | None = None
+    refused: bool = False
+    data: dict[str, Any] = {}
+
+
+class Channel:
+    def __init__(self, folder: Path) -> None:
+        self._messages = folder / "messages"
+        self._interrupt = folder / "interrupt"
+        self._offset = 0
+
+    def send(self, message: Message) -> None:
+        if self._messages.parent.is_dir():
+            with self._messages.open("ab", buffering=0) as file:
+                file.write(message.model_dump_json().encode() + b"\n")
+
+    def receive(self) -> Iterator[Message]:
+        """What has been sent since the last call."""
+        if self._messages.exists():
+            with self._messages.open("rb") as file:
+                file.seek(self._offset)
+                for line in file:
+                    if line.endswith(b"\n"):
+                        self._offset += len(line)
+                        yield Message.model_validate_json(line)
+
+    def interrupt(self) -> None:
+        self._interrupt.touch()
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupt.exists()
+
+
+def _channel() -> Channel | None:
+    folder = os.environ.get(VARIABLE)
+    return Channel(Path(folder)) if folder else None
+
+
+def send(message: Message) -> None:
+    if channel := _channel():
+        channel.send(message)
+
+
+def send_error(error: SlipwayError, stage: str = "") -> None:
+    send(Message(kind="error", stage=stage, text=str(error), refused=error.exit_code == 2))
+
+
+def stop_if_interrupted() -> None:
+    if (channel := _channel()) and channel.interrupted:
+        raise SlipwayError(INTERRUPTED)

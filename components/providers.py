@@ -1,0 +1,99 @@
+"""The dynamic providers that both targets share."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Json
+
+from components.provider import Provider, Result
+from storage.journal import Event
+from submission.errors import SlipwayError
+from submission.gate import Gate
+from submission.spec import GenerationParams, Role
+from targets import stack
+
+if TYPE_CHECKING:
+    from checks.stress import Attempt
+
+
+class Claim(Provider):
+    """The first resource and the last: it owns whatever no other resource got to record."""
+
+    kind = "shared:Claim"
+
+    def apply(self) -> Result:
+        stack.open_stack(self.site)
+        return {}
+
+    def remove(self, result: Result) -> None:
+        stack.remove_stack(self.site)
+
+
+class Prefix(Provider):
+    """Owns one artifact's objects and unfinished uploads and, on one machine, its build process and cached copy."""
+
+    kind = "shared:Prefix"
+
+    role: Role
+    digest: str
+
+    def apply(self) -> Result:
+        stack.claim_prefix(self.site, self.role)
+        return {}
+
+    def remove(self, result: Result) -> None:
+        stack.remove_artifact(self.site, self.role, self.digest)
+
+
+class StressCheck(Provider):
+    kind = "shared:StressCheck"
+    watched: ClassVar = ("gate", "instance")
+    secrets: ClassVar = ("api_key",)
+
+    url: str
+    revision: str
+    gate: Json[Gate]
+    params: Json[GenerationParams]
+    api_key: str | None = None
+
+    @property
+    def stage(self) -> str:
+        return "stress check"
+
+    def apply(self) -> Result:
+        from checks.client import Endpoint
+        from checks.stress import run_gate
+
+        journal, identifier = self.site.journal(), self.site.submission_id
+
+        def keep(attempt: "Attempt") -> None:
+            journal.write(identifier, Event(kind="attempt", data=attempt.model_dump(mode="json")))
+
+        with stack.reach(self.site, self.url) as url:
+            verdict = run_gate(Endpoint(url, self.revision, self.api_key), self.gate, self.params, keep, self.say)
+        data = verdict.model_dump(mode="json")
+        journal.write(identifier, Event(kind="verdict", ok=verdict.passed, text=verdict.text, data=data))
+        if not verdict.passed:
+            raise SlipwayError(verdict.text)
+        self.say(verdict.text)
+        return {"summary": verdict.summary()}
+
+
+class Record(Provider):
+    """The last resource of an update, so it describes what is serving."""
+
+    kind = "shared:Record"
+    watched: ClassVar = ("spec", "commits", "settings", "revision", "active", "url")
+
+    spec: dict[str, Any]
+    active: bool
+    url: str = ""
+
+    def apply(self) -> Result:
+        self.site.journal().set_status(
+            self.site.submission_id,
+            "deployed" if self.active else "inactive",
+            url=self.url,
+            model_repo=self.spec["model_repo"],
+            developer_uid=self.spec["developer_uid"],
+        )
+        return {}

@@ -1,0 +1,34 @@
+"""What a stack remembers of its last good update: enough to deploy it again with no file and no Hub."""
+
+import hashlib
+import json
+from typing import Any
+
+from submission.model import Model
+from submission.plan import Plan
+from targets.site import Site
+
+
+class Recorded(Model):
+    plan: Plan
+    site: Site
+    active: bool = True
+
+
+def shown_fields(recorded: Recorded) -> dict[str, Any]:
+    """The record's inputs: plain fields, which `pulumi preview --diff` compares one by one."""
+    plan = recorded.plan
+    unused = {"serving_classes", "cluster", "route", "namespace"} if plan.platform.target == "local" else set()
+    settings = plan.platform.model_dump(
+        mode="json", exclude_none=True, exclude={"backend", "secrets_provider", *unused}
+    )
+    if conversations := settings["gate"].get("conversations"):
+        digest = hashlib.sha256(json.dumps(conversations).encode()).hexdigest()[:12]
+        settings["gate"]["conversations"] = f"{len(conversations)} conversations ({digest})"
+    return {
+        "spec": plan.spec.model_dump(mode="json", exclude_none=True),
+        "commits": {artifact.role: artifact.facts.commit for artifact in plan.artifacts},
+        "settings": settings,
+        "revision": plan.revision,
+        "active": recorded.active,
+    }

@@ -1,0 +1,45 @@
+"""The one class that stack state names. Its import path, its `kind` attribute and the kinds are a stored format.
+
+`destroy` finds a provider by unpickling this class, without running the program. Everything else may move, as long as
+`_FAMILIES` follows it.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from pulumi.dynamic import CreateResult, DiffResult, ReadResult, ResourceProvider, UpdateResult
+
+_FAMILIES = {
+    "shared": "components.providers",
+    "local": "components.local.providers",
+    "kubernetes": "components.kubernetes.providers",
+    "platform": "components.platform.providers",
+}
+
+Properties = dict[str, Any]
+
+
+class Stored(ResourceProvider):
+    serialize_as_secret_always = False
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def diff(self, _id: str, olds: Properties, news: Properties) -> DiffResult:
+        return DiffResult(changes=self._lifecycle().differs(olds, news), replaces=[])
+
+    def create(self, props: Properties) -> CreateResult:
+        return CreateResult(self.kind, self._lifecycle().apply(props))
+
+    def update(self, _id: str, _olds: Properties, news: Properties) -> UpdateResult:
+        return UpdateResult(self._lifecycle().apply(news))
+
+    def read(self, id_: str, props: Properties) -> ReadResult:
+        return ReadResult(id_, props) if self._lifecycle().holds(props) else ReadResult("", {})
+
+    def delete(self, _id: str, props: Properties) -> None:
+        self._lifecycle().remove(props)
+
+    def _lifecycle(self) -> Any:
+        family, _, name = self.kind.partition(":")
+        return import_module("components.lifecycle").Lifecycle(getattr(import_module(_FAMILIES[family]), name))

@@ -1,0 +1,73 @@
+"""Validation errors in the user's terms: each with its field, its value and the rule."""
+
+import reprlib
+import types
+import typing
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+_short = reprlib.Repr()
+_short.maxstring, _short.maxlevel = 80, 2
+
+_RULES = {
+    "missing": "is required",
+    "model_type": "must be a section of `key: value` fields",
+    "tuple_type": "must be a list, such as [a, b]",
+    "string_type": "must be text",
+    "string_unicode": "must be valid Unicode text",
+    "float_parsing": "must be a number, such as 0.7",
+    "int_parsing": "must be a whole number, in digits only",
+    "int_from_float": "must be a whole number",
+    "bool_parsing": "must be true or false",
+}
+
+
+def near_miss(key: str, fields: Sequence[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(key[:100].lower().replace("-", "_"), fields, 1, cutoff)), None)
+
+
+def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
+    details = error.errors()
+    # A list whose item is wrong is also reported as too short, which would only mislead.
+    parents = {detail["loc"][:-1] for detail in details}
+    return [
+        _describe(dict(detail), model)
+        for detail in details
+        if not (detail["type"] == "too_short" and detail["loc"] in parents)
+    ]
+
+
+def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
+    location = detail["loc"]
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.100}" for part in location).lstrip(".")
+    field = field if field.isprintable() else ascii(field)
+    if detail["type"] == "extra_forbidden":
+        known = _fields_at(model, location[:-1])
+        guess = near_miss(str(location[-1]), known)
+        return f"{field} is not a field: " + (f"did you mean {guess}?" if guess else f"there are {', '.join(known)}")
+    rule = _RULES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
+    for opening in ("Input should", "String should", "Tuple should"):
+        rule = rule.replace(opening, "must")
+    if not field:
+        return str(rule)
+    if detail["type"] == "missing":
+        return f"{field} {rule}"
+    if isinstance(detail["input"], dict) and detail["type"] == "value_error":
+        return f"{field}: {rule}"
+    return f"{field} is {_short.repr(detail['input'])}: {rule}"
+
+
+def _fields_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
+    for part in location:
+        if part in model.model_fields:
+            model = _model_in(model.model_fields[str(part)].annotation) or model
+    return list(model.model_fields)
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
+        return annotation if issubclass(annotation, BaseModel) else None
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)

@@ -1,0 +1,147 @@
+"""Submission and platform files, read and validated. All of a file's errors come at once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from submission.documents import parse_document, read_text
+from submission.errors import refuse
+from submission.names import submission_id
+from submission.platform import Platform
+from submission.problems import describe, near_miss
+from submission.sources import is_folder, split_url
+from submission.spec import Formatter, GenerationParams, Spec
+
+_Document = TypeVar("_Document", bound=BaseModel)
+# Fields of a record that say what became of a submission, and happen to resemble a setting.
+_RECORD_FIELDS = {"model_size", "model_group", "model_score", "model_num_parameters", "submission_type", "display_name"}
+_SECTIONS = {"generation_params": GenerationParams, "formatter": Formatter}
+
+
+@dataclass(frozen=True)
+class SubmissionFile:
+    spec: Spec
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def submission_id(self) -> str:
+        return self.spec.submission_id or submission_id(self.spec.model_repo)
+
+
+def read_platform(path: Path | None) -> Platform:
+    if path is None:
+        return Platform()
+    problems: list[str] = []
+    data = parse_document(read_text(path), str(path), problems)
+    return _validate(Platform, _without_empty(data), path, problems)
+
+
+def read_submission(path: Path, platform: Platform | None = None) -> SubmissionFile:
+    """With a `platform`, its limits are checked too."""
+    problems: list[str] = []
+    data = parse_document(read_text(path), str(path), problems)
+    data = {key: _without_empty(value) for key, value in _without_empty(data).items()}
+    ignored = _set_aside_unknown(data, problems)
+    _take_revisions_from_urls(data, problems)
+    if platform:
+        problems += platform.objections(_valid_part(data, path))
+    spec = _validate(Spec, data, path, problems)
+    notes = [f"Ignored, since they are not settings: {', '.join(ignored)}."] if ignored else []
+    return SubmissionFile(spec, tuple(notes), tuple(_escape_warnings(spec)))
+
+
+def completed(spec: Spec, identifier: str) -> Spec:
+    """The spec with its derived fields filled in."""
+    owner = "local" if is_folder(spec.model_repo) else spec.model_repo.partition("/")[0].lower()
+    derived = {"model_name": spec.model_name or identifier, "developer_uid": spec.developer_uid or owner}
+    return spec.model_copy(update={"submission_id": identifier, **derived})
+
+
+def to_yaml(spec: Spec) -> str:
+    """A submission file that reads back as `spec`."""
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    def text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=None if value.isprintable() else '"')
+
+    Dumper.add_representer(str, text)
+    data = spec.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    return yaml.dump(data, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+def _validate(model: type[_Document], data: dict[str, Any], path: Path, problems: list[str]) -> _Document:
+    try:
+        document = model.model_validate(data, context={"beside": path.absolute().parent})
+    except ValidationError as error:
+        problems += describe(error, model)
+    refuse(str(path), problems[:50])
+    return document
+
+
+def _valid_part(data: dict[str, Any], path: Path) -> Spec:
+    """The fields that the platform has limits for, less those that are wrong anyway."""
+    kept: dict[str, Any] = {"model_repo": "any/model", "generation_params": {}}
+    params = data.get("generation_params")
+    trials = [{key: data[key]} for key in ("model_repo", "reward_repo") if key in data]
+    trials += [{"generation_params": {k: v}} for k, v in (params.items() if isinstance(params, dict) else ())][:50]
+    spec = Spec.model_validate(kept)
+    for trial in trials:
+        merged = kept | trial | {"generation_params": kept["generation_params"] | trial.get("generation_params", {})}
+        try:
+            spec, kept = Spec.model_validate(merged, context={"beside": path.absolute().parent}), merged
+        except ValidationError:
+            continue
+    return spec
+
+
+def _without_empty(value: Any) -> Any:
+    """A key with nothing after it means the default."""
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
+    """Records carry many fields of their own. Those are ignored, but not one that was probably meant as a setting."""
+    ignored = []
+    is_record = "status" in data or "timestamp" in data
+    for key in [key for key in data if key not in Spec.model_fields]:
+        value, name = data.pop(key), str(key)[:100]
+        name = name if name.isprintable() else ascii(name)
+        section = next((title for title, model in _SECTIONS.items() if key in model.model_fields), None)
+        guess = None if key in _RECORD_FIELDS else near_miss(name, list(Spec.model_fields), cutoff=0.8)
+        guess = guess or next((f for f in Spec.model_fields if f.endswith(f"_{name}") and not is_record), None)
+        if section and not (is_record and _repeats(data.get(section), key, value)):
+            problems.append(f"{name} belongs under {section}: indent it there")
+        elif guess and not section:
+            problems.append(f"{name} is not a field: did you mean {guess}?")
+        else:
+            ignored.append(name)
+    return ignored
+
+
+def _repeats(section: Any, key: str, value: Any) -> bool:
+    return isinstance(section, dict) and str(section.get(key)) == str(value)
+
+
+def _take_revisions_from_urls(data: dict[str, Any], problems: list[str]) -> None:
+    for role in ("model", "reward"):
+        source, key = data.get(f"{role}_repo"), f"{role}_revision"
+        revision = split_url(source)[1] if isinstance(source, str) else None
+        if revision and data.setdefault(key, revision) != revision:
+            problems.append(f"{role}_repo names the revision {revision}, but {key} is {data[key]!r:.100}: keep one")
+
+
+def _escape_warnings(spec: Spec) -> list[str]:
+    texts = {f"generation_params.stopping_words[{i}]": w for i, w in enumerate(spec.generation_params.stopping_words)}
+    for section in ("formatter", "reward_formatter"):
+        texts |= {f"{section}.{key}": value for key, value in getattr(spec, section) if isinstance(value, str)}
+    return [
+        f'{field} holds a backslash and an n, not a newline. In YAML, write "\\n" in double quotes.'
+        for field, text in texts.items()
+        if "\\n" in text
+    ]

@@ -1,0 +1,78 @@
+"""Runs the quantizer as a child process."""
+
+import hashlib
+import json
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO
+
+from storage.store import Store
+from submission.errors import RefusedError, SlipwayError
+from targets.local import processes
+from targets.local.engine_watch import builds_of
+from targets.site import Site
+
+_PROGRESS = "progress: "
+
+
+def run(
+    site: Site,
+    digest: str,
+    arguments: list[str],
+    token: str | None,
+    say: Callable[[str, float], None],
+    pause: Callable[[float], None],
+) -> None:
+    """`say` and `pause` may raise, which ends the build."""
+    tag = builds_of(site) / digest
+    processes.stop(tag, grace=0)
+    environment = site.child_environment() | ({"HF_TOKEN": token} if token else {})
+    child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)
+    assert child.stdout
+    try:
+        with processes.log_of(tag).open("a", buffering=1) as log:
+            for line in _lines(child.stdout, pause):
+                with suppress(ValueError, KeyError, TypeError):
+                    report = json.loads(line)
+                    log.write(f"{_PROGRESS}{report['text']}\n")
+                    say(report["text"], report["done"] / report["total"] if report["total"] else 1)
+        code = child.wait()
+    finally:
+        processes.stop(tag, grace=2)
+        log_text = processes.log_tail(tag)
+        site.journal().write_log(site.submission_id, "build", log_text)
+    if code:
+        message = "\n".join(line for line in log_text.splitlines() if not line.startswith(_PROGRESS))[-2000:]
+        if code == RefusedError.exit_code:
+            raise RefusedError(message)
+        raise SlipwayError(
+            message if code == 1 and message else f"The build {processes.describe_exit(code)}. {message}"
+        )
+
+
+def _lines(stream: IO[bytes], pause: Callable[[float], None]) -> Iterator[bytes]:
+    """The stream's lines; `pause` is called while there is none, so that a stalled build can be interrupted."""
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def read() -> None:
+        with stream:
+            for line in stream:
+                lines.put(line)
+        lines.put(b"")
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        with suppress(queue.Empty):
+            if not (line := lines.get(timeout=0.2)):
+                return
+            yield line
+        pause(0)
+
+
+def fingerprint(store: Store) -> str:
+    """Changes when any of an artifact's objects is removed, added or written with other bytes."""
+    listing = [(entry.key, entry.size, entry.version) for entry in store.entries()]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

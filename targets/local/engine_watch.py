@@ -1,0 +1,67 @@
+"""Ties a provider process to the engine that started it.
+
+A killed Pulumi CLI leaves its providers and language host running, and its lock names only itself. So each provider
+holds a shared file lock, by which others can prove that none is left, and ends itself and its work when the engine goes.
+"""
+
+import fcntl
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from submission.errors import SlipwayError
+from targets.local import processes
+from targets.site import Site
+
+_held: list[IO[bytes]] = []
+_once = threading.Lock()
+
+
+def builds_of(site: Site) -> Path:
+    """The tag under which the stack's local builds run."""
+    return site.folder / "builds"
+
+
+def attend(site: Site) -> None:
+    """Called by a provider before it touches anything."""
+    with _once:
+        if _held:
+            return
+        _held.append(_lock_file(site))
+        fcntl.flock(_held[0], fcntl.LOCK_SH)
+        engine = next((parent for parent in psutil.Process().parents()[:2] if parent.name() == "pulumi"), None)
+        if engine:
+            threading.Thread(target=_watch, args=(engine, engine.children(recursive=True), site), daemon=True).start()
+
+
+def providers_are_gone(site: Site, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    with _lock_file(site) as file:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+
+
+def _lock_file(site: Site) -> IO[bytes]:
+    return site.local_home.lock(f"{site.submission_id}.providers").open("ab")
+
+
+def _watch(engine: psutil.Process, plugins: list[psutil.Process], site: Site) -> None:
+    while processes.is_alive(engine):
+        time.sleep(0.1)
+    for plugin in plugins:
+        if plugin.pid != os.getpid():
+            with suppress(psutil.Error):
+                plugin.kill()
+    with suppress(SlipwayError):
+        processes.stop(builds_of(site), grace=0)
+    os._exit(1)

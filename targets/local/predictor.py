@@ -1,0 +1,67 @@
+"""Runs one revision's predictor as a detached process."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from storage.folder import FolderStore
+from submission.errors import SlipwayError
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig
+from submission.spec import Role
+from targets.local import processes
+from targets.local.probe import status_of
+from targets.site import Site
+
+_READY_SECONDS = 1800
+_DRAIN_SECONDS = 180
+
+
+def _tag(site: Site, revision: str) -> Path:
+    return site.folder / "endpoints" / revision / "predictor"
+
+
+def start(
+    site: Site,
+    config: PredictorConfig,
+    artifacts: dict[Role, str],
+    api_key: str | None,
+    pause: Callable[[float], None],
+) -> int:
+    """Returns its port, once it has generated text."""
+    tag = _tag(site, config.revision)
+    processes.stop(tag, grace=0)
+    environment = site.child_environment() | {CONFIG_VARIABLE: config.model_dump_json()}
+    if api_key:
+        environment[API_KEY_VARIABLE] = api_key
+    options = [word for role, uri in artifacts.items() for word in (f"--{role}", uri)]
+    # The socket is bound here and inherited, so nothing can take the port while the predictor starts.
+    with processes.listen() as listener:
+        port: int = listener.getsockname()[1]
+        options += ["--cache", str(site.folder / "cache"), "--fd", str(listener.fileno())]
+        child = processes.start(tag, [sys.executable, "-m", "serving", *options], environment, listener=listener)
+    deadline = time.monotonic() + _READY_SECONDS
+    while status_of(port, f"/v1/models/{config.name}") != 200:
+        code = child.poll()
+        if code is not None or time.monotonic() > deadline:
+            outcome = f"was not ready after {_READY_SECONDS} s" if code is None else processes.describe_exit(code)
+            last_lines = "\n".join(processes.log_tail(tag).splitlines()[-8:])
+            raise SlipwayError(f"The predictor {outcome}. Its log ends:\n{last_lines}")
+        pause(0.1)
+    return port
+
+
+def is_healthy(site: Site, revision: str, port: int) -> bool:
+    return bool(processes.tagged(_tag(site, revision))) and status_of(port, "/healthz", timeout=30) == 200
+
+
+def stop(site: Site, revision: str) -> None:
+    """Lets it finish the requests that it has."""
+    processes.stop(_tag(site, revision), grace=_DRAIN_SECONDS)
+
+
+def remove(site: Site, revision: str) -> None:
+    tag = _tag(site, revision)
+    processes.stop(tag, grace=2)
+    site.journal().write_log(site.submission_id, f"predictor {revision}", processes.log_tail(tag))
+    FolderStore(tag.parent).clear()

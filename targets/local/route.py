@@ -1,0 +1,45 @@
+"""A stack's stable address on one machine: a small proxy, and the file that tells it where to go."""
+
+import sys
+import time
+from urllib.parse import urlsplit
+
+from storage.folder import FolderStore
+from submission.errors import SlipwayError
+from targets.local import processes
+from targets.local.probe import status_of
+from targets.site import Site
+
+_START_SECONDS = 60
+
+
+def point(site: Site, upstream: str) -> int:
+    """Sends new requests to the server of `upstream`, and returns the route's port, which is kept where possible."""
+    files, tag = FolderStore(site.folder), site.folder / "route"
+    files.put("route.upstream", _origin(upstream))
+    port = int(files.get("route.port") or 0)
+    if not processes.tagged(tag):
+        with processes.listen(port) as listener:
+            port = listener.getsockname()[1]
+            files.put("route.port", str(port).encode())
+            arguments = [str(listener.fileno()), str(site.folder / "route.upstream")]
+            processes.start(tag, [sys.executable, "-m", "targets.local.proxy", *arguments], {}, listener=listener)
+    deadline = time.monotonic() + _START_SECONDS
+    while status_of(port, "/healthz", timeout=10) != 200:
+        if time.monotonic() > deadline or not processes.tagged(tag):
+            raise SlipwayError(f"The route on port {port} does not answer. {processes.log_tail(tag, 1000)}")
+        time.sleep(0.05)
+    return port
+
+
+def points_at(site: Site, upstream: str) -> bool:
+    running = bool(processes.tagged(site.folder / "route"))
+    return running and FolderStore(site.folder).get("route.upstream") == _origin(upstream)
+
+
+def stop(site: Site) -> None:
+    processes.stop(site.folder / "route")
+
+
+def _origin(url: str) -> bytes:
+    return f"http://{urlsplit(url).netloc}".encode()

@@ -1,0 +1,90 @@
+"""The local target's MinIO: started on demand, shared by a home's stacks, stopped with the last of them."""
+
+import time
+
+from filelock import FileLock
+
+from storage.folder import FolderStore
+from storage.store import S3Access
+from submission.errors import SlipwayError
+from targets.local import processes
+from targets.local.home import Home
+from targets.local.probe import status_of
+from targets.local.tools import find_tool
+
+_START_SECONDS = 120
+_START_TRIES = 3
+
+
+class S3Server:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.tag = home.s3 / "minio"
+        self.files = FolderStore(home.s3)
+
+    def is_running(self) -> bool:
+        return bool(processes.tagged(self.tag))
+
+    def access(self) -> S3Access:
+        """Where the server is, or will be if its port is still free. Starts nothing."""
+        with self._lock():
+            return self._access(self._port() or self._reserve_port())
+
+    def ensure(self) -> S3Access:
+        with self._lock():
+            port = self._port()
+            if port and self._comes_up(port):
+                return self._access(port)
+            for _ in range(_START_TRIES):  # another program may take the port between our look and MinIO's bind
+                processes.stop(self.tag, grace=0)
+                port = self._reserve_port()
+                self._start(port)
+                if self._comes_up(port):
+                    return self._access(port)
+            processes.stop(self.tag, grace=0)
+            raise SlipwayError(
+                f"The local S3 server does not start. Its log ends:\n{processes.log_tail(self.tag, 1000)}"
+            )
+
+    def stop_if_unused(self) -> None:
+        with self._lock():
+            if not any(self.home.stacks.glob("*")):
+                processes.stop(self.tag)
+                # MinIO only moves deleted objects here, and would empty it minutes later.
+                FolderStore(self.home.s3 / "data" / ".minio.sys" / "tmp").clear()
+
+    def _start(self, port: int) -> None:
+        access = self._access(port)
+        folders = [self.home.make(self.home.s3 / "data"), "--certs-dir", self.home.s3 / "certs"]
+        settings = {
+            "MINIO_ROOT_USER": str(access.access_key),
+            "MINIO_ROOT_PASSWORD": str(access.secret_key),
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        }
+        address = f"{processes.LOOPBACK}:{port}"
+        processes.start(self.tag, [find_tool("minio"), "server", "--quiet", "--address", address, *folders], settings)
+
+    def _comes_up(self, port: int) -> bool:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.is_running() and time.monotonic() < deadline:
+            if status_of(port, "/minio/health/cluster") == 200:
+                return True
+            time.sleep(0.05)
+        return False
+
+    def _port(self) -> int | None:
+        return int(self.files.get("port") or 0) or None
+
+    def _reserve_port(self) -> int:
+        with processes.listen(self._port()) as listener:
+            port: int = listener.getsockname()[1]
+        self.files.put("port", str(port).encode())
+        return port
+
+    def _access(self, port: int) -> S3Access:
+        keys = [self.home.secret(name).read_text() for name in ("s3-access-key", "s3-secret-key")]
+        return S3Access(f"http://{processes.LOOPBACK}:{port}", "us-east-1", *keys)
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.home.lock("s3-server"))
