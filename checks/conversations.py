@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
-from submission.gate import Conversation, Turn
+from submission.prompt import Conversation, Message
 
 # Plain prose that any English language model finds likely. Budgets are set against it, so it never changes.
 FIXED_TEXT = (
@@ -96,18 +96,19 @@ def _built_in(index: int, window: int, rng: random.Random) -> Conversation:
     length = _LENGTHS[index % len(_LENGTHS)]
     # A word is at least one token, so this many overflow the window, and the predictor cuts them to fit.
     words = window if length is None else length
-    turns: list[Turn] = []
+    turns: list[Message] = []
     while words > 0:
         for asked, answered in rng.sample(_EXCHANGES, len(_EXCHANGES)):
             if words > 0:
-                turns += [Turn(sender=_USER, message=asked), Turn(sender=bot, message=answered)]
+                turns += [Message(sender=_USER, message=asked), Message(sender=bot, message=answered)]
                 words -= len(asked.split()) + len(answered.split())
-    history = (*turns, Turn(sender=_USER, message=question))
+    history = (*turns, Message(sender=_USER, message=question))
     return Conversation(memory=memory, prompt=prompt, chat_history=history, bot_name=bot, user_name=_USER)
 
 
 def _tagged(conversation: Conversation, tag: str) -> Conversation:
     """A prefix cache helps only up to the first difference. A template may omit the memory, so tag the prompt too."""
     label = f"(Chat {tag})"
-    changes = {key: f"{label} {getattr(conversation, key)}".rstrip() for key in ("memory", "prompt")}
+    texts = {"memory": conversation.memory, "prompt": conversation.prompt}
+    changes = {key: f"{label} {text}" for key, text in texts.items() if text is not None}
     return conversation.model_copy(update=changes)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from checks.client import Client, Endpoint, RequestError, run
 from checks.results import Result, Sample
 from checks.rules import is_repetitive
-from submission.gate import Conversation, Gate
+from submission.gate import Gate
+from submission.prompt import Conversation
 
 _SAMPLES = 5
 _SAMPLE_CHARACTERS = 600
@@ -84,7 +85,7 @@ class Load:
             )
         seconds, reply = time.monotonic() - due, prediction.model_output
         if len(self.samples) < _SAMPLES:
-            message = conversation.chat_history[-1].message
+            message = conversation.chat_history[-1].message if conversation.chat_history else ""
             self.samples.append(Sample(message=message[:_SAMPLE_CHARACTERS], reply=reply[:_SAMPLE_CHARACTERS]))
         return Result(
             start=start,

@@ -11,7 +11,8 @@ from checks.conversations import FIXED_TEXT, conversations
 from checks.explain import Problem
 from checks.load import Load
 from checks.results import Attempt, Result, Verdict, pooled, time_split
-from submission.gate import Conversation, Gate
+from submission.gate import Gate
+from submission.prompt import Conversation
 from submission.spec import GenerationParams
 
 __all__ = ["Attempt", "Endpoint", "Verdict", "run_gate"]

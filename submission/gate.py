@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from submission.errors import SlipwayError
 from submission.model import Model, Real, Whole
+from submission.prompt import Conversation
 
 # Laid under the operator's own settings on the local target, where two busy cores must still pass, and soon.
 # A predictor is ready only once it has generated text, so a single process needs no further warm-up.
@@ -16,31 +17,17 @@ LOCAL_DEFAULTS: dict[str, Any] = {"requests": 3, "warmup": 0, "timeout": 300, "l
 
 _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,3})?)", re.ASCII)
 _PROBLEMS_SHOWN = 5
+_MOST_SENDERS = 512
 
 Seconds = Annotated[Real, Field(gt=0, le=3600)]
-
-
-class Turn(Model):
-    sender: str
-    message: str
-
-
-class Conversation(Model):
-    """One instance of a `:predict` request."""
-
-    memory: str = ""
-    prompt: str = ""
-    chat_history: tuple[Turn, ...] = Field(min_length=1)
-    bot_name: str = Field("Bot", min_length=1)
-    user_name: str = Field("User", min_length=1)
 
 
 class Gate(Model):
     """The stress check. A change reruns the check and nothing else."""
 
-    requests: Whole = Field(20, ge=1, le=10_000, description="Measured requests in each attempt.")
+    requests: Whole = Field(20, ge=1, le=10_000, description="Measured in each attempt; never fewer than concurrency.")
     warmup: Whole = Field(1, ge=0, le=1000, description="Requests sent before the first attempt and not measured.")
-    concurrency: Whole = Field(1, ge=1, le=512, description="Requests in flight; each reply starts the next.")
+    concurrency: Whole = Field(1, ge=1, le=_MOST_SENDERS, description="Requests in flight; each reply starts the next.")
     rate: Real | None = Field(
         None,
         ge=0.001,
@@ -58,7 +45,7 @@ class Gate(Model):
         {"p90": 5.0}, description="Seconds allowed at each percentile, such as {p50: 2.0, p99.9: 8}. {} sets none."
     )
     max_perplexity: Real | None = Field(
-        500.0, gt=1, description="The highest perplexity on a fixed English text. null turns the rule off."
+        100.0, gt=1, description="The highest perplexity on a fixed English text. null turns the rule off."
     )
     max_degenerate_rate: Real | None = Field(
         0.8, ge=0, lt=1, description="The share of replies that may be empty or repeat one token. null turns it off."
@@ -97,12 +84,20 @@ class Gate(Model):
         beside: Path = (info.context or {}).get("beside") or Path.cwd()
         return _read_conversations(Path.home() / value[2:] if value.startswith("~/") else beside / value)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_request_for_every_sender(cls, data: Any) -> Any:
+        """Not an error, because `requests` may be a default that the operator never wrote."""
+        if not isinstance(data, dict):
+            return data
+        requests, senders = data.get("requests", cls.model_fields["requests"].default), data.get("concurrency")
+        too_few = type(requests) is int and type(senders) is int and 0 < requests < senders <= _MOST_SENDERS
+        return {**data, "requests": senders} if too_few else data
+
     @model_validator(mode="after")
     def _one_way_of_pacing(self) -> Self:
         if self.rate is not None and self.concurrency != 1:
             raise ValueError("sets both rate and concurrency: at a fixed rate nothing waits for a reply, so keep one")
-        if self.concurrency > self.requests:
-            raise ValueError(f"concurrency is {self.concurrency}, but requests is only {self.requests}: raise requests")
         return self
 
 
@@ -142,6 +137,5 @@ def _problem(error: ValidationError) -> str:
         return f"not JSON ({first['ctx']['error'].replace('line 1 ', '')})"
     field = ".".join(str(part) for part in first["loc"])
     if first["type"] == "extra_forbidden":
-        known = Conversation.model_fields if len(first["loc"]) == 1 else Turn.model_fields
-        return f"{field[:60]!r} is not one of {', '.join(known)}"
+        return f"{field[:60]!r} is not one of {', '.join(Conversation.model_fields)}"
     return f"{field}: {first['msg'].lower()}" if field else "not a JSON object"
