@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from submission.documents import read_text
 from submission.errors import SlipwayError
 from submission.model import Model, Real, Whole
 from submission.prompt import Conversation
@@ -17,7 +18,6 @@ LOCAL_DEFAULTS: dict[str, Any] = {"requests": 3, "warmup": 0, "timeout": 300, "l
 
 _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,3})?)", re.ASCII)
 _PROBLEMS_SHOWN = 5
-_MOST_SENDERS = 512
 
 Seconds = Annotated[Real, Field(gt=0, le=3600)]
 
@@ -25,9 +25,15 @@ Seconds = Annotated[Real, Field(gt=0, le=3600)]
 class Gate(Model):
     """The stress check. A change reruns the check and nothing else."""
 
-    requests: Whole = Field(20, ge=1, le=10_000, description="Measured in each attempt; never fewer than concurrency.")
+    concurrency: Whole = Field(1, ge=1, le=512, description="Requests in flight; each reply starts the next.")
+    requests: Whole = Field(
+        20,
+        ge=1,
+        le=10_000,
+        validate_default=True,
+        description="Measured in each attempt; never fewer than concurrency.",
+    )
     warmup: Whole = Field(1, ge=0, le=1000, description="Requests sent before the first attempt and not measured.")
-    concurrency: Whole = Field(1, ge=1, le=_MOST_SENDERS, description="Requests in flight; each reply starts the next.")
     rate: Real | None = Field(
         None,
         ge=0.001,
@@ -84,15 +90,11 @@ class Gate(Model):
         beside: Path = (info.context or {}).get("beside") or Path.cwd()
         return _read_conversations(Path.home() / value[2:] if value.startswith("~/") else beside / value)
 
-    @model_validator(mode="before")
+    @field_validator("requests")
     @classmethod
-    def _a_request_for_every_sender(cls, data: Any) -> Any:
-        """Not an error, because `requests` may be a default that the operator never wrote."""
-        if not isinstance(data, dict):
-            return data
-        requests, senders = data.get("requests", cls.model_fields["requests"].default), data.get("concurrency")
-        too_few = type(requests) is int and type(senders) is int and 0 < requests < senders <= _MOST_SENDERS
-        return {**data, "requests": senders} if too_few else data
+    def _a_request_for_every_sender(cls, requests: int, info: ValidationInfo) -> int:
+        """Too few is no error, because `requests` may be a default that the operator never wrote."""
+        return max(requests, int(info.data.get("concurrency", 1)))
 
     @model_validator(mode="after")
     def _one_way_of_pacing(self) -> Self:
@@ -109,15 +111,13 @@ def _rank(key: object) -> float:
 
 
 def _read_conversations(path: Path) -> list[Conversation]:
-    from submission.documents import read_text
-
     try:
         text = read_text(path)
     except SlipwayError as error:
         raise ValueError(f"cannot be used: {error}") from None
     conversations, problems = [], []
     # Not splitlines(): a JSON string may hold U+2028 and its like as they are.
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         try:
             if line.strip():
                 conversations.append(Conversation.model_validate_json(line))

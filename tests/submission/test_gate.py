@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from submission.gate import Gate
+from submission.platform import Platform
+from submission.reading import read_platform
+from tests.support.gates import TINY_GATE
+
+LINE = json.dumps({"chat_history": [{"sender": "User", "message": "café\u2028two"}]}, ensure_ascii=False)
+
+
+def with_file(folder, data):
+    (folder / "chats.jsonl").write_bytes(data)
+    return Platform.model_validate({"gate": {"conversations": "chats.jsonl"}}, context={"beside": folder}).gate
+
+
+def test_cluster_defaults():
+    cluster = {"target": "kubernetes", "namespace": "n", "image": "i", "models_bucket": "aaa", "rewards_bucket": "bbb"}
+    gate = Platform.model_validate(cluster).gate
+    assert (gate.requests, gate.concurrency, gate.timeout, gate.allowed_errors, gate.attempts) == (20, 1, 12, 0, 3)
+    assert gate.latency == {"p90": 5}
+
+
+def test_local_defaults_lie_under_the_operators_settings():
+    gate = Platform.model_validate({"gate": {"latency": {"p99.90": 9, "p50": 2}}}).gate
+    assert list(gate.latency.items()) == [("p50", 2), ("p99.9", 9)]
+    assert gate.timeout > Gate().timeout
+
+
+def test_concurrency_alone_is_enough_to_set(tmp_path):
+    (tmp_path / "platform.yaml").write_text("gate: {concurrency: 8, max_perplexity: null}")
+    gate = read_platform(tmp_path / "platform.yaml").gate
+    assert (gate.requests, gate.max_perplexity) == (8, None)
+    assert Gate(concurrency=32).requests == 32
+
+
+def test_null_turns_a_rule_off_and_survives_a_dump():
+    gate = Gate.model_validate(TINY_GATE | {"latency": None})
+    assert (gate.latency, gate.max_perplexity, gate.max_degenerate_rate) == ({}, None, None)
+    assert Gate.model_validate_json(gate.model_dump_json()) == gate
+
+
+@pytest.mark.parametrize(
+    ("rate", "requests", "allowed"), [(0.05, 20, 1), (0.04, 20, 0), (0.29, 100, 29), (1 - 1e-9, 2, 1)]
+)
+def test_allowed_errors(rate, requests, allowed):
+    assert Gate(max_error_rate=rate, requests=requests).allowed_errors == allowed
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"latency": {"p999": 1}}, "like p50, p99.9"),
+        ({"latency": {"p0": 1}}, "'p0'"),
+        ({"latency": {90: 1}}, "the key 90"),
+        ({"latency": {"p50": 1, "p50.0": 2}}, "twice"),
+        ({"latency": {"p50": 0}}, "greater than 0"),
+        ({"latency": {"p50": True}}, "must be a number"),
+        ({"latency": 5}, "seconds for each percentile"),
+        ({"rate": 2, "concurrency": 4}, "both rate and concurrency"),
+        ({"concurrency": "many"}, "valid integer"),
+        ({"requests": 0}, "greater than or equal to 1"),
+        ({"timeout": float("inf")}, "timeout"),
+        ({"max_error_rate": 5}, "less than 1"),
+        ({"conversations": []}, "at least 1"),
+        ({"conversations": "a\0b"}, "path of a JSON Lines file"),
+        ({"conversations": "no-such-file.jsonl"}, "no-such-file.jsonl"),
+    ],
+)
+def test_refusals(settings, words):
+    with pytest.raises(ValidationError, match=words):
+        Gate.model_validate(settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_gate_holds_its_conversations_and_no_path(tmp_path, encoding):
+    gate = with_file(tmp_path, f"{LINE}\r\n\r\n{LINE}".encode(encoding))
+    (tmp_path / "chats.jsonl").unlink()
+    assert [conversation.chat_history[0].message for conversation in gate.conversations] == ["café\u2028two"] * 2
+    assert "chats.jsonl" not in gate.model_dump_json()
+    assert Gate.model_validate_json(gate.model_dump_json()) == gate
+
+
+def test_bad_conversations_are_named_by_line(tmp_path):
+    lines = [LINE, "{oops", "", '{"chat_history": [{"sender": "a"}]}', "[]", '{"history": []}', *["[" * 9999] * 3]
+    with pytest.raises(ValidationError) as caught:
+        with_file(tmp_path, "\n".join(lines).encode())
+    message = caught.value.errors()[0]["msg"]
+    for words in ("line 2: not JSON", "line 4: chat_history.0.message", "line 5: not a JSON object", "and 2 more"):
+        assert words in message
+    assert "line 6: 'history' is not one of memory, prompt, chat_history" in message
+    with pytest.raises(ValidationError, match="holds no conversation"):
+        with_file(tmp_path, b"\n\n")
