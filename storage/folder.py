@@ -64,6 +64,12 @@ class FolderStore:
                     stat = path.stat()
                     yield Entry(path.relative_to(self.root).as_posix(), stat.st_size, str(stat.st_mtime_ns))
 
+    def top_level(self) -> list[Entry]:
+        """As `entries`, without going into folders."""
+        with self._explained(), suppress(FileNotFoundError):
+            return [entry for path in sorted(self.root.iterdir()) if (entry := self.entry(path.name))]
+        return []
+
     def folders(self, prefix: str = "") -> list[str]:
         return sorted(path.name for path in (self.root / prefix).glob("*") if path.is_dir())
 

@@ -42,8 +42,13 @@ class S3Store:
         self.bucket, _, prefix = uri.removeprefix("s3://").partition("/")
         self.prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
         self.uri = f"s3://{self.bucket}/{self.prefix}"
+        self._access = access
         with self._explained("reach"):
             self.client = client(access)
+
+    def at(self, prefix: str) -> "S3Store":
+        """Another prefix of the same bucket."""
+        return S3Store(f"s3://{self.bucket}/{prefix}", self._access)
 
     def ensure_bucket(self) -> None:
         with self._explained("create the bucket of", "BucketAlreadyOwnedByYou"):

@@ -4,18 +4,33 @@ from submission.model import Model
 
 
 class ModelFacts(Model):
-    """One commit of one checkpoint, under one profile."""
+    """One commit of one checkpoint, under one profile. A size of 0 is unknown, and is not judged."""
 
     commit: str
     architecture: str
     parameters: int
     source_bytes: int
     artifact_bytes: int
+    dtype: str = "bfloat16"
+    # The most tokens that it can attend to.
+    context: int = 0
+    layers: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    vocabulary: int = 0
+    # Those of its tokens that look like a chat template's markers, such as <|im_start|>. None: too many to keep.
+    control_tokens: tuple[str, ...] | None = None
+    # What the submitter should know about the checkpoint, though it stops nothing.
+    notes: tuple[str, ...] = ()
 
 
 class Findings(Model):
     """What those facts mean for one submission on one platform."""
 
     memory_bytes: int
+    # The parts of that which the weights and the KV cache take; the rest is the engine's own.
+    weights_bytes: int = 0
+    cache_bytes: int = 0
     serving_class: str | None = None
     warnings: tuple[str, ...] = ()

@@ -1,0 +1,124 @@
+"""The tensors that a decoder's config calls for, with their shapes, and which of them are quantized."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quantize.config import Config
+from quantize.tensors import Shape
+
+HEAD = "lm_head.weight"
+
+_MOST_EXPERTS = 40_000
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    shape: Shape
+    # The weight of a Linear layer that profiles quantize.
+    linear: bool = False
+
+
+def base_prefix(config: Config) -> str:
+    return "transformer." if config.model_type == "gpt2" else "model."
+
+
+def embedding_name(config: Config) -> str:
+    return base_prefix(config) + ("wte.weight" if config.model_type == "gpt2" else "embed_tokens.weight")
+
+
+def slots(config: Config) -> Iterator[Slot]:
+    vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
+    yield Slot(embedding_name(config), (vocabulary, hidden))
+    if config.model_type == "gpt2":
+        yield from _gpt2(config, hidden)
+    else:
+        for layer in range(config.size("num_hidden_layers")):
+            yield from _attention(config, f"model.layers.{layer}.self_attn", hidden)
+            yield from _feed_forward(config, layer, hidden)
+            yield from _norms(config, f"model.layers.{layer}", hidden)
+        yield Slot("model.norm.weight", (hidden,))
+    yield Slot("score.weight", (config.labels, hidden)) if config.role == "reward" else Slot(HEAD, (vocabulary, hidden))
+
+
+def ignored_modules(config: Config) -> list[str]:
+    """The Linear modules that stay unquantized. Mixtral's router has one name in vLLM and another in transformers."""
+    return ["lm_head", *([r"re:.*\.gate$"] if config.model_type in ("mixtral", "qwen3_moe") else [])]
+
+
+def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Iterator[Slot]:
+    yield Slot(f"{name}.weight", (rows, columns), linear=True)
+    if bias:
+        yield Slot(f"{name}.bias", (rows,))
+
+
+def _attention(config: Config, name: str, hidden: int) -> Iterator[Slot]:
+    kind = config.model_type
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    bias = config.flag("attention_bias") and kind not in ("mistral", "mixtral", "phi3", "qwen2")
+    widths = {"qkv": queries + 2 * keys} if kind == "phi3" else {"q": queries, "k": keys, "v": keys}
+    for part, rows in widths.items():
+        yield from _linear(f"{name}.{part}_proj", rows, hidden, bias or kind == "qwen2")
+    yield from _linear(f"{name}.o_proj", hidden, queries, bias)
+    if kind in ("qwen3", "qwen3_moe", "gemma3_text"):
+        yield from (Slot(f"{name}.{part}_norm.weight", (config.head_size,)) for part in "qk")
+
+
+def _feed_forward(config: Config, layer: int, hidden: int) -> Iterator[Slot]:
+    name, kind, inner = f"model.layers.{layer}", config.model_type, config.size("intermediate_size")
+    projections = ("gate_proj", "up_proj", "down_proj")
+    if kind == "phi3":
+        yield from _linear(f"{name}.mlp.gate_up_proj", 2 * inner, hidden)
+        yield from _linear(f"{name}.mlp.down_proj", hidden, inner)
+    elif kind == "mixtral":
+        yield from _experts(config, f"{name}.block_sparse_moe", ("w1", "w3", "w2"), hidden, inner)
+    elif kind == "qwen3_moe" and _is_sparse(config, layer):
+        yield from _experts(config, f"{name}.mlp", projections, hidden, config.size("moe_intermediate_size"))
+    else:
+        yield from _gated(f"{name}.mlp", projections, hidden, inner, kind == "llama" and config.flag("mlp_bias"))
+
+
+def _is_sparse(config: Config, layer: int) -> bool:
+    dense = config.document.get("mlp_only_layers")
+    return not (isinstance(dense, list) and layer in dense) and (layer + 1) % config.size("decoder_sparse_step") == 0
+
+
+def _experts(config: Config, name: str, parts: tuple[str, str, str], hidden: int, inner: int) -> Iterator[Slot]:
+    experts = config.size("num_local_experts")
+    if experts * config.size("num_hidden_layers") > _MOST_EXPERTS:
+        raise config.refusal(f"describes more than {_MOST_EXPERTS:,} experts in all. Correct it")
+    yield Slot(f"{name}.gate.weight", (experts, hidden))
+    for expert in range(experts):
+        yield from _gated(f"{name}.experts.{expert}", parts, hidden, inner)
+
+
+def _gated(name: str, parts: tuple[str, str, str], hidden: int, inner: int, bias: bool = False) -> Iterator[Slot]:
+    gate, up, down = parts
+    yield from _linear(f"{name}.{gate}", inner, hidden, bias)
+    yield from _linear(f"{name}.{up}", inner, hidden, bias)
+    yield from _linear(f"{name}.{down}", hidden, inner, bias)
+
+
+def _norms(config: Config, name: str, hidden: int) -> Iterator[Slot]:
+    places = ["input", "post_attention"]
+    if config.model_type in ("gemma2", "gemma3_text"):
+        places += ["pre_feedforward", "post_feedforward"]
+    return (Slot(f"{name}.{place}_layernorm.weight", (hidden,)) for place in places)
+
+
+def _gpt2(config: Config, hidden: int) -> Iterator[Slot]:
+    """Its projections are Conv1D modules, stored transposed, which no engine loads quantized."""
+    inner = config.size("n_inner", 4 * hidden)
+    block = {
+        "ln_1": (hidden,),
+        "attn.c_attn": (hidden, 3 * hidden),
+        "attn.c_proj": (hidden, hidden),
+        "ln_2": (hidden,),
+        "mlp.c_fc": (hidden, inner),
+        "mlp.c_proj": (inner, hidden),
+    }
+    modules = {f"h.{n}.{name}": shape for n in range(config.size("num_hidden_layers")) for name, shape in block.items()}
+    yield Slot("transformer.wpe.weight", (config.size("max_position_embeddings"), hidden))
+    for name, shape in (modules | {"ln_f": (hidden,)}).items():
+        yield Slot(f"transformer.{name}.weight", shape)
+        yield Slot(f"transformer.{name}.bias", shape[-1:])

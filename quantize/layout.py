@@ -1,0 +1,115 @@
+"""Every file of the artifact, and the place of every tensor in it, worked out before a weight is read.
+
+It follows from the checkpoint and the profile alone, never from the machine, so the same input gives the same bytes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from quantize.checkpoint import CONFIG, Checkpoint
+from quantize.documents import encode
+from quantize.headers import write_header
+from quantize.profiles import Scheme, choose_schemes, quantization_config
+from quantize.tensors import FLOATS, Shape, Tensor
+from submission.spec import Profile
+
+INDEX = "model.safetensors.index.json"
+PRODUCER = "slipway"
+
+# A shard is the unit of parallel work and of resuming, so even a small model has many.
+SMALLEST_SHARD = 2**24
+_LARGEST_SHARD = 2**30
+_SHARDS = 32
+
+
+@dataclass(frozen=True)
+class Item:
+    """One tensor of the checkpoint."""
+
+    name: str
+    tensor: Tensor
+    scheme: Scheme | None
+
+    @cached_property
+    def stored(self) -> list[tuple[str, str, Shape]]:
+        tensor = self.tensor
+        return self.scheme.stored(self.name, tensor) if self.scheme else [(self.name, tensor.dtype, tensor.shape)]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(Tensor("", dtype, shape, 0).size for _, dtype, shape in self.stored)
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    items: list[Item]
+
+    @cached_property
+    def header(self) -> bytes:
+        return write_header(entry for item in self.items for entry in item.stored)
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(item.size for item in self.items)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(item.tensor.size for item in self.items)
+
+
+@dataclass(frozen=True)
+class Layout:
+    shards: list[Shard]
+    files: dict[str, bytes]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(shard.name for shard in self.shards), *self.files]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards) + sum(map(len, self.files.values()))
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(shard.source_bytes for shard in self.shards)
+
+
+def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
+    schemes = choose_schemes(checkpoint, profile)
+    items = [Item(name, tensor, schemes.get(name)) for name, tensor in checkpoint.tensors.items()]
+    # In the source's order, which is read forward; but a tensor of odd size goes last, where it misaligns no other.
+    groups = _grouped(sorted(items, key=lambda item: (item.size % 8 != 0, item.tensor.position, item.name)))
+    shards = [Shard(f"model-{n:05}-of-{len(groups):05}.safetensors", group) for n, group in enumerate(groups, 1)]
+    return Layout(shards, checkpoint.files | {CONFIG: _config(checkpoint, schemes), INDEX: _index(shards)})
+
+
+def _grouped(items: list[Item]) -> list[list[Item]]:
+    limit = min(max(sum(item.size for item in items) // _SHARDS, SMALLEST_SHARD), _LARGEST_SHARD)
+    groups: list[list[Item]] = []
+    room = 0
+    for item in items:
+        if item.size > room or not groups:
+            groups.append([])
+            room = limit
+        groups[-1].append(item)
+        room -= item.size
+    return groups
+
+
+def _config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
+    dtype = FLOATS[checkpoint.dtype]
+    document = checkpoint.config.document | {"dtype": dtype, "torch_dtype": dtype}
+    # The first would make transformers look for the source's file; the second picks code that a server may lack.
+    for key in ("transformers_weights", "_attn_implementation", "attn_implementation", "quantization_config"):
+        document.pop(key, None)
+    if schemes:
+        document["quantization_config"] = quantization_config(checkpoint, schemes)
+    return encode(document)
+
+
+def _index(shards: list[Shard]) -> bytes:
+    places = {name: shard.name for shard in shards for item in shard.items for name, _, _ in item.stored}
+    total = sum(item.size for shard in shards for item in shard.items)
+    return encode({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": dict(sorted(places.items()))})

@@ -1,0 +1,69 @@
+"""Copies another stack's finished artifact inside S3, so that a resubmission downloads nothing."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from quantize.destination import Destination
+from quantize.progress import Progress
+from quantize.shards import Written
+from quantize.workers import run_all
+from storage.manifest import MANIFEST, Manifest
+from storage.s3 import S3Store
+from submission.errors import RefusedError, SlipwayError
+
+_HISTORY = "_history"
+_SEARCHERS = 16
+_COPIERS = 8
+
+
+def copy_sibling(destination: Destination, progress: Progress) -> tuple[str, Manifest] | None:
+    """Where the artifact came from; None if there is no sound sibling. What a failed copy finished is kept."""
+    if not isinstance(store := destination.store, S3Store):
+        return None
+    for sibling in _candidates(store):
+        try:
+            origin = Destination(sibling, destination.identity)
+            if origin.manifest and origin.finished:
+                _copy(sibling, origin, origin.manifest, store, progress)
+                return sibling.uri, origin.manifest
+        except RefusedError:
+            raise
+        except SlipwayError:
+            continue
+    return None
+
+
+def _candidates(store: S3Store) -> Iterator[S3Store]:
+    """Each `<bucket>/*/<the same last segment>/` that has a manifest."""
+    segment = store.prefix.rstrip("/").rpartition("/")[2]
+    stacks: list[str] = []
+    with suppress(SlipwayError):
+        stacks = store.at("").folders() if segment else []
+    others = [store.at(f"{stack}/{segment}") for stack in stacks if stack != _HISTORY]
+    others = [other for other in others if other.uri != store.uri]
+    with ThreadPoolExecutor(_SEARCHERS) as pool:
+        found = list(pool.map(_has_manifest, others))
+    return (other for other, finished in zip(others, found, strict=True) if finished)
+
+
+def _has_manifest(store: S3Store) -> bool:
+    with suppress(SlipwayError):
+        return store.entry(MANIFEST) is not None
+    return False
+
+
+def _copy(sibling: S3Store, origin: Destination, manifest: Manifest, store: S3Store, progress: Progress) -> None:
+    destination = Destination(store, origin.identity)
+    kept = destination.begin(list(manifest.files))
+    progress.start(manifest.size, sum(written.record.size for written in kept.values()))
+
+    def copy(name: str) -> None:
+        store.copy(sibling, origin.entries[name])
+        destination.record(name, Written(record=manifest.files[name], worst_error=manifest.worst_error))
+        progress.advance(manifest.files[name].size)
+
+    run_all([partial(copy, name) for name in manifest.files if name not in kept], _COPIERS, progress, threading.Event())
+    destination.finish(manifest)

@@ -1,0 +1,117 @@
+"""A checkpoint's tokenizer: its files, and the tokens that it can produce."""
+
+from typing import Any
+
+from quantize.documents import encode, parse_object, parse_settings
+from quantize.tensors import shown
+from submission.errors import RefusedError
+
+_SENTENCEPIECE = ("tokenizer.model", "spm.model", "sentencepiece.bpe.model")
+_SETTINGS = "tokenizer_config.json"
+TOKENIZER_FILES = (
+    *("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "merges.txt", "vocab.txt"),
+    *(_SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+)
+
+# Google's text-only Gemma 3 has this token just past its embeddings.
+_TOLERATED = "<image_soft_token>"
+_COPY = "Copy the tokenizer files from the base model."
+
+
+class Tokenizer:
+    def __init__(self, label: str, files: dict[str, bytes]) -> None:
+        self._label = label
+        self.files = {name: data for name, data in files.items() if name in TOKENIZER_FILES}
+        self._settings = parse_settings(label, _SETTINGS, files.get(_SETTINGS, b"{}"))
+        self._drop_remote_code()
+        self._object("special_tokens_map.json")
+        self.ids = self._vocabulary()
+        self._add(self._added_elsewhere())
+
+    @property
+    def chat_template(self) -> str:
+        return self.files.get("chat_template.jinja", b"").decode(errors="replace") or str(
+            self._settings.get("chat_template") or ""
+        )
+
+    def check_fits(self, embedding: str, rows: int) -> None:
+        beyond = sorted((number, token) for token, number in self.ids.items() if number >= rows and token != _TOLERATED)
+        if beyond:
+            raise RefusedError(
+                f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} rows, "
+                f"so {shown(beyond[0][1])} has no embedding. Call resize_token_embeddings before saving, or upload the "
+                "tokenizer that the model was trained with."
+            )
+
+    def _drop_remote_code(self) -> None:
+        if not self._settings.pop("auto_map", None):
+            return
+        if "tokenizer.json" not in self.files:
+            raise RefusedError(
+                f"{self._label}: {_SETTINGS} needs remote code (auto_map), which is never run. Add a tokenizer.json."
+            )
+        self.files[_SETTINGS] = encode(self._settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+    def _vocabulary(self) -> dict[str, int]:
+        if "tokenizer.json" in self.files:
+            return self._from_tokenizer_json()
+        if name := next((name for name in _SENTENCEPIECE if name in self.files), None):
+            return self._from_sentencepiece(name)
+        if "vocab.json" in self.files and "merges.txt" in self.files:
+            return self._checked("vocab.json", self._object("vocab.json"))
+        if "vocab.txt" in self.files:
+            lines = self.files["vocab.txt"].decode(errors="replace").removesuffix("\n").split("\n")
+            return {token: number for number, token in enumerate(lines)}
+        found = (
+            "vocab.json but no merges.txt"
+            if "vocab.json" in self.files
+            else "no tokenizer.json, tokenizer.model or vocab.json"
+        )
+        raise RefusedError(f"{self._label} has no tokenizer: it has {found}. {_COPY}")
+
+    def _from_tokenizer_json(self) -> dict[str, int]:
+        document = self._object("tokenizer.json")
+        try:
+            vocabulary = document["model"]["vocab"]
+            if isinstance(vocabulary, list):
+                vocabulary = {entry[0]: number for number, entry in enumerate(vocabulary)}
+            added = {token["content"]: token["id"] for token in document.get("added_tokens") or []}
+            return self._checked("tokenizer.json", vocabulary | added)
+        except (LookupError, TypeError):
+            raise self._unreadable("tokenizer.json") from None
+
+    def _from_sentencepiece(self, name: str) -> dict[str, int]:
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            model = SentencePieceProcessor()
+            model.LoadFromSerializedProto(self.files[name])
+            return self._checked(name, {model.id_to_piece(number): number for number in range(model.get_piece_size())})
+        except (RuntimeError, ValueError):
+            raise self._unreadable(name) from None
+
+    def _added_elsewhere(self) -> list[str]:
+        """The tokens that transformers adds on loading, in the order in which it does."""
+        try:
+            listed = self._settings.get("added_tokens_decoder") or {}
+            added = {token["content"]: int(number) for number, token in listed.items()}
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise self._unreadable(_SETTINGS) from None
+        if not added and (legacy := self._object("added_tokens.json")):
+            added = self._checked("added_tokens.json", legacy)
+        return sorted((token for token in added if isinstance(token, str)), key=added.__getitem__)
+
+    def _add(self, tokens: list[str]) -> None:
+        new = [token for token in tokens if token not in self.ids]
+        self.ids |= {token: number for number, token in enumerate(new, max(self.ids.values()) + 1)}
+
+    def _checked(self, name: str, ids: dict[Any, Any]) -> dict[str, int]:
+        if set(map(type, ids)) != {str} or set(map(type, ids.values())) != {int}:
+            raise self._unreadable(name)
+        return ids
+
+    def _object(self, name: str) -> dict[str, Any]:
+        return parse_object(self._label, name, self.files.get(name, b"{}"))
+
+    def _unreadable(self, name: str) -> RefusedError:
+        return RefusedError(f"{self._label}: {name} holds no vocabulary that can be read. {_COPY}")
