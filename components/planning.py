@@ -21,10 +21,10 @@ class Planner:
     token: str | None = None
     update_source: bool = False
 
-    def plan(self, spec: Spec, identifier: str, key_fingerprint: str | None = None) -> Plan:
+    def plan(self, spec: Spec, identifier: str, api_key: str | None = None) -> Plan:
         if spec.submission_id not in (None, identifier):
             raise RefusedError(
-                f"The file's submission_id is {spec.submission_id}, but the stack is {identifier}. They must be the same."
+                f"The file's submission_id is {spec.submission_id}, but the stack is {identifier}. Make them one."
             )
         spec = self._with_default_reward(completed(spec, identifier))
         if self.previous and self.previous.spec.developer_uid != spec.developer_uid:
@@ -41,7 +41,7 @@ class Planner:
             model=model,
             reward=reward,
             findings=preflight.judge(spec, self.platform, model.facts, reward.facts if reward else None),
-            key_fingerprint=key_fingerprint,
+            key_fingerprint=_fingerprint(api_key, identifier) if api_key else None,
         )
 
     def _with_default_reward(self, spec: Spec) -> Spec:
@@ -71,10 +71,10 @@ class Planner:
         pinned = self._pinned(spec, role)
         if pinned and pinned.profile == profile:
             return pinned.facts
-        commit = pinned.facts.commit if pinned else preflight.resolve(source, revision, self.token)
         limits = self.platform.limits
         if role == "reward" and (default := self.platform.default_reward) and default.repo == source:
             limits = limits.model_copy(update={"private_repos": (source,)})  # the operator chose this one
+        commit = pinned.facts.commit if pinned else preflight.resolve(source, revision, self.token, limits)
         cache = cache_folder() / "preflight"
         return preflight.inspect(
             source, commit, profile=profile, role=role, limits=limits, token=self.token, cache=cache
@@ -93,6 +93,6 @@ def source_of(spec: Spec, role: Role) -> tuple[str, str]:
     )
 
 
-def key_fingerprint(api_key: str, identifier: str) -> str:
+def _fingerprint(api_key: str, identifier: str) -> str:
     """Tells keys apart in state and revisions, and is too slow to guess a key by."""
     return hashlib.scrypt(api_key.encode(), salt=identifier.encode(), n=2**14, r=8, p=1, dklen=8).hex()

@@ -10,10 +10,9 @@ import pulumi
 
 from checks import preflight
 from components import progress
-from components.planning import Planner, key_fingerprint
+from components.planning import Planner
 from components.record import Recorded
 from components.submission import Submission, SubmissionArgs
-from components.target import Deployment
 from storage.journal import Event
 from submission.errors import RefusedError, SlipwayError
 from submission.names import PLATFORM_STACK, check_id
@@ -21,6 +20,7 @@ from submission.plan import Plan
 from submission.platform import Platform
 from submission.reading import read_platform, read_submission
 from submission.serving import API_KEY_VARIABLE
+from submission.spec import Spec
 from targets.backend import current_backend, fingerprint
 from targets.site import Site
 from targets.stack import locate
@@ -67,7 +67,8 @@ class _Run:
         self.from_record = bool(config.get_bool("fromRecord"))
         self.platform = self.previous.plan.platform if self.from_record and self.previous else platform
         self.token = _secret(config, "hfToken") or os.environ.get("HF_TOKEN")
-        self.api_key = _secret(config, "apiKey") or os.environ.get(API_KEY_VARIABLE)
+        self.api_key = self._api_key()
+        self.spec: Spec | None = None
 
     def arguments(self) -> SubmissionArgs:
         site = self._site()
@@ -76,16 +77,14 @@ class _Run:
             plan = self._recorded_plan() if self.from_record else self._new_plan()
         except SlipwayError as error:
             if not pulumi.runtime.is_dry_run():
-                with suppress(SlipwayError):
-                    site.journal().fail(self.stack, str(error), refused=isinstance(error, RefusedError))
+                self._journal_failure(site, error, time.monotonic() - started)
             raise
         if not self.previous or plan != self.previous.plan:
             self._announce(plan, site, time.monotonic() - started)
         data = {"plan": plan.model_dump(mode="json")}
         progress.send(progress.Message(kind="plan", data=data))
-        token = pulumi.Output.secret(self.token) if self.token else None
-        api_key = pulumi.Output.secret(self.api_key) if self.api_key and plan.key_fingerprint else None
-        return SubmissionArgs(Deployment(plan, site, token, api_key), self.config.get_bool("active") is not False)
+        active = self.config.get_bool("active") is not False
+        return SubmissionArgs(Recorded(plan=plan, site=site, active=active, api_key=self.api_key), self.token)
 
     def _site(self) -> Site:
         # A stack that is exported to another backend keeps the name that its objects carry.
@@ -105,24 +104,29 @@ class _Run:
             _tell("warning", warning)
         previous = self.previous.plan if self.previous else None
         planner = Planner(self.platform, previous, self.token, bool(self.config.get_bool("updateSource")))
-        return planner.plan(file.spec, self.stack, self._key_fingerprint())
+        self.spec = file.spec
+        return planner.plan(file.spec, self.stack, self.api_key)
 
     def _recorded_plan(self) -> Plan:
         if not self.previous:
             raise RefusedError(f"{self.stack} has never been deployed, so it has no record to deploy from.")
-        plan = self.previous.plan
-        if plan.key_fingerprint and self.config.get_bool("active") is not False:
-            if not self.api_key or key_fingerprint(self.api_key, self.stack) != plan.key_fingerprint:
-                raise RefusedError(f"{self.stack} was deployed with an API key. Set {API_KEY_VARIABLE} to that key.")
-        return plan
+        return self.previous.plan
 
-    def _key_fingerprint(self) -> str | None:
-        if not self.api_key and self.previous and self.previous.plan.key_fingerprint:
-            raise RefusedError(
-                f"{self.stack} has an API key, and this update would leave it open. "
-                f"Set {API_KEY_VARIABLE} (or the secret apiKey) to a key, or to `{NO_KEY}` to remove it."
-            )
-        return key_fingerprint(self.api_key, self.stack) if self.api_key and self.api_key != NO_KEY else None
+    def _api_key(self) -> str | None:
+        """A stack keeps its key until it is given another, so that a forgotten variable never leaves it open."""
+        given = None if self.from_record else _secret(self.config, "apiKey") or os.environ.get(API_KEY_VARIABLE)
+        if not given:
+            return self.previous.api_key if self.previous else None
+        return None if given == NO_KEY else given
+
+    def _journal_failure(self, site: Site, error: SlipwayError, seconds: float) -> None:
+        spec = {"spec": self.spec.model_dump(mode="json")} if self.spec else {}
+        event = Event(kind="stage", name="preflight", ok=False, seconds=seconds, text=str(error), data=spec)
+        with suppress(SlipwayError):
+            journal = site.journal()
+            journal.write(self.stack, event)
+            about = {"model_repo": self.spec.model_repo} if self.spec and not self.previous else {}
+            journal.fail(self.stack, str(error), refused=isinstance(error, RefusedError), **about)
 
     def _announce(self, plan: Plan, site: Site, seconds: float) -> None:
         for line in preflight.describe(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings):

@@ -1,6 +1,6 @@
 """The dynamic providers that both targets share."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Json
 
@@ -8,7 +8,7 @@ from components.provider import Provider, Result
 from storage.journal import Event
 from submission.errors import SlipwayError
 from submission.gate import Gate
-from submission.spec import GenerationParams, Role
+from submission.spec import GenerationParams, Role, Spec
 from targets import stack
 
 if TYPE_CHECKING:
@@ -19,10 +19,6 @@ class Claim(Provider):
     """The first resource and the last: it owns whatever no other resource got to record."""
 
     kind = "shared:Claim"
-
-    def apply(self) -> Result:
-        stack.open_stack(self.site)
-        return {}
 
     def remove(self, result: Result) -> None:
         stack.remove_stack(self.site)
@@ -66,7 +62,7 @@ class StressCheck(Provider):
         journal, identifier = self.site.journal(), self.site.submission_id
 
         def keep(attempt: "Attempt") -> None:
-            journal.write(identifier, Event(kind="attempt", data=attempt.model_dump(mode="json")))
+            journal.write(identifier, Event(kind="attempt", ok=attempt.passed, data=attempt.model_dump(mode="json")))
 
         with stack.reach(self.site, self.url) as url:
             verdict = run_gate(Endpoint(url, self.revision, self.api_key), self.gate, self.params, keep, self.say)
@@ -84,16 +80,9 @@ class Record(Provider):
     kind = "shared:Record"
     watched: ClassVar = ("spec", "commits", "settings", "revision", "active", "url")
 
-    spec: dict[str, Any]
-    active: bool
-    url: str = ""
+    spec: Spec
+    url: str | None = None
 
     def apply(self) -> Result:
-        self.site.journal().set_status(
-            self.site.submission_id,
-            "deployed" if self.active else "inactive",
-            url=self.url,
-            model_repo=self.spec["model_repo"],
-            developer_uid=self.spec["developer_uid"],
-        )
+        self.site.journal().succeed(self.site.submission_id, self.spec, self.url)
         return {}

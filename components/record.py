@@ -4,15 +4,20 @@ import hashlib
 import json
 from typing import Any
 
+from pydantic import Field
+
 from submission.model import Model
 from submission.plan import Plan
 from targets.site import Site
 
 
 class Recorded(Model):
+    """The stack's `record` output, which is a Pulumi secret."""
+
     plan: Plan
     site: Site
     active: bool = True
+    api_key: str | None = Field(None, repr=False)
 
 
 def shown_fields(recorded: Recorded) -> dict[str, Any]:

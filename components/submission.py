@@ -19,8 +19,9 @@ from submission.plan import ArtifactPlan
 
 @dataclass(frozen=True)
 class SubmissionArgs:
-    deployment: Deployment
-    active: bool = True
+    # What to deploy, and so what the stack will have recorded once it has.
+    recorded: Recorded
+    hf_token: str | None = None
 
 
 class Artifact(pulumi.ComponentResource):
@@ -70,25 +71,25 @@ class Submission(pulumi.ComponentResource):
 
     def __init__(self, name: str, args: SubmissionArgs, opts: ResourceOptions | None = None) -> None:
         super().__init__("slipway:index:Submission", name, None, opts)
-        self._prefix, self._deployment = name, args.deployment
-        plan, site = args.deployment.plan, args.deployment.site
+        plan, site = args.recorded.plan, args.recorded.site
+        token, key = (Output.secret(value) if value else None for value in (args.hf_token, args.recorded.api_key))
+        self._prefix, self._deployment = name, Deployment(plan, site, token, key)
         claim = declare(providers.Claim, f"{name}-claim", site, {}, ResourceOptions(parent=self))
-        target = _target(args.deployment, self, claim)
+        target = _target(self._deployment, self, claim)
 
         after: list[Resource] = [claim]
         timings: dict[str, Output[float]] = {}
         for planned in plan.artifacts:
-            artifact_args = ArtifactArgs(args.deployment, target, planned, claim)
+            artifact_args = ArtifactArgs(self._deployment, target, planned, claim)
             artifact = Artifact(f"{name}-{planned.role}", artifact_args, ResourceOptions(parent=self))
             after = [*after, *artifact.resources]
             timings[f"build_{planned.role}"] = artifact.built.seconds
 
         live: dict[str, Any] = {"url": None, "stress": None}
-        if args.active:
+        if args.recorded.active:
             live, after = self._serve(target, after, timings)
 
-        recorded = Recorded(plan=plan, site=site, active=args.active)
-        inputs = {**shown_fields(recorded), "url": live["url"]}
+        inputs = {**shown_fields(args.recorded), "url": live["url"]}
         record = declare(providers.Record, f"{name}-record", site, inputs, self._child(after))
         outputs = {
             "submission_id": plan.submission_id,
@@ -97,8 +98,7 @@ class Submission(pulumi.ComponentResource):
             "model_commit": plan.model.facts.commit,
             "revision": plan.revision,
             "timings": timings,
-            # Secret only to keep a page of JSON out of every update's summary.
-            "record": Output.secret(recorded.model_dump_json()),
+            "record": Output.secret(args.recorded.model_dump_json()),
             **live,
         }
         # Each output waits for the record, so that a failed update leaves all of them as they were.

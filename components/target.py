@@ -44,7 +44,7 @@ class Routed:
 
 
 class Target(Protocol):
-    """Built as `Target(deployment, parent, claim)`: what it needs for the whole stack goes under `parent`, after `claim`.
+    """Built as `Target(deployment, parent, claim)`: what the whole stack needs goes under `parent`, after `claim`.
 
     In each method `name` starts the names of the new resources, `parent` is theirs, and every one of them must depend
     on `after` itself, since a component's dependencies do not reach its children. The names of a build and of an

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from storage.store import Store
+from submission.spec import Spec
 
 HISTORY_PREFIX = "_history/"
 KEPT_DAYS = 90
@@ -29,7 +30,8 @@ class Event(BaseModel):
     """By `kind`:
 
     - `plan`: an update began; `data` is its Plan.
-    - `stage`: `name` ended, after `seconds`; `text` is its error if not `ok`.
+    - `stage`: `name` ended, after `seconds`; `text` is its error if not `ok`. A failed preflight has
+      no plan, and keeps the submission in `data["spec"]`.
     - `attempt`: one attempt of the stress check, in `data`.
     - `verdict`: the stress check's Verdict, in `data`.
     - `log`: the end of the log called `name`, in `text`.
@@ -96,11 +98,15 @@ class Journal:
         self.store.put(f"{identifier}/{_STATUS}", before.model_copy(update=changes).model_dump_json().encode())
         self.write(identifier, Event(kind="status", name=state, text=reason, ok=not reason))
 
-    def fail(self, identifier: str, reason: str, refused: bool) -> None:
+    def succeed(self, identifier: str, spec: Spec, url: str | None) -> None:
+        about = {"model_repo": spec.model_repo, "developer_uid": spec.developer_uid or "", "url": url or ""}
+        self.set_status(identifier, "deployed" if url else "inactive", "", False, **about)
+
+    def fail(self, identifier: str, reason: str, refused: bool, **more: str) -> None:
         """An update failed. A stack that had a good version keeps it, and its state."""
         before = self.status(identifier)
         kept = before.state if before and before.state in ("deployed", "inactive") else "failed"
-        self.set_status(identifier, kept, reason, refused)
+        self.set_status(identifier, kept, reason, refused, **more)
 
     def tear_down(self, identifier: str) -> None:
         before = self.status(identifier)

@@ -24,15 +24,11 @@ def locate(platform: Platform, submission_id: str, backend: str) -> Site:
     return Site.of(platform, submission_id, backend, cluster_identity(platform))
 
 
-def open_stack(site: Site) -> None:
-    if site.target == "local":
-        site.local_home.make(site.folder)  # while it exists, the S3 server stays up
-
-
 def claim_prefix(site: Site, role: Role) -> None:
     if site.target == "local":
         from storage.s3 import S3Store
 
+        site.local_home.make(site.folder)  # while it exists, the S3 server stays up
         S3Store(f"s3://{site.bucket(role)}", site.access()).ensure_bucket()
     ownership.claim(site, role)
 
@@ -47,6 +43,7 @@ def remove_artifact(site: Site, role: Role, digest: str) -> None:
 def remove_stack(site: Site) -> None:
     """Removes everything of the stack's but its journal: first what might still write, then what was written."""
     if site.target == "local":
+        site.local_home.make(site.folder)
         processes.stop(site.folder, grace=2)
     else:
         from targets.kubernetes.access import sweep

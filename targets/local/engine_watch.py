@@ -1,7 +1,7 @@
 """Ties a provider process to the engine that started it.
 
 A killed Pulumi CLI leaves its providers and language host running, and its lock names only itself. So each provider
-holds a shared file lock, by which others can prove that none is left, and ends itself and its work when the engine goes.
+holds a shared file lock, by which others can prove that none is left, and ends itself and its work with the engine.
 """
 
 import fcntl

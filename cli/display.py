@@ -1,0 +1,81 @@
+"""Live progress: a bar for each stage on a terminal, plain lines elsewhere. All of it goes to standard error."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+from cli.options import plain, tell
+from components.progress import Message
+
+_LINE_EVERY = 3.0
+
+
+class Display(Protocol):
+    def show(self, label: str, message: Message) -> None:
+        """`label` tells the submissions apart, where there are several."""
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[str, float]] = {}
+
+    def show(self, label: str, message: Message) -> None:
+        stage = f"{label}{message.stage}"
+        if message.kind == "progress":
+            text, shown_at = self._last.get(stage, ("", 0.0))
+            is_due = message.fraction in (None, 1) or time.monotonic() - shown_at > _LINE_EVERY
+            if message.text != text and is_due:
+                self._last[stage] = (message.text, time.monotonic())
+                tell(f"{stage}: {message.text}")
+        elif message.kind == "done":
+            tell(f"{stage}: done in {message.text}")
+        elif message.kind in ("note", "warning"):
+            tell(f"{label}{message.kind}: {message.text}")
+
+
+class Bars:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._tasks: dict[str, TaskID] = {}
+
+    def show(self, label: str, message: Message) -> None:
+        stage, text = f"{label}{message.stage}", plain(message.text)
+        if message.kind == "progress":
+            if stage not in self._tasks:
+                self._tasks[stage] = self._progress.add_task(stage, total=None, text="")
+            measured = {} if message.fraction is None else {"total": 100, "completed": 99 * message.fraction}
+            self._progress.update(self._tasks[stage], text=text.partition("\n")[0], **measured)  # type: ignore[arg-type]
+        elif message.kind in ("done", "error"):
+            if stage in self._tasks:
+                self._progress.remove_task(self._tasks.pop(stage))
+            if message.stage:
+                done = message.kind == "done"
+                self._print(f"✓ {stage} ({text})" if done else f"✗ {stage}", "green" if done else "red")
+        elif message.kind in ("note", "warning"):
+            self._print(f"{label}{message.kind}: {text}", "yellow" if message.kind == "warning" else "dim")
+
+    def _print(self, text: str, style: str) -> None:
+        self._progress.console.print(text, style=style, markup=False, highlight=False, emoji=False)
+
+
+@contextmanager
+def open_display() -> Iterator[Display]:
+    console = Console(stderr=True)
+    if not sys.stderr.isatty() or console.is_dumb_terminal:
+        yield Lines()
+        return
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[text]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+    )
+    with Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=5) as progress:
+        yield Bars(progress)

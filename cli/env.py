@@ -1,0 +1,34 @@
+"""`slipway env`: the variables under which plain `pulumi` and `aws s3` see what `slipway` sees."""
+
+import os
+import shlex
+
+from cli.options import JsonOption, PlatformOption, say_json, tell
+
+
+def env(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
+    """Print shell exports for plain pulumi and aws s3. Use: eval "$(slipway env)"."""
+    from cli.login import log_in
+    from storage.store import S3Access
+    from submission.reading import read_platform
+    from targets.local.home import Home
+    from targets.local.s3_server import S3Server
+    from targets.local.tools import find_tool
+
+    settings, home = read_platform(platform), Home.default()
+    login = log_in(settings, home)
+    variables = dict(login.environment)
+    if (tools := str(find_tool("pulumi").parent)) not in os.get_exec_path():
+        variables["PATH"] = os.pathsep.join([*os.get_exec_path(), tools])
+    if login.url.startswith("s3://"):
+        tell("note: The AWS variables are left as they are, since your Pulumi backend depends on them.")
+    elif settings.s3:
+        variables |= S3Access(settings.s3.endpoint, settings.s3.region).environment()
+    elif settings.target == "local":
+        server = S3Server(home)
+        variables |= (server.ensure() if any(home.stacks.glob("*")) else server.access()).environment()
+        variables |= {"AWS_SESSION_TOKEN": "", "AWS_EC2_METADATA_DISABLED": "true"}
+    if as_json:
+        say_json(variables)
+    else:
+        print("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

@@ -1,0 +1,41 @@
+"""The `slipway` command. Each command imports what it needs when it runs, so `--help` loads neither torch nor Pulumi."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from cli import check, deploy, doctor, env, listing, preview, teardown
+from cli.options import explained, say
+
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Prepare": [check.check, preview.preview],
+    "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy],
+    "Inspect": [listing.ls, listing.status, listing.logs],
+    "Operate": [doctor.doctor, env.env, teardown.gc],
+}
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(explained(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"slipway {version('llm-slipway')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _slipway(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take a Hugging Face chat model to a tested endpoint. Exit codes: 0 done, 2 input refused, 1 anything else."""
+
+
+def main() -> None:
+    app(prog_name="slipway")

@@ -1,0 +1,63 @@
+"""What all commands share: options, and how results and errors are written."""
+
+import functools
+import json
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec
+
+import typer
+
+from submission.errors import SlipwayError
+
+PlatformOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--platform", envvar="SLIPWAY_PLATFORM", metavar="FILE", help="The operator's settings. Default: this machine."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+IdArgument = Annotated[str, typer.Argument(metavar="ID", help="A submission id, as `slipway ls` shows it.")]
+
+_Parameters = ParamSpec("_Parameters")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Outsiders' text with its control characters spelt out, so that it cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    """A result, on standard output."""
+    print(plain(text), flush=True)
+
+
+def tell(text: str) -> None:
+    """Progress, a note or an error, on standard error."""
+    sys.stderr.write(plain(text) + "\n")
+    sys.stderr.flush()
+
+
+def say_json(document: Any) -> None:
+    print(json.dumps(document, indent=2), flush=True)
+
+
+def explained(command: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
+    """Makes an error a message and an exit code; with `as_json`, also the command's JSON document."""
+
+    @functools.wraps(command)
+    def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise
+        except (SlipwayError, OSError) as error:
+            tell(f"error: {error}")
+            if kwargs.get("as_json"):
+                say_json({"error": str(error)})
+            raise typer.Exit(error.exit_code if isinstance(error, SlipwayError) else 1) from None
+
+    return run

@@ -1,0 +1,47 @@
+"""Clearing what a killed update leaves in the backend, once its processes are provably dead."""
+
+import re
+import socket
+from datetime import datetime
+
+import psutil
+
+from cli.engine import StackBusyError
+from targets.local import processes
+from targets.local.engine_watch import builds_of, providers_are_gone
+from targets.site import Site
+
+_HOLDER = re.compile(r"created by \S*@(?P<host>\S+) \(pid (?P<pid>\d+)\) at (?P<time>\S+)")
+_PROVIDER_PATIENCE = 10
+_CLOCK_SLACK = 2
+
+
+def holders_are_dead(lock_message: str) -> bool:
+    """Nothing can be proved of a process on another machine."""
+    holders = list(_HOLDER.finditer(lock_message))
+    return bool(holders) and all(
+        holder["host"] == socket.gethostname() and not _still_runs(int(holder["pid"]), holder["time"])
+        for holder in holders
+    )
+
+
+def _still_runs(pid: int, locked_at: str) -> bool:
+    """A process that is younger than the lock has only inherited the number."""
+    try:
+        process = psutil.Process(pid)
+        is_older = process.create_time() <= datetime.fromisoformat(locked_at).timestamp() + _CLOCK_SLACK
+        return is_older and processes.is_alive(process)
+    except psutil.NoSuchProcess:
+        return False
+    except (psutil.Error, ValueError):
+        return True
+
+
+def end_leftover_work(site: Site) -> None:
+    """Returns only when no provider or build of an earlier update can still write."""
+    if not providers_are_gone(site, _PROVIDER_PATIENCE):
+        raise StackBusyError(
+            f"A provider of an earlier update of {site.submission_id} is still running (`python -m pulumi.dynamic`). "
+            "Wait for it or end it, then try again."
+        )
+    processes.stop(builds_of(site), grace=0)

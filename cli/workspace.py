@@ -1,0 +1,146 @@
+"""Pulumi's operations on one stack."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cli import interrupts
+from cli.engine import Engine, NoSuchStackError, StackBusyError
+from cli.recovery import end_leftover_work, holders_are_dead
+from cli.state import StackState
+from components import progress
+from components.progress import Channel, Message
+from submission.errors import RefusedError, SlipwayError
+from targets.site import Site
+
+Listener = Callable[[Message], None]
+Config = Mapping[str, str | bool | Path | None]
+
+_UNATTENDED = ("--yes", "--skip-preview", "--suppress-outputs", "--color", "never")
+
+
+class Workspace:
+    """`site` is where the stack would live if it were new; its state knows better."""
+
+    def __init__(self, engine: Engine, site: Site, secrets_provider: str | None, listener: Listener) -> None:
+        self.engine, self.site, self.listener = engine, site, listener
+        self.name = site.submission_id
+        self._secrets_provider = secrets_provider
+        self._secrets_settings: dict[str, str] = {}
+        self._has_pending_operations = False
+
+    def state(self) -> StackState | None:
+        """None where the backend has no such stack."""
+        try:
+            exported = self._pulumi("stack", "export", "--show-secrets")
+        except NoSuchStackError:
+            return None
+        return self._learn(StackState(json.loads(exported).get("deployment") or {}))
+
+    def _learn(self, state: StackState) -> StackState:
+        self.site = state.site or self.site
+        self._has_pending_operations = state.has_pending_operations
+        self._secrets_settings = state.secrets_settings or self._secrets_settings
+        return state
+
+    def prepare(self, known: StackState | None = None) -> StackState:
+        """The state of the stack, which is created if it is new. `known` is its state, where that has just been read."""
+        state = self._learn(known) if known else self.state()
+        if state is None:
+            self._create()
+        return state or StackState({})
+
+    def up(self, config: Config, *, refresh: bool = False, interruptible: bool = True) -> None:
+        self._configure(config)
+        if self._has_pending_operations:
+            self._unlocked(self._clear_pending_operations)
+        flags = ("--refresh",) if refresh and not self._has_pending_operations else ()
+        self._unlocked(lambda: self._observed("up", *_UNATTENDED, *flags, interruptible=interruptible))
+
+    def preview(self, config: Config) -> list[dict[str, Any]]:
+        """The engine's steps, each with an `op` and a `urn`."""
+        self._configure(config)
+        return list(json.loads(self._observed("preview", "--json")).get("steps") or [])
+
+    def destroy(self, patience: float = 600) -> None:
+        """Destroys the resources and removes the stack. It waits for a teardown that is running elsewhere."""
+        self._configure({})
+        try:
+            self._unlocked(lambda: self._observed("destroy", *_UNATTENDED, interruptible=False), patience)
+            self._unlocked(lambda: self._pulumi("stack", "rm", "--yes"), patience)
+        except NoSuchStackError:
+            pass
+        for backup in self.site.local_home.state.glob(f".pulumi/stacks/slipway/{self.name}.json.bak*"):
+            backup.unlink(missing_ok=True)
+
+    def _create(self) -> None:
+        provider = ("--secrets-provider", self._secrets_provider) if self._secrets_provider else ()
+        self._pulumi("stack", "init", "--no-select", *provider)
+        if self._settings_file.exists():
+            self._secrets_settings = yaml.safe_load(self._settings_file.read_text()) or {}
+
+    def _clear_pending_operations(self) -> None:
+        """Whatever they made has an owner. Refreshing takes the lock, so it cannot cut into a running update."""
+        end_leftover_work(self.site)
+        self._observed("refresh", *_UNATTENDED, "--clear-pending-creates", interruptible=False)
+
+    @property
+    def _settings_file(self) -> Path:
+        return self.engine.folder / f"Pulumi.{self.name}.yaml"
+
+    def _configure(self, config: Config) -> None:
+        values = {f"slipway:{key}": _config_text(value) for key, value in config.items() if value is not None}
+        self._settings_file.write_text(json.dumps({**self._secrets_settings, "config": values}, ensure_ascii=False))
+
+    def _pulumi(self, *arguments: str, **environment: str) -> str:
+        return self.engine.run(*arguments, "--stack", self.name, **environment)
+
+    def _unlocked(self, operation: Callable[[], object], patience: float = 0) -> None:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                operation()
+                return
+            except StackBusyError as busy:
+                if holders_are_dead(str(busy)):
+                    end_leftover_work(self.site)
+                    self.listener(Message(kind="note", text="Clearing the lock of an update that was killed."))
+                    self._pulumi("cancel", "--yes")
+                elif time.monotonic() < deadline and not interrupts.requested.is_set():
+                    self.listener(Message(kind="progress", stage="waiting", text="another update holds the stack"))
+                    time.sleep(2)
+                else:
+                    raise
+
+    def _observed(self, *arguments: str, interruptible: bool = True) -> str:
+        """Runs an operation while passing on its messages. The error is a provider's own, where there is one."""
+        errors = []
+        with tempfile.TemporaryDirectory(dir=self.engine.folder) as folder, ThreadPoolExecutor(1) as pool:
+            channel = Channel(Path(folder))
+            running = pool.submit(self._pulumi, *arguments, **{progress.VARIABLE: folder})
+            finished = False
+            while not finished:
+                finished = bool(wait([running], timeout=0.05).done)
+                if interruptible and interrupts.requested.is_set():
+                    channel.interrupt()
+                for message in channel.receive():
+                    self.listener(message)
+                    errors += [message] if message.kind == "error" else []
+        if running.exception() and errors:
+            kind = RefusedError if errors[0].refused else SlipwayError
+            raise kind("\n".join(dict.fromkeys(error.text for error in errors)))
+        if running.exception() and interruptible and interrupts.requested.is_set():
+            raise SlipwayError(progress.INTERRUPTED)
+        return running.result()
+
+
+def _config_text(value: str | bool | Path) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value.absolute()) if isinstance(value, Path) else value
