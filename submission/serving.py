@@ -1,26 +1,75 @@
 """The platform file's `serving` section, and everything that one predictor is told."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from submission.model import Model
+from pydantic import Field, model_validator
+
+from submission.model import Model, Real, Whole
 from submission.spec import Formatter, GenerationParams
 
 CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"
 API_KEY_VARIABLE = "SLIPWAY_API_KEY"
+# The key that the server at `vllm.url` wants, if it wants one.
+ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
 REVISION_HEADER = "X-Slipway-Revision"
+
+Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
+
+
+class Embedded(Model):
+    """The engine inside the predictor's own process."""
+
+    threads: Whole | None = Field(None, ge=1, le=256, description="Default: the cores that the process may use.")
+    kernels: bool = Field(True, description="Use the native CPU kernels where they fit; false always uses torch.")
+    prefix_cache_mib: Whole = Field(512, ge=0, description="Memory for recent prompts, which speeds up next turns.")
+
+
+class Vllm(Model):
+    """vLLM: started and supervised by the predictor, unless `url` names a server that is already running."""
+
+    url: str | None = Field(None, pattern=r"^https?://[^\s@?#]+$", description="A running OpenAI-compatible server.")
+    model: str | None = Field(None, description="The model's name at url. Default: the only one that it lists.")
+    python: str | None = Field(None, description="The Python that has vLLM. Default: the predictor's own.")
+    arguments: tuple[str, ...] = Field((), description="Added to vLLM's command line, where they override ours.")
+    gpu_memory_share: Real = Field(0.9, gt=0, le=1, description="Of each GPU, for vLLM and the reward model together.")
+    concurrency: Whole = Field(32, ge=1, description="Requests given to vLLM at once; the rest wait in the queue.")
+    start_seconds: Real = Field(1800, gt=0, description="How long vLLM may take to answer for the first time.")
+
+    @model_validator(mode="after")
+    def _started_or_running(self) -> Self:
+        if self.url and (self.python or self.arguments):
+            raise ValueError("url names a running server, so python and arguments would have no effect")
+        if self.model and not self.url:
+            raise ValueError("model is set, but url is not")
+        return self
 
 
 class Serving(Model):
-    engine: Literal["embedded", "vllm"] = "embedded"
-    aliases: tuple[str, ...] = ()
+    """How predictors run. A change makes a new revision of each endpoint at its next `up`."""
+
+    engine: Literal["embedded", "vllm"] = Field("embedded", description="Default: vllm on a cluster, else embedded.")
+    aliases: tuple[Alias, ...] = Field((), description="More names that every model answers to.")
+    max_queue: Whole = Field(32, ge=0, description="Requests that may wait; one more gets 429.")
+    max_body_bytes: Whole = Field(2**20, ge=1024, description="A larger request gets 413.")
+    max_instances: Whole = Field(16, ge=1, description="A request with more instances gets 400.")
+    max_messages: Whole = Field(4096, ge=1, description="A conversation with more messages gets 400.")
+    drain_seconds: Real = Field(25, ge=0, description="How long accepted requests may go on after SIGTERM.")
+    embedded: Embedded = Embedded()
+    vllm: Vllm = Vllm()
+
+    @model_validator(mode="after")
+    def _url_is_used(self) -> Self:
+        if self.vllm.url and self.engine != "vllm":
+            raise ValueError("vllm.url is set, so engine must be vllm")
+        return self
 
 
 class PredictorConfig(Model):
     """Reaches `python -m serving` as JSON in `CONFIG_VARIABLE`, on both targets."""
 
-    name: str
-    model_name: str
-    revision: str
+    name: str = "model"
+    model_name: str = "model"
+    revision: str = Field("none", pattern=r"^[!-~]*$")
     formatter: Formatter = Formatter()
     reward_formatter: Formatter = Formatter()
     generation_params: GenerationParams = GenerationParams()

@@ -1,0 +1,125 @@
+"""`python -m serving`: the predictor, with the same command line on both targets."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NoReturn
+
+import platformdirs
+from pydantic import ValidationError
+
+from serving.artifacts import cache_folder, obtain
+from submission.errors import RefusedError, SlipwayError, refuse
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig
+
+log = logging.getLogger("serving")
+
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # numpy's BLAS is never used, and its threads spin at import.
+    "OPENBLAS_NUM_THREADS": "1",
+    # By default torch's threads spin for so long that sharing a core with another process slows them manyfold.
+    "GOMP_SPINCOUNT": "3000",
+}
+
+
+def main() -> NoReturn:
+    arguments = _parser().parse_args()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: _exit(0))
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        _run(arguments)
+    except SlipwayError as error:
+        _exit(error.exit_code, str(error))
+    except MemoryError:
+        _exit(1, "The model does not fit in this machine's memory. Choose a smaller model or profile.")
+    except Exception as error:
+        traceback.print_exc()
+        _exit(1, f"The model could not be served: {type(error).__name__}: {error}")
+    _exit(0)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m serving",
+        description="Serves an artifact of `python -m quantize` over KServe's V1 protocol and OpenAI's.",
+        epilog=f"Templates, sampling and limits come as JSON in ${CONFIG_VARIABLE}, an API key in ${API_KEY_VARIABLE}.",
+    )
+    parser.add_argument("--model", required=True, metavar="URI_OR_FOLDER", help="the model's artifact")
+    parser.add_argument("--reward", metavar="URI_OR_FOLDER", help="a reward model's artifact")
+    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="where s3:// artifacts are kept")
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=8080, help="default: %(default)s; 0 takes a free one")
+    parser.add_argument("--fd", type=int, metavar="N", help="an inherited listening socket, instead of host and port")
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    config = _read_config()
+    listener = _listen(arguments)
+    cache = arguments.cache or platformdirs.user_cache_path("slipway") / "models"
+    downloads = ThreadPoolExecutor(2, "download")
+    model = downloads.submit(obtain, arguments.model, "model", cache)
+    reward = None
+    if arguments.reward:
+        clash = all(source.startswith("s3://") for source in (arguments.model, arguments.reward)) and (
+            cache_folder(cache, arguments.model) == cache_folder(cache, arguments.reward)
+        )
+        reward = downloads.submit(obtain, arguments.reward, "reward", cache / "_reward" if clash else cache)
+
+    from serving.server import serve  # imported while the downloads run
+
+    api_key = os.environ.pop(API_KEY_VARIABLE, "").strip() or None
+    # Not asyncio.run, which would wait for a thread that is still loading.
+    asyncio.new_event_loop().run_until_complete(serve(config, api_key, listener, model, reward))
+
+
+def _read_config() -> PredictorConfig:
+    try:
+        return PredictorConfig.model_validate_json(os.environ.get(CONFIG_VARIABLE) or "{}")
+    except ValidationError as error:
+        problems = [": ".join(filter(None, [".".join(map(str, p["loc"])), p["msg"]])) for p in error.errors()]
+        refuse(f"${CONFIG_VARIABLE}", problems)
+        raise
+
+
+def _listen(arguments: argparse.Namespace) -> socket.socket:
+    if not 0 <= arguments.port < 2**16:
+        raise RefusedError(f"--port is {arguments.port}, but must be from 0 to 65535.")
+    try:
+        if arguments.fd is not None:
+            listener = socket.socket(fileno=arguments.fd)
+            listener.set_inheritable(False)
+        else:
+            family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
+            listener = socket.create_server((arguments.host, arguments.port), family=family, backlog=1024)
+        # Accepted connections inherit it. asyncio sets it only on sockets that it made itself.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    except OSError as error:
+        place = f"{arguments.host}:{arguments.port}" if arguments.fd is None else f"file descriptor {arguments.fd}"
+        raise SlipwayError(f"Cannot listen on {place}: {error.strerror}.") from None
+    log.info("Listening on %s port %d.", *listener.getsockname()[:2])
+    return listener
+
+
+def _exit(code: int, message: str | None = None) -> NoReturn:
+    """At once: a thread may be in the middle of a download or a load, and nothing needs it to finish."""
+    if message:
+        print(message, file=sys.stderr, flush=True)
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

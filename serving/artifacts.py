@@ -1,0 +1,109 @@
+"""An artifact on this machine's disk, checked against its manifest."""
+
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from storage.manifest import MANIFEST, FileRecord, Manifest, parse_manifest, verify_file
+from storage.store import Store, open_store
+from submission.errors import RefusedError, SlipwayError, refuse
+from submission.plan import ARTIFACT_FORMAT
+from submission.spec import Role
+
+log = logging.getLogger(__name__)
+
+_PARALLEL_FILES = 4
+
+
+def cache_folder(cache: Path, uri: str) -> Path:
+    name = uri.rstrip("/").rpartition("/")[2]
+    if name in ("", ".", ".."):
+        raise RefusedError(f"{uri} is not the address of an artifact.")
+    return cache / name
+
+
+def obtain(source: str, role: Role, cache: Path) -> Path:
+    """A folder is used in place and never written to. An s3:// artifact is copied into `cache`."""
+    store = open_store(source)
+    manifest = _manifest(store, role)
+    if not source.startswith("s3://"):
+        folder = Path(source)
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            damage = list(pool.map(lambda item: _damage(folder, *item), manifest.files.items()))
+    else:
+        folder = cache_folder(cache, source)
+        try:
+            with _locked(folder):
+                damage = _synchronize(store, manifest, folder)
+        except OSError as error:
+            raise SlipwayError(f"Cannot keep {source} in {folder}: {error.strerror}. Check --cache.") from None
+    if problems := [problem for problem in damage if problem]:
+        raise RefusedError(f"The artifact {store.uri} is damaged: {'; '.join(problems[:5])}. Build it again.")
+    return folder
+
+
+def _manifest(store: Store, role: Role) -> Manifest:
+    data = store.get(MANIFEST)
+    if data is None:
+        raise RefusedError(f"{store.uri} has no {MANIFEST}, so it is no finished artifact. Run `python -m quantize`.")
+    if not (manifest := parse_manifest(data)):
+        raise RefusedError(f"The artifact {store.uri} is damaged: {MANIFEST} is unreadable. Build it again.")
+    problems = []
+    if manifest.format > ARTIFACT_FORMAT:
+        problems.append(f"has format {manifest.format}, and this predictor reads up to {ARTIFACT_FORMAT}: upgrade it")
+    if manifest.role != role:
+        problems.append(f"was built with --role {manifest.role}, but was given as --{role}")
+    refuse(f"The artifact {store.uri}", problems)
+    return manifest
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock is on the folder itself, so that removing the folder leaves nothing behind."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _synchronize(store: Store, manifest: Manifest, folder: Path) -> list[str | None]:
+    """Fetches what is absent or damaged. Returns what is damaged in the store itself."""
+    for path in list(folder.iterdir()):
+        if path.is_file() and path.name not in (*manifest.files, MANIFEST):
+            path.unlink()
+    largest_first = sorted(manifest.files.items(), key=lambda item: -item[1].size)
+    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+        damage = list(pool.map(lambda item: _fetch(store, folder, *item), largest_first))
+    if not any(damage):
+        (folder / MANIFEST).write_text(manifest.model_dump_json())
+    return damage
+
+
+def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | None:
+    path = folder / name
+    if not (problem := _damage(folder, name, record)):
+        return None
+    if path.exists():
+        log.warning("In the cache, %s. Fetching it again.", problem)
+        # Not overwritten: another predictor may have it open.
+        path.unlink()
+    try:
+        store.download(name, path)
+    except SlipwayError:
+        if any(entry.key == name for entry in store.entries()):
+            raise
+    return _damage(folder, name, record)
+
+
+def _damage(folder: Path, name: str, record: FileRecord) -> str | None:
+    try:
+        return verify_file(folder / name, record)
+    except OSError as error:
+        raise SlipwayError(f"Cannot read {folder / name}: {error.strerror}.") from None

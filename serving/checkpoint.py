@@ -1,0 +1,157 @@
+"""An artifact's config and tensors, read with numpy alone, and the profiles' packing undone."""
+
+import json
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from submission.errors import RefusedError
+
+Floats = NDArray[np.float32]
+
+# numpy has neither bfloat16 nor float8, so those are held as their bits.
+_DTYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": np.uint16,
+    "F8_E4M3": np.uint8,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I8": np.int8,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+_COMPANIONS = ("weight_scale", "weight_shape")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"{path} cannot be read: {error}") from None
+    if not isinstance(document, dict):
+        raise RefusedError(f"{path} must hold a JSON object.")
+    return document
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor is `values`, times `scales` if it is quantized: one for each row and group of columns."""
+
+    values: NDArray[Any]
+    # As safetensors names it.
+    dtype: str
+    scales: Floats | None = None
+
+    def floats(self) -> Floats:
+        values = to_floats(self.values, self.dtype)
+        if self.scales is None:
+            return values
+        return (values.reshape(*self.scales.shape, -1) * self.scales[..., None]).reshape(values.shape)
+
+
+def to_floats(values: NDArray[Any], dtype: str) -> Floats:
+    if dtype == "BF16":
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class _Place:
+    path: Path
+    offset: int
+    dtype: str
+    shape: list[int]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+        if not self.config:
+            raise RefusedError(f"{folder} has no config.json. Build the artifact again.")
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model takes, if it says."""
+        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+
+    def names(self) -> list[str]:
+        """The tensors of the model as it was before quantizing."""
+        return [name.removesuffix("_packed") for name in self._places if not name.endswith(_COMPANIONS)]
+
+    def shape(self, name: str) -> list[int]:
+        """For a packed weight, only its number of rows holds."""
+        return self._place(f"{name}_packed" if f"{name}_packed" in self._places else name).shape
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places or f"{name}_packed" in self._places
+
+    def weight(self, name: str) -> Weight:
+        if f"{name}_scale" not in self._places:
+            return self._read(name)
+        scales = self._read(f"{name}_scale").floats()
+        if f"{name}_packed" in self._places:
+            columns = int(self._read(f"{name}_shape").values[1])
+            return Weight(_unpack(self._read(f"{name}_packed").values, self._bits, columns), "I8", scales)
+        stored = self._read(name)
+        if stored.dtype == "F8_E4M3":
+            return Weight(_float8_as_bfloat16()[stored.values], "BF16", scales)
+        return Weight(stored.values, stored.dtype, scales)
+
+    @cached_property
+    def _bits(self) -> int:
+        (group,) = self.config["quantization_config"]["config_groups"].values()
+        return int(group["weights"]["num_bits"])
+
+    def _place(self, name: str) -> _Place:
+        if name not in self._places:
+            raise RefusedError(f"The artifact in {self.folder} has no tensor {name}. Build it again.")
+        return self._places[name]
+
+    def _read(self, name: str) -> Weight:
+        place = self._place(name)
+        values = np.fromfile(place.path, _DTYPES[place.dtype], int(np.prod(place.shape)), offset=place.offset)
+        return Weight(values.reshape(place.shape), place.dtype)
+
+    @cached_property
+    def _places(self) -> dict[str, _Place]:
+        index = read_json(self.folder / "model.safetensors.index.json")
+        places = {}
+        for shard in sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]:
+            with (self.folder / shard).open("rb") as file:
+                length = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(length))
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                offset = 8 + length + entry["data_offsets"][0]
+                places[name] = _Place(self.folder / shard, offset, entry["dtype"], entry["shape"])
+        return places
+
+
+def _unpack(packed: NDArray[np.int32], bits: int, columns: int) -> NDArray[np.int8]:
+    """Packing added 128 or 8 to each value, and filled the low bits first."""
+    stored = packed.view(np.uint8)
+    if bits == 4:
+        pairs = stored.astype("<u2")
+        stored = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    stored -= 1 << (bits - 1)
+    return stored.view(np.int8)[:, :columns]
+
+
+@cache
+def _float8_as_bfloat16() -> NDArray[np.uint16]:
+    """A table from the bits of each E4M3 number to those of the same number in bfloat16."""
+    codes = np.arange(128)
+    exponent, mantissa = codes >> 3, (codes & 7) / 8
+    values = np.where(exponent == 0, mantissa * 2.0**-6, (1 + mantissa) * 2.0 ** (exponent - 7))
+    values[127] = np.nan
+    return (np.concatenate([values, -values]).astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)

@@ -1,0 +1,25 @@
+"""Chooses the decoder for an artifact on this machine."""
+
+from collections.abc import Collection
+from typing import Any
+
+from serving.checkpoint import Checkpoint
+from serving.embedded.decoder import Decoder
+from serving.embedded.engine import EmbeddedEngine
+from serving.hardware import usable_cores
+from serving.tokenizer import ModelTokenizer
+from submission.serving import Embedded
+
+
+def start_embedded(
+    settings: Embedded, checkpoint: Checkpoint, tokenizer: ModelTokenizer, end_tokens: Collection[int], context: int
+) -> EmbeddedEngine[Any]:
+    decoder = open_decoder(settings, checkpoint, context)
+    return EmbeddedEngine(decoder, tokenizer, end_tokens, settings.prefix_cache_mib * 2**20)
+
+
+def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> Decoder[Any]:
+    threads = settings.threads or usable_cores()
+    from serving.embedded.torch_decoder import TorchDecoder
+
+    return TorchDecoder(checkpoint, context, threads)

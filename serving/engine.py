@@ -1,0 +1,62 @@
+"""What the predictor needs of an engine. Prompts go in as token ids, so no engine tokenizes or adds a BOS."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from serving.replies import Reply
+from submission.spec import GenerationParams
+
+# As in vLLM: below the first a temperature is greedy, and between the two it is raised to the second.
+_GREEDY_BELOW = 1e-5
+_LOWEST_TEMPERATURE = 1e-2
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: list[int]
+    params: GenerationParams
+    # Go on past end-of-text tokens. Stop words still apply.
+    ignore_eos: bool = False
+
+    @property
+    def temperature(self) -> float:
+        return 0.0 if self.params.temperature < _GREEDY_BELOW else max(self.params.temperature, _LOWEST_TEMPERATURE)
+
+    @property
+    def count(self) -> int:
+        """How many candidates to make. Greedy ones would all be the same."""
+        return self.params.best_of if self.temperature else 1
+
+
+@dataclass(frozen=True)
+class Candidate:
+    reply: Reply
+    # Under the model itself, before penalties and temperature.
+    mean_logprob: float
+
+
+@dataclass(frozen=True)
+class Generation:
+    candidates: list[Candidate]
+    cached_tokens: int
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Engine(Protocol):
+    """Cancelling a call stops its work."""
+
+    # Names the engine and its hardware, for the log.
+    description: str
+    # The calls that it can work on at once.
+    concurrency: int
+
+    async def generate(self, job: Job) -> Generation: ...
+
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        """Of each token after the first, given those before it."""
+
+    def fault(self) -> str | None:
+        """Why it cannot work, if it cannot."""
+
+    async def close(self) -> None: ...

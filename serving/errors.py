@@ -1,0 +1,12 @@
+"""How generating can fail."""
+
+from submission.errors import SlipwayError
+
+
+class EngineDownError(SlipwayError):
+    """The engine has died, or cannot be reached."""
+
+
+class BrokenModelError(SlipwayError):
+    def __init__(self, which: str = "model") -> None:
+        super().__init__(f"The {which} computes numbers that are not finite (NaN or infinity). Check its weights.")

@@ -1,0 +1,31 @@
+"""What this process may compute on, found without importing torch where the answer is plain."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+# NVIDIA's driver on Linux and under WSL, and AMD's.
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+
+
+def usable_cores(quota_file: Path = _CPU_QUOTA) -> int:
+    """Physical cores, within the process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = quota_file.read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return max(1, min(limits))
+
+
+def gpu_count() -> int:
+    if not any(Path(device).exists() for device in _GPU_DEVICES):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()

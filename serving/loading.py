@@ -1,0 +1,100 @@
+"""From artifacts on disk to a predictor that has generated text."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from serving.checkpoint import Checkpoint, read_json
+from serving.engine import Engine
+from serving.predictor import Predictor
+from serving.tokenizer import ModelTokenizer, token_text
+from submission.errors import RefusedError
+from submission.serving import PredictorConfig
+from submission.spec import GenerationParams
+
+if TYPE_CHECKING:
+    from serving.reward import RewardModel
+
+log = logging.getLogger(__name__)
+
+_SMALLEST_WINDOW = 16
+_FIRST_PROMPT = "Once upon a time, there was a"
+_FIRST_TOKENS = 4
+
+
+async def load(
+    config: PredictorConfig, model: Awaitable[Path], reward: Awaitable[Path] | None, cleanup: AsyncExitStack
+) -> Predictor:
+    """`model` and `reward` may still be downloading. What must be closed later is pushed onto `cleanup`."""
+    # First, so that its imports overlap the downloads, and so that vLLM can measure what it leaves of the GPU.
+    reward_model = await _load_reward(reward) if reward else None
+    checkpoint = Checkpoint(await model)
+    window = _window(checkpoint, config.generation_params)
+    tokenizer = await asyncio.to_thread(ModelTokenizer.load, checkpoint.folder)
+    context = window + config.generation_params.max_output_tokens
+    engine = await _start_engine(config, checkpoint, tokenizer, context, reward_model)
+    cleanup.push_async_callback(engine.close)
+    predictor = Predictor(config, engine, tokenizer, window, reward_model)
+    await _first_words(predictor)
+    return predictor
+
+
+def end_tokens(checkpoint: Checkpoint, tokenizer: ModelTokenizer) -> frozenset[int]:
+    """Fine-tunes often change only one of the three files that name them."""
+    name = token_text(read_json(checkpoint.folder / "tokenizer_config.json").get("eos_token"))
+    named = [tokenizer.token_id(name)] if name else []
+    for settings in (checkpoint.config, read_json(checkpoint.folder / "generation_config.json")):
+        value = settings.get("eos_token_id")
+        named += value if isinstance(value, list) else [value]
+    size = checkpoint.config.get("vocab_size", float("inf"))
+    return frozenset(token for token in named if isinstance(token, int) and 0 <= token < size)
+
+
+def _window(checkpoint: Checkpoint, params: GenerationParams) -> int:
+    if not checkpoint.context or params.max_input_tokens + params.max_output_tokens <= checkpoint.context:
+        return params.max_input_tokens
+    window = checkpoint.context - params.max_output_tokens
+    if window < _SMALLEST_WINDOW:
+        raise RefusedError(
+            f"The model takes {checkpoint.context} tokens in all, so max_output_tokens of "
+            f"{params.max_output_tokens} leaves no room for a prompt. Lower it."
+        )
+    log.warning("The model takes %d tokens in all, so prompts are cut to %d.", checkpoint.context, window)
+    return window
+
+
+async def _load_reward(folder: Awaitable[Path]) -> "RewardModel":
+    def import_class() -> "type[RewardModel]":
+        from serving.reward import RewardModel
+
+        return RewardModel
+
+    reward_class = await asyncio.to_thread(import_class)
+    return await asyncio.to_thread(reward_class, await folder)
+
+
+async def _start_engine(
+    config: PredictorConfig,
+    checkpoint: Checkpoint,
+    tokenizer: ModelTokenizer,
+    context: int,
+    reward: "RewardModel | None",
+) -> Engine:
+    ends = end_tokens(checkpoint, tokenizer)
+    if config.serving.engine == "vllm":
+        from serving.vllm.start import start_vllm
+
+        return await start_vllm(config, checkpoint, tokenizer, ends, context, reward)
+    from serving.embedded.start import start_embedded
+
+    return await asyncio.to_thread(start_embedded, config.serving.embedded, checkpoint, tokenizer, ends, context)
+
+
+async def _first_words(predictor: Predictor) -> None:
+    """Runs the whole path once, the reward model included."""
+    params = predictor.config.generation_params
+    brief = {"max_output_tokens": min(_FIRST_TOKENS, params.max_output_tokens), "best_of": min(2, params.best_of)}
+    await predictor.predict([_FIRST_PROMPT], params.model_copy(update={**brief, "stopping_words": ()}), ignore_eos=True)

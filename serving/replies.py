@@ -1,0 +1,85 @@
+"""Generated tokens become a reply: where it ends, and what of it is shown. Both engines use this."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from serving.tokenizer import ModelTokenizer
+
+_BROKEN = "\ufffd"
+_LONGEST_UNFINISHED_CHARACTER = 3
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    # Those that were generated, including the one that ended it.
+    tokens: int
+    # False if it ran into max_output_tokens.
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class ReplyReader:
+    tokenizer: ModelTokenizer
+    stop_words: Sequence[str]
+    end_tokens: Collection[int]
+
+    def read(self, ids: Sequence[int]) -> Reply:
+        """The reply, if `ids` are all there is. It holds no stop word, special token or broken character."""
+        ended = bool(ids) and ids[-1] in self.end_tokens
+        pieces = self._pieces(ids[:-1] if ended else ids)
+        # Stop words are sought twice: with special tokens spelt out, and in what is left without them.
+        cut = self._first_stop("".join(text for text, _ in pieces))
+        shown = _visible(pieces, cut)
+        second_cut = self._first_stop(shown)
+        return Reply(shown[:second_cut], len(ids), ended or cut is not None or second_cut is not None)
+
+    def read_until_stop(self, ids: Sequence[int]) -> Reply:
+        """The same for an engine that may have gone on past the end."""
+        for length in range(1, len(ids)):
+            if (reply := self.read(ids[:length])).stopped:
+                return reply
+        return self.read(ids)
+
+    def stop_tokens(self) -> list[int]:
+        """The tokens that end a reply by themselves."""
+        holding_a_stop = (i for i, text in self.tokenizer.special.items() if self._first_stop(text) is not None)
+        return sorted({*self.end_tokens, *holding_a_stop})
+
+    def read_text(self, text: str, tokens: int, stopped: bool) -> Reply:
+        """For a server that returns text without its tokens."""
+        text = text.replace(_BROKEN, "")
+        cut = self._first_stop(text)
+        text = text[:cut]
+        for special in self.tokenizer.special.values():
+            text = text.replace(special, "")
+        return Reply(text[: self._first_stop(text)], tokens, stopped or cut is not None)
+
+    def _pieces(self, ids: Sequence[int]) -> list[tuple[str, bool]]:
+        """Runs of text, each with whether it is a special token's."""
+        special = self.tokenizer.special
+        return [
+            ("".join(special[index] for index in run) if is_special else self._decode(list(run)), is_special)
+            for is_special, run in groupby(ids, key=special.__contains__)
+        ]
+
+    def _decode(self, ids: list[int]) -> str:
+        text = self.tokenizer.continuation(ids)
+        if not text.endswith(_BROKEN):
+            return text.replace(_BROKEN, "")
+        # With byte fallback, an unfinished character also spoils the finished ones in the same run of bytes.
+        shorter = (self.tokenizer.continuation(ids[:-n]) for n in range(1, _LONGEST_UNFINISHED_CHARACTER + 1))
+        return max((option.replace(_BROKEN, "") for option in (text, *shorter)), key=len)
+
+    def _first_stop(self, text: str) -> int | None:
+        return min((place for word in self.stop_words if (place := text.find(word)) >= 0), default=None)
+
+
+def _visible(pieces: list[tuple[str, bool]], cut: int | None) -> str:
+    shown, position = [], 0
+    for text, is_special in pieces:
+        if not is_special:
+            shown.append(text if cut is None else text[: max(0, cut - position)])
+        position += len(text)
+    return "".join(shown)

@@ -1,0 +1,48 @@
+"""A sequence classifier that scores candidates."""
+
+from itertools import count
+from pathlib import Path
+
+import torch
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+from serving.checkpoint import Checkpoint
+from serving.errors import BrokenModelError
+from serving.tokenizer import ModelTokenizer
+from serving.torch_model import best_device, load_model, read_config
+from submission.errors import RefusedError
+
+
+class RewardModel:
+    def __init__(self, folder: Path) -> None:
+        checkpoint = Checkpoint(folder)
+        config = read_config(checkpoint)
+        if config.num_labels not in (1, 2):
+            raise RefusedError(f"The reward model has {config.num_labels} labels, but a score needs one or two.")
+        self.tokenizer = ModelTokenizer.load(folder, closed=True)
+        self._device = best_device()
+        config.use_cache = False
+        self._model = load_model(checkpoint, config, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, self._device)
+        pad = getattr(config, "pad_token_id", None)
+        self._pad: int | None = pad if pad is not None and 0 <= pad < config.vocab_size else None
+        # RoBERTa's positions start after its padding index.
+        reserved = getattr(getattr(self._model.base_model, "embeddings", None), "padding_idx", -1) + 1
+        self.context = checkpoint.context and checkpoint.context - reserved
+
+    @torch.inference_mode()
+    def score(self, rows: list[list[int]]) -> list[float]:
+        """In one batch. With one label a score is its logit; with two, the probability of label 1."""
+        # A decoder is read at its last token that is not the pad token. Where the model has none (GPT-2), any token
+        # that is not in the batch will do. Padding on the right moves no position, and the mask hides it from encoders.
+        used = {token for row in rows for token in row}
+        pad = self._pad if self._pad is not None else next(token for token in count() if token not in used)
+        self._model.config.pad_token_id = pad
+        width = max(1, *map(len, rows))
+        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=self._device)
+        lengths = torch.tensor([max(1, len(row)) for row in rows], device=self._device)
+        mask = torch.arange(width, device=self._device) < lengths[:, None]
+        logits = self._model(input_ids=ids, attention_mask=mask.long()).logits.double()
+        if not logits.isfinite().all():
+            raise BrokenModelError("reward model")
+        scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, 1]).tolist()
+        return scores

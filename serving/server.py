@@ -1,0 +1,75 @@
+"""The predictor's life: listen, load, serve, drain."""
+
+import asyncio
+import importlib
+import logging
+import socket
+import time
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from serving.web.app import create_app
+from serving.web.service import Service
+from submission.serving import PredictorConfig
+
+log = logging.getLogger(__name__)
+
+# Longer than common proxies and client pools keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    service: Service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, it does not raise the signal again afterwards: a drained predictor exits with 0."""
+        self.force_exit = self.should_exit
+        self.should_exit = self.service.draining = True
+
+
+async def serve(
+    config: PredictorConfig,
+    api_key: str | None,
+    listener: socket.socket,
+    model: Future[Path],
+    reward: Future[Path] | None,
+) -> None:
+    """Returns after a signal, once accepted requests are answered. Raises if the model cannot be loaded."""
+    service = Service(config)
+    options = uvicorn.Config(
+        create_app(service, api_key),
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=config.serving.drain_seconds,  # type: ignore[arg-type]
+    )
+    server = _Server(options)
+    server.service = service
+    async with AsyncExitStack() as cleanup:
+        serving = asyncio.create_task(server.serve([listener]))
+        loading = asyncio.create_task(_load(service, model, reward, cleanup))
+        await asyncio.wait([serving, loading], return_when=asyncio.FIRST_COMPLETED)
+        if loading.done():
+            loading.result()
+        else:
+            loading.cancel()
+            await asyncio.wait([loading])
+        await serving
+
+
+async def _load(service: Service, model: Future[Path], reward: Future[Path] | None, cleanup: AsyncExitStack) -> None:
+    started = time.perf_counter()
+    # Imported off the event loop, which answers health meanwhile.
+    loading = await asyncio.to_thread(importlib.import_module, "serving.loading")
+    folders = asyncio.wrap_future(model), asyncio.wrap_future(reward) if reward else None
+    service.predictor = predictor = await loading.load(service.config, *folders, cleanup)
+    seconds = time.perf_counter() - started
+    log.info("%s is ready on %s, after %.1f s.", service.config.name, predictor.engine.description, seconds)

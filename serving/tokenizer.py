@@ -1,0 +1,160 @@
+"""An artifact's tokenizer, for which control tokens count only where a template wrote them."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Encoding, Tokenizer
+
+from serving.checkpoint import read_json
+from submission.errors import RefusedError
+from submission.prompt_text import Text, Tokens
+
+# Fine-tunes often add their chat markup without marking it special.
+_MARKUP = re.compile(r"<\S+>|\[/?[A-Z_]+\]")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Unicode's last private-use plane.
+_FIRST_ALIAS, _ALIAS_FILLER = 0x100000, "\U0010fffd"
+
+
+class ModelTokenizer:
+    """With `closed`, a text also gets the tokens that end a sequence, such as [SEP]. A prompt must stay open."""
+
+    def __init__(self, backend: Tokenizer, *, bos: str | None = None, closed: bool = False) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
+        self.special = {index: token.content for index, token in added.items() if token.special}
+        self._control = {i: t.content for i, t in added.items() if t.special or _MARKUP.fullmatch(t.content)}
+        self._opening, closing = _frame(backend)
+        if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
+            self._opening = [bos_id]
+        self._closing = closing if closed else []
+        self._anchor = self._plain("a").ids
+        self._anchor_length = len(backend.decode(self._anchor))
+
+    @classmethod
+    def load(cls, folder: Path, *, closed: bool = False) -> "ModelTokenizer":
+        settings = read_json(folder / "tokenizer_config.json")
+        try:
+            backend = _read_backend(folder, settings)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise RefusedError(f"The tokenizer in {folder} cannot be read: {error}") from None
+        bos = token_text(settings.get("bos_token")) if settings.get("add_bos_token") else None
+        return cls(backend, bos=bos, closed=closed)
+
+    @property
+    def added_tokens(self) -> int:
+        return len(self._opening) + len(self._closing)
+
+    def token_id(self, token: str) -> int | None:
+        index: int | None = self._backend.token_to_id(token)
+        return index
+
+    def encode(self, text: Text) -> Tokens:
+        encoding = self._plain(text.string)
+        ids, offsets = encoding.ids, encoding.offsets
+        written, forged = self._sort_controls(text, ids, offsets)
+        ids, starts = self._defused(text, written) if forged else (ids, [start for start, _ in offsets])
+        opening = [] if ids[: len(self._opening)] == self._opening else self._opening
+        return Tokens([*opening, *ids, *self._closing], [-1] * len(opening) + starts + [len(text)] * len(self._closing))
+
+    def continuation(self, ids: Sequence[int]) -> str:
+        """The text that `ids` add to a prompt. Decoded alone, SentencePiece would drop their first space."""
+        text: str = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
+        return text[self._anchor_length :]
+
+    def _plain(self, string: str) -> Encoding:
+        return self._backend.encode(string, add_special_tokens=False)
+
+    def _sort_controls(self, text: Text, ids: list[int], offsets: list[tuple[int, int]]) -> tuple[dict[int, int], bool]:
+        """The control tokens that templates wrote, by their first character, and whether a user spelt any."""
+        written, forged = {}, False
+        for index, (start, end) in zip(ids, offsets, strict=True):
+            if (content := self._control.get(index)) is None:
+                continue
+            # The offsets may include white space that the token swallows.
+            found = text.string.find(content, start, end)
+            if found >= 0 and not text.is_typed(found, found + len(content)):
+                written[found] = index
+            elif found >= 0 or index != self._unknown:
+                forged = forged or text.is_typed(start, end)
+        return written, forged
+
+    def _defused(self, text: Text, written: dict[int, int]) -> tuple[list[int], list[int]]:
+        """Tokenizes once more, with the templates' control tokens respelt as aliases and the real spellings unknown.
+
+        Tokenizing the stretches between control tokens one by one would not do: SentencePiece starts each with a space.
+        """
+        twin, aliases, real = self._twin
+        characters = list(text.string)
+        for start, index in written.items():
+            characters[start : start + len(aliases[index])] = aliases[index]
+        encoding = twin.encode("".join(characters), add_special_tokens=False)
+        ids, starts = [], []
+        for twin_index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            index = real.get(twin_index, twin_index)
+            genuine = any(written.get(place) == index for place in range(start, end)) if index in aliases else True
+            # What is left: a user typed an alias, or the vocabulary proper also holds the control token.
+            spelt = [index] if genuine or index == self._unknown else self._by_character(text.string[start:end])
+            ids += spelt
+            starts += [start] * len(spelt)
+        return ids, starts
+
+    def _by_character(self, characters: Iterable[str]) -> list[int]:
+        return [index for character in characters for index in self._plain(character).ids if index not in self._control]
+
+    @cached_property
+    def _unknown(self) -> int | None:
+        """The token for characters that the vocabulary lacks, which ordinary text can produce."""
+        ids = self._plain("\U000f0000 \U00013000").ids
+        return next((index for index in ids if index in self._control), None)
+
+    @cached_property
+    def _twin(self) -> tuple[Tokenizer, dict[int, str], dict[int, int]]:
+        """A copy that knows each control token by an alias of the same length; the aliases; its ids' real values."""
+        aliases = {
+            index: chr(_FIRST_ALIAS + number).ljust(len(content), _ALIAS_FILLER)
+            for number, (index, content) in enumerate(self._control.items())
+        }
+        document = json.loads(self._backend.to_str())
+        added, document["added_tokens"], document["post_processor"] = document["added_tokens"], [], None
+        for token in added:
+            if token["id"] in aliases:
+                token.update(content=aliases[token["id"]], normalized=False)
+        twin = Tokenizer.from_str(json.dumps(document))
+        twin.add_tokens([_added_token(token) for token in added])
+        return twin, aliases, {twin.token_to_id(token["content"]): token["id"] for token in added}
+
+
+def token_text(token: Any) -> str | None:
+    """A token as tokenizer_config.json names it: a string, or an object."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _added_token(token: dict[str, Any]) -> AddedToken:
+    return AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS if flag in token})
+
+
+def _read_backend(folder: Path, settings: dict[str, Any]) -> Tokenizer:
+    if not (folder / "tokenizer.json").exists():
+        from transformers import AutoTokenizer  # takes seconds, but converts vocab.txt and SentencePiece files
+
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False).backend_tokenizer
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
+    return backend
+
+
+def _frame(backend: Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before and after a text."""
+    encoding = backend.encode("a", add_special_tokens=True)
+    own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])

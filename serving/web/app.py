@@ -1,0 +1,103 @@
+"""The application: health, metrics, and what happens around every request."""
+
+import asyncio
+import hmac
+import logging
+import time
+import traceback
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serving.errors import EngineDownError
+from serving.web import kserve, openai
+from serving.web.errors import HttpError
+from serving.web.service import CLIENT_GONE, Service
+from submission.errors import RefusedError, SlipwayError
+from submission.serving import REVISION_HEADER
+
+log = logging.getLogger(__name__)
+
+
+def create_app(service: Service, api_key: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+
+    async def health(request: Request) -> JSONResponse:
+        fault = service.fault()
+        return JSONResponse({"error": fault}, 503) if fault else JSONResponse({"status": "alive"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        text = f"{error.detail}. Predictions are at POST /v1/models/{service.config.name}:predict."
+        return HttpError(error.status_code, text, error.headers).response(request.scope["path"])
+
+    # KServe's clients ask for liveness at the root.
+    app.add_route("/", health)
+    app.add_route("/healthz", health)
+    app.add_route("/metrics", metrics)
+    kserve.add_routes(app, service)
+    openai.add_routes(app, service)
+    app.add_exception_handler(HTTPException, no_route)
+    app.add_middleware(_Frame, service=service, api_key=api_key)
+    return app
+
+
+class _Frame:
+    """Checks the key, stamps the revision, turns failures into replies, and counts. Only POST routes do any work."""
+
+    def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
+        self._app, self._service, self._key = app, service, api_key
+        self._stamp = (REVISION_HEADER.lower().encode(), service.config.revision.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.perf_counter(), 0
+
+        async def stamped(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], self._stamp]
+            await send(message)
+
+        try:
+            self._authorize(Request(scope))
+            await self._app(scope, receive, stamped)
+        # uvicorn cancels the requests that outlast the time to drain.
+        except (Exception, asyncio.CancelledError) as error:
+            if not status:
+                await self._explained(error).response(scope["path"])(scope, receive, stamped)
+        if scope["method"] == "POST":
+            route, seconds = getattr(scope.get("endpoint"), "__name__", "other"), time.perf_counter() - started
+            self._service.metrics.count_request(route, status, seconds)
+            log.info("%s %d in %.3f s", route, status, seconds)
+
+    def _authorize(self, request: Request) -> None:
+        if not self._key or request.method != "POST":
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode()):
+            text = "This endpoint needs its API key, as the header `Authorization: Bearer KEY`."
+            raise HttpError(401, text, {"WWW-Authenticate": "Bearer"})
+
+    def _explained(self, error: BaseException) -> HttpError:
+        if isinstance(error, HttpError):
+            return error
+        if isinstance(error, ClientDisconnect):
+            return HttpError(CLIENT_GONE, "The client has gone.")
+        if isinstance(error, asyncio.CancelledError):
+            return HttpError(503, "The predictor shut down before it could answer.")
+        if isinstance(error, RefusedError):
+            return HttpError(400, str(error))
+        if isinstance(error, SlipwayError):
+            log.error("%s", type(error).__name__)
+            return HttpError(503 if isinstance(error, EngineDownError) else 500, str(error))
+        # The exception's own text is left out, since it might quote a message.
+        log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+        return HttpError(500, f"The predictor failed with {type(error).__name__}. Its log says where.")

@@ -1,0 +1,93 @@
+"""KServe's V1 protocol, and `:score`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from pydantic import ConfigDict, Discriminator, Field, Tag
+
+from serving.web.parameters import Overrides, at_most
+from serving.web.service import Service, server_timing
+from submission.model import Model
+from submission.prompt import Conversation, Message
+
+if TYPE_CHECKING:
+    from serving.predictor import Prediction
+
+
+class _Conversation(Conversation):
+    chat_history: Annotated[tuple[Message, ...], at_most("max_messages", "messages")] = ()
+
+
+_Instance = Annotated[
+    Annotated[str, Tag(":prompt")] | Annotated[_Conversation, Tag(":conversation")],
+    Discriminator(lambda value: ":prompt" if isinstance(value, str) else ":conversation"),
+]
+
+
+class _Parameters(Overrides):
+    model_config = ConfigDict(extra="forbid")
+
+    candidates: bool = False
+
+
+class _Predict(Model):
+    model_config = ConfigDict(extra="ignore")
+
+    instances: Annotated[list[_Instance], Field(min_length=1), at_most("max_instances", "instances")]
+    parameters: _Parameters | None = None
+
+
+class _Score(Model):
+    text: str
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    async def models(request: Request) -> JSONResponse:
+        """KServe's clients read `models`, and OpenAI's `data`."""
+        data = [{"id": name, "object": "model", "created": 0, "owned_by": "slipway"} for name in service.names]
+        return JSONResponse({"models": service.names, "object": "list", "data": data})
+
+    async def ready(request: Request) -> JSONResponse:
+        service.check_name(name := request.path_params["name"])
+        if obstacle := service.obstacle():
+            return JSONResponse({"name": name, "ready": False, "error": obstacle}, 503)
+        return JSONResponse({"name": name, "ready": True})
+
+    async def predict(request: Request) -> JSONResponse:
+        service.check_name(request.path_params["name"])
+        body = await service.read(request, _Predict)
+        asked = body.parameters or _Parameters()
+        params = asked.applied_to(service.config.generation_params)
+        predictions = await service.predict(request, list(body.instances), params, asked.ignore_eos)
+        written = [
+            prediction.best.reply.text
+            if isinstance(instance, str) and not asked.candidates
+            else _written(prediction, service.config.model_name, asked.candidates)
+            for instance, prediction in zip(body.instances, predictions, strict=True)
+        ]
+        return JSONResponse({"predictions": written}, headers=server_timing(predictions))
+
+    async def score(request: Request) -> JSONResponse:
+        service.check_name(request.path_params["name"])
+        body = await service.read(request, _Score)
+        perplexity, tokens = await service.run(request, lambda predictor: predictor.perplexity(body.text))
+        return JSONResponse({"perplexity": perplexity, "tokens": tokens})
+
+    app.add_route("/v1/models", models)
+    app.add_route("/v1/models/{name}:predict", predict, ["POST"])
+    app.add_route("/v1/models/{name}:score", score, ["POST"])
+    app.add_route("/v1/models/{name}", ready)
+
+
+def _written(prediction: "Prediction", model_name: str, candidates: bool) -> dict[str, Any]:
+    written: dict[str, Any] = {
+        "model_output": prediction.best.reply.text,
+        "model_input": prediction.prompt.text.string,
+        "reward_input": prediction.best.reward_input,
+        "model_name": model_name,
+        "usage": prediction.usage,
+    }
+    if candidates:
+        written["candidates"] = [{"text": one.reply.text, "score": one.score} for one in prediction.candidates]
+    return written
