@@ -1,4 +1,4 @@
-"""The `slipway` command. Each command imports what it needs when it runs, so `--help` loads neither torch nor Pulumi."""
+"""The `slipway` command. Commands import what they need when they run, so `--help` loads neither torch nor Pulumi."""
 
 from collections.abc import Callable
 from importlib.metadata import version
@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from cli import check, deploy, doctor, env, listing, preview, teardown
+from cli import chat, check, deploy, doctor, env, init, listing, preview, report, schema, stress, teardown
 from cli.options import explained, say
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Prepare": [check.check, preview.preview],
+    "Prepare": [init.init, check.check, preview.preview, preview.changes, schema.schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy],
-    "Inspect": [listing.ls, listing.status, listing.logs],
+    "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, report.report],
     "Operate": [doctor.doctor, env.env, teardown.gc],
 }
 

@@ -77,7 +77,7 @@ class Operations:
                 workspace.site.journal().fail(name, str(error), refused)
         except SlipwayError as second:
             also = "" if str(second) in str(error) else f" {second}\n"
-            return f"Cleaning up failed too.{also} Once that is mended, run `slipway up` again or `slipway destroy {name}`."
+            return f"Cleaning up failed too.{also} Mend that, then run `slipway up` or `slipway destroy {name}`."
 
     def _clean_up(self, workspace: Workspace, before: StackState, after: StackState) -> str:
         if after.record and after.resources == before.resources:

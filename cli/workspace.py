@@ -50,7 +50,7 @@ class Workspace:
         return state
 
     def prepare(self, known: StackState | None = None) -> StackState:
-        """The state of the stack, which is created if it is new. `known` is its state, where that has just been read."""
+        """The state of the stack, which is created if it is new. `known` is its state, if that was just read."""
         state = self._learn(known) if known else self.state()
         if state is None:
             self._create()

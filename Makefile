@@ -1,0 +1,50 @@
+PYTHON ?= python3
+EXAMPLE ?= examples/smollm2.yaml
+BIN := .venv/bin
+READY := .venv/.installed
+# Whole files go to one worker, since a file's tests share a stack or a server.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+
+.PHONY: install up destroy test test-faults test-vllm lint bench constraints
+
+install: $(READY)
+
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard quantize/*.[ch] serving/*.[ch] serving/*/*.[ch])
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Slipway needs Python 3.11 or later: make PYTHON=python3.11")'
+	@echo "Installing into .venv; the first time takes a few minutes."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+up: $(READY)
+	@PATH="$(CURDIR)/$(BIN):$$PATH" slipway up $(EXAMPLE)
+	@echo 'From here: `make destroy` tears it down, and `. $(BIN)/activate` puts slipway on your PATH.'
+
+destroy: $(READY)
+	@$(BIN)/slipway destroy $(EXAMPLE)
+
+test: $(READY)
+	$(PYTEST)
+
+test-faults: $(READY)
+	$(PYTEST) -m faults
+
+test-vllm: $(READY)
+	bash tests/serving/install_vllm.sh
+	$(BIN)/python -m pytest -m vllm
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.quantizer
+	$(BIN)/python -m benchmarks.predictor
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.end_to_end
+
+# Pins what is installed now.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -1,0 +1,67 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from submission.names import MAX_NAMESPACE, check_id, kubernetes_name, s3_name, submission_id, version_of
+from submission.plan import stack_prefix
+
+repos = st.from_regex(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,30}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,60}", fullmatch=True)
+versions = st.integers(1, 99_999)
+ids = st.from_regex(r"[a-z0-9]([a-z0-9_-]{0,61}[a-z0-9])?", fullmatch=True)
+namespaces = st.integers(1, MAX_NAMESPACE).map(lambda length: "n" * length)
+
+
+@pytest.mark.parametrize(
+    ("repo", "version", "expected"),
+    [
+        ("mistralai/Mixtral-8x7B-Instruct-v0.1", 33, "mistralai-mixtral-8x7b-_3473_v33"),
+        ("aetherwiing/MN-12B-Starcannon-v3", 1, "aetherwiing-mn-12b-starc_3554_v1"),
+        ("Sao10K/12B-Spiced-v1", 2, "sao10k-12b-spiced-v1_v2"),
+        ("Sao10K/14B-Qwen2.5-Kunou-v1", 1, "sao10k-14b-qwen2-5-kunou-v1_v1"),
+        ("mistralai/Codestral-22B-v0.1", 1, "mistralai-codestral-22b-v0-1_v1"),
+        ("/anywhere/on/disk/My Model", 1, "my-model_v1"),
+        ("/models/模型", 1, "model_v1"),
+    ],
+)
+def test_ids(repo, version, expected):
+    assert submission_id(repo, version) == expected
+
+
+@given(repos, versions)
+def test_a_derived_id_is_valid_and_carries_its_version(repo, version):
+    identifier = submission_id(repo, version)
+    assert check_id(identifier) == identifier
+    assert len(identifier) <= 32
+    assert version_of(identifier) == version
+
+
+@given(repos, st.lists(versions, min_size=2, max_size=20, unique=True), namespaces)
+def test_versions_share_no_name_and_no_prefix(repo, several, namespace):
+    identifiers = [submission_id(repo, version) for version in several]
+    assert len({kubernetes_name(name, namespace, "0123abcd") for name in identifiers}) == len(several)
+    prefixes = [stack_prefix(name, role) for name in identifiers for role in ("model", "reward")]
+    assert not any(a.startswith(b) for i, a in enumerate(prefixes) for j, b in enumerate(prefixes) if i != j)
+
+
+@given(ids, namespaces, st.sampled_from(["", "0123abcd"]))
+def test_kubernetes_names_are_valid(identifier, namespace, suffix):
+    name = kubernetes_name(identifier, namespace, suffix)
+    assert re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name)
+    assert "--" not in name
+    assert len(name) <= 47
+    assert len(name) + len(namespace) <= 52
+    assert name.endswith(suffix)
+
+
+@given(ids, ids, ids, namespaces)
+def test_ids_share_a_kubernetes_name_only_if_they_share_the_s3_name_that_one_of_them_claims(stem, a, b, namespace):
+    a, b = f"{stem}{a}"[-63:].lstrip("-_"), f"{stem}{b}"[-63:].lstrip("-_")
+    assert s3_name(a) == s3_name(b) or kubernetes_name(a, namespace) != kubernetes_name(b, namespace)
+
+
+@pytest.mark.parametrize("text", ["", "Upper_v1", "a/b", "..", "-a", "a_", "a b", "x" * 64, "platform", "a\n"])
+def test_invalid_ids(text):
+    with pytest.raises(ValueError, match=r"must be|platform"):
+        check_id(text)

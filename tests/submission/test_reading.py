@@ -1,0 +1,257 @@
+import codecs
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from submission.errors import RefusedError
+from submission.names import submission_id, version_of
+from submission.platform import Platform
+from submission.reading import completed, read_platform, read_submission, to_yaml
+from submission.spec import Spec
+
+YAML = """\
+model_repo: acme/chat
+formatter:
+  bot_template: "«{bot_name}» {message}\\n"
+generation_params:
+  temperature: 0.5
+  stopping_words: ["\\n", "\\n\\n", "\\nYou:"]
+"""
+RECORD = """\
+acme-chat
+
+submission_id: acme-chat_v3
+formatter: {'bot_template': '«{bot_name}» {message}\\n', 'truncate_by_message': False}
+generation_params: {'temperature': 0.5, 'stopping_words': ['\\n', '\\n\\n', '\\nYou:'], 'best_of': 8}
+model_repo: acme/chat
+best_of: 8
+model_size: 7B
+status: failed
+timestamp: 2025-01-01T00:00:00+00:00
+Resubmit model
+model_repo: only/a-log-line
+error: it broke
+"""
+JSON = json.dumps(
+    {
+        "model_repo": "acme/chat",
+        "formatter": {"bot_template": "«{bot_name}» {message}\n"},
+        "generation_params": {"temperature": 0.5, "stopping_words": ["\n", "\n\n", "\nYou:"]},
+    },
+    indent="\t",
+)
+SAVERS = {
+    "plain": lambda text: text.encode(),
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be without a bom": lambda text: text.encode("utf-16-be"),
+    "indented": lambda text: "".join(f"  {line}" for line in text.splitlines(keepends=True)).encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, reader=read_submission, *more):
+        path = tmp_path / "file.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return reader(path, *more)
+
+    return read
+
+
+def refusal(read, *arguments):
+    with pytest.raises(RefusedError) as caught:
+        read(*arguments)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+@pytest.mark.parametrize("text", [YAML, RECORD, JSON], ids=["yaml", "record", "json"])
+def test_every_format_and_encoding_reads_the_same(read, text, saver):
+    file = read(SAVERS[saver](text))
+    assert file.spec.model_repo == "acme/chat"
+    assert file.spec.formatter.bot_template == "«{bot_name}» {message}\n"
+    assert file.spec.generation_params.stopping_words == ("\n", "\n\n", "\nYou:")
+    assert file.spec.generation_params.temperature == 0.5
+    assert not file.warnings
+
+
+def test_a_record_keeps_its_id_and_notes_what_it_ignored(read):
+    file = read(RECORD)
+    assert file.submission_id == "acme-chat_v3"
+    assert file.notes == ("Ignored, since they are not settings: best_of, model_size, status, timestamp.",)
+
+
+def test_a_record_without_title_or_log_still_has_newlines(read):
+    file = read("model_repo: a/b\ngeneration_params: {'stopping_words': ['\\n']}\n")
+    assert file.spec.generation_params.stopping_words == ("\n",)
+
+
+def test_real_records_where_they_are_at_hand(root):
+    records = sorted((root.parent / "shared" / "records").glob("*.txt"))
+    if not records:
+        pytest.skip("no real records beside the checkout")
+    for path in records:
+        file = read_submission(path, Platform())
+        assert file.submission_id == submission_id(file.spec.model_repo, version_of(file.submission_id))
+        assert file.spec.generation_params.stopping_words[0] == "\n"
+        assert not file.warnings
+
+
+def test_a_record_cut_in_pasting_is_refused(read):
+    assert "cut or wrapped" in refusal(read, RECORD.replace(", 'best_of': 8}", ","))
+    assert "line 5 is not" in refusal(read, RECORD.replace("False}\n", "False}\nstray words\n"))
+
+
+def test_all_errors_come_at_once(read):
+    text = """\
+model_repo: not a repo
+model_revison: main
+profile: w3
+temperature: 1
+generation_params: {top_p: 0, temprature: 1, best_of: 65, top_k: 1, top_k: 2, min_p: .nan}
+formatter: {bot_template: "{bot_name.__class__}{mesage}"}
+"""
+    message = refusal(read, text, read_submission, Platform())
+    for expected in [
+        "has 10 problems",
+        "model_repo is 'not a repo': must be a Hugging Face repo id",
+        "model_revison is not a field: did you mean model_revision?",
+        "profile is 'w3': must be 'w8a16'",
+        "temperature belongs under generation_params",
+        "generation_params.top_p is '0': must be greater than 0",
+        "generation_params.temprature is not a field: did you mean temperature?",
+        "generation_params.best_of is 65: this platform allows at most 64",
+        "top_k is given twice",
+        "generation_params.min_p is '.nan'",
+        "uses {mesage}",
+    ]:
+        assert expected in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model_repo: a/b\nmodel_repo: a/c\n",
+        '{"model_repo": "a/b", "model_repo": "a/c"}',
+        "title\nmodel_repo: a/b\nmodel_repo: a/c\n",
+        "title\nmodel_repo: a/b\ngeneration_params: {'top_k': 1, 'top_k': 2}\n",
+    ],
+)
+def test_a_duplicate_key_is_an_error(read, text):
+    assert "given twice" in refusal(read, text)
+
+
+def test_a_backslash_and_an_n_gets_a_warning(read):
+    file = read("model_repo: a/b\ngeneration_params:\n  stopping_words: ['\\n']\nformatter:\n  prompt_template: 'x\\n'")
+    assert file.spec.generation_params.stopping_words == ("\\n",)
+    assert [warning.split()[0] for warning in file.warnings] == [
+        "generation_params.stopping_words[0]",
+        "formatter.prompt_template",
+    ]
+
+
+def test_values_are_read_as_typed(read):
+    spec = read(
+        "model_repo: a/b\nmodel_revision: 0123456\nmodel_name: 1.10\ngeneration_params:\n  stopping_words: [No]\n  top_k: 010\n  min_p: 1e-2"
+    ).spec
+    assert (spec.model_revision, spec.model_name) == ("0123456", "1.10")
+    assert spec.generation_params.stopping_words == ("No",)
+    assert (spec.generation_params.top_k, spec.generation_params.min_p) == (10, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"#" * (2**20 + 1), "larger than 1 MiB"),
+        ("a: " + "[" * 100_000, "nest"),
+        ('{"a":' * 50_000, "nest"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)), "aliases"),
+        ("formatter: &a {<<: *a}", "aliases"),
+        ("model_repo: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("title\nmodel_repo: a/b\nformatter: {'a': open('x')}", "not a whole Python dictionary"),
+        ("model_repo: a/b\nformatter:\n\tbot_template: x", "line 3, column 1"),
+        ("model_repo: a/b\n---\nmodel_repo: a/c", "expected a single document"),
+        (b"model_repo: a/b\nmodel_name: caf\xe9", "line 2: this is not UTF-8"),
+        ("- a/b", "holds a list"),
+        ("", "model_repo is required"),
+        ('{"model_repo": "a/b", "generation_params": {"best_of": true}}', "must be a number"),
+        ('{"model_repo": "a/b", "formatter": {"response_template": "\\ud800"}}', "valid Unicode"),
+        ("model_repo: a/b\nimage: evil\nmodel_revision: ../../x", "must be a branch"),
+        ("model_repo: https://example.com/a/b", "must be a Hugging Face repo id"),
+    ],
+    ids=lambda value: value if len(value) < 30 and isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_refused_with_its_cause(read, content, cause):
+    assert cause in refusal(read, content)
+
+
+@pytest.mark.parametrize(
+    ("typed", "repo", "revision"),
+    [
+        ("https://huggingface.co/acme/Chat/", "acme/Chat", "main"),
+        ("hf.co/acme/chat?library=transformers", "acme/chat", "main"),
+        ("https://huggingface.co/acme/chat/tree/refs/pr/3", "acme/chat", "refs/pr/3"),
+        ("https://huggingface.co/gpt2/tree/v2", "gpt2", "v2"),
+    ],
+)
+def test_urls(read, typed, repo, revision):
+    spec = read(f"model_repo: {typed}").spec
+    assert (spec.model_repo, spec.model_revision) == (repo, revision)
+
+
+def test_a_folder_lies_beside_the_file_and_is_refused_on_a_cluster(read, tmp_path):
+    (tmp_path / "models" / "mine").mkdir(parents=True)
+    assert read("model_repo: models/mine").spec.model_repo == str(tmp_path / "models" / "mine")
+    cluster = Platform(target="kubernetes", namespace="n", image="i", models_bucket="aaa", rewards_bucket="bbb")
+    assert "builds only from the Hub" in refusal(read, "model_repo: /etc", read_submission, cluster)
+
+
+def test_derived_fields():
+    spec = completed(Spec(model_repo="Acme/chat"), "acme-chat_v2")
+    assert (spec.submission_id, spec.model_name, spec.developer_uid) == ("acme-chat_v2", "acme-chat_v2", "acme")
+
+
+@given(st.lists(st.text(min_size=1, max_size=20), max_size=4))
+def test_a_written_file_reads_back_the_same(tmp_path_factory, words):
+    spec = Spec(model_repo="a/b", model_revision="1e5", generation_params={"stopping_words": words, "min_p": 1e-7})
+    path = tmp_path_factory.getbasetemp() / "written.yaml"
+    path.write_text(to_yaml(spec), encoding="utf-8")
+    assert read_submission(path).spec == spec
+
+
+@given(st.sampled_from([YAML, RECORD, JSON]), st.data())
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, text, data):
+    start = data.draw(st.integers(0, len(text)))
+    damaged = text[:start] + data.draw(st.text("{}[]:'\"\\&*!\n\t -#?0\x00", max_size=6)) + text[start + 3 :]
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+    path.write_text(damaged, encoding="utf-8")
+    try:
+        outcome = read_submission(path, Platform()).spec.model_repo
+    except RefusedError as error:
+        assert str(path) in str(error)
+    else:
+        assert outcome
+
+
+def test_a_platform_takes_its_defaults_from_its_target(read):
+    five = "target: kubernetes\nnamespace: n\nimage: i\nmodels_bucket: aaa\nrewards_bucket: bbb\n"
+    cluster = read(five, read_platform)
+    assert (cluster.gate.requests, cluster.gate.timeout, cluster.gate.latency) == (20, 12, {"p90": 5})
+    assert cluster.serving.engine == "vllm"
+    local = read("gate: {latency: {p50: 2.0}}", read_platform)
+    assert local.gate.latency == {"p50": 2}
+    assert local.gate.timeout > cluster.gate.timeout
+    assert Platform.model_validate_json(cluster.model_dump_json()) == cluster
+
+
+def test_platform_errors(read):
+    assert "also needs namespace, image" in refusal(read, "target: kubernetes", read_platform)
+    message = refusal(read, "s3: {endpont: x}\nmodels_bucket: A_B\ngaet: {}", read_platform)
+    assert "s3.endpont is not a field: did you mean endpoint?" in message
+    assert "models_bucket is 'A_B'" in message
+    assert "did you mean gate?" in message

@@ -1,0 +1,136 @@
+"""Slipway as a user has it: the real command and plain `pulumi`, with a home of their own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import requests
+import yaml
+
+from storage.store import open_store
+from targets.local import processes
+from targets.local.home import Home
+from targets.local.s3_server import S3Server
+from tests.support.gates import TINY_GATE
+
+ROOT = Path(__file__).parents[2]
+QUICK = {"best_of": 2, "max_input_tokens": 64, "max_output_tokens": 8}
+CONVERSATION = {
+    "memory": "Bot is friendly.",
+    "prompt": "",
+    "chat_history": [{"sender": "User", "message": "What is the capital of France?"}],
+    "bot_name": "Bot",
+    "user_name": "User",
+}
+_STAND_IN = """
+import runpy, sys
+sys.argv += ["--behaviour", open({behaviour!r}).read()]
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+def ask(url, session=requests, **options):
+    return session.post(url, json={"instances": [CONVERSATION]}, timeout=300, **options)
+
+
+class Slipway:
+    def __init__(self, folder, **environment):
+        self.folder = Path(folder).resolve()
+        self.home = Home(self.folder / "home")
+        self.platform_file = self.folder / "platform.yaml"
+        self.environment = {**os.environ, "SLIPWAY_HOME": str(self.home.root), **environment}
+        self.platform()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            process.kill()
+
+    def platform(self, **settings):
+        self.platform_file.write_text(yaml.safe_dump({"gate": TINY_GATE, **settings}))
+        self.environment["SLIPWAY_PLATFORM"] = str(self.platform_file)
+
+    def submission(self, model_repo, name="m_v1", generation_params=(), **fields):
+        path = self.folder / f"{name or 'unnamed'}.yaml"
+        spec = {"model_repo": str(model_repo), "submission_id": name, **fields}
+        path.write_text(yaml.safe_dump({**spec, "generation_params": {**QUICK, **dict(generation_params)}}))
+        return path
+
+    def stand_in_predictor(self, behaviour="healthy"):
+        """From now on `python -m serving` starts the stand-in, which is quick and can misbehave."""
+        package = self.folder / "stand-in" / "serving"
+        package.mkdir(parents=True, exist_ok=True)
+        (package / "behaviour").write_text(behaviour)
+        (package / "__init__.py").touch()
+        script = ROOT / "tests" / "support" / "fake_predictor.py"
+        (package / "__main__.py").write_text(_STAND_IN.format(behaviour=str(package / "behaviour"), script=str(script)))
+        self.environment["PYTHONPATH"] = str(package.parent)
+
+    def start(self, *arguments):
+        return self._start([Path(sys.executable).with_name("slipway"), *arguments], self.folder, self.environment)
+
+    def run(self, *arguments, code=0):
+        return finish(self.start(*arguments), code)
+
+    def json(self, *arguments, code=0):
+        return json.loads(self.run(*arguments, "--json", code=code).stdout)
+
+    def start_pulumi(self, *arguments):
+        """Plain `pulumi` after `eval "$(slipway env)"`, on the project's own `Pulumi.yaml` and `__main__.py`."""
+        project = self.folder / "project"
+        if not project.exists():
+            project.mkdir()
+            for name in ("Pulumi.yaml", "__main__.py"):
+                (project / name).write_bytes((ROOT / name).read_bytes())
+            self._exports = self.run("env").stdout
+        script = f'{self._exports}\nexec pulumi --non-interactive --color never "$@"'
+        return self._start(["sh", "-c", script, "pulumi", *arguments], project, self.environment)
+
+    def pulumi(self, *arguments, code=0):
+        return finish(self.start_pulumi(*arguments), code)
+
+    def _start(self, command, folder, environment):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [str(word) for word in command]
+        return subprocess.Popen(command, cwd=folder, env=environment, text=True, start_new_session=True, **streams)
+
+    def processes(self, word=""):
+        """Every process that has this home, whether or not Slipway knows of it."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                mine = process.environ().get("SLIPWAY_HOME") == str(self.home.root)
+                if mine and word in " ".join(process.cmdline()) and processes.is_alive(process):
+                    found.append(process)
+            except (psutil.Error, OSError):
+                continue
+        return found
+
+    def bucket(self, name="slipway-models", access=None):
+        return open_store(f"s3://{name}", access or S3Server(self.home).ensure())
+
+    def assert_nothing_left(self, access=None):
+        """No process, folder, object or unfinished upload. `access` names an S3 other than the built-in one."""
+        assert [process.cmdline() for process in self.processes()] == []
+        assert list(self.home.stacks.glob("*")) == []
+        try:
+            for name in ("slipway-models", "slipway-rewards") if access or self.home.s3.exists() else ():
+                assert list(self.bucket(name, access).entries()) == []
+                assert self.bucket(name, access).uploads() == []
+        finally:
+            S3Server(self.home).stop_if_unused()
+
+
+def finish(process, code=0):
+    """`code` None accepts any. No output may hold a traceback."""
+    stdout, stderr = process.communicate(timeout=800)
+    result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+    result.text = stdout + stderr
+    assert code in (None, process.returncode), f"{process.args} exited with {process.returncode}:\n{result.text}"
+    assert code is None or "Traceback" not in result.text, result.text
+    return result
