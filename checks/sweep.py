@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pydantic import BaseModel
 
 from checks.client import Endpoint
-from checks.results import latencies
+from checks.explain import seconds
+from checks.results import latencies, rank_of
 from checks.stress import run_gate
 from submission.gate import Gate
 from submission.spec import GenerationParams
@@ -31,6 +32,21 @@ class Sweep(BaseModel):
     levels: list[Level]
     # The level with the highest throughput among those within budget.
     best: Level | None
+
+    def table(self, budgeted: list[str]) -> list[str]:
+        names = sorted({"p50", *budgeted}, key=rank_of)
+        rows = [["concurrency", "requests", "failed", "replies/s", "tokens/s", *names, "budget"]]
+        for level in self.levels:
+            counts = map(str, (level.concurrency, level.requests, level.failures))
+            rates = (f"{level.replies_per_second:.2f}", f"{level.tokens_per_second:.0f}")
+            figures = (seconds(level.percentiles[name]) if level.percentiles else "-" for name in names)
+            rows.append([*counts, *rates, *figures, "within" if level.passed else "missed"])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        if self.best is None:
+            return [*lines, "", f"Not even one request at a time is within budget. {self.levels[0].problems[0]}"]
+        rate = f"{self.best.replies_per_second:.2f} replies a second"
+        return [*lines, "", f"The highest throughput within budget is {rate}, at concurrency {self.best.concurrency}."]
 
 
 def sweep(

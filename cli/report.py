@@ -1,0 +1,32 @@
+"""`slipway report`: one submission's story as one HTML file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json
+
+
+def report(
+    identifier: IdArgument,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: <ID>.html.")] = None,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a self-contained HTML page from the journal, also for a failed or torn-down submission."""
+    from cli.fleet import Fleet, valid_id
+    from cli.report_page import page
+
+    fleet = Fleet(platform)
+    status = fleet.journal.status(valid_id(identifier))
+    if status is None:
+        raise fleet.unknown(identifier)
+    text = page(status, fleet.journal.events(identifier))
+    path = output or Path(f"{identifier}.html")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", errors="replace")
+    if as_json:
+        say_json({"submission_id": identifier, "file": str(path)})
+    else:
+        say(f"Wrote {path}")

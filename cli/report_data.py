@@ -1,0 +1,103 @@
+"""A submission's journal, arranged for its page. The journal may be partial, expired, or from another release."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from checks.results import Attempt, Verdict
+from storage.journal import Event
+
+_Document = TypeVar("_Document", bound=BaseModel)
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+@dataclass
+class Run:
+    """One update or teardown: its stages, and the status that it ended in."""
+
+    began: float
+    stages: list[Event] = field(default_factory=list)
+    outcome: Event | None = None
+
+    @property
+    def seconds(self) -> float:
+        return max((event.time for event in self.stages), default=self.began) - self.began
+
+    def span(self, stage: Event) -> tuple[float, float]:
+        """Where the stage's bar starts and how wide it is, in percent."""
+        whole = self.seconds or 1
+        return 100 * (stage.time - stage.seconds - self.began) / whole, 100 * stage.seconds / whole
+
+
+@dataclass(frozen=True)
+class Check:
+    time: float
+    on_demand: bool
+    # A check that was interrupted has attempts and no verdict of its own.
+    finished: bool
+    verdict: Verdict
+
+
+ON_DEMAND = "on demand"
+
+
+def runs(events: list[Event]) -> list[Run]:
+    found: list[Run] = []
+    for event in events:
+        if event.kind not in ("plan", "stage", "status"):
+            continue
+        begins = event.kind == "plan" or (event.kind == "status" and event.name == "torndown")
+        if not found or found[-1].outcome or (begins and found[-1].stages):
+            found.append(Run(event.time))
+        if event.kind == "stage":
+            found[-1].began = min(found[-1].began, event.time - event.seconds)
+            found[-1].stages = sorted([*found[-1].stages, event], key=lambda stage: stage.time - stage.seconds)
+        elif event.kind == "status" and event.name != "pending":
+            found[-1].outcome = event
+    return found
+
+
+def checks(events: list[Event]) -> list[Check]:
+    found = [
+        Check(event.time, event.name == ON_DEMAND, True, verdict)
+        for event in events
+        if event.kind == "verdict" and (verdict := _parse(Verdict, event)) and verdict.attempts
+    ]
+    later = [event for event in events if event.kind == "attempt" and (not found or event.time > found[-1].time)]
+    if attempts := [attempt for event in later if (attempt := _parse(Attempt, event))]:
+        text = "\n".join(["The check has no verdict: it was stopped, or is still running.", *attempts[-1].problems])
+        unfinished = Verdict(passed=False, text=text, timeout=0, attempts=attempts)
+        found.append(Check(later[-1].time, later[-1].name == ON_DEMAND, False, unfinished))
+    return found
+
+
+def last_plan(events: list[Event]) -> dict[str, Any]:
+    """Of a submission that preflight refused there is only the `spec`, in that stage's event."""
+    return next((event.data for event in reversed(events) if "spec" in event.data), {})
+
+
+def logs(events: list[Event]) -> dict[str, str]:
+    """The newest of each log."""
+    return {event.name: _TERMINAL_CODES.sub("", event.text) for event in events if event.kind == "log"}
+
+
+def fields(document: object, path: str = "") -> Iterator[tuple[str, str]]:
+    """Dotted names and values. A text is quoted where its line breaks or outer spaces would not show otherwise."""
+    if isinstance(document, dict):
+        for key, value in document.items():
+            yield from fields(value, f"{path}.{key}" if path else key)
+    elif isinstance(document, str) and document and document.isprintable() and document == document.strip():
+        yield path, document
+    elif document is not None:
+        yield path, json.dumps(document, ensure_ascii=False)
+
+
+def _parse(model: type[_Document], event: Event) -> _Document | None:
+    try:
+        return model.model_validate(event.data)
+    except ValidationError:
+        return None

@@ -1,0 +1,123 @@
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from checks.results import Attempt, Result, Sample, Verdict
+from cli import report_data, report_plot
+from cli.report_page import page
+from storage.journal import Event, Status
+
+MARKUP = '</pre></title><script src="x">alert(1)</script><img src=x> {{ 7 * 7 }} &amp; " \''
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def verdict(results, text="Passed.", budgets=None, reply="Hello."):
+    attempt = Attempt(number=1, planned=5, seconds=9, results=results, samples=[Sample(message=reply, reply=reply)])
+    return Verdict(passed=True, text=text, timeout=12, budgets=budgets or {"p90": 5}, attempts=[attempt])
+
+
+def event(kind, time, document=None, **fields):
+    return Event(kind=kind, time=time, **({"data": document.model_dump(mode="json")} if document else {}), **fields)
+
+
+def test_every_text_stays_text_and_nothing_is_fetched():
+    results = [Result(seconds=2), Result(seconds=1, failure="http_status", detail=f"detail{MARKUP}")]
+    events = [
+        event("plan", 0, data={"spec": {"model_name": f"name{MARKUP}"}}),
+        event("stage", 5, name=f"stage{MARKUP}", seconds=5),
+        event("verdict", 6, verdict(results, f"verdict{MARKUP}", reply=f"reply{MARKUP}")),
+        event("log", 7, name=f"title{MARKUP}", text=f"\x1b[31mlog{MARKUP}\x1b[0m"),
+        event("status", 8, name="failed", ok=False, text=f"earlier{MARKUP}"),
+    ]
+    status = Status(submission_id=f"id{MARKUP}", state="failed", reason=f"cause{MARKUP}", developer_uid=f"dev{MARKUP}")
+    parsed = Page(page(status, events))
+    for label in ("detail", "name", "stage", "verdict", "reply", "title", "log", "earlier", "id", "cause", "dev"):
+        assert label + MARKUP in parsed.text
+    assert not parsed.tags & {"script", "img", "link", "a", "iframe"}
+    assert not parsed.attributes & {"src", "href"}
+    assert "\x1b" not in parsed.text
+
+
+@pytest.mark.parametrize(
+    ("state", "refused", "heading"),
+    [
+        ("failed", True, "Why it was refused"),
+        ("torndown", False, "Why it failed"),
+        ("deployed", False, "before it remains"),
+    ],
+)
+def test_a_status_alone_makes_a_page(state, refused, heading):
+    text = Page(page(Status(submission_id="m_v1", state=state, reason="No config.json.", refused=refused), [])).text
+    for words in (heading, "No config.json.", "No events are left"):
+        assert words in text
+
+
+def test_an_interrupted_check_and_an_unreadable_verdict():
+    attempt = verdict([Result(seconds=12, failure="timeout")]).attempts[0]
+    events = [event("verdict", 1, data={"from": "a later release"}), event("attempt", 2, attempt)]
+    text = Page(page(Status(submission_id="m_v1"), events)).text
+    assert "has no verdict" in text
+    assert "p90" not in text
+
+
+def test_stages_are_grouped_by_run_and_placed_by_their_start():
+    events = [
+        event("plan", 100),
+        event("status", 101, name="pending"),
+        event("stage", 104, name="build reward", seconds=2),
+        event("stage", 110, name="build model", seconds=9),
+        event("status", 110, name="deployed"),
+        event("plan", 200),
+        event("stage", 201, name="preflight", seconds=1),
+        event("status", 90_000, name="torndown"),
+    ]
+    first, killed, teardown = report_data.runs(events)
+    assert [(stage.name, first.span(stage)) for stage in first.stages] == [
+        ("build model", (10, 90)),
+        ("build reward", (20, 20)),
+    ]
+    assert (killed.outcome, teardown.began, teardown.outcome.name) == (None, 90_000, "torndown")
+
+
+def test_a_bar_over_budget_crosses_its_line_and_a_far_budget_is_named():
+    results = [Result(seconds=4, phases={"prefill": 1, "decode": 2}), Result(seconds=6)]
+    plot = report_plot.plot(verdict(results, budgets={"p90": 5, "p99": 180}))
+    under, over = (min(top for _, top, _ in bar.parts) for bar in plot.bars)
+    assert over < plot.budgets[0][1] < under
+    assert [phase for phase, *_ in plot.bars[0].parts] == ["prefill", "decode", "other"]
+    assert plot.budgets_above == ["p99 180 s"]
+
+
+def test_thousands_of_requests_make_a_small_plot_that_keeps_the_worst():
+    results = [Result(seconds=1)] * 5000 + [
+        Result(seconds=4),
+        *[Result(seconds=1)] * 99,
+        Result(seconds=0, failure="timeout"),
+    ]
+    plot = report_plot.plot(verdict(results))
+    assert len(plot.bars) <= 200
+    assert plot.bars[-1].failed
+    assert any(bar.title.startswith("4.00 s") for bar in plot.bars)
+
+
+@given(st.lists(st.tuples(st.floats(1e-4, 3600), st.floats(0, 9999)), min_size=1, max_size=8), st.floats(1e-3, 3600))
+def test_the_plot_stays_in_its_frame(timings, budget):
+    results = [Result(seconds=seconds, phases={"decode": claimed}) for seconds, claimed in timings]
+    plot = report_plot.plot(verdict(results, budgets={"p50": budget}))
+    heights = [top for bar in plot.bars for _, top, _ in bar.parts] + [y for _, y in plot.budgets + plot.ticks]
+    assert all(report_plot.TOP - 1e-6 <= y <= report_plot.BOTTOM + 1e-6 for y in heights)
