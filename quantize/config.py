@@ -109,19 +109,8 @@ class Config:
     @property
     def context(self) -> int:
         """The most tokens that the model can attend to."""
-        positions = self.size("max_position_embeddings")
-        if self.model_type in ("roberta", "xlm-roberta"):
-            return positions - 2  # their positions start after the padding index
-        rope = self.document.get("rope_scaling") or self.document.get("rope_parameters")
-        if not isinstance(rope, dict) or self.model_type == "gemma3_text":
-            return positions
-        kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
-        base = rope.get("original_max_position_embeddings", positions) if kind == "yarn" else positions
-        if kind in ("linear", "dynamic", "yarn") and all(
-            type(n) in (int, float) and 1 <= n < 2**31 for n in (base, factor)
-        ):
-            return max(positions, int(base * factor))
-        return positions
+        # RoBERTa's positions start after its padding index.
+        return self.size("max_position_embeddings") - (2 if self.model_type in ("roberta", "xlm-roberta") else 0)
 
     @property
     def labels(self) -> int:

@@ -38,9 +38,9 @@ class Tokenizer:
         beyond = sorted((number, token) for token, number in self.ids.items() if number >= rows and token != _TOLERATED)
         if beyond:
             raise RefusedError(
-                f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} rows, "
-                f"so {shown(beyond[0][1])} has no embedding. Call resize_token_embeddings before saving, or upload the "
-                "tokenizer that the model was trained with."
+                f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} "
+                f"rows, so {shown(beyond[0][1])} has no embedding. Call resize_token_embeddings before saving, or "
+                "upload the tokenizer that the model was trained with."
             )
 
     def _drop_remote_code(self) -> None:

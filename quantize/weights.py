@@ -29,7 +29,7 @@ def check_has_weights(source: Source) -> None:
     elif gguf := [name for name in source.files if name.lower().endswith(".gguf")]:
         found = f"holds only GGUF files ({some(gguf)}). Submit the repo that they were converted from"
     elif other := [name for name in source.files if name.endswith((".safetensors", ".pt", ".pth", ".onnx", ".h5"))]:
-        found = f"has weights only in a layout that transformers does not load ({some(other)}). Save them with save_pretrained"
+        found = f"has weights only under names that transformers ignores ({some(other)}). Use save_pretrained"
     else:
         found = (
             "has no weights at its top level: no model.safetensors, pytorch_model.bin or shards of them. Upload them"
@@ -48,8 +48,8 @@ def find_tensors(source: Source) -> dict[str, Tensor]:
             return _merged(source, shards)
     found = [name for name in source.files if name.endswith((".safetensors", ".bin"))]
     raise RefusedError(
-        f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says which files "
-        "make up the model. Save it with save_pretrained."
+        f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says which "
+        "files make up the model. Save it with save_pretrained."
     )
 
 

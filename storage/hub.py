@@ -131,7 +131,7 @@ class HubSource:
     @property
     def streams(self) -> int:
         # Without ranges every reader starts at the first byte, so a single one costs least.
-        return 1 if self._repo.transport.ignores_ranges else max(_CONNECTIONS, cores())
+        return 1 if self._repo.transport.ignores_ranges else min(max(_CONNECTIONS, cores()), 2 * _CONNECTIONS)
 
     def open(self, name: str) -> RangeReader:
         transport = self._repo.transport
