@@ -88,10 +88,6 @@ class Checkpoint:
         """The tensors of the model as it was before quantizing."""
         return [name.removesuffix("_packed") for name in self._places if not name.endswith(_COMPANIONS)]
 
-    def shape(self, name: str) -> list[int]:
-        """For a packed weight, only its number of rows holds."""
-        return self._place(f"{name}_packed" if f"{name}_packed" in self._places else name).shape
-
     def __contains__(self, name: str) -> bool:
         return name in self._places or f"{name}_packed" in self._places
 

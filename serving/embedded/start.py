@@ -6,7 +6,8 @@ from typing import Any
 from serving.checkpoint import Checkpoint
 from serving.embedded.decoder import Decoder
 from serving.embedded.engine import EmbeddedEngine
-from serving.hardware import usable_cores
+from serving.embedded.llama_shape import LlamaShape
+from serving.hardware import gpu_count, usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.serving import Embedded
 
@@ -20,6 +21,20 @@ def start_embedded(
 
 def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> Decoder[Any]:
     threads = settings.threads or usable_cores()
+    shape = LlamaShape.of(checkpoint.config, context)
+    if shape and settings.kernels and have_kernels() and not gpu_count():
+        from serving.embedded.native_decoder import NativeDecoder
+
+        return NativeDecoder(checkpoint, shape, context, threads)
     from serving.embedded.torch_decoder import TorchDecoder
 
     return TorchDecoder(checkpoint, context, threads)
+
+
+def have_kernels() -> bool:
+    """They are built at installation, where there is a C compiler, and need AVX2."""
+    try:
+        from serving import _kernels
+    except ImportError:
+        return False
+    return _kernels.supported()

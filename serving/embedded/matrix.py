@@ -1,0 +1,76 @@
+"""Weights laid out for the native kernels. `kernels/kernels.h` describes the layout."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serving import _kernels
+from serving.checkpoint import Floats, Weight, to_floats
+
+PANEL = 16
+ABSENT = np.empty(0, np.float32)
+
+_FORMATS = ("I8", "BF16", "F16", "F32")
+# Columns whose activations share a scale. Shorter is more exact and slower.
+_BLOCK = 256
+_CACHE_LINE = 64
+
+
+class Matrix(NamedTuple):
+    panels: NDArray[Any]
+    scales: Floats
+    bias: Floats
+    format: int
+    # Padded to whole panels.
+    rows: int
+    columns: int
+    block: int
+
+    @classmethod
+    def stack(cls, weights: list[Weight], bias: Floats = ABSENT) -> "Matrix":
+        """One matrix with the rows of all `weights`. Only the last may end in the middle of a panel."""
+        first = weights[0]
+        columns = first.values.shape[1]
+        group = columns // first.scales.shape[1] if first.scales is not None else columns
+        alike = len({(w.dtype, None if w.scales is None else w.scales.shape[1]) for w in weights}) == 1
+        scaled = first.scales is not None and group % PANEL == 0 if first.dtype == "I8" else group == columns
+        if not (alike and scaled and first.dtype in _FORMATS):
+            return cls.stack([Weight(weight.floats(), "F32") for weight in weights], bias)
+        block = columns if first.dtype != "I8" else _BLOCK if group == columns else math.gcd(group, _BLOCK)
+        panels = _packed([_padded(weight.values) for weight in weights])
+        scales = ABSENT
+        if first.scales is not None:
+            by_row = _padded(np.concatenate([weight.scales for weight in weights if weight.scales is not None]))
+            by_block = by_row[:, np.arange(0, columns, block) // group]
+            scales = np.ascontiguousarray(by_block.reshape(-1, PANEL, by_block.shape[1]).transpose(0, 2, 1))
+        return cls(panels, scales, bias, _FORMATS.index(first.dtype), len(panels), columns, block)
+
+    def look_up(self, ids: list[int]) -> Floats:
+        """Rows of an unquantized matrix, so that tied embeddings are held once."""
+        panel, row = np.divmod(ids, PANEL)
+        values = self.panels.reshape(-1, self.columns, PANEL)[panel, :, row]
+        return np.ascontiguousarray(to_floats(values, _FORMATS[self.format]))
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float32, *, zeroed: bool = False) -> NDArray[Any]:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = (np.zeros if zeroed else np.empty)(size + _CACHE_LINE, np.uint8)
+    start = -raw.__array_interface__["data"][0] % _CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _padded(values: NDArray[Any]) -> NDArray[Any]:
+    missing = -len(values) % PANEL
+    return np.pad(values, ((0, missing), (0, 0))) if missing else np.ascontiguousarray(values)
+
+
+def _packed(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    panels = aligned((sum(map(len, parts)), parts[0].shape[1]), parts[0].dtype)
+    start = 0
+    for part in parts:
+        _kernels.pack(part, len(part), max(2, part.itemsize), panels[start : start + len(part)])
+        start += len(part)
+    return panels

@@ -1,0 +1,163 @@
+/* The kernels as `serving._kernels`, which _kernels.pyi describes. Every size is checked here, so that a wrong shape
+   is a ValueError and never a stray write. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+#ifdef HAVE_KERNELS
+#include <cpuid.h>
+
+static PyObject *supported(PyObject *self, PyObject *unused) {
+    unsigned a, b, c, d;
+    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    return PyBool_FromLong(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
+}
+
+static size_t floats(const Py_buffer *buffer) { return (size_t)buffer->len / sizeof(float); }
+static const void *or_null(const Py_buffer *buffer) { return buffer->len ? buffer->buf : NULL; }
+static bool in_panels(size_t count) { return count > 0 && count % PANEL == 0; }
+/* How many rows of `width` floats a buffer is, or 0 if it is no whole number of them. */
+static size_t rows_of(const Py_buffer *buffer, size_t width) {
+    return width && floats(buffer) % width == 0 ? floats(buffer) / width : 0;
+}
+
+static PyObject *finish(bool fits, bool had_memory, Py_buffer *buffers, size_t count) {
+    for (size_t i = 0; i < count; i++) PyBuffer_Release(&buffers[i]);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the arrays' sizes do not fit together");
+    if (!had_memory) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+/* Evaluates `work` without the GIL if the sizes fit, and returns from the calling function. */
+#define RUN(fits, work, buffers)                                                     \
+    do {                                                                             \
+        bool sizes_fit = (fits), had_memory = true;                                  \
+        if (sizes_fit) {                                                             \
+            Py_BEGIN_ALLOW_THREADS had_memory = (work);                              \
+            Py_END_ALLOW_THREADS                                                     \
+        }                                                                            \
+        return finish(sizes_fit, had_memory, buffers, sizeof buffers / sizeof *buffers); \
+    } while (0)
+
+static PyObject *py_use_threads(PyObject *self, PyObject *args) {
+    unsigned threads;
+    if (!PyArg_ParseTuple(args, "I", &threads)) return NULL;
+    pool_grow(threads);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_pack(PyObject *self, PyObject *args) {
+    enum { SOURCE, PANELS, COUNT };
+    Py_buffer b[COUNT];
+    unsigned rows, unit;
+    if (!PyArg_ParseTuple(args, "y*IIw*", &b[SOURCE], &rows, &unit, &b[PANELS])) return NULL;
+    size_t bytes = b[SOURCE].len, column = (size_t)rows * unit;
+    RUN(in_panels(rows) && (unit == 2 || unit == 4) && bytes % column == 0 && bytes == (size_t)b[PANELS].len,
+        (pack(b[SOURCE].buf, rows, bytes / column, unit, b[PANELS].buf), true), b);
+}
+
+static PyObject *py_linear(PyObject *self, PyObject *args) {
+    enum { PANELS, SCALES, BIAS, INPUT, OUTPUT, COUNT };
+    Py_buffer b[COUNT];
+    unsigned format, rows, columns, block;
+    int accumulate;
+    if (!PyArg_ParseTuple(args, "(y*y*y*IIII)y*w*p", &b[PANELS], &b[SCALES], &b[BIAS], &format, &rows, &columns, &block,
+                          &b[INPUT], &b[OUTPUT], &accumulate))
+        return NULL;
+    Matrix m = {b[PANELS].buf, or_null(&b[SCALES]), or_null(&b[BIAS]), format, rows, columns, block};
+    size_t tokens = rows_of(&b[INPUT], columns);
+    bool scales_fit = format == INT8 ? in_panels(block) && block <= LONGEST_BLOCK &&
+                                           floats(&b[SCALES]) == m.rows * pieces(columns, block)
+                                     : !m.scales || floats(&b[SCALES]) == rows;
+    RUN(format <= F32 && in_panels(rows) && in_panels(columns) && tokens && rows_of(&b[OUTPUT], rows) == tokens &&
+            (size_t)b[PANELS].len == m.rows * columns * format_bytes(format) && scales_fit &&
+            (!m.bias || floats(&b[BIAS]) == rows),
+        linear(&m, b[INPUT].buf, tokens, b[OUTPUT].buf, accumulate), b);
+}
+
+static PyObject *py_rms_norm(PyObject *self, PyObject *args) {
+    enum { INPUT, WEIGHT, OUTPUT, COUNT };
+    Py_buffer b[COUNT];
+    float epsilon;
+    if (!PyArg_ParseTuple(args, "y*y*fw*", &b[INPUT], &b[WEIGHT], &epsilon, &b[OUTPUT])) return NULL;
+    size_t width = floats(&b[WEIGHT]), tokens = rows_of(&b[INPUT], width);
+    RUN(in_panels(width) && tokens && b[OUTPUT].len == b[INPUT].len,
+        (rms_norm(b[INPUT].buf, b[WEIGHT].buf, epsilon, tokens, width, b[OUTPUT].buf), true), b);
+}
+
+static PyObject *py_swiglu(PyObject *self, PyObject *args) {
+    enum { INPUT, OUTPUT, COUNT };
+    Py_buffer b[COUNT];
+    unsigned width;
+    if (!PyArg_ParseTuple(args, "y*Iw*", &b[INPUT], &width, &b[OUTPUT])) return NULL;
+    size_t tokens = rows_of(&b[OUTPUT], width);
+    RUN(in_panels(width) && tokens && b[INPUT].len == 2 * b[OUTPUT].len,
+        (swiglu(b[INPUT].buf, tokens, width, b[OUTPUT].buf), true), b);
+}
+
+/* A cache is one buffer: all keys, and then all values. */
+static Cache cache_in(const Py_buffer *buffer, const Heads *h, size_t sequences) {
+    size_t capacity = rows_of(buffer, 2 * sequences * h->kv_heads * h->width);
+    return (Cache){buffer->buf, (float *)buffer->buf + floats(buffer) / 2, in_panels(capacity) ? capacity : 0};
+}
+
+static bool place_fits(const Place *p, const Heads *h, const Cache *prompt, const Cache *own, size_t sequences) {
+    if (!p->candidates) return p->position + h->tokens <= prompt->capacity;
+    for (size_t token = 0; token < h->tokens; token++)
+        if ((size_t)p->candidates[token] >= sequences) return false;
+    return p->step < own->capacity && p->step < p->position && p->position - p->step <= prompt->capacity;
+}
+
+/* Stores every token, and attends for as many of the last as the output has rows. */
+static bool store_and_attend(Heads h, const Rotation *rotation, Place place, const Cache *prompt, const Cache *own,
+                             float *output, size_t wanted) {
+    rotate_and_store(&h, rotation, &place, place.candidates ? own : prompt);
+    size_t skipped = h.tokens - wanted;
+    h.rows += skipped * (h.heads + 2 * h.kv_heads) * h.width;
+    h.tokens = wanted;
+    place.position += skipped;
+    return !wanted || attend(&h, &place, prompt, own, output);
+}
+
+static PyObject *py_attention(PyObject *self, PyObject *args) {
+    enum { TABLE, QUERY_NORM, KEY_NORM, CANDIDATES, ROWS, PROMPT, OWN, OUTPUT, COUNT };
+    Py_buffer b[COUNT];
+    unsigned heads, kv_heads, width, position, step, sequences;
+    float epsilon;
+    if (!PyArg_ParseTuple(args, "(IIIy*y*y*f)(IIy*I)w*w*w*w*", &heads, &kv_heads, &width, &b[TABLE], &b[QUERY_NORM],
+                          &b[KEY_NORM], &epsilon, &position, &step, &b[CANDIDATES], &sequences, &b[ROWS], &b[PROMPT],
+                          &b[OWN], &b[OUTPUT]))
+        return NULL;
+    Heads h = {b[ROWS].buf, rows_of(&b[ROWS], ((size_t)heads + 2 * kv_heads) * width), heads, kv_heads, width};
+    Rotation rotation = {b[TABLE].buf, or_null(&b[QUERY_NORM]), or_null(&b[KEY_NORM]), epsilon};
+    Place place = {position, step, or_null(&b[CANDIDATES])};
+    Cache prompt = cache_in(&b[PROMPT], &h, 1), own = cache_in(&b[OWN], &h, sequences);
+    size_t wanted = rows_of(&b[OUTPUT], h.heads * width), end = position + (place.candidates ? 1 : h.tokens);
+    RUN(h.tokens && heads && kv_heads && heads % kv_heads == 0 && in_panels(width) && wanted <= h.tokens &&
+            (!place.candidates || (wanted == h.tokens && b[CANDIDATES].len / sizeof(int32_t) == h.tokens)) &&
+            place_fits(&place, &h, &prompt, &own, sequences) && end <= rows_of(&b[TABLE], width) &&
+            (!rotation.query_norm || floats(&b[QUERY_NORM]) == width) &&
+            (!rotation.key_norm || floats(&b[KEY_NORM]) == width),
+        store_and_attend(h, &rotation, place, &prompt, &own, b[OUTPUT].buf, wanted), b);
+}
+#else
+static PyObject *supported(PyObject *self, PyObject *unused) { Py_RETURN_FALSE; }
+#endif
+
+static PyMethodDef methods[] = {
+    {"supported", supported, METH_NOARGS, NULL},
+#ifdef HAVE_KERNELS
+    {"use_threads", py_use_threads, METH_VARARGS, NULL},
+    {"pack", py_pack, METH_VARARGS, NULL},
+    {"linear", py_linear, METH_VARARGS, NULL},
+    {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
+    {"swiglu", py_swiglu, METH_VARARGS, NULL},
+    {"attention", py_attention, METH_VARARGS, NULL},
+#endif
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,46 @@
+/* The steps between the matrices, one token at a time. */
+#include "kernels.h"
+
+#ifdef HAVE_KERNELS
+#include "vectors.h"
+
+/* Fewer tokens than this are not worth another thread. */
+enum { TOKENS_PER_TASK = 16 };
+
+typedef struct {
+    const float *input, *weight;
+    float *output;
+    float epsilon;
+    size_t tokens, width;
+} Rows;
+
+static VECTORIZED void normalize_rows(const void *context, size_t task) {
+    const Rows *r = context;
+    for (size_t token = task * TOKENS_PER_TASK; token < smaller((task + 1) * TOKENS_PER_TASK, r->tokens); token++)
+        normalize(r->input + token * r->width, r->weight, r->epsilon, r->width, r->output + token * r->width);
+}
+
+void rms_norm(const float *input, const float *weight, float epsilon, size_t tokens, size_t width, float *output) {
+    Rows rows = {input, weight, output, epsilon, tokens, width};
+    pool_run(normalize_rows, &rows, pieces(tokens, TOKENS_PER_TASK));
+}
+
+static VECTORIZED void gate_rows(const void *context, size_t task) {
+    const Rows *r = context;
+    for (size_t token = task * TOKENS_PER_TASK; token < smaller((task + 1) * TOKENS_PER_TASK, r->tokens); token++) {
+        const float *gates = r->input + 2 * token * r->width, *ups = gates + r->width;
+        for (size_t i = 0; i < r->width; i += 8) {
+            __m256 gate = _mm256_loadu_ps(gates + i);
+            __m256 divisor = _mm256_add_ps(_mm256_set1_ps(1), exp_of(_mm256_sub_ps(_mm256_setzero_ps(), gate)));
+            __m256 product = _mm256_mul_ps(_mm256_div_ps(gate, divisor), _mm256_loadu_ps(ups + i));
+            _mm256_storeu_ps(r->output + token * r->width + i, product);
+        }
+    }
+}
+
+/* Each row of the input is `width` gates and then `width` values. */
+void swiglu(const float *input, size_t tokens, size_t width, float *output) {
+    Rows rows = {.input = input, .output = output, .tokens = tokens, .width = width};
+    pool_run(gate_rows, &rows, pieces(tokens, TOKENS_PER_TASK));
+}
+#endif

@@ -1,0 +1,120 @@
+/* A thread pool for tasks of microseconds, on a machine that may be busy.
+
+   An OpenMP barrier waits for every thread to arrive, so one that has lost its core stalls all the others, thousands
+   of times in a reply. Here the caller waits only for tasks that were taken: each thread has a share, and whoever
+   runs dry takes from the far end of another's. Waiting spins briefly and then sleeps. */
+#include "kernels.h"
+
+#ifdef HAVE_KERNELS
+#include <immintrin.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <time.h>
+
+enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 100000 };
+
+/* A counter that threads can wait on. */
+typedef struct {
+    _Alignas(64) atomic_size_t value;
+    atomic_int sleepers;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+} Counter;
+#define COUNTER {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}
+
+static Counter jobs_started = COUNTER, tasks_done = COUNTER;
+/* The tasks left in each thread's share: the first in the low half, the end in the high half. */
+static struct {
+    _Alignas(64) _Atomic uint64_t range;
+} shares[MOST_THREADS];
+static atomic_size_t thread_count = 1;
+static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER;
+/* Read only after taking a task, when the job cannot end. */
+static Task current_task;
+static const void *current_context;
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void advance(Counter *counter, size_t amount) {
+    atomic_fetch_add(&counter->value, amount);
+    if (atomic_load(&counter->sleepers)) {
+        pthread_mutex_lock(&counter->lock);
+        pthread_mutex_unlock(&counter->lock);
+        pthread_cond_broadcast(&counter->changed);
+    }
+}
+
+static void wait_for(Counter *counter, size_t wanted) {
+    int64_t deadline = 0;
+    for (unsigned turn = 1; atomic_load(&counter->value) < wanted; turn++) {
+        _mm_pause();
+        if (turn % 32) continue;
+        if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
+        if (nanoseconds() < deadline) continue;
+        pthread_mutex_lock(&counter->lock);
+        atomic_fetch_add(&counter->sleepers, 1);
+        while (atomic_load(&counter->value) < wanted) pthread_cond_wait(&counter->changed, &counter->lock);
+        atomic_fetch_sub(&counter->sleepers, 1);
+        pthread_mutex_unlock(&counter->lock);
+    }
+}
+
+static bool take(size_t share, bool from_front, size_t *index) {
+    uint64_t range = atomic_load(&shares[share].range);
+    for (;;) {
+        uint32_t first = (uint32_t)range, end = range >> 32;
+        if (first >= end) return false;
+        *index = from_front ? first : end - 1;
+        uint64_t rest = from_front ? range + 1 : range - (UINT64_C(1) << 32);
+        if (atomic_compare_exchange_weak(&shares[share].range, &range, rest)) return true;
+    }
+}
+
+static void work(size_t self) {
+    size_t threads = atomic_load(&thread_count), done = 0, index;
+    for (size_t offset = 0; offset < threads; offset++)
+        for (; take((self + offset) % threads, offset == 0, &index); done++) current_task(current_context, index);
+    if (done) advance(&tasks_done, done);
+}
+
+static void *worker(void *self) {
+    for (;;) {
+        size_t seen = atomic_load(&jobs_started.value);
+        work((size_t)self);
+        wait_for(&jobs_started, seen + 1);
+    }
+    return NULL;
+}
+
+void pool_grow(size_t threads) {
+    pthread_mutex_lock(&one_caller);
+    for (size_t self = thread_count; self < smaller(threads, MOST_THREADS); self++) {
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, worker, (void *)self)) break;
+        pthread_detach(thread);
+        thread_count = self + 1;
+    }
+    pthread_mutex_unlock(&one_caller);
+}
+
+void pool_run(Task task, const void *context, size_t count) {
+    if (count == 1) {
+        task(context, 0);
+        return;
+    }
+    pthread_mutex_lock(&one_caller);
+    size_t threads = thread_count, all_done = atomic_load(&tasks_done.value) + count;
+    current_task = task;
+    current_context = context;
+    for (size_t i = 0; i < threads; i++)
+        atomic_store(&shares[i].range, (uint64_t)(count * (i + 1) / threads) << 32 | count * i / threads);
+    advance(&jobs_started, 1);
+    work(0);
+    wait_for(&tasks_done, all_done);
+    pthread_mutex_unlock(&one_caller);
+}
+#endif
