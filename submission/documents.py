@@ -14,6 +14,7 @@ from submission.records import looks_like_record, parse_record
 MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
 _MAX_NODES = 20_000
+_KEY = re.compile(r'^[ \xa0]*+"?\w++"?:[ \xa0]*', re.MULTILINE)
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -52,6 +53,7 @@ def _encoding(data: bytes) -> str:
 
 def parse_document(text: str, name: str, problems: list[str]) -> dict[str, Any]:
     """The mapping in `text`. Duplicate keys are added to `problems`; what cannot be read at all is refused."""
+    text = _without_paste_marks(text)
     if looks_like_record(text):
         return parse_record(text, problems)
     try:
@@ -63,6 +65,13 @@ def parse_document(text: str, name: str, problems: list[str]) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise RefusedError(f"{name} must hold fields, one `key: value` a line, but it holds a {type(data).__name__}.")
     return data
+
+
+def _without_paste_marks(text: str) -> str:
+    """Undoes what copying from a web page adds: a code fence, and no-break spaces around keys."""
+    if (body := text.strip()).startswith("```") and body.endswith("\n```"):
+        text = "\n" + body.partition("\n")[2].removesuffix("```")
+    return _KEY.sub(lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _parse_json(text: str, problems: list[str]) -> Any:
@@ -94,15 +103,17 @@ def _parse_yaml(text: str, name: str, problems: list[str]) -> Any:
         mark = error.problem_mark
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         cause = ", ".join(part for part in (error.context, error.problem) if part)
-        raise RefusedError(f"{name}{where}: {cause}. {_hint(cause)}".strip()) from None
+        raise RefusedError(f"{name}{where}: {cause}. {_hint(cause, text)}".strip()) from None
     except (yaml.YAMLError, ValueError) as error:
         raise RefusedError(f"{name} is not valid YAML or JSON: {' '.join(str(error).split())}") from None
     problems += loader.repeated
     return data
 
 
-def _hint(cause: str) -> str:
-    if "'\\t'" in cause:
+def _hint(cause: str, text: str) -> str:
+    if re.search(r"^[ \t]*+//", text, re.MULTILINE):
+        return "Remove the // comments: JSON has none, and YAML's start with #."
+    if re.search(r"^ *+\t", text, re.MULTILINE) and not text.lstrip().startswith("{"):
         return "Indent with spaces, not tabs."
     return "Put text that holds {, : or # in double quotes." if "block mapping" in cause or "allowed" in cause else ""
 

@@ -30,14 +30,14 @@ def _check_revision(revision: str) -> str:
 
 
 def _check_label(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("must be one line of printable text")
-    return text
+    if re.search("[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
+        raise ValueError("must be one line of text, without control characters")
+    return text.strip()
 
 
 Source = Annotated[str, AfterValidator(normalize_source)]
 Revision = Annotated[str, AfterValidator(_check_revision)]
-Label = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_check_label)]
+Label = Annotated[str, Field(max_length=200), AfterValidator(_check_label)]
 Template = Annotated[str, Field(max_length=4096)]
 StopWord = Annotated[str, Field(min_length=1, max_length=200)]
 

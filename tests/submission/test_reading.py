@@ -1,5 +1,6 @@
 import codecs
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -49,6 +50,8 @@ SAVERS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be without a bom": lambda text: text.encode("utf-16-be"),
+    "fenced": lambda text: f"```yaml\n{text}\n```\n".encode(),
+    "no-break spaces": lambda text: re.sub(r"(?m)^ *\w+: ?", lambda key: key[0].replace(" ", "\xa0"), text).encode(),
     "indented": lambda text: "".join(f"  {line}" for line in text.splitlines(keepends=True)).encode(),
 }
 
@@ -174,7 +177,8 @@ def test_values_are_read_as_typed(read):
         ("formatter: &a {<<: *a}", "aliases"),
         ("model_repo: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("title\nmodel_repo: a/b\nformatter: {'a': open('x')}", "not a whole Python dictionary"),
-        ("model_repo: a/b\nformatter:\n\tbot_template: x", "line 3, column 1"),
+        ("model_repo: a/b\nformatter:\n\tbot_template: x", "Indent with spaces"),
+        ('{\n// why\n"model_repo": "a/b",\n"profile": "fp8"}', "Remove the // comments"),
         ("model_repo: a/b\n---\nmodel_repo: a/c", "expected a single document"),
         (b"model_repo: a/b\nmodel_name: caf\xe9", "line 2: this is not UTF-8"),
         ("- a/b", "holds a list"),
@@ -209,6 +213,10 @@ def test_a_folder_lies_beside_the_file_and_is_refused_on_a_cluster(read, tmp_pat
     assert read("model_repo: models/mine").spec.model_repo == str(tmp_path / "models" / "mine")
     cluster = Platform(target="kubernetes", namespace="n", image="i", models_bucket="aaa", rewards_bucket="bbb")
     assert "builds only from the Hub" in refusal(read, "model_repo: /etc", read_submission, cluster)
+
+
+def test_a_name_may_hold_any_script_or_emoji(read):
+    assert read('model_repo: a/b\nmodel_name: " 猫\xa0👩\u200d🎨 "').spec.model_name == "猫\xa0👩\u200d🎨"
 
 
 def test_derived_fields():
