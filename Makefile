@@ -30,7 +30,7 @@ test-faults: $(READY)
 	$(PYTEST) -m faults
 
 test-vllm: $(READY)
-	bash tests/serving/install_vllm.sh
+	PYTHON=$(BIN)/python bash tests/serving/install_vllm.sh
 	$(BIN)/python -m pytest -m vllm
 
 lint: $(READY)

@@ -15,6 +15,7 @@ def kernels(package: str, *flags: str) -> list[Extension]:
         Extension(
             f"{package}._kernels",
             sources,
+            depends=sorted(str(path) for path in Path(package).rglob("*.h")),
             extra_compile_args=compile_flags,
             extra_link_args=list(flags),
             optional=True,
@@ -22,4 +23,4 @@ def kernels(package: str, *flags: str) -> list[Extension]:
     ]
 
 
-setup(ext_modules=[*kernels("quantize"), *kernels("serving", "-fopenmp")])
+setup(ext_modules=[*kernels("quantize"), *kernels("serving", "-pthread")])

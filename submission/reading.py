@@ -42,8 +42,13 @@ def read_platform(path: Path | None) -> Platform:
 
 def read_submission(path: Path, platform: Platform | None = None) -> SubmissionFile:
     """With a `platform`, its limits are checked too."""
+    return parse_submission(read_text(path), path, platform)
+
+
+def parse_submission(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile:
+    """As `read_submission`, for `text` that would lie at `path`."""
     problems: list[str] = []
-    data = parse_document(read_text(path), str(path), problems)
+    data = parse_document(text, str(path), problems)
     data = {key: _without_empty(value) for key, value in _without_empty(data).items()}
     ignored = _set_aside_unknown(data, problems)
     _take_revisions_from_urls(data, problems)
