@@ -14,6 +14,7 @@ Code = Literal["int8", "packed8", "packed4", "fp8"]
 _CODES: dict[Profile, Code] = {"w8a16": "packed8", "w8a8": "int8", "fp8": "fp8", "w4a16": "packed4"}
 _FORMATS = {"int8": "int-quantized", "fp8": "float-quantized", "packed8": "pack-quantized", "packed4": "pack-quantized"}
 _GROUPS = (128, 64, 32)
+_EXPERTS = ".experts."
 
 
 @dataclass(frozen=True)
@@ -58,25 +59,33 @@ def choose_schemes(checkpoint: Checkpoint, profile: Profile) -> dict[str, Scheme
     if profile == "none":
         return {}
     columns = {name: checkpoint.tensors[name].shape[1] for name in sorted(checkpoint.linear)}
-    scheme = Scheme(_CODES[profile])
-    if scheme.packed:
-        multiple = _GROUPS[-1] if profile == "w4a16" else 4
-        if odd := [name for name, count in columns.items() if count % multiple]:
-            raise RefusedError(
-                f"{checkpoint.config.label}: {odd[0]} has {columns[odd[0]]:,} columns, and {profile} needs a multiple "
-                f"of {multiple}. Choose the profile w8a8, fp8 or none."
-            )
-    if profile == "w4a16":
-        scheme = Scheme("packed4", next(group for group in _GROUPS if all(n % group == 0 for n in columns.values())))
-    return dict.fromkeys(columns, scheme)
+    group = next((size for size in _GROUPS if all(count % size == 0 for count in columns.values())), _GROUPS[-1])
+    scheme = Scheme(_CODES[profile], group if profile == "w4a16" else None)
+    # transformers loads experts only from packed or fp8 weights, so under w8a8 they keep 16-bit activations.
+    of_experts = Scheme("packed8") if profile == "w8a8" else scheme
+    schemes = {name: of_experts if _EXPERTS in name else scheme for name in columns}
+    _check_columns(checkpoint, profile, schemes)
+    return schemes
 
 
 def quantization_config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> dict[str, Any]:
-    scheme = next(iter(schemes.values()))
+    main = next(scheme for name, scheme in schemes.items() if _EXPERTS not in name)
+    groups = [main.config_group(["Linear"])]
+    groups += [other.config_group([r"re:.*\.experts\..*"]) for other in set(schemes.values()) - {main}]
     return {
         "quant_method": "compressed-tensors",
-        "format": _FORMATS[scheme.code],
+        "format": _FORMATS[main.code] if len(groups) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme.config_group(["Linear"])},
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": ignored_modules(checkpoint.config),
     }
+
+
+def _check_columns(checkpoint: Checkpoint, profile: Profile, schemes: dict[str, Scheme]) -> None:
+    for name, scheme in schemes.items():
+        columns, multiple = checkpoint.tensors[name].shape[1], scheme.group or (4 if scheme.packed else 1)
+        if columns % multiple:
+            raise RefusedError(
+                f"{checkpoint.config.label}: {name} has {columns:,} columns, and {profile} needs a multiple of "
+                f"{multiple}. Choose the profile fp8 or none."
+            )

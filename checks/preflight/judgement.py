@@ -88,7 +88,8 @@ def _on_a_cluster(
 
 
 def _needs(need: Need) -> str:
-    return f"serving it needs about {_gib(need.total)} of memory (weights {_gib(need.weights)}, KV cache {_gib(need.cache)})"
+    parts = f"weights {_gib(need.weights)}, KV cache {_gib(need.cache)}"
+    return f"serving it needs about {_gib(need.total)} of memory ({parts})"
 
 
 def _remedy(need: Need, there: int, other: str) -> str:

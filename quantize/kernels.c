@@ -1,0 +1,226 @@
+/* The arithmetic of quantize/portable.py, with the same bits, in two passes over each group of weights.
+ *
+ * It is plain C in runs of 32 lanes, which compilers turn into vector code; on x86 it is built a second time for AVX2.
+ * Every sum is taken in a fixed order and nothing is contracted, so no compiler or processor changes a result.
+ */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("no-trapping-math") /* lets a comparison become a select; it changes no value */
+#endif
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <float.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define LANES 32
+#define EACH_LANE for (int i = 0; i < LANES; i++)
+
+/* As in quantize/codes.py. */
+enum { BF16, F16, F32 };
+enum { INT8, PACKED8, PACKED4, FP8 };
+
+typedef uint16_t __attribute__((aligned(1), may_alias)) any16;
+typedef uint32_t __attribute__((aligned(1), may_alias)) any32;
+
+typedef struct {
+    const uint8_t *source;
+    uint8_t *values, *scales;
+    size_t elements, group;
+    double error, norm;
+} Job;
+
+INLINE size_t width(int dtype) { return dtype == F32 ? 4 : 2; }
+
+INLINE float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+INLINE uint32_t to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+
+INLINE uint32_t load(const uint8_t *source, size_t i, int dtype) {
+    return dtype == F32 ? ((const any32 *)source)[i] : ((const any16 *)source)[i];
+}
+
+/* Of a finite number. */
+INLINE float widened(uint32_t bits, int dtype) {
+    if (dtype != F16) return from_bits(dtype == BF16 ? bits << 16 : bits);
+    int32_t size = bits & 0x7FFF;
+    uint32_t normal = (size << 13) + (112u << 23), subnormal = to_bits((float)size * 0x1p-24f);
+    return from_bits((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+/* A scale's bits in the weights' own type. None is zero, and none so coarse that its row is clipped. */
+INLINE uint32_t narrowed(float scale, int dtype) {
+    if (dtype != F16) {
+        uint32_t bits = to_bits(scale < FLT_MIN ? FLT_MIN : scale);
+        return dtype == BF16 ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : bits;
+    }
+    uint32_t bits = to_bits(scale);
+    uint32_t nearest = scale < 0x1p-14f ? to_bits(scale + 0.5f) - to_bits(0.5f)
+                                        : (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+    return nearest < 0x400 ? nearest + 1 : nearest;
+}
+
+/* The bits of the largest magnitude. They order as the numbers do, with infinity and NaN above all. */
+INLINE uint32_t largest(const uint8_t *source, size_t count, int dtype) {
+    if (dtype == F32) {
+        int32_t most = 0;
+        for (size_t i = 0; i < count; i++) {
+            int32_t size = load(source, i, dtype) & 0x7FFFFFFF;
+            most = size > most ? size : most;
+        }
+        return most;
+    }
+    int16_t most = 0;
+    for (size_t i = 0; i < count; i++) {
+        int16_t size = load(source, i, dtype) & 0x7FFF;
+        most = size > most ? size : most;
+    }
+    return most;
+}
+
+INLINE int is_finite(uint32_t size, int dtype) {
+    return size < (dtype == F32 ? 0x7F800000u : dtype == BF16 ? 0x7F80u : 0x7C00u);
+}
+
+INLINE float lowest(int code) { return code == FP8 ? -448 : code == PACKED4 ? -8 : -128; }
+INLINE float highest(int code) { return code == FP8 ? 448 : code == PACKED4 ? 7 : 127; }
+
+/* The nearest value that the code has, and its byte. Adding a large number drops the low bits, rounding to even. */
+INLINE float rounded(float exact, int code, uint8_t *byte) {
+    if (code == FP8) {
+        int32_t sign = to_bits(exact) & 0x80000000, size = to_bits(exact) & 0x7FFFFFFF;
+        size = size > 0x43E00000 ? 0x43E00000 : size; /* 448 */
+        int32_t power = size & 0x7F800000;
+        power = power < 121 << 23 ? 121 << 23 : power;
+        float magic = from_bits(power + (20 << 23)), sum = from_bits(size) + magic;
+        *byte = ((to_bits(sum) & 0x1F) + (power >> 20) - (121 << 3)) | (uint32_t)sign >> 24;
+        return from_bits(to_bits(sum - magic) | sign);
+    }
+    const int32_t zero = 0x4B400000, low = zero + (int)lowest(code), high = zero + (int)highest(code);
+    int32_t sum = to_bits(exact + from_bits(zero));
+    sum = sum < low ? low : sum;
+    sum = sum > high ? high : sum;
+    *byte = code == INT8 ? sum : sum - low;
+    return from_bits(sum) - from_bits(zero);
+}
+
+INLINE void run(const uint8_t *restrict source, uint8_t *restrict values, float scale, float *restrict error,
+                float *restrict norm, int dtype, int code) {
+    uint8_t nibbles[LANES], *bytes = code == PACKED4 ? nibbles : values;
+    EACH_LANE {
+        float exact = widened(load(source, i, dtype), dtype) / scale;
+        float miss = exact - rounded(exact, code, bytes + i);
+        error[i] += miss * miss;
+        norm[i] += exact * exact;
+    }
+    if (code == PACKED4)
+        for (int i = 0; i < LANES / 2; i++) values[i] = nibbles[2 * i] | nibbles[2 * i + 1] << 4;
+}
+
+INLINE float folded(const float *lanes) {
+    float eight[8], four[4];
+    for (int i = 0; i < 8; i++) eight[i] = (lanes[i] + lanes[i + 16]) + (lanes[i + 8] + lanes[i + 24]);
+    for (int i = 0; i < 4; i++) four[i] = eight[i] + eight[i + 4];
+    return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+INLINE int quantize_groups(Job *job, int dtype, int code) {
+    const size_t group = job->group, whole = group / LANES * LANES, per_byte = code == PACKED4 ? 2 : 1;
+    for (size_t n = 0; n < job->elements / group; n++) {
+        const uint8_t *source = job->source + n * group * width(dtype);
+        uint8_t *values = job->values + n * group / per_byte;
+        uint32_t most = largest(source, group, dtype);
+        if (!is_finite(most, dtype)) return 0;
+        uint32_t stored = narrowed(widened(most, dtype) / ((highest(code) - lowest(code)) / 2), dtype);
+        memcpy(job->scales + n * width(dtype), &stored, width(dtype));
+        float scale = widened(stored, dtype), error[LANES] = {0}, norm[LANES] = {0};
+        for (size_t i = 0; i < whole; i += LANES)
+            run(source + i * width(dtype), values + i / per_byte, scale, error, norm, dtype, code);
+        if (whole < group) {
+            uint8_t padded[LANES * 4] = {0}, rest[LANES];
+            memcpy(padded, source + whole * width(dtype), (group - whole) * width(dtype));
+            run(padded, rest, scale, error, norm, dtype, code);
+            memcpy(values + whole / per_byte, rest, (group - whole) / per_byte);
+        }
+        job->error += folded(error) * ((double)scale * scale);
+        job->norm += folded(norm) * ((double)scale * scale);
+    }
+    return 1;
+}
+
+/* Each pair of type and code gets a loop of its own. A job with no values only checks that all is finite. */
+INLINE int by_code(Job *job, int dtype, int code) {
+    if (!job->values) return is_finite(largest(job->source, job->elements, dtype), dtype);
+    return code == INT8      ? quantize_groups(job, dtype, INT8)
+           : code == PACKED8 ? quantize_groups(job, dtype, PACKED8)
+           : code == PACKED4 ? quantize_groups(job, dtype, PACKED4)
+                             : quantize_groups(job, dtype, FP8);
+}
+
+INLINE int by_type(Job *job, int dtype, int code) {
+    return dtype == BF16 ? by_code(job, BF16, code) : dtype == F16 ? by_code(job, F16, code) : by_code(job, F32, code);
+}
+
+static int on_any_processor(Job *job, int dtype, int code) { return by_type(job, dtype, code); }
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static int on_avx2(Job *job, int dtype, int code) { return by_type(job, dtype, code); }
+#endif
+
+static int work(Job *job, int dtype, int code, int baseline) {
+    int (*implementation)(Job *, int, int) = on_any_processor;
+#ifdef __x86_64__
+    if (!baseline && __builtin_cpu_supports("avx2")) implementation = on_avx2;
+#endif
+    PyThreadState *state = PyEval_SaveThread();
+    int finite = implementation(job, dtype, code);
+    PyEval_RestoreThread(state);
+    return finite;
+}
+
+static PyObject *all_finite(PyObject *module, PyObject *arguments) {
+    Py_buffer source;
+    int dtype;
+    if (!PyArg_ParseTuple(arguments, "y*i", &source, &dtype)) return NULL;
+    Job job = {.source = source.buf, .elements = source.len / width(dtype)};
+    int finite = work(&job, dtype, 0, 0);
+    PyBuffer_Release(&source);
+    return PyBool_FromLong(finite);
+}
+
+static PyObject *quantize(PyObject *module, PyObject *arguments) {
+    Py_buffer source, values, scales;
+    Py_ssize_t group;
+    int dtype, code, baseline = 0;
+    if (!PyArg_ParseTuple(arguments, "y*iinw*w*|p", &source, &dtype, &code, &group, &values, &scales, &baseline))
+        return NULL;
+    Py_ssize_t size = width(dtype), elements = source.len / size, per_byte = code == PACKED4 ? 2 : 1;
+    Job job = {source.buf, values.buf, scales.buf, elements, group, 0, 0};
+    PyObject *result = NULL;
+    if (group < 1 || group % per_byte || elements % group || values.len != elements / per_byte ||
+        scales.len != elements / group * size)
+        PyErr_SetString(PyExc_ValueError, "the buffers do not fit each other");
+    else
+        result = work(&job, dtype, code, baseline) ? Py_BuildValue("dd", job.error, job.norm) : Py_NewRef(Py_None);
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&scales);
+    return result;
+}
+
+static PyMethodDef functions[] = {
+    {"all_finite", all_finite, METH_VARARGS, "As quantize.portable.all_finite."},
+    {"quantize", quantize, METH_VARARGS, "As quantize.portable.quantize. A seventh argument, true, forgoes AVX2."},
+    {0},
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "quantize._kernels", NULL, 0, functions};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }
