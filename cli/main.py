@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from cli import chat, check, deploy, doctor, env, init, listing, preview, report, schema, stress, teardown
+from cli import chat, check, cluster, deploy, doctor, env, init, listing, preview, report, schema, stress, teardown
 from cli.options import explained, say
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Prepare": [init.init, check.check, preview.preview, preview.changes, schema.schema],
+    "Prepare": [init.init, check.check, preview.preview, preview.changes, cluster.render, schema.schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy],
     "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, report.report],
     "Operate": [doctor.doctor, env.env, teardown.gc],
@@ -20,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(explained(command))
+app.add_typer(cluster.platform_app, name="platform", rich_help_panel="Operate")
 
 
 def _print_version(wanted: bool) -> None:

@@ -166,6 +166,10 @@ class Cluster(Model):
         description="The EKS cluster's. With it pods get IAM roles (IRSA); without it, S3 keys from Secrets.",
     )
     buckets: Buckets = Buckets()
+    existing_namespace: bool = Field(False, description="Use the namespace as it is, and never delete it.")
+    pod_security: Literal["restricted", "baseline", "privileged"] = Field(
+        "restricted", description="The level that the namespace enforces. Slipway's own containers meet restricted."
+    )
     deployers: tuple[str, ...] = Field((), description="Kubernetes groups that may deploy and destroy submissions.")
     viewers: tuple[str, ...] = Field((), description="Kubernetes groups that may preview and read logs.")
 

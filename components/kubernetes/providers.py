@@ -1,0 +1,157 @@
+"""The cluster target's dynamic providers. Each first makes sure that the kubeconfig leads to the stack's cluster."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar
+
+from pydantic import Json
+
+from components.provider import Provider, Result
+from storage.store import Store, open_store
+from submission.errors import SlipwayError
+from submission.spec import Role
+from targets.kubernetes import diagnosis, ownership, rollout
+from targets.kubernetes.identity import connect, connect_to_remove
+from targets.kubernetes.naming import Owner
+from targets.kubernetes.waiting import Watched, await_endpoint
+from targets.local.build import fingerprint
+
+_CONTROLLER_SECONDS = 120
+
+
+class _OnCluster(Provider):
+    @property
+    def owner(self) -> Owner:
+        return Owner.of(self.site)
+
+    def holds(self, result: Result) -> bool:
+        connect(self.site)
+        return True
+
+    def remove(self, result: Result) -> None:
+        """Pulumi deletes this before the objects that it waited for, so the wrong cluster stops it in time."""
+        connect_to_remove(self.site)
+
+    @contextmanager
+    def _keeping_log(self, name: str, watched: Watched) -> Iterator[None]:
+        """Pods go with their stack, and the journal stays."""
+        try:
+            yield
+        finally:
+            with suppress(SlipwayError):
+                self.site.journal().write_log(self.site.submission_id, name, watched.log())
+
+
+class Reservation(_OnCluster):
+    """The stack's name in the namespace. The claim gives it up, after everything else."""
+
+    kind = "kubernetes:Reservation"
+
+    def apply(self) -> Result:
+        ownership.reserve(connect(self.site), self.owner)
+        return {}
+
+    def holds(self, result: Result) -> bool:
+        return ownership.is_reserved(connect(self.site), self.owner)
+
+
+class Part(_OnCluster):
+    """Owns the objects of one build or one revision, also those that a killed `up` never recorded."""
+
+    kind = "kubernetes:Part"
+
+    part: str
+
+    def remove(self, result: Result) -> None:
+        if not (api := connect_to_remove(self.site)):
+            return
+        ownership.remove_part(api, self.owner, self.part)
+        # If this revision failed under `strategy: recreate`, the one that made room for it comes back.
+        for service in rollout.stopped_for(api, self.owner, self.part):
+            rollout.resume(service)
+            try:
+                await_endpoint(service, _CONTROLLER_SECONDS, self)
+            except SlipwayError as error:  # what was to be removed is gone, and that must be recorded
+                print(f"The previous version has not come back: {error}", flush=True)
+
+    def say(self, text: str, fraction: float | None = None) -> None:
+        print(f"bringing the previous version back: {text}", flush=True)
+
+
+class Build(_OnCluster):
+    kind = "kubernetes:Build"
+
+    role: Role
+    uri: str
+    job: Json[dict[str, Any]]
+
+    @property
+    def stage(self) -> str:
+        return f"build {self.role}"
+
+    def apply(self) -> Result:
+        job = Watched(connect(self.site), "Job", self.job["metadata"]["name"])
+        with self._keeping_log("build", job):
+            return {"objects": rollout.finish_build(job, self.job, self._store(), self)}
+
+    def holds(self, result: Result) -> bool:
+        return super().holds(result) and bool(result["objects"] == fingerprint(self._store()))
+
+    def _store(self) -> Store:
+        return open_store(self.uri, self.site.access())
+
+
+class Readiness(_OnCluster):
+    kind = "kubernetes:Readiness"
+    # Another uid is another InferenceService of the same name.
+    watched: ClassVar = ("uid",)
+
+    service: str
+    revision: str
+    recreate: bool
+    controller_seconds: float
+
+    @property
+    def stage(self) -> str:
+        return "endpoint"
+
+    def apply(self) -> Result:
+        service = self._watched()
+        if self.recreate and (stopped := rollout.stop_others(service.api, self.owner, self.revision)):
+            self.say(f"stopped {', '.join(stopped)} to make room")
+        rollout.resume(service)
+        rollout.restart_failed_pods(service)
+        with self._keeping_log("predictor", service):
+            await_endpoint(service, self.controller_seconds, self)
+        return {"instance": uuid.uuid4().hex[:12]}
+
+    def holds(self, result: Result) -> bool:
+        service = self._watched()
+        found = service.get()
+        if found is None or diagnosis.is_stopped(found):
+            return False
+        # One ready pod of several still serves, and Kubernetes is replacing the others.
+        return any(map(diagnosis.is_ready, service.pods())) or service.finding().state == "done"
+
+    def _watched(self) -> Watched:
+        return Watched(connect(self.site), "InferenceService", self.service)
+
+
+class Switch(_OnCluster):
+    """Holds the update until the stable address leads to the new revision, so that the old one is not needed."""
+
+    kind = "kubernetes:Switch"
+    watched: ClassVar = ("url", "revision", "uids")
+
+    url: str
+    revision: str
+    seconds: float
+
+    @property
+    def stage(self) -> str:
+        return "route"
+
+    def apply(self) -> Result:
+        rollout.await_switch(self.site, self.url, self.revision, self.seconds, self)
+        return {}

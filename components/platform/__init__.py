@@ -1,0 +1,1 @@
+"""The platform stack: what all the submissions of a cluster share."""

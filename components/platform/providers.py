@@ -1,0 +1,54 @@
+"""The platform stack's dynamic providers."""
+
+from typing import Any, ClassVar
+
+from pydantic import Json
+
+from components.provider import Provider, Result
+from targets.kubernetes import shared
+from targets.kubernetes.identity import connect, connect_to_remove
+
+
+class Guard(Provider):
+    """Declared twice. The first refuses a move before anything is made; the last is the first that `destroy` meets."""
+
+    kind = "platform:Guard"
+    watched: ClassVar = ("makes_namespace",)
+
+    makes_namespace: bool = False
+
+    def apply(self) -> Result:
+        if self.makes_namespace:
+            shared.must_not_be_foreign(connect(self.site))
+        return {}
+
+    def holds(self, result: Result) -> bool:
+        connect(self.site)
+        return True
+
+    def remove(self, result: Result) -> None:
+        if api := connect_to_remove(self.site):
+            shared.must_be_vacant(api)
+
+
+class StoreBucket(Provider):
+    """A bucket in an S3 store other than AWS, whose provider needs calls that such stores lack."""
+
+    kind = "platform:StoreBucket"
+    watched: ClassVar = ("rules", "force_destroy")
+
+    bucket: str
+    rules: Json[list[dict[str, Any]]]
+    force_destroy: bool
+
+    def apply(self) -> Result:
+        for rule in shared.make_bucket(self.site, self.bucket, self.rules):
+            print(f"The store does not take the lifecycle rule {rule} for {self.bucket}; it goes without.", flush=True)
+        return {}
+
+    def holds(self, result: Result) -> bool:
+        return shared.bucket_exists(self.site, self.bucket)
+
+    def remove(self, result: Result) -> None:
+        if self.force_destroy:
+            shared.remove_bucket(self.site, self.bucket)

@@ -1,0 +1,122 @@
+"""The resource graph of the platform: buckets, the namespace, the pods' accounts and people's permissions."""
+
+import json
+import os
+from typing import Any
+
+import pulumi
+from pulumi import Resource, ResourceOptions
+
+from components.kubernetes import objects
+from components.platform import providers
+from components.provider import declare
+from submission.errors import RefusedError
+from submission.names import PLATFORM_STACK
+from submission.platform import Platform
+from targets.backend import current_backend, fingerprint
+from targets.kubernetes import accounts, policies
+from targets.kubernetes.build import KEY_VARIABLES
+from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest
+from targets.stack import locate
+
+# Where `platform up` finds each account's keys: this, followed by the usual AWS variable.
+KEY_PREFIXES = {BUILDER: "SLIPWAY_BUILDER_", PREDICTOR: "SLIPWAY_READER_"}
+
+
+class PlatformStack(pulumi.ComponentResource):
+    outputs: dict[str, Any]
+
+    def __init__(self, name: str, platform: Platform, opts: ResourceOptions | None = None) -> None:
+        _must_suit(platform)
+        keys = {} if platform.cluster.oidc_provider_arn else _keys_from_the_environment()
+        self._site = locate(platform, PLATFORM_STACK, fingerprint(current_backend() or ""))
+        super().__init__("slipway:index:Platform", name, None, opts)
+        self._prefix, self._platform = name, platform
+        makes_namespace = not platform.cluster.existing_namespace
+        self._after: list[Resource] = []
+        self._after.append(self._guard("first", makes_namespace))
+        self._provider = objects.provider(f"{name}-cluster", self._site, self._child())
+        self._aws: ResourceOptions | None = None
+
+        made = [] if platform.cluster.buckets.existing else self._buckets()
+        if makes_namespace:
+            self._after.append(self._object(accounts.namespace(platform)))
+        roles: dict[str, pulumi.Output[str]] = {}
+        for account in (BUILDER, PREDICTOR):
+            made += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
+        made += [self._object(manifest) for manifest in accounts.permissions(platform)]
+        self._after += made
+        self._guard("last", False)
+
+        self.outputs = {
+            "cluster": self._site.cluster,
+            "namespace": platform.namespace,
+            "models_bucket": platform.models_bucket,
+            "rewards_bucket": platform.rewards_bucket,
+            "builder_role": roles.get(BUILDER),
+            "predictor_role": roles.get(PREDICTOR),
+        }
+        self.register_outputs({})
+
+    def _buckets(self) -> list[Resource]:
+        platform, made = self._platform, []
+        for bucket in policies.bucket_names(platform):
+            name = f"{self._prefix}-bucket-{bucket}"
+            if platform.s3 and platform.s3.endpoint:
+                rules = json.dumps(policies.lifecycle_rules(platform, bucket))
+                inputs = {"bucket": bucket, "rules": rules, "force_destroy": platform.cluster.buckets.force_destroy}
+                made += [declare(providers.StoreBucket, name, self._site, inputs, self._child())]
+            else:
+                from components.platform import aws
+
+                made += aws.bucket(name, platform, bucket, self._aws_options())
+        return made
+
+    def _with_keys(self, account: str, keys: dict[str, str]) -> list[Resource]:
+        secret = accounts.keys_secret(self._platform, account, objects.secret_data(keys))
+        return [self._object(secret), self._object(accounts.key_account(self._platform, account))]
+
+    def _with_role(self, account: str, roles: dict[str, pulumi.Output[str]]) -> list[Resource]:
+        from components.platform import aws
+
+        roles[account], made = aws.role(f"{self._prefix}-{account}", self._platform, account, self._aws_options())
+        return [*made, self._object(accounts.role_account(self._platform, account, roles[account]))]
+
+    def _aws_options(self) -> ResourceOptions:
+        """Made on first use, since a platform with another store needs no AWS plugin."""
+        from components.platform import aws
+
+        self._aws = self._aws or aws.options(self._prefix, self._platform, self, self._after[:1])
+        return self._aws
+
+    def _guard(self, which: str, makes_namespace: bool) -> Resource:
+        inputs = {"makes_namespace": makes_namespace}
+        return declare(providers.Guard, f"{self._prefix}-guard-{which}", self._site, inputs, self._child())
+
+    def _object(self, manifest: Manifest) -> Resource:
+        name = f"{self._prefix}-{manifest['kind'].lower()}-{manifest['metadata']['name']}"
+        return objects.declare_object(name, manifest, self._child().merge(ResourceOptions(provider=self._provider)))
+
+    def _child(self) -> ResourceOptions:
+        return ResourceOptions(parent=self, depends_on=list(self._after))
+
+
+def _must_suit(platform: Platform) -> None:
+    if platform.target != "kubernetes":
+        raise RefusedError("The local target has no platform stack: `slipway up` makes all that it needs.")
+    if platform.cluster.oidc_provider_arn and platform.s3 and platform.s3.endpoint:
+        raise RefusedError("cluster.oidc_provider_arn gives pods AWS roles, which the store at s3.endpoint cannot use.")
+
+
+def _keys_from_the_environment() -> dict[str, dict[str, str]]:
+    """The operator's own keys are never a default: a predictor must not be able to write."""
+    names = [prefix + variable for prefix in KEY_PREFIXES.values() for variable in KEY_VARIABLES]
+    if missing := [name for name in names if not os.environ.get(name)]:
+        raise RefusedError(
+            f"The pods need S3 keys. Set {', '.join(missing)}: the builder's must write to both buckets, and the "
+            "reader's only read. On EKS, set cluster.oidc_provider_arn instead."
+        )
+    return {
+        account: {variable: os.environ[prefix + variable] for variable in KEY_VARIABLES}
+        for account, prefix in KEY_PREFIXES.items()
+    }

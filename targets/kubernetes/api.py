@@ -1,0 +1,185 @@
+"""One namespace of a cluster, as plain dictionaries. The official client supplies credentials and TLS."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+
+from submission.errors import SlipwayError
+from targets.kubernetes.naming import Manifest
+
+# Each kind's API group and version, and its plural.
+KINDS = {
+    "ConfigMap": ("v1", "configmaps"),
+    "DomainMapping": ("serving.knative.dev/v1beta1", "domainmappings"),
+    "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
+    "Event": ("v1", "events"),
+    "InferenceService": ("serving.kserve.io/v1beta1", "inferenceservices"),
+    "Ingress": ("networking.k8s.io/v1", "ingresses"),
+    "Job": ("batch/v1", "jobs"),
+    "Pod": ("v1", "pods"),
+    "Route": ("serving.knative.dev/v1", "routes"),
+    "Secret": ("v1", "secrets"),
+    "Service": ("v1", "services"),
+    "ServiceAccount": ("v1", "serviceaccounts"),
+}
+
+_TIMEOUT = urllib3.Timeout(connect=10, read=60)
+_RETRIES = urllib3.Retry(
+    total=4, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), allowed_methods=None, raise_on_status=False
+)
+_REMEDIES = {
+    401: " Log in to the cluster again.",
+    403: " `slipway doctor` lists the permissions that are missing.",
+}
+
+
+class ApiError(SlipwayError):
+    """`status` is HTTP's, or 0 where the cluster did not answer."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status in (0, 429) or self.status >= 500
+
+
+class Api:
+    def __init__(self, namespace: str, context: str | None = None) -> None:
+        self.namespace = namespace
+        self.context = context
+        self._kubeconfig = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
+
+    @property
+    def inside(self) -> bool:
+        """Whether this process is a pod of the cluster. A pod with a kubeconfig may be working on another one."""
+        has_kubeconfig = any(Path(path).expanduser().is_file() for path in self._kubeconfig.split(os.pathsep))
+        return "KUBERNETES_SERVICE_HOST" in os.environ and not has_kubeconfig
+
+    @cached_property
+    def configuration(self) -> Any:
+        from kubernetes import client, config
+
+        loaded = client.Configuration()
+        try:
+            if self.inside:
+                config.load_incluster_config(client_configuration=loaded)
+            else:
+                config.load_kube_config(self._kubeconfig, self.context, loaded, persist_config=False)
+        except Exception as error:  # a damaged file fails as whatever the loader tripped over
+            # YAML's errors quote the line, which may hold a token.
+            reason = str(error) if isinstance(error, config.ConfigException) else "it is damaged."
+            raise ApiError(
+                f"Cannot use the kubeconfig {self._kubeconfig}: {reason.rstrip('.')}. "
+                "Set KUBECONFIG, or cluster.context in the platform file."
+            ) from None
+        return loaded
+
+    def in_namespace(self, namespace: str) -> "Api":
+        other = copy.copy(self)
+        other.namespace = namespace
+        return other
+
+    def headers(self) -> dict[str, str]:
+        """Asked for each request, since a login helper's tokens expire."""
+        return {each["key"]: each["value"] for each in self.configuration.auth_settings().values() if each["value"]}
+
+    def path(self, kind: str, name: str = "") -> str:
+        version, plural = KINDS[kind]
+        root = "/api" if version == "v1" else "/apis"
+        return f"{root}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
+
+    def read(self, path: str, **query: str) -> Manifest | None:
+        """None where there is no such object, or no such kind."""
+        response = self._request("GET", path, query, harmless=(404,))
+        return None if response.status == 404 else self._document(response)
+
+    def get(self, kind: str, name: str) -> Manifest | None:
+        return self.read(self.path(kind, name))
+
+    def find(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest]:
+        found = self.read(self.path(kind), labelSelector=labels, fieldSelector=fields) or {}
+        return [{"kind": kind, **item} for item in found.get("items") or []]
+
+    def post(self, path: str, body: Manifest) -> Manifest:
+        return self._document(self._request("POST", path, {"fieldValidation": "Strict"}, body))
+
+    def create(self, manifest: Manifest) -> Manifest:
+        return self.post(self.path(manifest["kind"]), manifest)
+
+    def annotate(self, kind: str, name: str, annotations: Mapping[str, str | None]) -> None:
+        """None removes one."""
+        self._request("PATCH", self.path(kind, name), {}, {"metadata": {"annotations": annotations}}, harmless=(404,))
+
+    def delete(self, found: Manifest) -> None:
+        """Begins to delete this very object and what it owns; a later one of the same name is left alone."""
+        options = {"propagationPolicy": "Foreground", "preconditions": {"uid": found["metadata"]["uid"]}}
+        self._request("DELETE", self.path(found["kind"], found["metadata"]["name"]), {}, options, harmless=(404, 409))
+
+    def log(self, pod: str, container: str, lines: int, previous: bool = False) -> str:
+        """The last `lines` of a container's log; empty where it has none, or its node is gone."""
+        query = {"container": container, "tailLines": str(lines), "previous": str(previous).lower()}
+        response = self._request("GET", self.path("Pod", pod) + "/log", query, harmless=(400, 404, 500), retries=False)
+        return response.data.decode(errors="replace") if response.status == 200 else ""
+
+    def follow_log(self, pod: str, container: str, lines: int) -> Iterator[str]:
+        query = {"container": container, "tailLines": str(lines), "follow": "true"}
+        timeout = urllib3.Timeout(connect=10, read=None)
+        response = self._request("GET", self.path("Pod", pod) + "/log", query, preload_content=False, timeout=timeout)
+        try:
+            yield from (line.decode(errors="replace").rstrip("\n") for line in response)
+        except urllib3.exceptions.HTTPError:
+            return
+        finally:
+            response.close()
+
+    @cached_property
+    def _pool(self) -> Any:
+        from kubernetes.client.rest import RESTClientObject
+
+        return RESTClientObject(self.configuration).pool_manager
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        body: Manifest | None = None,
+        harmless: tuple[int, ...] = (),
+        **options: Any,
+    ) -> Any:
+        host = self.configuration.host
+        url = f"{host}{path}?{urlencode({key: value for key, value in query.items() if value})}"
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Content-Type": content_type, "User-Agent": "slipway", **self.headers()}
+        options = {"timeout": _TIMEOUT, "retries": _RETRIES, **options}
+        try:
+            response = self._pool.request(method, url, body=body and json.dumps(body), headers=headers, **options)
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(f"Cannot reach the cluster at {host}: {getattr(error, 'reason', error)}") from None
+        if response.status >= 400 and response.status not in harmless:
+            reason = _reason(response.data).rstrip(".")
+            remedy = _REMEDIES.get(response.status, "")
+            raise ApiError(f"The cluster at {host} answered {response.status}: {reason}.{remedy}", response.status)
+        return response
+
+    def _document(self, response: Any) -> Manifest:
+        try:
+            return dict(json.loads(response.data))
+        except (ValueError, TypeError):
+            raise ApiError(f"{self.configuration.host} does not answer as a Kubernetes API server does.") from None
+
+
+def _reason(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body.decode(errors="replace")[:200].strip()

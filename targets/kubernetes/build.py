@@ -1,0 +1,58 @@
+"""The objects that build one artifact: a Job on CPUs, and the Secret with its Hub token."""
+
+from typing import Any
+
+from storage.store import S3Access
+from submission.errors import RefusedError
+from submission.plan import ArtifactPlan
+from submission.platform import Platform
+from targets.kubernetes import pods
+from targets.kubernetes.naming import BUILDER, Manifest, Owner, keys_name
+
+CONTAINER = "quantize"
+TOKEN_VARIABLE = "HF_TOKEN"
+KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+
+
+def pod_access(platform: Platform) -> S3Access:
+    """The store as pods reach it."""
+    endpoint = platform.cluster.s3_endpoint or (platform.s3.endpoint if platform.s3 else None)
+    return S3Access(endpoint and endpoint.rstrip("/"), platform.s3.region if platform.s3 else None)
+
+
+def token_secret(owner: Owner, artifact: ArtifactPlan, data: Any) -> Manifest:
+    """It exists with or without a token, so that the Job is the same whoever runs `up`."""
+    return pods.secret(owner.metadata(owner.job_name(artifact), "build", artifact.digest), data)
+
+
+def job(owner: Owner, platform: Platform, artifact: ArtifactPlan) -> Manifest:
+    cluster = platform.cluster
+    # Slipway follows the Job itself, to show its progress and its own message.
+    for_pulumi = {"pulumi.com/skipAwait": "true", "pulumi.com/replaceUnready": "true"}
+    metadata = owner.metadata(owner.job_name(artifact), "build", artifact.digest, for_pulumi)
+    refusal = {"containerName": CONTAINER, "operator": "In", "values": [RefusedError.exit_code]}
+    moved = artifact.facts.source_bytes + artifact.facts.artifact_bytes
+    spec = {
+        "backoffLimit": cluster.build.retries,
+        "activeDeadlineSeconds": pods.deadline(cluster.deadlines.build, cluster.deadlines.per_gib, moved),
+        "podFailurePolicy": {
+            "rules": [
+                {"action": "FailJob", "onExitCodes": refusal},
+                {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            ]
+        },
+        "template": {"metadata": {"labels": metadata["labels"]}, "spec": _pod(owner, platform, artifact)},
+    }
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def _pod(owner: Owner, platform: Platform, artifact: ArtifactPlan) -> Manifest:
+    build = platform.cluster.build
+    image = str(platform.build_image or platform.image)
+    main = pods.container(CONTAINER, image, artifact.build_arguments(), pod_access(platform).environment() | build.env)
+    main["env"].append(pods.from_secret(TOKEN_VARIABLE, owner.job_name(artifact), optional=True))
+    if not platform.cluster.oidc_provider_arn:
+        main["env"] += [pods.from_secret(variable, keys_name(BUILDER)) for variable in KEY_VARIABLES]
+    # Weights stream through memory, so the disk does not grow with the model.
+    main["resources"] = pods.resources(build.cpus, build.memory_gib * pods.GIB, pods.GIB, {})
+    return pods.pod(platform.cluster, build, BUILDER, main, pods.GIB) | {"restartPolicy": "Never"}

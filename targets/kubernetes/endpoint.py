@@ -1,0 +1,159 @@
+"""The objects that serve one revision: an InferenceService, and the Secret with its API key."""
+
+import math
+from typing import Any
+
+from submission.cluster import ServingClass
+from submission.errors import RefusedError
+from submission.plan import Plan
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE
+from targets.kubernetes import pods
+from targets.kubernetes.naming import PREDICTOR, Manifest, Owner
+
+CONTAINER = "kserve-container"
+PORT = 8080
+
+_MODELS = "/mnt/models"
+_PROBE_PERIOD = 2
+_REQUEST_SECONDS = 300
+# Linux starts no program with a longer variable.
+_LONGEST_VARIABLE = 128 * 1024 - 64
+
+
+def serving_class(plan: Plan) -> ServingClass:
+    if plan.serving_class is None:
+        raise RefusedError(f"No serving class of this platform was found to fit {plan.submission_id}.")
+    return plan.serving_class
+
+
+def start_seconds(plan: Plan) -> int:
+    deadlines = plan.platform.cluster.deadlines
+    return pods.deadline(deadlines.start, deadlines.per_gib, _artifact_bytes(plan))
+
+
+def start_seconds_of(service: Manifest) -> int:
+    """The same, read back from an InferenceService."""
+    probe = service["spec"]["predictor"]["containers"][0]["startupProbe"]
+    return int(probe["periodSeconds"] * probe["failureThreshold"])
+
+
+def cost_of_update(plan: Plan, running: list[Manifest]) -> str | None:
+    """What starting this revision asks of the cluster, given the stack's other InferenceServices."""
+    cluster, size = plan.platform.cluster, serving_class(plan)
+    needed = size.gpus * cluster.replicas.at_start
+    if not running:
+        return f"The endpoint needs {_gpus(needed)}, in the class {size.name}." if needed else None
+    if cluster.strategy == "recreate":
+        extra = max(0, needed - sum(_gpus_of(service, size.gpu_resource) for service in running))
+        return f"The update needs {_gpus(extra, 'extra ')}. The old version stops first, so `url` is down meanwhile."
+    if not needed:
+        return None
+    return (
+        f"The update needs {_gpus(needed, 'extra ')}, in the class {size.name}, while both versions run. "
+        "On a full cluster, set cluster.strategy: recreate."
+    )
+
+
+def _gpus(count: int, adjective: str = "") -> str:
+    return f"{count or 'no'} {adjective}GPU{'' if count == 1 else 's'}"
+
+
+def _gpus_of(service: Manifest, resource: str) -> int:
+    predictor = service["spec"]["predictor"]
+    return int(predictor["containers"][0]["resources"]["limits"].get(resource, 0)) * int(predictor["minReplicas"])
+
+
+def key_secret(owner: Owner, plan: Plan, data: Any) -> Manifest:
+    return pods.secret(owner.metadata(owner.endpoint_name(plan), "predictor", plan.revision), data)
+
+
+def inference_service(owner: Owner, plan: Plan) -> Manifest:
+    knative = plan.platform.cluster.mode == "knative"
+    annotations = {"serving.kserve.io/deploymentMode": "Knative" if knative else "Standard"}
+    if knative:
+        annotations["serving.knative.dev/progress-deadline"] = f"{start_seconds(plan)}s"
+    metadata = owner.metadata(owner.endpoint_name(plan), "predictor", plan.revision, annotations)
+    # KServe would otherwise publish a revision that has not passed its check.
+    metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local"
+    predictor = {
+        **_scaling(plan),
+        **({"timeout": _REQUEST_SECONDS} if knative else {}),
+        "storageUris": [{"uri": each.uri, "mountPath": f"{_MODELS}/{each.role}"} for each in plan.artifacts],
+        **_pod(owner, plan),
+    }
+    return {
+        "apiVersion": "serving.kserve.io/v1beta1",
+        "kind": "InferenceService",
+        "metadata": metadata,
+        "spec": {"predictor": predictor},
+    }
+
+
+def _scaling(plan: Plan) -> Manifest:
+    cluster = plan.platform.cluster
+    replicas = cluster.replicas
+    metric = "concurrency" if cluster.mode == "knative" else "cpu"
+    target = {"scaleMetric": metric, "scaleTarget": replicas.target} if replicas.target else {}
+    return {"minReplicas": replicas.min, "maxReplicas": replicas.max or replicas.at_start, **target}
+
+
+def _pod(owner: Owner, plan: Plan) -> Manifest:
+    cluster, size, weights = plan.platform.cluster, serving_class(plan), _artifact_bytes(plan)
+    scratch = 4 * pods.GIB + weights // 8
+    main = _container(owner, plan)
+    devices = {size.gpu_resource: size.gpus}
+    main["resources"] = pods.resources(size.cpus, size.memory_gib * pods.GIB, weights + scratch, devices)
+    pod = pods.pod(cluster, size, PREDICTOR, main, scratch)
+    # vLLM's processes talk through /dev/shm, which is 64 MiB unless a volume takes its place.
+    shared = max(size.gpus, 1) * pods.GIB + weights // 16
+    pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pods.quantity(shared)}})
+    main["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+    if size.runtime_class:
+        pod["runtimeClassName"] = size.runtime_class
+    if cluster.mode == "standard":  # Knative drains by itself, and refuses these fields
+        pod["terminationGracePeriodSeconds"] = (
+            cluster.deadlines.drain + math.ceil(plan.platform.serving.drain_seconds) + 10
+        )
+        if cluster.deadlines.drain:
+            main["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(cluster.deadlines.drain)]}}}
+    return pod
+
+
+def _container(owner: Owner, plan: Plan) -> Manifest:
+    folders = [word for each in plan.artifacts for word in (f"--{each.role}", f"{_MODELS}/{each.role}")]
+    arguments = ["-m", "serving", *folders, "--host", "0.0.0.0", "--port", str(PORT)]
+    variables = {**serving_class(plan).env, CONFIG_VARIABLE: _config(plan)}
+    main = pods.container(CONTAINER, str(plan.platform.image), arguments, variables)
+    if plan.key_fingerprint:
+        main["env"].append(pods.from_secret(API_KEY_VARIABLE, owner.endpoint_name(plan)))
+    ready = f"/v1/models/{plan.predictor.name}"
+    return main | {
+        "ports": [{"containerPort": PORT, "protocol": "TCP"}],
+        "startupProbe": _probe(ready, _PROBE_PERIOD, math.ceil(start_seconds(plan) / _PROBE_PERIOD)),
+        "readinessProbe": _probe(ready, 5, 3),
+        "livenessProbe": _probe("/healthz", 10, 6),
+    }
+
+
+def _probe(path: str, period: int, failures: int) -> Manifest:
+    return {
+        "httpGet": {"path": path, "port": PORT},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _config(plan: Plan) -> str:
+    """JSON with no `$` and no `{{`, which occur only inside its strings: nothing on the way finds a template in it."""
+    text = plan.predictor.model_dump_json().replace("$", r"\u0024").replace("{{", r"\u007b\u007b")
+    if (size := len(text.encode())) > _LONGEST_VARIABLE:
+        raise RefusedError(
+            f"The templates and stopping words of {plan.submission_id} come to {size:,} bytes, "
+            f"and a pod can be given {_LONGEST_VARIABLE:,}. Shorten them."
+        )
+    return text
+
+
+def _artifact_bytes(plan: Plan) -> int:
+    return sum(artifact.facts.artifact_bytes for artifact in plan.artifacts)

@@ -1,0 +1,49 @@
+"""Which cluster a kubeconfig leads to. In another cluster everything would seem to be gone, so that is refused."""
+
+import os
+
+from submission.errors import RefusedError
+from submission.platform import Platform
+from targets.kubernetes.api import Api, ApiError
+from targets.site import Site
+
+# Pulumi's own switch for the stacks of a cluster that no longer exists.
+GONE_VARIABLE = "PULUMI_K8S_DELETE_UNREACHABLE"
+
+
+def api_of(platform: Platform) -> Api:
+    return Api(platform.namespace, platform.cluster.context)
+
+
+def cluster_identity(platform: Platform) -> str:
+    """The same for everyone, whatever their kubeconfig calls the cluster and however it reaches it."""
+    return identity_of(api_of(platform))
+
+
+def identity_of(api: Api) -> str:
+    system = api.read("/api/v1/namespaces/kube-system")
+    if system is None:
+        raise ApiError(f"{api.configuration.host} has no kube-system namespace, so it is not a Kubernetes cluster.")
+    return str(system["metadata"]["uid"])
+
+
+def connect(site: Site) -> Api:
+    api = Api(str(site.namespace), site.context)
+    if site.cluster and (found := identity_of(api)) != site.cluster:
+        raise RefusedError(
+            f"{site.submission_id} lives in the cluster {site.cluster}, but the kubeconfig leads to {found} at "
+            f"{api.configuration.host}. Switch to the right context. If its cluster is gone for good, destroy it with "
+            f"{GONE_VARIABLE}=true."
+        )
+    return api
+
+
+def connect_to_remove(site: Site) -> Api | None:
+    """None where the cluster cannot be had, and the user has said that it is gone."""
+    try:
+        return connect(site)
+    except (ApiError, RefusedError) as error:
+        answered = isinstance(error, ApiError) and error.status
+        if os.environ.get(GONE_VARIABLE) == "true" and not answered:
+            return None
+        raise

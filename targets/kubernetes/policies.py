@@ -1,0 +1,89 @@
+"""The platform's S3 and IAM documents."""
+
+from typing import Any
+
+from storage.journal import HISTORY_PREFIX, KEPT_DAYS
+from submission.platform import Platform
+from targets.kubernetes.naming import BUILDER
+
+Document = dict[str, Any]
+
+UPLOAD_DAYS = 2
+
+
+def bucket_names(platform: Platform) -> list[str]:
+    """One, where both roles share it."""
+    return list(dict.fromkeys([platform.models_bucket, platform.rewards_bucket]))
+
+
+def lifecycle_rules(platform: Platform, bucket: str) -> list[Document]:
+    """In S3's own words. The journal's empty markers stay, so that no version number is used twice."""
+    uploads = {
+        "ID": "unfinished-uploads",
+        "Status": "Enabled",
+        "Filter": {"Prefix": ""},
+        "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": UPLOAD_DAYS},
+    }
+    journals = {
+        "ID": "old-journals",
+        "Status": "Enabled",
+        "Filter": {"And": {"Prefix": HISTORY_PREFIX, "ObjectSizeGreaterThan": 1}},
+        "Expiration": {"Days": KEPT_DAYS},
+    }
+    return [uploads, journals] if bucket == platform.models_bucket else [uploads]
+
+
+def bucket_policy(platform: Platform, bucket: str) -> Document:
+    arn = _arn(platform, bucket)
+    plain_text = {"Bool": {"aws:SecureTransport": "false"}}
+    return _policy(_statement("Deny", ["s3:*"], [arn, f"{arn}/*"]) | {"Principal": "*", "Condition": plain_text})
+
+
+def trust_policy(platform: Platform, account: str) -> Document:
+    """Only pods of that one service account may take the role."""
+    provider = str(platform.cluster.oidc_provider_arn)
+    issuer = provider.partition("oidc-provider/")[2]
+    claims = {
+        f"{issuer}:sub": f"system:serviceaccount:{platform.namespace}:{account}",
+        f"{issuer}:aud": "sts.amazonaws.com",
+    }
+    return _policy(
+        {
+            "Effect": "Allow",
+            "Principal": {"Federated": provider},
+            "Action": ["sts:AssumeRoleWithWebIdentity"],
+            "Condition": {"StringEquals": claims},
+        }
+    )
+
+
+def access_policy(platform: Platform, account: str) -> Document:
+    """The builder may write and the predictor may only read. Neither sees the journal, which holds conversations."""
+    on_buckets, on_objects, on_key = ["s3:ListBucket"], ["s3:GetObject"], ["kms:Decrypt"]
+    if account == BUILDER:
+        on_buckets += ["s3:ListBucketMultipartUploads"]
+        on_objects += ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
+        on_key += ["kms:GenerateDataKey"]
+    buckets = [_arn(platform, name) for name in bucket_names(platform)]
+    key = platform.cluster.buckets.kms_key
+    return _policy(
+        _statement("Allow", on_buckets, buckets),
+        _statement("Allow", on_objects, [f"{arn}/*" for arn in buckets]),
+        _statement("Deny", on_objects, [f"{buckets[0]}/{HISTORY_PREFIX}*"]),
+        *([_statement("Allow", on_key, [key])] if key else []),
+    )
+
+
+def _arn(platform: Platform, bucket: str) -> str:
+    region = platform.s3.region if platform.s3 else ""
+    by_region = "aws-cn" if region.startswith("cn-") else "aws-us-gov" if region.startswith("us-gov-") else "aws"
+    provider = platform.cluster.oidc_provider_arn
+    return f"arn:{provider.split(':')[1] if provider else by_region}:s3:::{bucket}"
+
+
+def _statement(effect: str, actions: list[str], resources: list[str]) -> Document:
+    return {"Effect": effect, "Action": actions, "Resource": resources}
+
+
+def _policy(*statements: Document) -> Document:
+    return {"Version": "2012-10-17", "Statement": list(statements)}

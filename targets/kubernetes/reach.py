@@ -1,0 +1,175 @@
+"""Calling a Service of the cluster from wherever this process runs."""
+
+import re
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import BufferedIOBase
+from itertools import count
+from typing import Any
+from urllib.parse import urlsplit
+
+from submission.errors import SlipwayError
+from targets.kubernetes.api import Api
+from targets.kubernetes.diagnosis import is_ready
+from targets.kubernetes.identity import connect
+from targets.kubernetes.naming import Manifest, Owner, selector
+from targets.site import Site
+
+_SERVICE_HOST = re.compile(r"(?P<name>[^.]+)\.(?P<namespace>[^.]+)\.svc(\..+)?")
+_BLOCK = 2**16
+
+
+@contextmanager
+def reach(site: Site, url: str) -> Iterator[str]:
+    """An address for `url` that this process can call."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    internal = bool(_SERVICE_HOST.fullmatch(host))
+    inside = Api(str(site.namespace)).inside
+    how = getattr(site, "reach", None)
+    if how != "port-forward" and (how == "direct" or inside or not internal):
+        yield url
+        return
+    api = connect(site)
+    with _Forwarder(api, host if internal else _service_behind(api, Owner.of(site), host)) as forwarder:
+        threading.Thread(target=forwarder.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield parts._replace(scheme="http", netloc=f"127.0.0.1:{forwarder.server_address[1]}").geturl()
+        finally:
+            forwarder.shutdown()
+
+
+def _service_behind(api: Api, owner: Owner, host: str) -> str:
+    """The internal host of what `host` publishes."""
+    domain = f"{api.namespace}.svc"
+    for ingress in api.find("Ingress", owner.selector()):
+        rule = ingress["spec"]["rules"][0]
+        if rule["host"] == host:
+            return f"{rule['http']['paths'][0]['backend']['service']['name']}.{domain}"
+    if mapping := api.get("DomainMapping", host):
+        return f"{mapping['spec']['ref']['name']}.{domain}"
+    raise SlipwayError(f"Nothing in the namespace {api.namespace} publishes {host}. Run `slipway up` to repair it.")
+
+
+@dataclass(frozen=True)
+class _Backend:
+    namespace: str
+    pod: str
+    port: int
+
+    def open(self, api: Api) -> Any:
+        """The official client's port-forward. Its `portforward` wrapper is not safe to call from two threads."""
+        from kubernetes.stream.ws_client import portforward_call
+
+        url = f"{api.configuration.host}/api/v1/namespaces/{self.namespace}/pods/{self.pod}/portforward"
+        ports = [("ports", str(self.port))]
+        try:
+            tunnel = portforward_call(api.configuration, "GET", url, query_params=ports, headers=api.headers())
+        except Exception as error:  # it wraps whatever went wrong in an ApiException
+            reason = str(getattr(error, "reason", error)).partition(" -+-+- ")[0]
+            raise SlipwayError(
+                f"Cannot forward a port to the pod {self.pod} in {self.namespace}: {reason}. "
+                "That needs the permission pods/portforward there, or another cluster.reach."
+            ) from None
+        return tunnel.socket(self.port)
+
+
+def _backends(api: Api, host: str, aliases: int = 3) -> list[_Backend]:
+    """The ready pods behind a Service. Knative's Services are aliases of its gateway, which then routes by `Host`."""
+    match = _SERVICE_HOST.fullmatch(host)
+    there = api.in_namespace(match["namespace"]) if match else api
+    service = there.get("Service", match["name"]) if match else None
+    if service is None:
+        raise SlipwayError(f"The cluster has no Service for {host}. Run `slipway up` to repair it.")
+    spec = service["spec"]
+    if spec.get("externalName") and aliases:
+        return _backends(api, spec["externalName"], aliases - 1)
+    if not spec.get("selector"):
+        return _named_endpoints(there, service)
+    pods = [pod for pod in there.find("Pod", selector(spec["selector"])) if is_ready(pod)]
+    target = _http_port(spec).get("targetPort", 80)
+    return [_Backend(there.namespace, pod["metadata"]["name"], _port_of(pod, target)) for pod in pods]
+
+
+def _named_endpoints(api: Api, service: Manifest) -> list[_Backend]:
+    """Some of Knative's network layers list the gateway's pods in place of an alias."""
+    name = _http_port(service["spec"]).get("name", "")
+    return [
+        _Backend(each["targetRef"]["namespace"], each["targetRef"]["name"], port["port"])
+        for piece in api.find("EndpointSlice", f"kubernetes.io/service-name={service['metadata']['name']}")
+        for port in piece.get("ports") or []
+        for each in piece.get("endpoints") or []
+        if port.get("name", "") == name and each.get("targetRef") and each.get("conditions", {}).get("ready", True)
+    ]
+
+
+def _http_port(spec: Manifest) -> Manifest:
+    return next((port for port in spec.get("ports", []) if port["port"] == 80), {})
+
+
+def _port_of(pod: Manifest, target: int | str) -> int:
+    named = {port.get("name"): port for each in pod["spec"]["containers"] for port in each.get("ports", [])}
+    return target if isinstance(target, int) else int(named[target]["containerPort"])
+
+
+class _Forwarder(socketserver.ThreadingTCPServer):
+    """Each connection gets a tunnel of its own, to the pods in turn."""
+
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, api: Api, host: str) -> None:
+        self.api, self.host, self._turns = api, host, count()
+        self._known = self._look_up()
+        self.tunnel().close()  # a missing permission is an error here, not a failed request
+        super().__init__(("127.0.0.1", 0), _Connection)
+
+    def tunnel(self) -> Any:
+        turn = next(self._turns)
+        with suppress(SlipwayError):
+            return self._known[turn % len(self._known)].open(self.api)
+        self._known = self._look_up()  # the pod may have been replaced
+        return self._known[turn % len(self._known)].open(self.api)
+
+    def _look_up(self) -> list[_Backend]:
+        if found := _backends(self.api, self.host):
+            return found
+        raise SlipwayError(f"No pod behind {self.host} is ready.")
+
+
+class _Connection(socketserver.StreamRequestHandler):
+    server: _Forwarder
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        with suppress(SlipwayError, OSError, ValueError):  # the client sees its connection close, and reports that
+            tunnel = self.server.tunnel()
+            try:
+                threading.Thread(target=self._pass_replies, args=(tunnel,), daemon=True).start()
+                while request := _next_request(self.rfile, self.server.host):
+                    tunnel.sendall(request)
+            finally:
+                with suppress(OSError):
+                    tunnel.shutdown(socket.SHUT_RDWR)
+                tunnel.close()
+
+    def _pass_replies(self, tunnel: Any) -> None:
+        with suppress(OSError):
+            while block := tunnel.recv(_BLOCK):
+                self.connection.sendall(block)
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+
+def _next_request(stream: BufferedIOBase, host: str) -> bytes:
+    """One request, addressed to `host`. Slipway's clients always send a Content-Length with a body."""
+    head, length = [], 0
+    while (line := stream.readline(_BLOCK)).strip():
+        name, _, value = line.lower().partition(b":")
+        length = int(value) if name == b"content-length" else length
+        head.append(f"Host: {host}\r\n".encode() if name == b"host" else line)
+    return b"".join([*head, b"\r\n", stream.read(length)]) if head else b""

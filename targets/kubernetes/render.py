@@ -1,0 +1,36 @@
+"""A submission's objects as `up` would declare them, with no cluster and no secret."""
+
+import yaml
+
+from submission.plan import Plan
+from submission.serving import API_KEY_VARIABLE
+from targets.kubernetes import build, endpoint, route
+from targets.kubernetes.naming import Manifest, Owner
+
+MASK = "[secret]"
+
+
+def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
+    """In the order in which they are made."""
+    made = []
+    for artifact in plan.artifacts:
+        token = {build.TOKEN_VARIABLE: MASK} if has_token else {}
+        made += [build.token_secret(owner, artifact, token), build.job(owner, plan.platform, artifact)]
+    if plan.key_fingerprint:
+        made.append(endpoint.key_secret(owner, plan, {API_KEY_VARIABLE: MASK}))
+    service = endpoint.inference_service(owner, plan)
+    return [*made, service, *route.candidate_objects(owner, plan), *route.route_objects(owner, plan)]
+
+
+def to_yaml(manifests: list[Manifest]) -> str:
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, _data: object) -> bool:
+            return True
+
+    def text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
+        # Go's YAML reads more as a number than Python's does: a revision such as 1234e567, for one.
+        ambiguous = value[:1].isdigit() or value.lower() in ("y", "n") or not value.isprintable()
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style='"' if ambiguous else None)
+
+    Dumper.add_representer(str, text)
+    return yaml.dump_all(manifests, Dumper=Dumper, sort_keys=False, width=1 << 20)

@@ -1,0 +1,121 @@
+"""What is done to declared objects between one `up` and the next: repairs, and taking turns on a full cluster."""
+
+import time
+from http import HTTPStatus
+
+import requests
+
+from storage.manifest import damage
+from storage.store import Store
+from submission.errors import SlipwayError
+from submission.serving import REVISION_HEADER
+from targets.kubernetes import diagnosis
+from targets.kubernetes.api import Api, ApiError
+from targets.kubernetes.naming import PART, Manifest, Owner
+from targets.kubernetes.ownership import remove_object
+from targets.kubernetes.reach import reach
+from targets.kubernetes.waiting import Reporter, Watched, await_job
+from targets.local.build import fingerprint
+from targets.site import Site
+
+# On a Job: the fingerprint of what it built.
+_BUILT = "slipway/built"
+# On an InferenceService: the revision that it was stopped to make room for.
+_MADE_ROOM_FOR = "slipway/stopped-for"
+# Each node and each replica of an ingress learns of a switch by itself.
+_ANSWERS_IN_A_ROW = 5
+
+
+def finish_build(job: Watched, manifest: Manifest, store: Store, reporter: Reporter) -> str:
+    """Follows the Job, which is run again if what it built has changed since. Returns the artifact's fingerprint."""
+    found = job.get()
+    if found and _is_outdated(found, store):
+        reporter.say("the artifact is not as it was built, so the Job runs again")
+        remove_object(job.api, found)
+        found = None
+    if found is None:
+        job.api.create(manifest)
+    await_job(job, reporter)
+    if problem := damage(store):
+        raise SlipwayError(
+            f"The build {job.name} succeeded, but in {store.uri} {problem}. "
+            "Check that cluster.s3_endpoint and s3.endpoint lead to the same store."
+        )
+    built = fingerprint(store)
+    job.api.annotate("Job", job.name, {_BUILT: built})
+    return built
+
+
+def _is_outdated(job: Manifest, store: Store) -> bool:
+    if diagnosis.condition(job, "Complete").get("status") != "True":
+        return False
+    built = job["metadata"].get("annotations", {}).get(_BUILT)
+    return built != fingerprint(store) if built else damage(store) is not None
+
+
+def restart_failed_pods(service: Watched) -> None:
+    """Their cause may have been mended since, and the kubelet would wait up to five minutes to find out."""
+    for pod in service.pods():
+        if not diagnosis.is_ready(pod) and diagnosis.of_pod(pod, []).state == "failed":
+            service.api.delete(pod)
+
+
+def resume(service: Watched) -> None:
+    if (found := service.get()) and diagnosis.is_stopped(found):
+        service.api.annotate(service.kind, service.name, {diagnosis.STOP: None, _MADE_ROOM_FOR: None})
+
+
+def stop_others(api: Api, owner: Owner, revision: str) -> list[str]:
+    """Frees the GPUs of the stack's other revisions. Their objects stay, so that a failed update can go back."""
+    others = [each["metadata"]["name"] for each in other_revisions(api, owner, revision)]
+    for name in others:
+        api.annotate("InferenceService", name, {diagnosis.STOP: "true", _MADE_ROOM_FOR: revision})
+    return others
+
+
+def stopped_for(api: Api, owner: Owner, revision: str) -> list[Watched]:
+    return [
+        Watched(api, "InferenceService", each["metadata"]["name"])
+        for each in other_revisions(api, owner, revision)
+        if each["metadata"].get("annotations", {}).get(_MADE_ROOM_FOR) == revision
+    ]
+
+
+def other_revisions(api: Api, owner: Owner, revision: str) -> list[Manifest]:
+    found = api.find("InferenceService", f"{owner.selector()},{PART}!={revision}")
+    return [each for each in found if not each["metadata"].get("deletionTimestamp")]
+
+
+def await_switch(site: Site, url: str, revision: str, seconds: float, reporter: Reporter) -> None:
+    """Waits until `url` leads to `revision`. The readiness route needs no API key, and generates nothing."""
+    deadline, good, last = time.monotonic() + seconds, 0, None
+    while good < _ANSWERS_IN_A_ROW:
+        problem = _probe(site, url, revision)
+        good = 0 if problem else good + 1
+        if problem and time.monotonic() > deadline:
+            raise SlipwayError(
+                f"{url} did not lead to revision {revision} within {seconds:g} s (route.probe_seconds): {problem}. "
+                "Check the host's DNS, certificate and ingress class. If only the cluster can reach it, set "
+                "cluster.reach: port-forward."
+            )
+        if problem and problem != last:
+            reporter.say(f"waiting: {(last := problem)}")
+        reporter.pause(0.5 if problem else 0.1)
+
+
+def _probe(site: Site, url: str, revision: str) -> str | None:
+    """What is wrong with the answer, over a new connection."""
+    try:
+        with reach(site, url) as address, requests.Session() as session:
+            session.trust_env = address == url  # a proxy of the user's cannot reach our end of a tunnel
+            response = session.get(address.removesuffix(":predict"), timeout=30, allow_redirects=False)
+    except requests.RequestException as error:
+        return f"it cannot be reached ({type(error).__name__})"
+    except SlipwayError as error:
+        if isinstance(error, ApiError) and not error.may_pass:
+            raise
+        return str(error).rstrip(".")
+    if response.status_code != HTTPStatus.OK:
+        return f"it answers {response.status_code}"
+    found = response.headers.get(REVISION_HEADER)
+    return None if found == revision else f"it is answered by revision {found or 'none'}"

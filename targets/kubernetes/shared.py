@@ -1,0 +1,78 @@
+"""What the platform stack checks before it makes or removes shared things, and buckets in stores other than AWS."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from storage.s3 import S3Store
+from submission.errors import RefusedError, SlipwayError
+from targets.kubernetes.accounts import LABELS
+from targets.kubernetes.api import Api
+from targets.kubernetes.ownership import tenants
+from targets.site import Site
+
+_UNSUPPORTED = ("MalformedXML", "NotImplemented", "InvalidArgument", "InvalidRequest")
+
+
+def must_be_vacant(api: Api) -> None:
+    if present := tenants(api):
+        more = f" and {len(present) - 10} more" if len(present) > 10 else ""
+        raise RefusedError(
+            f"The platform still holds {', '.join(present[:10])}{more}. Destroy each with `slipway destroy ID` first; "
+            "`slipway gc` removes what no stack owns."
+        )
+
+
+def must_not_be_foreign(api: Api) -> None:
+    """The platform stack deletes its namespace in the end, so it must not adopt someone else's."""
+    found = api.read(f"/api/v1/namespaces/{api.namespace}")
+    if found and not LABELS.items() <= found["metadata"].get("labels", {}).items():
+        raise RefusedError(
+            f"The namespace {api.namespace} exists, and Slipway did not make it. "
+            "To use it as it is, set cluster.existing_namespace: true."
+        )
+
+
+def make_bucket(site: Site, name: str, rules: list[dict[str, Any]]) -> list[str]:
+    """Keeps the lifecycle rules that others gave the bucket. Returns the ids of ours that the store does not take."""
+    store = _store(site, name)
+    store.ensure_bucket()
+    ours, others, refused = {rule["ID"] for rule in rules}, [], []
+    with _explained(store, "NoSuchLifecycleConfiguration", *_UNSUPPORTED):
+        others = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
+    taken: list[Any] = [rule for rule in others if rule.get("ID") not in ours]
+    for rule in rules:
+        with _explained(store, *_UNSUPPORTED):
+            store.client.put_bucket_lifecycle_configuration(
+                Bucket=name, LifecycleConfiguration={"Rules": [*taken, rule]}
+            )
+            taken.append(rule)
+            continue
+        refused.append(rule["ID"])
+    return refused
+
+
+def bucket_exists(site: Site, name: str) -> bool:
+    return _store(site, name).bucket_exists()
+
+
+def remove_bucket(site: Site, name: str) -> None:
+    store = _store(site, name)
+    store.clear()
+    with _explained(store, "NoSuchBucket"):
+        store.client.delete_bucket(Bucket=name)
+
+
+def _store(site: Site, name: str) -> S3Store:
+    return S3Store(f"s3://{name}", site.access())
+
+
+@contextmanager
+def _explained(store: S3Store, *harmless: str) -> Iterator[None]:
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        if not isinstance(error, ClientError) or error.response["Error"]["Code"] not in harmless:
+            raise SlipwayError(f"Cannot manage the bucket {store.bucket}: {error}") from None

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.cluster.rig.cluster import description, running_cluster
+from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
+from tests.support.hub import running_hub
+
+
+def pytest_terminal_summary(terminalreporter):
+    if any("tests/cluster/" in getattr(report, "nodeid", "") for report in terminalreporter.stats.get("passed", [])):
+        terminalreporter.write_line(description())
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory, minio):
+    with running_cluster(tmp_path_factory.mktemp("cluster"), minio) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_hub(tmp_path_factory):
+    """A stand-in Hub with `acme/tiny`, `acme/gated` and `acme/reward`."""
+    folder = tmp_path_factory.mktemp("checkpoints")
+    with running_hub() as hub:
+        hub.model_folder = tiny_checkpoint(folder / "model")
+        hub.publish("acme/tiny", hub.model_folder)
+        hub.publish("acme/gated", hub.model_folder, gated=True)
+        hub.publish("acme/reward", tiny_classifier(folder / "reward"))
+        yield hub

@@ -1,0 +1,181 @@
+"""The whole test cluster, and a user of it."""
+
+import os
+import shutil
+import sys
+import uuid
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import requests
+
+from storage.store import open_store
+from submission.platform import Platform
+from targets.kubernetes import accounts, pods
+from targets.kubernetes.naming import BUILDER, PREDICTOR
+from tests.cluster.rig import kserve
+from tests.cluster.rig.client import path_of, path_to
+from tests.cluster.rig.control_plane import ControlPlane, kserve_crd
+from tests.cluster.rig.kubelet import NODE, Kubelet
+from tests.cluster.rig.network import GATEWAY_NAMESPACE, Network
+from tests.support.minio import wait_until
+from tests.support.slipway import CONVERSATION, Slipway
+
+GPUS = 8
+EVERYTHING = {
+    "v1": ("Pod", "Service", "Secret", "ConfigMap"),
+    "batch/v1": ("Job",),
+    "apps/v1": ("Deployment", "ReplicaSet"),
+    "networking.k8s.io/v1": ("Ingress",),
+    "serving.knative.dev/v1": ("Route",),
+    "serving.knative.dev/v1beta1": ("DomainMapping",),
+    kserve.VERSION: ("InferenceService",),
+}
+_PLUGIN = "pulumi-resource-kubernetes"
+
+
+def real_plugin():
+    installed = sorted(Path.home().glob(f".pulumi/plugins/resource-kubernetes-*/{_PLUGIN}"))
+    return shutil.which(_PLUGIN) or (installed[-1] if installed else None)
+
+
+def description():
+    plugin = f"the real plugin at {real_plugin()}" if real_plugin() else "a stand-in for the Kubernetes plugin"
+    return f"cluster tests ran with {plugin}, and " + ("KServe's full CRD" if kserve_crd() else "a minimal KServe CRD")
+
+
+@contextmanager
+def running_cluster(folder, store):
+    with ExitStack() as parts:
+        plane = parts.enter_context(ControlPlane(folder).running())
+        kubelet = parts.enter_context(Kubelet(plane.client(), folder / "pods"))
+        network = parts.enter_context(Network(plane.client(), kubelet, plane.authority))
+        kubelet.register(network.kubelet_port, GPUS)
+        yield Cluster(plane, kubelet, network, parts.enter_context(kserve.KServe(plane.client())), store)
+
+
+class Cluster:
+    def __init__(self, plane, kubelet, network, controller, store):
+        self.plane, self.kubelet, self.network, self.kserve, self.store = plane, kubelet, network, controller, store
+        self.admin = plane.client()
+        self.plugins = plane.folder / "plugins"
+        self.plugins.mkdir()
+        if real_plugin():
+            (self.plugins / _PLUGIN).symlink_to(real_plugin())
+        else:
+            root = Path(__file__).parents[3]
+            script = f"#!/bin/sh\ncd '{root}' && exec '{sys.executable}' -m tests.cluster.rig.plugin\n"
+            (self.plugins / _PLUGIN).write_text(script)
+            (self.plugins / _PLUGIN).chmod(0o755)
+        self._install_gateway()
+
+    def settings(self, **cluster):
+        """A platform file's content, for a new namespace and new buckets."""
+        name = f"t{uuid.uuid4().hex[:6]}"
+        return {
+            "target": "kubernetes",
+            "namespace": name,
+            "image": "serve:fake.healthy",
+            "build_image": "build:real",
+            "models_bucket": f"{name}-models",
+            "rewards_bucket": f"{name}-rewards",
+            "s3": {"endpoint": self.store.endpoint},
+            "serving": {"engine": "embedded"},
+            "serving_classes": [{"name": "cpu", "gpus": 0}],
+            "cluster": {"deployers": ["deployers"], "viewers": ["viewers"], "deadlines": {"drain": 1}, **cluster},
+        }
+
+    def prepare(self, settings):
+        """What `platform up` makes, without Pulumi."""
+        platform = Platform.model_validate(settings)
+        keys = pods.encoded(
+            {"AWS_ACCESS_KEY_ID": self.store.access_key, "AWS_SECRET_ACCESS_KEY": self.store.secret_key}
+        )
+        manifests = [accounts.namespace(platform), *accounts.permissions(platform)]
+        for account in (BUILDER, PREDICTOR):
+            manifests += [accounts.keys_secret(platform, account, keys), accounts.key_account(platform, account)]
+        for manifest in manifests:
+            self.admin.apply(manifest)
+        for bucket in (platform.models_bucket, platform.rewards_bucket):
+            open_store(f"s3://{bucket}", self.store).ensure_bucket()
+        return platform
+
+    def contents(self, namespace, labels="slipway/submission"):
+        """The kind and name of every object with such a label, also those that controllers made."""
+        return sorted(
+            (kind, found["metadata"]["name"])
+            for version, kinds in EVERYTHING.items()
+            for kind in kinds
+            for found in self.admin.items(version, kind, namespace, labelSelector=labels)
+        )
+
+    def services(self, namespace):
+        return self.admin.items(kserve.VERSION, "InferenceService", namespace)
+
+    def remove(self, found):
+        self.admin.delete(path_to(found))
+        wait_until(lambda: not self.admin.get(path_to(found)), what="a deletion")
+
+    def ask(self, url, session=None, **headers):
+        """As a client would that is inside the cluster, or in front of its ingress."""
+        _, _, host, path = url.split("/", 3)
+        session = session or requests.Session()
+        session.trust_env = False
+        address = f"http://127.0.0.1:{self.network.proxy_port}/{path}"
+        return session.post(address, json={"instances": [CONVERSATION]}, headers={"Host": host, **headers}, timeout=300)
+
+    def _install_gateway(self):
+        """Where Knative's Services lead. Its pod runs nothing: the stand-in proxy takes what is forwarded to it."""
+        metadata = {"name": "gateway", "namespace": GATEWAY_NAMESPACE, "labels": {"app": "gateway"}}
+        self.admin.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": GATEWAY_NAMESPACE}})
+        wait_until(lambda: self.admin.get(path_of("v1", "ServiceAccount", GATEWAY_NAMESPACE, "default")))
+        proxy = {"name": "proxy", "image": "gateway:idle", "command": ["python"]}
+        proxy["ports"] = [{"name": "local", "containerPort": 8081}]
+        service = {"selector": metadata["labels"], "ports": [{"port": 80, "targetPort": "local"}]}
+        for kind, spec in (("Pod", {"nodeName": NODE, "containers": [proxy]}), ("Service", service)):
+            self.admin.apply({"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec})
+
+
+class Operator(Slipway):
+    """Someone on a laptop, with a home, a kubeconfig and S3 keys of their own. The state is in S3."""
+
+    def __init__(self, folder, cluster, settings, hub, user="deployer", context="test"):
+        folder.mkdir(exist_ok=True)
+        self.cluster, self.namespace = cluster, settings["namespace"]
+        store = cluster.store
+        state = open_store(f"s3://{self.namespace}-state", store)
+        state.ensure_bucket()
+        options = f"endpoint={store.endpoint.removeprefix('http://')}&disableSSL=true&s3ForcePathStyle=true"
+        self.settings = {**settings, "backend": f"{state.uri.rstrip('/')}?{options}&region=us-east-1"}
+        self.settings["cluster"] = {"build": {"env": {"HF_ENDPOINT": hub.url}}, **settings["cluster"]}
+        self.kubeconfig = cluster.plane.kubeconfig(folder / "kube" / "config", user, context)
+        super().__init__(
+            folder,
+            KUBECONFIG=str(self.kubeconfig),
+            PATH=f"{cluster.plugins}{os.pathsep}{os.environ['PATH']}",
+            PULUMI_HOME=str(folder / "pulumi"),
+            PULUMI_CONFIG_PASSPHRASE="the team's passphrase",
+            HF_ENDPOINT=hub.url,
+            AWS_ACCESS_KEY_ID=store.access_key,
+            AWS_SECRET_ACCESS_KEY=store.secret_key,
+            PYTHONPATH=str(Path(__file__).with_name("dns")),
+            STAND_IN_DOMAINS=".test",
+            STAND_IN_PROXY=str(cluster.network.proxy_port),
+        )
+
+    def platform(self, cluster=(), **changes):
+        """Writes the platform file: the first settings, with these changes."""
+        super().platform(**{**self.settings, **changes, "cluster": {**self.settings["cluster"], **dict(cluster)}})
+
+    def objects(self, role="models"):
+        return open_store(f"s3://{self.settings[f'{role}_bucket']}", self.cluster.store)
+
+    def assert_only_the_journal_is_left(self):
+        assert self.cluster.contents(self.namespace) == []
+        assert [pod.place for pod in self.cluster.kubelet.pods.values() if self._runs(pod)] == []
+        for store in (self.objects("models"), self.objects("rewards")):
+            assert [entry.key for entry in store.entries() if not entry.key.startswith("_history/")] == []
+            assert store.uploads() == []
+
+    def _runs(self, pod):
+        return pod.place[0] == self.namespace and pod.process and pod.process.poll() is None

@@ -1,0 +1,90 @@
+"""A stand-in for a container runtime: a container's declared command, variables, Secrets and mounts, as a process.
+
+An image's tag says what it holds. `real` is this checkout. `fake.<behaviour>` has the stand-in predictor in place of
+the real one. `missing` cannot be pulled, `crash` ends at once, `refuse` does so with exit code 2, `idle` never ends,
+and `oom` is killed as if for its memory.
+"""
+
+import base64
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tests.cluster.rig.client import path_of
+
+ROOT = Path(__file__).parents[3]
+_SCRIPTS = {
+    "crash": "echo loading; echo 'RuntimeError: no kernel image for this device' >&2; exit 1",
+    "refuse": """echo '{"done": 1, "total": 4, "text": "reading"}'; echo 'tensor lm_head is missing' >&2; exit 2""",
+    "oom": "echo allocating; kill -9 $$",
+    "idle": """echo '{"done": 1, "total": 4, "text": "1 of 4 shards"}'; exec sleep 3600""",
+}
+
+
+class CannotStart(Exception):
+    """Its arguments are the reason and the message of a waiting container."""
+
+
+def tag_of(container):
+    return container["image"].rpartition(":")[2]
+
+
+def expand(text, variables):
+    """As the kubelet does."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
+
+
+def start(client, pod, container, folder, address, log):
+    tag = tag_of(container)
+    if tag == "missing":
+        raise CannotStart("ErrImagePull", f'failed to resolve reference "{container["image"]}": not found')
+    mounts = {mount["mountPath"]: folder / mount["name"] for mount in container.get("volumeMounts", [])}
+    for path in mounts.values():
+        path.mkdir(parents=True, exist_ok=True)
+
+    def local(text):
+        inside = next((path for path in mounts if text == path or text.startswith(f"{path}/")), None)
+        return f"{mounts[inside]}{text.removeprefix(inside)}" if inside else address if text == "0.0.0.0" else text
+
+    variables = _variables(client, pod, container)
+    words = [local(expand(word, variables)) for word in container["command"] + container.get("args", [])]
+    assert words[0] == "python"
+    command = [sys.executable, *words[1:]]
+    if tag in _SCRIPTS:
+        command = ["sh", "-c", _SCRIPTS[tag]]
+    elif tag.startswith("fake.") and words[2] == "serving":
+        behaviour = tag.removeprefix("fake.").replace(".", ":")
+        command = [sys.executable, "-m", "tests.cluster.rig.fake_server", behaviour, address, words[-1]]
+    # Nothing else of the tests' environment: a pod has only what it declares.
+    environment = {"PATH": os.defpath, "AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment |= {name: local(value) for name, value in variables.items()}
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            command, env=environment, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+        )
+
+
+def kill(process):
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _variables(client, pod, container):
+    variables = {}
+    for each in container.get("env", []):
+        if "valueFrom" not in each:
+            variables[each["name"]] = expand(each.get("value", ""), variables)
+            continue
+        reference = each["valueFrom"]["secretKeyRef"]
+        secret = client.get(path_of("v1", "Secret", pod["metadata"]["namespace"], reference["name"])) or {}
+        if value := secret.get("data", {}).get(reference["key"]):
+            variables[each["name"]] = base64.b64decode(value).decode()
+        elif not reference.get("optional"):
+            raise CannotStart("CreateContainerConfigError", f'secret "{reference["name"]}" not found')
+    return variables

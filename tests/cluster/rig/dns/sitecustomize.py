@@ -1,0 +1,17 @@
+"""A stand-in for DNS, in each Python with this folder on its path: the cluster's names lead to the stand-in proxy."""
+
+import os
+import socket
+
+_resolve = socket.getaddrinfo
+
+
+def _getaddrinfo(host, port, *arguments, **options):
+    if isinstance(host, str) and host.endswith((".svc.cluster.local", ".test")):
+        if not host.endswith(tuple(os.environ["STAND_IN_DOMAINS"].split())):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        host, port = "127.0.0.1", int(os.environ["STAND_IN_PROXY"])
+    return _resolve(host, port, *arguments, **options)
+
+
+socket.getaddrinfo = _getaddrinfo

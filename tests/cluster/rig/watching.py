@@ -1,0 +1,51 @@
+"""What the stand-in controllers share: each is told of every change to the kinds that it watches."""
+
+import json
+import queue
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+import requests
+
+from tests.cluster.rig.client import Rejected, path_of
+
+
+class Controller:
+    watched = ()
+
+    def __init__(self, client):
+        self.client = client
+        self.stopping = threading.Event()
+        self._changes = queue.SimpleQueue()
+
+    def changed(self, found, deleted):
+        raise NotImplementedError
+
+    def __enter__(self):
+        for version, kind in self.watched:
+            threading.Thread(target=self._watch, args=(path_of(version, kind),), daemon=True).start()
+        threading.Thread(target=self._work, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopping.set()
+        self._changes.put(None)
+
+    def _watch(self, path):
+        while not self.stopping.is_set():
+            with suppress(requests.RequestException, Rejected):
+                for line in self.client.call("GET", path, stream=True, watch="true").iter_lines(chunk_size=None):
+                    self._changes.put(json.loads(line))
+            time.sleep(0.2)
+
+    def _work(self):
+        while (change := self._changes.get()) and not self.stopping.is_set():
+            try:
+                if change["type"] != "ERROR":
+                    self.changed(change["object"], change["type"] == "DELETED")
+            except Exception as error:
+                # An object that went away meanwhile is no fault of the stand-in's.
+                if getattr(error, "status", None) not in (403, 404, 409) and not self.stopping.is_set():
+                    traceback.print_exc()
