@@ -41,7 +41,7 @@ def end_leftover_work(site: Site) -> None:
     """Returns only when no provider or build of an earlier update can still write."""
     if not providers_are_gone(site, _PROVIDER_PATIENCE):
         raise StackBusyError(
-            f"A provider of an earlier update of {site.submission_id} is still running (`python -m pulumi.dynamic`). "
-            "Wait for it or end it, then try again."
+            f"Another update of {site.submission_id} is still running: its provider (`python -m pulumi.dynamic`) "
+            "is alive. Try again when it has ended."
         )
     processes.stop(builds_of(site), grace=0)

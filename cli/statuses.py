@@ -33,7 +33,7 @@ def _corrected(fleet: Fleet, name: str, status: Status | None, summary: dict[str
     if status is None:
         return _from_state(fleet, name) if exists else None
     if status.state == "pending" and not summary.get("updateInProgress") and _has_died(fleet, status):
-        return status.model_copy(update={"state": "failed", "reason": "The update was killed before it could finish."})
+        return status.model_copy(update={"state": "failed", "reason": status.reason or "Its update was killed."})
     if status.state in ("deployed", "inactive") and not exists:
         reason = "This backend has no such stack. If no other backend has it, `slipway gc` finds what it left."
         return status.model_copy(update={"state": "torndown", "reason": reason, "url": ""})

@@ -33,12 +33,12 @@ class Lifecycle:
                 progress.stop_if_interrupted()
                 result = provider.apply()
         except SlipwayError as error:
-            _journal(provider, time.monotonic() - started, error)
+            _journal(provider.site, _stage(provider, started, error), error)
             raise
-        if provider.stage:
-            result["seconds"] = round(time.monotonic() - started, 2)
-            _journal(provider, result["seconds"], None)
-            progress.send(progress.Message(kind="done", stage=provider.stage, text=f"{result['seconds']:.1f} s"))
+        if stage := _stage(provider, started, None):
+            result["seconds"] = stage.seconds
+            _journal(provider.site, stage, None)
+            progress.send(progress.Message(kind="done", stage=stage.name, text=f"{stage.seconds:.1f} s"))
         return {name: value for name, value in inputs.items() if name not in provider.secrets} | {"result": result}
 
     def holds(self, outputs: Properties) -> bool:
@@ -46,8 +46,13 @@ class Lifecycle:
             return self._attending(outputs).holds(outputs.get("result") or {})
 
     def remove(self, outputs: Properties) -> None:
-        with _plain_errors():
-            self._attending(outputs).remove(outputs.get("result") or {})
+        provider = self._attending(outputs)
+        try:
+            with _plain_errors():
+                provider.remove(outputs.get("result") or {})
+        except SlipwayError as error:
+            _journal(provider.site, None, error)
+            raise
 
     def _attending(self, properties: Properties) -> Provider:
         provider = self.provider.model_validate(properties)
@@ -67,15 +72,20 @@ def _plain_errors(stage: str = "") -> Iterator[None]:
         raise error from None
 
 
-def _journal(provider: Provider, seconds: float, error: SlipwayError | None) -> None:
-    identifier = provider.site.submission_id
-    if identifier == PLATFORM_STACK:
+def _stage(provider: Provider, started: float, error: SlipwayError | None) -> Event | None:
+    if provider.stage is None:
+        return None
+    seconds = round(time.monotonic() - started, 2)
+    return Event(kind="stage", name=provider.stage, seconds=seconds, ok=not error, text=str(error or ""))
+
+
+def _journal(site: Site, stage: Event | None, error: SlipwayError | None) -> None:
+    if site.submission_id == PLATFORM_STACK:
         return
-    # The journal may be in the very store that has just failed; the stage's own outcome matters more.
+    # The journal may be in the very store that has just failed; the work's own outcome matters more.
     with suppress(SlipwayError):
-        journal = provider.site.journal()
-        if provider.stage:
-            event = Event(kind="stage", name=provider.stage, seconds=seconds, ok=not error, text=str(error or ""))
-            journal.write(identifier, event)
+        journal = site.journal()
+        if stage:
+            journal.write(site.submission_id, stage)
         if error:
-            journal.fail(identifier, str(error), refused=error.exit_code == 2)
+            journal.fail(site.submission_id, str(error), refused=error.exit_code == 2)

@@ -1,5 +1,6 @@
 """The dynamic providers that both targets share."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Json
@@ -86,3 +87,8 @@ class Record(Provider):
     def apply(self) -> Result:
         self.site.journal().succeed(self.site.submission_id, self.spec, self.url)
         return {}
+
+    def remove(self, result: Result) -> None:
+        """Only `destroy` comes here, and it comes here first."""
+        with suppress(SlipwayError):  # a full store must not stop the deletions that would make room
+            self.site.journal().begin_teardown(self.site.submission_id)

@@ -16,6 +16,7 @@ from submission.spec import Spec
 
 HISTORY_PREFIX = "_history/"
 KEPT_DAYS = 90
+TEARDOWN = "Its teardown has not finished"
 
 State = Literal["pending", "deployed", "failed", "inactive", "torndown"]
 
@@ -106,11 +107,18 @@ class Journal:
         """An update failed. A stack that had a good version keeps it, and its state."""
         before = self.status(identifier)
         kept = before.state if before and before.state in ("deployed", "inactive") else "failed"
+        if before and before.state == "pending" and before.reason.startswith(TEARDOWN):
+            reason = f"{TEARDOWN}: {reason}"
         self.set_status(identifier, kept, reason, refused, **more)
 
+    def begin_teardown(self, identifier: str) -> None:
+        self.set_status(identifier, "pending", f"{TEARDOWN}.", url="")
+
     def tear_down(self, identifier: str) -> None:
+        """Why a deployment failed is still worth knowing afterwards; why a teardown did is not."""
         before = self.status(identifier)
-        self.set_status(identifier, "torndown", before.reason if before and before.state == "failed" else "", url="")
+        reason = before.reason if before and before.state == "failed" else ""
+        self.set_status(identifier, "torndown", "" if reason.startswith(TEARDOWN) else reason, url="")
 
     def expire(self) -> None:
         """Forgets old events. For a folder; in a bucket a lifecycle rule does it."""

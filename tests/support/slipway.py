@@ -4,17 +4,21 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import requests
 import yaml
 
+from storage.folder import FolderStore
 from storage.store import open_store
 from targets.local import processes
 from targets.local.home import Home
 from targets.local.s3_server import S3Server
+from targets.local.tools import cache_folder
 from tests.support.gates import TINY_GATE
+from tests.support.minio import wait_until
 
 ROOT = Path(__file__).parents[2]
 QUICK = {"best_of": 2, "max_input_tokens": 64, "max_output_tokens": 8}
@@ -25,11 +29,7 @@ CONVERSATION = {
     "bot_name": "Bot",
     "user_name": "User",
 }
-_STAND_IN = """
-import runpy, sys
-sys.argv += ["--behaviour", open({behaviour!r}).read()]
-runpy.run_path({script!r}, run_name="__main__")
-"""
+_STAND_IN = "import pathlib, runpy\nrunpy.run_path({script!r})['main'](pathlib.Path(__file__).parent)\n"
 
 
 def ask(url, session=requests, **options):
@@ -41,15 +41,21 @@ class Slipway:
         self.folder = Path(folder).resolve()
         self.home = Home(self.folder / "home")
         self.platform_file = self.folder / "platform.yaml"
-        self.environment = {**os.environ, "SLIPWAY_HOME": str(self.home.root), **environment}
+        # Preflight's memory is the test's own, while the fetched tools are shared.
+        self.cache = self.folder / "cache"
+        for each in (self.cache, cache_folder() / "tools"):
+            each.mkdir(parents=True, exist_ok=True)
+        if not (self.cache / "tools").exists():
+            (self.cache / "tools").symlink_to(cache_folder() / "tools")
+        own = {"SLIPWAY_HOME": str(self.home.root), "SLIPWAY_CACHE": str(self.cache)}
+        self.environment = {**os.environ, **own, **environment}
         self.platform()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for process in self.processes():
-            process.kill()
+        self.reboot()
 
     def platform(self, **settings):
         self.platform_file.write_text(yaml.safe_dump({"gate": TINY_GATE, **settings}))
@@ -61,15 +67,31 @@ class Slipway:
         path.write_text(yaml.safe_dump({**spec, "generation_params": {**QUICK, **dict(generation_params)}}))
         return path
 
-    def stand_in_predictor(self, behaviour="healthy"):
-        """From now on `python -m serving` starts the stand-in, which is quick and can misbehave."""
+    def stand_in_predictor(self, behaviour="healthy", hold=""):
+        """From now on `python -m serving` starts the stand-in, which is quick and can misbehave or be held."""
         package = self.folder / "stand-in" / "serving"
-        package.mkdir(parents=True, exist_ok=True)
-        (package / "behaviour").write_text(behaviour)
-        (package / "__init__.py").touch()
-        script = ROOT / "tests" / "support" / "fake_predictor.py"
-        (package / "__main__.py").write_text(_STAND_IN.format(behaviour=str(package / "behaviour"), script=str(script)))
+        script = ROOT / "tests" / "support" / "held_predictor.py"
+        files = {"__init__.py": "", "__main__.py": _STAND_IN.format(script=str(script))}
+        for name, text in {**files, "behaviour": behaviour, "hold": hold}.items():
+            FolderStore(package).put(name, text.encode())
+        (package / "held").unlink(missing_ok=True)
         self.environment["PYTHONPATH"] = str(package.parent)
+
+    def predictor_is_held(self):
+        return (self.folder / "stand-in" / "serving" / "held").exists()
+
+    def forget_preflight(self):
+        FolderStore(self.cache / "preflight").clear()
+
+    def reboot(self):
+        """What a reboot does to the processes."""
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_until(lambda: not self.processes())
+
+    def s3(self):
+        return S3Server(self.home).ensure()
 
     def start(self, *arguments):
         return self._start([Path(sys.executable).with_name("slipway"), *arguments], self.folder, self.environment)
@@ -104,7 +126,8 @@ class Slipway:
         found = []
         for process in psutil.process_iter():
             try:
-                mine = process.environ().get("SLIPWAY_HOME") == str(self.home.root)
+                marks = (process.environ().get(name, "") for name in ("SLIPWAY_HOME", processes.TAG))
+                mine = any(Path(mark).is_relative_to(self.home.root) for mark in marks)
                 if mine and word in " ".join(process.cmdline()) and processes.is_alive(process):
                     found.append(process)
             except (psutil.Error, OSError):
@@ -112,14 +135,14 @@ class Slipway:
         return found
 
     def bucket(self, name="slipway-models", access=None):
-        return open_store(f"s3://{name}", access or S3Server(self.home).ensure())
+        return open_store(f"s3://{name}", access or self.s3())
 
     def assert_nothing_left(self, access=None):
         """No process, folder, object or unfinished upload. `access` names an S3 other than the built-in one."""
         assert [process.cmdline() for process in self.processes()] == []
         assert list(self.home.stacks.glob("*")) == []
         try:
-            for name in ("slipway-models", "slipway-rewards") if access or self.home.s3.exists() else ():
+            for name in ("slipway-models", "slipway-rewards") if access or (self.home.s3 / "data").exists() else ():
                 assert list(self.bucket(name, access).entries()) == []
                 assert self.bucket(name, access).uploads() == []
         finally:

@@ -1,0 +1,252 @@
+"""The fault matrix. After each fault `up` converges, and `destroy` leaves only the journal.
+
+The engine, MinIO, the providers and the quantizer are real; the Hub and the predictor are stand-ins that can hold a
+stage open until the signal has been sent. The cases in `SAMPLE` run in `make test`, the rest in `make test-faults`.
+"""
+
+import json
+import os
+import signal
+import socket
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.minio import wait_until
+from tests.support.s3_proxy import running_s3_proxy
+from tests.support.slipway import ask, finish
+
+SIGNALS = ["SIGINT", "SIGTERM", "SIGKILL"]
+VICTIMS = {
+    "preflight": ["engine", "program"],
+    "build": ["engine", "provider", "child"],
+    "endpoint": ["engine", "provider", "child"],
+    "check": ["engine", "provider", "child"],
+    "switch": ["engine", "provider", "child"],
+    "stopping": ["engine", "provider", "child"],
+    "deleting": ["engine", "provider", "child"],
+}
+SAMPLE = {("build", "engine", "SIGKILL"), ("deleting", "provider", "SIGKILL")}
+
+
+def cases(*stages):
+    return [
+        pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.faults)
+        for case in ((stage, victim, name) for stage in stages for victim in VICTIMS[stage] for name in SIGNALS)
+    ]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Large enough for a multipart upload to be under way when the Hub stalls."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("wide"), hidden_size=1024, intermediate_size=8192)
+
+
+@pytest.fixture
+def file(slipway):
+    slipway.stand_in_predictor()
+    return slipway.submission("acme/tiny")
+
+
+def one(slipway, word):
+    return wait_until(lambda: slipway.processes(word), what=word)[-1]
+
+
+def strike(slipway, running, victim, name, child=None):
+    words = {"provider": "pulumi.dynamic", "program": "pulumi-language-python-exec", "child": child}
+    process = psutil.Process(running.pid) if victim == "engine" else one(slipway, words[victim])
+    process.send_signal(signal.Signals[name])
+
+
+def settle(slipway, running):
+    """The engine ends by itself. Its output is not read: a process that it leaves behind may hold the pipes."""
+    running.wait(timeout=300)
+    running.stdout.close()
+    running.stderr.close()
+
+
+def plain_stack(slipway, file):
+    slipway.pulumi("stack", "select", "--create", "m_v1")
+    config = ["--plaintext", f"submission={file}", "--plaintext", f"platform={slipway.platform_file}"]
+    slipway.pulumi("config", "set-all", *config)
+
+
+def interrupt_first_up(slipway, hub, file, stage, victim, name):
+    plain_stack(slipway, file)
+    slipway.stand_in_predictor(hold={"endpoint": "ready", "check": "predict"}.get(stage, ""))
+    if stage == "preflight":
+        slipway.forget_preflight()
+        stall = hub.fail("stall", "config.json")
+    elif stage == "build":
+        stall = hub.fail("stall", ".safetensors", after=3_000_000)
+    running = slipway.start_pulumi("up", "--yes", "--skip-preview")
+    if stage in ("preflight", "build"):
+        wait_until(lambda: stall.times < 1, what="the stall")
+    else:
+        wait_until(slipway.predictor_is_held, what=stage)
+    strike(slipway, running, victim, name, "-m quantize" if stage == "build" else "-m serving")
+    hub.heal()
+    slipway.stand_in_predictor()
+    settle(slipway, running)
+
+
+def converges(slipway, file):
+    outputs = slipway.json("up", file)
+    assert ask(outputs["url"]).headers["X-Slipway-Revision"] == outputs["revision"]
+    assert len(slipway.processes("-m serving")) == 1
+    assert slipway.processes("-m quantize") == []
+    return outputs
+
+
+def tears_down(slipway, access=None):
+    slipway.run("destroy", "m_v1")
+    slipway.assert_nothing_left(access)
+    assert slipway.json("status", "m_v1")["status"] == "torndown"
+
+
+@pytest.mark.parametrize(("stage", "victim", "name"), cases("preflight", "build", "endpoint", "check"))
+def test_a_signal_during_a_first_up(slipway, hub, wide, file, stage, victim, name):
+    if stage == "build":
+        hub.publish("acme/tiny", wide, copy=False)
+    interrupt_first_up(slipway, hub, file, stage, victim, name)
+    tears_down(slipway)
+    interrupt_first_up(slipway, hub, file, stage, victim, name)
+    converges(slipway, file)
+    tears_down(slipway)
+
+
+@pytest.mark.parametrize(("stage", "victim", "name"), cases("switch"))
+def test_a_signal_while_an_update_retires_the_old_version(slipway, file, stage, victim, name):
+    plain_stack(slipway, file)
+    url = converges(slipway, file)["url"]
+    slipway.stand_in_predictor(hold="exit")
+    old = one(slipway, "-m serving")
+    slipway.submission("acme/tiny", generation_params={"top_k": 3})
+    running = slipway.start_pulumi("up", "--yes", "--skip-preview")
+    wait_until(slipway.predictor_is_held, what="the old predictor's turn")
+    if victim == "child":
+        old.send_signal(signal.Signals[name])
+    else:
+        strike(slipway, running, victim, name)
+    assert ask(url).ok
+    slipway.stand_in_predictor()
+    settle(slipway, running)
+    assert converges(slipway, file)["url"] == url
+    tears_down(slipway)
+
+
+@pytest.mark.parametrize(("stage", "victim", "name"), cases("stopping", "deleting"))
+def test_a_signal_during_destroy(slipway, file, stage, victim, name):
+    plain_stack(slipway, file)
+    converges(slipway, file)
+    for recover in (converges, None):
+        slipway.stand_in_predictor(hold="exit" if stage == "stopping" else "")
+        minio = one(slipway, "minio server")
+        if stage == "deleting":
+            minio.suspend()
+        running = slipway.start_pulumi("destroy", "--yes", "--skip-preview")
+        if stage == "deleting":
+            wait_until(lambda: not list(slipway.home.stacks.glob("*/endpoints/*")))
+        else:
+            wait_until(slipway.predictor_is_held, what="the predictor's turn")
+        strike(slipway, running, victim, name, "minio server" if stage == "deleting" else "-m serving")
+        slipway.stand_in_predictor()
+        with suppress(psutil.NoSuchProcess):
+            minio.resume()
+        settle(slipway, running)
+        if recover:
+            recover(slipway, file)
+    tears_down(slipway)
+
+
+@pytest.mark.parametrize(
+    "how", ["ctrl-c", *(pytest.param(name, marks=pytest.mark.faults) for name in ("SIGTERM", "SIGKILL"))]
+)
+def test_the_command_itself_is_stopped(slipway, file, how):
+    slipway.stand_in_predictor("never_ready")
+    running = slipway.start("up", file)
+    one(slipway, "-m serving")
+    if how == "SIGKILL":
+        os.killpg(running.pid, signal.SIGKILL)
+        settle(slipway, running)
+        slipway.stand_in_predictor()
+        converges(slipway, file)
+        tears_down(slipway)
+        return
+    (os.killpg if how == "ctrl-c" else os.kill)(running.pid, signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
+    assert "Everything that it made was removed" in finish(running, code=1).text
+    slipway.assert_nothing_left()
+    assert slipway.json("status", "m_v1")["reason"] == "Interrupted."
+
+
+def test_the_lock_of_a_living_update_is_left_alone(slipway, file):
+    plain_stack(slipway, file)
+    slipway.stand_in_predictor(hold="ready")
+    running = slipway.start_pulumi("up", "--yes", "--skip-preview")
+    one(slipway, "-m serving")
+    assert "is still running" in slipway.run("up", file, code=1).text
+    assert slipway.json("status", "m_v1")["status"] == "pending"
+    teardown = slipway.start("destroy", "m_v1")
+    slipway.stand_in_predictor()
+    finish(running)
+    finish(teardown)
+    slipway.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    "fault", ["undeletable", *(pytest.param(f, marks=pytest.mark.faults) for f in ("down", "full"))]
+)
+def test_s3_fails(slipway, file, minio, fault):
+    with running_s3_proxy(minio) as proxy:
+        slipway.platform(s3={"endpoint": proxy.access.endpoint})
+        slipway.environment.update(AWS_ACCESS_KEY_ID=minio.access_key, AWS_SECRET_ACCESS_KEY=minio.secret_key)
+        if fault != "undeletable":
+            setattr(proxy, fault, True)
+            assert "s3://slipway-models" in slipway.json("up", file, code=1)["error"]
+            proxy.heal()
+        converges(slipway, file)
+        setattr(proxy, fault, ".safetensors" if fault == "undeletable" else True)
+        if fault != "full":
+            assert "s3://slipway-models" in slipway.json("destroy", "m_v1", code=1)["error"]
+            status = slipway.json("status", "m_v1")
+            assert status["status"] == "failed" and "teardown" in status["reason"]
+            proxy.heal()
+        tears_down(slipway, minio)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("stage", ["preflight", "build"])
+def test_the_hub_is_down(slipway, hub, file, stage):
+    if stage == "build":
+        slipway.run("check", file)
+    hub.fail(503, ".safetensors" if stage == "build" else "", times=float("inf"))
+    assert "503" in slipway.json("up", file, code=1)["error"]
+    slipway.assert_nothing_left()
+    hub.heal()
+    converges(slipway, file)
+    tears_down(slipway)
+
+
+@pytest.mark.faults
+def test_the_ports_are_taken_after_a_reboot(slipway, file):
+    url = converges(slipway, file)["url"]
+    ports = [urlsplit(address).port for address in (url, slipway.s3().endpoint)]
+    slipway.reboot()
+    with socket.create_server(("127.0.0.1", ports[0])), socket.create_server(("127.0.0.1", ports[1])):
+        assert converges(slipway, file)["url"] != url
+        tears_down(slipway)
+
+
+@pytest.mark.faults
+def test_the_submission_file_is_deleted(slipway, file):
+    plain_stack(slipway, file)
+    url = converges(slipway, file)["url"]
+    file.unlink()
+    assert "Cannot read" in slipway.pulumi("up", "--yes", "--skip-preview", code=255).text
+    assert ask(url).ok
+    slipway.pulumi("destroy", "--yes", "--skip-preview")
+    slipway.assert_nothing_left()
+    assert json.loads(slipway.pulumi("stack", "output", "--json").stdout) == {}

@@ -1,0 +1,54 @@
+"""The example, from the real Hub through the real engine, MinIO, quantizer and predictor, under the default gate."""
+
+import json
+import os
+import re
+from unittest.mock import patch
+
+import boto3
+
+from tests.support.slipway import Slipway, ask
+
+OUTPUTS = {"submission_id", "url", "model_uri", "reward_uri", "model_commit", "revision", "stress", "timings"}
+STACK = "huggingfacetb-smollm2-13_4735_v1"
+
+
+def test_plain_pulumi_and_the_command_do_the_same_job(tmp_path, root):
+    example = root / "examples" / "smollm2.yaml"
+    with Slipway(tmp_path) as slipway:
+        del slipway.environment["SLIPWAY_PLATFORM"]
+        slipway.pulumi("stack", "init", STACK)
+        assert "no submission in its config" in slipway.pulumi("preview", code=255).text
+        slipway.pulumi("config", "set", "submission", example)
+
+        assert "135M parameters" in slipway.pulumi("preview").text
+        assert slipway.processes() == []
+        assert not (slipway.home.s3 / "data").exists()
+        assert not slipway.home.journal.exists()
+
+        assert "stress check passed" in slipway.pulumi("up", "--yes", "--skip-preview").text
+        outputs = json.loads(slipway.pulumi("stack", "output", "--json").stdout)
+        assert re.fullmatch("[0-9a-f]{40}", outputs["model_commit"])
+        assert list(outputs["stress"]["percentiles"]) and outputs["stress"]["failures"] == 0
+        prediction = ask(outputs["url"]).json()["predictions"][0]
+        assert prediction["model_input"].startswith("<|im_start|>system\n")
+        assert re.search(r"[A-Za-z]{3}", prediction["model_output"])
+        assert "slipway-manifest.json" in listed_with(slipway.json("env"), outputs["model_uri"])
+
+        slipway.pulumi("up", "--yes", "--skip-preview", "--refresh", "--expect-no-changes")
+        assert slipway.json("status", STACK)["status"] == "deployed"
+        again = slipway.json("up", example)
+        assert set(again) == OUTPUTS
+        assert (again["url"], again["timings"]) == (outputs["url"], outputs["timings"])
+
+        slipway.pulumi("destroy", "--yes", "--skip-preview")
+        slipway.assert_nothing_left()
+        assert [row["status"] for row in slipway.json("ls")] == ["torndown"]
+
+
+def listed_with(variables, uri):
+    """As `aws s3 ls` would, from the exported variables alone."""
+    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    with patch.dict(os.environ, variables):
+        listing = boto3.Session().client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix)
+    return [item["Key"].removeprefix(prefix) for item in listing["Contents"]]
