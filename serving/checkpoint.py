@@ -97,16 +97,11 @@ class Checkpoint:
         scales = self._read(f"{name}_scale").floats()
         if f"{name}_packed" in self._places:
             columns = int(self._read(f"{name}_shape").values[1])
-            return Weight(_unpack(self._read(f"{name}_packed").values, self._bits, columns), "I8", scales)
+            return Weight(_unpack(self._read(f"{name}_packed").values, columns), "I8", scales)
         stored = self._read(name)
         if stored.dtype == "F8_E4M3":
             return Weight(_float8_as_bfloat16()[stored.values], "BF16", scales)
         return Weight(stored.values, stored.dtype, scales)
-
-    @cached_property
-    def _bits(self) -> int:
-        (group,) = self.config["quantization_config"]["config_groups"].values()
-        return int(group["weights"]["num_bits"])
 
     def _place(self, name: str) -> _Place:
         if name not in self._places:
@@ -133,9 +128,10 @@ class Checkpoint:
         return places
 
 
-def _unpack(packed: NDArray[np.int32], bits: int, columns: int) -> NDArray[np.int8]:
+def _unpack(packed: NDArray[np.int32], columns: int) -> NDArray[np.int8]:
     """Packing added 128 or 8 to each value, and filled the low bits first."""
     stored = packed.view(np.uint8)
+    bits = 8 if stored.shape[1] >= columns else 4
     if bits == 4:
         pairs = stored.astype("<u2")
         stored = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)

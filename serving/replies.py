@@ -35,13 +35,6 @@ class ReplyReader:
         second_cut = self._first_stop(shown)
         return Reply(shown[:second_cut], len(ids), ended or cut is not None or second_cut is not None)
 
-    def read_until_stop(self, ids: Sequence[int]) -> Reply:
-        """The same for an engine that may have gone on past the end."""
-        for length in range(1, len(ids)):
-            if (reply := self.read(ids[:length])).stopped:
-                return reply
-        return self.read(ids)
-
     def stop_tokens(self) -> list[int]:
         """The tokens that end a reply by themselves."""
         holding_a_stop = (i for i, text in self.tokenizer.special.items() if self._first_stop(text) is not None)

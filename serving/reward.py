@@ -46,3 +46,10 @@ class RewardModel:
             raise BrokenModelError("reward model")
         scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, 1]).tolist()
         return scores
+
+    def gpu_share(self, candidates: int, tokens: int) -> float:
+        """The share of its GPU's memory that it takes at most, measured by scoring the largest batch."""
+        self.score([[0] * min(tokens, self.context or tokens)] * candidates)
+        # torch keeps what it has once allocated, so the peak is still held.
+        free, total = torch.cuda.mem_get_info(self._device)
+        return 1 - free / total

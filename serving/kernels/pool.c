@@ -2,16 +2,21 @@
 
    An OpenMP barrier waits for every thread to arrive, so one that has lost its core stalls all the others, thousands
    of times in a reply. Here the caller waits only for tasks that were taken: each thread has a share, and whoever
-   runs dry takes from the far end of another's. Waiting spins briefly and then sleeps. */
+   runs dry takes from the far end of another's. Waiting spins briefly and then sleeps. A thread can still lose
+   its core in the middle of a task; when that costs more than the help is worth, the caller works alone for a while. */
+#define _GNU_SOURCE
 #include "kernels.h"
 
 #ifdef HAVE_KERNELS
 #include <immintrin.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
 
-enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 100000 };
+enum { MOST_THREADS = 256 };
+/* In nanoseconds. */
+enum { SPIN = 100000, TRIAL = 60000000, ALONE = 500000000 };
 
 /* A counter that threads can wait on. */
 typedef struct {
@@ -53,7 +58,7 @@ static void wait_for(Counter *counter, size_t wanted) {
     for (unsigned turn = 1; atomic_load(&counter->value) < wanted; turn++) {
         _mm_pause();
         if (turn % 32) continue;
-        if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
+        if (!deadline) deadline = nanoseconds() + SPIN;
         if (nanoseconds() < deadline) continue;
         pthread_mutex_lock(&counter->lock);
         atomic_fetch_add(&counter->sleepers, 1);
@@ -81,9 +86,33 @@ static void work(size_t self) {
     if (done) advance(&tasks_done, done);
 }
 
+#ifdef __linux__
+static atomic_int callers_core = -1;
+
+static void note_callers_core(void) {
+    int core = sched_getcpu();
+    if (callers_core != core) callers_core = core;
+}
+
+/* Linux tends to wake a thread on its waker's core. The two then take turns there, for seconds, beside an idle core. */
+static void leave_callers_core(void) {
+    int core = sched_getcpu();
+    cpu_set_t allowed, others;
+    if (core < 0 || core != callers_core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    if ((size_t)CPU_COUNT(&allowed) < thread_count) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+static void note_callers_core(void) {}
+static void leave_callers_core(void) {}
+#endif
+
 static void *worker(void *self) {
     for (;;) {
         size_t seen = atomic_load(&jobs_started.value);
+        leave_callers_core();
         work((size_t)self);
         wait_for(&jobs_started, seen + 1);
     }
@@ -101,20 +130,42 @@ void pool_grow(size_t threads) {
     pthread_mutex_unlock(&one_caller);
 }
 
-void pool_run(Task task, const void *context, size_t count) {
-    if (count == 1) {
-        task(context, 0);
-        return;
-    }
-    pthread_mutex_lock(&one_caller);
+/* The time that the caller has worked and waited in this trial of its helpers, and when the next may start. */
+static int64_t worked, waited, alone_until;
+
+static void judge_helpers(size_t helpers, int64_t now) {
+    if (worked + waited < TRIAL) return;
+    /* At best, each helper has saved as long as the caller has worked. */
+    if (waited > worked * (int64_t)helpers * 3 / 4) alone_until = now + ALONE;
+    worked = waited = 0;
+}
+
+static void run_together(Task task, const void *context, size_t count, int64_t started) {
     size_t threads = thread_count, all_done = atomic_load(&tasks_done.value) + count;
     current_task = task;
     current_context = context;
     for (size_t i = 0; i < threads; i++)
         atomic_store(&shares[i].range, (uint64_t)(count * (i + 1) / threads) << 32 | count * i / threads);
+    note_callers_core();
     advance(&jobs_started, 1);
     work(0);
+    int64_t ran_dry = nanoseconds();
     wait_for(&tasks_done, all_done);
-    pthread_mutex_unlock(&one_caller);
+    int64_t now = nanoseconds();
+    worked += ran_dry - started;
+    waited += now - ran_dry;
+    judge_helpers(threads - 1, now);
+}
+
+void pool_run(Task task, const void *context, size_t count) {
+    if (count > 1 && thread_count > 1) {
+        pthread_mutex_lock(&one_caller);
+        int64_t now = nanoseconds();
+        bool together = now >= alone_until;
+        if (together) run_together(task, context, count, now);
+        pthread_mutex_unlock(&one_caller);
+        if (together) return;
+    }
+    for (size_t index = 0; index < count; index++) task(context, index);
 }
 #endif

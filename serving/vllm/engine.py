@@ -1,0 +1,152 @@
+"""Candidates from vLLM's /v1/completions, as tokens, so that replies end by the same rules as the embedded engine's."""
+
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import aiohttp
+
+from serving.engine import Candidate, Generation, Job
+from serving.errors import EngineDownError
+from serving.replies import Reply, ReplyReader
+from serving.tokenizer import ModelTokenizer
+from serving.vllm.server import Server, refusal
+from submission.errors import SlipwayError
+from submission.prompt_text import Text
+
+# OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
+_SENT_STOP_WORDS = 4
+# What vLLM reports in place of minus infinity.
+_IMPOSSIBLE = -9999.0
+
+
+@dataclass
+class _Choice:
+    """One candidate, as its pieces arrive."""
+
+    reader: ReplyReader
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    text: str = ""
+    reply: Reply | None = None
+
+    def add(self, piece: dict[str, Any]) -> None:
+        if self.reply:
+            return
+        self.text += piece.get("text") or ""
+        self.logprobs += [_number(value) for value in (piece.get("logprobs") or {}).get("token_logprobs") or []]
+        for token in piece.get("token_ids") or []:
+            self.ids.append(token)
+            if (reply := self.reader.read(self.ids)).stopped:
+                self.reply = reply
+                return
+        if reason := piece.get("finish_reason"):
+            if reason in ("abort", "error"):
+                raise EngineDownError(f"The engine gave up a candidate ({reason}).")
+            self.reply = self._ended(stopped=reason != "length")
+
+    def _ended(self, stopped: bool) -> Reply:
+        if self.ids:
+            return Reply(self.reader.read(self.ids).text, len(self.ids), stopped)
+        tokenizer = self.reader.tokenizer
+        tokens = len(self.logprobs) or len(tokenizer.encode(Text.typed(self.text)).ids) - tokenizer.added_tokens
+        return self.reader.read_text(self.text, tokens, stopped)
+
+    def candidate(self) -> Candidate:
+        if self.reply is None:
+            raise EngineDownError("The engine's reply ended before all candidates had.")
+        logprobs = [value if math.isfinite(value) else _IMPOSSIBLE for value in self.logprobs[: self.reply.tokens]]
+        return Candidate(self.reply, fmean(logprobs or [0.0]))
+
+
+class VllmEngine:
+    def __init__(
+        self, server: Server, tokenizer: ModelTokenizer, end_tokens: Collection[int], concurrency: int
+    ) -> None:
+        self.description = f"vLLM at {server.url}"
+        self.concurrency = concurrency
+        self._server, self._tokenizer, self._end_tokens = server, tokenizer, end_tokens
+
+    async def generate(self, job: Job) -> Generation:
+        """It streams, to see where prefill ends."""
+        reader = ReplyReader(self._tokenizer, job.params.stopping_words, () if job.ignore_eos else self._end_tokens)
+        choices = [_Choice(reader) for _ in range(job.count)]
+        started, prefilled, cached = time.perf_counter(), 0.0, 0
+        finished_there = 0
+        async with self._server.complete(completion_request(job, reader)) as response:
+            async for event in _events(response):
+                prefilled = prefilled or time.perf_counter()
+                details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
+                cached = details.get("cached_tokens") or cached
+                for piece in event["choices"]:
+                    choices[piece["index"]].add(piece)
+                    finished_there += bool(piece.get("finish_reason"))
+                if finished_there < job.count and all(choice.reply for choice in choices):
+                    break
+        candidates = [choice.candidate() for choice in choices]
+        return Generation(candidates, cached, prefilled - started, time.perf_counter() - prefilled)
+
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 0}
+        try:
+            async with self._server.complete(request) as response:
+                echoed = json.loads(await response.read())["choices"][0]["logprobs"]["token_logprobs"]
+                values = [_number(value) for value in echoed[1 : len(ids)]]
+        except SlipwayError as error:
+            # This is how vLLM fails on a NaN.
+            if "not JSON compliant" in str(error):
+                return [math.nan] * (len(ids) - 1)
+            raise
+        if len(values) != len(ids) - 1:
+            raise SlipwayError(f"The server at {self._server.url} does not echo a prompt's log-probabilities.")
+        return values
+
+    def fault(self) -> str | None:
+        return self._server.fault()
+
+    async def close(self) -> None:
+        await self._server.close()
+
+
+def completion_request(job: Job, reader: ReplyReader) -> dict[str, Any]:
+    """Every sampling field is sent, since one that is left out takes the model's own default."""
+    params = job.params
+    return {
+        "prompt": job.prompt,
+        "n": job.count,
+        "max_tokens": params.max_output_tokens,
+        "temperature": job.temperature,
+        "top_k": max(params.top_k, 0),
+        "top_p": params.top_p,
+        "min_p": params.min_p,
+        "presence_penalty": params.presence_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "repetition_penalty": 1.0,
+        "seed": params.seed,
+        "ignore_eos": job.ignore_eos,
+        "stop": list(params.stopping_words[:_SENT_STOP_WORDS]),
+        "stop_token_ids": reader.stop_tokens(),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+        "logprobs": 0,
+        "return_token_ids": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    async for line in response.content:
+        if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+            event = json.loads(data)
+            if "error" in event:
+                raise refusal(data.decode())
+            yield event
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else -math.inf if value <= _IMPOSSIBLE else value
