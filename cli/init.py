@@ -1,0 +1,67 @@
+"""`slipway init`: a commented submission file for a model."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli.options import JsonOption, PlatformOption, say, say_json, tell
+from submission.errors import RefusedError
+
+
+def init(
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="A Hugging Face repo id, its URL, or a folder.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: <model>.yaml. With -, print it.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, a tag or a commit. Default: main.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a submission file, with templates and stop words derived from the model's chat template."""
+    from cli.init_file import submission_file
+    from cli.init_model import suggest
+    from storage.source import open_source
+    from submission.reading import parse_submission, read_platform
+
+    settings = read_platform(platform)
+    source, revision = _source(repo, revision)
+    printing = output == Path("-")
+    path = output or Path(f"{Path(source).name.lower().lstrip('.-') or 'model'}.yaml")
+    if not printing and not force and os.path.lexists(path):
+        raise RefusedError(f"{path} exists. Name another file with --output, or replace it with --force.")
+    suggestion = suggest(open_source(source, revision, os.environ.get("HF_TOKEN")), settings.limits)
+    text = submission_file(source if printing else _as_seen_from(path, source), revision, suggestion)
+    written = parse_submission(text, path, settings)
+    if not printing:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    for note in suggestion.notes:
+        tell(f"note: {note}")
+    if as_json:
+        file = None if printing else str(path)
+        say_json({"file": file, "submission_id": written.submission_id, "spec": written.spec.model_dump(mode="json")})
+    elif printing:
+        say(text.rstrip("\n"))
+    else:
+        option = f" --platform {shlex.quote(str(platform))}" if platform else ""
+        say(f"Wrote {path}. Deploy it as {written.submission_id}: slipway up {shlex.quote(str(path))}{option}")
+
+
+def _source(repo: str, revision: str | None) -> tuple[str, str]:
+    """By the rules of a submission's own fields."""
+    from submission.reading import parse_submission
+
+    fields = {"model_repo": repo, "model_revision": revision}
+    spec = parse_submission(json.dumps(fields), Path("REPO")).spec
+    return spec.model_repo, spec.model_revision
+
+
+def _as_seen_from(file: Path, source: str) -> str:
+    """A folder beside or under the file is named relatively, so that the two can move together."""
+    beside = file.absolute().parent.resolve()
+    return f"./{Path(source).relative_to(beside)}" if Path(source).is_relative_to(beside) else source

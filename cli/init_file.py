@@ -1,0 +1,63 @@
+"""The text of a new submission file. Its comments are the fields' own descriptions."""
+
+import math
+import re
+import textwrap
+from typing import get_args
+
+import yaml
+from pydantic import BaseModel
+
+from cli.init_model import Suggestion
+from submission.spec import Profile, Spec
+
+_WIDTH = 110
+_PLAIN_WORD = re.compile(r"[A-Za-z][\w./-]*", re.ASCII)
+
+
+def submission_file(repo: str, revision: str, suggestion: Suggestion) -> str:
+    lines = [
+        *_comment("A Slipway submission. `slipway check FILE` validates it, and `slipway up FILE` deploys it."),
+        "",
+        *_field(Spec, "model_repo", repo),
+        *_field(Spec, "model_revision", revision),
+        *_comment(f"{Spec.model_fields['profile'].description} One of {', '.join(get_args(Profile))}."),
+        f"profile: {Spec.model_fields['profile'].default}",
+        "",
+        *_comment(f"{Spec.model_fields['reward_repo'].description} Without one, the likeliest candidate wins."),
+        "# reward_repo: owner/name",
+        "",
+        *(line for note in suggestion.notes for line in _comment(note)),
+        *_comment(r"Each may use {bot_name} and {user_name}. Keep the double quotes: only they make \n a line break."),
+        *_section("formatter", suggestion.formatter),
+        "",
+        *_section("generation_params", suggestion.params),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _section(name: str, values: BaseModel) -> list[str]:
+    given = values.model_dump(mode="json", exclude_none=True)
+    return [f"{name}:", *(f"  {line}" for key, value in given.items() for line in _field(type(values), key, value))]
+
+
+def _field(model: type[BaseModel], key: str, value: object) -> list[str]:
+    return [*_comment(model.model_fields[key].description or ""), f"{key}: {_value(value)}"]
+
+
+def _comment(text: str) -> list[str]:
+    """A note can quote the model's files, and nothing in it may end the comment."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return [f"# {line}" for line in textwrap.wrap(printable, _WIDTH)]
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_quoted, value))}]"
+    if isinstance(value, str):
+        return value if _PLAIN_WORD.fullmatch(value) and yaml.safe_load(value) == value else _quoted(value)
+    return str(value).lower()
+
+
+def _quoted(text: str) -> str:
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")
