@@ -1,86 +1,103 @@
-"""`slipway preview`: what `up` would change. It changes nothing itself, and needs only read access."""
+"""`slipway preview` and `slipway changes`: what `up` would change. They change nothing, and need only read access."""
 
-from dataclasses import dataclass, field
+import os
+import sys
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from cli.options import JsonOption, PlatformOption, say, say_json
-from submission.errors import SlipwayError
+from cli.preview_result import Preview
+from submission.errors import RefusedError, refuse
 
-if TYPE_CHECKING:
-    from cli.fleet import Fleet
-    from components.progress import Message
-    from submission.plan import Plan
+CHANGES_EXIT_CODE = 3
 
-
-@dataclass
-class Preview:
-    file: Path
-    submission_id: str = ""
-    previous: "Plan | None" = None
-    plan: "Plan | None" = None
-    # The engine's steps on real resources: the operation, the type's last word and the name.
-    steps: list[tuple[str, str, str]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    error: SlipwayError | None = None
+Paths = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Submission files, or folders of them.")]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="COMMIT", help="Take only what has been added, edited or deleted in git since this commit."),
+]
 
 
-def preview_file(fleet: "Fleet", file: Path, update_source: bool = False) -> Preview:
-    from submission.plan import Plan
-    from submission.reading import read_submission
-
-    result = Preview(file)
-
-    def listen(message: "Message") -> None:
-        if message.kind == "plan":
-            result.plan = Plan.model_validate(message.data["plan"])
-        elif message.kind in ("note", "warning"):
-            (result.notes if message.kind == "note" else result.warnings).append(message.text)
-
-    try:
-        result.submission_id = read_submission(file, fleet.platform).submission_id
-        state = fleet.state(result.submission_id)
-        record = state.record if state else None
-        result.previous = record.plan if record else None
-        config = {"submission": file, "platform": fleet.platform_file, "updateSource": update_source}
-        with fleet.workspace(result.submission_id, listen, scratch=state is None) as workspace:
-            workspace.prepare(state)
-            steps = workspace.preview({**config, "active": record.active if record else True})
-    except SlipwayError as error:
-        result.error = error
-        return result
-    for step in steps:
-        *_, types, name = step["urn"].split("::")
-        kind = types.rpartition("$")[2]
-        if step["op"] != "same" and not kind.startswith(("slipway:", "pulumi:")):
-            result.steps.append((step["op"], kind.rpartition(":")[2], name))
-    return result
+class Part(StrEnum):
+    FILES = "files"
+    REMOVED = "removed"
 
 
 def preview(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...")],
+    files: Paths,
+    since: Since = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a pull-request comment.")] = False,
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 3 if anything may change.")] = False,
     update_source: Annotated[bool, typer.Option("--update-source", help="Move the pinned commits forward.")] = False,
+    engine: Annotated[bool, typer.Option("--engine", help="Also list Pulumi's steps; this needs the target.")] = False,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what up would change."""
+    """Show what up would change. A file that git knows was deleted shows as a teardown."""
     from cli.fleet import Fleet
+    from cli.markdown import comment
+    from cli.preview_compare import Comparison
+    from cli.preview_files import select
 
-    fleet = Fleet(platform)
-    results = [preview_file(fleet, file, update_source) for file in files]
+    if markdown and as_json:
+        raise RefusedError("--markdown and --json both want standard output. Choose one.")
+    try:
+        results = Comparison(Fleet(platform), update_source, engine).run(select(files, since, platform))
+    except RefusedError as error:
+        if markdown:  # a broken platform file belongs in the comment too
+            say(comment([Preview(" ".join(map(str, files)), error=error)]).rstrip())
+        raise
     if as_json:
-        say_json(
-            [{"submission_id": r.submission_id, "steps": r.steps, "error": r.error and str(r.error)} for r in results]
-        )
+        say_json([result.document() for result in results])
+    elif markdown:
+        say(comment(results).rstrip())
     else:
-        for result in results:
-            say(
-                f"{result.submission_id or result.file}: {result.error or ('changes' if result.steps else 'no changes')}"
-            )
-            for line in [*result.notes, *result.warnings, *(" ".join(step) for step in result.steps)]:
-                say(f"  {line}")
+        say("\n\n".join("\n  ".join(_lines(result)) for result in results) or "No submission is affected.")
     if codes := [result.error.exit_code for result in results if result.error]:
         raise typer.Exit(min(codes))
+    if exit_code and any(result.may_change for result in results):
+        raise typer.Exit(CHANGES_EXIT_CODE)
+
+
+def changes(
+    files: Paths,
+    since: Since = None,
+    only: Annotated[Part | None, typer.Option(help="Print just these, each ended by a NUL, for xargs -0.")] = None,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the files to give to up, and the ids to give to destroy. It asks git alone."""
+    from cli.preview_files import select, shown
+
+    selection = select(files, since, platform)
+    # While a file's id is unknown, a stack that looks abandoned may be that file's.
+    refuse("The list of changes", list(dict.fromkeys(file.error for file in selection.files if file.error)))
+    found = {
+        Part.FILES: [shown(file.path) for file in selection.files],
+        Part.REMOVED: [removed.content.submission_id for removed in selection.removed],
+    }
+    if as_json:
+        say_json(found[only] if only else found)
+    elif only:
+        sys.stdout.buffer.write(b"".join(os.fsencode(item) + b"\0" for item in found[only]))
+    else:
+        lines = [*(f"up {file}" for file in found[Part.FILES]), *(f"destroy {name}" for name in found[Part.REMOVED])]
+        say("\n".join(lines) or "No submission is affected.")
+
+
+def _lines(result: Preview) -> list[str]:
+    title = f"{result.submission_id} ({result.file})" if result.submission_id else result.file
+    return [
+        f"{title}: {result.outcome}",
+        *(f"error: {result.error}".splitlines() if result.error else []),
+        *(line for change in result.changes for line in change.lines()),
+        *([f"What follows: {result.consequence}"] if result.consequence else []),
+        *(" ".join(step) for step in result.steps),
+        *(f"preflight: {text}" for text in result.findings),
+        *(f"warning: {text}" for text in result.warnings),
+        *(f"moved: {moved.text} `slipway up --update-source` follows it." for moved in result.moved),
+        *(f"not checked: {text}" for text in result.unchecked),
+    ]

@@ -1,0 +1,38 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+
+      # Pulumi, MinIO and the other fetched programs, and the test models.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/slipway/tools
+            ~/.cache/huggingface/hub
+          key: tools-${{ runner.os }}-${{ hashFiles('constraints.txt', 'targets/local/tools.py') }}
+
+      - run: .ci/run
