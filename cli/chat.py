@@ -25,7 +25,7 @@ def chat(
         list[str] | None, typer.Option("--message", "-m", help="Say this, and end. Default: read standard input.")
     ] = None,
     memory: Annotated[str, typer.Option(help="Who the bot is.")] = "A friendly, helpful assistant.",
-    prompt: Annotated[str, typer.Option(help="The scene that the chat starts from.")] = "",
+    prompt: Annotated[str | None, typer.Option(help="The scene that the chat starts from.")] = None,
     bot_name: Annotated[str, typer.Option(help="Fills {bot_name}.")] = "Assistant",
     user_name: Annotated[str, typer.Option(help="Fills {user_name}.")] = "User",
     show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Show the text that the model is given.")] = False,
@@ -55,7 +55,7 @@ def chat(
 @dataclass
 class _Talk:
     endpoint: "Endpoint"
-    scene: dict[str, str]
+    scene: dict[str, Any]
     show_prompt: bool
     candidates: bool
     history: list[dict[str, str]] = field(default_factory=list)

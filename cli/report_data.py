@@ -58,7 +58,14 @@ def runs(events: list[Event]) -> list[Run]:
             found[-1].stages = sorted([*found[-1].stages, event], key=lambda stage: stage.time - stage.seconds)
         elif event.kind == "status" and event.name != "pending":
             found[-1].outcome = event
-    return found
+    return [run for index, run in enumerate(found) if not _is_echo(run, found[:index])]
+
+
+def _is_echo(run: Run, earlier: list[Run]) -> bool:
+    """After cleaning up, `slipway up` writes a failure's reason once more."""
+    if run.stages or run.outcome is None or run.outcome.ok or run.outcome.name == "torndown":
+        return False
+    return any(other.outcome and other.outcome.text == run.outcome.text for other in earlier[-2:])
 
 
 def checks(events: list[Event]) -> list[Check]:

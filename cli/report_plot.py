@@ -11,6 +11,7 @@ LEFT, TOP, BOTTOM = 46, 14, 204
 
 _MOST_BARS = 180
 _WIDEST_BAR = 56
+_LABEL_WIDTH, _LABEL_HEIGHT = 80, 13
 # A budget further than this above the slowest reply would flatten the bars; it is named above the plot instead.
 _HEADROOM = 4
 
@@ -30,8 +31,10 @@ class Plot:
     bars: list[Bar]
     # Each of these pairs a label with a position.
     ticks: list[tuple[str, float]]
-    budgets: list[tuple[str, float]]
     attempts: list[tuple[str, float]]
+    # A label, the height of its line and its own.
+    budgets: list[tuple[str, float, float]]
+    right: float
     budgets_above: list[str]
     requests_per_bar: int
 
@@ -46,17 +49,28 @@ def plot(verdict: Verdict) -> Plot:
 
     size = math.ceil(len(everything) / _MOST_BARS) or 1
     groups = [_worst_of_each(attempt.results, size) for attempt in verdict.attempts]
-    slot = (WIDTH - LEFT) / max(sum(map(len, groups)), 1)
+    right = WIDTH - (_LABEL_WIDTH if shown else 0)
+    slot = (right - LEFT) / max(sum(map(len, groups)), 1)
     results = [result for group in groups for result in group]
     starts = [LEFT + slot * sum(map(len, groups[:index])) for index in range(len(groups))]
     return Plot(
         bars=[_bar(result, LEFT + slot * (index + 0.5), slot, scale) for index, result in enumerate(results)],
         ticks=[(f"{index * step:g} s", BOTTOM - index * step * scale) for index in range(steps + 1)],
-        budgets=[(f"{name} budget, {value:g} s", BOTTOM - value * scale) for name, value in shown.items()],
+        budgets=_budget_lines(shown, scale),
+        right=right,
         attempts=[(f"attempt {a.number}", x) for a, x in zip(verdict.attempts, starts, strict=True)],
         budgets_above=[f"{name} {value:g} s" for name, value in verdict.budgets.items() if name not in shown],
         requests_per_bar=size,
     )
+
+
+def _budget_lines(budgets: dict[str, float], scale: float) -> list[tuple[str, float, float]]:
+    """From the top down, with each label kept clear of the one above."""
+    lines: list[tuple[str, float, float]] = []
+    for name, value in sorted(budgets.items(), key=lambda budget: -budget[1]):
+        y = BOTTOM - value * scale
+        lines.append((f"{name} ≤ {value:g} s", y, max(y, lines[-1][2] + _LABEL_HEIGHT) if lines else y))
+    return lines
 
 
 def _round_step(least: float) -> float:

@@ -94,6 +94,12 @@ def test_stages_are_grouped_by_run_and_placed_by_their_start():
     assert (killed.outcome, teardown.began, teardown.outcome.name) == (None, 90_000, "torndown")
 
 
+def test_a_failure_that_is_written_again_after_the_clean_up_shows_once():
+    statuses = [event("status", 2, name=name, ok=False, text="Too slow.") for name in ("failed", "torndown", "failed")]
+    runs = report_data.runs([event("stage", 1, name="stress check", ok=False), *statuses])
+    assert [run.outcome.name for run in runs] == ["failed", "torndown"]
+
+
 def test_a_bar_over_budget_crosses_its_line_and_a_far_budget_is_named():
     results = [Result(seconds=4, phases={"prefill": 1, "decode": 2}), Result(seconds=6)]
     plot = report_plot.plot(verdict(results, budgets={"p90": 5, "p99": 180}))
@@ -119,5 +125,5 @@ def test_thousands_of_requests_make_a_small_plot_that_keeps_the_worst():
 def test_the_plot_stays_in_its_frame(timings, budget):
     results = [Result(seconds=seconds, phases={"decode": claimed}) for seconds, claimed in timings]
     plot = report_plot.plot(verdict(results, budgets={"p50": budget}))
-    heights = [top for bar in plot.bars for _, top, _ in bar.parts] + [y for _, y in plot.budgets + plot.ticks]
+    heights = [top for bar in plot.bars for _, top, _ in bar.parts] + [line[1] for line in plot.budgets + plot.ticks]
     assert all(report_plot.TOP - 1e-6 <= y <= report_plot.BOTTOM + 1e-6 for y in heights)
