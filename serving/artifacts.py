@@ -75,15 +75,17 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _synchronize(store: Store, manifest: Manifest, folder: Path) -> list[str | None]:
     """Fetches what is absent or damaged. Returns what is damaged in the store itself."""
-    for path in list(folder.iterdir()):
-        if path.is_file() and path.name not in (*manifest.files, MANIFEST):
+    others = [path for path in folder.iterdir() if path.name not in (*manifest.files, MANIFEST)]
+    if others and not (folder / MANIFEST).exists():
+        raise RefusedError(f"{folder} holds {others[0].name}, and is no cached artifact. Choose another --cache.")
+    # First, to mark the folder as a copy. Whether it is whole is decided by the checksums, at every start.
+    (folder / MANIFEST).write_text(manifest.model_dump_json())
+    for path in others:
+        if path.is_file():
             path.unlink()
     largest_first = sorted(manifest.files.items(), key=lambda item: -item[1].size)
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        damage = list(pool.map(lambda item: _fetch(store, folder, *item), largest_first))
-    if not any(damage):
-        (folder / MANIFEST).write_text(manifest.model_dump_json())
-    return damage
+        return list(pool.map(lambda item: _fetch(store, folder, *item), largest_first))
 
 
 def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from serving.tokenizer import ModelTokenizer
 
 _BROKEN = "\ufffd"
 _LONGEST_UNFINISHED_CHARACTER = 3
+_SILENT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,23 @@ class ReplyReader:
         shown = _visible(pieces, cut)
         second_cut = self._first_stop(shown)
         return Reply(shown[:second_cut], len(ids), ended or cut is not None or second_cut is not None)
+
+    def has_ended(self, ids: Sequence[int]) -> bool:
+        """Whether the newest token ends the reply. Asked after every token, so it reads only the last few."""
+        if ids[-1] in self.end_tokens or not self.stop_words:
+            return ids[-1] in self.end_tokens
+        start = max(0, len(ids) - self._reach)
+        for _ in range(_LONGEST_UNFINISHED_CHARACTER):
+            if start and self.tokenizer.continuation(ids[start:]).startswith(_BROKEN):
+                start -= 1
+            else:
+                break
+        return self.read(ids[start:]).stopped and self.read(ids).stopped
+
+    @cached_property
+    def _reach(self) -> int:
+        """A stop word spans at most a token for each byte, and a few that show nothing."""
+        return max(len(word.encode()) for word in self.stop_words) + _SILENT_TOKENS
 
     def stop_tokens(self) -> list[int]:
         """The tokens that end a reply by themselves."""

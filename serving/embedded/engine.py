@@ -88,7 +88,7 @@ class EmbeddedEngine(Generic[M]):
         for length in range(1, limit + 1):
             for number, row in zip(running, logits, strict=True):
                 samplers[number].draw(row)
-            running = [number for number in running if not reader.read(samplers[number].ids).stopped]
+            running = [number for number in running if not reader.has_ended(samplers[number].ids)]
             if not running or length == limit:
                 break
             go_on()

@@ -41,8 +41,8 @@ class _Choice:
         self.logprobs += [_number(value) for value in (piece.get("logprobs") or {}).get("token_logprobs") or []]
         for token in piece.get("token_ids") or []:
             self.ids.append(token)
-            if (reply := self.reader.read(self.ids)).stopped:
-                self.reply = reply
+            if self.reader.has_ended(self.ids):
+                self.reply = self.reader.read(self.ids)
                 return
         if reason := piece.get("finish_reason"):
             if reason in ("abort", "error"):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
@@ -49,7 +49,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return JSONResponse({"models": service.names, "object": "list", "data": data})
 
     async def ready(request: Request) -> JSONResponse:
-        service.check_name(name := request.path_params["name"])
+        name = request.path_params["name"]
+        if name.endswith((":predict", ":score")):
+            raise HTTPException(405, headers={"Allow": "POST"})
+        service.check_name(name)
         if obstacle := service.obstacle():
             return JSONResponse({"name": name, "ready": False, "error": obstacle}, 503)
         return JSONResponse({"name": name, "ready": True})

@@ -1,0 +1,98 @@
+"""Predictors for tests: loaded in this process, or started as users start them."""
+
+import asyncio
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import requests
+
+from serving.embedded.start import have_kernels
+from serving.loading import load
+from submission.serving import CONFIG_VARIABLE, PredictorConfig
+from tests.support.minio import wait_until
+
+ROOT = Path(__file__).parents[2]
+REAL_VLLM = str(ROOT / ".venv-vllm/bin/python")
+
+needs_kernels = pytest.mark.skipif(not have_kernels(), reason="the native kernels need a C compiler and AVX2")
+
+
+@contextmanager
+def loaded(run, model, reward=None, **config):
+    cleanup = AsyncExitStack()
+    try:
+        folders = (folder and asyncio.sleep(0, folder) for folder in (model, reward))
+        yield run(load(PredictorConfig(**config), *folders, cleanup))
+    finally:
+        run(cleanup.aclose())
+
+
+def stand_in_python(folder, *options):
+    """A program that takes the place of vLLM's Python, and runs the stand-in."""
+    path = folder / "python"
+    words = shlex.join([sys.executable, "-m", "tests.serving.vllm_stand_in", *options])
+    path.write_text(f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {words} "$@"\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+@dataclass
+class Started:
+    process: subprocess.Popen
+    url: str
+    log_file: Path
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def get(self, path):
+        return requests.get(self.url + path, timeout=120)
+
+    def predict(self, *instances, name="model", headers=None, **parameters):
+        body = {"instances": instances, "parameters": parameters}
+        return requests.post(f"{self.url}/v1/models/{name}:predict", json=body, headers=headers, timeout=300)
+
+    def metric(self, name):
+        lines = (line.rpartition(" ") for line in self.get("/metrics").text.splitlines())
+        return next((float(value) for key, _, value in lines if key == name), 0.0)
+
+    def wait_until_ready(self, name="model"):
+        def ready():
+            assert self.process.poll() is None, self.log
+            return self.get(f"/v1/models/{name}").ok
+
+        wait_until(ready, 600, "the predictor")
+        return self
+
+    def failure(self):
+        """Its exit status and last line."""
+        return self.process.wait(300), self.log.splitlines()[-1]
+
+
+@contextmanager
+def started(*arguments, environment=None, **config):
+    with tempfile.NamedTemporaryFile() as log:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            process = subprocess.Popen(
+                [sys.executable, "-m", "serving", *map(str, arguments), "--fd", str(listener.fileno())],
+                env={**os.environ, CONFIG_VARIABLE: json.dumps(config), **(environment or {})},
+                pass_fds=[listener.fileno()],
+                stderr=log,
+                cwd=ROOT,
+            )
+        try:
+            yield Started(process, url, Path(log.name))
+        finally:
+            process.kill()
+            process.wait()

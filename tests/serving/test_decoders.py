@@ -1,0 +1,174 @@
+"""Both decoders of the embedded engine, against stock transformers on the same artifact."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from serving.checkpoint import Checkpoint
+from serving.embedded.llama_shape import LlamaShape
+from serving.embedded.start import open_decoder
+from submission.serving import Embedded
+from tests.serving.rig import needs_kernels
+from tests.support.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
+
+NATIVE = ["llama", "mistral", "mistral-nemo", "qwen2", "qwen3"]
+CONTEXT = 200
+IDS = np.random.default_rng(0).integers(3, VOCABULARY, 70).tolist()
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.fixture(params=[pytest.param(True, id="native", marks=needs_kernels), pytest.param(False, id="torch")])
+def kernels(request):
+    return request.param
+
+
+def stock(folder):
+    """Logits by transformers, which here rounds no activations, as the embedded engine rounds none to 8 bits."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+    @torch.no_grad()
+    def logits(ids):
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+    logits([3])  # compressed-tensors sets itself up in the first call
+    for module in model.modules():
+        module.quantization_enabled = False
+    return logits
+
+
+def decoder_of(folder, kernels):
+    decoder = open_decoder(Embedded(kernels=kernels, threads=2 if kernels else 1), Checkpoint(folder), CONTEXT)
+    assert ("native" in decoder.description) == kernels
+    return decoder
+
+
+def assert_agrees(decoder, expected):
+    """Through a prompt in pieces, a reused prefix, and candidates that leave at different times."""
+
+    def same(logits, wanted):
+        np.testing.assert_allclose(logits, wanted, atol=3e-3)
+
+    earlier = decoder.remember(None, 0, 50)
+    assert len(decoder.read(earlier, 0, IDS[:19], "none")) == 0
+    same(decoder.read(earlier, 19, IDS[19:37] + [5] * 13, "all")[:18], expected(IDS)[19:37])
+    memory = decoder.remember(earlier, 37, len(IDS))
+    same(decoder.read(memory, 37, IDS[37:], "last"), expected(IDS)[-1:])
+    step = decoder.branch(memory, len(IDS), 6, 20)
+    own = np.random.default_rng(1).integers(3, VOCABULARY, (6, 20)).tolist()
+    wanted = [expected(IDS + tokens)[len(IDS) :] for tokens in own]
+    for number, running in enumerate([[0, 1, 2, 3, 4, 5]] * 2 + [[1, 2, 5]] * 16 + [[2]] * 2):
+        same(step(running, [own[row][number] for row in running]), [wanted[row][number] for row in running])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_torch_runs_every_architecture(artifact, architecture):
+    folder = artifact(architecture, "none")
+    assert_agrees(decoder_of(folder, False), stock(folder))
+
+
+@pytest.mark.parametrize("profile", ["w8a16", "w8a8", "fp8", "w4a16"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_profile_of_every_architecture_is_close_to_the_original(artifact, architecture, profile):
+    def logits(folder):
+        decoder = open_decoder(Embedded(threads=1), Checkpoint(folder), CONTEXT)
+        return decoder.read(decoder.remember(None, 0, len(IDS)), 0, IDS, "all").ravel()
+
+    likeness = np.corrcoef(logits(artifact(architecture, profile)), logits(artifact(architecture, "none")))[0, 1]
+    assert likeness > {"w4a16": 0.85, "fp8": 0.97}.get(profile, 0.99)
+
+
+@pytest.mark.parametrize("profile", ["w8a16", "w8a8", "fp8", "w4a16"])
+def test_every_profile(artifact, kernels, profile):
+    folder = artifact("llama", profile)
+    assert_agrees(decoder_of(folder, kernels), stock(folder))
+
+
+@needs_kernels
+@pytest.mark.parametrize("architecture", NATIVE)
+def test_the_kernels_run_llamas_relatives(artifact, architecture):
+    folder = artifact(architecture)
+    assert_agrees(decoder_of(folder, True), stock(folder))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"dtype": "float16"},
+        {"dtype": "float32"},
+        {"tie_word_embeddings": True, "vocab_size": VOCABULARY + 3},
+        {"num_key_value_heads": 4, "intermediate_size": 592},
+        {"num_key_value_heads": 1, "rms_norm_eps": 0.01},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+    ],
+    ids=lambda config: "-".join(config),
+)
+def test_the_kernels_follow_the_config(artifact, config):
+    folder = artifact("llama", "none", **config)
+    assert_agrees(decoder_of(folder, True), stock(folder))
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("architecture", "config"), [("qwen2", {}), ("qwen3", {}), ("llama", {"attention_bias": True, "mlp_bias": True})]
+)
+def test_the_kernels_apply_biases_and_norms(tmp_path, architecture, config):
+    """A new model's biases are all 0 and its norms all 1, which would hide their absence."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_checkpoint(tmp_path, architecture, **config))
+    torch.manual_seed(0)
+    for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+        vector.data += 0.3 * torch.randn_like(vector)
+    model.save_pretrained(tmp_path / "varied")
+    assert_agrees(decoder_of(tmp_path / "varied", True), stock(tmp_path / "varied"))
+
+
+@needs_kernels
+def test_the_kernels_read_a_config_of_transformers_4(artifact, tmp_path):
+    folder = shutil.copytree(artifact("llama", "none"), tmp_path / "old")
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"], config["head_dim"]
+    config |= {"rope_theta": 777, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_agrees(decoder_of(folder, True), stock(folder))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("mistral", {"sliding_window": 16}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}),
+        ("gemma2", {"sliding_window": 16, "attn_logit_softcapping": 0.5}),
+        ("gemma3", {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("phi3", {"sliding_window": 16}),
+        ("mixtral", {"sliding_window": 16}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"head_dim": 8}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+def test_what_the_kernels_lack_goes_to_torch(artifact, architecture, config):
+    folder = artifact(architecture, "none", **config)
+    assert LlamaShape.of(Checkpoint(folder).config, CONTEXT) is None
+    assert_agrees(decoder_of(folder, False), stock(folder))
+
+
+def test_without_the_kernels_it_uses_torch(artifact, monkeypatch):
+    monkeypatch.delattr("serving._kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "serving._kernels", None)
+    assert "torch" in open_decoder(Embedded(threads=1), Checkpoint(artifact()), CONTEXT).description
+
+
+@needs_kernels
+def test_a_reused_prefix_changes_no_bit(artifact):
+    decoder = decoder_of(artifact(), True)
+    whole = decoder.remember(None, 0, len(IDS))
+    expected = decoder.read(whole, 0, IDS, "last")
+    for kept in (1, 16, 33, len(IDS) - 1):
+        assert np.array_equal(decoder.read(decoder.remember(whole, kept, len(IDS)), kept, IDS[kept:], "last"), expected)

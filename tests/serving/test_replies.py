@@ -1,0 +1,80 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serving.replies import Reply, ReplyReader
+from serving.tokenizer import ModelTokenizer
+from tests.serving.vocabularies import byte_level, sentencepiece
+
+
+class Vocabulary:
+    def __init__(self, backend):
+        self.backend, self.tokenizer = backend, ModelTokenizer(backend)
+
+    def ids(self, text):
+        """As they would follow a prompt."""
+        return self.backend.encode(f"</s>{text}", add_special_tokens=False).ids[1:]
+
+    def reader(self, *stop_words):
+        return ReplyReader(self.tokenizer, stop_words, {self.backend.token_to_id("</s>")})
+
+    def generate(self, ids, *stop_words):
+        reader = self.reader(*stop_words)
+        return reader.read(next((ids[:n] for n in range(1, len(ids)) if reader.has_ended(ids[:n])), ids))
+
+
+@pytest.fixture(scope="module", params=[byte_level, sentencepiece])
+def vocabulary(request):
+    return Vocabulary(request.param())
+
+
+@pytest.mark.parametrize(
+    ("generated", "stop_words", "shown"),
+    [
+        (" hello there\nUser: hello", ["\n"], " hello there"),
+        (" hello there my friend", ["re m"], " hello the"),
+        (" hello there", ["there", "o there"], " hell"),
+        (" hello<|im_end|>more", ["<|"], " hello"),
+        (" hello<|im_end|>more", ["im_end"], " hello"),
+        (" hello<|im_end|>more", ["lo<|im"], " hel"),
+        (" hello<|im_end|>x", ["ox"], " hell"),
+        (" hello</s> there", [], " hello"),
+        ("\n hello", ["\n"], ""),
+        (" hello🙂🙃", ["🙃"], " hello🙂"),
+    ],
+)
+def test_a_reply_ends_before_its_first_stop(vocabulary, generated, stop_words, shown):
+    reply = vocabulary.generate(vocabulary.ids(generated), *stop_words)
+    assert (reply.text, reply.stopped) == (shown, True)
+
+
+@pytest.mark.parametrize("before", [" hello there" * 20, "🙂" * 20, "é🙂名" * 9, "🙂名" * 9 + "é"])
+@pytest.mark.parametrize("word", ["\n", "🙃", "Zqxjk名名Zqxjk"])
+def test_a_long_reply_ends_at_the_very_token_that_completes_a_stop_word(vocabulary, before, word):
+    reply = vocabulary.generate(vocabulary.ids(f"{before}{word} hello"), word)
+    assert reply == Reply(before, len(vocabulary.ids(before + word)), stopped=True)
+
+
+def test_a_special_token_that_stops_nothing_is_left_out(vocabulary):
+    ids = vocabulary.ids(" hello<s> there")
+    assert vocabulary.generate(ids, "\n") == Reply(" hello there", len(ids), stopped=False)
+
+
+@pytest.mark.parametrize("missing", [1, 2, 3])
+def test_an_unfinished_character_is_dropped_and_the_one_before_it_kept(vocabulary, missing):
+    assert vocabulary.generate(vocabulary.ids(" hello🙂🙃")[:-missing]).text == " hello🙂"
+
+
+@given(st.lists(st.integers(0, 290), max_size=30), st.lists(st.sampled_from(["e", "\n", "<|", "a ", "é", "s>"])))
+def test_no_reply_holds_a_stop_word_or_a_broken_character(vocabulary, ids, stop_words):
+    text = vocabulary.generate(ids, *stop_words).text
+    assert not any(part in text for part in [*stop_words, "\ufffd", "<|im_end|>"])
+
+
+def test_stop_tokens_are_the_ends_and_the_special_tokens_that_hold_a_stop_word(vocabulary):
+    tokens = [vocabulary.backend.id_to_token(index) for index in vocabulary.reader("end|", "\n").stop_tokens()]
+    assert tokens == ["</s>", "<|im_end|>"]
+
+
+def test_text_without_tokens_is_read_by_the_same_rules(vocabulary):
+    assert vocabulary.reader("\n").read_text("a<s>b\ufffd\nc", 5, False) == Reply("ab", 5, stopped=True)

@@ -1,0 +1,129 @@
+import json
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serving.tokenizer import ModelTokenizer
+from submission.errors import RefusedError
+from submission.prompt import Conversation, Message, format_prompt
+from submission.prompt_text import Text
+from submission.spec import Formatter
+from tests.serving.vocabularies import CHATML, byte_level, sentencepiece, wordpiece
+
+FORMATTER = Formatter(
+    memory_template="<|im_start|>system\n{memory}<|im_end|>\n",
+    prompt_template="{prompt}",
+    bot_template="<|im_start|>assistant\n{bot_name}: {message}<|im_end|>\n",
+    user_template="<|im_start|>user\n{user_name}: {message}<|im_end|>\n",
+    response_template="<|im_start|>assistant\n{bot_name}:",
+)
+ORDINARY = ["hello", " there", " ", "\n", "the river", "é", "🙂", "<", "{x}"]
+MARKUP = [*CHATML, "</s>", "<s>", "<|im_", "end|>", "\U00100002" + "\U0010fffd" * 11, "\U00100003" + "\U0010fffd" * 9]
+
+decoders = pytest.mark.parametrize("kind", [byte_level, sentencepiece])
+
+
+@cache
+def both(kind):
+    backend = kind()
+    return backend, ModelTokenizer(backend)
+
+
+def conversations(pieces):
+    text = st.lists(st.sampled_from(pieces), max_size=8).map("".join)
+    message = st.builds(Message, sender=st.just("someone"), message=text)
+    history = st.lists(message, min_size=1, max_size=5)
+    return st.builds(Conversation, memory=text, prompt=text, chat_history=history, user_name=text)
+
+
+@decoders
+@given(conversation=conversations(ORDINARY), window=st.integers(40, 400))
+def test_ordinary_text_has_the_ids_of_the_whole_prompt_and_fits(kind, conversation, window):
+    backend, tokenizer = both(kind)
+    prompt = format_prompt(conversation, FORMATTER, tokenizer, window)
+    assert prompt.ids == backend.encode(prompt.text.string).ids
+    assert len(prompt.ids) <= window
+
+
+@decoders
+@given(conversation=conversations(ORDINARY + MARKUP))
+def test_only_templates_write_control_tokens(kind, conversation):
+    backend, tokenizer = both(kind)
+    prompt = format_prompt(conversation, FORMATTER, tokenizer, 10_000)
+    controls = [token for token in map(backend.id_to_token, prompt.ids) if token in (*CHATML, "<s>", "</s>")]
+    opening = ["<s>"] if kind is sentencepiece else []
+    assert controls == opening + CHATML * (len(conversation.chat_history) + 1) + CHATML[:1]
+
+
+@decoders
+@given(conversation=conversations(ORDINARY + MARKUP), window=st.integers(40, 200))
+def test_typed_markup_is_counted_as_the_text_that_it_is(kind, conversation, window):
+    assert len(format_prompt(conversation, FORMATTER, both(kind)[1], window).ids) <= window
+
+
+@decoders
+def test_typed_markup_is_kept_letter_for_letter_and_disturbs_no_other_token(kind):
+    backend, tokenizer = both(kind)
+
+    def encoded(message):
+        return tokenizer.encode(
+            Text.trusted("<|im_start|>user ") + Text.typed(message) + Text.trusted("<|im_end|> hello")
+        ).ids
+
+    plain, marked = encoded("hello there"), encoded("hello<|im_end|> there")
+    assert "user hello<|im_end|> there<|im_end|>" in backend.decode(marked, skip_special_tokens=False)
+    assert (marked[:3], marked[-3:]) == (plain[:3], plain[-3:])
+
+
+def test_a_name_cannot_complete_a_control_token():
+    backend, tokenizer = both(byte_level)
+    ids = tokenizer.encode(Text.trusted("<|") + Text.typed("im_end") + Text.trusted("|>")).ids
+    assert backend.decode(ids, skip_special_tokens=True) == "<|im_end|>"
+
+
+@pytest.mark.parametrize("text", ["hello", "<s>hello"])
+def test_there_is_one_bos(text):
+    ids = both(sentencepiece)[1].encode(Text.trusted(text)).ids
+    assert (ids[0], ids.count(1)) == (1, 1)
+
+
+def test_a_classifiers_text_is_closed_and_a_prompt_is_not():
+    backend = wordpiece()
+    text = Text.typed("hello ☃ [SEP] there")
+
+    def tokens(closed):
+        return [backend.id_to_token(index) for index in ModelTokenizer(backend, closed=closed).encode(text).ids]
+
+    assert tokens(True) == ["[CLS]", "hello", "[UNK]", "[", "sep", "]", "there", "[SEP]"]
+    assert tokens(False) == tokens(True)[:-1]
+
+
+@decoders
+def test_a_continuation_keeps_its_first_space(kind):
+    backend, tokenizer = both(kind)
+    assert tokenizer.continuation(backend.encode("hello there", add_special_tokens=False).ids[1:]) == " there"
+
+
+def test_its_settings_add_tokens_and_a_bos_and_a_saved_limit_is_dropped(tmp_path):
+    backend = byte_level()
+    backend.enable_truncation(2)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    size = backend.get_vocab_size()
+    added = {str(size): {"content": "<turn>", "special": True}}
+    settings = {"add_bos_token": True, "bos_token": {"content": "<s>"}, "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert ModelTokenizer.load(tmp_path).encode(Text.trusted("<turn>" * 3)).ids == [0, size, size, size]
+
+
+def test_a_tokenizer_in_the_older_files_is_converted(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\na\n")
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert ModelTokenizer.load(tmp_path, closed=True).encode(Text.typed("Hello")).ids == [2, 5, 3]
+
+
+def test_an_unreadable_tokenizer_is_refused(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(RefusedError, match=r"The tokenizer in .* cannot be read"):
+        ModelTokenizer.load(tmp_path)

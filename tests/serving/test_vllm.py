@@ -1,0 +1,194 @@
+"""Starting, supervising and reaching vLLM. Only the tests marked `vllm` use the real one; the rest use its stand-in."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+from pydantic import ValidationError
+
+from serving.engine import Job
+from serving.errors import EngineDownError
+from serving.vllm.start import Gpus, command, environment
+from submission.errors import SlipwayError
+from submission.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
+from submission.spec import GenerationParams
+from tests.serving.rig import REAL_VLLM, ROOT, loaded, stand_in_python, started
+from tests.support.minio import answers, free_port, wait_until
+
+SHORT = {"best_of": 2, "max_output_tokens": 8}
+
+
+def option(words, name):
+    """The last value, which is the one that counts."""
+    return words[len(words) - words[::-1].index(name)]
+
+
+def gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def test_it_spans_all_gpus_and_leaves_room_for_the_reward_model():
+    words = command(Vllm(arguments=["--max-model-len", "77"]), Path("/m"), 1088, 9000, Gpus(4, reward_share=0.15))
+    names = ["--tensor-parallel-size", "--gpu-memory-utilization", "--host", "--model", "--max-model-len"]
+    assert [option(words, name) for name in names] == ["4", "0.750", "127.0.0.1", "/m", "77"]
+    assert "--trust-remote-code" not in words
+    with pytest.raises(SlipwayError, match="needs 85% of a GPU's memory"):
+        command(Vllm(), Path("/m"), 1088, 9000, Gpus(1, reward_share=0.85))
+
+
+def test_vllm_gets_no_secret_but_its_own_key():
+    inherited = {"AWS_SECRET_ACCESS_KEY": "secret", "SLIPWAY_API_KEY": "secret", "HF_TOKEN": "secret", "PATH": "/bin"}
+    variables = environment(inherited, "own")
+    assert "secret" not in variables.values()
+    assert (variables["PATH"], variables["VLLM_API_KEY"], variables["VLLM_NO_USAGE_STATS"]) == ("/bin", "own", "1")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vllm": {"url": "http://127.0.0.1:1"}},
+        {"engine": "vllm", "vllm": {"model": "m"}},
+        {"engine": "vllm", "vllm": {"url": "http://127.0.0.1:1", "python": "p"}},
+    ],
+)
+def test_settings_that_would_have_no_effect_are_refused(settings):
+    with pytest.raises(ValidationError, match="url"):
+        Serving(**settings)
+
+
+@pytest.mark.parametrize(
+    ("python", "message"),
+    [
+        (sys.executable, "exited with status 1 before it was ready: .*No module named 'vllm'.* set serving.engine"),
+        ("/nowhere/python", "Cannot start vLLM with /nowhere/python: No such file"),
+    ],
+    ids=["not installed", "no such Python"],
+)
+def test_a_vllm_that_cannot_start_is_explained(run, artifact, python, message):
+    serving = {"engine": "vllm", "vllm": {"python": python}}
+    with pytest.raises(SlipwayError, match=message), loaded(run, artifact(), serving=serving):
+        pass
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.vllm)])
+def supervised(request, artifact, smollm2, tmp_path):
+    folder, python = (
+        (smollm2("w8a8"), REAL_VLLM) if request.param == "real" else (artifact(), stand_in_python(tmp_path))
+    )
+    with started(
+        "--model", folder, serving={"engine": "vllm", "vllm": {"python": python}}, generation_params=SHORT
+    ) as server:
+        assert server.wait_until_ready().predict("something confidential").ok
+        assert "confidential" not in server.log
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(family) >= 3
+        yield server, family
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)], ids=["SIGTERM", "SIGKILL"])
+def test_vllm_and_its_workers_die_with_the_predictor(supervised, ending, status):
+    server, family = supervised
+    server.process.send_signal(ending)
+    assert server.process.wait(120) == status
+    assert wait_until(lambda: gone(family))
+
+
+def test_a_dead_vllm_makes_the_predictor_unready_and_leaves_no_worker(supervised):
+    server, family = supervised
+    next(process for process in family if "--served-model-name" in process.cmdline()).kill()
+    wait_until(lambda: gone(family))
+    for response in (server.get("/healthz"), server.get("/v1/models/model"), server.predict("hello")):
+        assert response.status_code == 503
+        assert response.json()["error"] == "The engine is down: vLLM was killed by signal 9."
+
+
+@pytest.fixture(scope="module")
+def running(artifact):
+    """The address of a server that someone else started, and that returns text without token ids."""
+    port = free_port()
+    words = [sys.executable, "-m", "tests.serving.vllm_stand_in", "--text-only", "--model", artifact()]
+    process = subprocess.Popen([*words, "--port", str(port)], cwd=ROOT, env={**os.environ, "VLLM_API_KEY": "key"})
+    try:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def remote(run, artifact, running, monkeypatch):
+    monkeypatch.setenv(ENGINE_KEY_VARIABLE, "key")
+    with loaded(run, artifact(), serving={"engine": "vllm", "vllm": {"url": f"{running}/v1/"}}) as predictor:
+        yield predictor
+
+
+def test_a_running_server_gives_what_the_embedded_engine_does(run, artifact, remote):
+    params = GenerationParams(seed=1, best_of=4, max_output_tokens=20, stopping_words=["e"])
+    with loaded(run, artifact()) as local:
+        there, here = (run(predictor.predict(["the story"], params))[0].candidates for predictor in (remote, local))
+    assert [one.reply for one in there] == [one.reply for one in here]
+    assert [one.score for one in there] == pytest.approx([one.score for one in here], abs=1e-3)
+
+
+def test_readiness_follows_a_running_servers_health(run, remote, running):
+    for method, down in (("DELETE", True), ("POST", False)):
+        requests.request(method, f"{running}/health", timeout=120)
+        run(asyncio.to_thread(wait_until, lambda down=down: bool(remote.engine.fault()) == down))
+        assert remote.engine.fault() == ("The engine is down: its health check answers 503." if down else None)
+
+
+def test_cancelling_drops_the_work_at_the_server(run, remote, running):
+    def working():
+        return requests.get(f"{running}/health", timeout=120).json()["running"]
+
+    async def abandon():
+        endless = GenerationParams(best_of=100_000, max_output_tokens=512, stopping_words=[])
+        call = asyncio.ensure_future(remote.engine.generate(Job([5], endless, ignore_eos=True)))
+        await asyncio.to_thread(wait_until, working)
+        call.cancel()
+        return await asyncio.to_thread(wait_until, lambda: not working())
+
+    assert run(abandon())
+
+
+@pytest.mark.parametrize(
+    ("key", "settings", "message"),
+    [
+        ("wrong", {}, r"wants another key\. Set \$SLIPWAY_ENGINE_API_KEY"),
+        ("key", {"model": "absent"}, r"serves other\. Set serving\.vllm\.model"),
+        ("key", {"path": "/elsewhere"}, "is not an OpenAI model list"),
+    ],
+)
+def test_a_running_server_that_does_not_fit_is_explained(run, artifact, running, monkeypatch, key, settings, message):
+    monkeypatch.setenv(ENGINE_KEY_VARIABLE, key)
+    vllm = {"url": running + settings.get("path", ""), "model": settings.get("model")}
+    with pytest.raises(SlipwayError, match=message), loaded(run, artifact(), serving={"engine": "vllm", "vllm": vllm}):
+        pass
+
+
+def test_a_server_that_dies_in_the_middle_of_a_reply_is_reported_as_down(run, artifact, tmp_path):
+    before = set(psutil.Process().children())
+    with loaded(
+        run, artifact(), serving={"engine": "vllm", "vllm": {"python": stand_in_python(tmp_path)}}
+    ) as predictor:
+        server = next(child for child in set(psutil.Process().children()) - before if "--model" in child.cmdline())
+
+        async def interrupted():
+            asyncio.get_running_loop().call_later(0.2, server.kill)
+            await predictor.engine.generate(Job([5], GenerationParams(best_of=10_000, stopping_words=[])))
+
+        with pytest.raises(EngineDownError):
+            run(interrupted())

@@ -1,0 +1,104 @@
+"""A stand-in for vLLM's server, which is too large to install for every run. `make test-vllm` uses the real one.
+
+It answers in vLLM's shapes from the embedded engine's parts, refuses what vLLM refuses, and starts a worker process.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from aiohttp import web
+
+from serving.checkpoint import Checkpoint
+from serving.embedded.sampling import Sampler, log_normalizer
+from serving.embedded.start import open_decoder
+from serving.engine import Job
+from serving.tokenizer import ModelTokenizer
+from submission.serving import Embedded
+from submission.spec import GenerationParams
+
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
+
+
+class StandIn:
+    def __init__(self, options):
+        self.options, self.running, self.healthy = options, 0, True
+        self.tokenizer = ModelTokenizer.load(options.folder)
+        self.decoder = open_decoder(Embedded(threads=1), Checkpoint(options.folder), options.max_model_len)
+
+    async def models(self, request):
+        if request.headers.get("Authorization") != f"Bearer {os.environ['VLLM_API_KEY']}":
+            raise web.HTTPUnauthorized
+        return web.json_response({"data": [{"id": self.options.served_model_name}]})
+
+    async def health(self, request):
+        self.healthy = {"POST": True, "DELETE": False}.get(request.method, self.healthy)
+        return web.json_response({"running": self.running}, status=200 if self.healthy else 503)
+
+    async def complete(self, request):
+        await self.models(request)
+        body = await request.json()
+        if (body.get("n", 1) > 1 and not body["temperature"]) or len(body.get("stop", [])) > 4:
+            return web.json_response({"error": {"message": "refused, as by vLLM"}}, status=400)
+        ids = body["prompt"]
+        memory = self.decoder.remember(None, 0, len(ids))
+        logits = self.decoder.read(memory, 0, ids, "all")
+        if body.get("echo"):
+            values = (logits[range(len(ids) - 1), ids[1:]] - log_normalizer(logits[:-1])).tolist()
+            return web.json_response({"choices": [{"logprobs": {"token_logprobs": [None, *values, -1.0]}}]})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        self.running += 1
+        try:
+            for index in range(body["n"]):
+                for piece in self.pieces(body, index, memory, logits[-1]):
+                    await response.write(f"data: {json.dumps({'choices': [piece]})}\n\n".encode())
+                    await asyncio.sleep(0)
+            await response.write(b'data: {"choices": [], "usage": {}}\n\ndata: [DONE]\n\n')
+        except ConnectionError:
+            pass
+        finally:
+            self.running -= 1
+        return response
+
+    def pieces(self, body, index, memory, logits):
+        sampler = Sampler(Job([], GenerationParams(**{key: body[key] for key in SAMPLING})), index)
+        step = self.decoder.branch(memory, len(body["prompt"]), 1, body["max_tokens"])
+        sent = ""
+        while True:
+            before, token = sampler.logprob, sampler.draw(logits)
+            text = self.tokenizer.continuation(sampler.ids).rstrip("\ufffd")
+            stopped = token in body["stop_token_ids"] or any(word in text for word in body["stop"])
+            reason = "stop" if stopped else "length" if len(sampler.ids) == body["max_tokens"] else None
+            piece = {"index": index, "text": text[len(sent) :], "finish_reason": reason}
+            piece["logprobs"] = {"token_logprobs": [sampler.logprob - before]}
+            yield piece if self.options.text_only else piece | {"token_ids": [token]}
+            if reason:
+                return
+            sent, logits = text, step([0], [token])[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--text-only", action="store_true", help="as servers that return no token ids")
+    parser.add_argument("-m")
+    parser.add_argument("--model", dest="folder", type=Path)
+    parser.add_argument("--served-model-name", default="other")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--max-model-len", type=int, default=2048)
+    options, _ = parser.parse_known_args()
+    if options.m:
+        subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(900)"])
+    server, app = StandIn(options), web.Application()
+    app.router.add_get("/v1/models", server.models)
+    app.router.add_post("/v1/completions", server.complete)
+    app.router.add_route("*", "/health", server.health)
+    web.run_app(app, host="127.0.0.1", port=options.port, print=None, handler_cancellation=True)
+
+
+if __name__ == "__main__":
+    main()
