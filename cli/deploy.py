@@ -33,31 +33,28 @@ def up(
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Create, update or repair each file's stack."""
+    """Create, update or repair the stack of each file, or of each file in a folder."""
     from cli.batch import Job, conclude, run_all
     from cli.fleet import Fleet
     from cli.operations import Operations
-    from submission.reading import read_submission
+    from cli.preview_files import select, shown
 
     fleet = Fleet(platform)
     operations = Operations(fleet, keep_failed, update_source)
-    owners: dict[str, Path] = {}
-    refused: dict[str, SlipwayError] = {}
-    for file in dict.fromkeys(files):
-        try:
-            identifier = read_submission(file, fleet.platform).submission_id
-        except RefusedError as error:
-            if len(files) == 1:
-                raise
-            refused[str(file)] = error
-            continue
-        if owners.setdefault(identifier, file) != file:
-            raise RefusedError(
-                f"{owners[identifier]} and {file} are both {identifier}. Give each its own submission_id."
-            )
-    jobs: dict[str, Job] = {name: partial(operations.up, name, file) for name, file in owners.items()}
-    show = partial(_summary, fleet) if len(files) == 1 else _one_line
-    conclude({**run_all(jobs, parallel), **refused}, show, as_json, as_list=len(files) > 1)
+    several = len(files) > 1 or files[0].is_dir()
+    chosen = select(files, None, platform)
+    jobs: dict[str, Job] = {}
+    refused = {shown(gone.path): RefusedError(f"{shown(gone.path)} does not exist.") for gone in chosen.removed}
+    for file in chosen.files:
+        if file.content and not file.error:
+            jobs[file.content.submission_id] = partial(operations.up, file.content.submission_id, file.path)
+        else:
+            refused[shown(file.path)] = RefusedError(file.error)
+    if not jobs and not refused:
+        raise RefusedError(f"{files[0]} holds no submission file (.yaml, .yml or .json).")
+    conclude(
+        {**run_all(jobs, parallel), **refused}, _one_line if several else partial(_summary, fleet), as_json, several
+    )
 
 
 def submit(

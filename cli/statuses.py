@@ -45,10 +45,12 @@ def _has_died(fleet: Fleet, status: Status) -> bool:
     return is_silent and providers_are_gone(fleet.site(status.submission_id), patience=0)
 
 
-def _from_state(fleet: Fleet, name: str) -> Status:
+def _from_state(fleet: Fleet, name: str) -> Status | None:
     """For a stack that has outlived its journal. It is written back, so that the next listing is quick again."""
     state = fleet.state(name)
-    if state is None or state.record is None:
+    if state is None or state.site is None or state.site.submission_id != name:
+        return None  # the platform's stack, under a name of the user's choice
+    if state.record is None:
         return Status(submission_id=name, state="failed", reason="No update has succeeded; its journal has expired.")
     spec, url = state.record.plan.spec, state.outputs["url"]
     with suppress(SlipwayError):  # read-only credentials

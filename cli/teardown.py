@@ -30,11 +30,11 @@ def destroy(
 ) -> None:
     """Tear submissions down. Only their journal remains."""
     from cli.batch import conclude, run_all
-    from cli.fleet import Fleet
+    from cli.fleet import Fleet, valid_id
     from cli.operations import Operations
 
     fleet, by_filter = Fleet(platform), failed or older_than is not None
-    names = [_id_of(argument) for argument in ids or []]
+    names = [valid_id(_id_of(argument)) for argument in ids or []]
     if by_filter:
         names = [name for name in _select(fleet, failed, older_than) if not names or name in names]
         _confirm(names, yes)

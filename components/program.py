@@ -15,13 +15,14 @@ from components.record import Recorded
 from components.submission import Submission, SubmissionArgs
 from storage.journal import Event
 from submission.errors import RefusedError, SlipwayError
-from submission.names import PLATFORM_STACK, check_id
+from submission.names import check_id
 from submission.plan import Plan
 from submission.platform import Platform
 from submission.reading import read_platform, read_submission
 from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
 from targets.backend import current_backend, fingerprint
+from targets.local.engine_watch import follow_engine
 from targets.site import Site
 from targets.stack import locate
 
@@ -29,6 +30,7 @@ NO_KEY = "none"
 
 
 def run() -> None:
+    follow_engine()
     try:
         outputs = _declare(pulumi.Config(), pulumi.get_stack())
     except SlipwayError as error:
@@ -43,15 +45,12 @@ def _declare(config: pulumi.Config, stack: str) -> dict[str, Any]:
     platform = read_platform(Path(platform_file) if platform_file else None)
     if config.get("submission") or config.get_bool("fromRecord"):
         return Submission(stack, _Run(config, stack, platform).arguments()).outputs
-    if platform_file and stack == PLATFORM_STACK:
+    if platform_file and not _last_record(stack):
         from components.platform.stack import PlatformStack
 
         return dict(PlatformStack(stack, platform).outputs)
     # Pulumi reads a missing stack file as empty config, and an empty program would delete everything.
-    raise RefusedError(
-        f"The stack {stack} has no submission in its config. Run `pulumi config set submission FILE`. "
-        f"(The shared resources belong to a stack named {PLATFORM_STACK}, with only `platform` set.)"
-    )
+    raise RefusedError(f"The stack {stack} has no submission in its config. Run `pulumi config set submission FILE`.")
 
 
 class _Run:

@@ -22,6 +22,7 @@ State = Literal["pending", "deployed", "failed", "inactive", "torndown"]
 
 _Document = TypeVar("_Document", bound=BaseModel)
 _TAKEN = "taken"
+_LAST_EXPIRY = "last-expiry"
 _STATUS = "status.json"
 _LOG_CHARACTERS = 64_000
 _READERS = 16
@@ -121,10 +122,16 @@ class Journal:
         self.set_status(identifier, "torndown", "" if reason.startswith(TEARDOWN) else reason, url="")
 
     def expire(self) -> None:
-        """Forgets old events. For a folder; in a bucket a lifecycle rule does it."""
-        oldest = f"{time.time() - KEPT_DAYS * 86_400:017.6f}"
-        events = (entry.key for entry in self.store.entries() if "/events/" in entry.key)
-        self.store.delete([key for key in events if key.rpartition("/")[2] < oldest])
+        """Forgets what is old, at most once a day. For a folder; in a bucket a lifecycle rule does it."""
+        today = time.strftime("%F").encode()
+        if self.store.get(_LAST_EXPIRY) == today:
+            return
+        self.store.put(_LAST_EXPIRY, today)
+        oldest = time.time() - KEPT_DAYS * 86_400
+        events = [entry.key for entry in self.store.entries() if "/events/" in entry.key]
+        stale = [key for key in events if key.rpartition("/")[2] < f"{oldest:017.6f}"]
+        stale += [f"{name}/{_STATUS}" for name, status in self.statuses(self.ids()).items() if status.updated < oldest]
+        self.store.delete(stale)
 
 
 def _parse(model: type[_Document], data: bytes | None) -> _Document | None:

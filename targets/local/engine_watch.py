@@ -34,9 +34,16 @@ def attend(site: Site) -> None:
             return
         _held.append(_lock_file(site))
         fcntl.flock(_held[0], fcntl.LOCK_SH)
-        engine = next((parent for parent in psutil.Process().parents()[:2] if parent.name() == "pulumi"), None)
-        if engine:
-            threading.Thread(target=_watch, args=(engine, engine.children(recursive=True), site), daemon=True).start()
+        follow_engine(builds_of(site))
+
+
+def follow_engine(work: Path | None = None) -> None:
+    """When the engine dies, ends its other plugins, the processes tagged `work`, and this one."""
+    with suppress(psutil.Error):
+        if engine := next((parent for parent in psutil.Process().parents()[:3] if parent.name() == "pulumi"), None):
+            # Another watcher is spared, since it may have work of its own to end first.
+            plugins = [child for child in engine.children() if "pulumi.dynamic" not in child.cmdline()]
+            threading.Thread(target=_watch, args=(engine, plugins, work), daemon=True).start()
 
 
 def providers_are_gone(site: Site, patience: float) -> bool:
@@ -55,13 +62,13 @@ def _lock_file(site: Site) -> IO[bytes]:
     return site.local_home.lock(f"{site.submission_id}.providers").open("ab")
 
 
-def _watch(engine: psutil.Process, plugins: list[psutil.Process], site: Site) -> None:
+def _watch(engine: psutil.Process, plugins: list[psutil.Process], work: Path | None) -> None:
     while processes.is_alive(engine):
         time.sleep(0.1)
     for plugin in plugins:
-        if plugin.pid != os.getpid():
-            with suppress(psutil.Error):
-                plugin.kill()
-    with suppress(SlipwayError):
-        processes.stop(builds_of(site), grace=0)
+        with suppress(psutil.Error):
+            plugin.kill()
+    if work:
+        with suppress(SlipwayError):
+            processes.stop(work, grace=0)
     os._exit(1)

@@ -29,6 +29,7 @@ CONVERSATION = {
     "bot_name": "Bot",
     "user_name": "User",
 }
+_USERS_LOGIN = ("PULUMI_BACKEND_URL", "PULUMI_ACCESS_TOKEN", "PULUMI_CREDENTIALS_PATH", "PULUMI_CONFIG")
 _STAND_IN = "import pathlib, runpy\nrunpy.run_path({script!r})['main'](pathlib.Path(__file__).parent)\n"
 
 
@@ -40,6 +41,7 @@ class Slipway:
     def __init__(self, folder, **environment):
         self.folder = Path(folder).resolve()
         self.home = Home(self.folder / "home")
+        self.command = Path(sys.executable).with_name("slipway")
         self.platform_file = self.folder / "platform.yaml"
         # Preflight's memory is the test's own, while the fetched tools are shared.
         self.cache = self.folder / "cache"
@@ -48,7 +50,9 @@ class Slipway:
         if not (self.cache / "tools").exists():
             (self.cache / "tools").symlink_to(cache_folder() / "tools")
         own = {"SLIPWAY_HOME": str(self.home.root), "SLIPWAY_CACHE": str(self.cache)}
-        self.environment = {**os.environ, **own, **environment}
+        own["PULUMI_HOME"] = str(self.folder / "pulumi")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_LOGIN)}
+        self.environment = {**inherited, **own, **environment}
         self.platform()
 
     def __enter__(self):
@@ -94,7 +98,7 @@ class Slipway:
         return S3Server(self.home).ensure()
 
     def start(self, *arguments):
-        return self._start([Path(sys.executable).with_name("slipway"), *arguments], self.folder, self.environment)
+        return self._start([self.command, *arguments], self.folder, self.environment)
 
     def run(self, *arguments, code=0):
         return finish(self.start(*arguments), code)

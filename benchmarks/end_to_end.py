@@ -1,0 +1,104 @@
+"""From a Hub repo to a first reply: `slipway up` beside the same steps by hand. `python -m benchmarks.end_to_end`.
+
+Both sides start with no cached model, build w8a16, put it in MinIO, and answer one conversation with four candidates.
+Slipway also runs Pulumi, preflight and the default stress check, which the steps by hand leave out.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import yaml
+
+from benchmarks.peers import peer_command, peer_name, peers_python
+from storage.store import open_store
+from tests.support.minio import running_minio
+from tests.support.slipway import ROOT, Slipway, ask
+
+TARGET = 1.5
+_DOWNLOAD = """
+import sys
+from huggingface_hub import snapshot_download
+snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=["*.safetensors", "*.json", "*.txt"])
+"""
+# fp32, since bf16 is several times slower on a processor without instructions for it.
+_REPLY = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+unpacked = CompressedTensorsConfig(run_compressed=False)
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32, quantization_config=unpacked)
+prompt = tokenizer(sys.argv[2], return_tensors="pt")
+sampling = dict(do_sample=True, top_k=40, num_return_sequences=4, max_new_tokens=64)
+print(tokenizer.batch_decode(model.generate(**prompt, **sampling, stop_strings=["\\n"], tokenizer=tokenizer)))
+"""
+
+
+class Clock:
+    def __init__(self):
+        self.laps, self._last = {}, time.perf_counter()
+
+    def lap(self, name):
+        now = time.perf_counter()
+        self.laps[name], self._last = now - self._last, now
+
+
+def with_slipway(repo, folder):
+    file = folder / "submission.json"
+    file.write_text(json.dumps(yaml.safe_load((ROOT / "examples" / "smollm2.yaml").read_text()) | {"model_repo": repo}))
+    with Slipway(folder) as slipway:
+        del slipway.environment["SLIPWAY_PLATFORM"]
+        clock = Clock()
+        outputs = slipway.json("up", file)
+        clock.lap("Pulumi, preflight, MinIO's start")
+        prompt = ask(outputs["url"]).json()["predictions"][0]["model_input"]
+        clock.lap("reply")
+        slipway.run("destroy", outputs["submission_id"])
+    clock.laps["Pulumi, preflight, MinIO's start"] -= sum(outputs["timings"].values())
+    return outputs["timings"] | clock.laps, prompt
+
+
+def by_hand(repo, prompt, folder):
+    def run(*command):
+        environment = os.environ | {"HF_HOME": str(folder / "cache")}
+        subprocess.run([str(word) for word in command], check=True, capture_output=True, cwd=folder, env=environment)
+
+    with running_minio(folder) as access:
+        store = open_store("s3://models", access)
+        store.ensure_bucket()
+        clock = Clock()
+        run(sys.executable, "-c", _DOWNLOAD, repo, folder / "source")
+        clock.lap("download")
+        run(*peer_command(folder / "source", folder / "quantized", "w8a16"))
+        clock.lap(peer_name())
+        for path in (folder / "quantized").iterdir():
+            store.client.upload_file(str(path), "models", path.name)
+        clock.lap("upload")
+        run(peers_python(), "-c", _REPLY, folder / "quantized", prompt)
+        clock.lap("load in transformers and reply")
+    return clock.laps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repo", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    repo = parser.parse_args().repo
+    peers_python()
+    with tempfile.TemporaryDirectory() as folder:
+        ours, prompt = with_slipway(repo, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        theirs = by_hand(repo, prompt, Path(folder))
+    print(f"| {repo} | seconds | of which |\n|---|---|---|")
+    for name, laps in (("`slipway up`", ours), ("by hand", theirs)):
+        parts = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in laps.items())
+        print(f"| {name} | {sum(laps.values()):.1f} | {parts} |")
+    print(f"\n{sum(theirs.values()) / sum(ours.values()):.2f}× as fast; the target is {TARGET}×.")
+
+
+if __name__ == "__main__":
+    main()

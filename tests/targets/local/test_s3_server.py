@@ -1,0 +1,41 @@
+import socket
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import psutil
+import requests
+
+from storage.store import open_store
+from targets.local import processes
+from targets.local.home import Home
+from targets.local.s3_server import S3Server
+
+
+def test_one_private_server_that_survives_a_reboot_and_stops_with_the_last_stack(tmp_path):
+    home = Home(tmp_path / "home")
+    server = S3Server(home)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            (access,) = set(pool.map(lambda _: S3Server(home).ensure(), range(4)))
+        (process,) = processes.tagged(home.root)
+        assert {c.laddr.ip for c in process.connections() if c.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
+        assert access.secret_key not in " ".join(process.cmdline())
+        assert {stat.S_IMODE(path.stat().st_mode) for path in (home.root / "secrets").iterdir()} == {0o600}
+        store = open_store("s3://kept", access)
+        store.ensure_bucket()
+        store.put("key", b"value")
+        assert requests.get(f"{access.endpoint}/kept/key", timeout=60).status_code == 403
+
+        processes.stop(home.root, grace=0)
+        with socket.create_server(("127.0.0.1", urlsplit(access.endpoint).port)):
+            assert open_store("s3://kept", server.ensure()).get("key") == b"value"
+
+        stack = home.make(home.stacks / "m_v1.abc")
+        server.stop_if_unused()
+        assert server.is_running()
+        stack.rmdir()
+        server.stop_if_unused()
+        assert not server.is_running()
+    finally:
+        processes.stop(home.root, grace=0)
