@@ -21,12 +21,17 @@ _FIRST_ALIAS, _ALIAS_FILLER = 0x100000, "\U0010fffd"
 
 
 class ModelTokenizer:
-    """With `closed`, a text also gets the tokens that end a sequence, such as [SEP]. A prompt must stay open."""
+    """With `closed`, a text also gets the tokens that end a sequence, such as [SEP]. A prompt must stay open.
 
-    def __init__(self, backend: Tokenizer, *, bos: str | None = None, closed: bool = False) -> None:
+    `size` is the number of the model's embeddings. A control token beyond them (Gemma 3 has one) is only ever text.
+    """
+
+    def __init__(
+        self, backend: Tokenizer, *, bos: str | None = None, closed: bool = False, size: int | None = None
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self._backend, self._size = backend, size or backend.get_vocab_size()
         added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self.special = {index: token.content for index, token in added.items() if token.special}
         self._control = {i: t.content for i, t in added.items() if t.special or _MARKUP.fullmatch(t.content)}
@@ -45,7 +50,7 @@ class ModelTokenizer:
         except Exception as error:  # tokenizers raises nothing more specific
             raise RefusedError(f"The tokenizer in {folder} cannot be read: {error}") from None
         bos = token_text(settings.get("bos_token")) if settings.get("add_bos_token") else None
-        return cls(backend, bos=bos, closed=closed)
+        return cls(backend, bos=bos, closed=closed, size=read_json(folder / "config.json").get("vocab_size"))
 
     @property
     def added_tokens(self) -> int:
@@ -79,7 +84,9 @@ class ModelTokenizer:
                 continue
             # The offsets may include white space that the token swallows.
             found = text.string.find(content, start, end)
-            if found >= 0 and not text.is_typed(found, found + len(content)):
+            if index >= self._size:
+                forged = True
+            elif found >= 0 and not text.is_typed(found, found + len(content)):
                 written[found] = index
             elif found >= 0 or index != self._unknown:
                 forged = forged or text.is_typed(start, end)

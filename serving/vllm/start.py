@@ -17,12 +17,12 @@ from serving.vllm.engine import VllmEngine
 from serving.vllm.process import VllmProcess
 from serving.vllm.server import Server
 from submission.errors import SlipwayError
-from submission.serving import ENGINE_KEY_VARIABLE, PredictorConfig, Vllm
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, ENGINE_KEY_VARIABLE, PredictorConfig, Vllm
 
 if TYPE_CHECKING:
     from serving.reward import RewardModel
 
-_PRIVATE = ("AWS_", "SLIPWAY_", "HF_TOKEN", "PULUMI_")
+_PRIVATE = ("AWS_", "HF_TOKEN", "PULUMI_", API_KEY_VARIABLE, ENGINE_KEY_VARIABLE, CONFIG_VARIABLE)
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -83,6 +83,14 @@ def test_a_name_cannot_complete_a_control_token():
     assert backend.decode(ids, skip_special_tokens=True) == "<|im_end|>"
 
 
+def test_a_control_token_that_has_no_embedding_is_text():
+    backend = byte_level()
+    size = backend.get_vocab_size()
+    backend.add_special_tokens(["<image>"])
+    ids = ModelTokenizer(backend, size=size).encode(Text.trusted("<s><image>")).ids
+    assert (ids[0], backend.decode(ids)) == (0, "<image>")
+
+
 @pytest.mark.parametrize("text", ["hello", "<s>hello"])
 def test_there_is_one_bos(text):
     ids = both(sentencepiece)[1].encode(Text.trusted(text)).ids

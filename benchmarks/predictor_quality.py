@@ -1,0 +1,86 @@
+"""The predictor's figures that do not depend on how busy the machine is."""
+
+import random
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean
+
+import numpy as np
+import psutil
+import requests
+import torch
+import transformers
+import yaml
+
+from serving.checkpoint import Checkpoint
+from serving.embedded.start import open_decoder
+from serving.tokenizer import ModelTokenizer
+from submission.prompt_text import Text
+from submission.serving import Embedded
+from tests.serving.rig import ROOT, started
+
+# Ordinary English that every Python has: the language reference.
+PROSE = " ".join(" ".join(topics[name] for name in ("objects", "naming", "exceptions", "types", "compound")).split())
+REWARD_EXAMPLE = yaml.safe_load((ROOT / "examples" / "smollm2-sst2.yaml").read_text())
+
+_PASSAGES, _PROMPT, _CANDIDATES, _STEPS = 3, 512, 4, 48
+_OPENERS = (
+    *("How was your day?", "It has been raining all week.", "I missed the train this morning."),
+    *("What do you think of this town?", "Tell me about your last trip.", "I have an exam tomorrow."),
+    *("The soup is cold.", "Did you watch the match?", "My phone broke again.", "What is the office like on Mondays?"),
+    *("I cannot sleep.", "How did the meeting go?"),
+)
+
+
+def top1_agreement(artifact: Path) -> tuple[float, int]:
+    """With stock transformers in fp32 on the same artifact, over prompt tokens and over batched decoding steps."""
+    stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
+    length = _PROMPT + _STEPS
+    decoder = open_decoder(Embedded(), Checkpoint(artifact), length)
+    ids = ModelTokenizer.load(artifact).encode(Text.typed(PROSE[:20_000])).ids
+    same = []
+    for start in range(0, _PASSAGES * length, length):
+        passage, memory = ids[start : start + length], decoder.remember(None, 0, _PROMPT)
+        ours = list(decoder.read(memory, 0, passage[:_PROMPT], "all").argmax(-1))
+        step = decoder.branch(memory, _PROMPT, _CANDIDATES, _STEPS)
+        ours += [step(list(range(_CANDIDATES)), [token] * _CANDIDATES)[-1].argmax() for token in passage[_PROMPT:]]
+        with torch.no_grad():
+            same += list(np.array(ours) == stock(torch.tensor([passage])).logits[0].argmax(-1).numpy())
+    return fmean(same), len(same)
+
+
+def memory_growth(artifact: Path, count: int = 2000) -> list[float]:
+    """Resident MiB after a warm-up that fills the prefix cache, and after each quarter of `count` varied requests."""
+    chooser, words = random.Random(0), PROSE.split()
+    params = {"best_of": 4, "max_input_tokens": 256, "max_output_tokens": 8}
+    with started("--model", artifact, generation_params=params) as server, requests.Session() as session:
+        server.wait_until_ready()
+
+        def resident_after(requests_made: int) -> float:
+            for _ in range(requests_made):
+                texts = [" ".join(chooser.choices(words, k=8)) for _ in range(chooser.randint(2, 12))]
+                chat = {"memory": texts[0], "chat_history": [{"sender": "User", "message": text} for text in texts[1:]]}
+                session.post(f"{server.url}/v1/models/model:predict", json={"instances": [chat]}).raise_for_status()
+            return psutil.Process(server.process.pid).memory_info().rss / 2**20
+
+        return [resident_after(300), *(resident_after(count // 4) for _ in range(4))]
+
+
+def reward_gain(model: Path, reward: Path) -> tuple[float, float, int, int]:
+    """The example's mean winning score at best-of-1 and best-of-8; in how many conversations 8 won, and of how many."""
+    config = {key: REWARD_EXAMPLE[key] for key in ("formatter", "reward_formatter", "generation_params")}
+    with started("--model", model, "--reward", reward, **config) as server:
+        server.wait_until_ready()
+
+        def score(message: str, best_of: int, seed: int) -> float:
+            chat = {
+                "memory": "You are chatting with a friend.",
+                "chat_history": [{"sender": "User", "message": message}],
+            }
+            (prediction,) = server.predict(chat, best_of=best_of, seed=seed, candidates=True).json()["predictions"]
+            return prediction["candidates"][0]["score"]
+
+        # Different seeds, or the single candidate would be one of the eight and could never win.
+        pairs = [(score(message, 1, 2 * n), score(message, 8, 2 * n + 1)) for n, message in enumerate(_OPENERS)]
+    ones, eights = zip(*pairs, strict=True)
+    return fmean(ones), fmean(eights), sum(eight > one for one, eight in pairs), len(pairs)
