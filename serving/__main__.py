@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> None:
     config = _read_config()
+    refuse(f"${CONFIG_VARIABLE}", config.serving.objections(config.generation_params))
     listener = _listen(arguments)
     cache = arguments.cache or platformdirs.user_cache_path("slipway") / "models"
     downloads = ThreadPoolExecutor(2, "download")

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cache, cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ class Weight:
         values = to_floats(self.values, self.dtype)
         if self.scales is None:
             return values
-        return (values.reshape(*self.scales.shape, -1) * self.scales[..., None]).reshape(values.shape)
+        scaled: Floats = values.reshape(*self.scales.shape, -1) * self.scales[..., None]
+        return scaled.reshape(values.shape)
 
 
 def to_floats(values: NDArray[Any], dtype: str) -> Floats:
@@ -110,7 +112,7 @@ class Checkpoint:
 
     def _read(self, name: str) -> Weight:
         place = self._place(name)
-        values = np.fromfile(place.path, _DTYPES[place.dtype], int(np.prod(place.shape)), offset=place.offset)
+        values: NDArray[Any] = np.fromfile(place.path, _DTYPES[place.dtype], prod(place.shape), offset=place.offset)
         return Weight(values.reshape(place.shape), place.dtype)
 
     @cached_property

@@ -135,7 +135,8 @@ class ModelTokenizer:
                 token.update(content=aliases[token["id"]], normalized=False)
         twin = Tokenizer.from_str(json.dumps(document))
         twin.add_tokens([_added_token(token) for token in added])
-        return twin, aliases, {twin.token_to_id(token["content"]): token["id"] for token in added}
+        real = {token["content"]: token["id"] for token in added}
+        return twin, aliases, {index: real[token.content] for index, token in twin.get_added_tokens_decoder().items()}
 
 
 def token_text(token: Any) -> str | None:

@@ -13,6 +13,8 @@ API_KEY_VARIABLE = "SLIPWAY_API_KEY"
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
 REVISION_HEADER = "X-Slipway-Revision"
 
+_VLLM_HOTTEST = 2
+
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 
 
@@ -62,6 +64,12 @@ class Serving(Model):
         if self.vllm.url and self.engine != "vllm":
             raise ValueError("vllm.url is set, so engine must be vllm")
         return self
+
+    def objections(self, params: GenerationParams) -> list[str]:
+        """What `params` ask for that this engine would refuse."""
+        if self.engine == "vllm" and params.temperature > _VLLM_HOTTEST:
+            return [f"generation_params.temperature is {params.temperature:g}: vLLM allows at most {_VLLM_HOTTEST}"]
+        return []
 
 
 class PredictorConfig(Model):

@@ -57,8 +57,8 @@ class Matrix(NamedTuple):
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32, *, zeroed: bool = False) -> NDArray[Any]:
     """An array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = (np.zeros if zeroed else np.empty)(size + _CACHE_LINE, np.uint8)
-    start = -raw.__array_interface__["data"][0] % _CACHE_LINE
+    raw: NDArray[np.uint8] = (np.zeros if zeroed else np.empty)(size + _CACHE_LINE, np.uint8)
+    start: int = -raw.__array_interface__["data"][0] % _CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

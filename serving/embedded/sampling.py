@@ -50,7 +50,7 @@ class Sampler:
         params = self._params
         logits = self._penalized(logits)
         if not self._temperature:
-            return logits.argmax(keepdims=True), np.ones(1, np.float32)
+            return logits.argmax(0, keepdims=True), np.ones(1, np.float32)
         # min_p and top_k each keep what is above a threshold, so taking top_k first changes nothing but the cost.
         tokens = _top(logits, params.top_k) if 0 < params.top_k < len(logits) else np.arange(len(logits))
         kept = logits[tokens]

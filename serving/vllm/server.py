@@ -12,7 +12,7 @@ import aiohttp
 
 from serving.errors import EngineDownError
 from serving.vllm.process import VllmProcess
-from submission.errors import SlipwayError
+from submission.errors import RefusedError, SlipwayError
 from submission.serving import ENGINE_KEY_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -119,5 +119,5 @@ def refusal(body: str, status: int | None = None) -> SlipwayError:
         body = document.get("error", document)["message"]
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
-    kind = EngineDownError if status in (502, 503, 504) else SlipwayError
+    kind = EngineDownError if status in (502, 503, 504) else RefusedError if status == 400 else SlipwayError
     return kind(f"The engine answered {status or 'with an error'}: {str(body)[:300]}")

@@ -96,7 +96,7 @@ def test_each_filter_at_its_narrowest_is_greedy(subject, narrow):
 
 def test_top_k_draws_from_the_likeliest(subject):
     likeliest = sorted(subject.reference(subject.ids())[-1])[-2:]
-    drawn = subject.candidates(top_k=2, temperature=5.0, best_of=16, max_output_tokens=1)
+    drawn = subject.candidates(top_k=2, temperature=2.0, best_of=16, max_output_tokens=1)
     scores = sorted(candidate.mean_logprob for candidate in drawn)
     assert scores[0] < scores[-1]
     assert [scores[0], scores[-1]] == pytest.approx(likeliest, abs=subject.tolerance)
@@ -143,7 +143,7 @@ def test_the_end_of_text_ends_a_candidate_and_the_others_go_on(subject):
 
 
 def test_a_candidates_score_is_under_the_model_itself(subject):
-    (candidate,) = subject.candidates(top_k=1, temperature=3.0, best_of=1, max_output_tokens=1)
+    (candidate,) = subject.candidates(top_k=1, temperature=2.0, best_of=1, max_output_tokens=1)
     assert candidate.mean_logprob == pytest.approx(subject.reference(subject.ids())[-1].max(), abs=subject.tolerance)
 
 

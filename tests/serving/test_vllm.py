@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from serving.engine import Job
 from serving.errors import EngineDownError
 from serving.vllm.start import Gpus, command, environment
-from submission.errors import SlipwayError
+from submission.errors import RefusedError, SlipwayError
 from submission.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, ROOT, loaded, stand_in_python, started
@@ -141,6 +141,14 @@ def test_a_running_server_gives_what_the_embedded_engine_does(run, artifact, rem
         there, here = (run(predictor.predict(["the story"], params))[0].candidates for predictor in (remote, local))
     assert [one.reply for one in there] == [one.reply for one in here]
     assert [one.score for one in there] == pytest.approx([one.score for one in here], abs=1e-3)
+
+
+def test_a_temperature_above_vllms_limit_is_refused_in_a_submission_and_in_a_request(run, remote):
+    hot = GenerationParams(temperature=2.5)
+    assert Serving(engine="vllm").objections(hot) == ["generation_params.temperature is 2.5: vLLM allows at most 2"]
+    assert Serving().objections(hot) == Serving(engine="vllm").objections(GenerationParams(temperature=2)) == []
+    with pytest.raises(RefusedError, match="The engine answered 400: refused, as by vLLM"):
+        run(remote.predict(["hello"], hot))
 
 
 def test_readiness_follows_a_running_servers_health(run, remote, running):

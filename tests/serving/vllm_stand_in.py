@@ -42,7 +42,8 @@ class StandIn:
     async def complete(self, request):
         await self.models(request)
         body = await request.json()
-        if (body.get("n", 1) > 1 and not body["temperature"]) or len(body.get("stop", [])) > 4:
+        temperature = body["temperature"]
+        if (body.get("n", 1) > 1 and not temperature) or temperature > 2 or len(body.get("stop", [])) > 4:
             return web.json_response({"error": {"message": "refused, as by vLLM"}}, status=400)
         ids = body["prompt"]
         memory = self.decoder.remember(None, 0, len(ids))
