@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from submission.cluster import DEFAULT_CLASSES, Cluster, RouteSettings, ServingClass
 from submission.gate import LOCAL_DEFAULTS, Gate
@@ -77,6 +77,13 @@ class Platform(Model):
         given = data.get(section, {})
         return {**data, section: {**defaults, **given}} if isinstance(given, dict) else data
 
+    @field_validator("serving_classes")
+    @classmethod
+    def _each_class_has_its_own_name(cls, classes: tuple[ServingClass, ...]) -> tuple[ServingClass, ...]:
+        if len({each.name for each in classes}) < len(classes):
+            raise ValueError("must give each class a name of its own")
+        return classes
+
     @model_validator(mode="after")
     def _cluster_is_described(self) -> Self:
         needed = ("namespace", "image", "models_bucket", "rewards_bucket")
@@ -92,6 +99,7 @@ class Platform(Model):
             for key in ("best_of", "max_input_tokens", "max_output_tokens")
             if (asked := getattr(spec.generation_params, key)) > (allowed := getattr(self.limits, key))
         ]
+        problems += self.serving.objections(spec.generation_params)
         if self.target == "kubernetes":
             problems += [
                 f"{key} is the folder {source}: a cluster builds only from the Hub, so upload it there"

@@ -25,6 +25,7 @@ class Site(Model):
     namespace: str | None = None
     cluster: str | None = None
     context: str | None = None
+    reach: str | None = None
 
     @classmethod
     def of(cls, platform: Platform, submission_id: str, backend: str, cluster: str | None = None) -> "Site":
@@ -40,6 +41,7 @@ class Site(Model):
             namespace=None if local else platform.namespace,
             cluster=cluster,
             context=None if local else platform.cluster.context,
+            reach=None if local else platform.cluster.reach,
         )
 
     @property

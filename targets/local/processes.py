@@ -10,7 +10,7 @@ import random
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ TAG = "SLIPWAY_PROCESS"
 LOOPBACK = "127.0.0.1"
 # Below the range from which kernels number outgoing connections, so that a remembered port tends to stay free.
 _PORTS = range(20_000, 32_000)
+_KILL_SECONDS = 30
 _NOT_INHERITED = ("PULUMI_", "SLIPWAY_PROGRESS", "SLIPWAY_API_KEY", "HF_TOKEN=")
 
 
@@ -80,20 +81,30 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def stop(under: Path, grace: float = 10) -> None:
-    """Ends everything tagged `under`, politely for `grace` seconds. It returns only once they are gone."""
-    doomed = list(tagged(under))
-    for parent in list(doomed):
+    """Ends everything tagged `under`, and returns only once it is gone.
+
+    Parents are asked first, so that they can finish their work with their children. The rest is killed after `grace`.
+    """
+    doomed = set(tagged(under))
+    children: set[psutil.Process] = set()
+    for parent in doomed:
         with suppress(psutil.Error):
-            doomed += parent.children(recursive=True)  # one that renames itself overwrites its tag
-    for end, patience in ((psutil.Process.terminate, grace), (psutil.Process.kill, 30)):
-        for process in set(doomed):
-            with suppress(psutil.NoSuchProcess):
-                end(process)
-        deadline = time.monotonic() + patience
-        while (doomed := [process for process in doomed if is_alive(process)]) and time.monotonic() < deadline:
-            time.sleep(0.02)
-    if doomed:
-        raise SlipwayError(f"Process {doomed[0].pid} of {under} does not end, even when killed.")
+            children.update(parent.children(recursive=True))  # one that renames itself overwrites its tag
+    _end(doomed - children, psutil.Process.terminate, grace)
+    if survivors := _end(doomed | children, psutil.Process.kill, _KILL_SECONDS):
+        raise SlipwayError(f"Process {survivors[0].pid} of {under} does not end, even when killed.")
+
+
+def _end(
+    doomed: set[psutil.Process], signal: Callable[[psutil.Process], None], patience: float
+) -> list[psutil.Process]:
+    for process in doomed:
+        with suppress(psutil.NoSuchProcess):
+            signal(process)
+    deadline = time.monotonic() + patience
+    while (alive := list(filter(is_alive, doomed))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return alive
 
 
 def describe_exit(code: int) -> str:

@@ -263,3 +263,4 @@ def test_platform_errors(read):
     assert "s3.endpont is not a field: did you mean endpoint?" in message
     assert "models_bucket is 'A_B'" in message
     assert "did you mean gate?" in message
+    assert "a name of its own" in refusal(read, "serving_classes: [{name: a}, {name: a}]", read_platform)
