@@ -5,15 +5,20 @@ import os
 import re
 import signal
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import get_args
 
 from quantize.build import build
 from quantize.progress import Display, Progress
+from quantize.workers import GRACE_SECONDS
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import is_folder, parse_source, split_url
 from submission.spec import Profile, Role
+
+_STOPPED = "The build was stopped. The same command goes on from the shards that are finished."
 
 
 class _Signalled(BaseException):
@@ -32,7 +37,7 @@ def main(arguments: list[str]) -> int:
         print(error, file=sys.stderr)
         return error.exit_code
     except _Signalled:
-        print("The build was stopped. The same command goes on from the shards that are finished.", file=sys.stderr)
+        print(_STOPPED, file=sys.stderr)
         return 1
     except BrokenPipeError:
         print("The build was stopped, since nothing reads its progress any more.", file=sys.stderr)
@@ -41,9 +46,16 @@ def main(arguments: list[str]) -> int:
 
 
 def stop_on_signals() -> None:
+    def give_up() -> None:
+        with suppress(OSError):
+            print(_STOPPED, file=sys.stderr, flush=True)
+        os._exit(1)
+
     def stop(number: int, frame: FrameType | None) -> None:
         for ending in (signal.SIGINT, signal.SIGTERM):
             signal.signal(ending, signal.SIG_DFL)
+        # Unwinding aborts the uploads, but it may also come to wait for a thread that hangs in a read.
+        threading.Timer(GRACE_SECONDS + 0.5, give_up).start()
         raise _Signalled
 
     for ending in (signal.SIGINT, signal.SIGTERM):

@@ -83,7 +83,9 @@ class Config:
         most = _MOST_LAYERS if key in _COUNTS else 2**31
         if type(value) is not int or not 0 < value <= most:
             name = given[0] if given else key
-            raise self.refusal(f"gives {name} as {shown(value)}, not a whole number from 1 to {most:,}. Correct it")
+            raise self.refusal(
+                f"gives {name} as {shown(repr(value))}, not a whole number from 1 to {most:,}. Correct it"
+            )
         return value
 
     def flag(self, key: str) -> bool:

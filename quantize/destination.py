@@ -90,9 +90,7 @@ class Destination:
             self.record(name, kept[name])
         self.store.delete([MANIFEST] if MANIFEST in self.entries else [])
         self.store.delete([name for name in owned if name in self.entries and name not in kept])
-        # Credentials may be allowed to write a prefix, but not to list the bucket's uploads.
-        with suppress(SlipwayError):
-            self.store.abandon([*claimed, MANIFEST])
+        self._abandon(claimed)
         return kept
 
     def record(self, name: str, written: Written) -> None:
@@ -106,9 +104,11 @@ class Destination:
             raise SlipwayError(
                 f"{some(lost)} vanished from {self.store.uri} during the build. Stop what deletes there, and retry."
             )
-        data = (manifest.model_dump_json(indent=2) + "\n").encode()
+        # Where the answer to starting an upload was lost, the retry started a second one.
+        self._abandon(list(manifest.files))
+        data = _encoded(manifest)
         if self._bucket:
-            self._bucket.put_noted(MANIFEST, data, _seal(data, manifest, entries))
+            self._bucket.put_noted(MANIFEST, data, _seal(manifest, entries))
         else:
             self.store.put(MANIFEST, data)
         self.tidy()
@@ -119,6 +119,11 @@ class Destination:
         else:
             self.store.delete([entry.key for entry in self.store.entries(WORK)])
 
+    def _abandon(self, names: list[str]) -> None:
+        # Credentials may be allowed to write a prefix, but not to list the bucket's uploads.
+        with suppress(SlipwayError):
+            self.store.abandon([*names, MANIFEST])
+
     def _list(self) -> dict[str, Entry]:
         entries = self.store.top_level() if isinstance(self.store, FolderStore) else self.store.entries()
         return {entry.key: entry for entry in (*entries, *self.store.entries(WORK))}
@@ -126,8 +131,7 @@ class Destination:
     def _check(self, manifest: Manifest) -> dict[str, FileRecord]:
         """In S3, the seal on the manifest shows that no file was written again since. Otherwise each is read."""
         sized = {name: file for name, file in manifest.files.items() if _size(self.entries.get(name)) == file.size}
-        data = (manifest.model_dump_json(indent=2) + "\n").encode()
-        if self._bucket and self._bucket.note(MANIFEST) == _seal(data, manifest, self.entries):
+        if self._bucket and self._bucket.note(MANIFEST) == _seal(manifest, self.entries):
             return sized
         with ThreadPoolExecutor(_CHECKERS) as pool:
             found = dict(zip(sized, pool.map(self._measure, sized), strict=True))
@@ -173,7 +177,11 @@ def _size(entry: Entry | None) -> int | None:
     return entry.size if entry else None
 
 
-def _seal(data: bytes, manifest: Manifest, entries: dict[str, Entry]) -> str:
+def _encoded(manifest: Manifest) -> bytes:
+    return (manifest.model_dump_json(indent=2) + "\n").encode()
+
+
+def _seal(manifest: Manifest, entries: dict[str, Entry]) -> str:
     """Covers the ETags, which cannot go into the manifest itself: they differ between copies of one artifact."""
     versions = [entries[name].version if name in entries else None for name in manifest.files]
-    return hashlib.sha256(data + json.dumps(versions).encode()).hexdigest()
+    return hashlib.sha256(_encoded(manifest) + json.dumps(versions).encode()).hexdigest()

@@ -4,7 +4,8 @@
  * Every sum is taken in a fixed order and nothing is contracted, so no compiler or processor changes a result.
  */
 #if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC optimize("no-trapping-math") /* lets a comparison become a select; it changes no value */
+/* The first lets a comparison become a select, and the second keeps sums in registers. Neither changes a value. */
+#pragma GCC optimize("no-trapping-math", "no-tree-loop-distribute-patterns")
 #endif
 
 #define PY_SSIZE_T_CLEAN
@@ -15,6 +16,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define LANES 32
+#define TILE 4096
 #define EACH_LANE for (int i = 0; i < LANES; i++)
 
 /* As in quantize/codes.py. */
@@ -30,6 +32,10 @@ typedef struct {
     size_t elements, group;
     double error, norm;
 } Job;
+
+typedef struct {
+    uint32_t above, below;
+} Extremes;
 
 INLINE size_t width(int dtype) { return dtype == F32 ? 4 : 2; }
 
@@ -69,30 +75,42 @@ INLINE uint32_t narrowed(float scale, int dtype) {
     return nearest < 0x400 ? nearest + 1 : nearest;
 }
 
-/* The bits of the largest magnitude. They order as the numbers do, with infinity and NaN above all. */
-INLINE uint32_t largest(const uint8_t *source, size_t count, int dtype) {
+/* The bits of the largest positive and the largest negative magnitude. Bits order as the numbers do, with infinity
+ * and NaN above all: read as signed they rank the positive numbers, and read as unsigned the negative ones. */
+INLINE Extremes extremes(const uint8_t *source, size_t count, int dtype) {
     if (dtype == F32) {
-        int32_t most = 0;
+        int32_t above = 0;
+        uint32_t below = 0x80000000;
         for (size_t i = 0; i < count; i++) {
-            int32_t size = load(source, i, dtype) & 0x7FFFFFFF;
-            most = size > most ? size : most;
+            uint32_t bits = load(source, i, dtype);
+            above = (int32_t)bits > above ? (int32_t)bits : above;
+            below = bits > below ? bits : below;
         }
-        return most;
+        return (Extremes){above, below & 0x7FFFFFFF};
     }
-    int16_t most = 0;
+    int16_t above = 0;
+    uint16_t below = 0x8000;
     for (size_t i = 0; i < count; i++) {
-        int16_t size = load(source, i, dtype) & 0x7FFF;
-        most = size > most ? size : most;
+        uint16_t bits = load(source, i, dtype);
+        above = (int16_t)bits > above ? (int16_t)bits : above;
+        below = bits > below ? bits : below;
     }
-    return most;
+    return (Extremes){above, below & 0x7FFF};
 }
 
-INLINE int is_finite(uint32_t size, int dtype) {
-    return size < (dtype == F32 ? 0x7F800000u : dtype == BF16 ? 0x7F80u : 0x7C00u);
+INLINE int is_finite(Extremes ends, int dtype) {
+    const uint32_t infinity = dtype == F32 ? 0x7F800000 : dtype == BF16 ? 0x7F80 : 0x7C00;
+    return ends.above < infinity && ends.below < infinity;
 }
 
 INLINE float lowest(int code) { return code == FP8 ? -448 : code == PACKED4 ? -8 : -128; }
 INLINE float highest(int code) { return code == FP8 ? 448 : code == PACKED4 ? 7 : 127; }
+
+/* A quotient as dividing in the weights' own type gives it. A quotient of two such numbers is never a tie. */
+INLINE float coarse(float exact, int dtype) {
+    const uint32_t half = dtype == BF16 ? 1 << 15 : 1 << 12;
+    return dtype == F32 ? exact : from_bits((to_bits(exact) + half) & -(2 * half));
+}
 
 /* The nearest value that the code has, and its byte. Adding a large number drops the low bits, rounding to even. */
 INLINE float rounded(float exact, int code, uint8_t *byte) {
@@ -109,7 +127,7 @@ INLINE float rounded(float exact, int code, uint8_t *byte) {
     int32_t sum = to_bits(exact + from_bits(zero));
     sum = sum < low ? low : sum;
     sum = sum > high ? high : sum;
-    *byte = code == INT8 ? sum : sum - low;
+    *byte = sum - low;
     return from_bits(sum) - from_bits(zero);
 }
 
@@ -118,48 +136,75 @@ INLINE void run(const uint8_t *restrict source, uint8_t *restrict values, float 
     uint8_t nibbles[LANES], *bytes = code == PACKED4 ? nibbles : values;
     EACH_LANE {
         float exact = widened(load(source, i, dtype), dtype) / scale;
-        float miss = exact - rounded(exact, code, bytes + i);
+        float miss = exact - rounded(code == INT8 || code == FP8 ? coarse(exact, dtype) : exact, code, bytes + i);
         error[i] += miss * miss;
         norm[i] += exact * exact;
     }
-    if (code == PACKED4)
-        for (int i = 0; i < LANES / 2; i++) values[i] = nibbles[2 * i] | nibbles[2 * i + 1] << 4;
+    if (code == INT8) EACH_LANE values[i] ^= 0x80;
+    if (code == PACKED4) {
+        uint16_t pairs[LANES / 2];
+        memcpy(pairs, nibbles, LANES);
+#pragma GCC unroll 1 /* unrolled, it is no longer vectorized */
+        for (int i = 0; i < LANES / 2; i++) values[i] = pairs[i] | pairs[i] >> 4;
+    }
 }
 
 INLINE float folded(const float *lanes) {
     float eight[8], four[4];
+#pragma GCC unroll 1
     for (int i = 0; i < 8; i++) eight[i] = (lanes[i] + lanes[i + 16]) + (lanes[i + 8] + lanes[i + 24]);
+#pragma GCC unroll 1
     for (int i = 0; i < 4; i++) four[i] = eight[i] + eight[i + 4];
     return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-INLINE int quantize_groups(Job *job, int dtype, int code) {
-    const size_t group = job->group, whole = group / LANES * LANES, per_byte = code == PACKED4 ? 2 : 1;
-    for (size_t n = 0; n < job->elements / group; n++) {
-        const uint8_t *source = job->source + n * group * width(dtype);
-        uint8_t *values = job->values + n * group / per_byte;
-        uint32_t most = largest(source, group, dtype);
-        if (!is_finite(most, dtype)) return 0;
-        uint32_t stored = narrowed(widened(most, dtype) / ((highest(code) - lowest(code)) / 2), dtype);
+/* Finds the scales of `count` groups from the `first`. False if a weight is not finite. */
+INLINE int find_scales(Job *job, size_t first, size_t count, int dtype, int code) {
+    const float reach = (highest(code) - lowest(code)) / 2, reach_below = code == PACKED4 ? 8.5f : reach;
+    for (size_t n = first; n < first + count; n++) {
+        Extremes ends = extremes(job->source + n * job->group * width(dtype), job->group, dtype);
+        if (!is_finite(ends, dtype)) return 0;
+        float above = widened(ends.above, dtype) / reach, below = widened(ends.below, dtype) / reach_below;
+        uint32_t stored = narrowed(above > below ? above : below, dtype);
         memcpy(job->scales + n * width(dtype), &stored, width(dtype));
-        float scale = widened(stored, dtype), error[LANES] = {0}, norm[LANES] = {0};
-        for (size_t i = 0; i < whole; i += LANES)
-            run(source + i * width(dtype), values + i / per_byte, scale, error, norm, dtype, code);
-        if (whole < group) {
-            uint8_t padded[LANES * 4] = {0}, rest[LANES];
-            memcpy(padded, source + whole * width(dtype), (group - whole) * width(dtype));
-            run(padded, rest, scale, error, norm, dtype, code);
-            memcpy(values + whole / per_byte, rest, (group - whole) / per_byte);
-        }
-        job->error += folded(error) * ((double)scale * scale);
-        job->norm += folded(norm) * ((double)scale * scale);
     }
+    return 1;
+}
+
+INLINE void quantize_group(Job *job, size_t n, int dtype, int code) {
+    const size_t group = job->group, whole = group / LANES * LANES, per_byte = code == PACKED4 ? 2 : 1;
+    const uint8_t *source = job->source + n * group * width(dtype);
+    uint8_t *values = job->values + n * group / per_byte;
+    float scale = widened(load(job->scales, n, dtype), dtype), error[LANES], norm[LANES];
+    EACH_LANE error[i] = norm[i] = 0;
+    for (size_t i = 0; i < whole; i += LANES)
+        run(source + i * width(dtype), values + i / per_byte, scale, error, norm, dtype, code);
+    if (whole < group) {
+        uint8_t padded[LANES * 4] = {0}, rest[LANES];
+        memcpy(padded, source + whole * width(dtype), (group - whole) * width(dtype));
+        run(padded, rest, scale, error, norm, dtype, code);
+        memcpy(values + whole / per_byte, rest, (group - whole) / per_byte);
+    }
+    job->error += folded(error) * ((double)scale * scale);
+    job->norm += folded(norm) * ((double)scale * scale);
+}
+
+/* Scales are found a tile ahead of their use, so that the processor does not wait for each in turn. */
+INLINE int quantize_groups(Job *shared, int dtype, int code) {
+    Job job = *shared; /* a copy that no store to the buffers can alias */
+    const size_t groups = job.elements / job.group, tile = 1 + TILE / job.group;
+    for (size_t first = 0; first < groups; first += tile) {
+        size_t count = groups - first < tile ? groups - first : tile;
+        if (!find_scales(&job, first, count, dtype, code)) return 0;
+        for (size_t n = first; n < first + count; n++) quantize_group(&job, n, dtype, code);
+    }
+    *shared = job;
     return 1;
 }
 
 /* Each pair of type and code gets a loop of its own. A job with no values only checks that all is finite. */
 INLINE int by_code(Job *job, int dtype, int code) {
-    if (!job->values) return is_finite(largest(job->source, job->elements, dtype), dtype);
+    if (!job->values) return is_finite(extremes(job->source, job->elements, dtype), dtype);
     return code == INT8      ? quantize_groups(job, dtype, INT8)
            : code == PACKED8 ? quantize_groups(job, dtype, PACKED8)
            : code == PACKED4 ? quantize_groups(job, dtype, PACKED4)

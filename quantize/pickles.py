@@ -109,7 +109,7 @@ def _views(state: Any) -> dict[str, _View]:
 def _tensor(file: str, name: str, view: _View, start: int) -> Tensor:
     offset = view.offset * DTYPE_BYTES[view.storage.dtype]
     tensor = Tensor(file, view.storage.dtype, view.shape, start + offset, strides=view.strides)
-    if offset + tensor.span > view.storage.size:
+    if max(offset + tensor.span, tensor.size) > view.storage.size:
         raise MalformedError(f"gives {shown(name)} more elements than it stores")
     step = 1
     for length, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):

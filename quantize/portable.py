@@ -1,47 +1,82 @@
 """The arithmetic in numpy, for machines without a C compiler. `kernels.c` gives the same bits, and is tested to."""
 
+import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize.codes import BF16, F16, FP8, INT8, PACKED4, PACKED8
+from quantize.codes import BF16, F16, F32, FP8, INT8, PACKED4, PACKED8
 
 Floats = NDArray[np.float32]
 
 _LANES = 32
 _LIMITS = {INT8: (-128, 127), PACKED8: (-128, 127), PACKED4: (-8, 7), FP8: (-448, 448)}
+_INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
+_THREAD = threading.local()
 
 
 def all_finite(source: memoryview, dtype: int) -> bool:
-    return bool(np.isfinite(_widened(source, dtype)).all())
+    return _extremes(_bits(source, dtype)[None], dtype) is not None
 
 
 def quantize(
     source: memoryview, dtype: int, code: int, group: int, values: memoryview, scales: memoryview
 ) -> tuple[float, float] | None:
     """Fills `values` and `scales`. Gives the squared error and the squared weights; None for NaN or infinity."""
-    weights = _widened(source, dtype).reshape(-1, group)
-    largest = np.abs(weights).max(axis=1, keepdims=True)
-    if not np.isfinite(largest).all():
+    bits = _bits(source, dtype).reshape(-1, group)
+    if (ends := _extremes(bits, dtype)) is None:
         return None
     low, high = _LIMITS[code]
-    stored = _narrowed(largest / np.float32((high - low) / 2), dtype)
-    scale = _widened(stored.data, dtype).reshape(-1, 1)
-    exact = weights / scale
-    clipped = np.clip(exact, low, high)
-    rounded = _to_e4m3_grid(clipped) if code == FP8 else np.rint(clipped)
-    values[:] = _encoded(rounded, code).data.cast("B")
+    # Rounding to -8…7 reaches from -8.5 to 7.5. With so few values, using that extra one is a twentieth less error.
+    reach = np.float32([(high - low) / 2, 8.5 if code == PACKED4 else (high - low) / 2])
+    stored = _narrowed((_widened(ends, dtype) / reach[:, None]).max(axis=0), dtype)
+    scale = _widened(stored, dtype)
+    exact, rounded, spare = _scratch(bits.shape)
+    np.divide(_widened(bits, dtype, exact), scale[:, None], out=exact)
+    np.clip(_coarse(exact, dtype, rounded) if code in (INT8, FP8) else exact, low, high, out=rounded)
+    out = np.frombuffer(values, np.uint8).reshape(len(bits), -1)
+    if code == FP8:
+        _round_to_fp8(rounded, spare, out)
+    else:
+        _round_to_integers(rounded, code, out)
     scales[:] = stored.data.cast("B")
-    squares = scale.ravel().astype(np.float64) ** 2
-    error, norm = (np.cumsum(_sums(part * part) * squares)[-1] for part in (exact - rounded, exact))
+    squares, misses = scale.astype(np.float64) ** 2, np.subtract(exact, rounded, out=rounded)
+    error, norm = (np.cumsum(_sums(np.square(part, out=part)) * squares)[-1] for part in (misses, exact))
     return float(error), float(norm)
 
 
-def _widened(source: memoryview, dtype: int) -> Floats:
-    if dtype == BF16:
-        return (np.frombuffer(source, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return np.frombuffer(source, np.float16 if dtype == F16 else np.float32).astype(np.float32, copy=False)
+def _scratch(shape: tuple[int, ...]) -> Floats:
+    """Three arrays that this thread uses again for each block. Fresh ones would cost more than the arithmetic."""
+    size = 3 * shape[0] * shape[1]
+    if len(getattr(_THREAD, "memory", ())) < size:
+        _THREAD.memory = np.empty(size, np.float32)
+    memory: Floats = _THREAD.memory
+    return memory[:size].reshape(3, *shape)
+
+
+def _bits(source: memoryview, dtype: int) -> NDArray[Any]:
+    return np.frombuffer(source, np.uint32 if dtype == F32 else np.uint16)
+
+
+def _extremes(bits: NDArray[Any], dtype: int) -> NDArray[Any] | None:
+    """The bits of each row's largest positive, and largest negative, magnitude; None if one is not finite."""
+    sign = 1 << (8 * bits.itemsize - 1)
+    above = bits.view(f"i{bits.itemsize}").max(axis=1, initial=0).view(bits.dtype)
+    ends = np.stack([above, bits.max(axis=1, initial=sign) - sign])
+    return ends if ends.max() < _INFINITY[dtype] else None
+
+
+def _widened(bits: NDArray[Any], dtype: int, out: Floats | None = None) -> Floats:
+    if dtype == F32:
+        return bits.view(np.float32)
+    out = np.empty(bits.shape, np.float32) if out is None else out
+    if dtype == F16:
+        np.copyto(out, bits.view(np.float16))
+    else:
+        np.copyto(wide := out.view(np.uint32), bits)
+        wide <<= 16
+    return out
 
 
 def _narrowed(scales: Floats, dtype: int) -> NDArray[Any]:
@@ -53,24 +88,47 @@ def _narrowed(scales: Floats, dtype: int) -> NDArray[Any]:
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16) if dtype == BF16 else bits
 
 
-def _to_e4m3_grid(exact: Floats) -> Floats:
-    """Adding 2^20 times a number's own power of two leaves it three bits, rounded to even."""
-    power = np.maximum(exact.view(np.uint32) & 0x7F800000, np.uint32(121 << 23))
-    magic = (power + np.uint32(20 << 23)).view(np.float32)
-    return np.copysign((np.abs(exact) + magic) - magic, exact)  # type: ignore[no-any-return]
+def _coarse(exact: Floats, dtype: int, out: Floats) -> Floats:
+    """Quotients as dividing in the weights' own type gives them, which is what compressed-tensors does.
+
+    Where activations are quantized too, their noise drowns what an exact quotient would gain, and it is worth more
+    to give the very weights that llmcompressor gives.
+    """
+    if dtype == F32:
+        return exact
+    half = 1 << (15 if dtype == BF16 else 12)
+    bits = np.add(exact.view(np.uint32), half, out=out.view(np.uint32))
+    bits &= 2**32 - 2 * half
+    return out
 
 
-def _encoded(rounded: Floats, code: int) -> NDArray[Any]:
-    if code == FP8:
-        size = np.abs(rounded)
-        normal = (size.view(np.uint32) >> 20) - np.uint32(120 << 3)
-        magnitude = np.where(size < 2**-6, (size * np.float32(512)).astype(np.uint32), normal)
-        return (magnitude | (rounded.view(np.uint32) >> 24) & 0x80).astype(np.uint8)  # type: ignore[no-any-return]
-    whole = rounded.astype(np.int8).view(np.uint8)
+def _round_to_integers(numbers: Floats, code: int, out: NDArray[np.uint8]) -> None:
+    whole = np.rint(numbers, out=numbers).astype(np.int8).view(np.uint8)
     if code == PACKED4:
-        nibbles = whole + np.uint8(8)
-        return nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    return whole ^ np.uint8(0x80) if code == PACKED8 else whole
+        pairs = (whole + np.uint8(8)).view(np.uint16)
+        np.copyto(out, pairs | pairs >> 4, casting="unsafe")
+    else:
+        np.bitwise_xor(whole, np.uint8(0x80 if code == PACKED8 else 0), out=out)
+
+
+def _round_to_fp8(numbers: Floats, spare: Floats, out: NDArray[np.uint8]) -> None:
+    """Adding 2^20 times a number's own power of two leaves it three bits, rounded to even, at the low end."""
+    bits, magic = numbers.view(np.uint32), spare.view(np.uint32)
+    negative = np.signbit(numbers)
+    np.bitwise_and(bits, 0x7F800000, out=magic)
+    np.maximum(magic, 121 << 23, out=magic)
+    magic += 20 << 23
+    np.abs(numbers, out=numbers)
+    numbers += spare
+    np.copyto(out, bits, casting="unsafe")
+    numbers -= spare
+    magic >>= 20
+    magic -= 141 << 3
+    out += magic.astype(np.uint8)
+    out |= negative.view(np.uint8) * np.uint8(0x80)
+    np.copyto(magic, negative)
+    magic <<= 31
+    bits |= magic
 
 
 def _sums(terms: Floats) -> Floats:

@@ -30,6 +30,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def digest_cache() -> Path:
+    from platformdirs import user_cache_path
+
+    return user_cache_path("slipway") / "folders"
+
+
 class FileReader:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -91,9 +97,7 @@ class FolderSource:
         newest = max((changed for *_, changed in self._state.values()), default=0) / 1e9
         if sum(self.files[name] for name in self._state) < _SEGMENT or time.time() - newest < _SETTLED_SECONDS:
             return self._digest()
-        from platformdirs import user_cache_path
-
-        cache, key = FolderStore(user_cache_path("slipway") / "folders"), _sha(self._state)
+        cache, key = FolderStore(digest_cache()), _sha(self._state)
         with suppress(SlipwayError):
             if re.fullmatch(rb"[0-9a-f]{40}", known := cache.get(key) or b""):
                 return known.decode()

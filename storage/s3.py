@@ -50,11 +50,16 @@ class S3Store:
         """Another prefix of the same bucket."""
         return S3Store(f"s3://{self.bucket}/{prefix}", self._access)
 
+    def bucket_exists(self) -> bool:
+        with self._explained("reach", *_ABSENT):
+            self.client.head_bucket(Bucket=self.bucket)
+            return True
+        return False
+
     def ensure_bucket(self) -> None:
+        if self.bucket_exists():
+            return
         with self._explained("create the bucket of", "BucketAlreadyOwnedByYou"):
-            with self._explained("reach", *_ABSENT):
-                self.client.head_bucket(Bucket=self.bucket)
-                return
             region = self.client.meta.region_name
             if region in (None, "us-east-1", "aws-global"):
                 self.client.create_bucket(Bucket=self.bucket)
@@ -148,14 +153,17 @@ class S3Store:
         return []
 
     def uploads(self) -> list[tuple[str, str]]:
-        """The key and id of each unfinished upload. MinIO lists none under a folder prefix, so it is filtered here."""
+        """The key and id of each unfinished upload.
+
+        MinIO lists none under a folder prefix, and without one lists those of every bucket, so they are filtered here.
+        """
         with self._explained("list the uploads of", *_ABSENT):
             pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.bucket)
             return [
                 (item["Key"].removeprefix(self.prefix), item["UploadId"])
                 for page in pages
                 for item in page.get("Uploads", [])
-                if item["Key"].startswith(self.prefix)
+                if item["Key"].startswith(self.prefix) and self._has_upload(item["Key"], item["UploadId"])
             ]
         return []
 
@@ -181,6 +189,13 @@ class S3Store:
         self.delete([entry.key for entry in self.entries()])
         if left := next(self.entries(), None):
             raise SlipwayError(f"{self.uri}{left.key} appeared during the deletion. Stop what writes there, and retry.")
+
+    def _has_upload(self, key: str, upload: str) -> bool:
+        try:
+            self.client.list_parts(Bucket=self.bucket, Key=key, UploadId=upload, MaxParts=1)
+        except ClientError as error:
+            return error.response.get("Error", {}).get("Code") not in _ABSENT
+        return True
 
     def _abort(self, uploads: list[tuple[str, str]]) -> None:
         for key, upload in uploads:

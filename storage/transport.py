@@ -1,5 +1,6 @@
 """HTTP to the Hub: which faults are worth another try, where the token may go, and reads that resume."""
 
+import random
 import re
 import threading
 import time
@@ -11,7 +12,7 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 import urllib3
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential_jitter
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from submission.errors import SlipwayError
 
@@ -159,20 +160,20 @@ class RangeReader:
         self.close()
         response = self._transport.get(self._url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
         try:
-            self._position, self._end = self._span(response, start)
+            self._position, self._end = self._span(response, start, end)
         except Exception:
             response.close()
             raise
         self._response = response
 
-    def _span(self, response: requests.Response, start: int) -> tuple[int, int]:
+    def _span(self, response: requests.Response, start: int, end: int) -> tuple[int, int]:
         if not response.ok:
             raise self._explain(response)
         if response.headers.get("Content-Encoding", "identity") != "identity":
             raise SlipwayError(f"{self._what} arrives compressed, against what was asked. Check the proxy in between.")
         if response.status_code != 206:
             self._check_size(response.headers.get("Content-Length", ""))
-            self._transport.ignores_ranges |= start > 0
+            self._transport.ignores_ranges |= end - start < self._size
             return 0, self._size
         span = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
         if not span or not int(span[1]) <= start <= int(span[2]):
@@ -218,7 +219,7 @@ def _retry_after(response: requests.Response) -> float:
 
 def _wait(state: RetryCallState) -> float:
     fault = state.outcome.exception() if state.outcome else None
-    backoff = wait_exponential_jitter(FIRST_WAIT, _LONGEST_WAIT, jitter=FIRST_WAIT)(state)
+    backoff = wait_exponential(FIRST_WAIT, _LONGEST_WAIT)(state) + random.uniform(0, FIRST_WAIT)
     return max(backoff, fault.wait if isinstance(fault, TransientError) else 0)
 
 

@@ -20,22 +20,29 @@ class Upload:
 
     def __init__(self, client: "S3Client", bucket: str, key: str, size: int) -> None:
         self._client, self._bucket, self._key = client, bucket, key
-        self._part_size = max(PART, -(-size // _MOST_PARTS))
-        self._filling = bytearray()
+        self._part_size = min(max(PART, -(-size // _MOST_PARTS)), size + 1)
+        # Used in turn: fresh memory for each part would cost more than copying into it.
+        self._filling, self._sending = bytearray(self._part_size), bytearray()
+        self._filled = 0
         self._id: str | None = None
         self._sender = ThreadPoolExecutor(1)
         self._parts: list[Future[CompletedPartTypeDef]] = []
 
     def write(self, data: bytes | memoryview) -> None:
-        self._filling += data
-        if len(self._filling) >= self._part_size:
-            self._send_filled()
+        rest = memoryview(data)
+        while rest:
+            piece, rest = rest[: self._part_size - self._filled], rest[self._part_size - self._filled :]
+            memoryview(self._filling)[self._filled : self._filled + len(piece)] = piece
+            self._filled += len(piece)
+            if self._filled == self._part_size:
+                self._send_filled()
 
     def finish(self) -> None:
+        del self._filling[self._filled :]
         if not self._parts:
             self._client.put_object(Bucket=self._bucket, Key=self._key, Body=self._filling)  # type: ignore[arg-type]
             return
-        if self._filling:
+        if self._filled:
             self._send_filled()
         parts = [part.result() for part in self._parts]
         self._sender.shutdown()
@@ -64,7 +71,7 @@ class Upload:
         if self._parts:
             self._parts[-1].result()
         self._parts.append(self._sender.submit(self._send, len(self._parts) + 1, self._filling))
-        self._filling = bytearray()
+        self._filling, self._sending, self._filled = self._sending or bytearray(self._part_size), self._filling, 0
 
     def _send(self, number: int, body: bytearray) -> "CompletedPartTypeDef":
         self._id = self._id or self._client.create_multipart_upload(Bucket=self._bucket, Key=self._key)["UploadId"]

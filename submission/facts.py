@@ -12,6 +12,8 @@ class ModelFacts(Model):
     source_bytes: int
     artifact_bytes: int
     dtype: str = "bfloat16"
+    # Embeddings, heads, norms and whatever else the profile leaves as it is.
+    unquantized_parameters: int = 0
     # The most tokens that it can attend to.
     context: int = 0
     layers: int = 0

@@ -54,10 +54,11 @@ def _window_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -
 def _on_this_machine(
     spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None
 ) -> tuple[Need, None, str | None]:
-    need, there = memory.need(model, reward, spec.generation_params, platform.serving, 0), memory.machine_memory()
+    need = memory.need(model, reward, spec, platform.serving, gpus=0, kernels=memory.has_native_kernels())
+    there = memory.machine_memory()
     if need.total <= there:
         return need, None, None
-    # The embedded engine may widen quantized weights, so a smaller profile is no remedy here.
+    # The embedded engine widens 4-bit weights, so a smaller profile is no remedy here.
     return need, None, f"{_needs(need)}, and this machine has {_gib(there)}. {_remedy(need, there, 'a cluster')}"
 
 
@@ -67,7 +68,8 @@ def _on_a_cluster(
     serving = platform.serving
 
     def need_in(serving_class: ServingClass) -> Need:
-        return memory.need(model, reward, spec.generation_params, serving, memory.usable_gpus(serving_class, serving))
+        # What a node's processor can run is not known here, so the kernels are not counted on.
+        return memory.need(model, reward, spec, serving, memory.usable_gpus(serving_class, serving), kernels=False)
 
     classes = sorted(platform.serving_classes, key=lambda option: (option.gpus, option.capacity_bytes))
     possible = [option for option in classes if memory.splits_across(model, memory.usable_gpus(option, serving))]

@@ -28,6 +28,9 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         source_bytes=layout.source_bytes,
         artifact_bytes=layout.size,
         dtype=FLOATS[checkpoint.dtype],
+        unquantized_parameters=sum(
+            item.tensor.elements for shard in layout.shards for item in shard.items if not item.scheme
+        ),
         context=config.context,
         layers=config.size("num_hidden_layers"),
         heads=config.heads,

@@ -1,6 +1,9 @@
 """Tiny checkpoints with random weights, written by transformers itself."""
 
+import json
+import math
 import random
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -96,3 +99,80 @@ def _tokenizer():
         ["\n".join(f"{word} {word}" for word in chooser.choices(_WORDS.split(), k=2000))], trainer
     )
     return tokenizer
+
+
+def generated_checkpoint(
+    folder, *, layers=4, hidden=1024, inner=None, vocabulary=VOCABULARY, layers_a_file=2, sparse=False
+) -> Path:
+    """A bf16 Llama of any size, streamed to disk without torch. Its weights are noise, and partly repeat.
+
+    If `sparse`, all but the first 64 KiB of each tensor is a hole in its file, which reads as zeros.
+    """
+    import numpy as np
+
+    from quantize.architectures import slots
+    from quantize.config import Config
+    from quantize.headers import write_header
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    sizes = {"hidden_size": hidden, "intermediate_size": inner or 2 * hidden, "num_hidden_layers": layers}
+    config = {"model_type": "llama", "vocab_size": vocabulary, "num_attention_heads": hidden // 64, **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    _tokenizer().save(str(folder / "tokenizer.json"))
+    chooser = np.random.default_rng(0)
+    noise = ((chooser.standard_normal(2**22, np.float32) * np.float32(0.02)).view(np.uint32) >> 16).astype(np.uint16)
+    every, step = list(slots(Config("generated", config, "model"))), 9 * layers_a_file
+    files = [every[start : start + step] for start in range(0, len(every), step)]
+    for number, tensors in enumerate(files, 1):
+        with (folder / f"model-{number:05}-of-{len(files):05}.safetensors").open("wb") as file:
+            file.write(write_header((slot.name, "BF16", slot.shape) for slot in tensors))
+            for slot in tensors:
+                left, end = math.prod(slot.shape), file.tell() + 2 * math.prod(slot.shape)
+                left = min(left, 2**15) if sparse else left
+                while left:
+                    left -= file.write(noise[chooser.integers(2**21) :][:left]) // 2
+                file.truncate(file.seek(end))
+    return folder
+
+
+@contextmanager
+def edited_json(path):
+    """Gives the document in a file, and writes it back."""
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
+
+
+def load_tensors(folder) -> dict:
+    """Every tensor in a folder's safetensors files."""
+    from safetensors.torch import load
+
+    return {name: t for path in sorted(folder.glob("*.safetensors")) for name, t in load(path.read_bytes()).items()}
+
+
+@contextmanager
+def edited_tensors(folder):
+    """Gives the tensors of a checkpoint that has one file, and writes them back."""
+    from safetensors.torch import save_file
+
+    tensors = load_tensors(folder)
+    yield tensors
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def split_in_shards(folder, count=3, *, stem="model", ending="safetensors", index=True, **options) -> list[Path]:
+    """Replaces model.safetensors by shards. `options` go to torch.save."""
+    import torch
+    from safetensors.torch import save_file
+
+    tensors, places = load_tensors(folder), {}
+    (folder / "model.safetensors").unlink()
+    paths = [folder / f"{stem}-{number:05}-of-{count:05}.{ending}" for number in range(1, count + 1)]
+    for number, path in enumerate(paths):
+        part = {name: tensors[name].clone() for name in sorted(tensors)[number::count]}
+        (save_file if ending == "safetensors" else torch.save)(part, path, **options)
+        places |= dict.fromkeys(part, path.name)
+    if index:
+        (folder / f"{stem}.{ending}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return paths

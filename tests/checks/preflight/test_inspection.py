@@ -1,0 +1,163 @@
+"""Commits, access to repos, and what is remembered."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from checks.preflight import inspect, resolve
+from storage import folder_source
+from storage.hub import read_small_file
+from submission.errors import RefusedError, SlipwayError
+from submission.facts import ModelFacts
+from submission.platform import Limits
+from tests.support.hub import TOKEN
+
+ALLOWED = Limits(private_repos=("acme/*",))
+
+
+@pytest.fixture
+def facts_of(tmp_path):
+    return partial(inspect, profile="w8a16", role="model", limits=Limits(), token=None, cache=tmp_path / "cache")
+
+
+def test_it_reads_headers_and_no_weights(hub, sizeable, facts_of):
+    hub.page_size = 2
+    commit = hub.publish("acme/m", sizeable, copy=False)
+    facts = facts_of("acme/m", resolve("acme/m", "main", None))
+    assert (facts.commit, facts.layers, facts.heads, facts.kv_heads, facts.head_size) == (commit, 4, 16, 16, 64)
+    assert facts.parameters == facts.source_bytes // 2 == 4 * (10 * 1024**2 + 2048) + 2 * 512 * 1024 + 1024
+    assert hub.weight_bytes < 200_000
+    assert ModelFacts.model_validate_json(facts.model_dump_json()) == facts
+
+
+def test_a_commit_is_inspected_once_for_each_profile(hub, llama, facts_of):
+    commit = hub.publish("acme/m", llama)
+    first, smaller = facts_of("acme/m", commit), facts_of("acme/m", commit, profile="w4a16")
+    hub.down = True
+    assert facts_of("acme/m", commit) == first
+    assert smaller.artifact_bytes < first.artifact_bytes
+    with pytest.raises(SlipwayError, match="after 5 tries") as failure:
+        facts_of("acme/m", commit, profile="fp8")
+    assert failure.value.exit_code == 1
+
+
+def test_a_damaged_or_unusable_cache_is_no_obstacle(llama, facts_of, tmp_path):
+    first = facts_of(str(llama), commit := resolve(str(llama), "main", None))
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_text('{"facts"')
+    assert facts_of(str(llama), commit) == facts_of(str(llama), commit, cache=entry) == first
+    assert str(tmp_path) not in first.model_dump_json()
+
+
+def test_what_is_remembered_needs_no_heavy_import(hub, llama, facts_of, tmp_path):
+    facts_of("acme/m", commit := hub.publish("acme/m", llama))
+    program = f"""
+import pathlib, sys
+from checks.preflight import inspect, judge
+from submission.platform import Platform
+from submission.spec import Spec
+def heavy(*names): return [name for name in ("torch", "transformers", "numpy", *names) if name in sys.modules]
+options = dict(role="model", limits=Platform().limits, token=None, cache=pathlib.Path({str(tmp_path / "cache")!r}))
+judge(Spec(model_repo="acme/m"), Platform(), inspect("acme/m", {commit!r}, profile="w8a16", **options), None)
+print(heavy("huggingface_hub", "requests", "tokenizers"))
+inspect("acme/m", {commit!r}, profile="fp8", **options)
+print(heavy())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["[]", "[]"]
+
+
+def test_branches_tags_and_short_commits(hub, llama):
+    old, new = hub.publish("acme/m", llama, revision="refs/pr/1"), hub.publish("acme/m", llama)
+    assert [resolve("acme/m", name, None) for name in ("main", "refs/pr/1", old[:8], old)] == [new, old, old, old]
+    with pytest.raises(RefusedError, match="acme/m has no revision v9"):
+        resolve("acme/m", "v9", None)
+
+
+def test_a_mirror_that_gives_no_reason_for_its_404(hub, llama):
+    hub.publish("acme/m", llama)
+    hub.fail(404, "/revision/")
+    with pytest.raises(RefusedError, match="has no revision main"):
+        resolve("acme/m", "main", None)
+    hub.fail(404, times=2)
+    with pytest.raises(RefusedError, match="is not on the Hub"):
+        resolve("acme/m", "main", None)
+
+
+def test_a_private_repo_outside_the_allowlist_looks_missing_and_sees_no_token(hub, llama, facts_of):
+    with pytest.raises(RefusedError, match="acme/m is not on the Hub, or is private") as missing:
+        resolve("acme/m", "main", TOKEN, Limits())
+    commit = hub.publish("acme/m", llama, private=True)
+    for attempt in (
+        lambda: resolve("acme/m", "main", TOKEN, Limits()),
+        lambda: facts_of("acme/m", commit, token=TOKEN),
+    ):
+        with pytest.raises(RefusedError) as private:
+            attempt()
+        assert str(private.value) == str(missing.value)
+    assert [request.authorization for request in hub.requests] == [None] * 3
+
+
+def test_what_is_remembered_of_a_private_repo_stays_behind_the_allowlist(hub, llama, facts_of):
+    commit = hub.publish("acme/m", llama, private=True)
+    hub.publish("other/m", llama)
+    assert facts_of("acme/m", resolve("acme/m", "main", TOKEN, ALLOWED), token=TOKEN, limits=ALLOWED).commit == commit
+    with pytest.raises(RefusedError, match="private_repos"):
+        facts_of("acme/m", commit, token=TOKEN)
+    with pytest.raises(RefusedError, match="other/m has no revision"):
+        facts_of("other/m", commit, token=TOKEN)
+
+
+def test_a_gated_repo_takes_the_token(hub, llama, facts_of):
+    commit = hub.publish("meta/m", llama, gated=True)
+    for token, remedy in ((None, "and set HF_TOKEN"), ("hf_other", "account of the token")):
+        with pytest.raises(RefusedError, match=f"meta/m is gated. Accept its terms.*{remedy}"):
+            resolve("meta/m", "main", token, Limits())
+    assert facts_of("meta/m", resolve("meta/m", "main", f"{TOKEN}\n", Limits()), token=TOKEN).commit == commit
+
+
+def test_a_mangled_token_is_not_shown(hub):
+    with pytest.raises(RefusedError, match="Copy it again") as refusal:
+        resolve("acme/m", "main", "hf_first\nsecond")
+    assert "hf_first" not in str(refusal.value) and not hub.requests
+
+
+def test_one_small_file_of_either_kind_of_source(hub, llama):
+    hub.publish("acme/m", llama)
+    for source in ("acme/m", str(llama)):
+        assert read_small_file(source, "config.json") == (llama / "config.json").read_bytes()
+        assert read_small_file(source, "../llama/config.json") is None
+
+
+def test_a_folders_commit_is_its_checkpoints_content(llama, tmp_path):
+    commit = resolve(str(llama), "main", None)
+    moved = shutil.copytree(llama, tmp_path / "moved", copy_function=shutil.copy)
+    (moved / "README.md").write_text("words")
+    (moved / "submission.json").write_text("{}")
+    assert resolve(str(moved), commit[:7], None) == commit
+    with (moved / "model.safetensors").open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"\x01")
+    with pytest.raises(RefusedError, match=f"does not hold revision {commit}: its content is now [0-9a-f]{{40}}"):
+        resolve(str(moved), commit, None)
+    with pytest.raises(RefusedError, match=r"Cannot read .*gone: No such file"):
+        resolve(str(tmp_path / "gone"), "main", None)
+
+
+def test_a_large_folders_digest_is_remembered_until_a_file_is_written(sizeable, tmp_path, monkeypatch):
+    folder, hashed = shutil.copytree(sizeable, tmp_path / "copy"), []
+    digest = folder_source.FolderSource._digest
+    monkeypatch.setattr(folder_source, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(folder_source.FolderSource, "_digest", lambda self: hashed.append(1) or digest(self))
+    commit = resolve(str(folder), "main", None)
+    assert (resolve(str(folder), "main", None), len(hashed)) == (commit, 1)
+    path = min(folder.glob("*.safetensors"))
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(10**6)
+        file.write(b"edited")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert resolve(str(folder), "main", None) != commit

@@ -1,0 +1,145 @@
+"""Windows, templates and memory."""
+
+import pytest
+
+from checks.preflight import describe, judge
+from checks.preflight.control_tokens import known_control_tokens
+from submission.errors import RefusedError
+from submission.facts import ModelFacts
+from submission.platform import Platform
+from submission.spec import Spec
+
+GIB = 2**30
+CHATML = {"user_template": "<|im_start|>user\n{message}<|im_end|>\n"}
+
+
+def llama(billions=8.0, **changes):
+    """Llama 3 8B under w8a16, or one like it of another size."""
+    parameters = int(billions * 1e9)
+    sizes = {"parameters": parameters, "source_bytes": 2 * parameters, "artifact_bytes": int(1.13 * parameters)}
+    shape = {"context": 8192, "layers": 32, "heads": 32, "kv_heads": 8, "head_size": 128, "vocabulary": 128256}
+    names = {"commit": "1a2b3c4" + "0" * 33, "architecture": "LlamaForCausalLM", "control_tokens": ("<|eot_id|>",)}
+    return ModelFacts(**sizes | shape | names | changes)
+
+
+def cluster(**settings):
+    return Platform(
+        target="kubernetes", namespace="n", image="i", models_bucket="mmm", rewards_bucket="rrr", **settings
+    )
+
+
+def spec(formatter=None, **params):
+    return Spec(model_repo="acme/m", formatter=formatter or {}, generation_params=params)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def set_up(gib, kernels):
+        monkeypatch.setattr("checks.preflight.memory.machine_memory", lambda: gib * GIB)
+        monkeypatch.setattr("checks.preflight.memory.has_native_kernels", lambda: kernels)
+
+    return set_up
+
+
+def test_the_window_may_fill_the_context_but_not_pass_it():
+    assert judge(spec(max_input_tokens=960), cluster(), llama(context=1024), None).serving_class == "small"
+    with pytest.raises(RefusedError, match=r"\(961\).*\(64\).*context of 1,024 .* to 960 or less"):
+        judge(spec(max_input_tokens=961), cluster(), llama(context=1024), None)
+
+
+def test_all_problems_come_at_once():
+    with pytest.raises(RefusedError, match=r"(?s)3 problems.*max_input_tokens.*reward_max_token_input.*GiB"):
+        judge(spec(), cluster(), llama(400, context=512), llama(0.1, context=128))
+
+
+def test_the_cache_holds_one_prompt_and_each_candidates_reply():
+    a_token = 2 * 32 * 8 * 128 * 2
+    findings = judge(spec(best_of=16, max_input_tokens=2048, max_output_tokens=48), cluster(), llama(), None)
+    assert findings.cache_bytes == a_token * (2048 + 16 * 64)
+    assert findings.memory_bytes > findings.weights_bytes + findings.cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("billions", "chosen"), [(8, "small"), (22, "medium"), (47, "large"), (70, "large-2"), (141, "large-4")]
+)
+def test_the_smallest_class_that_fits_is_chosen(billions, chosen):
+    backwards = cluster(serving_classes=cluster().serving_classes[::-1])
+    assert judge(spec(), backwards, llama(billions), None).serving_class == chosen
+
+
+def test_the_reward_model_and_best_of_count_too():
+    assert judge(spec(), cluster(), llama(16), None).serving_class == "small"
+    assert judge(spec(), cluster(), llama(16), llama(3)).serving_class == "medium"
+    assert judge(spec(best_of=64, max_output_tokens=512), cluster(), llama(16), None).serving_class == "medium"
+
+
+def test_heads_must_split_across_the_gpus():
+    with pytest.raises(RefusedError, match=r"large-2, offers 144.0 GiB; its 42 attention heads .* large-4\. .*w4a16"):
+        judge(spec(), cluster(), llama(141, heads=42, kv_heads=6), None)
+    with pytest.raises(RefusedError, match="a serving class with one GPU"):
+        judge(spec(), cluster(serving_classes=[{"name": "two", "gpus": 2}]), llama(1, heads=9, kv_heads=3), None)
+
+
+def test_the_embedded_engine_uses_one_gpu_and_widens_the_weights():
+    embedded = cluster(serving={"engine": "embedded"})
+    assert judge(spec(), embedded, llama(16), None).serving_class == "medium"
+    with pytest.raises(RefusedError, match=r"offers 80\.0 GiB"):
+        judge(spec(), embedded, llama(47), None)
+
+
+def test_this_machine_holds_weights_as_its_engine_does(machine):
+    machine(16, kernels=True)
+    assert judge(spec(), Platform(), llama(unquantized_parameters=10**9), None).weights_bytes == 9 * 10**9
+    for platform, model in (
+        (Platform(serving={"embedded": {"kernels": False}}), llama()),
+        (Platform(), llama(architecture="Gemma2ForCausalLM")),
+    ):
+        with pytest.raises(RefusedError, match=r"weights 29\.8 GiB.* this machine has 16\.0 GiB\. Use a smaller model"):
+            judge(spec(), platform, model, None)
+    machine(16, kernels=False)
+    with pytest.raises(RefusedError, match=r"weights 29\.8 GiB"):
+        judge(spec(), Platform(), llama(), None)
+
+
+def test_where_only_the_cache_is_too_much_the_remedy_says_so(machine):
+    machine(12, kernels=True)
+    with pytest.raises(RefusedError, match="Lower best_of"):
+        judge(spec(best_of=64, max_output_tokens=512), Platform(), llama(), None)
+
+
+def test_an_engine_elsewhere_takes_none_of_this_machine(machine):
+    machine(2, kernels=False)
+    remote = Platform(serving={"engine": "vllm", "vllm": {"url": "http://127.0.0.1:8000"}})
+    assert judge(spec(), remote, llama(70), None).weights_bytes == 0
+
+
+def test_control_tokens_that_the_tokenizer_lacks_get_a_warning():
+    (warning,) = judge(spec(CHATML), cluster(), llama(), None).warnings
+    assert warning.startswith(
+        "formatter uses <|im_start|>, <|im_end|>, which the model's tokenizer lacks (it has <|eot"
+    )
+    assert not judge(spec(CHATML), cluster(), llama(control_tokens=("<|im_end|>", "<|im_start|>")), None).warnings
+    assert not judge(spec(stopping_words=["</s>"]), cluster(), llama(), None).warnings
+
+
+def test_the_reward_models_templates_and_notes_are_judged_too():
+    submission = Spec(model_repo="acme/m", reward_formatter=CHATML)
+    note, warning = judge(submission, cluster(), llama(), llama(0.1, notes=("x is left out.",))).warnings
+    assert note == "The reward model: x is left out." and warning.startswith("reward_formatter uses <|im_start|>")
+
+
+def test_few_tokens_are_kept_in_the_facts():
+    spare = [f"<|reserved_special_token_{number}|>" for number in range(250)]
+    assert known_control_tokens(["the", "<|eot_id|>", *spare], "<|im_end|>") == ("<|eot_id|>",)
+    assert known_control_tokens([f"<|{number}|>" for number in range(500)], "") is None
+
+
+def test_the_description():
+    model, reward = llama(), llama(0.124, architecture="GPT2ForSequenceClassification")
+    lines = describe(model, reward, judge(spec(), cluster(), model, reward))
+    assert (
+        lines[0]
+        == "Model: LlamaForCausalLM at 1a2b3c4, 8.0B parameters; 16.0 GB of bfloat16 make an artifact of 9.0 GB"
+    )
+    assert "124M parameters" in lines[1]
+    assert lines[2] == "Serving memory: about 10.4 GiB (weights 8.7 GiB, KV cache 208 MiB), in serving class small"

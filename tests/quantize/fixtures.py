@@ -1,0 +1,55 @@
+"""Fixtures that the tests of the quantizer, of preflight and of the stores share."""
+
+import shutil
+
+import pytest
+
+from storage import transport
+from tests.support.checkpoints import generated_checkpoint, tiny_checkpoint
+from tests.support.hub import running_hub
+from tests.support.s3_proxy import running_s3_proxy
+
+
+@pytest.fixture(scope="session")
+def pristine(tmp_path_factory):
+    """Makes each tiny checkpoint once. A test must not change it."""
+    made = {}
+
+    def make(architecture, **options):
+        if (key := repr([architecture, options])) not in made:
+            made[key] = tiny_checkpoint(tmp_path_factory.mktemp("tiny"), architecture, **options)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture
+def llama(pristine, tmp_path):
+    """A tiny checkpoint that the test may change."""
+    return shutil.copytree(pristine("llama"), tmp_path / "llama")
+
+
+@pytest.fixture(scope="session")
+def sizeable(tmp_path_factory):
+    """86 MB in three files, which make several shards of several parts each."""
+    return generated_checkpoint(tmp_path_factory.mktemp("sizeable"))
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setattr(transport, "FIRST_WAIT", 0.001)
+    with running_hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        yield hub
+
+
+@pytest.fixture
+def proxy(minio, monkeypatch):
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0.001)
+    with running_s3_proxy(minio) as proxy:
+        yield proxy
+
+
+@pytest.fixture(autouse=True)
+def _own_digest_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr("storage.folder_source.digest_cache", lambda: tmp_path / "digests")
