@@ -5,7 +5,7 @@ import json
 import os
 import re
 import ssl
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -167,6 +167,18 @@ def run(work: Coroutine[Any, Any, _T]) -> _T:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(asyncio.run, work).result()
     return asyncio.run(work)
+
+
+async def watched(work: Coroutine[Any, Any, _T], watch: Callable[[], None]) -> _T:
+    """Calls `watch` a few times a second until `work` is done. What it raises ends the work."""
+    task = asyncio.create_task(work)
+    try:
+        while not (await asyncio.wait([task], timeout=0.2))[0]:
+            watch()
+        return task.result()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 def one_line(text: str, limit: int = 160) -> str:

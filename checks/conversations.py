@@ -79,11 +79,9 @@ _EXCHANGES = (
 _LENGTHS = (0, None, 50, 150)
 
 
-def conversations(
-    own: Sequence[Conversation] | None, window: int, rng: random.Random | None = None
-) -> Iterator[Conversation]:
-    """Goes round `own`, or the built-in ones, without end. No two begin alike, in this run or in another."""
-    rng = rng or random.Random()
+def conversations(own: Sequence[Conversation] | None, window: int) -> Iterator[Conversation]:
+    """Goes round `own`, or the built-in ones, without end. No two begin alike, and each call starts somewhere new."""
+    rng = random.Random()
     first_tag = rng.randrange(10**6)
     for index in itertools.count():
         conversation = own[index % len(own)] if own else _built_in(index, window, rng)

@@ -54,7 +54,7 @@ def errors(gate: Gate, params: GenerationParams, attempt: list[Result], everythi
         for kind, count in failures_by_kind(failed).items()
     ]
     allowed = f"{gate.allowed_errors} in {gate.requests}" if gate.allowed_errors else "none"
-    finding = f"{len(failed)} of {counted(len(everything), 'request')} failed, and the budget is {allowed}"
+    finding = f"{len(failed)} of {counted(len(everything), 'request')} failed, and the budget allows {allowed}"
     kinds = failures_by_kind(result for result in attempt if result.is_error)
     remedies = [_remedy(kind, _commonest_detail(attempt, kind, gate), params) for kind in kinds]
     return Problem(f"{finding}: {'; '.join(parts)}.", tuple(remedies))

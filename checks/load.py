@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 
-from checks.client import Client, Endpoint, RequestError, run
+from checks.client import Client, Endpoint, RequestError
 from checks.results import Result, Sample
 from checks.rules import is_repetitive
 from submission.gate import Gate
@@ -36,12 +36,7 @@ class Load:
         self._stopped = False
         self._tasks: list[asyncio.Task[None]] = []
 
-    def send(self, count: int) -> "Load":
-        run(self._send_all(count))
-        self.results.sort(key=lambda result: result.start)
-        return self
-
-    async def _send_all(self, count: int) -> None:
+    async def send(self, count: int) -> "Load":
         async with self._client:
             self._began = time.monotonic()
             if self._gate.rate:
@@ -55,6 +50,8 @@ class Load:
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
+        self.results.sort(key=lambda result: result.start)
+        return self
 
     async def _on_schedule(self, due: float) -> None:
         await asyncio.sleep(due - time.monotonic())
@@ -67,10 +64,15 @@ class Load:
 
     async def _send(self, conversation: Conversation, due: float) -> None:
         self.results.append(await self._measure(conversation, due))
-        if not self._stopped and not self._go_on(self.results):
-            self._stopped = True
-            for task in self._tasks:
-                task.cancel()
+        go_on = False
+        try:
+            go_on = not self._stopped and self._go_on(self.results)
+        finally:  # also when `_go_on` raises
+            if not go_on:
+                self._stopped = True
+                for task in self._tasks:
+                    if task is not asyncio.current_task():
+                        task.cancel()
 
     async def _measure(self, conversation: Conversation, due: float) -> Result:
         """Latency and timeout both count from `due`, so a request that left late hides no queueing."""

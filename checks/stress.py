@@ -1,18 +1,17 @@
 """The stress check: warm up, then measure and judge, until an attempt passes or none could."""
 
+import asyncio
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from checks import explain, rules
-from checks.client import Client, Endpoint, RequestError, run
+from checks.client import Client, Endpoint, RequestError, run, watched
 from checks.conversations import FIXED_TEXT, conversations
 from checks.explain import Problem
 from checks.load import Load
 from checks.results import Attempt, Result, Verdict, pooled, time_split
 from submission.gate import Gate
-from submission.prompt import Conversation
 from submission.spec import GenerationParams
 
 __all__ = ["Attempt", "Endpoint", "Verdict", "run_gate"]
@@ -21,7 +20,7 @@ _LONGEST_RETRY_AFTER = 30
 _PROGRESS_LINES = 10
 
 
-def _ignore(_: object) -> None:
+def _ignore(*_: object) -> None:
     pass
 
 
@@ -31,9 +30,13 @@ def run_gate(
     params: GenerationParams,
     on_attempt: Callable[[Attempt], None] = _ignore,
     on_progress: Callable[[str], None] = _ignore,
+    on_waiting: Callable[[], None] = _ignore,
 ) -> Verdict:
-    """Whatever the endpoint does, the outcome is a verdict and not an exception."""
-    check = _Check(endpoint, gate, params, conversations(gate.conversations, params.max_input_tokens), on_progress)
+    """Whatever the endpoint does, the outcome is a verdict. Only a callback can end the check with an exception.
+
+    `on_waiting` is called a few times a second, so that it can do so while a request hangs.
+    """
+    check = _Check(endpoint, gate, params, on_progress, on_waiting)
     check.warm_up()
     while True:
         problems = check.attempt()
@@ -42,7 +45,7 @@ def run_gate(
             return check.verdict(problems)
         on_progress(f"attempt {len(check.attempts)} of {gate.attempts} failed. {problems[0].finding}")
         asked = max(result.retry_after for result in check.attempts[-1].results)
-        time.sleep(max(gate.pause, min(asked, _LONGEST_RETRY_AFTER)))
+        run(watched(asyncio.sleep(max(gate.pause, min(asked, _LONGEST_RETRY_AFTER))), on_waiting))
 
 
 @dataclass
@@ -50,8 +53,8 @@ class _Check:
     endpoint: Endpoint
     gate: Gate
     params: GenerationParams
-    source: Iterator[Conversation]
     say: Callable[[str], None]
+    watch: Callable[[], None]
     attempts: list[Attempt] = field(default_factory=list)
     # The perplexity is the same every time, so a miss is final.
     broken: bool = False
@@ -60,10 +63,10 @@ class _Check:
         """Its first error ends it: the attempts will meet the same fault, and count it."""
         if self.gate.warmup:
             self.say(f"warming up with {explain.counted(self.gate.warmup, 'request')}")
-            Load(self.endpoint, self.gate, self.source, lambda results: not results[-1].is_error).send(self.gate.warmup)
+            self._send(self.gate.warmup, lambda results: not results[-1].is_error)
 
     def attempt(self) -> list[Problem]:
-        load = Load(self.endpoint, self.gate, self.source, self._go_on).send(self.gate.requests)
+        load = self._send(self.gate.requests, self._go_on)
         attempt = Attempt(
             number=len(self.attempts) + 1,
             planned=self.gate.requests,
@@ -93,6 +96,11 @@ class _Check:
             attempts=attempts,
         )
 
+    def _send(self, count: int, go_on: Callable[[list[Result]], bool]) -> Load:
+        """Each attempt starts from the first conversation, so none can pass by missing the one that failed the last."""
+        source = conversations(self.gate.conversations, self.params.max_input_tokens)
+        return run(watched(Load(self.endpoint, self.gate, source, go_on).send(count), self.watch))
+
     def _go_on(self, results: list[Result]) -> bool:
         gate, last, done = self.gate, results[-1], len(results)
         if done % math.ceil(gate.requests / _PROGRESS_LINES) == 0:
@@ -121,7 +129,7 @@ class _Check:
             return []
         self.say("measuring the perplexity")
         try:
-            value = run(self._perplexity())
+            value = run(watched(self._perplexity(), self.watch))
         except RequestError as error:
             return [explain.unscored(error.kind, str(error))]
         attempt.perplexity = value if value is not None and math.isfinite(value) else None

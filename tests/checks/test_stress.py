@@ -5,6 +5,7 @@ import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -80,7 +81,11 @@ def test_a_passing_fault_costs_one_attempt_and_stays_on_record():
 
 def test_retry_after_lengthens_the_pause(monkeypatch):
     pauses = []
-    monkeypatch.setattr("checks.stress.time", type("Clock", (), {"sleep": pauses.append}))
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    monkeypatch.setattr("checks.stress.asyncio", SimpleNamespace(sleep=sleep))
     assert check("status:429,status:500,healthy", pause=0.25)[0].passed
     assert pauses == [1, 0.25]
 
@@ -89,6 +94,28 @@ def test_retry_after_lengthens_the_pause(monkeypatch):
 def test_the_error_budget(errors, passed):
     verdict, _ = check(f"status:500*{errors},healthy", requests=10, max_error_rate=0.2, attempts=1)
     assert verdict.passed is passed
+
+
+def test_every_attempt_meets_the_full_window_that_failed_the_first():
+    _, server = check("healthy*2,status:500,healthy", requests=3, warmup=1)
+    full = [len(request["instances"][0]["chat_history"]) > 50 for request in server.requests]
+    assert full == [False, False, True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("script", "callback", "settings"),
+    [
+        ("hang", "on_waiting", {"timeout": 3600}),
+        ("status:500", "on_waiting", {"pause": 600}),
+        ("healthy,hang", "on_progress", {"rate": 1, "timeout": 3600}),
+    ],
+)
+def test_a_callback_can_interrupt_any_wait(script, callback, settings):
+    def interrupt(*_):
+        raise InterruptedError
+
+    with FakePredictor(script) as server, pytest.raises(InterruptedError):
+        run_gate(Endpoint(server.url, None), Gate(**ROOMY | settings), GenerationParams(), **{callback: interrupt})
 
 
 def test_a_failed_warm_up_stops_and_is_not_counted():
@@ -162,7 +189,8 @@ def test_a_request_that_leaves_late_counts_from_when_it_was_due():
         return True
 
     with FakePredictor() as server:
-        load = Load(Endpoint(server.url, None), Gate(**ROOMY, rate=5), conversations(None, 64), stall).send(2)
+        load = Load(Endpoint(server.url, None), Gate(**ROOMY, rate=5), conversations(None, 64), stall)
+        asyncio.run(load.send(2))
     assert max(result.seconds for result in load.results) >= 0.3
 
 
