@@ -29,7 +29,7 @@ def quantize(
         return None
     low, high = _LIMITS[code]
     # Rounding to -8…7 reaches from -8.5 to 7.5. With so few values, using that extra one is a twentieth less error.
-    reach = np.float32([(high - low) / 2, 8.5 if code == PACKED4 else (high - low) / 2])
+    reach = np.array([(high - low) / 2, 8.5 if code == PACKED4 else (high - low) / 2], np.float32)
     stored = _narrowed((_widened(ends, dtype) / reach[:, None]).max(axis=0), dtype)
     scale = _widened(stored, dtype)
     exact, rounded, spare = _scratch(bits.shape)

@@ -1,6 +1,5 @@
 """The file that says an artifact is finished, and what is in it. It is written last."""
 
-from io import IOBase
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -30,7 +29,7 @@ class FileRecord(BaseModel):
         return cls(size=len(data), xxh128=xxh3_128(data).hexdigest())
 
     @classmethod
-    def of_stream(cls, stream: IO[bytes] | IOBase) -> "FileRecord":
+    def of_stream(cls, stream: IO[bytes]) -> "FileRecord":
         size, checksum = 0, xxh3_128()
         while block := stream.read(_BLOCK):
             size += len(block)

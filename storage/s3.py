@@ -1,5 +1,6 @@
 """An S3 prefix as a store. The prefix always ends in `/`, so `m-v1` never reaches into `m-v10`."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
@@ -11,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from storage.store import Entry, S3Access, Write
+from storage.store import Entry, S3Access, Write, is_loopback
 from storage.upload import Upload
 from submission.errors import SlipwayError
 
@@ -26,7 +27,9 @@ _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
 
 @cache
 def client(access: S3Access) -> "S3Client":
+    endpoint = access.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     config = Config(
+        proxies={} if is_loopback(endpoint) else None,
         retries={"mode": "standard", "max_attempts": 4},
         connect_timeout=5,
         max_pool_connections=32,
@@ -43,8 +46,13 @@ class S3Store:
         self.prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
         self.uri = f"s3://{self.bucket}/{self.prefix}"
         self._access = access
-        with self._explained("reach"):
-            self.client = client(access)
+        try:
+            with self._explained("reach"):
+                self.client = client(access)
+        except ValueError as error:
+            raise SlipwayError(
+                f"Cannot reach {self.uri}: {error}. It must be a URL such as https://host:9000."
+            ) from None
 
     def at(self, prefix: str) -> "S3Store":
         """Another prefix of the same bucket."""

@@ -24,9 +24,11 @@ class Reader(Protocol):
 class Source(Protocol):
     # How messages name it.
     label: str
-    commit: str
     # The size of each file at its top level.
     files: dict[str, int]
+
+    @property
+    def commit(self) -> str: ...
 
     @property
     def streams(self) -> int:

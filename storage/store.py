@@ -1,5 +1,6 @@
 """A place for objects: an S3 prefix or a folder, behind one interface. Keys are relative to that place."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -72,6 +73,11 @@ class Store(Protocol):
 
     def clear(self) -> None:
         """Remove every object and unfinished upload, or raise."""
+
+
+def is_loopback(url: str) -> bool:
+    """No proxy can reach such an address, whatever HTTP_PROXY says."""
+    return re.match(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", url) is not None
 
 
 def open_store(uri: str, access: S3Access | None = None) -> Store:

@@ -14,6 +14,7 @@ import requests
 import urllib3
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
+from storage.store import is_loopback
 from submission.errors import SlipwayError
 
 # With the waits below, a preview gives up after about 4 s and a build after about a minute.
@@ -82,7 +83,13 @@ class Transport:
     def _send(self, url: str, headers: dict[str, str]) -> requests.Response:
         try:
             return self._session.get(
-                url, headers=headers, auth=self._authorize, stream=True, allow_redirects=False, timeout=TIMEOUT
+                url,
+                proxies={"no_proxy": str(urlsplit(url).hostname)} if is_loopback(url) else {},
+                headers=headers,
+                auth=self._authorize,
+                stream=True,
+                allow_redirects=False,
+                timeout=TIMEOUT,
             )
         except ValueError:
             raise SlipwayError(f"Cannot ask {_host(url)}: the address is not valid. Check HF_ENDPOINT.") from None

@@ -15,7 +15,7 @@ from quantize.destination import WORK
 from quantize.progress import status_text
 from storage.manifest import MANIFEST, read_manifest
 from storage.store import open_store
-from tests.support.hub import TOKEN
+from tests.support.hub import TOKEN, running_hub
 from tests.support.minio import wait_until
 
 
@@ -39,6 +39,15 @@ def test_it_builds_without_torch_and_reports_in_json(hub, llama, bucket, minio):
     assert read_manifest(open_store(f"s3://{bucket}/m", minio)).commit == commit
     assert all(line.startswith("import time:") for line in imports.splitlines())
     assert not {"torch", "transformers"} & {line.split()[-1] for line in imports.splitlines()}
+
+
+def test_loopback_servers_are_reached_without_the_proxy(hub, llama, bucket, minio):
+    hub.publish("acme/m", llama)
+    with running_hub() as proxy:
+        variables = dict.fromkeys(["http_proxy", "HTTP_PROXY"], proxy.url) | {"no_proxy": "", "NO_PROXY": ""}
+        with running("acme/m", f"s3://{bucket}/m", **minio.environment(), **variables) as process:
+            assert process.communicate()[1] == ""
+    assert process.returncode == 0 and not proxy.requests
 
 
 @pytest.mark.parametrize("place", ["folder", "s3"])

@@ -150,8 +150,9 @@ def test_gpt2_as_first_published(pristine, same_as, tmp_path):
     assert "no Linear layers to quantize" in same_as(source, pristine("gpt2"))[0].notes[0]
 
 
-def test_biases_and_dense_layers_that_the_config_asks_for(pristine, accepted):
+def test_rarer_layouts_that_a_config_can_ask_for(pristine, accepted):
     for source in (
+        pristine("gemma"),
         pristine("llama", attention_bias=True, mlp_bias=True),
         pristine("qwen3-moe", num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3]),
     ):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from benchmarks.quantizer_accuracy import MODEL, download, load, predictions, score, windows
 from quantize.build import build
-from quantize.config import DECODERS
+from quantize.config import DECODERS, ENCODERS
 from storage.manifest import MANIFEST
 from submission.errors import RefusedError
 from tests.support.checkpoints import ARCHITECTURES, edited_tensors, load_tensors, tiny_classifier
@@ -182,13 +182,14 @@ def test_nan_and_infinity_are_refused_by_name(name, profile, value, llama, tmp_p
     assert not list((tmp_path / "out").glob("*.safetensors*"))
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma3", "bert"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma3", *ENCODERS])
 @torch.no_grad()
 def test_a_reward_model_is_not_quantized(architecture, tmp_path):
     source = tiny_classifier(tmp_path / "source", architecture)
     assert built(source, tmp_path / "out", "w4a16", role="reward").worst_error is None
     ours, theirs = (AutoModelForSequenceClassification.from_pretrained(f) for f in (tmp_path / "out", source))
-    assert torch.equal(ours(TOKENS).logits, theirs(TOKENS).logits)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours(TOKENS).logits, theirs(TOKENS).logits)
 
 
 @pytest.mark.parametrize("model_type", DECODERS)

@@ -148,6 +148,10 @@ class TestS3:
             with pytest.raises(SlipwayError, match=store.uri):
                 action()
 
+    def test_an_endpoint_that_is_no_url(self, minio):
+        with pytest.raises(SlipwayError, match="must be a URL"):
+            open_store("s3://bucket", replace(minio, endpoint="no url"))
+
     def test_a_wrong_key_is_named_but_not_shown(self, minio, bucket):
         access = replace(minio, secret_key="wrong-secret")
         with pytest.raises(SlipwayError, match="SignatureDoesNotMatch") as failure:

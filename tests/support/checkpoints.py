@@ -23,6 +23,7 @@ _DECODER = {
 }
 _GPT2 = {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 2048}
 _BERT = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
+_BERT |= {"cls_token_id": 1, "sep_token_id": 2}
 
 # Each family's `model_type` and settings.
 _FAMILIES = {
@@ -31,6 +32,7 @@ _FAMILIES = {
     "mistral-nemo": ("mistral", _DECODER | {"head_dim": 32}),
     "qwen2": ("qwen2", _DECODER),
     "qwen3": ("qwen3", _DECODER | {"head_dim": 32}),
+    "gemma": ("gemma", _DECODER | {"head_dim": 32}),
     "gemma2": ("gemma2", _DECODER | {"head_dim": 32}),
     "gemma3": ("gemma3_text", _DECODER | {"head_dim": 32}),
     "phi3": ("phi3", _DECODER | {"original_max_position_embeddings": 2048}),
@@ -38,7 +40,8 @@ _FAMILIES = {
     "qwen3-moe": ("qwen3_moe", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
     "gpt2": ("gpt2", _GPT2),
 }
-ARCHITECTURES = list(_FAMILIES)
+# The first Gemma differs from Llama only in its defaults, and is left out to keep the tests quick.
+ARCHITECTURES = [name for name in _FAMILIES if name != "gemma"]
 
 _WORDS = (
     "the a you I we it is are was not and or but to of in on at with for what how why where hello there today "
@@ -56,10 +59,10 @@ def tiny_checkpoint(folder, architecture="llama", *, dtype="bfloat16", seed=0, m
 
 
 def tiny_classifier(folder, architecture="gpt2", labels=1, *, dtype="float32", seed=0, **config) -> Path:
-    """A sequence classifier, as reward models are: `bert`, or any of `ARCHITECTURES`."""
+    """A reward model: an encoder's `model_type`, such as `bert`, or any of `ARCHITECTURES`."""
     from transformers import AutoModelForSequenceClassification
 
-    model_type, settings = ("bert", _BERT) if architecture == "bert" else _FAMILIES[architecture]
+    model_type, settings = _FAMILIES.get(architecture, (architecture, _BERT))
     settings = settings | {"num_labels": labels} | config
     return _save(AutoModelForSequenceClassification, folder, model_type, settings, dtype, seed, "1GB")
 
