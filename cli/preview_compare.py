@@ -100,7 +100,7 @@ class Comparison:
         before = state.record if state else None
         site = self._site(result, state)
         api_key = _api_key(before)
-        planner = Planner(self.fleet.platform, before and before.plan, _token(), self.update_source)
+        planner = Planner(self.fleet.platform, before.plan if before else None, _token(), self.update_source)
         try:
             plan = planner.plan(spec, result.submission_id, api_key)
         except RefusedError as error:
@@ -108,7 +108,8 @@ class Comparison:
                 raise
             result.unchecked.append(f"Preflight could not be run without a Hub token: {error}")
             return
-        result.findings = preflight.describe(plan.model.facts, plan.reward and plan.reward.facts, plan.findings)
+        reward = plan.reward.facts if plan.reward else None
+        result.findings = preflight.describe(plan.model.facts, reward, plan.findings)
         result.warnings += plan.findings.warnings
         if result.compared:
             after = Recorded(plan=plan, site=site, active=before.active if before else True, api_key=api_key)

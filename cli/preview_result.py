@@ -83,7 +83,7 @@ class Preview:
     def outcome(self) -> str:
         if self.error:
             return "refused" if self.error.exit_code == 2 else "failed"
-        if self.removed and self.may_change:
+        if self.removed:
             return "teardown"
         if not self.compared:
             return "not compared"

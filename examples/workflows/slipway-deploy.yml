@@ -1,0 +1,84 @@
+# Deploys the submissions that a merge added or changed, and destroys those that it removed.
+# Copy it to .github/workflows/ under this name, and fill in `env`.
+name: Slipway deploy
+
+on:
+  push:
+    branches: [main]
+    paths: ["submissions/**", "platform.yaml", "**.jsonl"]
+  workflow_dispatch:
+
+permissions: {}
+
+# One run at a time. GitHub drops all but the newest waiting run, which is why a run starts from the last good one.
+concurrency:
+  group: slipway-deploy
+  cancel-in-progress: false
+
+env:
+  SLIPWAY_SOURCE: git+https://github.com/YOUR-ORG/slipway@COMMIT
+  SLIPWAY_PLATFORM: platform.yaml
+  ROLE: arn:aws:iam::111122223333:role/slipway-deploy
+  CLUSTER: YOUR-EKS-CLUSTER
+  AWS_REGION: us-east-1
+  AWS_EC2_METADATA_DISABLED: "true"
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  deploy:
+    if: github.ref == 'refs/heads/main'
+    runs-on: ubuntu-latest
+    environment: slipway # the role trusts this environment alone
+    timeout-minutes: 170
+    permissions:
+      actions: read
+      contents: read
+      id-token: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          ref: main # its newest commit, so that running an old run again takes nothing back
+          fetch-depth: 0
+          persist-credentials: false
+
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+
+      - name: Install Slipway
+        run: |
+          python -I -m venv "$RUNNER_TEMP/slipway"
+          "$RUNNER_TEMP/slipway/bin/pip" install --quiet "$SLIPWAY_SOURCE"
+          echo "$RUNNER_TEMP/slipway/bin" >> "$GITHUB_PATH"
+
+      - uses: aws-actions/configure-aws-credentials@v6
+        with:
+          role-to-assume: ${{ env.ROLE }}
+          aws-region: ${{ env.AWS_REGION }}
+          role-duration-seconds: 10800 # the role's maximum session duration must allow this
+
+      - name: Reach the cluster
+        run: aws eks update-kubeconfig --name "$CLUSTER"
+
+      - name: Find what changed since the last good run
+        id: changes
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          since=$(gh run list --workflow slipway-deploy.yml --branch main --event push --status success --limit 1 --json headSha --jq '.[].headSha')
+          slipway changes submissions ${since:+--since "$since"} --only files > "$RUNNER_TEMP/files"
+          slipway changes submissions ${since:+--since "$since"} --only removed > "$RUNNER_TEMP/removed"
+
+      # First, because it frees GPUs.
+      - name: Destroy
+        run: xargs -0 -r slipway destroy --if-exists -- < "$RUNNER_TEMP/removed"
+
+      - name: Deploy
+        if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          SLIPWAY_API_KEY: ${{ secrets.SLIPWAY_API_KEY }}
+        run: xargs -0 -r slipway up -- < "$RUNNER_TEMP/files"
