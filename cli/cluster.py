@@ -23,7 +23,8 @@ def render(
     file: Annotated[Path, typer.Argument(metavar="FILE")], platform: PlatformOption = None, as_json: JsonOption = False
 ) -> None:
     """Print a submission's Kubernetes objects as YAML, with secrets masked. It asks the Hub, but no cluster."""
-    from components.planning import Planner, key_fingerprint
+    from components.planning import Planner
+    from components.program import NO_KEY
     from submission.reading import read_platform, read_submission
     from submission.serving import API_KEY_VARIABLE
     from targets.backend import current_backend, fingerprint
@@ -33,8 +34,7 @@ def render(
     settings = _of_a_cluster(read_platform(platform))
     submission = read_submission(file, settings)
     identifier, token, key = submission.submission_id, os.environ.get("HF_TOKEN"), os.environ.get(API_KEY_VARIABLE)
-    keyed = key_fingerprint(key, identifier) if key and key != "none" else None
-    plan = Planner(settings, token=token).plan(submission.spec, identifier, keyed)
+    plan = Planner(settings, token=token).plan(submission.spec, identifier, None if key == NO_KEY else key)
     for warning in (*submission.warnings, *plan.findings.warnings):
         tell(f"warning: {warning}")
     owner = Owner(identifier, settings.namespace, fingerprint(settings.backend or current_backend() or ""))

@@ -57,7 +57,7 @@ class ServingClass(Placement):
     gpus: Whole = Field(1, ge=0, le=16, description="Of one node; the model is split across them.")
     gpu_memory_gib: Real = Field(24, gt=0, description="Of each GPU.")
     gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$", description="As the device plugin names it.")
-    cpus: Real = Field(4, ge=0.001, description="Requested, and not limited.")
+    cpus: Real = Field(4, ge=0.001, description="Requested, and the limit.")
     memory_gib: Real = Field(32, gt=0, description="The pod's memory. Without GPUs, the model must fit in it.")
     runtime_class: ObjectName | None = Field(None, description="For clusters where GPUs need one, such as nvidia.")
 

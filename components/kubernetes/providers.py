@@ -118,9 +118,10 @@ class Readiness(_OnCluster):
 
     def apply(self) -> Result:
         service = self._watched()
-        if self.recreate and (stopped := rollout.stop_others(service.api, self.owner, self.revision)):
+        # A revision that once made room needs it back, whatever strategy it was deployed with.
+        needs_room = rollout.resume(service) or self.recreate
+        if needs_room and (stopped := rollout.stop_others(service.api, self.owner, self.revision)):
             self.say(f"stopped {', '.join(stopped)} to make room")
-        rollout.resume(service)
         rollout.restart_failed_pods(service)
         with self._keeping_log("predictor", service):
             await_endpoint(service, self.controller_seconds, self)

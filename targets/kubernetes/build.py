@@ -27,8 +27,9 @@ def token_secret(owner: Owner, artifact: ArtifactPlan, data: Any) -> Manifest:
 
 def job(owner: Owner, platform: Platform, artifact: ArtifactPlan) -> Manifest:
     cluster = platform.cluster
-    # Slipway follows the Job itself, to show its progress and its own message.
-    for_pulumi = {"pulumi.com/skipAwait": "true", "pulumi.com/replaceUnready": "true"}
+    # Slipway follows the Job itself, to show its progress and its own message, so Pulumi waits only for it to exist.
+    # `skipAwait` would also skip the wait for its deletion, and a retry would then meet the Job that it replaces.
+    for_pulumi = {"pulumi.com/waitFor": "jsonpath={.metadata.uid}", "pulumi.com/replaceUnready": "true"}
     metadata = owner.metadata(owner.job_name(artifact), "build", artifact.digest, for_pulumi)
     refusal = {"containerName": CONTAINER, "operator": "In", "values": [RefusedError.exit_code]}
     moved = artifact.facts.source_bytes + artifact.facts.artifact_bytes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from submission.errors import RefusedError
+from targets.kubernetes.build import CONTAINER
 from targets.kubernetes.naming import Manifest
 
 STOP = "serving.kserve.io/stop"
@@ -31,6 +32,7 @@ class Finding:
     text: str
     log: Log | None = None
     refused: bool = False
+    late: bool = False
 
 
 UNSEEN = Finding("waiting", "KServe has not picked the service up yet")
@@ -55,18 +57,20 @@ def of_endpoint(service: Manifest, pods: list[Manifest], events: list[Manifest])
         return UNSEEN
     unready = condition(service, "PredictorReady") or condition(service, "Ready")
     detail = unready.get("message") or unready.get("reason")
-    return _not_created(service, events) or Finding("waiting", _with(f"{ready} of {wanted} pods are ready", detail))
+    text = f"{ready} of {wanted} pods are ready" if ready < wanted else "KServe has not yet called the service ready"
+    return _not_created(service, events) or Finding("waiting", _with(text, detail))
 
 
 def of_job(job: Manifest, pods: list[Manifest], events: list[Manifest]) -> Finding:
     if condition(job, "Complete").get("status") == "True":
-        return Finding("done", "the Job is complete")
+        ran = [Log(pod["metadata"]["name"], CONTAINER) for pod in pods if _phase(pod) == "Succeeded"]
+        return Finding("done", "the Job is complete", ran[0] if ran else None)
     pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True)
     findings = [of_pod(pod, events) for pod in pods]
     failed = condition(job, "Failed") or condition(job, "FailureTarget")
     if failed.get("reason") == "DeadlineExceeded":
         seconds = job["spec"]["activeDeadlineSeconds"]
-        return Finding("failed", f"it did not finish within {seconds} s (cluster.deadlines.build)")
+        return Finding("failed", f"it did not finish within {seconds} s (cluster.deadlines.build)", late=True)
     if failed:
         return _first_failure(findings) or Finding("failed", failed.get("message", "the Job failed"))
     if not pods:
@@ -79,7 +83,7 @@ def of_job(job: Manifest, pods: list[Manifest], events: list[Manifest]) -> Findi
 
 
 def of_pod(pod: Manifest, events: list[Manifest]) -> Finding:
-    """For a pod that is not ready. It is never `done`."""
+    """For a build's pod, or a predictor's that is not ready. It is never `done`."""
     status, name = pod.get("status", {}), pod["metadata"]["name"]
     if _phase(pod) == "Failed" and status.get("reason"):
         return Finding("failed", _with(f"its node ended pod {name} ({status['reason']})", status.get("message")))
@@ -89,7 +93,7 @@ def of_pod(pod: Manifest, events: list[Manifest]) -> Finding:
     if scheduled.get("status") == "False":
         return Finding("waiting", _with("no node can take the pod yet", scheduled.get("message")))
     for container in container_statuses(pod):
-        if "running" in container.get("state", {}) and not container.get("ready"):
+        if "running" in container.get("state", {}):
             doing = "downloading the artifacts" if container["name"] == DOWNLOADER else "running"
             return Finding("waiting", f"the pod is {doing}", Log(name, container["name"]))
     latest = _latest(events, lambda about: about.get("uid") == pod["metadata"]["uid"])
@@ -122,7 +126,8 @@ def _of_container(pod: Manifest, container: Manifest) -> Finding | None:
         return Finding("failed", f"the image {container['image']} cannot be pulled: {message.rstrip('.')}. {remedy}")
     if reason in _BAD_SETUP and not _MAY_PASS.search(message):
         return Finding("failed", f"{container['name']} cannot be set up: {message}. Run `slipway doctor`.")
-    ended = state.get("terminated") or ("waiting" in state and container.get("lastState", {}).get("terminated"))
+    # A slow loader that dies is started again at once, so it is nearly always seen running.
+    ended = state.get("terminated") or (not container.get("ready") and container.get("lastState", {}).get("terminated"))
     if not ended or (ended["exitCode"] == 0 and reason != "CrashLoopBackOff"):
         return None
     log = Log(pod["metadata"]["name"], container["name"], "terminated" not in state, ended.get("message", ""))
@@ -130,7 +135,8 @@ def _of_container(pod: Manifest, container: Manifest) -> Finding | None:
         return Finding("failed", _out_of_memory(pod, container["name"]), log)
     refused = ended["exitCode"] == RefusedError.exit_code and container["name"] != DOWNLOADER
     # One crash may be bad luck, and the kubelet tries again at once.
-    if not (refused or container.get("restartCount") or reason == "CrashLoopBackOff" or _phase(pod) == "Failed"):
+    crashes = container.get("restartCount", 0) + ("running" not in state)
+    if not (refused or crashes > 1 or _phase(pod) == "Failed"):
         return None
     if container["name"] == DOWNLOADER:
         return Finding("failed", "KServe could not download the artifacts", log)
@@ -143,7 +149,7 @@ def _out_of_memory(pod: Manifest, name: str) -> str:
         each for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"] if each["name"] == name
     )
     limit = spec.get("resources", {}).get("limits", {}).get("memory", "its node's memory")
-    settings = {DOWNLOADER: "the limit in KServe's ClusterStorageContainer", "quantize": "cluster.build.memory_gib"}
+    settings = {DOWNLOADER: "the limit in KServe's ClusterStorageContainer", CONTAINER: "cluster.build.memory_gib"}
     setting = settings.get(name, "memory_gib of the serving class")
     return f"{name} ran out of memory and was killed at {limit}. Raise {setting}"
 

@@ -103,6 +103,8 @@ def _pod(owner: Owner, plan: Plan) -> Manifest:
     main = _container(owner, plan)
     devices = {size.gpu_resource: size.gpus}
     main["resources"] = pods.resources(size.cpus, size.memory_gib * pods.GIB, weights + scratch, devices)
+    # KServe fills a missing limit with one CPU, and the cluster refuses a request above its limit.
+    main["resources"]["limits"]["cpu"] = main["resources"]["requests"]["cpu"]
     pod = pods.pod(cluster, size, PREDICTOR, main, scratch)
     # vLLM's processes talk through /dev/shm, which is 64 MiB unless a volume takes its place.
     shared = max(size.gpus, 1) * pods.GIB + weights // 16

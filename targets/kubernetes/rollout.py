@@ -60,9 +60,13 @@ def restart_failed_pods(service: Watched) -> None:
             service.api.delete(pod)
 
 
-def resume(service: Watched) -> None:
-    if (found := service.get()) and diagnosis.is_stopped(found):
-        service.api.annotate(service.kind, service.name, {diagnosis.STOP: None, _MADE_ROOM_FOR: None})
+def resume(service: Watched) -> bool:
+    """Whether it had been stopped to make room for another revision."""
+    found = service.get()
+    if found is None or not diagnosis.is_stopped(found):
+        return False
+    service.api.annotate(service.kind, service.name, {diagnosis.STOP: None, _MADE_ROOM_FOR: None})
+    return _MADE_ROOM_FOR in found["metadata"]["annotations"]
 
 
 def stop_others(api: Api, owner: Owner, revision: str) -> list[str]:

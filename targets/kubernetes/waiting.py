@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from submission.errors import RefusedError, SlipwayError
-from targets.kubernetes import build, diagnosis, endpoint
+from targets.kubernetes import diagnosis, endpoint
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.diagnosis import Finding, Log
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest
@@ -80,17 +80,20 @@ def await_job(job: Watched, reporter: Reporter) -> None:
     shown = _Changes(reporter)
 
     def show(finding: Finding) -> None:
-        lines = job.api.log(finding.log.pod, build.CONTAINER, 10).splitlines() if finding.log else []
+        lines = job.api.log(finding.log.pod, finding.log.container, 10).splitlines() if finding.log else []
         latest = next(filter(None, map(progress_in, reversed(lines))), None)
         shown.say(*(latest or (finding.text, None)))
 
     finding = _until_settled(job, reporter, show)
-    if finding.state == "failed":
-        message = _last_lines(job.api, finding.log)
-        if finding.refused and message:
-            raise RefusedError(message)
-        waited = f" It was last seen as: {shown.text}." if not finding.log and "did not finish" in finding.text else ""
-        raise SlipwayError(_explained(f"The build {job.name} failed: {finding.text}", message) + waited)
+    if finding.state == "done":
+        show(finding)
+        return
+    message = _last_lines(job.api, finding.log)
+    if finding.refused and message:
+        raise RefusedError(message)
+    # A Job that runs out of time takes its pods, and their logs, with it.
+    last_seen = f" Its last state: {shown.text.rstrip('.')}." if finding.late and shown.text else ""
+    raise SlipwayError(_explained(f"The build {job.name} failed: {finding.text}", message) + last_seen)
 
 
 def await_endpoint(service: Watched, controller_seconds: float, reporter: Reporter) -> None:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.cluster.rig.bench import Bench
 from tests.cluster.rig.cluster import description, running_cluster
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.hub import running_hub
@@ -10,13 +11,13 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(description())
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(tmp_path_factory, minio):
     with running_cluster(tmp_path_factory.mktemp("cluster"), minio) as running:
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def tiny_hub(tmp_path_factory):
     """A stand-in Hub with `acme/tiny`, `acme/gated` and `acme/reward`."""
     folder = tmp_path_factory.mktemp("checkpoints")
@@ -26,3 +27,20 @@ def tiny_hub(tmp_path_factory):
         hub.publish("acme/gated", hub.model_folder, gated=True)
         hub.publish("acme/reward", tiny_classifier(folder / "reward"))
         yield hub
+
+
+@pytest.fixture
+def bench(cluster, tmp_path, monkeypatch):
+    """Makes a `Bench`. This process has the kubeconfig of a deployer, and the store's keys."""
+    monkeypatch.setenv("KUBECONFIG", str(cluster.plane.kubeconfig(tmp_path / "kubeconfig", "deployer")))
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", cluster.store.access_key)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", cluster.store.secret_key)
+    made = []
+
+    def make(**settings):
+        made.append(Bench(cluster, **settings))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.clear()

@@ -33,9 +33,7 @@ def story(cluster, tiny_hub, tmp_path_factory):
         Operator(folder / "first", cluster, settings, tiny_hub) as first,
         Operator(folder / "teammate", cluster, settings, tiny_hub, context="another-name") as teammate,
     ):
-        for account in ("BUILDER", "READER"):
-            admin.environment[f"SLIPWAY_{account}_AWS_ACCESS_KEY_ID"] = cluster.store.access_key
-            admin.environment[f"SLIPWAY_{account}_AWS_SECRET_ACCESS_KEY"] = cluster.store.secret_key
+        admin.give_pod_keys()
         first.environment.update(HF_TOKEN=TOKEN, SLIPWAY_API_KEY=API_KEY)
         teammate.environment.update(SLIPWAY_API_KEY=API_KEY)
         yield SimpleNamespace(admin=admin, first=first, teammate=teammate, namespace=first.namespace, said="")

@@ -167,6 +167,17 @@ class Operator(Slipway):
         """Writes the platform file: the first settings, with these changes."""
         super().platform(**{**self.settings, **changes, "cluster": {**self.settings["cluster"], **dict(cluster)}})
 
+    def stack(self, name, file):
+        """Makes a stack for plain `pulumi`, and selects it."""
+        self.pulumi("stack", "init", name)
+        self.pulumi("config", "set-all", f"--plaintext=submission={file}", f"--plaintext=platform={self.platform_file}")
+
+    def give_pod_keys(self):
+        """For `platform up`. The test store has one pair of keys."""
+        for account in ("BUILDER", "READER"):
+            self.environment[f"SLIPWAY_{account}_AWS_ACCESS_KEY_ID"] = self.cluster.store.access_key
+            self.environment[f"SLIPWAY_{account}_AWS_SECRET_ACCESS_KEY"] = self.cluster.store.secret_key
+
     def objects(self, role="models"):
         return open_store(f"s3://{self.settings[f'{role}_bucket']}", self.cluster.store)
 

@@ -1,8 +1,8 @@
 """A stand-in for a container runtime: a container's declared command, variables, Secrets and mounts, as a process.
 
-An image's tag says what it holds. `real` is this checkout. `fake.<behaviour>` has the stand-in predictor in place of
-the real one. `missing` cannot be pulled, `crash` ends at once, `refuse` does so with exit code 2, `idle` never ends,
-and `oom` is killed as if for its memory.
+The end of an image's tag says what it holds. `real` is this checkout. `fake.<behaviour>` has the stand-in predictor in
+place of the real one. `missing` cannot be pulled, `crash` ends at once, `refuse` does so with exit code 2, `idle` never
+ends, and `oom` is killed as if for its memory.
 """
 
 import base64
@@ -30,7 +30,7 @@ class CannotStart(Exception):
 
 
 def tag_of(container):
-    return container["image"].rpartition(":")[2]
+    return container["image"].rpartition(":")[2].rpartition("-")[2]
 
 
 def expand(text, variables):

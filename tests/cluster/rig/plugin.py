@@ -2,15 +2,16 @@
 
 It keeps the habits of pulumi-kubernetes 4.32 that Slipway relies on or must survive: a create fails on an existing
 object unless `upsertExistingObjects` is set; a `kubeconfig` input wins over the environment; a Job's template is
-replaced, deleting first, and so is an unfinished Job with `replaceUnready`; deletes are foreground and awaited; a read
-that finds nothing drops the resource. It awaits no creation, and so refuses what the real plugin would have awaited.
+replaced, deleting first, and so is an unfinished Job with `replaceUnready`; deletes are foreground and awaited, but
+not a Job's with `skipAwait`; a read that finds nothing drops the resource. It awaits no creation, and so refuses what
+the real plugin would have awaited.
 """
 
 import os
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import grpc
@@ -55,6 +56,11 @@ def annotated(manifest, name):
     return manifest["metadata"].get("annotations", {}).get(f"pulumi.com/{name}") == "true"
 
 
+def is_unawaited(manifest):
+    condition = manifest["metadata"].get("annotations", {}).get("pulumi.com/waitFor")
+    return annotated(manifest, "skipAwait") or condition == "jsonpath={.metadata.uid}"
+
+
 def pruned(live, declared):
     """The live values of the fields that were declared."""
     if isinstance(live, dict) and isinstance(declared, dict):
@@ -77,7 +83,7 @@ def reporting(method):
 
 class Plugin(provider_pb2_grpc.ResourceProviderServicer):
     def GetPluginInfo(self, request, context):
-        return proto.PluginInfo(version="4.32.0")
+        return proto.PluginInfo(version=version("pulumi_kubernetes"))
 
     def Cancel(self, request, context):
         return empty_pb2.Empty()
@@ -108,7 +114,7 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
     @reporting
     def Check(self, request):
         manifest = plain(request.news)
-        assert manifest["kind"] not in _AWAITED or annotated(manifest, "skipAwait"), "it cannot await this kind"
+        assert manifest["kind"] not in _AWAITED or is_unawaited(manifest), "it cannot await this kind"
         return proto.CheckResponse(inputs=request.news)
 
     @reporting
@@ -149,9 +155,10 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
 
     @reporting
     def Delete(self, request):
-        path = path_to(plain(request.properties))
-        self.client.delete(path)
-        while self.client.get(path):
+        manifest = plain(request.properties)
+        self.client.delete(path_to(manifest))
+        is_awaited = manifest["kind"] != "Job" or not annotated(manifest, "skipAwait")
+        while is_awaited and self.client.get(path_to(manifest)):
             time.sleep(0.2)
         return empty_pb2.Empty()
 
@@ -175,7 +182,7 @@ def main():
     server.start()
     print(port, flush=True)
     while os.getppid() == engine:
-        threading.Event().wait(0.5)
+        time.sleep(0.5)
     os._exit(0)
 
 

@@ -1,0 +1,46 @@
+# Two images:
+#   docker build --target build   -t REGISTRY/slipway-build:VERSION .     the quantizer: no torch, no CUDA
+#   docker build --target serving -t REGISTRY/slipway-serving:VERSION .   the predictor on vLLM; it can build too
+ARG PYTHON_IMAGE=python:3.12-slim
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
+
+FROM scratch AS source
+COPY pyproject.toml setup.py constraints.txt README.md LICENSE* /
+COPY submission /submission
+COPY storage /storage
+COPY quantize /quantize
+COPY serving /serving
+
+
+FROM ${PYTHON_IMAGE} AS compiled
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
+COPY --from=source / /source
+RUN python -m venv /opt/slipway
+# What `python -m quantize` imports, and no more.
+ARG BUILD_PACKAGES="boto3 huggingface_hub numpy platformdirs pydantic pyyaml requests sentencepiece tenacity tokenizers xxhash"
+RUN /opt/slipway/bin/pip install --no-cache-dir --constraint /source/constraints.txt ${BUILD_PACKAGES}
+RUN /opt/slipway/bin/pip install --no-cache-dir --no-deps /source
+# The kernels are optional to an install, so their absence would otherwise go unnoticed.
+RUN /opt/slipway/bin/python -c "import quantize._kernels, quantize.build"
+
+
+FROM ${PYTHON_IMAGE} AS build
+COPY --from=compiled /opt/slipway /opt/slipway
+ENV PATH=/opt/slipway/bin:$PATH HF_HUB_DISABLE_TELEMETRY=1
+USER 1000:1000
+CMD ["python", "-m", "quantize", "--help"]
+
+
+FROM ${VLLM_IMAGE} AS serving
+# No constraints and no --upgrade: vLLM's own torch, transformers and compressed-tensors stay as they are.
+ARG SERVING_PACKAGES="accelerate aiohttp boto3 fastapi platformdirs prometheus-client psutil sentencepiece tenacity uvicorn xxhash"
+RUN --mount=from=source,target=/source,rw \
+    python3 -m pip install --no-cache-dir ${SERVING_PACKAGES} \
+    && python3 -m pip install --no-cache-dir --no-deps /source \
+    && (command -v python || ln -s "$(command -v python3)" /usr/local/bin/python) \
+    && python -c "import serving.server, quantize.build"
+ENV VLLM_NO_USAGE_STATS=1 HF_HUB_DISABLE_TELEMETRY=1
+WORKDIR /
+USER 1000:1000
+ENTRYPOINT []
+CMD ["python", "-m", "serving", "--help"]

@@ -1,0 +1,195 @@
+"""More end-to-end cases on the cluster, for `make test-faults`. The predictor is the stand-in."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from targets.kubernetes.naming import Owner
+from tests.cluster.rig import kserve
+from tests.cluster.rig.client import path_of, path_to
+from tests.cluster.rig.cluster import GPUS, Operator
+from tests.cluster.rig.control_plane import ControlPlane
+from tests.support.minio import wait_until
+from tests.support.slipway import finish
+
+pytestmark = pytest.mark.faults
+
+
+@pytest.fixture
+def operator(cluster, tiny_hub, tmp_path):
+    settings = cluster.settings()
+    cluster.prepare(settings)
+    with Operator(tmp_path, cluster, settings, tiny_hub) as made:
+        yield made
+
+
+def up(operator, *flags, code=0, name="m_v1", **params):
+    file = operator.submission("acme/tiny", name, generation_params=params)
+    return operator.json("up", file, *flags, code=code)
+
+
+def destroy(operator, name="m_v1"):
+    operator.run("destroy", name)
+    operator.assert_only_the_journal_is_left()
+
+
+def serves(operator, outputs):
+    return operator.cluster.ask(outputs["url"]).headers.get("X-Slipway-Revision") == outputs["revision"]
+
+
+def has_pod(operator, component):
+    labels = f"app.kubernetes.io/component={component}"
+    return operator.cluster.admin.items("v1", "Pod", operator.namespace, labelSelector=labels)
+
+
+HELD = {"build": {"build_image": "build:idle"}, "predictor": {"image": "serve:fake.never_ready"}}
+
+
+@pytest.mark.parametrize("then", ["up", "destroy"])
+@pytest.mark.parametrize("stage", HELD)
+def test_after_everything_was_killed(operator, stage, then):
+    operator.platform(**HELD[stage])
+    running = operator.start("up", operator.submission("acme/tiny"))
+    wait_until(lambda: has_pod(operator, stage), 300)
+    os.killpg(running.pid, signal.SIGKILL)
+    finish(running, None)
+    if then == "up":
+        operator.platform()
+        assert serves(operator, up(operator))
+        assert len(operator.cluster.services(operator.namespace)) == 1
+    destroy(operator)
+
+
+@pytest.mark.parametrize("stage", HELD)
+def test_ctrl_c_tears_a_first_deployment_down(operator, stage):
+    operator.platform(**HELD[stage])
+    running = operator.start("up", operator.submission("acme/tiny"))
+    wait_until(lambda: has_pod(operator, stage), 300)
+    os.killpg(running.pid, signal.SIGINT)
+    finish(running, 1)
+    operator.assert_only_the_journal_is_left()
+
+
+def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, cluster):
+    """As when the engine dies between a create and its checkpoint."""
+    rendered = operator.json("render", operator.submission("acme/tiny"))["items"]
+    for manifest in rendered:
+        cluster.admin.apply(manifest, "a-killed-run")
+    assert serves(operator, up(operator))
+    stray = operator.json("render", operator.submission("acme/tiny", generation_params={"seed": 1}))["items"][-2]
+    cluster.admin.apply(stray, "a-killed-run")
+    destroy(operator)
+
+
+def test_a_second_up_retries_a_job_that_has_not_changed(operator, cluster):
+    keys = cluster.admin.get(path_of("v1", "Secret", operator.namespace, "slipway-builder-s3"))
+    operator.platform(cluster={"build": operator.settings["cluster"]["build"] | {"retries": 0}})
+    cluster.admin.merge(path_to(keys), {"stringData": {"AWS_SECRET_ACCESS_KEY": "a-wrong-key"}})
+    assert "SignatureDoesNotMatch" in up(operator, "--keep-failed", code=1)["error"]
+    cluster.admin.merge(path_to(keys), {"data": keys["data"]})
+    assert serves(operator, up(operator))
+    destroy(operator)
+
+
+def test_recreate_serves_a_full_cluster_and_goes_back_after_a_failure(operator):
+    full = {"serving_classes": [{"name": "all", "gpus": GPUS}]}
+    operator.platform(**full)
+    first = up(operator)
+    operator.platform(**full, cluster={"strategy": "recreate"}, image="serve:crash")
+    assert "keeps crashing" in up(operator, code=1)["error"]
+    assert serves(operator, first)
+    operator.platform(**full, cluster={"strategy": "recreate"})
+    second = up(operator, temperature=0.5)
+    assert second["url"] == first["url"] and serves(operator, second)
+
+    # Without a refresh in between, as under plain `pulumi`.
+    operator.platform(**full, cluster={"strategy": "recreate"}, image="serve:crash")
+    up(operator, "--keep-failed", temperature=0.5, code=1)
+    operator.platform(**full, cluster={"strategy": "recreate"})
+    operator.pulumi("stack", "select", "m_v1")
+    files = f"--config=submission={operator.folder / 'm_v1.yaml'}", f"--config=platform={operator.platform_file}"
+    operator.pulumi("up", "--yes", "--skip-preview", *files)
+    assert serves(operator, second)
+    destroy(operator)
+
+
+def test_knative_mode_from_a_laptop(operator, cluster):
+    cluster.plane.kubeconfig(operator.kubeconfig, "admin")  # the gateway is in another namespace
+    operator.platform(cluster={"mode": "knative", "replicas": {"min": 0}})
+    first, second = up(operator), up(operator, temperature=0.5)
+    (service,) = cluster.services(operator.namespace)
+    cluster.admin.merge(path_to(service), {"metadata": {"annotations": {kserve.ASLEEP: "true"}}})
+    wait_until(lambda: not has_pod(operator, "predictor"))
+    assert second["url"] == first["url"] and serves(operator, second)
+    destroy(operator)
+
+
+def test_direct_calls_scaling_in_place_and_deactivation(operator, cluster):
+    operator.environment["STAND_IN_DOMAINS"] = ".svc.cluster.local"
+    operator.platform(cluster={"reach": "direct"})
+    tunnels, first = len(cluster.network.forwarded), up(operator)
+    assert len(cluster.network.forwarded) == tunnels
+    operator.platform(cluster={"reach": "direct", "replicas": {"min": 2}})
+    assert up(operator)["revision"] == first["revision"]
+    wait_until(lambda: len(has_pod(operator, "predictor")) == 2)
+    operator.run("deactivate", "m_v1")
+    assert {kind for kind, _ in cluster.contents(operator.namespace)} == {"ConfigMap", "Job", "Pod", "Secret"}
+    assert has_pod(operator, "predictor") == []
+    operator.run("redeploy", "m_v1")
+    assert serves(operator, first)
+    destroy(operator)
+
+
+def test_two_ids_with_one_kubernetes_name(operator):
+    long = "long-" * 11 + "v1"
+    first = up(operator, name=long)
+    error = up(operator, name=Owner(long, operator.namespace, "").name, code=2)["error"]
+    assert f"belongs to the submission {long}" in error
+    assert serves(operator, first)
+    destroy(operator, long)
+
+
+def test_another_cluster_is_refused_and_nothing_is_forgotten(operator, cluster, tmp_path):
+    first = up(operator)
+    (tmp_path / "other").mkdir()
+    with ControlPlane(tmp_path / "other").running() as other:
+        other.kubeconfig(operator.kubeconfig, "admin")
+        assert "cluster" in up(operator, code=2)["error"]
+        assert "the kubeconfig leads to" in operator.run("destroy", "m_v1", code=2).text
+    cluster.plane.kubeconfig(operator.kubeconfig, "deployer")
+    assert serves(operator, first)
+    assert up(operator)["revision"] == first["revision"]
+    destroy(operator)
+
+
+def test_gc_removes_what_a_lost_state_left(operator):
+    up(operator)
+    operator.pulumi("stack", "rm", "m_v1", "--force", "--yes")
+    (orphan,) = operator.json("gc", "--remove")
+    assert {"InferenceService", "Job", "Service"} <= {item.split()[0] for item in orphan["items"]}
+    operator.assert_only_the_journal_is_left()
+
+
+def test_the_platform_is_previewed_kept_in_place_and_destroyed_by_force(cluster, tiny_hub, tmp_path):
+    settings = cluster.settings(buckets={"force_destroy": True})
+    with Operator(tmp_path, cluster, settings, tiny_hub, "admin") as admin:
+        assert "The pods need S3 keys" in admin.run("platform", "up", code=2).text
+        admin.give_pod_keys()
+        assert "create kubernetes:core/v1:Namespace" in admin.run("platform", "preview").stdout
+        assert cluster.admin.get(path_of("v1", "Namespace", name=admin.namespace)) is None
+        admin.run("platform", "up")
+        assert admin.json("platform", "preview") == []
+        admin.platform(namespace="elsewhere")
+        assert "cannot move" in admin.run("platform", "up", code=2).text
+        assert cluster.admin.get(path_of("v1", "Namespace", name="elsewhere")) is None
+        admin.platform()
+
+        up(admin)
+        before = json.dumps(cluster.contents(admin.namespace, "app.kubernetes.io/part-of"))
+        assert "still holds m_v1" in admin.pulumi("destroy", "--stack=platform", "--yes", code=255).text
+        assert json.dumps(cluster.contents(admin.namespace, "app.kubernetes.io/part-of")) == before
+        destroy(admin)
+        assert admin.json("platform", "destroy")["buckets_kept"] is False
+        assert not admin.objects().bucket_exists()

@@ -1,0 +1,203 @@
+import json
+import re
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from checks import preflight
+from submission.errors import RefusedError
+from submission.facts import ModelFacts
+from submission.names import kubernetes_name
+from submission.platform import Platform
+from submission.reading import read_platform
+from submission.serving import PredictorConfig
+from submission.spec import Spec
+from targets.kubernetes import build, endpoint, pods, render, route
+from targets.kubernetes.naming import Owner, predictor_name
+from tests.cluster.rig.bench import BASICS, make_plan
+from tests.cluster.rig.containers import expand
+
+GIB = 2**30
+OWNER = Owner("m_v1", "models", "ourbackend")
+IDS = st.from_regex(r"[a-z0-9]([a-z0-9_-]{0,61}[a-z0-9])?", fullmatch=True)
+TRICKY = st.lists(st.sampled_from([*"${}()\\\"' \né\u2028", "$(HOME)", "{{ .Name }}", "\\u0024"]), min_size=1).map(
+    "".join
+)
+
+
+def platform(**settings):
+    return Platform.model_validate(BASICS | settings)
+
+
+def predictor(plan):
+    return endpoint.inference_service(OWNER, plan)["spec"]["predictor"]
+
+
+def test_five_keys_are_enough_to_render():
+    plan = make_plan(platform(), reward_repo="acme/reward")
+    manifests = render.objects(OWNER, plan, has_token=False)
+    assert [each["kind"] for each in manifests] == ["Secret", "Job", "Secret", "Job", "InferenceService", "Service"]
+    assert list(yaml.safe_load_all(render.to_yaml(manifests))) == manifests
+    assert predictor(plan)["storageUris"] == [
+        {"uri": f"s3://the-models/m-v1/{plan.model.digest}/", "mountPath": "/mnt/models/model"},
+        {"uri": f"s3://the-rewards/m-v1_reward/{plan.reward.digest}/", "mountPath": "/mnt/models/reward"},
+    ]
+    (container,) = predictor(plan)["containers"]
+    assert container["name"] == "kserve-container"
+    assert " ".join(container["command"] + container["args"]).startswith(
+        "python -m serving --model /mnt/models/model --reward /mnt/models/reward"
+    )
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "1"
+
+
+def test_the_job_asks_for_no_gpu_and_takes_keys_only_from_secrets():
+    by_keys, by_role = platform(), platform(cluster={"oidc_provider_arn": "arn:aws:iam::123456789012:oidc-provider/o"})
+    secrets = {}
+    for name, settings in (("keys", by_keys), ("role", by_role)):
+        (container,) = build.job(OWNER, settings, make_plan(settings).model)["spec"]["template"]["spec"]["containers"]
+        assert set(container["resources"]["limits"]) == {"memory"}
+        secrets[name] = [each["name"] for each in container["env"] if "valueFrom" in each]
+    assert secrets == {"keys": ["HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "role": ["HF_TOKEN"]}
+
+
+@given(TRICKY)
+def test_submitted_text_reaches_the_predictor_as_it_is(text):
+    plan = make_plan(platform(), generation_params={"stopping_words": [text[:200]]})
+    container = predictor(plan)["containers"][0]
+    assert "{{" not in json.dumps(container)
+    value = next(each["value"] for each in container["env"] if each["name"] == "SLIPWAY_PREDICTOR")
+    assert PredictorConfig.model_validate_json(expand(value, {"HOME": "/scratch"})) == plan.predictor
+
+
+def test_templates_too_long_for_a_variable_are_refused():
+    templates = dict.fromkeys(("memory_template", "prompt_template", "response_template"), "$" * 4096)
+    with pytest.raises(RefusedError, match="Shorten them"):
+        predictor(make_plan(platform(), formatter=templates, reward_formatter=templates))
+
+
+def test_disk_shared_memory_and_deadlines_grow_with_the_artifact():
+    def sizes(size):
+        plan = make_plan(platform(), size=size)
+        pod = predictor(plan)
+        return (
+            pod["containers"][0]["resources"]["requests"]["ephemeral-storage"],
+            pod["volumes"][1]["emptyDir"]["sizeLimit"],
+            endpoint.start_seconds_of(endpoint.inference_service(OWNER, plan)),
+            build.job(OWNER, plan.platform, plan.model)["spec"]["activeDeadlineSeconds"],
+        )
+
+    assert sizes(8 * GIB) == ("13Gi", "1536Mi", 1220, 1860)
+    assert sizes(64 * GIB) == ("76Gi", "5Gi", 3460, 8580)
+
+
+def test_an_unquantized_70b_gets_several_gpus():
+    shape = {"layers": 80, "heads": 64, "kv_heads": 8, "head_size": 128, "vocabulary": 128_256, "context": 8192}
+    sizes = {"parameters": 70 * 10**9, "source_bytes": 141 * 10**9, "artifact_bytes": 141 * 10**9}
+    facts = ModelFacts(commit="c" * 40, architecture="llama", **sizes, **shape)
+    chosen = preflight.judge(Spec(model_repo="acme/large"), platform(), facts, None).serving_class
+    limits = predictor(make_plan(platform(), serving_class=chosen))["containers"][0]["resources"]["limits"]
+    assert (chosen, limits["nvidia.com/gpu"]) == ("large-2", "2")
+
+
+def test_the_cost_of_an_update():
+    def cost(running_class, **cluster):
+        settings = platform(cluster={"replicas": {"min": 2}, **cluster})
+        running = running_class and endpoint.inference_service(OWNER, make_plan(settings, serving_class=running_class))
+        return endpoint.cost_of_update(make_plan(settings, serving_class="large-2"), [running] if running else [])
+
+    assert cost(None).startswith("The endpoint needs 4 GPUs")
+    assert cost("small").startswith("The update needs 4 extra GPUs")
+    assert cost("small", strategy="recreate").startswith("The update needs 2 extra GPUs")
+    assert cost("large-4", strategy="recreate").startswith("The update needs no extra GPUs")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_new"),
+    [
+        ({"image": "registry.example/slipway:2"}, True),
+        ({"cluster": {"mode": "knative"}}, True),
+        ({"cluster": {"image_pull_secrets": ["registry"]}}, True),
+        ({"cluster": {"deadlines": {"drain": 9}}}, True),
+        ({"cluster": {"deadlines": {"start": 9}}}, True),
+        ({"serving_classes": [{"name": "small", "node_selector": {"gpu": "l4"}}]}, True),
+        ({"build_image": "registry.example/build:2"}, False),
+        ({"cluster": {"replicas": {"min": 3}, "strategy": "recreate", "context": "mine"}}, False),
+        ({"cluster": {"deadlines": {"build": 9, "controller": 9}, "build": {"cpus": 9}}}, False),
+        ({"route": {"host": "{name}.example.com"}}, False),
+    ],
+)
+def test_the_revision_changes_exactly_when_the_pod_does(change, is_new):
+    before, after = make_plan(platform()), make_plan(platform(**change))
+    assert (after.revision != before.revision) == is_new
+    scaling = {"minReplicas": 0, "maxReplicas": 0}
+    assert (predictor(after) | scaling != predictor(before) | scaling) == is_new
+
+
+@given(IDS, st.sampled_from(["a", "models", "n" * 32]))
+def test_every_name_is_one_that_kserve_can_serve(identifier, namespace):
+    owner, plan = Owner(identifier, namespace, "b"), make_plan(platform(namespace=namespace), identifier)
+    for name in (owner.name, owner.endpoint_name(plan), owner.job_name(plan.model)):
+        assert re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name)
+        assert len(name) <= 47 and len(name + namespace) <= 52
+
+
+def test_no_id_gives_the_name_of_another_submissions_revision():
+    revision = OWNER.endpoint_name(make_plan(platform()))
+    for taken in (revision, predictor_name(revision), f"{predictor_name(revision)}-00001"):
+        assert kubernetes_name(taken, "models") == taken
+        assert Owner(taken, "models", "b").name != taken
+
+
+def test_a_host_template_gives_an_ingress_and_the_url():
+    settings = {"host": "{name}.{namespace}.example.com", "tls_secret": "wildcard", "ingress_class": "nginx"}
+    plan = make_plan(platform(route=settings))
+    assert route.route_url(OWNER, plan) == "https://m-v1.models.example.com/v1/models/m-v1:predict"
+    assert route.route_objects(OWNER, plan)[1]["spec"]["tls"] == [
+        {"hosts": ["m-v1.models.example.com"], "secretName": "wildcard"}
+    ]
+    assert route.candidate_objects(OWNER, plan) == [], "an unchecked revision is not published"
+
+
+def test_checking_through_an_ingress_needs_a_host():
+    with pytest.raises(RefusedError, match=r"also needs route\.host"):
+        route.candidate_url(OWNER, make_plan(platform(cluster={"reach": "ingress"})))
+
+
+def test_a_revision_that_looks_like_a_number_is_quoted():
+    assert render.to_yaml([{"revision": "1234e567"}]) == 'revision: "1234e567"\n'
+
+
+@pytest.mark.parametrize(
+    ("size", "text"), [(1, "1Mi"), (GIB, "1Gi"), (GIB + 1, "1025Mi"), (2**40, "1Ti"), (2**50, "1024Ti")]
+)
+def test_quantities(size, text):
+    assert pods.quantity(size) == text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"route": {"host": "models.example.com"}}, "must contain {name}"),
+        ({"route": {"host": "https://{name}.example.com"}}, "without scheme or port"),
+        ({"route": {"host": "{name}.{tenant}.example.com"}}, "lower-case host name"),
+        ({"cluster": {"replicas": {"min": 0}}}, "only mode: knative"),
+        ({"cluster": {"replicas": {"min": 3, "max": 2}}}, "below min"),
+        ({"cluster": {"replicas": {"target": 150}}}, "at most 100"),
+        ({"cluster": {"build": {"env": {"HF_TOKEN": "x"}}}}, "looks like a secret"),
+        ({"serving_classes": [{"name": "a", "env": {"PYTHONPATH": "x"}}]}, "reserved"),
+        ({"serving_classes": [{"name": "a", "tolerations": [{"effect": "NoSchedule"}]}]}, "needs a key"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(ValidationError, match=re.escape(message)):
+        platform(**settings)
+
+
+def test_the_example_platforms_render(root):
+    examples = sorted((root / "examples" / "platforms").glob("*.yaml"))
+    assert len(examples) >= 2
+    for path in examples:
+        assert "InferenceService" in render.to_yaml(render.objects(OWNER, make_plan(read_platform(path)), True))

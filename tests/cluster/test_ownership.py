@@ -1,0 +1,125 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from components.kubernetes import providers
+from submission.errors import RefusedError, SlipwayError
+from targets.kubernetes import access, ownership, shared
+from targets.kubernetes.api import Api
+from targets.kubernetes.identity import GONE_VARIABLE
+from targets.kubernetes.naming import Owner
+from tests.cluster.rig.bench import make_plan
+from tests.cluster.rig.client import path_to
+from tests.support.minio import free_port, wait_until
+
+
+def test_of_two_ids_with_one_kubernetes_name_the_first_keeps_it(bench):
+    made = bench()
+    first = replace(made.owner, submission_id="long-" * 11 + "v1")
+    second = replace(made.owner, submission_id=first.name)
+    assert first.name == second.name
+    ownership.reserve(made.api, first)
+    ownership.reserve(made.api, first)
+    with pytest.raises(RefusedError, match=f"belongs to the submission {first.submission_id}"):
+        ownership.reserve(made.api, second)
+    access.sweep(made.site.model_copy(update={"submission_id": second.submission_id}))
+    assert ownership.is_reserved(made.api, first) and not ownership.is_reserved(made.api, second)
+
+
+def test_of_ten_backends_at_once_one_gets_the_name(bench):
+    made = bench()
+
+    def attempt(number):
+        try:
+            return ownership.reserve(Api(made.namespace), replace(made.owner, backend=f"backend{number}"))
+        except RefusedError as error:
+            return "another Pulumi backend" in str(error)
+
+    with ThreadPoolExecutor(10) as pool:
+        assert sorted(pool.map(attempt, range(10)), key=bool) == [None] + [True] * 9
+
+
+def test_someone_elses_service_is_not_taken_over(bench, cluster):
+    made = bench()
+    metadata = {"name": made.owner.name, "namespace": made.namespace}
+    cluster.admin.apply({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 1}]}})
+    with pytest.raises(RefusedError, match="a Service that Slipway did not make"):
+        ownership.reserve(made.api, made.owner)
+
+
+def test_sweeping_twice_at_once_removes_ours_and_only_ours(bench, cluster):
+    made = bench(image="serve:idle", build_image="build:idle", route={"host": "{name}.models.test"})
+    for neighbour in (Owner("m_v10", made.namespace, "ourbackend"), Owner("m_v1", made.namespace, "theirs")):
+        cluster.admin.apply(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": neighbour.metadata(neighbour.backend, "x")}
+        )
+    others = cluster.contents(made.namespace)
+    ownership.reserve(made.api, made.owner)
+    job, service = made.start_job(), made.start_endpoint()
+    made.publish()
+    wait_until(lambda: "shards" in job.log() and "shards" in service.log())
+
+    listed = {(each.kind, each.submission_id, each.backend) for each in access.owned_objects(made.platform)}
+    assert listed == {("Secret", "m_v10", "ourbackend"), ("Secret", "m_v1", "theirs")} | {
+        (kind, "m_v1", "ourbackend") for kind in ("ConfigMap", "Job", "InferenceService", "Service", "Ingress")
+    }
+    with pytest.raises(RefusedError, match="still holds m_v1, m_v10"):
+        shared.must_be_vacant(made.api)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(access.sweep, [made.site] * 2))
+    assert job.pods() == service.pods() == []
+    wait_until(lambda: cluster.contents(made.namespace) == others)
+
+
+def test_removing_a_revision_leaves_the_other(bench, cluster):
+    made = bench(image="serve:idle")
+    other = make_plan(made.platform, generation_params={"temperature": 0.5})
+    kept = made.start_endpoint()
+    made.start_endpoint(other)
+    ownership.remove_part(made.api, made.owner, other.revision)
+    assert [each["metadata"]["name"] for each in cluster.services(made.namespace)] == [kept.name]
+
+
+def test_a_sweep_does_not_report_success_while_something_remains(bench, cluster, monkeypatch):
+    made = bench()
+    metadata = made.owner.metadata("held", "build") | {"finalizers": ["example.com/hold"]}
+    secret = cluster.admin.apply({"apiVersion": "v1", "kind": "Secret", "metadata": metadata})
+    ownership.reserve(made.api, made.owner)
+    with monkeypatch.context() as patch:
+        patch.setattr(ownership, "_REMOVAL_SECONDS", 1)
+        with pytest.raises(SlipwayError, match=r"still holds Secret held \(waiting for example.com/hold"):
+            access.sweep(made.site)
+    assert ownership.is_reserved(made.api, made.owner)
+    cluster.admin.merge(path_to(secret), {"metadata": {"finalizers": None}})
+    access.sweep(made.site)
+    assert cluster.contents(made.namespace) == []
+
+
+def test_a_cluster_has_one_identity_for_everyone(bench, cluster, tmp_path, monkeypatch):
+    made = bench()
+    monkeypatch.setenv("KUBECONFIG", str(cluster.plane.kubeconfig(tmp_path / "other", "viewer", context="staging")))
+    assert access.cluster_identity(made.platform) == made.site.cluster
+
+
+@pytest.mark.parametrize("kind", ["Reservation", "Part", "Build", "Readiness", "Switch"])
+def test_no_provider_acts_or_forgets_in_another_cluster(bench, monkeypatch, kind):
+    made = bench()
+    ownership.reserve(made.api, made.owner)
+    site = made.site.model_copy(update={"cluster": "another"})
+    provider = getattr(providers, kind).model_construct(site=site, part="p", service="s")
+    for call in (provider.holds, provider.remove, lambda _: access.sweep(site)):
+        with pytest.raises(RefusedError, match="lives in the cluster another, but the kubeconfig leads to"):
+            call({})
+    monkeypatch.setenv(GONE_VARIABLE, "true")
+    provider.remove({})
+    access.sweep(site)
+    assert ownership.is_reserved(made.api, made.owner)
+
+
+def test_an_unreachable_cluster_is_not_an_empty_one(bench, cluster, tmp_path):
+    made, kubeconfig = bench(), tmp_path / "kubeconfig"
+    kubeconfig.write_text(kubeconfig.read_text().replace(cluster.plane.server, f"https://127.0.0.1:{free_port()}"))
+    with pytest.raises(SlipwayError, match="Cannot reach the cluster at"):
+        access.sweep(made.site)

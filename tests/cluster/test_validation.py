@@ -1,0 +1,88 @@
+"""The real API server judges every object: strict field validation, and the `restricted` Pod Security level."""
+
+import pytest
+import yaml
+
+from submission.reading import read_platform
+from targets.kubernetes import accounts, render
+from targets.kubernetes.naming import Owner
+from tests.cluster.rig.bench import make_plan
+from tests.cluster.rig.client import Rejected
+from tests.cluster.rig.cluster import Operator
+from tests.cluster.rig.control_plane import kserve_crd
+from tests.cluster.rig.plugin import pruned
+from tests.support.hub import TOKEN
+from tests.support.slipway import ROOT
+
+PLACED = {"node_selector": {"pool": "a"}, "tolerations": [{"key": "gpu", "operator": "Exists"}], "env": {"A": "$b"}}
+SETTINGS = {
+    "defaults": {"serving_classes": [{"name": "small"}], "cluster": {}},
+    "everything": {
+        "serving_classes": [{"name": "odd", "gpus": 4, "cpus": 1.5, "memory_gib": 0.3, **PLACED}],
+        "route": {"host": "{name}.example.com", "ingress_class": "a", "tls_secret": "b", "annotations": {"c": "d"}},
+        "cluster": {
+            "reach": "ingress",
+            "replicas": {"max": 4, "target": 60},
+            "build": PLACED,
+            "image_pull_secrets": ["e"],
+        },
+    },
+    "knative": {
+        "route": {"host": "{name}.example.com", "tls_secret": "b"},
+        "cluster": {"mode": "knative", "reach": "ingress", "replicas": {"min": 0, "max": 2, "target": 4}},
+    },
+    **{
+        path.stem: read_platform(path).model_dump(mode="json", include={"serving_classes", "route", "cluster"})
+        for path in (ROOT / "examples" / "platforms").glob("*.yaml")
+    },
+}
+# Those of an InferenceService's predictor that are not a pod's.
+SCALING = ("minReplicas", "maxReplicas", "scaleMetric", "scaleTarget", "timeout", "storageUris")
+
+
+def as_pod(manifest):
+    spec = manifest["spec"]
+    pod = spec["template"]["spec"] if manifest["kind"] == "Job" else spec["predictor"]
+    fields = {key: value for key, value in pod.items() if key not in SCALING}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": manifest["metadata"], "spec": fields}
+
+
+@pytest.mark.parametrize("identifier", ["m_v1", "01-" + "long_" * 11 + "v1"])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_every_object_is_admitted_and_stored_as_declared(cluster, name, identifier):
+    platform = cluster.prepare(cluster.settings() | SETTINGS[name])
+    plan = make_plan(platform, identifier, size=70 * 10**9, key="0123", reward_repo="acme/reward")
+    for manifest in render.objects(Owner(identifier, platform.namespace, "ourbackend"), plan, has_token=False):
+        if manifest["kind"] == "Secret":
+            manifest["data"] = {}
+        assert pruned(cluster.admin.apply(manifest, dryRun="All"), manifest) == manifest
+        if manifest["kind"] in ("Job", "InferenceService"):
+            cluster.admin.apply(as_pod(manifest), dryRun="All")
+    cluster.admin.apply(
+        accounts.role_account(platform, "with-a-role", "arn:aws:iam::123456789012:role/r"), dryRun="All"
+    )
+
+
+def test_those_checks_do_refuse(bench, cluster):
+    made = bench()
+    _, job, service, _ = render.objects(made.owner, made.plan, has_token=False)
+    pod = as_pod(job)
+    del pod["spec"]["containers"][0]["securityContext"]
+    with pytest.raises(Rejected, match="violates PodSecurity"):
+        cluster.admin.apply(pod, dryRun="All")
+    misspelt = service if kserve_crd() else job
+    misspelt["spec"]["predicter"] = {}
+    with pytest.raises(Rejected, match="predicter"):
+        cluster.admin.apply(misspelt, dryRun="All")
+
+
+def test_render_needs_no_cluster_and_masks_secrets(cluster, tiny_hub, tmp_path):
+    with Operator(tmp_path, cluster, cluster.settings(), tiny_hub) as operator:
+        operator.kubeconfig.unlink()
+        operator.environment.update(HF_TOKEN=TOKEN, SLIPWAY_API_KEY="the-key")
+        printed = operator.run("render", operator.submission("acme/gated")).stdout
+        del operator.environment["SLIPWAY_PLATFORM"]
+        assert "target: kubernetes" in operator.run("render", operator.submission("acme/gated"), code=2).stderr
+    manifests = list(yaml.safe_load_all(printed))
+    assert [each["kind"] for each in manifests] == ["Secret", "Job", "Secret", "InferenceService", "Service"]
+    assert [each["data"] for each in manifests[:3:2]] == [{"HF_TOKEN": "[secret]"}, {"SLIPWAY_API_KEY": "[secret]"}]

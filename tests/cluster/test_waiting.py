@@ -1,0 +1,152 @@
+"""Each way in which a build or an endpoint fails, played by the stand-in kubelet or by the real control plane.
+
+The deadlines are a quarter of an hour, so each error here came from the diagnosis and not from waiting.
+"""
+
+import pytest
+
+from submission.errors import RefusedError, SlipwayError
+from targets.kubernetes import rollout
+from targets.kubernetes.waiting import await_endpoint, await_job
+from tests.cluster.rig.bench import Notes, make_plan
+from tests.cluster.rig.client import path_of, path_to
+from tests.cluster.rig.cluster import GPUS
+from tests.support.minio import wait_until
+
+
+def failure(wait, *arguments, notes=None):
+    with pytest.raises(SlipwayError) as caught:
+        wait(*arguments, notes or Notes())
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ("missing", ["the image serve:missing cannot be pulled", "not found", "image_pull_secrets"]),
+        ("crash", ["keeps crashing, last with code 1", "Its log ends:\n  loading\n  RuntimeError: no kernel image"]),
+        ("oom", ["ran out of memory and was killed at 32Gi", "memory_gib of the serving class", "allocating"]),
+    ],
+)
+def test_an_endpoint_that_cannot_start(bench, image, expected):
+    error = failure(await_endpoint, bench(image=f"serve:{image}").start_endpoint(), 120)
+    assert [text for text in expected if text not in str(error)] == []
+    assert error.exit_code == 1
+
+
+def test_a_failed_download_is_tried_afresh_once_it_is_mended(bench):
+    made = bench()
+    service = made.start_endpoint(with_artifact=False)
+    message = str(failure(await_endpoint, service, 120))
+    assert "could not download the artifacts. Its log ends:" in message and made.plan.model.uri in message
+    made.put_artifact()
+    rollout.restart_failed_pods(service)
+    await_endpoint(service, 120, Notes())
+    assert f"serving revision {made.plan.revision}" in service.log()
+
+
+def test_a_service_without_status_is_waited_for_and_then_explained(bench, cluster):
+    made, notes = bench(), Notes()
+    cluster.kserve.ignored.add(made.namespace)
+    service = made.start_endpoint()
+    assert "no controller picked it up" in str(failure(await_endpoint, service, 1, notes=notes))
+    assert "status" not in service.get()
+    assert notes.lines == ["waiting: KServe has not picked the service up yet"]
+
+
+def test_a_predictor_that_never_gets_ready_meets_its_deadline(bench):
+    service = bench(image="serve:fake.never_ready", cluster={"deadlines": {"start": 1, "per_gib": 0}}).start_endpoint()
+    wait_until(lambda: "serving revision" in service.log())
+    message = str(failure(await_endpoint, service, 120))
+    assert "was not ready within 2 s (cluster.deadlines.start): the pod is running. Its log ends:\n  serving" in message
+
+
+def test_an_unschedulable_pod_is_reported_and_waited_for(bench, cluster):
+    made = bench(serving_classes=[{"name": "huge", "gpus": GPUS + 1}])
+
+    def add_gpus(text):
+        if "no node can take the pod yet" in text and "Insufficient nvidia.com/gpu" in text:
+            cluster.kubelet.register(cluster.network.kubelet_port, GPUS + 1)
+
+    try:
+        await_endpoint(made.start_endpoint(), 120, Notes(add_gpus))
+    finally:
+        cluster.kubelet.register(cluster.network.kubelet_port, GPUS)
+
+
+def test_a_full_quota_is_reported_and_waited_for(bench, cluster):
+    made = bench()
+    metadata = {"name": "none", "namespace": made.namespace}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": {"pods": "0"}}}
+    cluster.admin.apply(quota)
+    wait_until(lambda: cluster.admin.get(path_to(quota))["status"])
+    notes = Notes(lambda text: "exceeded quota" in text and cluster.admin.delete(path_to(quota)))
+    await_endpoint(made.start_endpoint(), 120, notes)
+    assert any("its pod cannot be made yet" in line for line in notes.lines)
+
+
+def test_a_service_deleted_meanwhile(bench, cluster):
+    service = bench(image="serve:idle").start_endpoint()
+    notes = Notes(lambda _: cluster.admin.delete(service.api.path(service.kind, service.name)))
+    assert "the InferenceService was deleted" in str(failure(await_endpoint, service, 120, notes=notes))
+
+
+def test_refused_input_is_not_retried_and_the_pods_message_is_the_error(bench):
+    job = bench(build_image="build:refuse").start_job()
+    error = failure(await_job, job)
+    assert (type(error), str(error)) == (RefusedError, "tensor lm_head is missing")
+    reasons = wait_until(lambda: {each["reason"] for each in job.get()["status"].get("conditions", [])})
+    assert (reasons, len(job.pods())) == ({"PodFailurePolicy"}, 1)
+
+
+def test_another_failure_of_a_build_is_retried(bench):
+    job, notes = bench(build_image="build:crash", cluster={"build": {"retries": 1}}).start_job(), Notes()
+    message = str(failure(await_job, job, notes=notes))
+    assert "quantize exited with code 1. Its log ends:\n  loading\n  RuntimeError" in message
+    assert len(job.pods()) == 2
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"), [("missing", "build:missing cannot be pulled"), ("oom", "Raise cluster.build.memory_gib")]
+)
+def test_a_build_that_cannot_succeed_fails_at_once(bench, image, expected):
+    assert expected in str(failure(await_job, bench(build_image=f"build:{image}").start_job()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "expected"),
+    [
+        ("Secret", "slipway-builder-s3", 'secret "slipway-builder-s3" not found'),
+        ("ServiceAccount", "slipway-builder", "the cluster refuses its pod"),
+    ],
+)
+def test_a_build_on_an_incomplete_platform(bench, cluster, kind, name, expected):
+    made = bench()
+    cluster.remove(cluster.admin.get(path_of("v1", kind, made.namespace, name)))
+    message = str(failure(await_job, made.start_job()))
+    assert expected in message and "slipway doctor" in message
+
+
+def test_a_build_shows_progress_and_has_a_deadline(bench, cluster):
+    job = bench(build_image="build:idle").start_job()
+
+    def run_out_of_time(text):
+        if text == "1 of 4 shards":
+            cluster.admin.merge(job.api.path("Job", job.name), {"spec": {"activeDeadlineSeconds": 1}})
+
+    notes = Notes(run_out_of_time)
+    assert "did not finish within 1 s (cluster.deadlines.build)" in str(failure(await_job, job, notes=notes))
+    assert ("1 of 4 shards", 0.25) in notes.lines
+
+
+def test_revisions_take_turns_on_a_full_cluster(bench):
+    made = bench(serving_classes=[{"name": "all", "gpus": GPUS}])
+    old = made.start_endpoint()
+    await_endpoint(old, 120, Notes())
+    plan = make_plan(made.platform, generation_params={"temperature": 0.5})
+    new = made.start_endpoint(plan)
+    wait_until(lambda: "Insufficient nvidia.com/gpu" in new.finding().text)
+    assert rollout.stop_others(made.api, made.owner, plan.revision) == [old.name]
+    await_endpoint(new, 120, Notes())
+    assert old.pods() == []
+    assert rollout.stopped_for(made.api, made.owner, plan.revision) == [old]
