@@ -38,12 +38,14 @@ class Operations:
                 raise self.fleet.not_deployed(identifier)
             return self._update(workspace, before, {"fromRecord": True, "active": active})
 
-    def destroy(self, identifier: str, listener: Listener) -> dict[str, Any]:
+    def destroy(self, identifier: str, if_exists: bool, listener: Listener) -> dict[str, Any]:
         with self.fleet.exclusive(identifier, listener) as workspace:
             listener(Message(kind="progress", stage="teardown", text="removing everything"))
             if workspace.state() is not None:
                 workspace.destroy()
             elif self.fleet.journal.status(identifier) is None:
+                if if_exists:
+                    return {"submission_id": identifier, "status": "absent"}
                 raise self.fleet.unknown(identifier)
             site, journal = workspace.site, workspace.site.journal()
             if site.target == "local" and site.folder.exists():  # its state was lost

@@ -24,6 +24,7 @@ def destroy(
     failed: Annotated[bool, typer.Option("--failed", help="Select the failed submissions.")] = False,
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Select those unchanged for 12h, 30d…")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask about a selection.")] = False,
+    if_exists: Annotated[bool, typer.Option("--if-exists", help="An unknown id is no error.")] = False,
     parallel: Parallel = 4,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
@@ -40,8 +41,8 @@ def destroy(
         _confirm(names, yes)
     elif not names:
         raise RefusedError("Name the submissions to destroy, or select them with --failed or --older-than.")
-    results = run_all({name: partial(Operations(fleet).destroy, name) for name in names}, parallel)
-    conclude(results, lambda done: say(f"{done['submission_id']} is torn down."), as_json, by_filter or len(names) > 1)
+    results = run_all({name: partial(Operations(fleet).destroy, name, if_exists) for name in names}, parallel)
+    conclude(results, _say_gone, as_json, by_filter or len(names) > 1)
 
 
 def gc(
@@ -63,6 +64,10 @@ def gc(
         say("Removed." if remove else "`slipway gc --remove` removes these.")
     else:
         say("Nothing is left over.")
+
+
+def _say_gone(result: dict[str, str]) -> None:
+    say(f"{result['submission_id']} {'is torn down' if result['status'] == 'torndown' else 'never existed'}.")
 
 
 def _id_of(argument: str) -> str:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Json
 
+from components.progress import stop_if_interrupted
 from components.provider import Provider, Result
 from storage.journal import Event
 from submission.errors import SlipwayError
@@ -66,7 +67,8 @@ class StressCheck(Provider):
             journal.write(identifier, Event(kind="attempt", ok=attempt.passed, data=attempt.model_dump(mode="json")))
 
         with stack.reach(self.site, self.url) as url:
-            verdict = run_gate(Endpoint(url, self.revision, self.api_key), self.gate, self.params, keep, self.say)
+            endpoint = Endpoint(url, self.revision, self.api_key)
+            verdict = run_gate(endpoint, self.gate, self.params, keep, self.say, on_waiting=stop_if_interrupted)
         data = verdict.model_dump(mode="json")
         journal.write(identifier, Event(kind="verdict", ok=verdict.passed, text=verdict.text, data=data))
         if not verdict.passed:
