@@ -30,8 +30,7 @@ def reach(site: Site, url: str) -> Iterator[str]:
     host = parts.hostname or ""
     internal = bool(_SERVICE_HOST.fullmatch(host))
     inside = Api(str(site.namespace)).inside
-    how = getattr(site, "reach", None)
-    if how != "port-forward" and (how == "direct" or inside or not internal):
+    if site.reach != "port-forward" and (site.reach == "direct" or inside or not internal):
         yield url
         return
     api = connect(site)
