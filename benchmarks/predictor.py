@@ -150,6 +150,7 @@ class Bench:
     def memory(self) -> Iterator[Row]:
         sizes = memory_growth(self.artifact(source=tiny_checkpoint(self.scratch / "tiny")))
         result = f"{', '.join(f'{size:.1f}' for size in sizes)} MiB: **{sizes[-1] - sizes[0]:+.1f} MiB**"
+        result += f", {sizes[-1] - sizes[2]:+.1f} over the second half"
         yield "memory of a tiny model after 0, 500 … 2,000 requests", result, "no growth"
 
     def reward(self) -> Iterator[Row]:

@@ -29,3 +29,12 @@ def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def have_kernels() -> bool:
+    """The native kernels are built at installation, where there is a C compiler, and need AVX2."""
+    try:
+        from serving import _kernels
+    except ImportError:
+        return False
+    return _kernels.supported()

@@ -30,7 +30,7 @@ async def load(
 ) -> Predictor:
     """`model` and `reward` may still be downloading. What must be closed later is pushed onto `cleanup`."""
     # First, so that its imports overlap the downloads, and so that vLLM can measure what it leaves of the GPU.
-    reward_model = await _load_reward(reward) if reward else None
+    reward_model = await _load_reward(reward, config.serving.embedded.threads) if reward else None
     checkpoint = Checkpoint(await model)
     window = _window(checkpoint, config.generation_params)
     tokenizer = await asyncio.to_thread(ModelTokenizer.load, checkpoint.folder)
@@ -66,14 +66,14 @@ def _window(checkpoint: Checkpoint, params: GenerationParams) -> int:
     return window
 
 
-async def _load_reward(folder: Awaitable[Path]) -> "RewardModel":
+async def _load_reward(folder: Awaitable[Path], threads: int | None) -> "RewardModel":
     def import_class() -> "type[RewardModel]":
         from serving.reward import RewardModel
 
         return RewardModel
 
     reward_class = await asyncio.to_thread(import_class)
-    return await asyncio.to_thread(reward_class, await folder)
+    return await asyncio.to_thread(reward_class, await folder, threads)
 
 
 async def _start_engine(

@@ -124,12 +124,12 @@ class Predictor:
         return await loop.run_in_executor(self._reward_thread, self._rewarded, self.reward, instance, replies)
 
     def _rewarded(self, reward: "RewardModel", instance: Conversation | str, replies: list[Reply]) -> list[Scored]:
+        window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.added_tokens + 1)
+        window = min(window, reward.context or window)
         if isinstance(instance, str):
             conversation = Text.trusted(instance)
         else:
-            conversation = write_conversation(instance, self.config.reward_formatter)
-        window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.added_tokens + 1)
-        window = min(window, reward.context or window)
+            conversation = write_conversation(instance, self.config.reward_formatter, window)
         # Equal candidates are scored once.
         inputs = {
             text: cut_from_left(conversation + Text.typed(text), reward.tokenizer, window)

@@ -8,13 +8,15 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from serving.checkpoint import Checkpoint
 from serving.errors import BrokenModelError
+from serving.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
 from serving.torch_model import best_device, load_model, read_config
 from submission.errors import RefusedError
 
 
 class RewardModel:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
+        torch.set_num_threads(threads or usable_cores())
         checkpoint = Checkpoint(folder)
         config = read_config(checkpoint)
         if config.num_labels not in (1, 2):

@@ -19,6 +19,8 @@ from submission.spec import PLACEHOLDER, Formatter
 
 # A first guess at the characters that fill a token of the window. It decides speed only.
 _CHARACTERS_PER_TOKEN = 5
+# No text averages more characters than this for each token.
+_LONGEST_TOKEN = 256
 # Tokens read beyond the window, so that the ragged edge of that guess is always cut away.
 _MARGIN = 32
 _NOTHING = Text()
@@ -69,16 +71,16 @@ def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: T
     memory, parts, response = _fill_all(conversation, formatter)
     head = _hold_memory(memory, tokenizer, window // 2)
     *older, newest = parts or [_Part(_NOTHING, _NOTHING, _NOTHING)]
-    texts = [part.whole for part in older]
+    texts = _recent(older, window)
     cuts = list(accumulate(map(len, texts), initial=0)) if formatter.truncate_by_message else None
     prompt = _keep_end(head, Text.join(texts), newest.whole + response, tokenizer, window, cuts)
     return prompt or _squeeze(head, newest, response, tokenizer, window)
 
 
-def write_conversation(conversation: Conversation, formatter: Formatter) -> Text:
-    """The same text, uncut."""
+def write_conversation(conversation: Conversation, formatter: Formatter, window: int) -> Text:
+    """The same text for `cut_from_left`: uncut, but for a start that is far beyond the reach of `window` tokens."""
     memory, parts, response = _fill_all(conversation, formatter)
-    return Text.join([memory.whole, *(part.whole for part in parts), response])
+    return Text.join(_recent([memory, *parts], window)) + response
 
 
 def cut_from_left(text: Text, tokenizer: Tokenizer, window: int) -> Prompt:
@@ -112,6 +114,17 @@ def _fill(template: str, names: dict[str, str], content: str = "") -> _Part:
     if len(sides) == 1:
         return _Part(Text.join(sides[0]), _NOTHING, _NOTHING)
     return _Part(Text.join(sides[0]), Text.typed(content), Text.join(sides[1]))
+
+
+def _recent(parts: list[_Part], window: int) -> list[Text]:
+    """Writes out only the last parts, since a template can repeat a long name hundreds of times in each."""
+    texts, room = [], (window + _MARGIN) * _LONGEST_TOKEN
+    for part in reversed(parts):
+        texts.append(part.whole)
+        room -= len(texts[-1])
+        if room < 0:
+            break
+    return texts[::-1]
 
 
 def _hold_memory(memory: _Part, tokenizer: Tokenizer, limit: int) -> Text:

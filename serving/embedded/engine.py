@@ -12,7 +12,7 @@ import numpy as np
 from serving.checkpoint import Floats
 from serving.embedded.decoder import Decoder, M
 from serving.embedded.prefixes import PrefixCache
-from serving.embedded.sampling import Sampler, log_normalizer
+from serving.embedded.sampling import Sampler, log_sum_exp
 from serving.engine import Candidate, Generation, Job
 from serving.replies import ReplyReader
 from serving.tokenizer import ModelTokenizer
@@ -102,5 +102,5 @@ class EmbeddedEngine(Generic[M]):
             go_on()
             following = ids[start + 1 : start + 1 + _SCORED_AT_ONCE]
             logits = self._decoder.read(memory, start, ids[start : start + len(following)], "all")
-            values += (logits[np.arange(len(following)), following] - log_normalizer(logits)).tolist()
+            values += [float(row[token]) - log_sum_exp(row) for row, token in zip(logits, following, strict=True)]
         return values

@@ -1,6 +1,8 @@
 """A candidate's next token, by vLLM's definitions and in its order: penalties, temperature, min_p, top_k, top_p."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,21 +10,27 @@ from numpy.typing import NDArray
 from serving.checkpoint import Floats
 from serving.engine import Job
 from serving.errors import BrokenModelError
+from serving.hardware import have_kernels
 
 _BUCKETS = 1024
 # With top_p alone, only this many of the likeliest tokens are sorted, if they hold enough probability.
 _USUAL_NUCLEUS = 512
 
 
-def log_normalizer(logits: Floats) -> Floats:
-    """What log-softmax subtracts from each row."""
-    peak = logits.max(axis=-1, keepdims=True)
-    with np.errstate(invalid="ignore"):
-        shifted = logits - peak
+def portable_log_sum_exp(logits: Floats) -> float:
+    peak = float(logits.max())
+    if not math.isfinite(peak):
+        return math.nan
     # Far below the peak, exp would produce denormal numbers, which are slow and add nothing.
-    np.exp(np.maximum(shifted, -80, out=shifted), out=shifted)
-    total: Floats = np.log(shifted.sum(axis=-1)) + peak[..., 0]
-    return total
+    return peak + math.log(np.exp(np.maximum(logits - peak, -60)).sum())
+
+
+# What log-softmax subtracts from one row of logits.
+log_sum_exp: Callable[[Floats], float] = portable_log_sum_exp
+if have_kernels():
+    from serving import _kernels
+
+    log_sum_exp = _kernels.log_sum_exp
 
 
 class Sampler:
@@ -35,8 +43,8 @@ class Sampler:
         self.logprob = 0.0
 
     def draw(self, logits: Floats) -> int:
-        normalizer = float(log_normalizer(logits))
-        if not np.isfinite(normalizer):
+        normalizer = log_sum_exp(logits)
+        if not math.isfinite(normalizer):
             raise BrokenModelError
         tokens, weights = self.distribution(logits)
         bounds = np.cumsum(weights, dtype=np.float64)

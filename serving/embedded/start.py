@@ -7,7 +7,7 @@ from serving.checkpoint import Checkpoint
 from serving.embedded.decoder import Decoder
 from serving.embedded.engine import EmbeddedEngine
 from serving.embedded.llama_shape import LlamaShape
-from serving.hardware import gpu_count, usable_cores
+from serving.hardware import gpu_count, have_kernels, usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.serving import Embedded
 
@@ -29,12 +29,3 @@ def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> De
     from serving.embedded.torch_decoder import TorchDecoder
 
     return TorchDecoder(checkpoint, context, threads)
-
-
-def have_kernels() -> bool:
-    """They are built at installation, where there is a C compiler, and need AVX2."""
-    try:
-        from serving import _kernels
-    except ImportError:
-        return False
-    return _kernels.supported()

@@ -12,6 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
 
 from serving.checkpoint import Checkpoint, Floats
 from serving.embedded.decoder import Step, Wanted
+from serving.embedded.prepacked import prepack
 from serving.torch_model import best_device, load_model, read_config
 
 _PROMPT = -1
@@ -28,6 +29,8 @@ class TorchDecoder:
         # Only the eager attention applies Gemma 2's soft cap.
         options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
         self._model = load_model(checkpoint, config, MODEL_FOR_CAUSAL_LM_MAPPING, self._device, **options)
+        if self._device.type == "cpu":
+            prepack(self._model)
         self.description = f"torch on {self._device.type}"
         # transformers 5 renames it along the way.
         self._cache_argument = "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"

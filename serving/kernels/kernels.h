@@ -62,6 +62,7 @@ void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, char
 bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate);
 void rms_norm(const float *input, const float *weight, float epsilon, size_t tokens, size_t width, float *output);
 void swiglu(const float *input, size_t tokens, size_t width, float *output);
+float log_sum_exp(const float *values, size_t count);
 void rotate_and_store(const Heads *heads, const Rotation *rotation, const Place *place, const Cache *cache);
 bool attend(const Heads *heads, const Place *place, const Cache *prompt, const Cache *own, float *output);
 

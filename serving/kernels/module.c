@@ -96,6 +96,14 @@ static PyObject *py_swiglu(PyObject *self, PyObject *args) {
         (swiglu(b[INPUT].buf, tokens, width, b[OUTPUT].buf), true), b);
 }
 
+static PyObject *py_log_sum_exp(PyObject *self, PyObject *args) {
+    Py_buffer values;
+    if (!PyArg_ParseTuple(args, "y*", &values)) return NULL;
+    float result = log_sum_exp(values.buf, floats(&values));
+    PyBuffer_Release(&values);
+    return PyFloat_FromDouble(result);
+}
+
 /* A cache is one buffer: all keys, and then all values. */
 static Cache cache_in(const Py_buffer *buffer, const Heads *h, size_t sequences) {
     size_t capacity = rows_of(buffer, 2 * sequences * h->kv_heads * h->width);
@@ -153,6 +161,7 @@ static PyMethodDef methods[] = {
     {"linear", py_linear, METH_VARARGS, NULL},
     {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
     {"swiglu", py_swiglu, METH_VARARGS, NULL},
+    {"log_sum_exp", py_log_sum_exp, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
 #endif
     {NULL, NULL, 0, NULL},

@@ -43,4 +43,19 @@ void swiglu(const float *input, size_t tokens, size_t width, float *output) {
     Rows rows = {.input = input, .output = output, .tokens = tokens, .width = width};
     pool_run(gate_rows, &rows, pieces(tokens, TOKENS_PER_TASK));
 }
+
+/* NaN if any value is NaN or the largest is infinite. */
+VECTORIZED float log_sum_exp(const float *values, size_t count) {
+    size_t whole = count / 8 * 8;
+    float rest[8];
+    for (size_t i = 0; i < 8; i++) rest[i] = whole + i < count ? values[whole + i] : -INFINITY;
+    __m256 peaks = _mm256_loadu_ps(rest);
+    for (size_t i = 0; i < whole; i += 8) peaks = _mm256_max_ps(peaks, _mm256_loadu_ps(values + i));
+    float peak = max_of(peaks);
+    peaks = _mm256_set1_ps(peak);
+    __m256 total = exp_of(_mm256_sub_ps(_mm256_loadu_ps(rest), peaks));
+    for (size_t i = 0; i < whole; i += 8)
+        total = _mm256_add_ps(total, exp_of(_mm256_sub_ps(_mm256_loadu_ps(values + i), peaks)));
+    return peak + logf(sum_of(total));
+}
 #endif

@@ -65,6 +65,8 @@ class VllmProcess:
             with suppress(ProcessLookupError):
                 os.killpg(self._server.pid, signal.SIGKILL)
             self._supervisor.join(_GRACE_SECONDS)
+        # So that none of its lines follows the predictor's last message.
+        self._relay.join(_GRACE_SECONDS)
 
     def _supervise(self) -> None:
         """When the server ends, so do the workers that it leaves, which may hold GPUs."""

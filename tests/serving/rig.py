@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from serving.embedded.start import have_kernels
+from serving.hardware import have_kernels
 from serving.loading import load
 from submission.serving import CONFIG_VARIABLE, PredictorConfig
 from tests.support.minio import wait_until

@@ -4,10 +4,10 @@ import asyncio
 import math
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from serving.checkpoint import Checkpoint
-from serving.embedded.sampling import log_normalizer
 from serving.embedded.start import open_decoder
 from serving.engine import Job
 from submission.prompt_text import Text
@@ -48,7 +48,7 @@ class Subject:
         """Log-probabilities of what follows each token, by the decoder that is tested against transformers."""
         decoder = open_decoder(Embedded(), Checkpoint(self.folder), len(ids))
         logits = decoder.read(decoder.remember(None, 0, len(ids)), 0, ids, "all")
-        return logits - log_normalizer(logits)[:, None]
+        return logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
 
 
 @pytest.fixture(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.checkpoint import Weight
-from serving.embedded.start import have_kernels
+from serving.hardware import have_kernels
 
 if not have_kernels():
     pytest.skip("the native kernels need a C compiler and AVX2", allow_module_level=True)

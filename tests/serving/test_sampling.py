@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serving.embedded.sampling import Sampler
+from serving.embedded.sampling import Sampler, log_sum_exp, portable_log_sum_exp
 from serving.engine import Job
 from serving.errors import BrokenModelError
 from submission.spec import GenerationParams
@@ -86,3 +86,14 @@ def test_each_candidate_has_a_stream_of_its_own():
 def test_logits_that_are_not_finite_are_an_error(value):
     with pytest.raises(BrokenModelError):
         sampler().draw(np.float32([1, value, 2]))
+
+
+@pytest.mark.parametrize("function", [log_sum_exp, portable_log_sum_exp], ids=["in use", "portable"])
+@pytest.mark.parametrize("size", [2, 8, 21, 50_257])
+def test_log_sum_exp(function, size):
+    logits = np.random.default_rng(0).normal(100, 4, size).astype(np.float32)
+    logits[1] = -np.inf
+    assert function(logits) == pytest.approx(np.logaddexp.reduce(logits.astype(float)), abs=1e-4)
+    for place in (0, size // 2, size - 1):
+        for value in (np.nan, np.inf):
+            assert np.isnan(function(np.where(np.arange(size) == place, np.float32(value), logits)))

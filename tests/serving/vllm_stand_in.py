@@ -14,7 +14,7 @@ from pathlib import Path
 from aiohttp import web
 
 from serving.checkpoint import Checkpoint
-from serving.embedded.sampling import Sampler, log_normalizer
+from serving.embedded.sampling import Sampler, log_sum_exp
 from serving.embedded.start import open_decoder
 from serving.engine import Job
 from serving.tokenizer import ModelTokenizer
@@ -49,7 +49,7 @@ class StandIn:
         memory = self.decoder.remember(None, 0, len(ids))
         logits = self.decoder.read(memory, 0, ids, "all")
         if body.get("echo"):
-            values = (logits[range(len(ids) - 1), ids[1:]] - log_normalizer(logits[:-1])).tolist()
+            values = [float(row[token]) - log_sum_exp(row) for row, token in zip(logits[:-1], ids[1:], strict=True)]
             return web.json_response({"choices": [{"logprobs": {"token_logprobs": [None, *values, -1.0]}}]})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)

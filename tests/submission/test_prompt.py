@@ -87,7 +87,7 @@ def test_other_braces_in_a_template_are_text():
 
 
 def test_values_and_names_are_marked_as_typed():
-    text = write_conversation(chat("hi", memory="m", prompt="p"), Formatter(**CHATML))
+    text = write_conversation(chat("hi", memory="m", prompt="p"), Formatter(**CHATML), 100)
     assert "".join(c for place, c in enumerate(text.string) if text.is_typed(place, place + 1)) == "mpUserhiBot"
 
 
@@ -108,7 +108,7 @@ def test_it_always_fits_and_keeps_the_newest_message(conversation, formatter, wi
 def test_only_what_must_go_is_cut(conversation, formatter, window):
     conversation = conversation.model_copy(update={"memory": "Short."})
     text = format_prompt(conversation, formatter, Words(), window).text.string
-    whole = write_conversation(conversation, formatter).string
+    whole = write_conversation(conversation, formatter, 10**6).string
     assert text.startswith(whole[: whole.index("Short.") + 7])
     if count(whole) <= window:
         assert text == whole
@@ -120,10 +120,8 @@ def test_only_what_must_go_is_cut(conversation, formatter, window):
 def test_by_message_keeps_the_most_whole_messages_that_fit(lengths, window):
     conversation = chat(*("x" + " word" * length for length in lengths), memory="m", prompt=None)
     formatter = Formatter(**CHATML, truncate_by_message=True)
-    options = (
-        write_conversation(conversation.model_copy(update={"chat_history": conversation.chat_history[n:]}), formatter)
-        for n in range(len(lengths))
-    )
+    shorter = (conversation.model_copy(update={"chat_history": conversation.chat_history[n:]}) for n in range(40))
+    options = (write_conversation(option, formatter, 10**6) for option in shorter)
     expected = next(option for option in options if count(option.string) <= window)
     assert format_prompt(conversation, formatter, Words(), window).text == expected
 
@@ -177,6 +175,13 @@ def test_the_tokenizers_work_does_not_grow_with_the_conversation(conversation, w
         return tokenizer.characters_read
 
     assert work(20_000) <= work(500) < 10_000
+
+
+def test_a_template_that_multiplies_a_name_is_written_only_for_the_last_messages():
+    formatter = Formatter(user_template="{user_name}" * 300 + "{message}")
+    conversation = chat(*["hi"] * 4001, user_name="name " * 50)
+    assert len(write_conversation(conversation, formatter, 256)) < 200_000
+    assert format_prompt(conversation, formatter, Words(), 256).text.string.endswith("iBot:")
 
 
 @given(texts, st.integers(4, 100))
