@@ -75,6 +75,7 @@ class Config:
         self.model_type = str(self.document.get("model_type"))
         self._defaults = DECODERS[self.model_type].defaults if self.model_type in DECODERS else {}
         self.architecture = self._architecture()
+        self._drop_impossible_padding()
 
     def size(self, key: str, otherwise: int | None = None) -> int:
         given = [name for name in (key, *_SPELLINGS.get(key, ())) if name in self.document]
@@ -130,6 +131,15 @@ class Config:
                     f"has a {key}: the model is already quantized{f' ({shown(method)})' if method else ''}. "
                     "Submit the repo with the original bf16, fp16 or fp32 weights"
                 )
+
+    def _drop_impossible_padding(self) -> None:
+        """A merge can keep one parent's added pad token and the other's embeddings, which torch cannot load."""
+        pad = self.document.get("pad_token_id")
+        if type(pad) is int and pad >= self.size("vocab_size"):
+            self.document["pad_token_id"] = None
+            self.notes.append(
+                f"config.json gives pad_token_id as {shown(pad)}, which has no embedding, so it is unset."
+            )
 
     def _language_model(self, document: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(text := document.get("text_config"), dict):

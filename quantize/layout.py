@@ -20,6 +20,14 @@ PRODUCER = "slipway"
 SMALLEST_SHARD = 2**24
 _LARGEST_SHARD = 2**30
 _SHARDS = 32
+# These would make transformers look for the source's files, or pick code that a server may lack.
+_DROPPED = (
+    "transformers_weights",
+    "configuration_files",
+    "_attn_implementation",
+    "attn_implementation",
+    "quantization_config",
+)
 
 
 @dataclass(frozen=True)
@@ -101,9 +109,7 @@ def _grouped(items: list[Item]) -> list[list[Item]]:
 def _config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
     dtype = FLOATS[checkpoint.dtype]
     document = checkpoint.config.document | {"dtype": dtype, "torch_dtype": dtype}
-    # The first would make transformers look for the source's file; the second picks code that a server may lack.
-    for key in ("transformers_weights", "_attn_implementation", "attn_implementation", "quantization_config"):
-        document.pop(key, None)
+    document = {key: value for key, value in document.items() if key not in _DROPPED}
     if schemes:
         document["quantization_config"] = quantization_config(checkpoint, schemes)
     return encode(document)

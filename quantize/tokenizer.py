@@ -24,6 +24,7 @@ class Tokenizer:
         self.files = {name: data for name, data in files.items() if name in TOKENIZER_FILES}
         self._settings = parse_settings(label, _SETTINGS, files.get(_SETTINGS, b"{}"))
         self._drop_remote_code()
+        self._drop_paths()
         self._object("special_tokens_map.json")
         self.ids = self._vocabulary()
         self._add(self._added_elsewhere())
@@ -50,7 +51,14 @@ class Tokenizer:
             raise RefusedError(
                 f"{self._label}: {_SETTINGS} needs remote code (auto_map), which is never run. Add a tokenizer.json."
             )
-        self.files[_SETTINGS] = encode(self._settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+        self._settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        self.files[_SETTINGS] = encode(self._settings)
+
+    def _drop_paths(self) -> None:
+        """Old saves name files on their author's machine, and transformers may open those in place of the copies."""
+        kept = {key: value for key, value in self._settings.items() if not key.endswith(("_file", "_files"))}
+        if len(kept) < len(self._settings):
+            self.files[_SETTINGS] = encode(kept)
 
     def _vocabulary(self) -> dict[str, int]:
         if "tokenizer.json" in self.files:

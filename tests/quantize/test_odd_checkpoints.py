@@ -204,6 +204,23 @@ def test_a_multimodal_gemma_3_gives_its_language_model(pristine, accepted, tmp_p
     torch.testing.assert_close(logits(artifact), whole(TOKENS).logits)
 
 
+def test_a_pad_token_beyond_the_embeddings(llama, pristine, accepted):
+    with edited_json(llama / "config.json") as config:
+        config["pad_token_id"] = 512
+    facts, artifact = accepted(llama, "none")
+    assert "pad_token_id as 512" in facts.notes[0] and torch.equal(logits(artifact), logits(pristine("llama")))
+
+
+def test_tokenizer_settings_that_name_files_elsewhere(llama, pristine, accepted):
+    with edited_json(llama / "tokenizer_config.json") as settings:
+        settings |= {"vocab_file": "../vocab.json", "fast_tokenizer_files": ["../tokenizer.4.0.0.json"]}
+        settings |= {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
+    _, artifact = accepted(llama)
+    assert "../" not in (artifact / "tokenizer_config.json").read_text()
+    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (artifact, pristine("llama")))
+    assert ours("hello there").input_ids == theirs("hello there").input_ids
+
+
 def test_a_chat_template_in_its_own_file(llama, accepted):
     (llama / "chat_template.jinja").write_text("[INST] {{ messages[0].content }} [/INST]")
     facts, artifact = accepted(llama)
