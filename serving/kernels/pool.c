@@ -16,7 +16,7 @@
 
 enum { MOST_THREADS = 256 };
 /* In nanoseconds. */
-enum { SPIN = 100000, TRIAL = 60000000, ALONE = 500000000 };
+enum { SPIN = 100000, TRIAL = 60000000, SHORTEST_ALONE = 60000000, LONGEST_ALONE = 2000000000 };
 
 /* A counter that threads can wait on. */
 typedef struct {
@@ -132,11 +132,18 @@ void pool_grow(size_t threads) {
 
 /* The time that the caller has worked and waited in this trial of its helpers, and when the next may start. */
 static int64_t worked, waited, alone_until;
+/* Doubles while trials fail, so that a blip costs little and so do the trials on a machine that stays busy. */
+static int64_t alone_for = SHORTEST_ALONE;
 
 static void judge_helpers(size_t helpers, int64_t now) {
     if (worked + waited < TRIAL) return;
-    /* At best, each helper has saved as long as the caller has worked. */
-    if (waited > worked * (int64_t)helpers * 3 / 4) alone_until = now + ALONE;
+    /* A helper saves at most as long as the caller has worked, and on a busy machine about a third of that. */
+    if (waited > worked * (int64_t)helpers / 3) {
+        alone_until = now + alone_for;
+        if (alone_for <= LONGEST_ALONE / 2) alone_for *= 2;
+    } else if (alone_for > SHORTEST_ALONE) {
+        alone_for /= 2;
+    }
     worked = waited = 0;
 }
 
