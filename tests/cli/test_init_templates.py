@@ -44,7 +44,8 @@ def test_the_formatter_writes_what_the_chat_template_would(family):
         chat_history=[{"sender": sender, "message": text} for sender, text in chat],
         bot_name="assistant",
     )
-    assert write_conversation(conversation, derived.formatter).string == as_the_model_writes_it(family, opening + chat)
+    written = write_conversation(conversation, derived.formatter, window=1024)
+    assert written.string == as_the_model_writes_it(family, opening + chat)
     assert derived.stopping_words == stops
     assert ("no system turn" in "".join(derived.notes)) is (role == "user")
 
