@@ -1,12 +1,13 @@
 """`python -m benchmarks.predictor`: the predictor through HTTP, beside transformers' `generate` in the same run."""
 
 import argparse
+import io
 import platform
 import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -144,7 +145,8 @@ class Bench:
 
     def agreement(self) -> Iterator[Row]:
         for profile in ("w8a16", "w4a16"):
-            share, tokens = top1_agreement(self.artifact(profile))
+            with redirect_stderr(io.StringIO()):  # compressed-tensors draws progress bars
+                share, tokens = top1_agreement(self.artifact(profile))
             yield f"top-1 agreement with transformers, {profile}", f"**{share:.2%}** of {tokens:,} tokens", "99%"
 
     def memory(self) -> Iterator[Row]:

@@ -1,8 +1,6 @@
 """The predictor's figures that do not depend on how busy the machine is."""
 
-import io
 import random
-from contextlib import redirect_stderr
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
@@ -34,7 +32,6 @@ _OPENERS = (
 )
 
 
-@redirect_stderr(io.StringIO())  # compressed-tensors draws progress bars
 def top1_agreement(artifact: Path) -> tuple[float, int]:
     """With stock transformers in fp32 on the same artifact, over prompt tokens and over batched decoding steps."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
