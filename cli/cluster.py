@@ -86,16 +86,20 @@ def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
 @explained
 def destroy(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Remove the platform. It is refused while submissions exist."""
+    from storage.s3 import S3Store
+
     fleet = _fleet(platform)
     with _changing(fleet) as workspace:
-        if workspace.state() is not None:
+        existed = workspace.state() is not None
+        if existed:
             workspace.destroy()
-    buckets = fleet.platform.cluster.buckets
-    kept = buckets.existing or not buckets.force_destroy
+    kept = S3Store(f"s3://{fleet.platform.models_bucket}", workspace.site.access()).bucket_exists()
     if as_json:
-        say_json({"status": "torndown", "buckets_kept": kept})
-    else:
+        say_json({"status": "torndown" if existed else "absent", "buckets_kept": kept})
+    elif existed:
         say("The platform is gone." + (" Its buckets are kept, and with them the journal." if kept else ""))
+    else:
+        say("This backend has no platform stack, so nothing was removed.")
 
 
 def _change(operation: str, urn: str) -> dict[str, str] | None:

@@ -59,7 +59,8 @@ class PlatformStack(pulumi.ComponentResource):
         self.register_outputs({})
 
     def _buckets(self) -> list[Resource]:
-        platform, made = self._platform, []
+        platform = self._platform
+        made: list[Resource] = []
         for bucket in policies.bucket_names(platform):
             name = f"{self._prefix}-bucket-{bucket}"
             if platform.s3 and platform.s3.endpoint:

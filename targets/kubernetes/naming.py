@@ -48,7 +48,7 @@ class Owner:
         return selector(self.labels | narrowed)
 
     def owns(self, found: Manifest) -> bool:
-        return self.labels.items() <= found["metadata"].get("labels", {}).items()
+        return bool(self.labels.items() <= found["metadata"].get("labels", {}).items())
 
     def metadata(
         self, name: str, component: str, part: str = "", annotations: dict[str, str] | None = None

@@ -35,14 +35,16 @@ def must_not_be_foreign(api: Api) -> None:
         )
 
 
-def make_bucket(site: Site, name: str, rules: list[dict[str, Any]]) -> list[str]:
+def make_bucket(site: Site, name: str, rules: list[Any]) -> list[str]:
     """Keeps the lifecycle rules that others gave the bucket. Returns the ids of ours that the store does not take."""
     store = _store(site, name)
     store.ensure_bucket()
-    ours, others, refused = {rule["ID"] for rule in rules}, [], []
+    ours = {rule["ID"] for rule in rules}
+    others: list[Any] = []
+    refused: list[str] = []
     with _explained(store, "NoSuchLifecycleConfiguration", *_UNSUPPORTED):
         others = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
-    taken: list[Any] = [rule for rule in others if rule.get("ID") not in ours]
+    taken = [rule for rule in others if rule.get("ID") not in ours]
     for rule in rules:
         with _explained(store, *_UNSUPPORTED):
             store.client.put_bucket_lifecycle_configuration(

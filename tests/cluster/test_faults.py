@@ -74,12 +74,18 @@ def test_ctrl_c_tears_a_first_deployment_down(operator, stage):
 
 def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, cluster):
     """As when the engine dies between a create and its checkpoint."""
-    rendered = operator.json("render", operator.submission("acme/tiny"))["items"]
-    for manifest in rendered:
-        cluster.admin.apply(manifest, "a-killed-run")
-    assert serves(operator, up(operator))
-    stray = operator.json("render", operator.submission("acme/tiny", generation_params={"seed": 1}))["items"][-2]
-    cluster.admin.apply(stray, "a-killed-run")
+
+    def leave_unrecorded(**fields):
+        file = operator.submission("acme/tiny", **fields)
+        for manifest in operator.json("render", file)["items"]:
+            if manifest["kind"] != "Service":
+                cluster.admin.apply(manifest, "a-killed-run")
+        return file
+
+    up(operator)
+    assert serves(operator, operator.json("up", leave_unrecorded(profile="w8a8")))
+    assert len(cluster.services(operator.namespace)) == 1
+    leave_unrecorded(profile="fp8")
     destroy(operator)
 
 

@@ -5,6 +5,7 @@ The deadlines are a quarter of an hour, so each error here came from the diagnos
 
 import pytest
 
+from components.kubernetes.providers import Readiness
 from submission.errors import RefusedError, SlipwayError
 from targets.kubernetes import rollout
 from targets.kubernetes.waiting import await_endpoint, await_job
@@ -43,6 +44,18 @@ def test_a_failed_download_is_tried_afresh_once_it_is_mended(bench):
     rollout.restart_failed_pods(service)
     await_endpoint(service, 120, Notes())
     assert f"serving revision {made.plan.revision}" in service.log()
+
+
+def test_refresh_forgets_a_predictor_that_has_died(bench, cluster):
+    made = bench()
+    service = made.start_endpoint()
+    readiness = Readiness.model_construct(site=made.site, service=service.name)
+    await_endpoint(service, 120, Notes())
+    assert readiness.holds({})
+    made.site.store(made.platform.models_bucket).clear()
+    made.api.delete(service.pods()[0])
+    wait_until(lambda: service.finding().state == "failed")
+    assert not readiness.holds({})
 
 
 def test_a_service_without_status_is_waited_for_and_then_explained(bench, cluster):
