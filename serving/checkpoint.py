@@ -56,8 +56,8 @@ class Weight:
         values = to_floats(self.values, self.dtype)
         if self.scales is None:
             return values
-        scaled: Floats = values.reshape(*self.scales.shape, -1) * self.scales[..., None]
-        return scaled.reshape(values.shape)
+        scaled: Floats = (values.reshape(*self.scales.shape, -1) * self.scales[..., None]).reshape(values.shape)
+        return scaled
 
 
 def to_floats(values: NDArray[Any], dtype: str) -> Floats:

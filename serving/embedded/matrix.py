@@ -59,7 +59,8 @@ def aligned(shape: tuple[int, ...], dtype: Any = np.float32, *, zeroed: bool = F
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw: NDArray[np.uint8] = (np.zeros if zeroed else np.empty)(size + _CACHE_LINE, np.uint8)
     start: int = -raw.__array_interface__["data"][0] % _CACHE_LINE
-    return raw[start : start + size].view(dtype).reshape(shape)
+    array: NDArray[Any] = raw[start : start + size].view(dtype).reshape(shape)
+    return array
 
 
 def _padded(values: NDArray[Any]) -> NDArray[Any]:
