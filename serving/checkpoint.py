@@ -62,7 +62,8 @@ class Weight:
 
 def to_floats(values: NDArray[Any], dtype: str) -> Floats:
     if dtype == "BF16":
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        widened: Floats = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return widened
     return values.astype(np.float32, copy=False)
 
 
