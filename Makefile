@@ -27,7 +27,8 @@ test: $(READY)
 	$(PYTEST)
 
 test-faults: $(READY)
-	$(PYTEST) -m faults
+	$(PYTEST) --dist load -m faults tests/end_to_end
+	$(PYTEST) -m faults --ignore tests/end_to_end
 
 test-vllm: $(READY)
 	PYTHON=$(BIN)/python bash tests/serving/install_vllm.sh

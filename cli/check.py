@@ -23,7 +23,6 @@ def check(
     spec, warnings, findings = completed(submission.spec, submission.submission_id), submission.warnings, []
     if not offline:
         from checks.preflight import describe
-
         from components.planning import Planner
 
         plan = Planner(settings, token=os.environ.get("HF_TOKEN")).plan(submission.spec, submission.submission_id)

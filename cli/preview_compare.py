@@ -13,8 +13,7 @@ from cli.preview_files import File, Removed, Selection, shown
 from cli.preview_result import Effect, Moved, Preview, differences
 from cli.state import StackState
 from components.planning import Planner, source_of
-from components.program import NO_KEY
-from components.record import Recorded
+from components.record import Recorded, next_api_key
 from submission.errors import RefusedError, SlipwayError, refuse
 from submission.plan import Plan
 from submission.reading import completed
@@ -99,7 +98,7 @@ class Comparison:
     def _compare(self, result: Preview, spec: Spec, state: StackState | None) -> None:
         before = state.record if state else None
         site = self._site(result, state)
-        api_key = _api_key(before)
+        api_key = next_api_key(os.environ.get(API_KEY_VARIABLE), before)
         planner = Planner(self.fleet.platform, before.plan if before else None, _token(), self.update_source)
         try:
             plan = planner.plan(spec, result.submission_id, api_key)
@@ -169,9 +168,3 @@ class Comparison:
 
 def _token() -> str | None:
     return os.environ.get("HF_TOKEN") or None
-
-
-def _api_key(before: Recorded | None) -> str | None:
-    """The key that `up` would leave the stack with."""
-    given = os.environ.get(API_KEY_VARIABLE) or (before.api_key if before else None)
-    return None if given == NO_KEY else given

@@ -55,7 +55,7 @@ class StackState:
     @cached_property
     def _all_outputs(self) -> dict[str, Any]:
         roots = (r for r in self.deployment.get("resources") or [] if r["type"] == "pulumi:pulumi:Stack")
-        return {name: _revealed(value) for name, value in (next(roots, {}).get("outputs") or {}).items()}
+        return {name: _revealed(value) for root in roots for name, value in (root.get("outputs") or {}).items()}
 
 
 def _revealed(value: Any) -> Any:

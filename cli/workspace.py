@@ -17,6 +17,7 @@ from cli.state import StackState
 from components import progress
 from components.progress import Channel, Message
 from submission.errors import RefusedError, SlipwayError
+from targets.local.engine_watch import end_noted_plugins
 from targets.site import Site
 
 Listener = Callable[[Message], None]
@@ -110,6 +111,7 @@ class Workspace:
             except StackBusyError as busy:
                 if holders_are_dead(str(busy)):
                     end_leftover_work(self.site)
+                    end_noted_plugins(self.site)
                     self.listener(Message(kind="note", text="Clearing the lock of an update that was killed."))
                     self._pulumi("cancel", "--yes")
                 elif time.monotonic() < deadline and not interrupts.requested.is_set():

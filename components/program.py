@@ -11,7 +11,7 @@ import pulumi
 from checks import preflight
 from components import progress
 from components.planning import Planner
-from components.record import Recorded
+from components.record import Recorded, next_api_key
 from components.submission import Submission, SubmissionArgs
 from storage.journal import Event
 from submission.errors import RefusedError, SlipwayError
@@ -22,15 +22,12 @@ from submission.reading import read_platform, read_submission
 from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
 from targets.backend import current_backend, fingerprint
-from targets.local.engine_watch import follow_engine
+from targets.local.engine_watch import note_plugins
 from targets.site import Site
 from targets.stack import locate
 
-NO_KEY = "none"
-
 
 def run() -> None:
-    follow_engine()
     try:
         outputs = _declare(pulumi.Config(), pulumi.get_stack())
     except SlipwayError as error:
@@ -66,11 +63,14 @@ class _Run:
         self.from_record = bool(config.get_bool("fromRecord"))
         self.platform = self.previous.plan.platform if self.from_record and self.previous else platform
         self.token = _secret(config, "hfToken") or os.environ.get("HF_TOKEN")
-        self.api_key = self._api_key()
+        given_key = _secret(config, "apiKey") or os.environ.get(API_KEY_VARIABLE)
+        self.api_key = next_api_key(None if self.from_record else given_key, self.previous)
         self.spec: Spec | None = None
 
     def arguments(self) -> SubmissionArgs:
         site = self._site()
+        if not pulumi.runtime.is_dry_run():
+            note_plugins(site)
         started = time.monotonic()
         try:
             plan = self._recorded_plan() if self.from_record else self._new_plan()
@@ -110,13 +110,6 @@ class _Run:
         if not self.previous:
             raise RefusedError(f"{self.stack} has never been deployed, so it has no record to deploy from.")
         return self.previous.plan
-
-    def _api_key(self) -> str | None:
-        """A stack keeps its key until it is given another, so that a forgotten variable never leaves it open."""
-        given = None if self.from_record else _secret(self.config, "apiKey") or os.environ.get(API_KEY_VARIABLE)
-        if not given:
-            return self.previous.api_key if self.previous else None
-        return None if given == NO_KEY else given
 
     def _journal_failure(self, site: Site, error: SlipwayError, seconds: float) -> None:
         spec = {"spec": self.spec.model_dump(mode="json")} if self.spec else {}

@@ -16,7 +16,7 @@ from quantize.layout import INDEX, PRODUCER
 from quantize.shards import Written
 from quantize.tensors import some
 from storage.folder import FolderStore
-from storage.manifest import MANIFEST, FileName, FileRecord, Manifest, parse_manifest
+from storage.manifest import CLAIM, MANIFEST, WORK, Claim, FileRecord, Manifest, claimed_names, parse_manifest
 from storage.store import Entry, Store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import ARTIFACT_FORMAT, build_digest
@@ -25,9 +25,6 @@ from submission.spec import Profile, Role
 if TYPE_CHECKING:
     from storage.s3 import S3Store
 
-WORK = ".slipway-build/"
-
-_CLAIM = f"{WORK}claim.json"
 # transformers would load this in place of the artifact's shards.
 _SHADOW = "model.safetensors"
 _CHECKERS = 8
@@ -48,10 +45,6 @@ class Identity:
     def describes(self, manifest: Manifest) -> bool:
         found = Identity(manifest.commit, manifest.profile, manifest.role)
         return manifest.format == ARTIFACT_FORMAT and found == self
-
-
-class _Claim(BaseModel):
-    names: list[FileName]
 
 
 class _Receipt(BaseModel):
@@ -84,7 +77,7 @@ class Destination:
                 "Choose an empty destination."
             )
         claimed = sorted(owned | set(names))
-        self.store.put(_CLAIM, _Claim(names=claimed).model_dump_json().encode())
+        self.store.put(CLAIM, Claim(names=claimed).model_dump_json().encode())
         kept = {name: written for name in names if (written := self._finished_before(name))}
         for name in kept.keys() & self._intact.keys():
             self.record(name, kept[name])
@@ -144,9 +137,8 @@ class Destination:
     def _owned(self, names: list[str]) -> set[str]:
         """The files here that builds wrote."""
         owned = set(self._found.files if self._found else ())
-        if _CLAIM in self.entries:
-            with suppress(ValidationError):
-                owned |= set(_Claim.model_validate_json(self.store.get(_CLAIM) or b"").names)
+        if CLAIM in self.entries:
+            owned |= set(claimed_names(self.store))
         named_for_it = self.store.uri.rstrip("/").endswith(f"/{self.identity.digest}")
         lost_manifest = not owned and (MANIFEST in self.entries or self._has_our_index())
         return owned | set(names) if named_for_it or lost_manifest else owned

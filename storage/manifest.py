@@ -12,11 +12,33 @@ from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Profile, Role
 
 MANIFEST = "slipway-manifest.json"
+# A running build's own notes, and among them its `Claim`.
+WORK = ".slipway-build/"
+CLAIM = f"{WORK}claim.json"
 
 # Readers join these names to a folder of their own, so none may leave it.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 _BLOCK = 2**18
+
+
+class Claim(BaseModel):
+    """The files that a build may write, stored before the first of them."""
+
+    names: list[FileName]
+
+
+def claimed_names(store: Store) -> list[str]:
+    try:
+        return Claim.model_validate_json(store.get(CLAIM) or b"").names
+    except ValidationError:
+        return []
+
+
+def remove_artifact(store: Store) -> None:
+    """Finished or not. An upload can be found by its exact name even where a listing has forgotten it."""
+    store.abandon(claimed_names(store))
+    store.clear()
 
 
 class FileRecord(BaseModel):

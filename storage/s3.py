@@ -160,13 +160,15 @@ class S3Store:
             return [item["Prefix"][len(parent) : -1] for page in pages for item in page.get("CommonPrefixes", [])]
         return []
 
-    def uploads(self) -> list[tuple[str, str]]:
-        """The key and id of each unfinished upload.
+    def uploads(self, key: str = "") -> list[tuple[str, str]]:
+        """The key and id of each unfinished upload, or of those whose key starts with `key`.
 
         MinIO lists none under a folder prefix, and without one lists those of every bucket, so they are filtered here.
         """
         with self._explained("list the uploads of", *_ABSENT):
-            pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.bucket)
+            pages = self.client.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self.bucket, Prefix=self.prefix + key if key else ""
+            )
             return [
                 (item["Key"].removeprefix(self.prefix), item["UploadId"])
                 for page in pages
@@ -190,7 +192,8 @@ class S3Store:
                     )
 
     def abandon(self, keys: list[str]) -> None:
-        self._abort([(key, upload) for key, upload in self.uploads() if key in keys])
+        """It asks for each key by name: after a restart, that is the only way in which MinIO lists an upload."""
+        self._abort([(key, upload) for name in keys for key, upload in self.uploads(name) if key == name])
 
     def clear(self) -> None:
         self._abort(self.uploads())

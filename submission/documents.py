@@ -120,7 +120,8 @@ def _hint(cause: str, text: str) -> str:
 
 def _measure(text: str, name: str) -> None:
     """Refuses a bomb from the parser's events, before anything is built. An alias counts as all that it stands for."""
-    nodes, sizes = 0, {}
+    nodes = 0
+    sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.AliasEvent):

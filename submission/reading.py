@@ -18,7 +18,7 @@ from submission.spec import Formatter, GenerationParams, Spec
 _Document = TypeVar("_Document", bound=BaseModel)
 # Fields of a record that say what became of a submission, and happen to resemble a setting.
 _RECORD_FIELDS = {"model_size", "model_group", "model_score", "model_num_parameters", "submission_type", "display_name"}
-_SECTIONS = {"generation_params": GenerationParams, "formatter": Formatter}
+_SECTIONS: dict[str, type[BaseModel]] = {"generation_params": GenerationParams, "formatter": Formatter}
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _valid_part(data: dict[str, Any], path: Path) -> Spec:
     """The fields that the platform has limits for, less those that are wrong anyway."""
     kept: dict[str, Any] = {"model_repo": "any/model", "generation_params": {}}
     params = data.get("generation_params")
-    trials = [{key: data[key]} for key in ("model_repo", "reward_repo") if key in data]
+    trials: list[dict[str, Any]] = [{key: data[key]} for key in ("model_repo", "reward_repo") if key in data]
     trials += [{"generation_params": {k: v}} for k, v in (params.items() if isinstance(params, dict) else ())][:50]
     spec = Spec.model_validate(kept)
     for trial in trials:

@@ -4,6 +4,7 @@ import re
 
 from pydantic import BaseModel, ValidationError
 
+from storage.manifest import remove_artifact
 from storage.store import Store
 from submission.errors import RefusedError
 from submission.plan import stack_prefix
@@ -51,8 +52,12 @@ def release(site: Site, role: Role) -> None:
     store = _stack_store(site, role)
     if owner_of(store) == _as_owner(site):
         for folder in filter(_ARTIFACT_FOLDER.fullmatch, store.folders()):
-            site.store(site.bucket(role), f"{stack_prefix(site.submission_id, role)}{folder}/").clear()
+            clear_artifact(site, role, folder)
         store.delete([MARKER])
+
+
+def clear_artifact(site: Site, role: Role, digest: str) -> None:
+    remove_artifact(site.store(site.bucket(role), f"{stack_prefix(site.submission_id, role)}{digest}/"))
 
 
 def _stack_store(site: Site, role: Role) -> Store:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from storage.folder import FolderStore
-from submission.plan import stack_prefix
 from submission.platform import Platform
 from submission.spec import Role
 from targets import ownership
@@ -37,7 +36,7 @@ def remove_artifact(site: Site, role: Role, digest: str) -> None:
     if site.target == "local":
         processes.stop(builds_of(site) / digest, grace=0)
         FolderStore(site.folder / "cache" / digest).clear()
-    site.store(site.bucket(role), f"{stack_prefix(site.submission_id, role)}{digest}/").clear()
+    ownership.clear_artifact(site, role, digest)
 
 
 def remove_stack(site: Site) -> None:

@@ -5,6 +5,7 @@ holds a shared file lock, by which others can prove that none is left, and ends 
 """
 
 import fcntl
+import json
 import os
 import threading
 import time
@@ -34,16 +35,28 @@ def attend(site: Site) -> None:
             return
         _held.append(_lock_file(site))
         fcntl.flock(_held[0], fcntl.LOCK_SH)
-        follow_engine(builds_of(site))
+        with suppress(psutil.Error):
+            if engine := _engine():
+                # This process may be one of them itself, and has work to end first.
+                plugins = [child for child in engine.children() if child.pid != os.getpid()]
+                threading.Thread(target=_watch, args=(engine, plugins, site), daemon=True).start()
 
 
-def follow_engine(work: Path | None = None) -> None:
-    """When the engine dies, ends its other plugins, the processes tagged `work`, and this one."""
-    with suppress(psutil.Error):
-        if engine := next((parent for parent in psutil.Process().parents()[:3] if parent.name() == "pulumi"), None):
-            # Another watcher is spared, since it may have work of its own to end first.
-            plugins = [child for child in engine.children() if "pulumi.dynamic" not in child.cmdline()]
-            threading.Thread(target=_watch, args=(engine, plugins, work), daemon=True).start()
+def note_plugins(site: Site) -> None:
+    """Called by the program. It dies with the engine, perhaps before any provider is there to end the language host."""
+    with suppress(psutil.Error), _lock_file(site) as file:
+        if engine := _engine():
+            file.truncate(0)
+            file.write(json.dumps([(each.pid, each.create_time()) for each in engine.children()]).encode())
+
+
+def end_noted_plugins(site: Site) -> None:
+    """For when their engine is known to be dead. The start time tells them from a stranger with the same number."""
+    with suppress(ValueError), _lock_file(site) as file:
+        for pid, started in json.loads(Path(file.name).read_bytes()):
+            with suppress(psutil.Error):
+                if (plugin := psutil.Process(pid)).create_time() == started:
+                    plugin.kill()
 
 
 def providers_are_gone(site: Site, patience: float) -> bool:
@@ -62,13 +75,16 @@ def _lock_file(site: Site) -> IO[bytes]:
     return site.local_home.lock(f"{site.submission_id}.providers").open("ab")
 
 
-def _watch(engine: psutil.Process, plugins: list[psutil.Process], work: Path | None) -> None:
+def _engine() -> psutil.Process | None:
+    return next((parent for parent in psutil.Process().parents()[:3] if parent.name() == "pulumi"), None)
+
+
+def _watch(engine: psutil.Process, plugins: list[psutil.Process], site: Site) -> None:
     while processes.is_alive(engine):
         time.sleep(0.1)
     for plugin in plugins:
         with suppress(psutil.Error):
             plugin.kill()
-    if work:
-        with suppress(SlipwayError):
-            processes.stop(work, grace=0)
+    with suppress(SlipwayError):
+        processes.stop(builds_of(site), grace=0)
     os._exit(1)

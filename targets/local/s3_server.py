@@ -55,7 +55,7 @@ class S3Server:
 
     def _start(self, port: int) -> None:
         access = self._access(port)
-        folders = [self.home.make(self.home.s3 / "data"), "--certs-dir", self.home.s3 / "certs"]
+        folders = [str(self.home.make(self.home.s3 / "data")), "--certs-dir", str(self.home.s3 / "certs")]
         settings = {
             "MINIO_ROOT_USER": str(access.access_key),
             "MINIO_ROOT_PASSWORD": str(access.secret_key),

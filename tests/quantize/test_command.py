@@ -11,9 +11,8 @@ import pytest
 
 from quantize.build import build
 from quantize.command import main
-from quantize.destination import WORK
 from quantize.progress import status_text
-from storage.manifest import MANIFEST, read_manifest
+from storage.manifest import MANIFEST, WORK, read_manifest
 from storage.store import open_store
 from tests.support.hub import TOKEN, running_hub
 from tests.support.minio import wait_until

@@ -160,7 +160,8 @@ def test_a_backslash_and_an_n_gets_a_warning(read):
 
 def test_values_are_read_as_typed(read):
     spec = read(
-        "model_repo: a/b\nmodel_revision: 0123456\nmodel_name: 1.10\ngeneration_params:\n  stopping_words: [No]\n  top_k: 010\n  min_p: 1e-2"
+        "model_repo: a/b\nmodel_revision: 0123456\nmodel_name: 1.10\n"
+        "generation_params:\n  stopping_words: [No]\n  top_k: 010\n  min_p: 1e-2"
     ).spec
     assert (spec.model_revision, spec.model_name) == ("0123456", "1.10")
     assert spec.generation_params.stopping_words == ("No",)

@@ -143,12 +143,13 @@ class Slipway:
 
     def assert_nothing_left(self, access=None):
         """No process, folder, object or unfinished upload. `access` names an S3 other than the built-in one."""
-        assert [process.cmdline() for process in self.processes()] == []
+        assert not (left := [process.cmdline() for process in self.processes()]), left
         assert list(self.home.stacks.glob("*")) == []
         try:
             for name in ("slipway-models", "slipway-rewards") if access or (self.home.s3 / "data").exists() else ():
                 assert list(self.bucket(name, access).entries()) == []
                 assert self.bucket(name, access).uploads() == []
+            assert list(self.home.s3.glob("data/.minio.sys/multipart/*/*")) == []
         finally:
             S3Server(self.home).stop_if_unused()
 

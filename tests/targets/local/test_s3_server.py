@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 import psutil
 import requests
 
+from storage.manifest import CLAIM, Claim, remove_artifact
 from storage.store import open_store
 from targets.local import processes
 from targets.local.home import Home
@@ -37,5 +38,21 @@ def test_one_private_server_that_survives_a_reboot_and_stops_with_the_last_stack
         stack.rmdir()
         server.stop_if_unused()
         assert not server.is_running()
+    finally:
+        processes.stop(home.root, grace=0)
+
+
+def test_an_upload_from_before_a_reboot_goes_with_its_artifact(tmp_path):
+    home = Home(tmp_path / "home")
+    try:
+        store = open_store("s3://models/m-v1/digest/", S3Server(home).ensure())
+        store.ensure_bucket()
+        store.put(CLAIM, Claim(names=["shard"]).model_dump_json().encode())
+        store.client.create_multipart_upload(Bucket="models", Key="m-v1/digest/shard")
+        processes.stop(home.root, grace=0)
+        store = open_store(store.uri, S3Server(home).ensure())
+        assert len(store.uploads("shard")) == 1
+        remove_artifact(store)
+        assert (store.uploads("shard"), list(store.entries())) == ([], [])
     finally:
         processes.stop(home.root, grace=0)
