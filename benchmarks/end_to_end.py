@@ -28,14 +28,16 @@ snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=["*.safeten
 """
 # fp32, since bf16 is several times slower on a processor without instructions for it.
 _REPLY = """
-import sys, torch
+import sys, time, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 unpacked = CompressedTensorsConfig(run_compressed=False)
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32, quantization_config=unpacked)
 prompt = tokenizer(sys.argv[2], return_tensors="pt")
-sampling = dict(do_sample=True, top_k=40, num_return_sequences=4, max_new_tokens=64)
+sampling = dict(do_sample=True, top_k=40, num_return_sequences=4, max_new_tokens=48)
+began = time.perf_counter()
 print(tokenizer.batch_decode(model.generate(**prompt, **sampling, stop_strings=["\\n"], tokenizer=tokenizer)))
+print(time.perf_counter() - began)
 """
 
 
@@ -66,7 +68,8 @@ def with_slipway(repo, folder):
 def by_hand(repo, prompt, folder):
     def run(*command):
         environment = os.environ | {"HF_HOME": str(folder / "cache")}
-        subprocess.run([str(word) for word in command], check=True, capture_output=True, cwd=folder, env=environment)
+        words = [str(word) for word in command]
+        return subprocess.run(words, check=True, capture_output=True, cwd=folder, env=environment).stdout
 
     with running_minio(folder) as access:
         store = open_store("s3://models", access)
@@ -79,9 +82,10 @@ def by_hand(repo, prompt, folder):
         for path in (folder / "quantized").iterdir():
             store.client.upload_file(str(path), "models", path.name)
         clock.lap("upload")
-        run(peers_python(), "-c", _REPLY, folder / "quantized", prompt)
-        clock.lap("load in transformers and reply")
-    return clock.laps
+        reply = float(run(peers_python(), "-c", _REPLY, folder / "quantized", prompt).split()[-1])
+        clock.lap("load in transformers")
+    clock.laps["load in transformers"] -= reply
+    return clock.laps | {"reply": reply}
 
 
 def main():
