@@ -24,7 +24,7 @@ def render(
 ) -> None:
     """Print a submission's Kubernetes objects as YAML, with secrets masked. It asks the Hub, but no cluster."""
     from components.planning import Planner
-    from components.program import NO_KEY
+    from components.record import next_api_key
     from submission.reading import read_platform, read_submission
     from submission.serving import API_KEY_VARIABLE
     from targets.backend import current_backend, fingerprint
@@ -34,7 +34,7 @@ def render(
     settings = _of_a_cluster(read_platform(platform))
     submission = read_submission(file, settings)
     identifier, token, key = submission.submission_id, os.environ.get("HF_TOKEN"), os.environ.get(API_KEY_VARIABLE)
-    plan = Planner(settings, token=token).plan(submission.spec, identifier, None if key == NO_KEY else key)
+    plan = Planner(settings, token=token).plan(submission.spec, identifier, next_api_key(key, None))
     for warning in (*submission.warnings, *plan.findings.warnings):
         tell(f"warning: {warning}")
     owner = Owner(identifier, settings.namespace, fingerprint(settings.backend or current_backend() or ""))
@@ -75,7 +75,7 @@ def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
     with fleet.workspace(PLATFORM_STACK, scratch=state is None) as workspace:
         workspace.prepare(state)
         steps = workspace.preview({"platform": platform})
-    changes = [change for step in steps if (change := _change(step["op"], step["urn"]))]
+    changes = [{"op": op, "type": kind, "name": name} for op, kind, name in steps if not kind.endswith(":Guard")]
     if as_json:
         say_json(changes)
     else:
@@ -100,14 +100,6 @@ def destroy(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
         say("The platform is gone." + (" Its buckets are kept, and with them the journal." if kept else ""))
     else:
         say("This backend has no platform stack, so nothing was removed.")
-
-
-def _change(operation: str, urn: str) -> dict[str, str] | None:
-    *_, types, name = urn.split("::")
-    kind = types.rpartition("$")[2]
-    if operation == "same" or kind.startswith(("pulumi:", "slipway:")) or kind.endswith(":Guard"):
-        return None
-    return {"op": operation, "type": kind, "name": name}
 
 
 def _of_a_cluster(platform: "Platform") -> "Platform":

@@ -37,7 +37,7 @@ def up(
     from cli.batch import Job, conclude, run_all
     from cli.fleet import Fleet
     from cli.operations import Operations
-    from cli.preview_files import select, shown
+    from cli.preview.files import select, shown
 
     fleet = Fleet(platform)
     operations = Operations(fleet, keep_failed, update_source)

@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
-from cli import chat, check, cluster, deploy, doctor, env, init, listing, preview, report, schema, stress, teardown
+from cli import chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
+from cli.init.command import init
 from cli.options import explained, say
+from cli.preview.command import changes, preview
+from cli.report.command import report
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Prepare": [init.init, check.check, preview.preview, preview.changes, cluster.render, schema.schema],
+    "Prepare": [init, check.check, preview, changes, cluster.render, schema.schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy],
-    "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, report.report],
+    "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, report],
     "Operate": [doctor.doctor, env.env, teardown.gc],
 }
 

@@ -40,17 +40,24 @@ class Operations:
 
     def destroy(self, identifier: str, if_exists: bool, listener: Listener) -> dict[str, Any]:
         with self.fleet.exclusive(identifier, listener) as workspace:
-            listener(Message(kind="progress", stage="teardown", text="removing everything"))
-            if workspace.state() is not None:
-                workspace.destroy()
-            elif self.fleet.journal.status(identifier) is None:
+            had_stack = workspace.state() is not None
+            site, journal = workspace.site, workspace.site.journal()
+            if not had_stack and journal.status(identifier) is None:
                 if if_exists:
                     return {"submission_id": identifier, "status": "absent"}
                 raise self.fleet.unknown(identifier)
-            site, journal = workspace.site, workspace.site.journal()
+            listener(Message(kind="progress", stage="teardown", text="removing everything"))
+            if had_stack:
+                workspace.destroy()
             if site.target == "local" and site.folder.exists():  # its state was lost
                 stack.remove_stack(site)
-            if (status := journal.status(identifier)) is None or status.state != "torndown":
+            status = journal.status(identifier)
+            if status and status.state in ("deployed", "inactive"):
+                raise SlipwayError(
+                    f"{identifier} is still {status.state}, but this Pulumi backend holds nothing of it. "
+                    "Use the one that deployed it; if its state is lost, `slipway gc --remove` removes what it left."
+                )
+            if status is None or status.state != "torndown":
                 journal.tear_down(identifier)
         return {"submission_id": identifier, "status": "torndown"}
 

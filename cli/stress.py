@@ -58,7 +58,7 @@ def _changed(gate: "Gate", requests: int | None, concurrency: int | None, rate: 
 def _check(endpoint: "Endpoint", record: "Recorded", gate: "Gate", as_json: bool) -> bool:
     from checks.stress import run_gate
     from checks.stress_table import table
-    from cli.report_data import ON_DEMAND
+    from cli.report.data import ON_DEMAND
     from storage.journal import Event
 
     verdict = run_gate(endpoint, gate, record.plan.spec.generation_params, on_progress=tell)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -64,10 +63,16 @@ class Workspace:
         flags = ("--refresh",) if refresh and not self._has_pending_operations else ()
         self._unlocked(lambda: self._observed("up", *_UNATTENDED, *flags, interruptible=interruptible))
 
-    def preview(self, config: Config) -> list[dict[str, Any]]:
-        """The engine's steps, each with an `op` and a `urn`."""
+    def preview(self, config: Config) -> list[tuple[str, str, str]]:
+        """The operation, type and name of each step that would change something real."""
         self._configure(config)
-        return list(json.loads(self._observed("preview", "--json")).get("steps") or [])
+        changes = []
+        for step in json.loads(self._observed("preview", "--json")).get("steps") or []:
+            *_, types, name = step["urn"].split("::")
+            kind = types.rpartition("$")[2]
+            if step["op"] != "same" and not kind.startswith(("slipway:", "pulumi:")):
+                changes.append((step["op"], kind, name))
+        return changes
 
     def destroy(self, patience: float = 600) -> None:
         """Destroys the resources and removes the stack. It waits for a teardown that is running elsewhere."""

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
-from cli.init_file import submission_file
-from cli.init_model import Suggestion
+from cli.init.file import submission_file
+from cli.init.model import Suggestion
 from cli.main import app
 from submission.reading import parse_submission, read_submission
 from submission.spec import Formatter, GenerationParams

@@ -1,9 +1,9 @@
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from cli import init_sandbox
-from cli.init_sandbox import TemplateError
-from cli.init_templates import derive
+from cli.init import sandbox
+from cli.init.sandbox import TemplateError
+from cli.init.templates import derive
 from submission.prompt import Conversation, write_conversation
 from tests.cli.chat_templates import CHATML, FAMILIES
 
@@ -70,6 +70,6 @@ def test_a_template_that_numbers_its_turns_gets_a_warning():
     ],
 )
 def test_a_template_that_cannot_be_used_says_why(template, words, monkeypatch):
-    monkeypatch.setattr(init_sandbox, "CPU_SECONDS", 2)
+    monkeypatch.setattr(sandbox, "CPU_SECONDS", 2)
     with pytest.raises(TemplateError, match=words):
         derive(template, {})

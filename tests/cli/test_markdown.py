@@ -2,8 +2,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from cli.markdown import comment
-from cli.preview_result import Change, Effect, Moved, Preview, differences
+from cli.preview.markdown import comment
+from cli.preview.result import Change, Effect, Moved, Preview, differences
 from submission.errors import RefusedError
 
 PIECES = [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cli.preview_effects import changed_fields, effects, teardown
+from cli.preview.effects import changed_fields, effects, teardown
 from cli.state import StackState
 from components.record import Recorded
 from submission.facts import Findings, ModelFacts

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from cli.preview_files import select, shown
+from cli.preview.files import select, shown
 from submission.errors import RefusedError
 from tests.cli.repository import commit, git
 

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks.results import Attempt, Result, Sample, Verdict
-from cli import report_data, report_plot
-from cli.report_page import page
+from cli.report import data as report_data
+from cli.report import plot as report_plot
+from cli.report.page import page
 from storage.journal import Event, Status
 
 MARKUP = '</pre></title><script src="x">alert(1)</script><img src=x> {{ 7 * 7 }} &amp; " \''

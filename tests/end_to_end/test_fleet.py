@@ -60,6 +60,10 @@ def test_nothing_of_anothers_is_touched_and_gc_finds_what_has_no_stack(slipway, 
     assert not slipway.home.s3.exists(), "no server of its own is needed"
 
     assert slipway.json("gc", "--remove") == []
+    slipway.environment["PULUMI_BACKEND_URL"] = f"file://{tmp_path}"
+    assert slipway.json("gc", "--remove") == []
+    assert "this Pulumi backend holds nothing of it" in slipway.json("destroy", "m_v1", code=1)["error"]
+    del slipway.environment["PULUMI_BACKEND_URL"]
     slipway.pulumi("stack", "rm", "m_v1", "--force", "--yes")
     (orphan,) = slipway.json("gc")
     assert f"{store.uri}m-v1/" in orphan["items"] and any("predictor" in item for item in orphan["items"])

@@ -23,8 +23,8 @@ def init(
     as_json: JsonOption = False,
 ) -> None:
     """Write a submission file, with templates and stop words derived from the model's chat template."""
-    from cli.init_file import submission_file
-    from cli.init_model import suggest
+    from cli.init.file import submission_file
+    from cli.init.model import suggest
     from storage.source import open_source
     from submission.reading import parse_submission, read_platform
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checks import preflight
-from cli import preview_effects
 from cli.fleet import Fleet
-from cli.preview_files import File, Removed, Selection, shown
-from cli.preview_result import Effect, Moved, Preview, differences
+from cli.preview import effects
+from cli.preview.files import File, Removed, Selection, shown
+from cli.preview.result import Effect, Moved, Preview, differences
 from cli.state import StackState
 from components.planning import Planner, source_of
 from components.record import Recorded, next_api_key
@@ -72,7 +72,7 @@ class Comparison:
         result = Preview(shown(removed.path), identifier, removed=True)
         state = self._state(result)
         unknown = [Effect("teardown", "a teardown of its endpoint and artifacts, if it is deployed")]
-        result.effects = preview_effects.teardown(state) if result.compared else unknown
+        result.effects = effects.teardown(state) if result.compared else unknown
         developer = completed(removed.content.spec, identifier).developer_uid
         if state and state.record and (owner := state.record.plan.spec.developer_uid) != developer:
             result.warnings.append(f"The stack belongs to the developer {owner}, but the file was from {developer}.")
@@ -112,8 +112,8 @@ class Comparison:
         result.warnings += plan.findings.warnings
         if result.compared:
             after = Recorded(plan=plan, site=site, active=before.active if before else True, api_key=api_key)
-            result.changes = preview_effects.changed_fields(before, after)
-            result.effects = preview_effects.effects(state or StackState({}), after)
+            result.changes = effects.changed_fields(before, after)
+            result.effects = effects.effects(state or StackState({}), after)
         if before and not before.active:
             result.warnings.append(f"It is inactive, and stays so until `slipway redeploy {result.submission_id}`.")
         if before and not self.update_source:
@@ -157,13 +157,7 @@ class Comparison:
         with self.fleet.workspace(identifier, scratch=state is None) as workspace:
             workspace.prepare(state)
             steps = workspace.preview({**config, "active": active})
-        found = []
-        for step in steps:
-            *_, types, name = step["urn"].split("::")
-            kind = types.rpartition("$")[2]
-            if step["op"] != "same" and not kind.startswith(("slipway:", "pulumi:")):
-                found.append((step["op"], kind.rpartition(":")[2], name))
-        return found
+        return [(op, kind.rpartition(":")[2], name) for op, kind, name in steps]
 
 
 def _token() -> str | None:

@@ -7,7 +7,7 @@ an image or a mention.
 import re
 from collections import Counter
 
-from cli.preview_result import Preview
+from cli.preview.result import Preview
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_BYTES = 60_000

@@ -5,7 +5,7 @@ Each build and endpoint has its digest in its resource's name, so this needs nei
 
 from typing import Any
 
-from cli.preview_result import Change, Effect, differences
+from cli.preview.result import Change, Effect, differences
 from cli.state import StackState
 from components.record import Recorded, shown_fields
 from submission.plan import ArtifactPlan

@@ -7,7 +7,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from checks import explain
 from checks.results import PHASES
-from cli import report_data, report_plot
+from cli.report import data as report_data
+from cli.report import plot as report_plot
 from storage.journal import KEPT_DAYS, Event, Status
 
 _MOST_RUNS = 12

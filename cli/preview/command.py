@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cli.options import JsonOption, PlatformOption, say, say_json
-from cli.preview_result import Preview
+from cli.preview.result import Preview
 from submission.errors import RefusedError, refuse
 
 CHANGES_EXIT_CODE = 3
@@ -38,9 +38,9 @@ def preview(
 ) -> None:
     """Show what up would change. A file that git knows was deleted shows as a teardown."""
     from cli.fleet import Fleet
-    from cli.markdown import comment
-    from cli.preview_compare import Comparison
-    from cli.preview_files import select
+    from cli.preview.compare import Comparison
+    from cli.preview.files import select
+    from cli.preview.markdown import comment
 
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want standard output. Choose one.")
@@ -70,7 +70,7 @@ def changes(
     as_json: JsonOption = False,
 ) -> None:
     """List the files to give to up, and the ids to give to destroy. It asks git alone."""
-    from cli.preview_files import select, shown
+    from cli.preview.files import select, shown
 
     selection = select(files, since, platform)
     # While a file's id is unknown, a stack that looks abandoned may be that file's.

@@ -16,7 +16,7 @@ def report(
 ) -> None:
     """Write a self-contained HTML page from the journal, also for a failed or torn-down submission."""
     from cli.fleet import Fleet, valid_id
-    from cli.report_page import page
+    from cli.report.page import page
 
     fleet = Fleet(platform)
     status = fleet.journal.status(valid_id(identifier))

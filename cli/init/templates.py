@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from cli.init_sandbox import TemplateError, render_all
+from cli.init.sandbox import TemplateError, render_all
 from submission.spec import Formatter
 
 # A control token, as models spell them.

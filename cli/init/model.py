@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from cli.init_sandbox import TemplateError
-from cli.init_templates import derive
+from cli.init.sandbox import TemplateError
+from cli.init.templates import derive
 from storage.source import Source, read_whole
 from submission.errors import RefusedError
 from submission.platform import Limits

@@ -8,7 +8,7 @@ from typing import get_args
 import yaml
 from pydantic import BaseModel
 
-from cli.init_model import Suggestion
+from cli.init.model import Suggestion
 from submission.spec import Profile, Spec
 
 _WIDTH = 110

@@ -1,0 +1,1 @@
+"""`slipway preview` and `slipway changes`."""
