@@ -74,8 +74,9 @@ def tagged(under: Path) -> dict[psutil.Process, Path]:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its first thread has gone, while the others may still hold its ports."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
         return False
 

@@ -143,7 +143,7 @@ class TestSiblings:
         assert not sum(
             request.sent * (request.method == "GET") + request.received
             for request in proxy.requests
-            if request.path.endswith(".safetensors")
+            if request.path.partition("?")[0].endswith(".safetensors")
         )
         original = contents(stack("m-v1"))
         stack("m-v1").clear()

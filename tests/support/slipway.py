@@ -89,10 +89,11 @@ class Slipway:
 
     def reboot(self):
         """What a reboot does to the processes."""
-        for process in self.processes():
+        doomed = self.processes()
+        for process in doomed:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        wait_until(lambda: not self.processes())
+        wait_until(lambda: not any(map(processes.is_alive, doomed)))
 
     def s3(self):
         return S3Server(self.home).ensure()
