@@ -23,6 +23,7 @@ from submission.names import PLATFORM_STACK, check_id
 from submission.problems import near_miss
 from submission.reading import read_platform
 from targets import stack
+from targets.backend import read_whole
 from targets.local.home import Home
 from targets.site import Site
 
@@ -55,7 +56,7 @@ class Fleet:
     def stacks(self) -> dict[str, dict[str, Any]]:
         """The backend's summary of each submission's stack, with its `resourceCount`."""
         with open_engine(self.login.environment) as engine:
-            listed = json.loads(engine.run("stack", "ls", "--json"))
+            listed = json.loads(read_whole(lambda: engine.run("stack", "ls", "--json")))
         summaries = {summary["name"].rpartition("/")[2]: summary for summary in listed}
         summaries.pop(PLATFORM_STACK, None)
         return summaries

@@ -16,6 +16,7 @@ from cli.state import StackState
 from components import progress
 from components.progress import Channel, Message
 from submission.errors import RefusedError, SlipwayError
+from targets.backend import read_whole
 from targets.local.engine_watch import end_noted_plugins
 from targets.site import Site
 
@@ -38,7 +39,7 @@ class Workspace:
     def state(self) -> StackState | None:
         """None where the backend has no such stack."""
         try:
-            exported = self._pulumi("stack", "export", "--show-secrets")
+            exported = read_whole(lambda: self._pulumi("stack", "export", "--show-secrets"))
         except NoSuchStackError:
             return None
         return self._learn(StackState(json.loads(exported).get("deployment") or {}))

@@ -21,7 +21,7 @@ from submission.platform import Platform
 from submission.reading import read_platform, read_submission
 from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
-from targets.backend import current_backend, fingerprint
+from targets.backend import current_backend, fingerprint, read_whole
 from targets.local.engine_watch import note_plugins
 from targets.site import Site
 from targets.stack import locate
@@ -140,7 +140,7 @@ class _Run:
 def _last_record(stack: str) -> Recorded | None:
     """The stack's own `record` output. Resource names depend on it, so it cannot come through a StackReference."""
     name = f"{pulumi.get_organization()}/{pulumi.get_project()}/{stack}"
-    result = pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": name}).value
+    result = read_whole(lambda: pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": name}).value)
     record = pulumi.runtime.rpc.unwrap_rpc_secret(pulumi.runtime.rpc.unwrap_rpc_secret(result)["outputs"].get("record"))
     return Recorded.model_validate_json(record) if record else None
 
