@@ -1,7 +1,9 @@
 """The `slipway` command. Commands import what they need when they run, so `--help` loads neither torch nor Pulumi."""
 
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -42,4 +44,6 @@ def _slipway(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # a reply may hold what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="slipway")
