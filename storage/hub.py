@@ -13,7 +13,6 @@ from urllib.parse import quote
 import requests
 
 from storage.folder_source import cores
-from storage.source import open_source, read_whole
 from storage.transport import RangeReader, TransientError, Transport, network_fault
 from submission.errors import RefusedError, SlipwayError
 
@@ -28,12 +27,6 @@ class RepoInfo:
     commit: str
     private: bool
     gated: bool
-
-
-def read_small_file(source: str, name: str, revision: str = "main", token: str | None = None) -> bytes | None:
-    """One file from the top level of a Hub repo or a folder; None if there is no such file."""
-    opened = open_source(source, revision, token)
-    return read_whole(opened, name) if name in opened.files else None
 
 
 def not_found(repo: str, detail: str = "") -> RefusedError:

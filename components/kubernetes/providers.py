@@ -11,11 +11,11 @@ from components.provider import Provider, Result
 from storage.store import Store, open_store
 from submission.errors import SlipwayError
 from submission.spec import Role
+from targets.builds import fingerprint
 from targets.kubernetes import diagnosis, ownership, rollout
 from targets.kubernetes.identity import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.waiting import Watched, await_endpoint
-from targets.local.build import fingerprint
 
 _CONTROLLER_SECONDS = 120
 

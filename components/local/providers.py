@@ -9,6 +9,7 @@ from components.provider import Provider, Result
 from storage.store import open_store
 from submission.serving import PredictorConfig
 from submission.spec import Role
+from targets.builds import fingerprint
 from targets.local import build, predictor, route
 
 
@@ -35,7 +36,7 @@ class Build(Provider):
         return bool(result["objects"] == self._objects())
 
     def _objects(self) -> str:
-        return build.fingerprint(open_store(self.uri, self.site.access()))
+        return fingerprint(open_store(self.uri, self.site.access()))
 
 
 class Berth(Provider):

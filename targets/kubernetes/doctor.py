@@ -11,8 +11,8 @@ from targets.kubernetes.build import KEY_VARIABLES
 from targets.kubernetes.identity import api_of, identity_of
 from targets.kubernetes.naming import BUILDER, PREDICTOR, keys_name
 
-# A Job's pod failure policy is on by default from this release.
-OLDEST_KUBERNETES = (1, 26)
+# From this release a Job has a pod failure policy, and its pods the label batch.kubernetes.io/job-name.
+OLDEST_KUBERNETES = (1, 27)
 OLDEST_KSERVE = (0, 17)
 
 _PLATFORM_UP = "Run `slipway platform up`."

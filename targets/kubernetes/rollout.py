@@ -9,13 +9,13 @@ from storage.manifest import damage
 from storage.store import Store
 from submission.errors import SlipwayError
 from submission.serving import REVISION_HEADER
+from targets.builds import fingerprint
 from targets.kubernetes import diagnosis
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.naming import PART, Manifest, Owner
 from targets.kubernetes.ownership import remove_object
 from targets.kubernetes.reach import reach
 from targets.kubernetes.waiting import Reporter, Watched, await_job
-from targets.local.build import fingerprint
 from targets.site import Site
 
 # On a Job: the fingerprint of what it built.

@@ -1,12 +1,12 @@
 """Follows a Job or an InferenceService until it is done, says what it waits for, and fails as soon as it cannot be."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from submission.errors import RefusedError, SlipwayError
+from targets.builds import progress_in
 from targets.kubernetes import diagnosis, endpoint
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.diagnosis import Finding, Log
@@ -117,15 +117,6 @@ def await_endpoint(service: Watched, controller_seconds: float, reporter: Report
     if finding.state == "failed":
         message = _explained(f"{service.name} cannot start: {finding.text}", _last_lines(service.api, finding.log))
         raise RefusedError(message) if finding.refused else SlipwayError(message)
-
-
-def progress_in(line: str) -> tuple[str, float] | None:
-    """The text and the fraction in one of the quantizer's progress lines."""
-    try:
-        report = json.loads(line)
-        return str(report["text"]), report["done"] / report["total"] if report["total"] else 1
-    except (ValueError, KeyError, TypeError):
-        return None
 
 
 def readable(line: str) -> str:

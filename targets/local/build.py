@@ -1,7 +1,5 @@
 """Runs the quantizer as a child process."""
 
-import hashlib
-import json
 import queue
 import sys
 import threading
@@ -9,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO
 
-from storage.store import Store
 from submission.errors import RefusedError, SlipwayError
+from targets.builds import progress_in
 from targets.local import processes
 from targets.local.engine_watch import builds_of
 from targets.site import Site
@@ -35,10 +33,9 @@ def run(
     try:
         with processes.log_of(tag).open("a", buffering=1) as log:
             for line in _lines(child.stdout, pause):
-                with suppress(ValueError, KeyError, TypeError):
-                    report = json.loads(line)
-                    log.write(f"{_PROGRESS}{report['text']}\n")
-                    say(report["text"], report["done"] / report["total"] if report["total"] else 1)
+                if progress := progress_in(line):
+                    log.write(f"{_PROGRESS}{progress[0]}\n")
+                    say(*progress)
         code = child.wait()
     finally:
         processes.stop(tag, grace=2)
@@ -70,9 +67,3 @@ def _lines(stream: IO[bytes], pause: Callable[[float], None]) -> Iterator[bytes]
                 return
             yield line
         pause(0)
-
-
-def fingerprint(store: Store) -> str:
-    """Changes when any of an artifact's objects is removed, added or written with other bytes."""
-    listing = [(entry.key, entry.size, entry.version) for entry in store.entries()]
-    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

@@ -10,7 +10,7 @@ import pytest
 
 from checks.preflight import inspect, resolve
 from storage import folder_source
-from storage.hub import read_small_file
+from storage.source import open_source, read_whole
 from submission.errors import RefusedError, SlipwayError
 from submission.facts import ModelFacts
 from submission.platform import Limits
@@ -128,8 +128,9 @@ def test_a_mangled_token_is_not_shown(hub):
 def test_one_small_file_of_either_kind_of_source(hub, llama):
     hub.publish("acme/m", llama)
     for source in ("acme/m", str(llama)):
-        assert read_small_file(source, "config.json") == (llama / "config.json").read_bytes()
-        assert read_small_file(source, "../llama/config.json") is None
+        opened = open_source(source, "main", None)
+        assert read_whole(opened, "config.json") == (llama / "config.json").read_bytes()
+        assert "../llama/config.json" not in opened.files
 
 
 def test_a_folders_commit_is_its_checkpoints_content(llama, tmp_path):
