@@ -26,6 +26,10 @@ class NoSuchStackError(SlipwayError):
     pass
 
 
+class EngineCrashedError(SlipwayError):
+    pass
+
+
 class StackBusyError(SlipwayError):
     """Another update holds the stack, so this one has changed nothing."""
 
@@ -49,6 +53,8 @@ class Engine:
             return pulumi_command().run(list(arguments), str(self.folder), {**self.environment, **environment}).stdout
         except CommandError as error:
             kind = {StackNotFoundError: NoSuchStackError, ConcurrentUpdateError: StackBusyError}.get(type(error))
+            if kind is None and re.search(r"^goroutine \d+|^github\.com/spf13/cobra", str(error), re.MULTILINE):
+                kind = EngineCrashedError
             raise (kind or SlipwayError)(_cause(str(error), arguments[0])) from None
 
 

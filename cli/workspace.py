@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from cli import interrupts
-from cli.engine import Engine, NoSuchStackError, StackBusyError
+from cli.engine import Engine, EngineCrashedError, NoSuchStackError, StackBusyError
 from cli.recovery import end_leftover_work, holders_are_dead
 from cli.state import StackState
 from components import progress
@@ -23,6 +23,7 @@ from targets.site import Site
 Listener = Callable[[Message], None]
 Config = Mapping[str, str | bool | Path | None]
 
+_TEARDOWN_TRIES = 3
 _UNATTENDED = ("--yes", "--skip-preview", "--suppress-outputs", "--color", "never")
 
 
@@ -78,11 +79,18 @@ class Workspace:
     def destroy(self, patience: float = 600) -> None:
         """Destroys the resources and removes the stack. It waits for a teardown that is running elsewhere."""
         self._configure({})
-        try:
-            self._unlocked(lambda: self._observed("destroy", *_UNATTENDED, interruptible=False), patience)
-            self._unlocked(lambda: self._pulumi("stack", "rm", "--yes"), patience)
-        except NoSuchStackError:
-            pass
+        for tries_left in reversed(range(_TEARDOWN_TRIES)):
+            try:
+                self._unlocked(lambda: self._observed("destroy", *_UNATTENDED, interruptible=False), patience)
+                self._unlocked(lambda: self._pulumi("stack", "rm", "--yes"), patience)
+                break
+            except SlipwayError as error:
+                # Pulumi crashes, or fails to read, when another teardown rewrites or removes the stack under it.
+                if self.state() is None:
+                    break
+                stumbled = isinstance(error, EngineCrashedError) or "EOF" in str(error)
+                if not (stumbled and tries_left) or interrupts.requested.is_set():
+                    raise
         for backup in self.site.local_home.state.glob(f".pulumi/stacks/slipway/{self.name}.json.bak*"):
             backup.unlink(missing_ok=True)
 
