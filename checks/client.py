@@ -17,8 +17,10 @@ import aiohttp
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from checks.results import PHASES, FailureKind
+from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError
 from submission.serving import REVISION_HEADER
+from submission.text import visible
 
 _LARGEST_REPLY = 16 << 20
 _TIMING = re.compile(rf"(?:^|,)\s*({'|'.join(PHASES)})\s*;(?:[^,]*;)?\s*dur=(\d{{1,12}}(?:\.\d+)?)")
@@ -183,7 +185,7 @@ async def watched(work: Coroutine[Any, Any, _T], watch: Callable[[], None]) -> _
 
 def one_line(text: str, limit: int = 160) -> str:
     """What a server sent, made fit for a message: short, and with nothing that a terminal would obey."""
-    flat = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * limit]).split())
+    flat = visible(" ".join(text[: 4 * limit].split()), prose=True)
     return flat if len(flat) <= limit else flat[: limit - 1] + "…"
 
 
@@ -199,8 +201,7 @@ def _headers(endpoint: Endpoint) -> dict[str, str]:
 def _proxy(url: str) -> str | None:
     """The usual proxy variables count, but never for loopback. (aiohttp's `trust_env` would read .netrc too.)"""
     address = urlsplit(url)
-    host = address.hostname or "localhost"
-    if host in ("localhost", "::1") or host.startswith("127.") or proxy_bypass(host):
+    if is_loopback(url) or proxy_bypass(address.hostname or ""):
         return None
     return getproxies().get(address.scheme)
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Annotated, Any, ParamSpec
 import typer
 
 from submission.errors import SlipwayError
+from submission.text import visible
 
 PlatformOption = Annotated[
     Path | None,
@@ -22,12 +22,11 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON documen
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="A submission id, as `slipway ls` shows it.")]
 
 _Parameters = ParamSpec("_Parameters")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
     """Outsiders' text with its control characters spelt out, so that it cannot drive a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return visible(text, prose=True)
 
 
 def say(text: str = "") -> None:

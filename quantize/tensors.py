@@ -4,6 +4,8 @@ import math
 import reprlib
 from dataclasses import dataclass
 
+from submission.text import visible
+
 # Bytes an element, by safetensors' names.
 DTYPE_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
@@ -66,7 +68,7 @@ def counts(value: object) -> Shape | None:
 
 def shown(value: object) -> str:
     """An outsider's name or value, short and free of control characters, for a message."""
-    if isinstance(value, str) and value.isprintable() and 0 < len(value) <= 160:
+    if isinstance(value, str) and 0 < len(value) <= 160 and visible(value) == value:
         return value
     return _BRIEF.repr(value)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from submission.text import visible
+
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlevel = 80, 2
 
@@ -42,8 +44,7 @@ def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
 
 def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
     location = detail["loc"]
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.100}" for part in location).lstrip(".")
-    field = field if field.isprintable() else ascii(field)
+    field = visible("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
     if detail["type"] == "extra_forbidden":
         known = _fields_at(model, location[:-1])
         guess = near_miss(str(location[-1]), known)

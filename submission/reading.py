@@ -14,6 +14,7 @@ from submission.platform import Platform
 from submission.problems import describe, near_miss
 from submission.sources import is_folder, split_url
 from submission.spec import Formatter, GenerationParams, Spec
+from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
 # Fields of a record that say what became of a submission, and happen to resemble a setting.
@@ -115,8 +116,7 @@ def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
     ignored = []
     is_record = "status" in data or "timestamp" in data
     for key in [key for key in data if key not in Spec.model_fields]:
-        value, name = data.pop(key), str(key)[:100]
-        name = name if name.isprintable() else ascii(name)
+        value, name = data.pop(key), visible(str(key)[:100])
         section = next((title for title, model in _SECTIONS.items() if key in model.model_fields), None)
         guess = None if key in _RECORD_FIELDS else near_miss(name, list(Spec.model_fields), cutoff=0.8)
         guess = guess or next((f for f in Spec.model_fields if f.endswith(f"_{name}") and not is_record), None)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from cli.init.model import Suggestion
 from submission.spec import Profile, Spec
+from submission.text import visible
 
 _WIDTH = 110
 _PLAIN_WORD = re.compile(r"[A-Za-z][\w./-]*", re.ASCII)
@@ -47,8 +48,7 @@ def _field(model: type[BaseModel], key: str, value: object) -> list[str]:
 
 def _comment(text: str) -> list[str]:
     """A note can quote the model's files, and nothing in it may end the comment."""
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    return [f"# {line}" for line in textwrap.wrap(printable, _WIDTH)]
+    return [f"# {line}" for line in textwrap.wrap(visible(" ".join(text.split())), _WIDTH)]
 
 
 def _value(value: object) -> str:

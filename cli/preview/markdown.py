@@ -8,6 +8,7 @@ import re
 from collections import Counter
 
 from cli.preview.result import Preview
+from submission.text import visible
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_BYTES = 60_000
@@ -92,21 +93,20 @@ def _list(title: str, texts: list[str]) -> list[str]:
 
 
 def _code(text: str) -> str:
-    line = _visible(text)
+    line = _line(text)
     ticks = "`" * (_longest_ticks(line) + 1)
     padding = " " if line.strip("` ") != line or not line else ""
     return f"{ticks}{padding}{line}{padding}{ticks}"
 
 
 def _fence(lines: list[str]) -> str:
-    text = "\n".join(map(_visible, lines))
+    text = "\n".join(map(_line, lines))
     ticks = "`" * max(3, _longest_ticks(text) + 1)
     return f"{ticks}diff\n{text}\n{ticks}"
 
 
-def _visible(text: str) -> str:
-    """One line, in which line breaks, changes of direction and other unseen characters are spelt out."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: _LONGEST_LINE + 1])
+def _line(text: str) -> str:
+    line = visible(text[: _LONGEST_LINE + 1])
     # Parsers put a limit on the backticks around a code span.
     line = re.sub("`{16,}", lambda run: r"\x60" * len(run[0]), line)
     return line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…"

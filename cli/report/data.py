@@ -10,9 +10,11 @@ from pydantic import BaseModel, ValidationError
 
 from checks.results import Attempt, Verdict
 from storage.journal import Event
+from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+# Colours and redrawn lines would only be clutter if they were spelt out.
+_STYLING = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r")
 
 
 @dataclass
@@ -89,7 +91,7 @@ def last_plan(events: list[Event]) -> dict[str, Any]:
 
 def logs(events: list[Event]) -> dict[str, str]:
     """The newest of each log."""
-    return {event.name: _TERMINAL_CODES.sub("", event.text) for event in events if event.kind == "log"}
+    return {event.name: visible(_STYLING.sub("", event.text), prose=True) for event in events if event.kind == "log"}
 
 
 def fields(document: object, path: str = "") -> Iterator[tuple[str, str]]:
@@ -97,10 +99,10 @@ def fields(document: object, path: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(document, dict):
         for key, value in document.items():
             yield from fields(value, f"{path}.{key}" if path else key)
-    elif isinstance(document, str) and document and document.isprintable() and document == document.strip():
+    elif isinstance(document, str) and document and document == visible(document).strip():
         yield path, document
     elif document is not None:
-        yield path, json.dumps(document, ensure_ascii=False)
+        yield path, visible(json.dumps(document, ensure_ascii=False))
 
 
 def _parse(model: type[_Document], event: Event) -> _Document | None:

@@ -28,7 +28,7 @@ def test_a_prediction_with_and_without_candidates():
     ("body", "words"),
     [
         (b"", "not JSON: it has no body"),
-        (b"<html>\x1b[2J\xff</html>", "not JSON: <html> [2J"),
+        (b"<html>\x1b[2J\xff</html>", r"not JSON: <html>\x1b[2J"),
         (b"[" * 5000, "not JSON"),
         (b'{"predictions": [{"model_output": "\\ud800"}]}', "not JSON"),
         ([1], "the reply is [1], but should be an object"),
@@ -89,8 +89,8 @@ def test_tls_is_verified_with_the_given_context(tmp_path):
 def test_a_proxy_is_for_other_hosts_only(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://proxy.example:3128")
     monkeypatch.setenv("no_proxy", "inside.example")
-    hosts = ["127.0.0.1:80", "localhost", "[::1]", "m.inside.example", "outside.example"]
-    assert [_proxy(f"http://{host}/") for host in hosts] == [None] * 4 + ["http://proxy.example:3128"]
+    hosts = ["127.0.0.1:80", "localhost", "[::1]", "m.inside.example", "outside.example", "127.example"]
+    assert [_proxy(f"http://{host}/") for host in hosts] == [None] * 4 + ["http://proxy.example:3128"] * 2
 
 
 def test_the_stand_in_takes_the_predictors_command_line(root):
