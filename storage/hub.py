@@ -14,7 +14,7 @@ import requests
 
 from storage.folder_source import cores
 from storage.transport import RangeReader, TransientError, Transport, network_fault
-from submission.errors import RefusedError, SlipwayError
+from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -29,11 +29,12 @@ class RepoInfo:
     gated: bool
 
 
-def not_found(repo: str, detail: str = "") -> RefusedError:
+def not_found(repo: str, detail: str = "") -> HiddenRepoError:
     """The same words for a missing repo and a private one, so that an outsider cannot tell which it is."""
-    return RefusedError(
+    return HiddenRepoError(
         f"{repo} is not on the Hub, or is private{detail}. Check its spelling. A private repo needs a token that can "
-        "read it (HF_TOKEN), and a place in the platform's limits.private_repos."
+        "read it (HF_TOKEN), and a place in the platform's limits.private_repos.",
+        repo,
     )
 
 
@@ -65,7 +66,7 @@ class HubRepo:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         if code == "GatedRepo":
             remedy = "with the account of the token in use" if self._has_token else "and set HF_TOKEN"
-            return RefusedError(f"{self.repo} is gated. Accept its terms on its Hub page, {remedy}.")
+            return GatedRepoError(f"{self.repo} is gated. Accept its terms on its Hub page, {remedy}.", self.repo)
         if code == "RevisionNotFound" and revision:
             return self._no_revision(revision)
         if status == 404 and name and code != "RepoNotFound":

@@ -13,6 +13,20 @@ class RefusedError(SlipwayError):
     exit_code = 2
 
 
+class _RepoError(RefusedError):
+    def __init__(self, message: str, repo: str = "") -> None:
+        super().__init__(message)
+        self.repo = repo
+
+
+class GatedRepoError(_RepoError):
+    """The repo's terms were not accepted with the token in use, or there is no token."""
+
+
+class HiddenRepoError(_RepoError):
+    """The repo is missing or private. Which of the two is not told."""
+
+
 def refuse(subject: str, problems: list[str]) -> None:
     """Raise one refusal for all of `problems`, if there are any."""
     if len(problems) == 1:

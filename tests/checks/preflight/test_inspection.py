@@ -11,7 +11,7 @@ import pytest
 from checks.preflight import inspect, resolve
 from storage import folder_source
 from storage.source import open_source, read_whole
-from submission.errors import RefusedError, SlipwayError
+from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
 from submission.facts import ModelFacts
 from submission.platform import Limits
 from tests.support.hub import TOKEN
@@ -83,7 +83,7 @@ def test_a_mirror_that_gives_no_reason_for_its_404(hub, llama):
     with pytest.raises(RefusedError, match="has no revision main"):
         resolve("acme/m", "main", None)
     hub.fail(404, times=2)
-    with pytest.raises(RefusedError, match="is not on the Hub"):
+    with pytest.raises(HiddenRepoError, match="is not on the Hub"):
         resolve("acme/m", "main", None)
 
 
@@ -117,6 +117,17 @@ def test_a_gated_repo_takes_the_token(hub, llama, facts_of):
         with pytest.raises(RefusedError, match=f"meta/m is gated. Accept its terms.*{remedy}"):
             resolve("meta/m", "main", token, Limits())
     assert facts_of("meta/m", resolve("meta/m", "main", f"{TOKEN}\n", Limits()), token=TOKEN).commit == commit
+
+
+@pytest.mark.parametrize(("kind", "access"), [(GatedRepoError, "gated"), (HiddenRepoError, "private")])
+@pytest.mark.parametrize("limits", [Limits(), ALLOWED])
+def test_a_refused_access_is_known_by_its_type(hub, llama, facts_of, kind, access, limits):
+    commit = hub.publish("acme/m", llama, **{access: True})
+    for attempt in (lambda: resolve("acme/m", "main", None, limits), lambda: facts_of("acme/m", commit, limits=limits)):
+        with pytest.raises(kind) as refusal:
+            attempt()
+        assert (refusal.value.repo, refusal.value.exit_code) == ("acme/m", 2)
+    assert str(kind(str(refusal.value))) == str(refusal.value)
 
 
 def test_a_mangled_token_is_not_shown(hub):
