@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from storage.store import Entry, Write
+from storage.objects import Entry, Write
 from submission.errors import SlipwayError
 
 _UNFINISHED = ".unfinished"

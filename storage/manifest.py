@@ -6,7 +6,7 @@ from typing import IO, Annotated
 from pydantic import BaseModel, Field, ValidationError
 from xxhash import xxh3_128
 
-from storage.store import Store
+from storage.objects import Store
 from submission.errors import SlipwayError
 from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Profile, Role

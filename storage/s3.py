@@ -12,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from storage.store import Entry, S3Access, Write, is_loopback
+from storage.objects import Entry, S3Access, Write, is_loopback
 from storage.upload import Upload
 from submission.errors import SlipwayError
 

@@ -1,83 +1,11 @@
-"""A place for objects: an S3 prefix or a folder, behind one interface. Keys are relative to that place."""
+"""Opens the store that an address names. Code outside this package takes the stores' types from here."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Protocol
 
-Write = Callable[[bytes | memoryview], object]
+from storage.folder import FolderStore
+from storage.objects import Entry, S3Access, Store, Write, is_loopback
 
-
-@dataclass(frozen=True)
-class Entry:
-    key: str
-    size: int
-    # Changes when the object is written again.
-    version: str
-
-
-@dataclass(frozen=True)
-class S3Access:
-    """How to reach a store. What is left out comes from the usual AWS variables, profile or role."""
-
-    endpoint: str | None = None
-    region: str | None = None
-    access_key: str | None = None
-    secret_key: str | None = field(default=None, repr=False)
-
-    def environment(self) -> dict[str, str]:
-        """The same, for a child process or a shell."""
-        values = {
-            "AWS_ENDPOINT_URL_S3": self.endpoint,
-            "AWS_REGION": self.region,
-            "AWS_DEFAULT_REGION": self.region,
-            "AWS_ACCESS_KEY_ID": self.access_key,
-            "AWS_SECRET_ACCESS_KEY": self.secret_key,
-        }
-        return {name: value for name, value in values.items() if value}
-
-
-class Store(Protocol):
-    """Every failure is a `SlipwayError` that names the place."""
-
-    uri: str
-
-    def get(self, key: str) -> bytes | None: ...
-
-    def put(self, key: str, data: bytes) -> None: ...
-
-    def put_new(self, key: str, data: bytes) -> bool:
-        """Write only if `key` is absent. Of several writers at once, exactly one gets True."""
-
-    def download(self, key: str, path: Path) -> None: ...
-
-    def reading(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
-
-    def writing(self, key: str, size: int) -> AbstractContextManager[Write]:
-        """Streams an object of `size` bytes, which appears only if the block ends without an error."""
-
-    def entry(self, key: str) -> Entry | None: ...
-
-    def entries(self, prefix: str = "") -> Iterator[Entry]:
-        """Every object under the folder `prefix`, which is empty or ends in `/`, in the order of their keys."""
-
-    def folders(self, prefix: str = "") -> list[str]:
-        """The names of the folders directly under `prefix`."""
-
-    def delete(self, keys: list[str]) -> None: ...
-
-    def abandon(self, keys: list[str]) -> None:
-        """Remove what killed writers of these keys left unfinished."""
-
-    def clear(self) -> None:
-        """Remove every object and unfinished upload, or raise."""
-
-
-def is_loopback(url: str) -> bool:
-    """No proxy can reach such an address, whatever HTTP_PROXY says."""
-    return re.match(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", url) is not None
+__all__ = ["Entry", "S3Access", "Store", "Write", "is_loopback", "open_store"]
 
 
 def open_store(uri: str, access: S3Access | None = None) -> Store:
@@ -85,6 +13,4 @@ def open_store(uri: str, access: S3Access | None = None) -> Store:
         from storage.s3 import S3Store  # boto3 takes a fifth of a second to import
 
         return S3Store(uri, access or S3Access())
-    from storage.folder import FolderStore
-
     return FolderStore(Path(uri))

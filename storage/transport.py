@@ -14,7 +14,7 @@ import requests
 import urllib3
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from storage.store import is_loopback
+from storage.objects import is_loopback
 from submission.errors import SlipwayError
 
 # With the waits below, a preview gives up after about 4 s and a build after about a minute.
