@@ -47,7 +47,7 @@ class S3Store:
         self.uri = f"s3://{self.bucket}/{self.prefix}"
         self._access = access
         try:
-            with self._explained("reach"):
+            with self.explained("reach"):
                 self.client = client(access)
         except ValueError as error:
             raise SlipwayError(
@@ -59,7 +59,7 @@ class S3Store:
         return S3Store(f"s3://{self.bucket}/{prefix}", self._access)
 
     def bucket_exists(self) -> bool:
-        with self._explained("reach", *_ABSENT):
+        with self.explained("reach", *_ABSENT):
             self.client.head_bucket(Bucket=self.bucket)
             return True
         return False
@@ -67,7 +67,7 @@ class S3Store:
     def ensure_bucket(self) -> None:
         if self.bucket_exists():
             return
-        with self._explained("create the bucket of", "BucketAlreadyOwnedByYou"):
+        with self.explained("create the bucket of", "BucketAlreadyOwnedByYou"):
             region = self.client.meta.region_name
             if region in (None, "us-east-1", "aws-global"):
                 self.client.create_bucket(Bucket=self.bucket)
@@ -75,28 +75,28 @@ class S3Store:
                 self.client.create_bucket(Bucket=self.bucket, CreateBucketConfiguration={"LocationConstraint": region})  # type: ignore[typeddict-item]
 
     def get(self, key: str) -> bytes | None:
-        with self._explained(f"read {key} in", *_ABSENT):
+        with self.explained(f"read {key} in", *_ABSENT):
             return self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"].read()
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        with self._explained(f"write {key} to"):
+        with self.explained(f"write {key} to"):
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data)
 
     def put_new(self, key: str, data: bytes) -> bool:
-        with self._explained(f"write {key} to", "PreconditionFailed", "ConditionalRequestConflict"):
+        with self.explained(f"write {key} to", "PreconditionFailed", "ConditionalRequestConflict"):
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, IfNoneMatch="*")
             return True
         return False
 
     def download(self, key: str, path: Path) -> None:
-        with self._explained(f"download {key} from"):
+        with self.explained(f"download {key} from"):
             self.client.download_file(self.bucket, self.prefix + key, str(path))
 
     @contextmanager
     def reading(self, key: str) -> Iterator[IO[bytes]]:
         with (
-            self._explained(f"read {key} in"),
+            self.explained(f"read {key} in"),
             closing(self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"]) as body,
         ):
             yield cast(IO[bytes], body)
@@ -104,7 +104,7 @@ class S3Store:
     @contextmanager
     def writing(self, key: str, size: int) -> Iterator[Write]:
         upload = Upload(self.client, self.bucket, self.prefix + key, size)
-        with self._explained(f"write {key} to"):
+        with self.explained(f"write {key} to"):
             try:
                 yield upload.write
                 upload.finish()
@@ -114,7 +114,7 @@ class S3Store:
 
     def copy(self, origin: "S3Store", entry: Entry) -> None:
         """Copies inside S3, and only if the object is still the version in `entry`."""
-        with self._explained(f"copy {origin.uri}{entry.key} to"):
+        with self.explained(f"copy {origin.uri}{entry.key} to"):
             self.client.copy(
                 {"Bucket": origin.bucket, "Key": origin.prefix + entry.key},
                 self.bucket,
@@ -127,23 +127,23 @@ class S3Store:
 
     def put_noted(self, key: str, data: bytes, note: str) -> None:
         """Writes an object with a note in its metadata, outside its bytes."""
-        with self._explained(f"write {key} to"):
+        with self.explained(f"write {key} to"):
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, Metadata={_NOTE: note})
 
     def note(self, key: str) -> str | None:
-        with self._explained(f"read {key} in", *_ABSENT):
+        with self.explained(f"read {key} in", *_ABSENT):
             metadata = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)["Metadata"]
             return {name.lower(): value for name, value in metadata.items()}.get(_NOTE)
         return None
 
     def entry(self, key: str) -> Entry | None:
-        with self._explained(f"read {key} in", *_ABSENT):
+        with self.explained(f"read {key} in", *_ABSENT):
             head = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)
             return Entry(key, head["ContentLength"], head["ETag"].strip('"'))
         return None
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
-        with self._explained("list", *_ABSENT):
+        with self.explained("list", *_ABSENT):
             pages = self.client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.bucket, Prefix=self.prefix + prefix
             )
@@ -153,7 +153,7 @@ class S3Store:
 
     def folders(self, prefix: str = "") -> list[str]:
         parent = self.prefix + prefix
-        with self._explained("list", *_ABSENT):
+        with self.explained("list", *_ABSENT):
             pages = self.client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.bucket, Prefix=parent, Delimiter="/"
             )
@@ -165,7 +165,7 @@ class S3Store:
 
         MinIO lists none under a folder prefix, and without one lists those of every bucket, so they are filtered here.
         """
-        with self._explained("list the uploads of", *_ABSENT):
+        with self.explained("list the uploads of", *_ABSENT):
             pages = self.client.get_paginator("list_multipart_uploads").paginate(
                 Bucket=self.bucket, Prefix=self.prefix + key if key else ""
             )
@@ -180,7 +180,7 @@ class S3Store:
     def delete(self, keys: list[str]) -> None:
         for start in range(0, len(keys), _DELETE_PAGE):
             page = keys[start : start + _DELETE_PAGE]
-            with self._explained("delete from", *_ABSENT):
+            with self.explained("delete from", *_ABSENT):
                 reply = self.client.delete_objects(
                     Bucket=self.bucket, Delete={"Objects": [{"Key": self.prefix + key} for key in page], "Quiet": True}
                 )
@@ -210,11 +210,11 @@ class S3Store:
 
     def _abort(self, uploads: list[tuple[str, str]]) -> None:
         for key, upload in uploads:
-            with self._explained(f"abort the upload of {key} to", *_ABSENT):
+            with self.explained(f"abort the upload of {key} to", *_ABSENT):
                 self.client.abort_multipart_upload(Bucket=self.bucket, Key=self.prefix + key, UploadId=upload)
 
     @contextmanager
-    def _explained(self, action: str, *harmless: str) -> Iterator[None]:
+    def explained(self, action: str, *harmless: str) -> Iterator[None]:
         """Turns boto's errors into ours; one whose code is `harmless` just ends the block."""
         try:
             yield

@@ -1,13 +1,9 @@
 """What the platform stack checks before it makes or removes shared things, and buckets in stores other than AWS."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from botocore.exceptions import BotoCoreError, ClientError
-
 from storage.s3 import S3Store
-from submission.errors import RefusedError, SlipwayError
+from submission.errors import RefusedError
 from targets.kubernetes.accounts import LABELS
 from targets.kubernetes.api import Api
 from targets.kubernetes.ownership import tenants
@@ -42,11 +38,11 @@ def make_bucket(site: Site, name: str, rules: list[Any]) -> list[str]:
     ours = {rule["ID"] for rule in rules}
     others: list[Any] = []
     refused: list[str] = []
-    with _explained(store, "NoSuchLifecycleConfiguration", *_UNSUPPORTED):
+    with store.explained("manage the bucket", "NoSuchLifecycleConfiguration", *_UNSUPPORTED):
         others = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
     taken = [rule for rule in others if rule.get("ID") not in ours]
     for rule in rules:
-        with _explained(store, *_UNSUPPORTED):
+        with store.explained("manage the bucket", *_UNSUPPORTED):
             store.client.put_bucket_lifecycle_configuration(
                 Bucket=name, LifecycleConfiguration={"Rules": [*taken, rule]}
             )
@@ -63,18 +59,9 @@ def bucket_exists(site: Site, name: str) -> bool:
 def remove_bucket(site: Site, name: str) -> None:
     store = _store(site, name)
     store.clear()
-    with _explained(store, "NoSuchBucket"):
+    with store.explained("manage the bucket", "NoSuchBucket"):
         store.client.delete_bucket(Bucket=name)
 
 
 def _store(site: Site, name: str) -> S3Store:
     return S3Store(f"s3://{name}", site.access())
-
-
-@contextmanager
-def _explained(store: S3Store, *harmless: str) -> Iterator[None]:
-    try:
-        yield
-    except (BotoCoreError, ClientError) as error:
-        if not isinstance(error, ClientError) or error.response["Error"]["Code"] not in harmless:
-            raise SlipwayError(f"Cannot manage the bucket {store.bucket}: {error}") from None
