@@ -1,5 +1,9 @@
-"""The optional native kernels. Without a C compiler the install still succeeds, and Python code does their work."""
+"""The optional native kernels. Without a C compiler the install still succeeds, and Python code does their work.
 
+With SLIPWAY_REQUIRE_KERNELS=1, an install that cannot compile them fails with the compiler's message.
+"""
+
+import os
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -18,7 +22,7 @@ def kernels(package: str, *flags: str) -> list[Extension]:
             depends=sorted(str(path) for path in Path(package).rglob("*.h")),
             extra_compile_args=compile_flags,
             extra_link_args=list(flags),
-            optional=True,
+            optional=os.environ.get("SLIPWAY_REQUIRE_KERNELS") != "1",
         )
     ]
 
