@@ -16,6 +16,8 @@ class ModelFacts(Model):
     unquantized_parameters: int = 0
     # The most tokens that it can attend to.
     context: int = 0
+    # The most with which the native kernels serve it; 0: they never do. None in records older than this field.
+    native_context: int | None = None
     layers: int = 0
     heads: int = 0
     kv_heads: int = 0

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from quantize.native import FAMILIES
 from submission.cluster import ServingClass
 from submission.facts import ModelFacts
 from submission.serving import Serving
@@ -16,7 +18,6 @@ GIB = 2**30
 _RUNTIME = {"embedded": GIB // 2, "vllm": 3 * GIB // 2}
 # vLLM gives each candidate whole blocks of this many tokens.
 _BLOCK_TOKENS = 16
-_NATIVE = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -41,7 +42,7 @@ def need(model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serv
     if serving.engine == "vllm":
         # It keeps quantized weights as they are, and narrows fp32.
         weights, width = min(model.artifact_bytes, 2 * model.parameters), 2
-    elif kernels and not gpus and serving.embedded.kernels and model.architecture in _NATIVE:
+    elif kernels and not gpus and serving.embedded.kernels and _runs_natively(model, spec):
         # They hold a byte for each quantized weight, or two for fp8, and the rest as it is stored.
         kept, stored = model.unquantized_parameters, 4 if model.dtype == "float32" else 2
         weights = (model.parameters - kept) * (2 if spec.profile == "fp8" else 1) + kept * stored
@@ -49,10 +50,17 @@ def need(model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serv
         weights = model.parameters * width
     tokens = params.max_input_tokens + params.best_of * (params.max_output_tokens + _BLOCK_TOKENS)
     # With more GPUs than key-value heads, each GPU holds a copy of one.
-    cache = 2 * model.layers * max(model.kv_heads, gpus) * model.head_size * width * tokens
+    kv_cache = 2 * model.layers * max(model.kv_heads, gpus) * model.head_size * width * tokens
     logits = 2 * 4 * params.best_of * model.vocabulary
     prefixes = serving.embedded.prefix_cache_mib * 2**20 if serving.engine == "embedded" else 0
-    return Need(weights + reward_weights, cache, _RUNTIME[serving.engine] * max(1, gpus) + logits + prefixes)
+    return Need(weights + reward_weights, kv_cache, _RUNTIME[serving.engine] * max(1, gpus) + logits + prefixes)
+
+
+def _runs_natively(model: ModelFacts, spec: Spec) -> bool:
+    if model.native_context is None:
+        # Such a stack has already served, so it gets the benefit of the doubt.
+        return model.architecture.removesuffix("ForCausalLM").lower() in FAMILIES
+    return spec.generation_params.max_input_tokens + spec.generation_params.max_output_tokens <= model.native_context
 
 
 def usable_gpus(serving_class: ServingClass, serving: Serving) -> int:
@@ -71,6 +79,7 @@ def splits_across(model: ModelFacts, gpus: int) -> bool:
     return gpus <= 1 or (model.heads % gpus == 0 and (model.kv_heads % gpus == 0 or gpus % model.kv_heads == 0))
 
 
+@cache
 def has_native_kernels() -> bool:
     """Whether the predictor's own CPU kernels are built, and this processor runs them."""
     with suppress(OSError, ImportError):
@@ -78,6 +87,7 @@ def has_native_kernels() -> bool:
     return False
 
 
+@cache
 def machine_memory() -> int:
     """All of it, not what is free now, so that a verdict does not depend on the moment."""
     import psutil

@@ -6,6 +6,7 @@ from checks.preflight.control_tokens import known_control_tokens
 from quantize.checkpoint import Checkpoint, read_checkpoint
 from quantize.config import DECODERS
 from quantize.layout import lay_out
+from quantize.native import native_context
 from quantize.tensors import FLOATS, shown
 from storage.source import Source
 from submission.errors import RefusedError
@@ -32,6 +33,7 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
             item.tensor.elements for shard in layout.shards for item in shard.items if not item.scheme
         ),
         context=config.context,
+        native_context=native_context(config.document),
         layers=config.size("num_hidden_layers"),
         heads=config.heads,
         kv_heads=config.kv_heads if decoder else 0,

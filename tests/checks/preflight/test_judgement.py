@@ -2,12 +2,16 @@
 
 import pytest
 
-from checks.preflight import describe, judge
+from checks.preflight import describe, inspect, judge, resolve
 from checks.preflight.control_tokens import known_control_tokens
+from quantize.build import build
+from serving.checkpoint import Checkpoint
+from serving.embedded.llama_shape import LlamaShape
 from submission.errors import RefusedError
 from submission.facts import ModelFacts
-from submission.platform import Platform
+from submission.platform import Limits, Platform
 from submission.spec import Spec
+from tests.support.checkpoints import edited_json, tiny_checkpoint
 
 GIB = 2**30
 CHATML = {"user_template": "<|im_start|>user\n{message}<|im_end|>\n"}
@@ -99,6 +103,32 @@ def test_this_machine_holds_weights_as_its_engine_does(machine):
     machine(16, kernels=False)
     with pytest.raises(RefusedError, match=r"weights 29\.8 GiB"):
         judge(spec(), Platform(), llama(), None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "native"),
+    [
+        ("qwen2", {}, True),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, False),
+        ("mistral", {"sliding_window": 128}, True),
+        ("mistral", {"sliding_window": 127}, False),
+        ("llama", {"hidden_act": "gelu"}, False),
+        ("gemma2", {}, False),
+        ("llama", {"rope_scaling": "nonsense"}, False),
+        ("mistral", {"sliding_window": "nonsense"}, False),
+    ],
+)
+def test_the_kernels_are_counted_on_just_where_the_predictor_uses_them(machine, tmp_path, architecture, config, native):
+    machine(16, kernels=True)
+    source = str(tiny_checkpoint(tmp_path / "source", architecture))
+    with edited_json(tmp_path / "source" / "config.json") as document:
+        document |= config
+    options = {"profile": "w8a16", "role": "model", "limits": Limits(), "token": None, "cache": tmp_path / "cache"}
+    facts = inspect(source, resolve(source, "main", None), **options)
+    weights = judge(spec(max_input_tokens=96, max_output_tokens=32), Platform(), facts, None).weights_bytes
+    assert (weights < 4 * facts.parameters) == native
+    build(source, str(tmp_path / "artifact"))
+    assert bool(LlamaShape.of(Checkpoint(tmp_path / "artifact").config, 128)) == native
 
 
 def test_where_only_the_cache_is_too_much_the_remedy_says_so(machine):
