@@ -11,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from submission.text import visible
 
+MOST_PROBLEMS = 50
+
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlevel = 80, 2
 
@@ -37,7 +39,7 @@ def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
     parents = {detail["loc"][:-1] for detail in details}
     return [
         _describe(dict(detail), model)
-        for detail in details
+        for detail in details[: 2 * MOST_PROBLEMS]
         if not (detail["type"] == "too_short" and detail["loc"] in parents)
     ]
 

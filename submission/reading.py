@@ -11,7 +11,7 @@ from submission.documents import parse_document, read_text
 from submission.errors import refuse
 from submission.names import submission_id
 from submission.platform import Platform
-from submission.problems import describe, near_miss
+from submission.problems import MOST_PROBLEMS, describe, near_miss
 from submission.sources import is_folder, split_url
 from submission.spec import Formatter, GenerationParams, Spec
 from submission.text import visible
@@ -74,7 +74,8 @@ def to_yaml(spec: Spec) -> str:
         pass
 
     def text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
-        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=None if value.isprintable() else '"')
+        style = None if value.isprintable() and value != "None" else '"'
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=style)
 
     Dumper.add_representer(str, text)
     data = spec.model_dump(mode="json", exclude_unset=True, exclude_none=True)
@@ -86,7 +87,7 @@ def _validate(model: type[_Document], data: dict[str, Any], path: Path, problems
         document = model.model_validate(data, context={"beside": path.absolute().parent})
     except ValidationError as error:
         problems += describe(error, model)
-    refuse(str(path), problems[:50])
+    refuse(str(path), [visible(problem) for problem in problems[:MOST_PROBLEMS]])
     return document
 
 
@@ -130,7 +131,8 @@ def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
 
 
 def _repeats(section: Any, key: str, value: Any) -> bool:
-    return isinstance(section, dict) and str(section.get(key)) == str(value)
+    """Backslashes do not count, since only those inside the section's dictionary are Python's."""
+    return isinstance(section, dict) and str(section.get(key)).replace("\\", "") == str(value).replace("\\", "")
 
 
 def _take_revisions_from_urls(data: dict[str, Any], problems: list[str]) -> None:

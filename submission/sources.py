@@ -1,5 +1,6 @@
 """Where weights come from. After normalization a source is a Hub repo id or an absolute folder."""
 
+import os
 import re
 from pathlib import Path
 
@@ -32,11 +33,20 @@ def parse_source(text: str, beside: Path | None) -> str:
         return source.rstrip("/") or "/"
     if beside is not None:
         folder = Path.home() / source[2:] if source.startswith("~/") else beside / source
-        if source.startswith((".", "~/")) or (len(source) < 256 and folder.is_dir()):
-            return str(folder.resolve())
+        if source.startswith((".", "~/")) or os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a long name)
+            return _resolved(folder)
     if not _REPO_ID.fullmatch(source) or ".." in source:
         raise ValueError("must be a Hugging Face repo id such as owner/name, its URL, or a folder")
     return source
+
+
+def _resolved(folder: Path) -> str:
+    try:
+        return os.fsencode(folder.resolve()).decode()
+    except (OSError, RuntimeError):
+        raise ValueError("leads to no folder: look for a loop of symbolic links") from None
+    except UnicodeError:
+        raise ValueError("leads to a folder whose path is not UTF-8: rename it") from None
 
 
 def normalize_source(text: str, info: ValidationInfo) -> str:

@@ -55,7 +55,8 @@ def _value(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_quoted, value))}]"
     if isinstance(value, str):
-        return value if _PLAIN_WORD.fullmatch(value) and yaml.safe_load(value) == value else _quoted(value)
+        bare = _PLAIN_WORD.fullmatch(value) and value != "None" and yaml.safe_load(value) == value
+        return value if bare else _quoted(value)
     return str(value).lower()
 
 

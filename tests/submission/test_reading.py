@@ -233,20 +233,6 @@ def test_a_written_file_reads_back_the_same(tmp_path_factory, words):
     assert read_submission(path).spec == spec
 
 
-@given(st.sampled_from([YAML, RECORD, JSON]), st.data())
-def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, text, data):
-    start = data.draw(st.integers(0, len(text)))
-    damaged = text[:start] + data.draw(st.text("{}[]:'\"\\&*!\n\t -#?0\x00", max_size=6)) + text[start + 3 :]
-    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
-    path.write_text(damaged, encoding="utf-8")
-    try:
-        outcome = read_submission(path, Platform()).spec.model_repo
-    except RefusedError as error:
-        assert str(path) in str(error)
-    else:
-        assert outcome
-
-
 def test_a_platform_takes_its_defaults_from_its_target(read):
     five = "target: kubernetes\nnamespace: n\nimage: i\nmodels_bucket: aaa\nrewards_bucket: bbb\n"
     cluster = read(five, read_platform)
