@@ -1,7 +1,7 @@
-"""A submission's record, as pasted from its page: a title, `key: value` lines with Python dictionaries, then a log.
+"""One reader for YAML and for records, so that a value means the same in both.
 
-Records have no reader of their own, or a value could mean one thing in a record and another in YAML. Their fields are
-cut out and read as YAML, and the YAML reader knows one-line Python dictionaries.
+A record is pasted from a submission's page: a title, `key: value` lines with Python dictionaries, then a log. Its
+fields are cut out and read as YAML, and the YAML reader knows one-line Python dictionaries.
 """
 
 import ast
@@ -9,9 +9,12 @@ import json
 import re
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
+
+from submission.errors import RefusedError
+from submission.text import visible
 
 _FIELD = re.compile(r"""(["']?)(?P<key>[a-z][a-z0-9_]*+|<<)\1 *+:(?:[ \t\xa0]++(?P<value>.*))?""")
 # A setting, however it is mistyped.
@@ -37,6 +40,14 @@ _STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _LONGEST_DICTIONARY = 65_536
 _WORD = re.compile(r"-?[0-9]+(?:\.[0-9]+)?|true|false|null|True|False|None")
 
+MAX_DEPTH = 64
+MAX_NODES = 20_000
+_CHARACTERS_PER_NODE = 200
+_LONGEST_NUMBER = 400
+_JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"')
+HALF_A_CHARACTER = "text must be valid Unicode, but this holds half of a surrogate pair"
+_TAG = "tag:yaml.org,2002:"
+
 
 def _balanced(depth: int) -> str:
     nested = rf"|[\[({{]{_balanced(depth - 1)}[\])}}]" if depth else ""
@@ -59,9 +70,7 @@ def looks_like_record(text: str) -> bool:
 
 
 def parse_record(text: str, problems: list[str]) -> dict[str, Any]:
-    from submission.documents import parse_document  # which imports this module
-
-    return parse_document(record_as_yaml(text, problems), "The record", problems)
+    return parse_yaml(record_as_yaml(text, problems), "The record", problems) or {}
 
 
 def record_as_json(text: str) -> str | None:
@@ -71,7 +80,7 @@ def record_as_json(text: str) -> str | None:
     fields = {}
     for line in match["fields"].split("\n")[:-1]:
         key, _, value = line.partition(": ")
-        length, written = python_dictionary(value) if value[0] == "{" else (len(value), f'"{value}"')
+        length, written = _python_dictionary(value) if value[0] == "{" else (len(value), f'"{value}"')
         if key in fields or length < len(value) or _YAML_VALUE.fullmatch(value):
             return None
         fields[key] = f'"{key}": {written}'
@@ -132,7 +141,7 @@ def _is_setting(line: str, keys: set[str]) -> bool:
 
 
 def _section(value: str) -> str | None:
-    length = python_dictionary(value)[0]
+    length = _python_dictionary(value)[0]
     if length and not _without_comment(value[length:].lstrip()):
         return value[:length]
     return None if re.match(r"\{\s*'", value) else value
@@ -154,7 +163,7 @@ def _text(value: str, anchors: set[str]) -> str:
     return json.dumps(bare)
 
 
-def python_dictionary(text: str, start: int = 0) -> tuple[int, str]:
+def _python_dictionary(text: str, start: int = 0) -> tuple[int, str]:
     """The length of the one-line Python dictionary at `start`, or 0, and the same in YAML. Nothing is evaluated."""
     if match := _DICTIONARY.match(text, start, start + _LONGEST_DICTIONARY):
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
@@ -193,3 +202,158 @@ def _string(value: str | bytes, typed: str) -> str:
         with suppress(yaml.YAMLError):
             return str(yaml.safe_load(typed))
     return value if isinstance(value, str) else value.decode()
+
+
+def parse_yaml(text: str, name: str, problems: list[str]) -> Any:
+    try:
+        return _Loader(text, problems).get_single_data()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        cause = visible(", ".join(part[:200] for part in (error.context, error.problem) if part))
+        raise RefusedError(f"{name}{where}: {cause}. {_hint(cause, text)}".strip()) from None
+
+
+def _hint(cause: str, text: str) -> str:
+    if re.search(r"^[ \t]*+//", text, re.MULTILINE):
+        return "Remove the // comments: JSON has none, and YAML's start with #."
+    if re.search(r"^ *+\t", text, re.MULTILINE) and not text.lstrip().startswith("{"):
+        return "Indent with spaces, not tabs."
+    return "Put text that holds {, : or # in double quotes." if "block mapping" in cause or "allowed" in cause else ""
+
+
+def _fail(problem: str, mark: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _Scanner(yaml.SafeLoader):
+    """Reads a JSON string as JSON does, and a one-line Python dictionary as Python does, wherever they stand."""
+
+    buffer: str
+    pointer: int
+    index: int
+    column: int
+    # Where in the buffer the last Python dictionary, now YAML, ends.
+    translated = 0
+
+    def check_printable(self, data: str) -> None:
+        """Quotes may hold control characters, as in JSON and Python. NUL is the scanner's own mark for the end."""
+        if (index := data.find("\0")) >= 0:
+            mark = yaml.Mark("", index, data.count("\n", 0, index), index - data.rfind("\n", 0, index) - 1, None, 0)
+            _fail("found a NUL character, so this is not text", mark)
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            _fail("found an escape or a number that is out of range", self.get_mark())
+
+    def fetch_flow_mapping_start(self) -> None:
+        if self.pointer >= self.translated:
+            length, written = _python_dictionary(self.buffer, self.pointer)
+            if length:
+                self.buffer, self.pointer = written + self.buffer[self.pointer + length :], 0
+                self.translated = len(written)
+        super().fetch_flow_mapping_start()
+
+    def get_mark(self) -> Any:
+        """Without the buffer, of which marks would keep every version alive."""
+        return yaml.Mark("", self.index, self.line, self.column, None, 0)
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        if not (match := _JSON_STRING.match(self.buffer, self.pointer)):
+            return super().scan_flow_scalar(style)
+        start = self.get_mark()
+        length = len(match[0])
+        self.pointer, self.index, self.column = self.pointer + length, self.index + length, self.column + length
+        return yaml.ScalarToken(json.loads(match[0]), False, start, self.get_mark(), style)
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if match := self.NON_PRINTABLE.search(token.value):
+            _fail(f"found the control character {match[0]}", token.start_mark)
+        return token
+
+
+class _Loader(_Scanner):
+    """Leaves each plain value as the text that was typed, for its field to interpret.
+
+    YAML's own guesses misread users: the commit 0123456 is octal to it, the tag 1.10 is 1.1, and the stop word No is
+    false. Only null and merge keys keep their meaning, and a record's None.
+    """
+
+    def __init__(self, text: str, problems: list[str]) -> None:
+        super().__init__(text)
+        self.problems = problems
+        self.depth = self.size = 0
+        self.sizes: dict[str | None, int] = {}
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is not yaml.ScalarNode:
+            return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        empty = value in ("", "~", "null", "Null", "NULL") or (value == "None" and self.depth == 2)
+        return _TAG + ("str" if not implicit[0] else "null" if empty else "merge" if value == "<<" else "str")
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Refuses a bomb before anything is built. An alias counts as all that it stands for."""
+        event, before = self.peek_event(), self.size  # type: ignore[no-untyped-call]
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            _fail(f"it is nested more than {MAX_DEPTH} levels deep", event.start_mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            # An anchor has no size while it is open, and an alias of it would be endless.
+            self.size += self.sizes.get(event.anchor, MAX_NODES + 1)
+        else:
+            self.size += 1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_NODE
+            self.sizes[event.anchor] = self.size - before
+        if self.size > MAX_NODES:
+            _fail(f"with its aliases written out, it holds more than {MAX_NODES:,} values", event.start_mark)
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        try:  # Joins the halves in which JSON writes an emoji.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            _fail(HALF_A_CHARACTER, node.start_mark)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            name, line = key.value, key.start_mark.line + 1
+            if name in lines:
+                where = f"line {line}" if line == lines[name] else f"lines {lines[name]} and {line}"
+                self.problems.append(f"{name:.100} is given twice, on {where}: keep one")
+            lines[name] = line
+            if (name, value.value, value.tag) == ("profile", "None", _TAG + "null"):
+                self.problems.append(f"profile, on line {line}, is None: write none for no quantization, or remove it")
+            if key.style and node.flow_style and node.start_mark.line == node.end_mark.line and _has_escape(value):
+                self.problems.append(
+                    f"{name:.100}, on line {line}, has a backslash in single quotes, in a dictionary that is half "
+                    "Python and half YAML: put the text in double quotes"
+                )
+        return node
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if node.tag == _TAG + "merge":  # where it is no key
+            return self.construct_yaml_str(node)
+        if node.tag == _TAG + "set":  # whose order, and with it the endpoint's revision, would differ from run to run
+            return list(self.construct_mapping(node))
+        # PyYAML's constructors fail in ways of their own: KeyError for a bool, AttributeError for a timestamp.
+        with suppress(ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            if node.tag not in (_TAG + "int", _TAG + "float") or len(self.construct_scalar(node)) <= _LONGEST_NUMBER:
+                return super().construct_object(node, deep)
+        _fail(
+            f"the value is not a valid {node.tag.replace(_TAG, '!!')}: correct it, or remove the tag", node.start_mark
+        )
+
+
+def _has_escape(node: yaml.Node) -> bool:
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    return any(getattr(item, "style", None) == "'" and re.search(r"\\[\\nrtxu]", item.value) for item in items)
