@@ -20,6 +20,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # tests/released runs the released commit
 
       - uses: actions/setup-python@v6
         with:

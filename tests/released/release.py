@@ -1,5 +1,6 @@
 """The release that wrote format 1, taken from git's history and made runnable beside this checkout."""
 
+import compileall
 import io
 import subprocess
 import sys
@@ -25,11 +26,12 @@ class Release:
 
 
 def install_release(folder):
-    """It has no native kernels, which are optional, so nothing is compiled."""
+    """Without its native kernels, which are optional."""
     tree, environment = Path(folder).resolve() / "tree", Path(folder).resolve() / "environment"
     with tarfile.open(fileobj=io.BytesIO(_archive())) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(tree)
+        archive.extractall(tree, [member for member in archive if not member.name.startswith("tests")])
+    compileall.compile_dir(tree, quiet=1)
 
     venv.create(environment, symlinks=True)
     # It borrows the dependencies. Their folders' own .pth files are not read, so the checkout is out of reach.

@@ -1,0 +1,157 @@
+"""Files of format 1 must open whole, and their stack keep its resources. Never rewrite them: add another format's."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from storage.folder import FolderStore
+from storage.manifest import MANIFEST, FileRecord, damage, read_manifest
+from tests.released.freeze import SUBMISSION
+from tests.released.upgrade import report, within
+from tests.support.hub import running_hub
+from tests.support.minio import free_port
+from tests.support.slipway import Slipway
+
+HERE = Path(__file__).parent
+# As format_1_resources.json has them.
+BACKEND, ROUTE_PORT, PREDICTOR_PORT = "a4c768dea7c2", "21658", "26881"
+_EPOCH_SECONDS = re.compile(r"(?<![\d.])\d{10}(?=\.\d)")
+
+
+def thaw_home(slipway, ports):
+    """Its history ends a minute ago, since the journal forgets what is old."""
+    text = (HERE / "format_1_home.json").read_text()
+    shift = int(time.time()) - 60 - max(map(int, _EPOCH_SECONDS.findall(text)))
+    text = _EPOCH_SECONDS.sub(lambda seconds: str(int(seconds[0]) + shift), text)
+    values = {"HOME": slipway.home.root, "BACKEND": BACKEND, **ports}
+    for name, content in json.loads(re.sub(r"@(\w+)@", lambda found: str(values[found[1]]), text)).items():
+        if not name.endswith("/"):
+            FolderStore(slipway.home.root).put(name, (content or "").encode())
+
+
+def import_state(slipway, ports):
+    text = (HERE / "format_1_resources.json").read_text()
+    for stored, name in ((ROUTE_PORT, "ROUTE_PORT"), (PREDICTOR_PORT, "PREDICTOR_PORT")):
+        text = re.sub(rf"\b{stored}\b", str(ports[name]), text)
+    slipway.pulumi("stack", "init", "m_v1")
+    salt = yaml.safe_load((slipway.folder / "project" / "Pulumi.m_v1.yaml").read_text())["encryptionsalt"]
+    deployment = {
+        "secrets_providers": {"type": "passphrase", "state": {"salt": salt}},
+        "resources": json.loads(text.replace("@HOME@", str(slipway.home.root))),
+    }
+    (slipway.folder / "state.json").write_text(json.dumps({"version": 3, "deployment": deployment}))
+    slipway.pulumi("stack", "import", "--file", slipway.folder / "state.json")
+
+
+@pytest.fixture(scope="module")
+def ports():
+    """Another program may be listening on those that were stored."""
+    return {name: free_port() for name in ("S3_PORT", "ROUTE_PORT", "PREDICTOR_PORT")}
+
+
+def test_a_stored_stack_is_not_rebuilt_or_restarted_and_can_be_destroyed(tmp_path, ports):
+    with running_hub() as hub, Slipway(tmp_path, HF_ENDPOINT=hub.url) as slipway:
+        hub.down = True
+        import_state(slipway, ports)
+
+        file = tmp_path / "submission.yaml"
+        file.write_text(SUBMISSION)
+        slipway.pulumi("config", "set", "submission", file)
+        steps = json.loads(slipway.pulumi("preview", "--json").stdout)["steps"]
+        changed = {
+            (step["op"], step["urn"].split("::")[2].rpartition(":")[2]) for step in steps if step["op"] != "same"
+        }
+        assert changed == {("update", "StressCheck"), ("update", "Record")}, "only the gate differs from the stored one"
+
+        assert slipway.json("status", "m_v1")["status"] == "deployed"
+        slipway.run("destroy", "m_v1")
+        slipway.assert_nothing_left()
+
+
+def test_a_stored_manifest_is_read_whole(tmp_path):
+    store, stored = FolderStore(tmp_path), (HERE / "format_1_manifest.json").read_bytes()
+    document = json.loads(stored)
+    store.put(MANIFEST, stored)
+    assert within(read_manifest(store).model_dump(mode="json"), document) == document
+    for name, record in document["files"].items():
+        store.put(name, bytes(record["size"]))
+    assert damage(store) is None
+    assert FileRecord.of(b"").xxh128 == "99aa06d3014798d86001c324468d497f", "XXH3-128, as in the stored checksums"
+
+
+@pytest.fixture(scope="module")
+def slipway(ports, tiny_hub, tmp_path_factory):
+    """The stored home and state: `m_v1` is deployed, `m_v2` failed and `m_v3` is torn down. Its tests run in order."""
+    with Slipway(tmp_path_factory.mktemp("stored"), HF_ENDPOINT=tiny_hub.url) as slipway:
+        thaw_home(slipway, ports)
+        import_state(slipway, ports)
+        yield slipway
+
+
+def test_the_homes_secrets_and_place_for_state_are_used(slipway, ports):
+    variables = slipway.json("env")
+    assert variables["PULUMI_BACKEND_URL"] == f"file://{slipway.home.root}/state"
+    assert Path(variables["PULUMI_CONFIG_PASSPHRASE_FILE"]).read_text() == "frozen-passphrase"
+    assert variables["AWS_ACCESS_KEY_ID"] == "frozen-s3-access-key"
+    assert variables["AWS_SECRET_ACCESS_KEY"] == "frozen-s3-secret-key"
+    assert f"http://127.0.0.1:{ports['S3_PORT']}" in variables.values()
+
+
+def test_each_submission_is_listed(slipway):
+    rows = slipway.json("ls")
+    assert [(row["submission_id"], row["status"], row["model_repo"], row["developer_uid"]) for row in rows] == [
+        ("m_v3", "torndown", "acme/tiny", "dev-3"),
+        ("m_v2", "failed", "acme/tiny", "dev-2"),
+        ("m_v1", "deployed", "acme/tiny", "acme"),
+    ]
+    gone, failed, deployed = rows
+    assert "HTTP 500: the engine is not well" in failed["reason"]
+    assert (gone["reason"], deployed["reason"], gone["url"], failed["url"]) == (None,) * 4
+    assert deployed["url"].endswith("/v1/models/m-v1:predict") and deployed["created"] < deployed["updated"]
+    for row in rows:
+        assert within(slipway.json("status", row["submission_id"]), row) == row
+
+
+@pytest.mark.parametrize(
+    ("name", "logged", "reported"),
+    [
+        (
+            "m_v1",
+            ["[build] progress: built: 235 kB of w8a8", "[predictor 0a7f8649]", "m-v1 is ready"],
+            ["deployed", "acme/judge", "build reward", "The stress check passed: 2 requests"],
+        ),
+        (
+            "m_v2",
+            ["[build] progress: built: 238 kB", "fake predictor: status:500", "[stress check] 3 of 3 requests"],
+            ["failed", "dev-2", "build model", "the engine is not well", "fake predictor: status:500"],
+        ),
+        (
+            "m_v3",
+            ["[build] progress: built: 238 kB", "fake predictor: healthy"],
+            ["torndown", "dev-3", "build model", "The stress check passed: 2 requests"],
+        ),
+    ],
+)
+def test_logs_and_reports_are_whole(slipway, name, logged, reported):
+    logs, page = slipway.run("logs", name).stdout, report(slipway, name)
+    assert [words for words in logged if words not in logs] == []
+    assert [words for words in reported if words not in page] == []
+
+
+def test_no_version_is_used_again(slipway):
+    FolderStore(slipway.home.journal).put("m_v4/taken", b"")  # all that expiry leaves of one
+    slipway.stand_in_predictor()
+    assert slipway.json("submit", "m_v3")["submission_id"] == "m_v5"
+    assert slipway.json("status", "m_v5")["developer_uid"] == "dev-3"
+
+
+def test_destroy_clears_the_stacks_folder_and_keeps_the_journal(slipway):
+    journal = set(slipway.home.journal.glob("*/**/*"))
+    slipway.run("destroy", "m_v1", "m_v5")
+    slipway.assert_nothing_left()
+    assert journal <= set(slipway.home.journal.glob("*/**/*"))
+    assert slipway.json("status", "m_v1")["status"] == "torndown"

@@ -1,0 +1,50 @@
+"""What the stories of an upgrade share, on both targets."""
+
+import json
+from unittest import mock
+
+from storage.store import open_store
+
+API_KEY = "key-of-the-release-90d2"
+AUTHORIZED = {"Authorization": f"Bearer {API_KEY}"}
+
+
+def before_the_upgrade(release, user):
+    """A context in which the user's `slipway` is the release's."""
+    return mock.patch.object(user, "command", release.command)
+
+
+def stages(journal, name):
+    """Those that did work, oldest first. Preflight runs in every update."""
+    events = [json.loads(journal.get(entry.key)) for entry in journal.entries(f"{name}/events/")]
+    return [event["name"] for event in events if event["kind"] == "stage" and event["name"] != "preflight"]
+
+
+def artifact_objects(outputs, access):
+    """With their times, since a rebuild would write the same bytes."""
+    found = {}
+    for uri in filter(None, (outputs["model_uri"], outputs["reward_uri"])):
+        store = open_store(uri, access)
+        listed = store.client.list_objects_v2(Bucket=store.bucket, Prefix=uri.split("/", 3)[3])["Contents"]
+        found |= {each["Key"]: (each["ETag"], each["LastModified"]) for each in listed}
+    return found
+
+
+def within(document, released):
+    """`document` without the keys that a later release has added, at any depth."""
+    if isinstance(document, dict) and isinstance(released, dict):
+        return {key: within(value, released[key]) for key, value in document.items() if key in released}
+    return document
+
+
+def report(user, name):
+    user.run("report", name, "--output", "report.html")
+    return (user.folder / "report.html").read_text()
+
+
+def assert_previews_are_empty(user, name, file):
+    (preview,) = user.json("preview", file)
+    assert (preview["outcome"], preview["changes"]) == ("no changes", [])
+    user.pulumi("stack", "select", name)
+    user.pulumi("config", "set-all", f"--plaintext=submission={file}", f"--plaintext=platform={user.platform_file}")
+    user.pulumi("preview", "--diff", "--expect-no-changes")
