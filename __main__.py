@@ -1,5 +1,11 @@
-"""What `pulumi up` runs. An installed Slipway writes the same two lines into a workspace of its own."""
+"""What `pulumi up` runs: one component, made from the stack's config. examples/program does the same in code."""
 
-from components.program import run
+import pulumi
 
-run()
+from components.program import platform_stack
+from components.submission import Submission, SubmissionArgs
+
+name, config = pulumi.get_stack(), pulumi.Config()
+component = platform_stack(name, config) or Submission(name, SubmissionArgs.from_config(config))
+for key, value in component.outputs.items():
+    pulumi.export(key, value)

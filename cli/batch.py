@@ -7,12 +7,13 @@ from typing import Any
 
 import typer
 
-from cli import interrupts
 from cli.display import open_display
 from cli.options import say_json, tell
-from cli.workspace import Listener
 from components.progress import INTERRUPTED
+from fleet import interrupts
+from fleet.workspace import Listener
 from submission.errors import SlipwayError
+from submission.unforeseen import as_error
 
 Outputs = dict[str, Any]
 Job = Callable[[Listener], Outputs]
@@ -26,8 +27,8 @@ def run_all(jobs: dict[str, Job], parallel: int) -> dict[str, Outputs | SlipwayE
                 return SlipwayError(f"{INTERRUPTED} It was not started.")
             try:
                 return jobs[name](partial(display.show, f"{name} " if len(jobs) > 1 else ""))
-            except SlipwayError as error:
-                return error
+            except Exception as error:
+                return as_error(error)
 
         return dict(zip(jobs, pool.map(run, jobs), strict=True))
 

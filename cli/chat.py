@@ -34,7 +34,7 @@ def chat(
     as_json: JsonOption = False,
 ) -> None:
     """Talk to a deployed model. With --json, it prints the list of predictions at the end."""
-    from cli.fleet import Fleet
+    from fleet.core import Fleet
 
     if bot_name == user_name:
         raise RefusedError(f"--bot-name and --user-name are both {bot_name}, so the model could not tell who spoke.")

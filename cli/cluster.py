@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli.options import JsonOption, PlatformOption, explained, say, say_json, tell
-from submission.errors import RefusedError
 
 if TYPE_CHECKING:
-    from cli.fleet import Fleet
-    from cli.workspace import Workspace
-    from submission.platform import Platform
+    from fleet.core import Fleet
+    from fleet.workspace import Listener
 
 platform_app = typer.Typer(no_args_is_help=True, help="Manage what a cluster's submissions share.")
 
@@ -31,7 +29,7 @@ def render(
     from targets.kubernetes.naming import Owner
     from targets.kubernetes.render import objects, to_yaml
 
-    settings = _of_a_cluster(read_platform(platform))
+    settings = read_platform(platform).of_a_cluster()
     submission = read_submission(file, settings)
     identifier, token, key = submission.submission_id, os.environ.get("HF_TOKEN"), os.environ.get(API_KEY_VARIABLE)
     plan = Planner(settings, token=token).plan(submission.spec, identifier, next_api_key(key, None))
@@ -49,15 +47,10 @@ def render(
 @explained
 def up(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Create or update the buckets, the namespace, the pods' accounts and the roles."""
-    with _changing(_fleet(platform)) as workspace:
-        before = workspace.prepare()
-        try:
-            workspace.up({"platform": platform}, refresh=bool(before.resources))
-        finally:
-            after = workspace.state()
-            if after and not after.resources:
-                workspace.destroy(patience=0)
-    outputs = after.outputs if after else {}
+    from fleet import platform as stack
+
+    with _progress() as listener:
+        outputs = stack.up(_fleet(platform), listener)
     if as_json:
         say_json(outputs)
     else:
@@ -68,14 +61,9 @@ def up(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
 @explained
 def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Show what `platform up` would change."""
-    from submission.names import PLATFORM_STACK
+    from fleet import platform as stack
 
-    fleet = _fleet(platform)
-    state = fleet.state(PLATFORM_STACK)
-    with fleet.workspace(PLATFORM_STACK, scratch=state is None) as workspace:
-        workspace.prepare(state)
-        steps = workspace.preview({"platform": platform})
-    changes = [{"op": op, "type": kind, "name": name} for op, kind, name in steps if not kind.endswith(":Guard")]
+    changes = [{"op": op, "type": kind, "name": name} for op, kind, name in stack.preview(_fleet(platform))]
     if as_json:
         say_json(changes)
     else:
@@ -86,45 +74,32 @@ def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
 @explained
 def destroy(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Remove the platform. It is refused while submissions exist."""
-    from storage.s3 import S3Store
+    from fleet import platform as stack
 
-    fleet = _fleet(platform)
-    with _changing(fleet) as workspace:
-        existed = workspace.state() is not None
-        if existed:
-            workspace.destroy()
-    kept = S3Store(f"s3://{fleet.platform.models_bucket}", workspace.site.access()).bucket_exists()
+    with _progress() as listener:
+        done = stack.destroy(_fleet(platform), listener)
     if as_json:
-        say_json({"status": "torndown" if existed else "absent", "buckets_kept": kept})
-    elif existed:
-        say("The platform is gone." + (" Its buckets are kept, and with them the journal." if kept else ""))
+        say_json({"status": "torndown" if done.existed else "absent", "buckets_kept": done.buckets_kept})
+    elif done.existed:
+        say(
+            "The platform is gone." + (" Its buckets are kept, and with them the journal." if done.buckets_kept else "")
+        )
     else:
         say("This backend has no platform stack, so nothing was removed.")
 
 
-def _of_a_cluster(platform: "Platform") -> "Platform":
-    if platform.target != "kubernetes":
-        raise RefusedError("This command is for a cluster. Give --platform a file that has `target: kubernetes`.")
-    return platform
-
-
 def _fleet(platform: Path | None) -> "Fleet":
-    from cli.fleet import Fleet
+    from fleet.core import Fleet
 
     fleet = Fleet(platform)
-    _of_a_cluster(fleet.platform)
+    fleet.platform.of_a_cluster()
     return fleet
 
 
 @contextmanager
-def _changing(fleet: "Fleet") -> Iterator["Workspace"]:
-    from cli import interrupts
+def _progress() -> Iterator["Listener"]:
     from cli.display import open_display
-    from submission.names import PLATFORM_STACK
+    from fleet import interrupts
 
-    with (
-        interrupts.deferred(),
-        open_display() as display,
-        fleet.exclusive(PLATFORM_STACK, lambda message: display.show("", message)) as workspace,
-    ):
-        yield workspace
+    with interrupts.deferred(), open_display() as display:
+        yield lambda message: display.show("", message)

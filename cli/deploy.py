@@ -1,16 +1,19 @@
 """The commands that deploy: up, submit, deactivate and redeploy."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cli.options import JsonOption, PlatformOption, say, tell
+from cli.options import JsonOption, PlatformOption, say, tell, tell_message
 from submission.errors import RefusedError, SlipwayError
 
 if TYPE_CHECKING:
-    from cli.fleet import Fleet
+    from cli.batch import Job
+    from fleet.core import Deployed, Fleet
+    from fleet.workspace import Listener
 
 KeepFailed = Annotated[bool, typer.Option("--keep-failed", help="Leave a failed deployment for inspection.")]
 Parallel = Annotated[int, typer.Option(min=1, help="How many submissions to work on at a time.")]
@@ -34,27 +37,23 @@ def up(
     as_json: JsonOption = False,
 ) -> None:
     """Create, update or repair the stack of each file, or of each file in a folder."""
-    from cli.batch import Job, conclude, run_all
-    from cli.fleet import Fleet
-    from cli.operations import Operations
-    from cli.preview.files import select, shown
+    from cli.batch import conclude, run_all
+    from fleet.core import Fleet
+    from fleet.files import select, shown
 
-    fleet = Fleet(platform)
-    operations = Operations(fleet, keep_failed, update_source)
+    updates = _Updates(Fleet(platform), keep_failed, update_source)
     several = len(files) > 1 or files[0].is_dir()
     chosen = select(files, None, platform)
-    jobs: dict[str, Job] = {}
+    jobs = {}
     refused = {shown(gone.path): RefusedError(f"{shown(gone.path)} does not exist.") for gone in chosen.removed}
     for file in chosen.files:
         if file.content and not file.error:
-            jobs[file.content.submission_id] = partial(operations.up, file.content.submission_id, file.path)
+            jobs[file.content.submission_id] = updates.job(file.content.submission_id, file.path)
         else:
             refused[shown(file.path)] = RefusedError(file.error)
     if not jobs and not refused:
         raise RefusedError(f"{files[0]} holds no submission file (.yaml, .yml or .json).")
-    conclude(
-        {**run_all(jobs, parallel), **refused}, _one_line if several else partial(_summary, fleet), as_json, several
-    )
+    conclude({**run_all(jobs, parallel), **refused}, _one_line if several else updates.summary, as_json, several)
 
 
 def submit(
@@ -66,15 +65,14 @@ def submit(
 ) -> None:
     """Deploy a file, or an earlier submission again, as the next free version."""
     from cli.batch import conclude, run_all
-    from cli.fleet import Fleet
-    from cli.operations import Operations
-    from cli.versions import next_version
+    from fleet.core import Fleet
+    from fleet.versions import next_version
 
-    fleet = Fleet(platform)
-    with next_version(fleet, source, write) as (identifier, file):
+    updates = _Updates(Fleet(platform), keep_failed)
+    with next_version(updates.fleet, source, write, tell_message) as (identifier, file):
         tell(f"Submitting as {identifier}" + (f", saved in {file}" if write else ""))
-        results = run_all({identifier: partial(Operations(fleet, keep_failed).up, identifier, file)}, 1)
-    conclude(results, partial(_summary, fleet), as_json, as_list=False)
+        results = run_all({identifier: updates.job(identifier, file)}, 1)
+    conclude(results, updates.summary, as_json, as_list=False)
 
 
 def deactivate(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
@@ -89,11 +87,15 @@ def redeploy(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None, 
 
 def _set_active(ids: list[str], active: bool, parallel: int, platform: Path | None, as_json: bool) -> None:
     from cli.batch import conclude, run_all
-    from cli.fleet import Fleet
-    from cli.operations import Operations
+    from fleet.core import Fleet
+    from fleet.update import set_active
 
-    operations = Operations(Fleet(platform))
-    results = run_all({name: partial(operations.set_active, name, active) for name in ids}, parallel)
+    fleet = Fleet(platform)
+
+    def change(name: str, listener: "Listener") -> dict[str, Any]:
+        return set_active(fleet, name, active, listener).outputs
+
+    results = run_all({name: partial(change, name) for name in ids}, parallel)
     conclude(results, _one_line, as_json, as_list=len(ids) > 1)
 
 
@@ -106,25 +108,42 @@ def _one_line(outputs: dict[str, Any]) -> None:
     )
 
 
-def _summary(fleet: "Fleet", outputs: dict[str, Any]) -> None:
-    from checks.stress_table import table
+@dataclass
+class _Updates:
+    fleet: "Fleet"
+    keep_failed: bool
+    update_source: bool = False
+    _done: dict[str, "Deployed"] = field(default_factory=dict)
 
-    name = outputs["submission_id"]
-    if outputs["url"]:
-        say("\n" + "\n".join(table(outputs["stress"])))
-        say(f"\n{_sample(fleet, name)}\n")
-    _one_line(outputs)
-    option = f" --platform {fleet.platform_file}" if fleet.platform_file else ""
-    if outputs["url"]:
-        say(f"Talk to it:   slipway chat {name}{option}")
-    say(f"Tear it down: slipway destroy {name}{option}")
+    def job(self, name: str, file: Path) -> "Job":
+        from fleet.update import update
+
+        def run(listener: "Listener") -> dict[str, Any]:
+            options = {"keep_failed": self.keep_failed, "update_source": self.update_source}
+            self._done[name] = update(self.fleet, name, file, listener, **options)
+            return self._done[name].outputs
+
+        return run
+
+    def summary(self, outputs: dict[str, Any]) -> None:
+        from checks.stress_table import table
+
+        name = outputs["submission_id"]
+        if outputs["url"]:
+            say("\n" + "\n".join(table(outputs["stress"])))
+            say(f"\n{_sample(self._done[name])}\n")
+        _one_line(outputs)
+        option = f" --platform {self.fleet.platform_file}" if self.fleet.platform_file else ""
+        if outputs["url"]:
+            say(f"Talk to it:   slipway chat {name}{option}")
+        say(f"Tear it down: slipway destroy {name}{option}")
 
 
-def _sample(fleet: "Fleet", name: str) -> str:
+def _sample(deployed: "Deployed") -> str:
     from checks.client import predict
 
     try:
-        with fleet.endpoint(name) as (endpoint, _):
+        with deployed.endpoint() as endpoint:
             reply = predict(endpoint, _GREETING)["model_output"]
     except SlipwayError as error:
         return f"A sample request failed: {error}"

@@ -8,23 +8,27 @@ from cli.options import JsonOption, PlatformOption, say_json, tell
 
 def env(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Print shell exports for plain pulumi and aws s3. Use: eval "$(slipway env)"."""
-    from cli.login import log_in
+    from fleet.login import log_in
     from storage.store import S3Access
+    from submission.platform import PLATFORM_VARIABLE
     from submission.reading import read_platform
-    from targets.local.home import Home
+    from targets.home import Home
     from targets.local.s3_server import S3Server
-    from targets.local.tools import find_tool
+    from targets.site import Site
+    from targets.tools import find_tool
 
     settings, home = read_platform(platform), Home.default()
     login = log_in(settings, home)
     variables = dict(login.environment)
+    if platform:  # Pulumi runs a program in its own folder
+        variables[PLATFORM_VARIABLE] = str(platform.absolute())
     if (tools := str(find_tool("pulumi").parent)) not in os.get_exec_path():
         variables["PATH"] = os.pathsep.join([*os.get_exec_path(), tools])
     if login.url.startswith("s3://"):
         tell("note: The AWS variables are left as they are, since your Pulumi backend depends on them.")
     elif settings.s3:
         variables |= S3Access(settings.s3.endpoint, settings.s3.region).environment()
-    elif settings.target == "local":
+    elif Site.shared(settings).has_own_s3_server:
         server = S3Server(home)
         variables |= (server.ensure() if any(home.stacks.glob("*")) else server.access()).environment()
         variables |= {"AWS_SESSION_TOKEN": "", "AWS_EC2_METADATA_DISABLED": "true"}

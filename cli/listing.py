@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, tell
+from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, tell, tell_message
 
 if TYPE_CHECKING:
+    from fleet.listing import Entry
     from storage.journal import Status
 
 StateName = StrEnum("StateName", ["pending", "deployed", "failed", "inactive", "torndown"])
@@ -22,47 +23,47 @@ def ls(
     developer: Annotated[str | None, typer.Option(help="Only this developer_uid.")] = None,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    check: Annotated[bool, typer.Option("--check", help="Also ask each deployed url whether it answers.")] = False,
 ) -> None:
     """List submissions, the latest change first."""
-    from cli.fleet import Fleet
-    from cli.statuses import all_statuses
+    from concurrent.futures import ThreadPoolExecutor
 
-    chosen = [
-        status
-        for status in all_statuses(Fleet(platform))
-        if (not states or status.state in states)
-        and developer in (None, status.developer_uid)
-        and any(fnmatchcase(text.lower(), f"*{pattern.lower()}*") for text in (status.submission_id, status.model_repo))
-    ]
+    from fleet.core import Fleet
+
+    def is_chosen(status: "Status") -> bool:
+        texts = (status.submission_id, status.model_repo)
+        matches = any(fnmatchcase(text.lower(), f"*{pattern.lower()}*") for text in texts)
+        return matches and (not states or status.state in states) and developer in (None, status.developer_uid)
+
+    chosen = [entry for entry in Fleet(platform).entries(tell_message) if is_chosen(entry.status)]
+    with ThreadPoolExecutor(16) as pool:
+        documents = list(pool.map(_checked, chosen) if check else map(_document, chosen))
     if as_json:
-        say_json([_document(status) for status in chosen])
+        say_json(documents)
     elif not chosen:
         tell("No submissions match." if pattern or states or developer else "No submissions yet.")
     else:
-        rows = [("ID", "STATUS", "CHANGED", "MODEL", ""), *map(_row, chosen)]
+        rows = [("ID", "STATUS", "ANSWERS", "CHANGED", "MODEL", ""), *map(_row, chosen, documents)]
+        rows = rows if check else [row[:2] + row[3:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            say("  ".join(map(str.ljust, row, widths)).rstrip())
+        say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def status(identifier: IdArgument, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
-    """Show one submission: its status, why it failed, and what is serving."""
+    """Show one submission: its status, why it failed, what is serving, and whether it answers."""
     from checks.stress_table import table
-    from cli.fleet import Fleet
-    from cli.statuses import status_of
+    from fleet.core import Fleet
 
-    fleet = Fleet(platform)
-    state = fleet.state(identifier)
-    found = status_of(fleet, identifier, len(state.resources) if state else 0)
-    if found is None:
-        raise fleet.unknown(identifier)
-    outputs = state.outputs if state else {}
-    document = _document(found) | outputs
+    entry = Fleet(platform).known(identifier)
+    found, outputs = entry.status, entry.held.outputs if entry.held else {}
+    document = _checked(entry) | outputs | {"url": found.url or None}
     if as_json:
         say_json(document)
         return
     for name, value in document.items():
-        if value and name not in ("stress", "timings", "reason"):
+        if name == "answers" and value is not None:
+            say(f"{'answers:':15}" + ("yes" if value else f"no: {document['problem']}"))
+        elif value and name not in ("stress", "timings", "reason", "problem"):
             say(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):
         say(f"{'timings:':15}" + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in timings.items()))
@@ -78,25 +79,29 @@ def logs(
     platform: PlatformOption = None,
 ) -> None:
     """Show the build's and the predictor's logs; after a teardown, the journal's copy."""
-    from cli.fleet import Fleet
-    from targets.stack import live_logs
+    from fleet.core import Fleet
+    from targets.hosts import host_of
 
     fleet = Fleet(platform)
-    state = fleet.state(identifier)
-    if state and state.site:
-        for line in live_logs(state.site, follow):
+    entry = fleet.known(identifier)
+    if entry.held:
+        site = entry.held.holding.site
+        for line in host_of(site).logs(site, follow):
             say(line)
         return
-    events = fleet.journal.events(identifier)
-    if not events:
-        raise fleet.unknown(identifier)
-    for event in events:
+    for event in fleet.events(entry):
         if event.kind == "log" or (event.kind == "stage" and not event.ok):
             for line in event.text.splitlines():
                 say(f"[{event.name}] {line}")
 
 
-def _document(status: "Status") -> dict[str, Any]:
+def _checked(entry: "Entry") -> dict[str, Any]:
+    problem = entry.probe() if entry.status.url else None
+    return _document(entry) | {"answers": problem is None if entry.status.url else None, "problem": problem}
+
+
+def _document(entry: "Entry") -> dict[str, Any]:
+    status = entry.status
     return {
         "submission_id": status.submission_id,
         "status": status.state,
@@ -106,6 +111,7 @@ def _document(status: "Status") -> dict[str, Any]:
         "url": status.url or None,
         "created": _timestamp(status.created),
         "updated": _timestamp(status.updated),
+        **({"stack": entry.held.stack} if entry.held and not entry.held.is_managed else {}),
     }
 
 
@@ -113,10 +119,11 @@ def _timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
-def _row(status: "Status") -> tuple[str, ...]:
+def _row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
+    status, answers = entry.status, {True: "yes", False: "no", None: ""}[document.get("answers")]
     reason = status.reason.partition("\n")[0]
     reason = f"last update failed: {reason}" if reason and status.state in ("deployed", "inactive") else reason
     age = max(0, time.time() - status.updated)
     size, unit = next((s, u) for s, u in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if age >= s or s == 1)
     shortened = reason if len(reason) <= 70 else reason[:69] + "…"
-    return status.submission_id, status.state, f"{int(age // size)} {unit} ago", status.model_repo, shortened
+    return status.submission_id, status.state, answers, f"{int(age // size)} {unit} ago", status.model_repo, shortened

@@ -16,7 +16,7 @@ from cli.report.command import report
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [init, check.check, preview, changes, cluster.render, schema.schema],
-    "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy],
+    "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
     "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, report],
     "Operate": [doctor.doctor, env.env, teardown.gc],
 }

@@ -5,12 +5,15 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import typer
 
-from submission.errors import SlipwayError
 from submission.text import visible
+from submission.unforeseen import as_error
+
+if TYPE_CHECKING:
+    from components.progress import Message
 
 PlatformOption = Annotated[
     Path | None,
@@ -40,6 +43,11 @@ def tell(text: str) -> None:
     sys.stderr.flush()
 
 
+def tell_message(message: "Message") -> None:
+    """A listener for notes and warnings."""
+    tell(f"{message.kind}: {message.text}")
+
+
 def say_json(document: Any) -> None:
     print(json.dumps(document, indent=2), flush=True)
 
@@ -51,12 +59,13 @@ def explained(command: Callable[_Parameters, None]) -> Callable[_Parameters, Non
     def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
         try:
             command(*args, **kwargs)
-        except BrokenPipeError:
+        except (BrokenPipeError, typer.Exit, typer.Abort):
             raise
-        except (SlipwayError, OSError) as error:
+        except Exception as cause:
+            error = as_error(cause)
             tell(f"error: {error}")
             if kwargs.get("as_json"):
                 say_json({"error": str(error)})
-            raise typer.Exit(error.exit_code if isinstance(error, SlipwayError) else 1) from None
+            raise typer.Exit(error.exit_code) from None
 
     return run

@@ -24,7 +24,7 @@ def stress(
     as_json: JsonOption = False,
 ) -> None:
     """Run the stress check now, with the platform file's gate, or else the one that the stack last passed."""
-    from cli.fleet import Fleet
+    from fleet.core import Fleet
 
     if rate is not None and (sweep or concurrency is not None):
         raise RefusedError("--rate waits for no reply, so it goes with neither --concurrency nor --sweep.")

@@ -1,8 +1,9 @@
-"""The commands that remove: destroy and gc."""
+"""The commands that remove: destroy, prune and gc."""
 
+import os
 import re
 import sys
-import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,11 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli.deploy import Parallel
-from cli.options import JsonOption, PlatformOption, say, say_json, tell
+from cli.options import JsonOption, PlatformOption, say, say_json, tell, tell_message
+from cli.preview.command import Paths, Since
 from submission.errors import RefusedError
 
 if TYPE_CHECKING:
-    from cli.fleet import Fleet
+    from cli.batch import Job
+    from fleet.teardown import Teardown
+    from fleet.workspace import Listener
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -31,60 +35,85 @@ def destroy(
 ) -> None:
     """Tear submissions down. Only their journal remains."""
     from cli.batch import conclude, run_all
-    from cli.fleet import Fleet, valid_id
-    from cli.operations import Operations
+    from fleet import teardown
+    from fleet.core import Fleet, valid_id
 
-    fleet, by_filter = Fleet(platform), failed or older_than is not None
+    fleet, selector = Fleet(platform), None
     names = [valid_id(_id_of(argument)) for argument in ids or []]
-    if by_filter:
-        names = [name for name in _select(fleet, failed, older_than) if not names or name in names]
+    if failed or older_than is not None:
+        selector = teardown.Selector(failed, None if older_than is None else _seconds(older_than))
+        names = [name for name in selector.select(fleet, tell_message) if not names or name in names]
         _confirm(names, yes)
     elif not names:
         raise RefusedError("Name the submissions to destroy, or select them with --failed or --older-than.")
-    results = run_all({name: partial(Operations(fleet).destroy, name, if_exists) for name in names}, parallel)
-    conclude(results, _say_gone, as_json, by_filter or len(names) > 1)
+    objection = selector.objection if selector else None
+    jobs = {
+        name: _job(partial(teardown.destroy, fleet, name, if_exists=if_exists, objection=objection)) for name in names
+    }
+    conclude(run_all(jobs, parallel), _say_outcome, as_json, selector is not None or len(names) > 1)
 
 
-def gc(
-    remove: Annotated[bool, typer.Option("--remove", help="Remove what is listed.")] = False,
+def prune(
+    files: Paths,
+    since: Since = None,
+    parallel: Parallel = 4,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List what Slipway made for this backend and no stack owns."""
-    from cli.fleet import Fleet
-    from cli.orphans import collect
+    """Tear down the stacks whose files git knows were deleted. A replaced one stays until its successor serves."""
+    from cli.batch import conclude, run_all
+    from fleet import prune
+    from fleet.core import Fleet
+    from fleet.files import select
 
-    orphans = collect(Fleet(platform), remove)
+    fleet, selection = Fleet(platform), select(files, since, platform)
+    if misspelt := [file.error for file in selection.files if not os.path.lexists(file.path)]:
+        raise RefusedError(misspelt[0])
+    jobs = {each.content.submission_id: _job(partial(prune.prune, fleet, each)) for each in selection.removed}
+    if not jobs:
+        tell("No submission was removed.")
+    conclude(run_all(jobs, parallel), _say_outcome, as_json, as_list=True)
+
+
+def gc(
+    remove: Annotated[bool, typer.Option("--remove", help="Remove what cannot be in use.")] = False,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID...]", help="Only these, and even if they may be in use.")
+    ] = None,
+) -> None:
+    """List what Slipway made for this backend and none of its stacks owns."""
+    from fleet.core import Fleet, valid_id
+    from fleet.gc import collect
+
+    orphans = collect(Fleet(platform), remove, [valid_id(name) for name in ids or []])
     if as_json:
-        say_json([{"submission_id": name, "items": items, "removed": remove} for name, items in orphans.items()])
+        say_json([vars(orphan) | {"doubt": orphan.doubt or None} for orphan in orphans])
         return
-    for name, items in orphans.items():
-        say("\n  ".join([f"{name}:", *items]))
-    if orphans:
-        say("Removed." if remove else "`slipway gc --remove` removes these.")
-    else:
+    for orphan in orphans:
+        name = orphan.submission_id
+        advice = "Removed." if orphan.removed else "`slipway gc --remove` removes these."
+        if orphan.doubt:
+            advice = f"Kept: {orphan.doubt}. If no other backend has it, `slipway gc --remove {name}` removes these."
+        say("\n  ".join([f"{name or 'Left by a killed command'}:", *orphan.items, advice]))
+    if not orphans:
         say("Nothing is left over.")
 
 
-def _say_gone(result: dict[str, str]) -> None:
-    say(f"{result['submission_id']} {'is torn down' if result['status'] == 'torndown' else 'never existed'}.")
+def _job(tear_down: Callable[["Listener"], "Teardown"]) -> "Job":
+    return lambda listener: {key: value for key, value in vars(tear_down(listener)).items() if value}
+
+
+def _say_outcome(result: dict[str, str]) -> None:
+    outcomes = {"torndown": "is torn down", "absent": "never existed", "kept": f"is kept: {result.get('reason')}"}
+    say(f"{result['submission_id']} {outcomes[result['status']]}.")
 
 
 def _id_of(argument: str) -> str:
-
     from submission.reading import read_submission
 
     return read_submission(Path(argument)).submission_id if "." in argument and Path(argument).is_file() else argument
-
-
-def _select(fleet: "Fleet", failed: bool, older_than: str | None) -> list[str]:
-    from cli.statuses import all_statuses
-
-    latest = time.time() - (0 if older_than is None else _seconds(older_than))
-    states = ("failed",) if failed else ("failed", "deployed", "inactive")
-    return [
-        s.submission_id for s in all_statuses(fleet) if s.state in states and (not older_than or s.updated < latest)
-    ]
 
 
 def _seconds(age: str) -> float:

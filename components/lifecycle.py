@@ -4,15 +4,19 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from components import progress
 from components.provider import Provider
-from components.stored import Properties
 from storage.journal import Event
 from submission.errors import SlipwayError
 from submission.names import PLATFORM_STACK
-from targets.local.engine_watch import attend
+from submission.stored import restore
+from submission.unforeseen import as_error
+from targets.engine_watch import attend, watch
 from targets.site import Site
+
+Properties = dict[str, Any]
 
 
 class Lifecycle:
@@ -21,9 +25,15 @@ class Lifecycle:
 
     def differs(self, olds: Properties, news: Properties) -> bool:
         """`olds` are outputs and `news` are inputs, so only named inputs can be compared."""
+        watch()
         with _plain_errors():
-            Site.model_validate_json(news["site"]).must_stay_at(Site.model_validate_json(olds["site"]))
-        return any(olds.get(name) != news.get(name) for name in ("site", *self.provider.watched))
+            old, new = restore(Site, olds["site"]), restore(Site, news["site"])
+            new.must_stay_at(old)
+            return self._has_work(olds, news) or not new.is_reached_as(old)
+
+    def update(self, olds: Properties, news: Properties) -> Properties:
+        """Another way to the same place is only noted, for `refresh` and `destroy`."""
+        return self.apply(news) if self._has_work(olds, news) else self._outputs(news, olds.get("result") or {})
 
     def apply(self, inputs: Properties) -> Properties:
         provider = self._attending(inputs)
@@ -39,11 +49,15 @@ class Lifecycle:
             result["seconds"] = stage.seconds
             _journal(provider.site, stage, None)
             progress.send(progress.Message(kind="done", stage=stage.name, text=f"{stage.seconds:.1f} s"))
-        return {name: value for name, value in inputs.items() if name not in provider.secrets} | {"result": result}
+        return self._outputs(inputs, result)
 
     def holds(self, outputs: Properties) -> bool:
         with _plain_errors():
             return self._attending(outputs).holds(outputs.get("result") or {})
+
+    def refreshed(self, outputs: Properties) -> Properties:
+        with _plain_errors():
+            return outputs | {"result": self._attending(outputs).refreshed(outputs.get("result") or {})}
 
     def remove(self, outputs: Properties) -> None:
         provider = self._attending(outputs)
@@ -54,6 +68,13 @@ class Lifecycle:
             _journal(provider.site, None, error)
             raise
 
+    def _has_work(self, olds: Properties, news: Properties) -> bool:
+        meaning = self.provider.meaning
+        return any(meaning(name, olds.get(name)) != meaning(name, news.get(name)) for name in self.provider.watched)
+
+    def _outputs(self, inputs: Properties, result: Properties) -> Properties:
+        return {name: value for name, value in inputs.items() if name not in self.provider.secrets} | {"result": result}
+
     def _attending(self, properties: Properties) -> Provider:
         provider = self.provider.model_validate(properties)
         attend(provider.site)
@@ -62,11 +83,11 @@ class Lifecycle:
 
 @contextmanager
 def _plain_errors(stage: str = "") -> Iterator[None]:
-    """Pulumi prints whatever a provider raises as a traceback. Ours is cut to its message; a bug's is left whole."""
+    """Pulumi prints whatever a provider raises as a traceback. It is cut to its message."""
     try:
         yield
-    except (SlipwayError, OSError) as cause:
-        error = cause if isinstance(cause, SlipwayError) else SlipwayError(str(cause))
+    except Exception as cause:
+        error = as_error(cause)
         progress.send_error(error, stage)
         sys.tracebacklimit = 0
         raise error from None

@@ -1,16 +1,50 @@
 """From a submission and the stack's last record to a plan: pins, preflight and the rules on what may change."""
 
 import hashlib
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from checks import preflight
 from submission.errors import RefusedError
 from submission.facts import ModelFacts
 from submission.plan import ArtifactPlan, Plan, build_digest, stack_prefix
-from submission.platform import Platform
+from submission.platform import Limits, Platform
 from submission.reading import completed
 from submission.spec import Profile, Role, Spec
-from targets.local.tools import cache_folder
+from targets.tools import cache_folder
+
+_Answer = TypeVar("_Answer")
+
+
+class Sources:
+    """Asks each question about a source once, however many submissions share it, also from several threads."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, Future[Any]] = {}
+        self._lock = threading.Lock()
+
+    def resolve(self, source: str, revision: str, token: str | None, limits: Limits | None = None) -> str:
+        return self._once(preflight.resolve, source, revision, token, limits)
+
+    def inspect(
+        self, source: str, commit: str, profile: Profile, role: Role, token: str | None, limits: Limits
+    ) -> ModelFacts:
+        options = {"profile": profile, "role": role, "limits": limits, "token": token}
+        return self._once(preflight.inspect, source, commit, **options, cache=cache_folder() / "preflight")
+
+    def _once(self, ask: Callable[..., _Answer], *arguments: Hashable, **options: Hashable) -> _Answer:
+        mine: Future[Any] = Future()
+        with self._lock:
+            answer = self._answers.setdefault((ask, *arguments, *options.values()), mine)
+        if answer is mine:
+            try:
+                mine.set_result(ask(*arguments, **options))
+            except BaseException as error:
+                mine.set_exception(error)
+        return cast(_Answer, answer.result())
 
 
 @dataclass(frozen=True)
@@ -20,13 +54,14 @@ class Planner:
     previous: Plan | None = None
     token: str | None = None
     update_source: bool = False
+    sources: Sources = field(default_factory=Sources, compare=False)
 
     def plan(self, spec: Spec, identifier: str, api_key: str | None = None) -> Plan:
         if spec.submission_id not in (None, identifier):
             raise RefusedError(
                 f"The file's submission_id is {spec.submission_id}, but the stack is {identifier}. Make them one."
             )
-        spec = self._with_default_reward(completed(spec, identifier))
+        spec = as_deployed(spec, identifier, self.platform)
         if self.previous and self.previous.spec.developer_uid != spec.developer_uid:
             raise RefusedError(
                 f"{identifier} belongs to the developer {self.previous.spec.developer_uid}, and this submission is "
@@ -34,7 +69,7 @@ class Planner:
             )
         model = self._artifact(identifier, spec, "model", spec.profile)
         reward = self._artifact(identifier, spec, "reward", "none") if spec.reward_repo else None
-        return Plan(
+        plan = Plan(
             submission_id=identifier,
             spec=spec,
             platform=self.platform,
@@ -43,15 +78,9 @@ class Planner:
             findings=preflight.judge(spec, self.platform, model.facts, reward.facts if reward else None),
             key_fingerprint=_fingerprint(api_key, identifier) if api_key else None,
         )
-
-    def _with_default_reward(self, spec: Spec) -> Spec:
-        default = self.platform.default_reward
-        if spec.reward_repo or default is None:
-            return spec
-        update: dict[str, object] = {"reward_repo": default.repo, "reward_revision": default.revision}
-        if default.formatter and "reward_formatter" not in spec.model_fields_set:
-            update["reward_formatter"] = default.formatter
-        return spec.model_copy(update=update)
+        if self.previous and self.previous.pinned_config and self.previous.revision == plan.revision:
+            return plan.model_copy(update={"pinned_config": self.previous.pinned_config})
+        return plan
 
     def _artifact(self, identifier: str, spec: Spec, role: Role, profile: Profile) -> ArtifactPlan:
         facts = self._facts(spec, role, profile)
@@ -74,16 +103,24 @@ class Planner:
         limits = self.platform.limits
         if role == "reward" and (default := self.platform.default_reward) and default.repo == source:
             limits = limits.model_copy(update={"private_repos": (source,)})  # the operator chose this one
-        commit = pinned.facts.commit if pinned else preflight.resolve(source, revision, self.token, limits)
-        cache = cache_folder() / "preflight"
-        return preflight.inspect(
-            source, commit, profile=profile, role=role, limits=limits, token=self.token, cache=cache
-        )
+        commit = pinned.facts.commit if pinned else self.sources.resolve(source, revision, self.token, limits)
+        return self.sources.inspect(source, commit, profile, role, self.token, limits)
 
     def _pinned(self, spec: Spec, role: Role) -> ArtifactPlan | None:
         if self.previous is None or self.update_source or source_of(self.previous.spec, role) != source_of(spec, role):
             return None
         return self.previous.reward if role == "reward" else self.previous.model
+
+
+def as_deployed(spec: Spec, identifier: str, platform: Platform) -> Spec:
+    """With its derived fields, and the platform's reward model if it names none."""
+    spec, default = completed(spec, identifier), platform.default_reward
+    if spec.reward_repo or default is None:
+        return spec
+    update: dict[str, object] = {"reward_repo": default.repo, "reward_revision": default.revision}
+    if default.formatter and "reward_formatter" not in spec.model_fields_set:
+        update["reward_formatter"] = default.formatter
+    return spec.model_copy(update=update)
 
 
 def source_of(spec: Spec, role: Role) -> tuple[str, str]:

@@ -1,15 +1,12 @@
 """The base of the dynamic providers. A provider's fields are its resource's inputs."""
 
 import time
-import types
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-import pulumi
-from pydantic import BaseModel, ConfigDict, Json, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from components import progress
-from components.stored import Stored
+from submission.stored import lenient
 from targets.site import Site
 
 Result = dict[str, Any]
@@ -17,7 +14,10 @@ _PRINT_EVERY = 5.0
 
 
 class Provider(BaseModel):
-    """Pulumi turns integers into floats and drops `None`, so a document travels as text, in a `Json[…]` field."""
+    """Pulumi turns integers into floats and drops `None`, so a document travels as text.
+
+    The fields are filled from state too, so those that hold documents are `lenient`.
+    """
 
     model_config = ConfigDict(extra="ignore", defer_build=True, protected_namespaces=())
 
@@ -28,13 +28,18 @@ class Provider(BaseModel):
     # Inputs that `apply` alone needs, and that stay out of the outputs.
     secrets: ClassVar[tuple[str, ...]] = ()
 
-    site: Json[Site]
+    site: Annotated[Site, lenient(Site)]
     _printed: float = PrivateAttr(0.0)
 
     @property
     def stage(self) -> str | None:
         """The name under which `apply` is timed, journaled and shown. None for a cheap one."""
         return None
+
+    @classmethod
+    def meaning(cls, name: str, value: Any) -> Any:
+        """What is compared of a watched input. A release that adds a setting to a document must not change it."""
+        return value
 
     def apply(self) -> Result:
         """Creates or updates, whatever an interrupted call left. A stage's result gains `seconds`."""
@@ -43,6 +48,10 @@ class Provider(BaseModel):
     def holds(self, result: Result) -> bool:
         """False makes `refresh` forget the resource without removing it. An owner always holds."""
         return True
+
+    def refreshed(self, result: Result) -> Result:
+        """The result as it is now, of a resource that holds."""
+        return result
 
     def remove(self, result: Result) -> None:
         """Must be repeatable, and raise while anything remains."""
@@ -58,18 +67,3 @@ class Provider(BaseModel):
     def pause(self, seconds: float = 0.05) -> None:
         progress.stop_if_interrupted()
         time.sleep(seconds)
-
-
-class Dynamic(pulumi.dynamic.Resource):
-    result: pulumi.Output[Result]
-
-
-def declare(
-    provider: type[Provider], name: str, site: Site, inputs: Mapping[str, Any], opts: pulumi.ResourceOptions
-) -> Dynamic:
-    """A resource of type `pulumi-python:dynamic/slipway:<class name>`."""
-    short_name = provider.kind.partition(":")[2]
-    resource_type = types.new_class(short_name, (Dynamic,), {"module": "slipway", "name": short_name})
-    properties = {**inputs, "site": site.model_dump_json(exclude_none=True), "result": None}
-    resource: Dynamic = resource_type(Stored(provider.kind), name, properties, opts)
-    return resource

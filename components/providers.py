@@ -1,17 +1,18 @@
 """The dynamic providers that both targets share."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, ClassVar
-
-from pydantic import Json
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from components.progress import stop_if_interrupted
 from components.provider import Provider, Result
 from storage.journal import Event
 from submission.errors import SlipwayError
 from submission.gate import Gate
+from submission.platform import Platform
 from submission.spec import GenerationParams, Role, Spec
+from submission.stored import lenient, restore
 from targets import stack
+from targets.hosts import host_of
 
 if TYPE_CHECKING:
     from checks.stress import Attempt
@@ -21,6 +22,11 @@ class Claim(Provider):
     """The first resource and the last: it owns whatever no other resource got to record."""
 
     kind = "shared:Claim"
+
+    def apply(self) -> Result:
+        stack.claim_stack(self.site)
+        self.site.journal().claim(self.site.submission_id)
+        return {}
 
     def remove(self, result: Result) -> None:
         stack.remove_stack(self.site)
@@ -49,13 +55,17 @@ class StressCheck(Provider):
 
     url: str
     revision: str
-    gate: Json[Gate]
-    params: Json[GenerationParams]
+    gate: Annotated[Gate, lenient(Gate)]
+    params: Annotated[GenerationParams, lenient(GenerationParams)]
     api_key: str | None = None
 
     @property
     def stage(self) -> str:
         return "stress check"
+
+    @classmethod
+    def meaning(cls, name: str, value: Any) -> Any:
+        return restore(Gate, value) if name == "gate" else value
 
     def apply(self) -> Result:
         from checks.client import Endpoint
@@ -66,7 +76,7 @@ class StressCheck(Provider):
         def keep(attempt: "Attempt") -> None:
             journal.write(identifier, Event(kind="attempt", ok=attempt.passed, data=attempt.model_dump(mode="json")))
 
-        with stack.reach(self.site, self.url) as url:
+        with host_of(self.site).reach(self.site, self.url) as url:
             endpoint = Endpoint(url, self.revision, self.api_key)
             verdict = run_gate(endpoint, self.gate, self.params, keep, self.say, on_waiting=stop_if_interrupted)
         data = verdict.model_dump(mode="json")
@@ -83,8 +93,14 @@ class Record(Provider):
     kind = "shared:Record"
     watched: ClassVar = ("spec", "commits", "settings", "revision", "active", "url")
 
-    spec: Spec
+    spec: Annotated[Spec, lenient(Spec)]
     url: str | None = None
+
+    @classmethod
+    def meaning(cls, name: str, value: Any) -> Any:
+        if name in ("spec", "settings"):
+            return restore(Spec if name == "spec" else Platform, value, without_none=True)
+        return value
 
     def apply(self) -> Result:
         self.site.journal().succeed(self.site.submission_id, self.spec, self.url)

@@ -2,12 +2,16 @@
 
 import hashlib
 import json
-from typing import Any
+import os
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import Field
 
+from submission.errors import RefusedError
 from submission.model import Model
-from submission.plan import Plan
+from submission.plan import PLAN_FORMAT, Plan
+from submission.stored import restore
 from targets.site import Site
 
 
@@ -18,6 +22,39 @@ class Recorded(Model):
     site: Site
     active: bool = True
     api_key: str | None = Field(None, repr=False)
+    # The last file in a git repository that it was deployed from, as a path in that repository.
+    origin: str | None = None
+
+    def must_be_understood(self) -> Self:
+        """Before it is deployed from or compared with. Listing and destroying need only its place."""
+        if self.plan.format > PLAN_FORMAT:
+            raise RefusedError(
+                f"{self.site.submission_id} was last deployed by a later Slipway (format {self.plan.format}). "
+                "Upgrade this one to change it."
+            )
+        return self
+
+
+def read_record(text: str) -> Recorded:
+    """Of any format, migrated to the present one where it is older."""
+    recorded = restore(Recorded, text)
+    plan = recorded.plan
+    if plan.format == 1:  # its pods were told every setting of that day
+        told = plan.predictor.model_dump_json(exclude_unset=True) if plan.serving_class else None
+        plan = plan.model_copy(update={"format": 2, "pinned_config": told})
+    return recorded.model_copy(update={"plan": plan})
+
+
+def record_key(stack: str, submission_id: str) -> str:
+    """The name of the stack output that holds a submission's record."""
+    return "record" if stack == submission_id else f"slipway-record-{submission_id}"
+
+
+def path_in_git(file: Path) -> str | None:
+    """The same in every clone. The file need not exist."""
+    path = Path(os.path.abspath(file))  # noqa: PTH100 (keeps links)
+    root = next((folder for folder in path.parents if os.path.lexists(folder / ".git")), None)
+    return os.fsencode(path.relative_to(root)).decode(errors="backslashreplace") if root else None
 
 
 def next_api_key(given: str | None, before: Recorded | None) -> str | None:
@@ -29,9 +66,8 @@ def next_api_key(given: str | None, before: Recorded | None) -> str | None:
 def shown_fields(recorded: Recorded) -> dict[str, Any]:
     """The record's inputs: plain fields, which `pulumi preview --diff` compares one by one."""
     plan = recorded.plan
-    unused = {"serving_classes", "cluster", "route", "namespace"} if plan.platform.target == "local" else set()
     settings = plan.platform.model_dump(
-        mode="json", exclude_none=True, exclude={"backend", "secrets_provider", *unused}
+        mode="json", exclude_none=True, exclude={"backend", "secrets_provider", *plan.platform.unused_sections}
     )
     if conversations := settings["gate"].get("conversations"):
         digest = hashlib.sha256(json.dumps(conversations).encode()).hexdigest()[:12]

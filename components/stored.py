@@ -5,9 +5,10 @@
 """
 
 from importlib import import_module
-from typing import Any
 
 from pulumi.dynamic import CreateResult, DiffResult, ReadResult, ResourceProvider, UpdateResult
+
+from components.lifecycle import Lifecycle, Properties
 
 _FAMILIES = {
     "shared": "components.providers",
@@ -16,7 +17,7 @@ _FAMILIES = {
     "platform": "components.platform.providers",
 }
 
-Properties = dict[str, Any]
+__all__ = ["Properties", "Stored"]
 
 
 class Stored(ResourceProvider):
@@ -32,14 +33,15 @@ class Stored(ResourceProvider):
         return CreateResult(self.kind, self._lifecycle().apply(props))
 
     def update(self, _id: str, _olds: Properties, news: Properties) -> UpdateResult:
-        return UpdateResult(self._lifecycle().apply(news))
+        return UpdateResult(self._lifecycle().update(_olds, news))
 
     def read(self, id_: str, props: Properties) -> ReadResult:
-        return ReadResult(id_, props) if self._lifecycle().holds(props) else ReadResult("", {})
+        lifecycle = self._lifecycle()
+        return ReadResult(id_, lifecycle.refreshed(props)) if lifecycle.holds(props) else ReadResult("", {})
 
     def delete(self, _id: str, props: Properties) -> None:
         self._lifecycle().remove(props)
 
-    def _lifecycle(self) -> Any:
+    def _lifecycle(self) -> Lifecycle:
         family, _, name = self.kind.partition(":")
-        return import_module("components.lifecycle").Lifecycle(getattr(import_module(_FAMILIES[family]), name))
+        return Lifecycle(getattr(import_module(_FAMILIES[family]), name))

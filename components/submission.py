@@ -6,22 +6,25 @@ whole update has succeeded. Type tokens and names are a stored format: add an al
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pulumi
 from pulumi import Output, Resource, ResourceOptions
 
 from components import providers
-from components.provider import declare
-from components.record import Recorded, shown_fields
+from components.args import SubmissionArgs
+from components.dynamic import declare
+from components.preparation import hub_token, prepare
+from components.record import record_key, shown_fields
+from components.runtime import explained
 from components.target import Deployment, Target
+from submission.errors import RefusedError
 from submission.plan import ArtifactPlan
 
+__all__ = ["Artifact", "ArtifactArgs", "Endpoint", "EndpointArgs", "Submission", "SubmissionArgs"]
 
-@dataclass(frozen=True)
-class SubmissionArgs:
-    # What to deploy, and so what the stack will have recorded once it has.
-    recorded: Recorded
-    hf_token: str | None = None
+# The ids that each stack of this process has declared.
+_declared: WeakKeyDictionary[Resource, set[str]] = WeakKeyDictionary()
 
 
 class Artifact(pulumi.ComponentResource):
@@ -67,14 +70,32 @@ class Endpoint(pulumi.ComponentResource):
 
 
 class Submission(pulumi.ComponentResource):
+    """A model, quantized into S3, served and checked. No output changes until the whole update has succeeded."""
+
+    submission_id: Output[str]
+    # The stable `:predict` address. It and `stress` are None while the submission is inactive.
+    url: Output[str | None]
+    model_uri: Output[str]
+    reward_uri: Output[str | None]
+    model_commit: Output[str]
+    revision: Output[str]
+    stress: Output[dict[str, Any] | None]
+    timings: Output[dict[str, float]]
+    # All of those by name, and the secret `record`.
     outputs: dict[str, Output[Any]]
 
+    @explained()
     def __init__(self, name: str, args: SubmissionArgs, opts: ResourceOptions | None = None) -> None:
+        recorded = args.recorded or prepare(name, args)
+        plan, site = recorded.plan, recorded.site
+        _must_be_the_only(plan.submission_id)
         super().__init__("slipway:index:Submission", name, None, opts)
-        plan, site = args.recorded.plan, args.recorded.site
-        token, key = (Output.secret(value) if value else None for value in (args.hf_token, args.recorded.api_key))
+        secrets = (args.hf_token if args.recorded else hub_token(args), recorded.api_key)
+        token, key = (Output.secret(value) if value else None for value in secrets)
         self._prefix, self._deployment = name, Deployment(plan, site, token, key)
-        claim = declare(providers.Claim, f"{name}-claim", site, {}, ResourceOptions(parent=self))
+        # A component's dependencies do not reach its children, and everything else comes after the claim.
+        first = ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
+        claim = declare(providers.Claim, f"{name}-claim", site, {}, first)
         target = _target(self._deployment, self, claim)
 
         after: list[Resource] = [claim]
@@ -86,24 +107,26 @@ class Submission(pulumi.ComponentResource):
             timings[f"build_{planned.role}"] = artifact.built.seconds
 
         live: dict[str, Any] = {"url": None, "stress": None}
-        if args.recorded.active:
+        if recorded.active:
             live, after = self._serve(target, after, timings)
 
-        inputs = {**shown_fields(args.recorded), "url": live["url"]}
+        inputs = {**shown_fields(recorded), "url": live["url"]}
         record = declare(providers.Record, f"{name}-record", site, inputs, self._child(after))
-        outputs = {
+        values = {
             "submission_id": plan.submission_id,
             "model_uri": plan.model.uri,
             "reward_uri": plan.reward.uri if plan.reward else None,
             "model_commit": plan.model.facts.commit,
             "revision": plan.revision,
             "timings": timings,
-            "record": Output.secret(args.recorded.model_dump_json()),
             **live,
         }
-        # Each output waits for the record, so that a failed update leaves all of them as they were.
-        self.outputs = {key: _once(record.id, value) for key, value in outputs.items()}
-        self.register_outputs({})
+        public = {key: _once(record.id, value) for key, value in values.items()}
+        vars(self).update(public)
+        self.register_outputs(public)
+        self.outputs = public | {"record": _once(record.id, Output.secret(recorded.model_dump_json()))}
+        if not args.recorded:  # the next update starts from it
+            pulumi.export(record_key(pulumi.get_stack(), plan.submission_id), self.outputs["record"])
 
     def _serve(
         self, target: Target, after: list[Resource], timings: dict[str, Output[float]]
@@ -129,12 +152,22 @@ class Submission(pulumi.ComponentResource):
         return ResourceOptions(parent=self, depends_on=after)
 
 
+def _must_be_the_only(identifier: str) -> None:
+    root = pulumi.runtime.get_root_resource()
+    declared = _declared.setdefault(root, set()) if root else set()
+    if identifier in declared:
+        raise RefusedError(
+            f"Two submissions have the id {identifier}, so each would undo the other. Give each its own."
+        )
+    declared.add(identifier)
+
+
 def _once(ready: Output[Any], value: Any) -> Output[Any]:
     return Output.all(ready, value).apply(lambda both: both[1])
 
 
 def _target(deployment: Deployment, parent: Resource, claim: Resource) -> Target:
-    """The one place where the program chooses. Each target's imports are slow, so only the chosen one is loaded."""
+    """The resources of the chosen host. Each target's imports are slow, so only the chosen one is loaded."""
     if deployment.site.target == "kubernetes":
         from components.kubernetes.target import KubernetesTarget
 

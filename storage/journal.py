@@ -1,13 +1,16 @@
 """What happened to each submission. It is small, expires, and outlives `destroy`.
 
-Under `<id>/` lie `status.json`, one small object an event, and an empty `taken`, which never expires so that no
-version is used twice. Nothing is appended to, so any number of processes may write, to a folder or to S3.
+Under `<id>/` lie one small object an event, an empty `taken`, which never expires so that no version is used twice,
+and `status.json`, which repeats the latest status events so that a listing takes one read. Writers only say what
+happened; `retell` says what that comes to.
 """
 
+import threading
 import time
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,13 +22,21 @@ KEPT_DAYS = 90
 TEARDOWN = "Its teardown has not finished"
 
 State = Literal["pending", "deployed", "failed", "inactive", "torndown"]
+# The states of a submission that has a checked version.
+CHECKED = ("deployed", "inactive")
+
+# The names of the status events that are not states.
+BEGAN, CLAIMED, FAILED, REMOVING, REMOVED = "began", "claimed", "update failed", "removing", "removed"
 
 _Document = TypeVar("_Document", bound=BaseModel)
 _TAKEN = "taken"
 _LAST_EXPIRY = "last-expiry"
 _STATUS = "status.json"
+_ABOUT = ("model_repo", "developer_uid", "url")
 _LOG_CHARACTERS = 64_000
 _READERS = 16
+# Pulumi's lock keeps a stack's other writers away, but not the threads of its own provider.
+_writing = threading.Lock()
 
 
 class Event(BaseModel):
@@ -37,7 +48,8 @@ class Event(BaseModel):
     - `attempt`: one attempt of the stress check, in `data`.
     - `verdict`: the stress check's Verdict, in `data`.
     - `log`: the end of the log called `name`, in `text`.
-    - `status`: the state became `name`, for the reason in `text`.
+    - `status`: `name` is the state that an update ended in, or a step: a first deployment began, claimed its place, an
+      update failed for the reason in `text`, or a teardown began or ended.
     """
 
     kind: Literal["plan", "stage", "attempt", "verdict", "log", "status"]
@@ -47,6 +59,8 @@ class Event(BaseModel):
     seconds: float = 0
     text: str = ""
     data: dict[str, Any] = {}
+    # The mark of the stack that it happened to. Format 1 has none, and such an event counts for every backend.
+    backend: str = ""
 
 
 class Status(BaseModel):
@@ -62,9 +76,54 @@ class Status(BaseModel):
     url: str = ""
 
 
+class _Latest(Status):
+    """`status.json`. Format 1 has the fields of a status and no events."""
+
+    events: list[Event] = []
+
+
+def retell(identifier: str, events: Sequence[Event]) -> Status | None:
+    """What the status events alone come to. The backend knows better wherever it holds the stack."""
+    if not events:
+        return None
+    state, reason = "pending", ""
+    about: dict[str, Any] = {}
+    for event in events:
+        about |= {key: event.data[key] for key in _ABOUT if key in event.data}
+        if event.name in get_args(State):
+            state, reason = event.name, event.text
+        elif event.name in (BEGAN, CLAIMED) and (state not in CHECKED or event.name == CLAIMED):
+            state, reason = "pending", ""
+        elif event.name == FAILED:
+            reason = f"{TEARDOWN}: {event.text}" if reason.startswith(TEARDOWN) else event.text
+            state = state if state in CHECKED else "failed"
+        elif event.name == REMOVING:
+            state, reason = "pending", f"{TEARDOWN}."
+        elif event.name == REMOVED:
+            # Why a deployment failed is still worth knowing afterwards; why a teardown did is not.
+            state, reason = "torndown", reason if state == "failed" and not reason.startswith(TEARDOWN) else ""
+    return Status.model_validate(
+        {
+            **{key: str(value) for key, value in about.items() if key != "url" or state == "deployed"},
+            "submission_id": identifier,
+            "state": state,
+            "reason": reason,
+            "refused": bool(events[-1].data.get("refused")),
+            "created": events[0].time,
+            "updated": events[-1].time,
+        }
+    )
+
+
+def of_backend(events: Sequence[Event], backend: str) -> list[Event]:
+    return [event for event in events if not backend or event.backend in ("", backend)]
+
+
 class Journal:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    """With a `backend`, it writes under that mark and reads nothing of another's."""
+
+    def __init__(self, store: Store, backend: str = "") -> None:
+        self.store, self.backend = store, backend
 
     def take(self, identifier: str) -> bool:
         """Marks the id as used for good. True for exactly one caller."""
@@ -75,7 +134,7 @@ class Journal:
 
     def write(self, identifier: str, event: Event) -> None:
         key = f"{identifier}/events/{event.time:017.6f}-{uuid.uuid4().hex[:8]}.json"
-        self.store.put(key, event.model_dump_json().encode())
+        self.store.put(key, event.model_copy(update={"backend": self.backend}).model_dump_json().encode())
 
     def write_log(self, identifier: str, name: str, text: str) -> None:
         if text.strip():
@@ -85,41 +144,52 @@ class Journal:
         """Oldest first. One that this release cannot read is passed over."""
         keys = [entry.key for entry in self.store.entries(f"{identifier}/events/")]
         with ThreadPoolExecutor(_READERS) as pool:
-            return [event for data in pool.map(self.store.get, keys) if (event := _parse(Event, data))]
+            found = [event for data in pool.map(self.store.get, keys) if (event := _parse(Event, data))]
+        return of_backend(found, self.backend)
+
+    def latest(self, identifier: str) -> list[Event]:
+        """Of every backend, the first status event and the last of each name, oldest first."""
+        stored = _parse(_Latest, self.store.get(f"{identifier}/{_STATUS}"))
+        if stored is None or stored.events:
+            return stored.events if stored else []
+        about = stored.model_dump(include={*_ABOUT, "refused"})
+        last = Event(kind="status", time=stored.updated, name=stored.state, text=stored.reason, data=about)
+        return [Event(kind="status", time=stored.created, name=BEGAN), last]
+
+    def all_latest(self, identifiers: Sequence[str]) -> dict[str, list[Event]]:
+        with ThreadPoolExecutor(_READERS) as pool:
+            return dict(zip(identifiers, pool.map(self.latest, identifiers), strict=True))
 
     def status(self, identifier: str) -> Status | None:
-        return _parse(Status, self.store.get(f"{identifier}/{_STATUS}"))
+        """The journal's word alone. `fleet.listing` has the status that takes the backend into account."""
+        return retell(identifier, of_backend(self.latest(identifier), self.backend))
 
     def statuses(self, identifiers: list[str]) -> dict[str, Status]:
-        with ThreadPoolExecutor(_READERS) as pool:
-            return {status.submission_id: status for status in pool.map(self.status, identifiers) if status}
+        told = (retell(name, of_backend(events, self.backend)) for name, events in self.all_latest(identifiers).items())
+        return {status.submission_id: status for status in told if status}
 
     def set_status(self, identifier: str, state: State, reason: str = "", refused: bool = False, **more: str) -> None:
-        before = self.status(identifier) or Status(submission_id=identifier)
-        changes = {"state": state, "reason": reason, "refused": refused, "updated": time.time(), **more}
-        self.store.put(f"{identifier}/{_STATUS}", before.model_copy(update=changes).model_dump_json().encode())
-        self.write(identifier, Event(kind="status", name=state, text=reason, ok=not reason))
+        self._note(identifier, state, reason, refused=refused, **more)
+
+    def begin(self, identifier: str, spec: Spec) -> None:
+        """An update of a submission that has no checked version."""
+        self._note(identifier, BEGAN, **_about(spec))
+
+    def claim(self, identifier: str) -> None:
+        """From here on, whatever carries this id and mark was made by this stack."""
+        self._note(identifier, CLAIMED)
 
     def succeed(self, identifier: str, spec: Spec, url: str | None) -> None:
-        about = {"model_repo": spec.model_repo, "developer_uid": spec.developer_uid or "", "url": url or ""}
-        self.set_status(identifier, "deployed" if url else "inactive", "", False, **about)
+        self.set_status(identifier, "deployed" if url else "inactive", "", False, url=url or "", **_about(spec))
 
     def fail(self, identifier: str, reason: str, refused: bool, **more: str) -> None:
-        """An update failed. A stack that had a good version keeps it, and its state."""
-        before = self.status(identifier)
-        kept = before.state if before and before.state in ("deployed", "inactive") else "failed"
-        if before and before.state == "pending" and before.reason.startswith(TEARDOWN):
-            reason = f"{TEARDOWN}: {reason}"
-        self.set_status(identifier, kept, reason, refused, **more)
+        self._note(identifier, FAILED, reason, refused=refused, **more)
 
     def begin_teardown(self, identifier: str) -> None:
-        self.set_status(identifier, "pending", f"{TEARDOWN}.", url="")
+        self._note(identifier, REMOVING)
 
     def tear_down(self, identifier: str) -> None:
-        """Why a deployment failed is still worth knowing afterwards; why a teardown did is not."""
-        before = self.status(identifier)
-        reason = before.reason if before and before.state == "failed" else ""
-        self.set_status(identifier, "torndown", "" if reason.startswith(TEARDOWN) else reason, url="")
+        self._note(identifier, REMOVED)
 
     def expire(self) -> None:
         """Forgets what is old, at most once a day. For a folder; in a bucket a lifecycle rule does it."""
@@ -130,8 +200,23 @@ class Journal:
         oldest = time.time() - KEPT_DAYS * 86_400
         events = [entry.key for entry in self.store.entries() if "/events/" in entry.key]
         stale = [key for key in events if key.rpartition("/")[2] < f"{oldest:017.6f}"]
-        stale += [f"{name}/{_STATUS}" for name, status in self.statuses(self.ids()).items() if status.updated < oldest]
-        self.store.delete(stale)
+        latest = self.all_latest(self.ids())
+        self.store.delete([*stale, *(f"{name}/{_STATUS}" for name, e in latest.items() if e and e[-1].time < oldest)])
+
+    def _note(self, identifier: str, name: str, text: str = "", **data: Any) -> None:
+        with _writing:
+            event = Event(kind="status", name=name, ok=not text, text=text, data=data, backend=self.backend)
+            events = [*self.latest(identifier), event]
+            firsts = {each.backend: place for place, each in reversed(list(enumerate(events)))}
+            lasts = {(each.backend, each.name): place for place, each in enumerate(events)}
+            events = [events[place] for place in sorted({*firsts.values(), *lasts.values()})]
+            latest = _Latest(**dict(retell(identifier, events) or ()), events=events)
+            self.store.put(f"{identifier}/{_STATUS}", latest.model_dump_json().encode())
+        self.write(identifier, event)
+
+
+def _about(spec: Spec) -> dict[str, str]:
+    return {"model_repo": spec.model_repo, "developer_uid": spec.developer_uid or ""}
 
 
 def _parse(model: type[_Document], data: bytes | None) -> _Document | None:

@@ -13,6 +13,8 @@ from submission.serving import PredictorConfig
 from submission.spec import Profile, Role, Spec
 
 ARTIFACT_FORMAT = 1
+# Raise it when an earlier release would misread a plan, and migrate in `components.record.read_record`.
+PLAN_FORMAT = 2
 
 
 def _digest(value: Any, length: int) -> str:
@@ -49,7 +51,7 @@ class ArtifactPlan(Model):
 
 
 class Plan(Model):
-    format: int = 1
+    format: int = PLAN_FORMAT
     submission_id: str
     spec: Spec
     platform: Platform
@@ -58,6 +60,8 @@ class Plan(Model):
     findings: Findings
     # A slow hash of the predictor's API key, where it has one.
     key_fingerprint: str | None = None
+    # What this revision's pods were told, where an earlier release wrote it in another way.
+    pinned_config: str | None = None
 
     @property
     def artifacts(self) -> list[ArtifactPlan]:
@@ -87,6 +91,11 @@ class Plan(Model):
     @property
     def predictor(self) -> PredictorConfig:
         return self._predictor(self.revision)
+
+    @property
+    def pod_config(self) -> str:
+        """Only what differs from the defaults: a new setting must neither patch a live pod nor reach an older image."""
+        return self.pinned_config or self.predictor.model_dump_json(exclude_defaults=True)
 
     @property
     def predict_path(self) -> str:

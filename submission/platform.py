@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from submission.cluster import DEFAULT_CLASSES, Cluster, RouteSettings, ServingClass
+from submission.errors import RefusedError
 from submission.gate import LOCAL_DEFAULTS, Gate
 from submission.model import Model, Whole
 from submission.names import MAX_NAMESPACE
 from submission.serving import Serving
 from submission.sources import is_folder
 from submission.spec import Formatter, Revision, Source, Spec
+
+PLATFORM_VARIABLE = "SLIPWAY_PLATFORM"
 
 Target = Literal["local", "kubernetes"]
 Bucket = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")]
@@ -90,6 +93,23 @@ class Platform(Model):
         missing = [key for key in needed if key not in self.model_fields_set or getattr(self, key) is None]
         if self.target == "kubernetes" and missing:
             raise ValueError(f"target: kubernetes also needs {', '.join(missing)}")
+        return self
+
+    @property
+    def unused_sections(self) -> set[str]:
+        return {"serving_classes", "cluster", "route", "namespace"} if self.target == "local" else set()
+
+    @property
+    def updates_have_downtime(self) -> bool:
+        return self.target == "kubernetes" and self.cluster.strategy == "recreate"
+
+    def of_a_cluster(self) -> Self:
+        """For what exists only there."""
+        if self.target != "kubernetes":
+            raise RefusedError(
+                "The local target has no platform stack and no Kubernetes objects: `slipway up` makes all that it "
+                "needs. This is for a cluster, so give --platform a file that has `target: kubernetes`."
+            )
         return self
 
     def objections(self, spec: Spec) -> list[str]:

@@ -1,22 +1,20 @@
-"""The Pulumi backend: which one is in use, a name for it that is safe on shared objects, and reading it."""
+"""The Pulumi backend: which one is in use, and the mark by which its stacks know their things from all others."""
 
 import hashlib
 import json
 import os
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
-from tenacity import Retrying, retry_if_exception_message, stop_after_attempt, wait_fixed
+# The Pulumi project of the `slipway` command's stacks.
+PROJECT = "slipway"
+PASSPHRASE, PASSPHRASE_FILE = "PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRASE_FILE"
 
-_Result = TypeVar("_Result")
 
-
-def current_backend() -> str | None:
-    """The backend of the user's own login, as the Pulumi CLI would choose it."""
-    if url := os.environ.get("PULUMI_BACKEND_URL"):
+def current_backend(of_project: str | None = None) -> str | None:
+    """The backend that the Pulumi CLI would choose. `of_project` is the one that Pulumi.yaml names."""
+    if url := os.environ.get("PULUMI_BACKEND_URL") or of_project:
         return url
     folder = os.environ.get("PULUMI_CREDENTIALS_PATH") or os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi"
     with suppress(OSError, ValueError):
@@ -33,12 +31,13 @@ def fingerprint(url: str) -> str:
     return hashlib.sha256(place.encode()).hexdigest()[:12]
 
 
-def read_whole(read: Callable[[], _Result]) -> _Result:
-    """Reads state, again if an update was just writing it: a folder backend rewrites attributes in place."""
-    retrying = Retrying(
-        retry=retry_if_exception_message(match=r"(?s).*\bEOF\b"),
-        stop=stop_after_attempt(8),
-        wait=wait_fixed(0.1),
-        reraise=True,
-    )
-    return retrying(read)
+def mark(url: str, project: str, stack: str, submission_id: str) -> str:
+    """The backend's fingerprint. Where the id does not name the stack, it also says which stack is meant."""
+    if (project, stack) == (PROJECT, submission_id):
+        return fingerprint(url)
+    return f"{fingerprint(url)}-{hashlib.sha256(f'{project}/{stack}'.encode()).hexdigest()[:8]}"
+
+
+def backend_of(stack_mark: str) -> str:
+    """The fingerprint in a mark."""
+    return stack_mark.partition("-")[0]

@@ -1,20 +1,28 @@
-"""Where one stack lives. Every provider is given this, and it is all that `destroy` has to go by."""
+"""Where one stack lives. Every provider is given this, and it is all that `destroy` has to go by.
+
+Its place is its identity, and never changes. The region, the context and `reach` only say how to get there.
+"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from storage.journal import HISTORY_PREFIX, Journal
-from storage.store import S3Access, Store, open_store
+from storage.store import S3Access, open_store
 from submission.errors import RefusedError
 from submission.model import Model
+from submission.names import PLATFORM_STACK
 from submission.platform import Platform, S3Settings, Target
 from submission.spec import Role
-from targets.local.home import Home
+from targets.home import Home
+
+if TYPE_CHECKING:
+    from storage.s3 import S3Store
 
 
 class Site(Model):
     submission_id: str
     target: Target
-    # The fingerprint of the Pulumi backend that holds the stack.
+    # What marks the stack's things as its own: see `targets.backend.mark`.
     backend: str
     models_bucket: str
     rewards_bucket: str
@@ -44,6 +52,11 @@ class Site(Model):
             reach=None if local else platform.cluster.reach,
         )
 
+    @classmethod
+    def shared(cls, platform: Platform, backend: str = "") -> "Site":
+        """For what all of a platform's stacks share: its buckets and its journal."""
+        return cls.of(platform, PLATFORM_STACK, backend)
+
     @property
     def local_home(self) -> Home:
         """The stack's home; for a stack on a cluster, that of whoever is working on it."""
@@ -57,6 +70,13 @@ class Site(Model):
     @property
     def has_own_s3_server(self) -> bool:
         return self.target == "local" and self.s3 is None
+
+    @property
+    def buckets(self) -> list[str]:
+        return list(dict.fromkeys([self.models_bucket, self.rewards_bucket]))
+
+    def missing_buckets(self) -> list[str]:
+        return [name for name in self.buckets if not self.store(name).bucket_exists()]
 
     def bucket(self, role: Role) -> str:
         return self.rewards_bucket if role == "reward" else self.models_bucket
@@ -76,29 +96,31 @@ class Site(Model):
             environment |= {"AWS_SESSION_TOKEN": "", "AWS_EC2_METADATA_DISABLED": "true"}
         return environment
 
-    def store(self, bucket: str, prefix: str = "") -> Store:
-        return open_store(f"s3://{bucket}/{prefix}", self.access())
+    def store(self, bucket: str, prefix: str = "") -> "S3Store":
+        from storage.s3 import S3Store  # boto3 takes a fifth of a second to import
+
+        return S3Store(f"s3://{bucket}/{prefix}", self.access())
 
     def journal(self) -> Journal:
         if self.target == "local":
-            return Journal(open_store(str(self.local_home.journal)))
-        return Journal(self.store(self.models_bucket, HISTORY_PREFIX))
+            return Journal(open_store(str(self.local_home.journal)), self.backend)
+        return Journal(self.store(self.models_bucket, HISTORY_PREFIX), self.backend)
+
+    def is_reached_as(self, other: "Site") -> bool:
+        return (self.s3, self.context, self.reach) == (other.s3, other.context, other.reach)
 
     def must_stay_at(self, old: "Site") -> None:
-        """Refuses a difference from `old` that would strand what the stack has made."""
-        fixed = ("target", "cluster", "namespace", "home", "models_bucket", "rewards_bucket")
-        pairs = {key: (getattr(old, key), getattr(self, key)) for key in fixed}
-        if old.target != self.target:
-            pairs = {"target": pairs["target"]}
-        else:
-            pairs["s3"] = (old._store_name(), self._store_name())
-        if moves := [
-            f"{key} was {before} and is now {after}" for key, (before, after) in pairs.items() if before != after
-        ]:
+        """Refuses a difference from `old` that would strand what the stack has made. What is not known is no move."""
+        before, after = old._place(), self._place()
+        keys = [key for key in before if before[key] and after[key] and before[key] != after[key]]
+        moves = [f"{key} was {before[key]} and is now {after[key]}" for key in keys[: 1 if "target" in keys else None]]
+        if moves:
             raise RefusedError(
-                f"{self.submission_id} cannot move: {'; '.join(moves)}. "
+                f"{old.submission_id} cannot move: {'; '.join(moves)}. "
                 "Use the settings that it was deployed with, or destroy it first."
             )
 
-    def _store_name(self) -> str:
-        return "the built-in server" if self.has_own_s3_server else (self.s3 and self.s3.endpoint) or "AWS"
+    def _place(self) -> dict[str, str | None]:
+        keys = ("target", "submission_id", "backend", "cluster", "namespace", "home", "models_bucket", "rewards_bucket")
+        store = "the built-in server" if self.has_own_s3_server else (self.s3 and self.s3.endpoint) or "AWS"
+        return {key: getattr(self, key) for key in keys} | {"s3": store.rstrip("/")}

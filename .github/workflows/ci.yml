@@ -34,6 +34,6 @@ jobs:
           path: |
             ~/.cache/slipway/tools
             ~/.cache/huggingface/hub
-          key: tools-${{ runner.os }}-${{ hashFiles('constraints.txt', 'targets/local/tools.py') }}
+          key: tools-${{ runner.os }}-${{ hashFiles('constraints.txt', 'targets/tools.py') }}
 
       - run: .ci/run

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cli.options import JsonOption, PlatformOption, say, say_json
-from cli.preview.result import Preview
+from fleet.preview.result import Preview
 from submission.errors import RefusedError, refuse
 
 CHANGES_EXIT_CODE = 3
@@ -37,10 +37,10 @@ def preview(
     as_json: JsonOption = False,
 ) -> None:
     """Show what up would change. A file that git knows was deleted shows as a teardown."""
-    from cli.fleet import Fleet
-    from cli.preview.compare import Comparison
-    from cli.preview.files import select
     from cli.preview.markdown import comment
+    from fleet.core import Fleet
+    from fleet.files import select
+    from fleet.preview.compare import Comparison
 
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want standard output. Choose one.")
@@ -69,12 +69,12 @@ def changes(
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the files to give to up, and the ids to give to destroy. It asks git alone."""
-    from cli.preview.files import select, shown
+    """List the files to give to up, and the ids that prune would consider. It asks git alone."""
+    from fleet.files import select, shown
 
     selection = select(files, since, platform)
-    # While a file's id is unknown, a stack that looks abandoned may be that file's.
-    refuse("The list of changes", list(dict.fromkeys(file.error for file in selection.files if file.error)))
+    if only != Part.FILES:  # while a file's id is unknown, a stack that looks abandoned may be that file's
+        refuse("The list of changes", list(dict.fromkeys(file.error for file in selection.files if file.error)))
     found = {
         Part.FILES: [shown(file.path) for file in selection.files],
         Part.REMOVED: [removed.content.submission_id for removed in selection.removed],
@@ -95,6 +95,7 @@ def _lines(result: Preview) -> list[str]:
         *(f"error: {result.error}".splitlines() if result.error else []),
         *(line for change in result.changes for line in change.lines()),
         *([f"What follows: {result.consequence}"] if result.consequence else []),
+        *([f"Its successor is {' or '.join(result.replaced_by)}."] if result.replaced_by else []),
         *(" ".join(step) for step in result.steps),
         *(f"preflight: {text}" for text in result.findings),
         *(f"warning: {text}" for text in result.warnings),

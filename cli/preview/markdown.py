@@ -7,7 +7,7 @@ an image or a mention.
 import re
 from collections import Counter
 
-from cli.preview.result import Preview
+from fleet.preview.result import Preview
 from submission.text import visible
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -70,6 +70,8 @@ def _brief(preview: Preview) -> list[str]:
     file = _code(preview.file) + (" no longer holds it." if preview.removed else "")
     title = _code(preview.submission_id) if preview.submission_id else file
     follows = [f"**What follows:** {preview.consequence}"] if preview.consequence else []
+    if preview.replaced_by:
+        follows.append(f"Its successor is {' or '.join(map(_code, preview.replaced_by[:3]))}.")
     return [f"### {title}: {preview.outcome}", *([file] if preview.submission_id else []), *follows]
 
 

@@ -15,14 +15,16 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write a self-contained HTML page from the journal, also for a failed or torn-down submission."""
-    from cli.fleet import Fleet, valid_id
     from cli.report.page import page
+    from fleet.core import Fleet
 
     fleet = Fleet(platform)
-    status = fleet.journal.status(valid_id(identifier))
-    if status is None:
+    if entry := fleet.entry(identifier):
+        text = page(entry.status, fleet.events(entry))
+    elif told := fleet.journal.status(identifier):  # it is another backend's
+        text = page(told, fleet.journal.events(identifier))
+    else:
         raise fleet.unknown(identifier)
-    text = page(status, fleet.journal.events(identifier))
     path = output or Path(f"{identifier}.html")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8", errors="replace")

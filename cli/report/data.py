@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from checks.results import Attempt, Verdict
-from storage.journal import Event
+from storage.journal import BEGAN, CLAIMED, FAILED, REMOVED, REMOVING, Event
 from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
@@ -49,7 +49,7 @@ ON_DEMAND = "on demand"
 
 def runs(events: list[Event]) -> list[Run]:
     found: list[Run] = []
-    for event in events:
+    for event in map(_as_state, events):
         if event.kind not in ("plan", "stage", "status"):
             continue
         begins = event.kind == "plan" or (event.kind == "status" and event.name == "torndown")
@@ -61,6 +61,11 @@ def runs(events: list[Event]) -> list[Run]:
         elif event.kind == "status" and event.name != "pending":
             found[-1].outcome = event
     return [run for index, run in enumerate(found) if not _is_echo(run, found[:index])]
+
+
+def _as_state(event: Event) -> Event:
+    states = {BEGAN: "pending", CLAIMED: "pending", REMOVING: "pending", FAILED: "failed", REMOVED: "torndown"}
+    return event.model_copy(update={"name": states.get(event.name, event.name)}) if event.kind == "status" else event
 
 
 def _is_echo(run: Run, earlier: list[Run]) -> bool:

@@ -11,6 +11,7 @@ from components.provider import Provider, Result
 from storage.store import Store, open_store
 from submission.errors import SlipwayError
 from submission.spec import Role
+from targets import stack
 from targets.builds import fingerprint
 from targets.kubernetes import diagnosis, ownership, rollout
 from targets.kubernetes.identity import connect, connect_to_remove
@@ -92,6 +93,7 @@ class Build(_OnCluster):
 
     def apply(self) -> Result:
         job = Watched(connect(self.site), "Job", self.job["metadata"]["name"])
+        stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         with self._keeping_log("build", job):
             return {"objects": rollout.finish_build(job, self.job, self._store(), self)}
 

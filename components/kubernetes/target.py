@@ -7,8 +7,9 @@ import pulumi
 from pulumi import CustomResource, Resource, ResourceOptions
 
 from components import progress
+from components.dynamic import Dynamic, declare
 from components.kubernetes import objects, providers
-from components.provider import Dynamic, Provider, declare
+from components.provider import Provider
 from components.target import Built, Deployment, Routed, Served
 from storage.manifest import damage
 from submission.plan import ArtifactPlan

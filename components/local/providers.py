@@ -1,14 +1,14 @@
 """The local target's dynamic providers."""
 
 import uuid
-from typing import ClassVar
-
-from pydantic import Json
+from typing import Annotated, ClassVar
 
 from components.provider import Provider, Result
 from storage.store import open_store
 from submission.serving import PredictorConfig
 from submission.spec import Role
+from submission.stored import lenient
+from targets import stack
 from targets.builds import fingerprint
 from targets.local import build, predictor, route
 
@@ -29,6 +29,7 @@ class Build(Provider):
 
     def apply(self) -> Result:
         self.say("starting", 0)
+        stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         build.run(self.site, self.digest, self.arguments, self.token, self.say, self.pause)
         return {"objects": self._objects()}
 
@@ -54,7 +55,7 @@ class Predictor(Provider):
     kind = "local:Predictor"
     secrets: ClassVar = ("api_key",)
 
-    config: Json[PredictorConfig]
+    config: Annotated[PredictorConfig, lenient(PredictorConfig)]
     artifacts: dict[Role, str]
     api_key: str | None = None
 
@@ -68,7 +69,15 @@ class Predictor(Provider):
         return {"port": port, "instance": uuid.uuid4().hex[:12]}
 
     def holds(self, result: Result) -> bool:
-        return predictor.is_healthy(self.site, self.config.revision, int(result["port"]))
+        revision, port = self.config.revision, int(result["port"])
+        # One that is loading again is alive, but could not be checked.
+        is_back = not predictor.restarts(self.site, revision) or predictor.is_ready(port, self.config.name)
+        return is_back and predictor.is_healthy(self.site, revision, port)
+
+    def refreshed(self, result: Result) -> Result:
+        """After a restart it is another instance, so the next `up` checks it again."""
+        restarts = predictor.restarts(self.site, self.config.revision)
+        return result | {"instance": f"{result['instance'].partition('+')[0]}+{restarts}"} if restarts else result
 
     def remove(self, result: Result) -> None:
         predictor.stop(self.site, self.config.revision)

@@ -2,11 +2,11 @@
 
 from pulumi import Resource, ResourceOptions
 
+from components.dynamic import declare
 from components.local import providers
-from components.provider import declare
 from components.target import Built, Deployment, Routed, Served
 from submission.plan import ArtifactPlan
-from targets.local.processes import LOOPBACK
+from targets.processes import LOOPBACK
 
 
 class LocalTarget:

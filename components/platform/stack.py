@@ -7,17 +7,16 @@ from typing import Any
 import pulumi
 from pulumi import Resource, ResourceOptions
 
+from components.dynamic import declare
 from components.kubernetes import objects
 from components.platform import providers
-from components.provider import declare
 from submission.errors import RefusedError
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform
-from targets.backend import current_backend, fingerprint
+from targets.hosts import host_of
 from targets.kubernetes import accounts, policies
 from targets.kubernetes.build import KEY_VARIABLES
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest
-from targets.stack import locate
 
 # Where `platform up` finds each account's keys: this, followed by the usual AWS variable.
 KEY_PREFIXES = {BUILDER: "SLIPWAY_BUILDER_", PREDICTOR: "SLIPWAY_READER_"}
@@ -29,7 +28,7 @@ class PlatformStack(pulumi.ComponentResource):
     def __init__(self, name: str, platform: Platform, opts: ResourceOptions | None = None) -> None:
         _must_suit(platform)
         keys = {} if platform.cluster.oidc_provider_arn else _keys_from_the_environment()
-        self._site = locate(platform, PLATFORM_STACK, fingerprint(current_backend() or ""))
+        self._site = host_of(platform).locate(platform, PLATFORM_STACK, "")  # it marks nothing
         super().__init__("slipway:index:Platform", name, None, opts)
         self._prefix, self._platform = name, platform
         makes_namespace = not platform.cluster.existing_namespace
@@ -103,8 +102,7 @@ class PlatformStack(pulumi.ComponentResource):
 
 
 def _must_suit(platform: Platform) -> None:
-    if platform.target != "kubernetes":
-        raise RefusedError("The local target has no platform stack: `slipway up` makes all that it needs.")
+    platform.of_a_cluster()
     if platform.cluster.oidc_provider_arn and platform.s3 and platform.s3.endpoint:
         raise RefusedError("cluster.oidc_provider_arn gives pods AWS roles, which the store at s3.endpoint cannot use.")
 

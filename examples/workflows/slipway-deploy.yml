@@ -1,4 +1,4 @@
-# Deploys the submissions that a merge added or changed, and destroys those that it removed.
+# Deploys the submissions that a merge added or changed, and then destroys those that it removed.
 # Copy it to .github/workflows/ under this name, and fill in `env`.
 name: Slipway deploy
 
@@ -70,15 +70,17 @@ jobs:
         run: |
           since=$(gh run list --workflow slipway-deploy.yml --branch main --event push --status success --limit 1 --json headSha --jq '.[].headSha')
           slipway changes submissions ${since:+--since "$since"} --only files > "$RUNNER_TEMP/files"
-          slipway changes submissions ${since:+--since "$since"} --only removed > "$RUNNER_TEMP/removed"
-
-      # First, because it frees GPUs.
-      - name: Destroy
-        run: xargs -0 -r slipway destroy --if-exists -- < "$RUNNER_TEMP/removed"
+          echo "$since" > "$RUNNER_TEMP/since"
 
       - name: Deploy
-        if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           SLIPWAY_API_KEY: ${{ secrets.SLIPWAY_API_KEY }}
         run: xargs -0 -r slipway up -- < "$RUNNER_TEMP/files"
+
+      # Last, since a replaced version goes only once its successor is serving.
+      - name: Destroy
+        if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
+        run: |
+          since=$(cat "$RUNNER_TEMP/since")
+          slipway prune submissions ${since:+--since "$since"}

@@ -1,10 +1,11 @@
 """Whether a cluster is ready for submissions, and what to do where it is not."""
 
 import re
-from collections.abc import Callable
+from functools import partial
 
 from submission.errors import SlipwayError
 from submission.platform import Platform
+from targets.host import Diagnosis, outcome
 from targets.kubernetes import accounts
 from targets.kubernetes.api import KINDS, Api
 from targets.kubernetes.build import KEY_VARIABLES
@@ -19,23 +20,15 @@ _PLATFORM_UP = "Run `slipway platform up`."
 _KNATIVE = KINDS["Route"][0]
 
 
-def diagnose(platform: Platform) -> list[tuple[str, bool, str]]:
-    """The name of each check, whether it passed, and what was found or what to do."""
+def diagnose(platform: Platform) -> list[Diagnosis]:
     api = api_of(platform)
-    results = [_result("cluster", _cluster, api, platform)]
+    results = [outcome("cluster", partial(_cluster, api, platform))]
     if not results[0][1]:
         return results
     checks = {"namespace": _namespace, "accounts": _accounts, "permissions": _permissions, "KServe": _kserve}
     if platform.cluster.mode == "knative":
         checks["Knative"] = _knative
-    return results + [_result(name, check, api, platform) for name, check in checks.items()]
-
-
-def _result(name: str, check: Callable[[Api, Platform], str], api: Api, platform: Platform) -> tuple[str, bool, str]:
-    try:
-        return name, True, check(api, platform)
-    except SlipwayError as error:
-        return name, False, str(error).partition(" `slipway doctor`")[0]
+    return results + [outcome(name, partial(check, api, platform)) for name, check in checks.items()]
 
 
 def _cluster(api: Api, _platform: Platform) -> str:

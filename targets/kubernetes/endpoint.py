@@ -148,7 +148,7 @@ def _probe(path: str, period: int, failures: int) -> Manifest:
 
 def _config(plan: Plan) -> str:
     """JSON with no `$` and no `{{`, which occur only inside its strings: nothing on the way finds a template in it."""
-    text = plan.predictor.model_dump_json().replace("$", r"\u0024").replace("{{", r"\u007b\u007b")
+    text = plan.pod_config.replace("$", r"\u0024").replace("{{", r"\u007b\u007b")
     if (size := len(text.encode())) > _LONGEST_VARIABLE:
         raise RefusedError(
             f"The templates and stopping words of {plan.submission_id} come to {size:,} bytes, "

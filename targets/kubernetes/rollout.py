@@ -3,8 +3,6 @@
 import time
 from http import HTTPStatus
 
-import requests
-
 from storage.manifest import damage
 from storage.store import Store
 from submission.errors import SlipwayError
@@ -94,7 +92,7 @@ def await_switch(site: Site, url: str, revision: str, seconds: float, reporter: 
     """Waits until `url` leads to `revision`. The readiness route needs no API key, and generates nothing."""
     deadline, good, last = time.monotonic() + seconds, 0, None
     while good < _ANSWERS_IN_A_ROW:
-        problem = _probe(site, url, revision)
+        problem = probe(site, url, revision)
         good = 0 if problem else good + 1
         if problem and time.monotonic() > deadline:
             raise SlipwayError(
@@ -107,12 +105,14 @@ def await_switch(site: Site, url: str, revision: str, seconds: float, reporter: 
         reporter.pause(0.5 if problem else 0.1)
 
 
-def _probe(site: Site, url: str, revision: str) -> str | None:
+def probe(site: Site, url: str, revision: str, seconds: float = 30) -> str | None:
     """What is wrong with the answer, over a new connection."""
+    import requests  # every command on a cluster loads this module, and few need it
+
     try:
         with reach(site, url) as address, requests.Session() as session:
             session.trust_env = address == url  # a proxy of the user's cannot reach our end of a tunnel
-            response = session.get(address.removesuffix(":predict"), timeout=30, allow_redirects=False)
+            response = session.get(address.removesuffix(":predict"), timeout=seconds, allow_redirects=False)
     except requests.RequestException as error:
         return f"it cannot be reached ({type(error).__name__})"
     except SlipwayError as error:

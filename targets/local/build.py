@@ -5,15 +5,21 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from submission.errors import RefusedError, SlipwayError
+from targets import processes
 from targets.builds import progress_in
-from targets.local import processes
-from targets.local.engine_watch import builds_of
+from targets.engine_watch import ending_with_the_engine
 from targets.site import Site
 
 _PROGRESS = "progress: "
+
+
+def builds_of(site: Site) -> Path:
+    """The tag under which the stack's builds run."""
+    return site.folder / "builds"
 
 
 def run(
@@ -31,7 +37,7 @@ def run(
     child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)
     assert child.stdout
     try:
-        with processes.log_of(tag).open("a", buffering=1) as log:
+        with ending_with_the_engine(tag), processes.log_of(tag).open("a", buffering=1) as log:
             for line in _lines(child.stdout, pause):
                 if progress := progress_in(line):
                     log.write(f"{_PROGRESS}{progress[0]}\n")

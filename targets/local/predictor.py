@@ -1,4 +1,4 @@
-"""Runs one revision's predictor as a detached process."""
+"""Runs one revision's predictor as a detached, supervised process."""
 
 import sys
 import time
@@ -9,7 +9,9 @@ from storage.folder import FolderStore
 from submission.errors import SlipwayError
 from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig
 from submission.spec import Role
-from targets.local import processes
+from targets import processes
+from targets.engine_watch import ending_with_the_engine
+from targets.local import supervised
 from targets.local.probe import status_of
 from targets.site import Site
 
@@ -39,16 +41,27 @@ def start(
     with processes.listen() as listener:
         port: int = listener.getsockname()[1]
         options += ["--cache", str(site.folder / "cache"), "--fd", str(listener.fileno())]
-        child = processes.start(tag, [sys.executable, "-m", "serving", *options], environment, listener=listener)
+        child = supervised.start(tag, [sys.executable, "-m", "serving", *options], environment, listener)
     deadline = time.monotonic() + _READY_SECONDS
-    while status_of(port, f"/v1/models/{config.name}") != 200:
-        code = child.poll()
-        if code is not None or time.monotonic() > deadline:
-            outcome = f"was not ready after {_READY_SECONDS} s" if code is None else processes.describe_exit(code)
-            last_lines = "\n".join(processes.log_tail(tag).splitlines()[-8:])
-            raise SlipwayError(f"The predictor {outcome}. Its log ends:\n{last_lines}")
-        pause(0.1)
+    with ending_with_the_engine(tag):
+        while not is_ready(port, config.name):
+            code = child.poll()
+            if code is not None or time.monotonic() > deadline:
+                outcome = f"was not ready after {_READY_SECONDS} s" if code is None else processes.describe_exit(code)
+                last_lines = "\n".join(processes.log_tail(tag).splitlines()[-8:])
+                raise SlipwayError(f"The predictor {outcome}. Its log ends:\n{last_lines}")
+            pause(0.1)
+    supervised.keep(tag)
     return port
+
+
+def is_ready(port: int, name: str) -> bool:
+    return status_of(port, f"/v1/models/{name}") == 200
+
+
+def restarts(site: Site, revision: str) -> int:
+    """How often it has been started again since `start`."""
+    return supervised.restarts(_tag(site, revision))
 
 
 def is_healthy(site: Site, revision: str, port: int) -> bool:

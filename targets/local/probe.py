@@ -2,7 +2,7 @@
 
 from http.client import HTTPConnection, HTTPException
 
-from targets.local.processes import LOOPBACK
+from targets.processes import LOOPBACK
 
 
 def status_of(port: int, path: str, timeout: float = 2) -> int | None:

@@ -29,7 +29,7 @@ async def _forward(request: web.Request) -> web.StreamResponse:
             request.method, url, headers=_passed_on(request.headers), data=body, allow_redirects=False
         )
     except aiohttp.ClientError:
-        return web.json_response({"error": "The predictor does not answer. `slipway up` restarts it."}, status=502)
+        return web.json_response({"error": "The predictor does not answer. `slipway logs` may say why."}, status=502)
     async with reply:
         response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
         await response.prepare(request)

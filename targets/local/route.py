@@ -2,11 +2,13 @@
 
 import sys
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from storage.folder import FolderStore
 from submission.errors import SlipwayError
-from targets.local import processes
+from targets import processes
+from targets.local import supervised
 from targets.local.probe import status_of
 from targets.site import Site
 
@@ -23,13 +25,19 @@ def point(site: Site, upstream: str) -> int:
             port = listener.getsockname()[1]
             files.put("route.port", str(port).encode())
             arguments = [str(listener.fileno()), str(site.folder / "route.upstream")]
-            processes.start(tag, [sys.executable, "-m", "targets.local.proxy", *arguments], {}, listener=listener)
+            supervised.start(tag, [sys.executable, "-m", "targets.local.proxy", *arguments], {}, listener)
     deadline = time.monotonic() + _START_SECONDS
     while status_of(port, "/healthz", timeout=10) != 200:
         if time.monotonic() > deadline or not processes.tagged(tag):
             raise SlipwayError(f"The route on port {port} does not answer. {processes.log_tail(tag, 1000)}")
         time.sleep(0.05)
+    supervised.keep(tag)
     return port
+
+
+def was_made(folder: Path) -> bool:
+    """Whether the stack with this folder has ever had an address, which only a checked version gets."""
+    return (folder / "route.port").exists()
 
 
 def points_at(site: Site, upstream: str) -> bool:

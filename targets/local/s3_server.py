@@ -7,10 +7,11 @@ from filelock import FileLock
 from storage.folder import FolderStore
 from storage.store import S3Access
 from submission.errors import SlipwayError
-from targets.local import processes
-from targets.local.home import Home
+from targets import processes
+from targets.home import Home
+from targets.local import supervised
 from targets.local.probe import status_of
-from targets.local.tools import find_tool
+from targets.tools import find_tool
 
 _START_SECONDS = 120
 _START_TRIES = 3
@@ -63,12 +64,13 @@ class S3Server:
             "MINIO_BROWSER": "off",
         }
         address = f"{processes.LOOPBACK}:{port}"
-        processes.start(self.tag, [find_tool("minio"), "server", "--quiet", "--address", address, *folders], settings)
+        supervised.start(self.tag, [find_tool("minio"), "server", "--quiet", "--address", address, *folders], settings)
 
     def _comes_up(self, port: int) -> bool:
         deadline = time.monotonic() + _START_SECONDS
         while self.is_running() and time.monotonic() < deadline:
             if status_of(port, "/minio/health/cluster") == 200:
+                supervised.keep(self.tag)
                 return True
             time.sleep(0.05)
         return False

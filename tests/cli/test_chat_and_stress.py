@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from cli import chat
-from cli.fleet import Fleet
 from cli.main import app
+from fleet.core import Fleet
 from submission.platform import Platform
 from submission.spec import Spec
 from targets.site import Site

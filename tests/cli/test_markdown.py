@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from cli.preview.markdown import comment
-from cli.preview.result import Change, Effect, Moved, Preview, differences
+from fleet.preview.result import Change, Effect, Moved, Preview, differences
 from submission.errors import RefusedError
 
 PIECES = [

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from cli.main import app
 from storage.store import S3Access, open_store
-from targets.local.tools import find_tool
+from targets.tools import find_tool
 from tests.cli.repository import commit, git
 from tests.cli.runner import WORKFLOWS, Run
 from tests.support.checkpoints import tiny_checkpoint

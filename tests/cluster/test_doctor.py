@@ -1,7 +1,7 @@
 import pytest
 
 from submission.platform import Platform
-from targets.kubernetes.access import diagnose
+from targets.kubernetes.doctor import diagnose
 from tests.cluster.rig.client import path_of, path_to
 from tests.support.minio import wait_until
 

@@ -173,7 +173,9 @@ def test_another_cluster_is_refused_and_nothing_is_forgotten(operator, cluster, 
 def test_gc_removes_what_a_lost_state_left(operator):
     up(operator)
     operator.pulumi("stack", "rm", "m_v1", "--force", "--yes")
-    (orphan,) = operator.json("gc", "--remove")
+    assert "is already here" in up(operator, code=2)["error"]
+    assert [orphan["removed"] for orphan in operator.json("gc", "--remove")] == [False]
+    (orphan,) = operator.json("gc", "--remove", "m_v1")
     assert {"InferenceService", "Job", "Service"} <= {item.split()[0] for item in orphan["items"]}
     operator.assert_only_the_journal_is_left()
 

@@ -5,7 +5,7 @@ import pytest
 
 from components.kubernetes import providers
 from submission.errors import RefusedError, SlipwayError
-from targets.kubernetes import access, ownership, shared
+from targets.kubernetes import identity, ownership, shared
 from targets.kubernetes.api import Api
 from targets.kubernetes.identity import GONE_VARIABLE
 from targets.kubernetes.naming import Owner
@@ -23,7 +23,7 @@ def test_of_two_ids_with_one_kubernetes_name_the_first_keeps_it(bench):
     ownership.reserve(made.api, first)
     with pytest.raises(RefusedError, match=f"belongs to the submission {first.submission_id}"):
         ownership.reserve(made.api, second)
-    access.sweep(made.site.model_copy(update={"submission_id": second.submission_id}))
+    ownership.sweep(made.site.model_copy(update={"submission_id": second.submission_id}))
     assert ownership.is_reserved(made.api, first) and not ownership.is_reserved(made.api, second)
 
 
@@ -60,7 +60,7 @@ def test_sweeping_twice_at_once_removes_ours_and_only_ours(bench, cluster):
     made.publish()
     wait_until(lambda: "shards" in job.log() and "shards" in service.log())
 
-    listed = {(each.kind, each.submission_id, each.backend) for each in access.owned_objects(made.platform)}
+    listed = {(each.kind, each.submission_id, each.backend) for each in ownership.owned_objects(made.platform)}
     assert listed == {("Secret", "m_v10", "ourbackend"), ("Secret", "m_v1", "theirs")} | {
         (kind, "m_v1", "ourbackend") for kind in ("ConfigMap", "Job", "InferenceService", "Service", "Ingress")
     }
@@ -68,7 +68,7 @@ def test_sweeping_twice_at_once_removes_ours_and_only_ours(bench, cluster):
         shared.must_be_vacant(made.api)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(access.sweep, [made.site] * 2))
+        list(pool.map(ownership.sweep, [made.site] * 2))
     assert job.pods() == service.pods() == []
     wait_until(lambda: cluster.contents(made.namespace) == others)
 
@@ -90,17 +90,17 @@ def test_a_sweep_does_not_report_success_while_something_remains(bench, cluster,
     with monkeypatch.context() as patch:
         patch.setattr(ownership, "_REMOVAL_SECONDS", 1)
         with pytest.raises(SlipwayError, match=r"still holds Secret held \(waiting for example.com/hold"):
-            access.sweep(made.site)
+            ownership.sweep(made.site)
     assert ownership.is_reserved(made.api, made.owner)
     cluster.admin.merge(path_to(secret), {"metadata": {"finalizers": None}})
-    access.sweep(made.site)
+    ownership.sweep(made.site)
     assert cluster.contents(made.namespace) == []
 
 
 def test_a_cluster_has_one_identity_for_everyone(bench, cluster, tmp_path, monkeypatch):
     made = bench()
     monkeypatch.setenv("KUBECONFIG", str(cluster.plane.kubeconfig(tmp_path / "other", "viewer", context="staging")))
-    assert access.cluster_identity(made.platform) == made.site.cluster
+    assert identity.cluster_identity(made.platform) == made.site.cluster
 
 
 @pytest.mark.parametrize("kind", ["Reservation", "Part", "Build", "Readiness", "Switch"])
@@ -109,12 +109,12 @@ def test_no_provider_acts_or_forgets_in_another_cluster(bench, monkeypatch, kind
     ownership.reserve(made.api, made.owner)
     site = made.site.model_copy(update={"cluster": "another"})
     provider = getattr(providers, kind).model_construct(site=site, part="p", service="s")
-    for call in (provider.holds, provider.remove, lambda _: access.sweep(site)):
+    for call in (provider.holds, provider.remove, lambda _: ownership.sweep(site)):
         with pytest.raises(RefusedError, match="lives in the cluster another, but the kubeconfig leads to"):
             call({})
     monkeypatch.setenv(GONE_VARIABLE, "true")
     provider.remove({})
-    access.sweep(site)
+    ownership.sweep(site)
     assert ownership.is_reserved(made.api, made.owner)
 
 
@@ -122,4 +122,4 @@ def test_an_unreachable_cluster_is_not_an_empty_one(bench, cluster, tmp_path):
     made, kubeconfig = bench(), tmp_path / "kubeconfig"
     kubeconfig.write_text(kubeconfig.read_text().replace(cluster.plane.server, f"https://127.0.0.1:{free_port()}"))
     with pytest.raises(SlipwayError, match="Cannot reach the cluster at"):
-        access.sweep(made.site)
+        ownership.sweep(made.site)

@@ -10,7 +10,9 @@ import requests
 from kubernetes.config import incluster_config
 
 from submission.errors import SlipwayError
-from targets.kubernetes import access, ownership, rollout, route
+from targets.kubernetes import identity, ownership, rollout, route
+from targets.kubernetes.logs import logs
+from targets.kubernetes.reach import reach
 from targets.kubernetes.waiting import await_endpoint
 from tests.cluster.rig import kserve
 from tests.cluster.rig.bench import Notes
@@ -38,7 +40,7 @@ def serving(made):
 
 
 def revision_at(site, url):
-    with access.reach(site, url) as address:
+    with reach(site, url) as address:
         return ask(address).headers["X-Slipway-Revision"]
 
 
@@ -46,7 +48,7 @@ def test_a_laptop_needs_only_a_kubeconfig(bench, cluster, resolve):
     made = bench(cluster={"replicas": {"min": 2}})
     service, url = serving(made)
     assert revision_at(made.site, route.candidate_url(made.owner, made.plan)) == made.plan.revision
-    with access.reach(made.site, url) as address, ThreadPoolExecutor(8) as pool, requests.Session() as session:
+    with reach(made.site, url) as address, ThreadPoolExecutor(8) as pool, requests.Session() as session:
         assert address.startswith("http://127.0.0.1:")
         assert [reply.status_code for reply in pool.map(ask, [address] * 16)] == [200] * 16
         assert {pod["metadata"]["name"] for pod in service.pods()} <= set(cluster.network.forwarded)
@@ -79,7 +81,7 @@ def test_a_pod_of_the_cluster_calls_directly_with_its_own_account(bench, cluster
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", cluster.plane.server.rpartition(":")[2])
     tunnels = len(cluster.network.forwarded)
-    assert access.cluster_identity(made.platform) == made.site.cluster
+    assert identity.cluster_identity(made.platform) == made.site.cluster
     assert revision_at(made.site, url) == made.plan.revision
     assert len(cluster.network.forwarded) == tunnels
 
@@ -112,13 +114,13 @@ def test_following_logs_takes_in_later_pods_and_ends_with_the_stack(bench, clust
     made = bench(build_image="build:idle")
     ownership.reserve(made.api, made.owner)
     made.start_job()
-    lines = access.logs(made.site, follow=True)
+    lines = logs(made.site, follow=True)
     assert next(lines) == "[build] progress: 1 of 4 shards"
     made.start_endpoint()
     assert next(lines).startswith(f"[download {made.plan.revision}")
     assert next(lines).endswith(f"] serving revision {made.plan.revision}")
     cluster.plane.kubeconfig(tmp_path / "kubeconfig", "viewer")
-    assert len(list(access.logs(made.site, follow=False))) == 3
+    assert len(list(logs(made.site, follow=False))) == 3
     cluster.plane.kubeconfig(tmp_path / "kubeconfig", "deployer")
-    access.sweep(made.site)
+    ownership.sweep(made.site)
     assert list(lines) == []

@@ -67,7 +67,8 @@ def test_nothing_of_anothers_is_touched_and_gc_finds_what_has_no_stack(slipway, 
     slipway.pulumi("stack", "rm", "m_v1", "--force", "--yes")
     (orphan,) = slipway.json("gc")
     assert f"{store.uri}m-v1/" in orphan["items"] and any("predictor" in item for item in orphan["items"])
+    assert "`slipway gc --remove m_v1` removes these" in slipway.run("gc", "--remove").stdout
     assert ask(mine["url"]).ok
-    slipway.run("gc", "--remove")
+    slipway.run("gc", "--remove", "m_v1")
     assert {entry.key: store.get(entry.key) for entry in store.entries()} == foreign
     slipway.assert_nothing_left()

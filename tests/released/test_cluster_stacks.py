@@ -122,9 +122,8 @@ def assert_still_serving(operator, released, outputs):
 def test_it_is_listed_as_the_release_listed_it(operator, released):
     (row,) = operator.json("ls")
     assert (row["status"], row["developer_uid"]) == ("deployed", "dev-1")
-    assert within(row, released.row) == released.row
-    expected = released.row | released.outputs
-    assert within(operator.json("status", "m_v1"), expected) == expected
+    upgrade.assert_listed_alike(row, released.row)
+    upgrade.assert_listed_alike(operator.json("status", "m_v1"), released.row | released.outputs)
 
 
 def test_its_logs_and_report_are_whole(operator, released):

@@ -77,9 +77,11 @@ def test_they_are_listed_as_the_release_listed_them(slipway, released):
         "idle_v1": "inactive",
         "kept_v1": "failed",
     }
-    assert within(rows, released.rows) == released.rows
-    for name, expected in {**released.rows, "m_v1": released.rows["m_v1"] | released.outputs}.items():
-        assert within(slipway.json("status", name), expected) == expected
+    for name, expected in released.rows.items():
+        upgrade.assert_listed_alike(rows[name], expected)
+        upgrade.assert_listed_alike(
+            slipway.json("status", name), expected | (released.outputs if name == "m_v1" else {})
+        )
 
 
 def test_their_logs_and_reports_are_whole(slipway, released):

@@ -12,6 +12,7 @@ from storage.folder import FolderStore
 from storage.manifest import MANIFEST, FileRecord, damage, read_manifest
 from tests.released.freeze import SUBMISSION
 from tests.released.upgrade import report, within
+from tests.support.gates import TINY_GATE
 from tests.support.hub import running_hub
 from tests.support.minio import free_port
 from tests.support.slipway import Slipway
@@ -61,6 +62,8 @@ def test_a_stored_stack_is_not_rebuilt_or_restarted_and_can_be_destroyed(tmp_pat
         file = tmp_path / "submission.yaml"
         file.write_text(SUBMISSION)
         slipway.pulumi("config", "set", "submission", file)
+        slipway.pulumi("preview", "--expect-no-changes")
+        slipway.platform(gate={**TINY_GATE, "requests": 3})
         steps = json.loads(slipway.pulumi("preview", "--json").stdout)["steps"]
         changed = {
             (step["op"], step["urn"].split("::")[2].rpartition(":")[2]) for step in steps if step["op"] != "same"

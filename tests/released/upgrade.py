@@ -1,6 +1,7 @@
 """What the stories of an upgrade share, on both targets."""
 
 import json
+from datetime import datetime, timedelta
 from unittest import mock
 
 from storage.store import open_store
@@ -35,6 +36,14 @@ def within(document, released):
     if isinstance(document, dict) and isinstance(released, dict):
         return {key: within(value, released[key]) for key, value in document.items() if key in released}
     return document
+
+
+def assert_listed_alike(row, released):
+    """The release took its times from the journal, and they are now the backend's, which differ by a step or two."""
+    times = [key for key in ("created", "updated") if key in released]
+    for key in times:
+        assert abs(datetime.fromisoformat(row[key]) - datetime.fromisoformat(released[key])) < timedelta(minutes=2)
+    assert within(row, released) | {key: released[key] for key in times} == released
 
 
 def report(user, name):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import requests
 
 from storage.store import S3Access
-from targets.local.tools import find_tool
+from targets.tools import find_tool
 
 
 def free_port():

@@ -13,10 +13,10 @@ import yaml
 
 from storage.folder import FolderStore
 from storage.store import open_store
-from targets.local import processes
-from targets.local.home import Home
+from targets import processes
+from targets.home import Home
 from targets.local.s3_server import S3Server
-from targets.local.tools import cache_folder
+from targets.tools import cache_folder
 from tests.support.gates import TINY_GATE
 from tests.support.minio import wait_until
 

@@ -6,11 +6,11 @@ from storage.store import open_store
 from submission.facts import Findings, ModelFacts
 from submission.plan import ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.spec import Spec
+from targets.hosts import host_of
 from targets.kubernetes import build, endpoint, route
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.waiting import Watched
-from targets.stack import locate
 from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_to
 
@@ -67,7 +67,7 @@ class Bench:
         self.cluster = cluster
         self.platform = cluster.prepare(cluster.settings(**settings.pop("cluster", {})) | settings)
         self.namespace, self.plan = self.platform.namespace, make_plan(self.platform)
-        self.site = locate(self.platform, self.plan.submission_id, "ourbackend")
+        self.site = host_of(self.platform).locate(self.platform, self.plan.submission_id, "ourbackend")
         self.owner, self.api = Owner.of(self.site), connect(self.site)
 
     def start_job(self):

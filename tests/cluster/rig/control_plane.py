@@ -11,7 +11,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from targets.local.tools import find_tool
+from targets.tools import find_tool
 from tests.cluster.rig.client import Client, Rejected, path_to
 from tests.support.minio import free_port, wait_until
 

@@ -8,8 +8,8 @@ import requests
 
 from storage.manifest import CLAIM, Claim, remove_artifact
 from storage.store import open_store
-from targets.local import processes
-from targets.local.home import Home
+from targets import processes
+from targets.home import Home
 from targets.local.s3_server import S3Server
 
 
@@ -19,7 +19,7 @@ def test_one_private_server_that_survives_a_reboot_and_stops_with_the_last_stack
     try:
         with ThreadPoolExecutor(4) as pool:
             (access,) = set(pool.map(lambda _: S3Server(home).ensure(), range(4)))
-        (process,) = processes.tagged(home.root)
+        (process,) = (each for each in processes.tagged(home.root) if each.name() == "minio")
         assert {c.laddr.ip for c in process.connections() if c.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
         assert access.secret_key not in " ".join(process.cmdline())
         assert {stat.S_IMODE(path.stat().st_mode) for path in (home.root / "secrets").iterdir()} == {0o600}

@@ -1,0 +1,80 @@
+"""What a `Submission` is given."""
+
+import os
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+
+import pulumi
+
+from components.record import Recorded
+from components.runtime import explained
+from submission.errors import RefusedError
+from submission.platform import Platform
+from submission.spec import Spec
+
+
+@dataclass(frozen=True)
+class SubmissionArgs:
+    """Give one of `spec`, `file` and `from_record`. Preflight comes before any resource, so none may be an Output."""
+
+    # A finished plan, which is deployed as it is. The program must then export the component's `record` itself.
+    recorded: Recorded | None = None
+    # Default: HF_TOKEN.
+    hf_token: str | None = field(default=None, repr=False)
+    _: KW_ONLY
+    spec: Spec | None = None
+    file: Path | None = None
+    # Deploys the last good spec and settings again.
+    from_record: bool = False
+    # Settings, or their file. Default: SLIPWAY_PLATFORM, else this machine.
+    platform: Platform | Path | None = None
+    # Default: the spec's, else the component's name.
+    submission_id: str | None = None
+    # Default: SLIPWAY_API_KEY, else the last one. `none` removes it.
+    api_key: str | None = field(default=None, repr=False)
+    active: bool = True
+    update_source: bool = False
+
+    @classmethod
+    def from_file(
+        cls,
+        file: str | os.PathLike[str],
+        platform: Platform | str | os.PathLike[str] | None = None,
+        *,
+        submission_id: str | None = None,
+        hf_token: str | None = None,
+        api_key: str | None = None,
+        active: bool = True,
+        update_source: bool = False,
+    ) -> "SubmissionArgs":
+        return cls(
+            file=Path(file),
+            platform=platform if platform is None or isinstance(platform, Platform) else Path(platform),
+            submission_id=submission_id,
+            hf_token=hf_token,
+            api_key=api_key,
+            active=active,
+            update_source=update_source,
+        )
+
+    @classmethod
+    @explained()
+    def from_config(cls, config: pulumi.Config) -> "SubmissionArgs":
+        """From the stack's config keys. The stack's name is the id."""
+        file, platform, from_record = config.get("submission"), config.get("platform"), config.get_bool("fromRecord")
+        if not (file or from_record):
+            # Pulumi reads a missing stack file as empty config, and an empty program would delete everything.
+            raise RefusedError(
+                f"The stack {pulumi.get_stack()} has no submission in its config. "
+                "Run `pulumi config set submission FILE`."
+            )
+        return cls(
+            file=Path(file) if file and not from_record else None,
+            from_record=bool(from_record),
+            platform=Path(platform) if platform else None,
+            submission_id=pulumi.get_stack(),
+            hf_token=pulumi.runtime.get_config(config.full_key("hfToken")),
+            api_key=pulumi.runtime.get_config(config.full_key("apiKey")),
+            active=config.get_bool("active") is not False,
+            update_source=bool(config.get_bool("updateSource")),
+        )

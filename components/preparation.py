@@ -1,0 +1,174 @@
+"""From a component's arguments and the stack's last record to what it deploys. It runs before any resource exists."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import pulumi
+
+from checks import preflight
+from components import progress
+from components.args import SubmissionArgs
+from components.planning import Planner
+from components.record import Recorded, next_api_key, path_in_git, read_record, record_key
+from components.runtime import backend_url, last_outputs
+from storage.journal import Event
+from submission.errors import RefusedError, SlipwayError, refuse
+from submission.names import check_id
+from submission.plan import Plan
+from submission.platform import PLATFORM_VARIABLE, Platform
+from submission.reading import read_platform, read_submission
+from submission.serving import API_KEY_VARIABLE
+from submission.spec import Spec
+from submission.unforeseen import as_error
+from targets import engine_watch
+from targets.backend import mark
+from targets.hosts import host_of
+from targets.site import Site
+
+
+def prepare(name: str, args: SubmissionArgs) -> Recorded:
+    _must_be_usable(name, args)
+    engine_watch.watch()
+    identifier = _identifier(name, args)
+    previous = _previous(identifier)
+    if args.from_record and not previous:
+        raise RefusedError(f"{identifier} has never been deployed, so it has no record to deploy from.")
+    platform = previous.plan.platform if args.from_record and previous else _platform(args)
+    site = _site(platform, identifier, previous)
+    if args.from_record and previous:
+        recorded = previous.model_copy(update={"site": site, "active": args.active})
+    else:
+        api_key = next_api_key(args.api_key or os.environ.get(API_KEY_VARIABLE), previous)
+        origin = (args.file and path_in_git(args.file)) or (previous.origin if previous else None)
+        plan = _Preflight(site, previous).run(args, platform, api_key)
+        recorded = Recorded(plan=plan, site=site, active=args.active, api_key=api_key, origin=origin)
+    progress.send(progress.Message(kind="plan", data={"plan": recorded.plan.model_dump(mode="json")}))
+    return recorded
+
+
+def hub_token(args: SubmissionArgs) -> str | None:
+    return args.hf_token or os.environ.get("HF_TOKEN")
+
+
+def _must_be_usable(name: str, args: SubmissionArgs) -> None:
+    problems = [
+        f"{key} is an Output, but it is needed before any resource exists: give a plain value"
+        for key, value in vars(args).items()
+        if isinstance(value, pulumi.Output)
+    ]
+    if [args.spec is not None, args.file is not None, args.from_record is True].count(True) != 1:
+        problems.append("give exactly one of spec, file and from_record")
+    refuse(f"The Submission {name}", problems)
+
+
+def _identifier(name: str, args: SubmissionArgs) -> str:
+    identifier = args.submission_id
+    if identifier is None:
+        spec = read_submission(args.file).spec if args.file else args.spec
+        identifier = (spec and spec.submission_id) or name
+    try:
+        return check_id(identifier)
+    except ValueError as error:
+        whose = "stack's" if identifier == pulumi.get_stack() else "component's"
+        raise RefusedError(f"The {whose} name is the submission id, and {identifier} {error}.") from None
+
+
+def _previous(identifier: str) -> Recorded | None:
+    stack = pulumi.get_stack()
+    outputs = last_outputs(stack)
+    if record := outputs.get(record_key(stack, identifier)):
+        return read_record(record).must_be_understood()
+    if identifier == stack and {"cluster", "namespace", "models_bucket", "rewards_bucket"} <= outputs.keys():
+        raise RefusedError(f"{stack} is a platform's stack, which a submission would replace. Choose another id.")
+    return None
+
+
+def _platform(args: SubmissionArgs) -> Platform:
+    if isinstance(args.platform, Platform):
+        return args.platform
+    file = args.platform or os.environ.get(PLATFORM_VARIABLE)
+    return read_platform(Path(file) if file else None)
+
+
+def _site(platform: Platform, identifier: str, previous: Recorded | None) -> Site:
+    if previous is None:
+        own = mark(backend_url(), pulumi.get_project(), pulumi.get_stack(), identifier)
+        return host_of(platform).locate(platform, identifier, own)
+    # A stack that is exported to another backend keeps the mark that its things carry.
+    Site.of(platform, identifier, previous.site.backend).must_stay_at(previous.site)
+    site = host_of(platform).locate(platform, identifier, previous.site.backend)
+    site.must_stay_at(previous.site)
+    return site
+
+
+class _Preflight:
+    """Makes a plan, and tells the user and the journal how that went."""
+
+    def __init__(self, site: Site, previous: Recorded | None) -> None:
+        self.site, self.previous = site, previous.plan if previous else None
+        self.spec: Spec | None = None
+        self.started = time.time()
+
+    def run(self, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Plan:
+        with self._journaling_failure():
+            self.spec = _spec(args, platform)
+            planner = Planner(platform, self.previous, hub_token(args), args.update_source)
+            plan = planner.plan(self.spec, self.site.submission_id, api_key)
+        if plan != self.previous:
+            self._announce(plan)
+        return plan
+
+    @contextmanager
+    def _journaling_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as cause:
+            error = as_error(cause)
+            if not pulumi.runtime.is_dry_run():
+                data = {"spec": self.spec.model_dump(mode="json")} if self.spec else {}
+                about = {"model_repo": self.spec.model_repo} if self.spec and not self.previous else {}
+                with suppress(SlipwayError):
+                    journal, identifier = self.site.journal(), self.site.submission_id
+                    journal.write(identifier, self._stage(ok=False, text=str(error), data=data))
+                    journal.fail(identifier, str(error), refused=isinstance(error, RefusedError), **about)
+            raise error from None
+
+    def _announce(self, plan: Plan) -> None:
+        for line in preflight.describe(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings):
+            _tell("note", line)
+        for warning in plan.findings.warnings:
+            _tell("warning", warning)
+        if pulumi.runtime.is_dry_run():
+            return
+        stage, journal, identifier = self._stage(), self.site.journal(), plan.submission_id
+        progress.send(progress.Message(kind="done", stage=stage.name, text=f"{stage.seconds:.1f} s"))
+        journal.take(identifier)
+        journal.write(identifier, Event(kind="plan", time=self.started, data=plan.model_dump(mode="json")))
+        journal.write(identifier, stage)
+        if not self.previous:
+            journal.begin(identifier, plan.spec)
+
+    def _stage(self, **more: Any) -> Event:
+        return Event(kind="stage", name="preflight", seconds=round(time.time() - self.started, 2), **more)
+
+
+def _spec(args: SubmissionArgs, platform: Platform) -> Spec:
+    if args.spec:
+        refuse(args.spec.model_repo, platform.objections(args.spec))
+        return args.spec
+    assert args.file
+    file = read_submission(args.file, platform)
+    for note in file.notes:
+        _tell("note", note)
+    for warning in file.warnings:
+        _tell("warning", warning)
+    return file.spec
+
+
+def _tell(kind: Literal["note", "warning"], text: str) -> None:
+    (pulumi.log.warn if kind == "warning" else pulumi.log.info)(text)
+    progress.send(progress.Message(kind=kind, text=text))

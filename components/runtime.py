@@ -1,0 +1,53 @@
+"""What a running Pulumi program knows of its own stack, and how it fails without a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pulumi
+import yaml
+
+from components import progress
+from components.prose import read_whole
+from submission.errors import RefusedError, SlipwayError
+from submission.unforeseen import as_error
+from targets.backend import current_backend
+
+
+class _ProgramError(pulumi.RunError, SlipwayError):
+    """Pulumi shows a `RunError` as its message alone."""
+
+
+class _ProgramRefusedError(_ProgramError, RefusedError):
+    pass
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except pulumi.RunError:
+        raise
+    except Exception as cause:
+        error = as_error(cause)
+        progress.send_error(error, "preflight")
+        raise (_ProgramRefusedError if isinstance(error, RefusedError) else _ProgramError)(str(error)) from None
+
+
+def last_outputs(stack: str) -> dict[str, Any]:
+    """With secrets revealed. Resource names depend on them, so they cannot come through a StackReference."""
+    name = f"{pulumi.get_organization()}/{pulumi.get_project()}/{stack}"
+    reveal = pulumi.runtime.rpc.unwrap_rpc_secret
+    result = reveal(read_whole(lambda: pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": name}).value))
+    return {key: reveal(value) for key, value in ((result or {}).get("outputs") or {}).items()}
+
+
+def backend_url() -> str:
+    """Pulumi does not tell a program, so it is found as the CLI finds it."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        for name in ("Pulumi.yaml", "Pulumi.yml", "Pulumi.json"):
+            with suppress(OSError):
+                project = yaml.safe_load((folder / name).read_bytes())
+                return current_backend((project.get("backend") or {}).get("url")) or ""
+    return current_backend() or ""

@@ -1,0 +1,132 @@
+"""Reading many stacks, without their secrets and without writing anything.
+
+Pulumi's own listing does not say what a stack holds, and an export is a process for each. So the checkpoints in
+a folder or an S3 bucket are read as the files that they are. Whatever is not plainly that, Pulumi is asked for.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from components.prose import NoSuchStackError, read_whole
+from fleet.engine import open_engine
+from fleet.login import Login
+from fleet.state import StackState
+from storage.store import S3Access, Store, open_store
+from submission.errors import SlipwayError
+from submission.unforeseen import as_error
+from targets.backend import PROJECT
+
+_CHECKPOINT = re.compile(r"(?:(?P<project>[^/]+)/)?(?P<stack>[^/]+)\.json(?P<compressed>\.gz|\.zst)?")
+_S3_OPTIONS = {"endpoint", "region", "awssdk", "disableSSL", "disable_https", "s3ForcePathStyle", "use_path_style"}
+_READERS = 8
+
+
+class Backend:
+    """A stack of Slipway's own project goes by its bare name, and any other by `organization/project/name`."""
+
+    def __init__(self, url: str, log_in: Callable[[], Login], may_be_absent: bool = False) -> None:
+        """`may_be_absent` is for a folder that is made on first use."""
+        self.url, self._log_in, self._may_be_absent = url, log_in, may_be_absent
+        # The stacks of which the last listing said that an update is running. Only Pulumi's service says so.
+        self.busy: set[str] = set()
+
+    def stacks(self, everywhere: bool = False) -> list[str]:
+        """Those of Slipway's own project, unless `everywhere`."""
+        if (listed := self._checkpoints("" if everywhere else f"{PROJECT}/")) is not None:
+            return listed
+        summaries = json.loads(self._pulumi("stack", "ls", "--json", *(["--all"] if everywhere else [])))
+        self.busy = {summary["name"] for summary in summaries if summary.get("updateInProgress")}
+        return [summary["name"] for summary in summaries if everywhere or is_own(summary["name"])]
+
+    def state(self, stack: str, *, show_secrets: bool = False) -> StackState | None:
+        """None where there is no such stack."""
+        if self._files and not show_secrets:
+            project, name = (PROJECT, stack) if is_own(stack) else stack.split("/")[1:]
+            with suppress(SlipwayError, ValueError, KeyError, TypeError, AttributeError):
+                if data := self._files.get(f"stacks/{project}/{name}.json"):
+                    return StackState(_deployment_in(data))
+                if (listed := self._checkpoints(f"{project}/")) is not None and stack not in listed:
+                    return None
+        try:
+            exported = self._pulumi("stack", "export", "--stack", stack, *(["--show-secrets"] if show_secrets else []))
+        except NoSuchStackError:
+            return None
+        return StackState(json.loads(exported).get("deployment") or {})
+
+    def states(self, stacks: Iterable[str]) -> dict[str, StackState | SlipwayError]:
+        """One that cannot be read spoils no other. One that has gone meanwhile is left out."""
+
+        def read(stack: str) -> tuple[str, StackState | SlipwayError | None]:
+            try:
+                state = self.state(stack)
+                _ = state and state.holdings
+            except Exception as error:
+                return stack, SlipwayError(f"The stack {stack} cannot be read: {as_error(error)}")
+            return stack, state
+
+        with ThreadPoolExecutor(1 if self._files and self.url.startswith("file://") else _READERS) as pool:
+            return {stack: state for stack, state in pool.map(read, stacks) if state}
+
+    def _checkpoints(self, folder: str) -> list[str] | None:
+        if self._files is None:
+            return None
+        try:
+            keys = [entry.key.removeprefix("stacks/") for entry in self._files.entries(f"stacks/{folder}")]
+        except SlipwayError:
+            return None
+        found = list(filter(None, map(_CHECKPOINT.fullmatch, keys)))
+        if any(match["compressed"] or not match["project"] for match in found):
+            return None
+        return [m["stack"] if m["project"] == PROJECT else f"organization/{m['project']}/{m['stack']}" for m in found]
+
+    @cached_property
+    def _files(self) -> Store | None:
+        """Pulumi's own folder, where it is empty or has the layout that is known here."""
+        with suppress(SlipwayError):
+            if store := _store_at(self.url, self._may_be_absent):
+                layout = store.get("meta.yaml")
+                if layout.split() == [b"version:", b"1"] if layout else next(store.entries(), None) is None:
+                    return store
+        return None
+
+    def _pulumi(self, *arguments: str) -> str:
+        with open_engine(self._log_in().environment) as engine:
+            return read_whole(lambda: engine.run(*arguments))
+
+
+def is_own(stack: str) -> bool:
+    return "/" not in stack
+
+
+def _deployment_in(file: bytes) -> dict[str, Any]:
+    document = json.loads(file)
+    # `pulumi stack import` writes these keys with capitals.
+    checkpoint = {key.lower(): value for key, value in document["checkpoint"].items()}
+    if document["version"] not in (3, 4) or not checkpoint.keys() <= {"stack", "config", "latest"}:
+        raise ValueError("not a checkpoint of a known shape")
+    return dict(checkpoint.get("latest") or {})
+
+
+def _store_at(url: str, may_be_absent: bool) -> Store | None:
+    if url.startswith("file://"):
+        root = Path(url.removeprefix("file://").partition("?")[0]).expanduser()
+        return open_store(str(root / ".pulumi")) if root.is_absolute() and (may_be_absent or root.is_dir()) else None
+    parts = urlsplit(url)
+    options = dict(parse_qsl(parts.query))
+    if parts.scheme != "s3" or not options.keys() <= _S3_OPTIONS:
+        return None
+    from storage.s3 import S3Store
+
+    endpoint = options.get("endpoint")
+    if endpoint and "://" not in endpoint:
+        is_plain = "true" in (options.get("disableSSL"), options.get("disable_https"))
+        endpoint = f"{'http' if is_plain else 'https'}://{endpoint}"
+    store = S3Store(f"s3://{parts.netloc}{parts.path.rstrip('/')}/.pulumi", S3Access(endpoint, options.get("region")))
+    return store if store.bucket_exists() else None

@@ -1,0 +1,195 @@
+"""All the submissions of one platform: its backend says what exists, and its journal what happened."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from components.progress import INTERRUPTED, Message
+from components.prose import StackBusyError, read_whole
+from components.record import Recorded, record_key
+from fleet import interrupts
+from fleet.backend import Backend
+from fleet.engine import open_engine
+from fleet.listing import Entry, Listing
+from fleet.login import Login, backend_url, log_in
+from fleet.state import StackState
+from fleet.workspace import Listener, Workspace, ignore
+from storage.journal import Event, Journal
+from submission.errors import RefusedError
+from submission.names import PLATFORM_STACK, check_id
+from submission.problems import near_miss
+from submission.reading import read_platform
+from targets.backend import fingerprint
+from targets.home import Home
+from targets.hosts import host_of
+from targets.site import Site
+
+if TYPE_CHECKING:
+    from checks.client import Endpoint
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """A submission that has a checked version."""
+
+    record: Recorded
+    # The stack's public outputs.
+    outputs: dict[str, Any]
+
+    @contextmanager
+    def endpoint(self) -> Iterator["Endpoint"]:
+        """The stable address, in a form that this process can call."""
+        from checks.client import Endpoint
+
+        record, identifier = self.record, self.record.plan.submission_id
+        if not record.active:
+            raise RefusedError(f"{identifier} is inactive. `slipway redeploy {identifier}` starts it again.")
+        with host_of(record.site).reach(record.site, self.outputs["url"]) as url:
+            yield Endpoint(url, record.plan.revision, record.api_key)
+
+
+class Fleet:
+    def __init__(self, platform_file: Path | None) -> None:
+        self.platform_file = platform_file
+        self.platform = read_platform(platform_file)
+        self.home = Home.default()
+
+    @cached_property
+    def login(self) -> Login:
+        return log_in(self.platform, self.home)
+
+    @cached_property
+    def backend(self) -> Backend:
+        url = backend_url(self.platform, self.home)
+        return Backend(url, lambda: self.login, may_be_absent=url == self.home.backend)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(backend_url(self.platform, self.home))
+
+    @cached_property
+    def journal(self) -> Journal:
+        """With the events of every backend that shares it."""
+        return Site.shared(self.platform).journal()
+
+    @cached_property
+    def listing(self) -> Listing:
+        return Listing(self.platform, self.backend, self.journal)
+
+    def site(self, identifier: str) -> Site:
+        """Where a stack of this platform lives, without asking a cluster who it is."""
+        return Site.of(self.platform, identifier, self.fingerprint)
+
+    def entries(self, listener: Listener = ignore) -> list[Entry]:
+        """Every submission, the latest change first."""
+        return self.listing.all(lambda error: listener(Message(kind="warning", text=str(error))))
+
+    def entry(self, identifier: str) -> Entry | None:
+        return self.listing.one(valid_id(identifier), self.backend.state(identifier))
+
+    def known(self, identifier: str) -> Entry:
+        """Refuses an id of which neither the backend nor the journal knows."""
+        if entry := self.entry(identifier):
+            return entry
+        raise self.unknown(identifier)
+
+    def events(self, entry: Entry) -> list[Event]:
+        return Journal(self.journal.store, entry.mark).events(entry.status.submission_id)
+
+    def stacks(self) -> dict[str, dict[str, Any]]:
+        """Pulumi's own summary of each submission's stack."""
+        with open_engine(self.login.environment) as engine:
+            listed = json.loads(read_whole(lambda: engine.run("stack", "ls", "--json")))
+        summaries = {summary["name"].rpartition("/")[2]: summary for summary in listed}
+        summaries.pop(PLATFORM_STACK, None)
+        return summaries
+
+    @contextmanager
+    def workspace(self, identifier: str, listener: Listener = ignore, *, scratch: bool = False) -> Iterator[Workspace]:
+        """For reading and previews. With `scratch` it has an empty backend of its own, which needs no credentials."""
+        if identifier != PLATFORM_STACK:
+            valid_id(identifier)
+        with open_engine(self.login.environment) as engine:
+            provider = self.login.secrets_provider
+            if scratch:
+                own = {"PULUMI_BACKEND_URL": f"file://{engine.folder}", "PULUMI_CONFIG_PASSPHRASE": "scratch"}
+                engine, provider = replace(engine, environment={**engine.environment, **own}), None
+            yield Workspace(engine, self.site(identifier), provider, listener)
+
+    @contextmanager
+    def exclusive(self, identifier: str, listener: Listener = ignore) -> Iterator[Workspace]:
+        """For changes. Commands on this machine take turns, so an update and its clean-up are never split."""
+        with self.workspace(identifier, listener) as workspace:
+            lock = FileLock(self.home.lock(f"{identifier}.command"))
+            while not lock.is_locked:
+                try:
+                    lock.acquire(timeout=0.5)
+                except Timeout:
+                    listener(Message(kind="progress", stage="waiting", text="another slipway command is working on it"))
+                    if interrupts.requested.is_set():
+                        raise StackBusyError(INTERRUPTED) from None
+            try:
+                yield workspace
+            finally:
+                lock.release()
+
+    def state(self, identifier: str) -> StackState | None:
+        """With its secrets shown."""
+        with self.workspace(identifier) as workspace:
+            return workspace.state()
+
+    def deployed(self, identifier: str) -> tuple[Recorded, dict[str, Any]]:
+        """The submission's record and outputs. Refuses an id that has none."""
+        state = self.state(identifier)
+        if state and state.record:
+            return state.record, state.outputs
+        held = self.known(identifier).held
+        if held and held.holding.checked:
+            state = self.backend.state(held.stack, show_secrets=True) or StackState({})
+            if record := state.record_under(record_key(held.stack.rpartition("/")[2], identifier)):
+                return record, {"submission_id": identifier, "url": held.holding.checked.url}
+        raise self.not_deployed(identifier)
+
+    @contextmanager
+    def endpoint(self, identifier: str) -> Iterator[tuple["Endpoint", Recorded]]:
+        deployed = Deployed(*self.deployed(identifier))
+        with deployed.endpoint() as endpoint:
+            yield endpoint, deployed.record
+
+    def not_deployed(self, identifier: str) -> RefusedError:
+        entry = self.entry(identifier)
+        if entry is None:
+            return self.unknown(identifier)
+        if entry.held and entry.held.holding.checked and not entry.held.is_managed:
+            return of_another_program(identifier, entry.held.stack)
+        return RefusedError(f"{identifier} is {entry.status.state}, not deployed. See `slipway status {identifier}`.")
+
+    def unknown(self, identifier: str) -> RefusedError:
+        guess = near_miss(identifier, [known for known in self.journal.ids() if known != identifier])
+        hint = f"Did you mean {guess}?" if guess else "`slipway ls` lists them; is --platform right?"
+        return RefusedError(f"There is no submission {identifier}. {hint}")
+
+
+def must_be_managed(identifier: str, state: StackState | None) -> None:
+    if state and not state.is_one_submission:
+        raise RefusedError(
+            f"The stack {identifier} is a platform's, or another program's: it holds more than a submission, and "
+            "slipway leaves it alone. Choose another submission_id, or use plain `pulumi` on it."
+        )
+
+
+def of_another_program(identifier: str, stack: str) -> RefusedError:
+    return RefusedError(f"{identifier} is part of the Pulumi stack {stack}. Change it through that program.")
+
+
+def valid_id(identifier: str) -> str:
+    try:
+        return check_id(identifier)
+    except ValueError as error:
+        raise RefusedError(f"{identifier!r:.100} is not a submission id: it {error}.") from None

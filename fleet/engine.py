@@ -1,0 +1,59 @@
+"""Runs the Pulumi CLI in a generated workspace, through the Automation API's `PulumiCommand`.
+
+Its `Stack` class would add three or four CLI calls to each operation, which is most of a no-change update.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from components.prose import EngineCrashedError, NoSuchStackError, StackBusyError, classify
+from targets import scratch
+from targets.backend import PROJECT
+from targets.home import Home
+from targets.tools import find_tool
+
+if TYPE_CHECKING:
+    from pulumi.automation import PulumiCommand
+
+__all__ = ["Engine", "EngineCrashedError", "NoSuchStackError", "StackBusyError", "open_engine", "pulumi_command"]
+
+_PROGRAM = "from components.program import run\n\nrun()\n"
+
+
+@cache
+def pulumi_command() -> "PulumiCommand":
+    from pulumi.automation import PulumiCommand  # a listing does without, and it is slow to import
+
+    folder = str(find_tool("pulumi").parent)
+    if folder not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
+    return PulumiCommand(skip_version_check=True)
+
+
+@dataclass(frozen=True)
+class Engine:
+    folder: Path
+    environment: Mapping[str, str]
+
+    def run(self, *arguments: str, **environment: str) -> str:
+        """Returns standard output."""
+        from pulumi.automation import CommandError
+
+        try:
+            return pulumi_command().run(list(arguments), str(self.folder), {**self.environment, **environment}).stdout
+        except CommandError as error:
+            raise classify(str(error), arguments[0]) from None
+
+
+@contextmanager
+def open_engine(environment: Mapping[str, str]) -> Iterator[Engine]:
+    with scratch.folder(Home.default()) as folder:
+        (folder / "Pulumi.yaml").write_text(json.dumps({"name": PROJECT, "runtime": "python"}))
+        (folder / "__main__.py").write_text(_PROGRAM)
+        yield Engine(folder, environment)

@@ -1,0 +1,246 @@
+"""Which submission files a change concerns: those that it adds or edits, and those whose stacks it leaves behind.
+
+A stack is known by its id and not by its file. So a renamed file tears nothing down, and an edit that changes a file's
+id tears the old stack down, once the new one has passed its check.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from submission.documents import read_text
+from submission.errors import RefusedError
+from submission.names import submission_id, version_of
+from submission.reading import SubmissionFile, parse_submission, read_submission
+from submission.spec import Spec
+from submission.unforeseen import as_error
+
+SUFFIXES = (".yaml", ".yml", ".json")
+_REGULAR_FILE = "100"
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    content: SubmissionFile | None = None
+    error: str = ""
+    # What had this id at the commit that changes are counted from.
+    earlier: Spec | None = None
+
+    @property
+    def name(self) -> str:
+        return self.content.submission_id if self.content else shown(self.path)
+
+
+@dataclass(frozen=True)
+class Removed:
+    """A submission that a file once held, and that no file holds now."""
+
+    path: Path
+    content: SubmissionFile
+    # Each file and spec that had the id, the newest first.
+    versions: tuple[tuple[Path, Spec], ...] = ()
+    # The files that may have taken its place. It stays until one of them is serving.
+    successors: tuple[File, ...] = ()
+
+
+@dataclass(frozen=True)
+class Selection:
+    files: list[File]
+    removed: list[Removed]
+
+
+def select(paths: list[Path], since: str | None, platform_file: Path | None) -> Selection:
+    """`paths` are files and folders. With `since`, files that no commit from there on has touched are left out."""
+    scope = _Scope([Path(os.path.abspath(path)) for path in paths], platform_file)  # noqa: PTH100 (keeps links)
+    files = _with_clashes([_read(path) for path in scope.present()])
+    missing = {path: _last_versions(path) for path in scope.paths if not os.path.lexists(path)}
+    old_versions = [version for versions in missing.values() for version in versions]
+    chosen = files
+    if since:
+        history = _History.since(since, scope.paths[0])
+        old_versions = history.old_versions
+        if not history.touches_settings(platform_file):
+            # A file in error counts though it did not change: its id is wanted by another, or is not known.
+            chosen = [file for file in files if file.error or history.touches(file.path)]
+    misspelt = [_read(path) for path, versions in missing.items() if not versions]
+    old = [Removed(path, was) for path, blob in old_versions if scope.holds(path) and (was := _read_blob(path, blob))]
+    oldest = {version.content.submission_id: version.content.spec for version in old}
+    chosen = [
+        replace(file, earlier=oldest.get(file.content.submission_id)) if file.content else file for file in chosen
+    ]
+    return Selection(chosen + misspelt, _abandoned(old, files, chosen))
+
+
+def shown(path: Path) -> str:
+    """Relative to the working directory where it lies under it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    paths: list[Path]
+    platform_file: Path | None
+
+    def holds(self, path: Path) -> bool:
+        """In a folder, hidden files, the platform file and files of other kinds are not submissions."""
+        if path in self.paths:
+            return True
+        inside = (path.relative_to(folder).parts for folder in self.paths if path.is_relative_to(folder))
+        visible = any(not any(part.startswith(".") for part in parts) for parts in inside)
+        is_platform = self.platform_file is not None and os.path.realpath(path) == os.path.realpath(self.platform_file)
+        return visible and path.suffix.lower() in SUFFIXES and not is_platform
+
+    def present(self) -> list[Path]:
+        found = [each for path in self.paths for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+        return [
+            path for path in dict.fromkeys(found) if os.path.lexists(path) and not path.is_dir() and self.holds(path)
+        ]
+
+
+@dataclass(frozen=True)
+class _History:
+    touched: set[Path]
+    # The path and the blob of what touched files held before, the newest first.
+    old_versions: list[tuple[Path, str]]
+
+    @classmethod
+    def since(cls, revision: str, near: Path) -> "_History":
+        """Every commit in between counts, because a run that failed part-way may have deployed any of them."""
+        root = _root(near)
+        try:
+            base = _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
+        except RefusedError:
+            raise RefusedError(
+                f"git knows no commit {revision} here. In a shallow clone, fetch more of the history."
+            ) from None
+        commits = [*_git(root, "rev-list", "--first-parent", f"{base}..HEAD").split(), base]
+        differences = [each for commit in commits for each in _differences(root, commit)]
+        untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
+        touched = {path for path, _ in differences} | {root / name for name in untracked}
+        return cls(touched, list(dict.fromkeys((path, blob) for path, blob in differences if blob)))
+
+    def touches(self, path: Path) -> bool:
+        return path in self.touched or Path(os.path.realpath(path)) in self.touched
+
+    def touches_settings(self, platform_file: Path | None) -> bool:
+        """The platform file, or the gate's conversations, concern every submission."""
+        if platform_file is None:
+            return False
+        return self.touches(platform_file.absolute()) or any(path.suffix == ".jsonl" for path in self.touched)
+
+
+def _read(path: Path) -> File:
+    try:
+        return File(path, read_submission(Path(shown(path))))
+    except Exception as error:
+        return File(path, error=str(error) if isinstance(error, RefusedError) else f"{shown(path)}: {as_error(error)}")
+
+
+def _with_clashes(files: list[File]) -> list[File]:
+    holders = defaultdict(list)
+    for file in files:
+        if file.content:
+            holders[file.content.submission_id].append(file.path)
+    errors = {
+        path: f"{' and '.join(map(shown, paths))} have the same id, {identifier}, so each would undo the other. "
+        "Give each a submission_id of its own."
+        for identifier, paths in holders.items()
+        if len(paths) > 1
+        for path in paths
+    }
+    return [replace(file, error=errors.get(file.path, file.error)) for file in files]
+
+
+def _abandoned(old: list[Removed], files: list[File], changed: list[File]) -> list[Removed]:
+    """A file that cannot be read may still mean the id that it had."""
+    held = {file.content.submission_id for file in files if file.content}
+    unreadable = {file.path for file in files if file.content is None}
+    by_id = defaultdict(list)
+    for version in old:
+        by_id[version.content.submission_id].append(version)
+    removed = [
+        replace(found[0], versions=tuple((each.path, each.content.spec) for each in found))
+        for identifier, found in by_id.items()
+        if identifier not in held and not any(each.path in unreadable for each in found)
+    ]
+    return [replace(each, successors=_successors(each, changed)) for each in removed]
+
+
+def _successors(removed: Removed, changed: list[File]) -> tuple[File, ...]:
+    """The file itself under another id; failing that, another version of the same id or of the same file name."""
+    paths = {path for path, _ in removed.versions}
+    names = {_series(path.stem) for path in paths}
+
+    def continues(file: File) -> bool:
+        if _series(file.path.stem) in names:
+            return True
+        if file.content:
+            return _series_of(file.content) == _series_of(removed.content)
+        try:  # it may be the same submission, renamed and broken at once
+            return bool(re.search(rf"\b{re.escape(_series_of(removed.content))}(\b|_v)", read_text(file.path)))
+        except Exception:
+            return False
+
+    return tuple(file for file in changed if file.path in paths) or tuple(filter(continues, changed))
+
+
+def _series_of(file: SubmissionFile) -> str:
+    """What all of a submission's versions have in common: the repo, unless it has a name of its own."""
+    identifier, repo = file.submission_id, file.spec.model_repo
+    return repo if identifier == submission_id(repo, version_of(identifier)) else _series(identifier)
+
+
+def _series(name: str) -> str:
+    return re.sub(r"[-_.]v\d+$", "", name)
+
+
+def _read_blob(path: Path, blob: str) -> SubmissionFile | None:
+    """None for a version that was not valid, and so was never deployed."""
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(os.fsencode(_git(_root(path), "cat-file", "blob", blob)))
+        copy.flush()
+        try:
+            return parse_submission(read_text(Path(copy.name)), path)
+        except Exception:
+            return None
+
+
+def _last_versions(path: Path) -> list[tuple[Path, str]]:
+    """What a missing path held before it was deleted, in the working tree or by a commit."""
+    with suppress(RefusedError):  # no git, no repository, or no such path in it
+        root = _root(path)
+        deleting = _git(root, "rev-list", "-1", "HEAD", "--", str(path)).strip()
+        for commit in ("HEAD", f"{deleting}^"):
+            if found := [(was, blob) for was, blob in _differences(root, commit) if blob and was.is_relative_to(path)]:
+                return found
+    return []
+
+
+def _differences(root: Path, commit: str) -> Iterator[tuple[Path, str]]:
+    """Each path that differs between `commit` and the working tree, with its blob there, if it was a file."""
+    entries = _git(root, "diff", "--raw", "-z", "--no-renames", "--no-abbrev", commit, "--").split("\0")
+    for header, name in zip(entries[::2], entries[1::2], strict=False):
+        mode, _, blob, *_ = header.lstrip(":").split()
+        yield root / name, blob if mode.startswith(_REGULAR_FILE) else ""
+
+
+def _root(path: Path) -> Path:
+    folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    return Path(os.path.normpath(folder / _git(folder, "rev-parse", "--show-cdup").rstrip("\n")))
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", "--literal-pathspecs", *arguments], cwd=folder, capture_output=True)
+    except OSError as error:
+        raise RefusedError(f"Earlier versions of files are read with git, which cannot be run: {error}") from None
+    if done.returncode:
+        raise RefusedError(f"git cannot read the history of {folder}: {done.stderr.decode(errors='replace').strip()}")
+    return os.fsdecode(done.stdout)

@@ -1,0 +1,1 @@
+"""What `up` and `prune` would change, found without changing anything."""

@@ -1,0 +1,174 @@
+"""Compares submission files with their stacks. It reads the backend and the Hub, and writes to neither."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from checks import preflight
+from components.planning import Planner, Sources, source_of
+from components.prose import EmptyBackendError, NoCredentialsError
+from components.record import Recorded, next_api_key
+from fleet.core import Fleet, must_be_managed
+from fleet.files import File, Removed, Selection, shown
+from fleet.preview import effects
+from fleet.preview.result import Effect, Moved, Preview, differences
+from fleet.prune import why_not_from
+from fleet.state import StackState
+from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse
+from submission.plan import Plan
+from submission.serving import API_KEY_VARIABLE
+from submission.spec import Spec
+from submission.unforeseen import as_error
+from targets.site import Site
+
+_AT_A_TIME = 4
+# For more submissions than this, one listing of the backend is quicker than asking it for each.
+_FEW = 2
+_NO_STATE = "The stacks could not be read without credentials, so what a merge would rebuild or restart is not known."
+
+
+@dataclass
+class Comparison:
+    fleet: Fleet
+    update_source: bool = False
+    with_engine: bool = False
+    # Once the backend has proved to be out of reach, it is not asked again.
+    _anonymous: bool = False
+    # The backend's stacks, where they have been listed.
+    _existing: set[str] | None = None
+    _sources: Sources = field(default_factory=Sources)
+
+    def run(self, selection: Selection) -> list[Preview]:
+        try:
+            _ = self.fleet.login
+        except RefusedError:  # no login, or no passphrase
+            self._anonymous = True
+        if not self._anonymous and len(selection.files) + len(selection.removed) > _FEW:
+            with suppress(SlipwayError):  # each submission then meets the fault, and reports it
+                self._existing = set(self.fleet.backend.stacks())
+        with ThreadPoolExecutor(_AT_A_TIME) as pool:
+            return [*pool.map(self._file, selection.files), *pool.map(self._removed, selection.removed)]
+
+    def _file(self, file: File) -> Preview:
+        result = Preview(shown(file.path), file.content.submission_id if file.content else "")
+        if file.error or file.content is None:
+            result.error = RefusedError(file.error)
+            return result
+        result.warnings += [*file.content.warnings, *file.content.notes]
+        try:
+            state = self._state(result)
+            if not result.compared and file.earlier:
+                result.changes = differences(*(s.model_dump(mode="json") for s in (file.earlier, file.content.spec)))
+            refuse(result.file, self.fleet.platform.objections(file.content.spec))
+            self._compare(result, file.content.spec, state)
+            if self.with_engine and result.compared:
+                result.steps = self._engine_steps(result.submission_id, file.path, state)
+        except Exception as cause:
+            error = as_error(cause)
+            # A backend that failed is not hidden by what went wrong after it.
+            both = f"{result.error}\n{error}" if result.error else str(error)
+            is_refusal = isinstance(error, RefusedError) and not result.error
+            result.error = RefusedError(both) if is_refusal else SlipwayError(both)
+        return result
+
+    def _removed(self, removed: Removed) -> Preview:
+        result = Preview(shown(removed.path), removed.content.submission_id, removed=True)
+        try:
+            state = self._state(result)
+            if state and state.record and (reason := why_not_from(state.record, removed.versions)):
+                result.kept = reason
+                result.warnings.append(f"The stack is kept: {reason}.")
+                return result
+            unknown = [Effect("teardown", "a teardown of its endpoint and artifacts, if it is deployed")]
+            result.effects = effects.teardown(state) if result.compared else unknown
+            if not result.compared or (state and state.record):
+                result.replaced_by = [file.name for file in removed.successors]
+        except Exception as error:
+            result.error = as_error(error)
+        return result
+
+    def _state(self, result: Preview) -> StackState | None:
+        """Sets `result.compared` if the backend answered, whether or not it has the stack."""
+        state, identifier = None, result.submission_id
+        try:
+            if not self._anonymous and (self._existing is None or identifier in self._existing):
+                state = self.fleet.state(identifier)
+        except NoCredentialsError:
+            self._anonymous = True
+        except EmptyBackendError:
+            self._existing = set()
+        except SlipwayError as error:
+            result.error = SlipwayError(f"The stack could not be read: {error}")
+            return None
+        must_be_managed(identifier, state)
+        if self._anonymous:
+            result.unchecked.append(_NO_STATE)
+        else:
+            result.compared, result.is_new = True, not (state and state.record)
+        return state
+
+    def _compare(self, result: Preview, spec: Spec, state: StackState | None) -> None:
+        before = state.record.must_be_understood() if state and state.record else None
+        site = self._site(result, state)
+        api_key = next_api_key(os.environ.get(API_KEY_VARIABLE), before)
+        previous = before.plan if before else None
+        planner = Planner(self.fleet.platform, previous, _token(), self.update_source, self._sources)
+        try:
+            plan = planner.plan(spec, result.submission_id, api_key if state else None)  # hashing a key is slow
+        except (GatedRepoError, HiddenRepoError) as error:
+            if not (self._anonymous and self._needs_a_token(error)):
+                raise
+            result.unchecked.append(f"Preflight could not be run without a Hub token: {error}")
+            return
+        reward = plan.reward.facts if plan.reward else None
+        result.findings = preflight.describe(plan.model.facts, reward, plan.findings)
+        result.warnings += plan.findings.warnings
+        if result.compared:
+            after = Recorded(plan=plan, site=site, active=before.active if before else True, api_key=api_key)
+            result.changes = effects.changed_fields(before, after)
+            result.effects = effects.effects(state or StackState({}), after)
+        if before and not before.active:
+            result.warnings.append(f"It is inactive, and stays so until `slipway redeploy {result.submission_id}`.")
+        if before and not self.update_source:
+            self._look_upstream(result, before.plan, plan)
+
+    def _site(self, result: Preview, state: StackState | None) -> Site:
+        """Refuses a move. Which machine or cluster `up` will be run against cannot be told from here."""
+        site = Site.of(self.fleet.platform, result.submission_id, backend="")
+        if state and state.site:
+            site = site.model_copy(update={"home": state.site.home})
+            site.must_stay_at(state.site)
+        return site
+
+    def _needs_a_token(self, error: GatedRepoError | HiddenRepoError) -> bool:
+        """A repo that the platform may not use stays refused, since no token would help it."""
+        platform = self.fleet.platform
+        is_default = platform.default_reward is not None and platform.default_reward.repo == error.repo
+        is_allowed = isinstance(error, GatedRepoError) or is_default or platform.limits.allows_private(error.repo)
+        return is_allowed and not _token()
+
+    def _look_upstream(self, result: Preview, old: Plan, new: Plan) -> None:
+        for artifact in new.artifacts:
+            source, revision = source_of(new.spec, artifact.role)
+            if source_of(old.spec, artifact.role) != (source, revision):
+                continue
+            try:
+                latest = self._sources.resolve(source, revision, _token())
+            except SlipwayError as error:
+                result.unchecked.append(f"Whether {source} has moved since it was pinned: {error}")
+                continue
+            if latest != artifact.facts.commit:
+                result.moved.append(Moved(source, revision, artifact.facts.commit, latest))
+
+    def _engine_steps(self, identifier: str, file: Path, state: StackState | None) -> list[tuple[str, str, str]]:
+        """A new stack is previewed in a backend of its own, because making it in the real one would be a write."""
+        with self.fleet.workspace(identifier, scratch=state is None) as workspace:
+            workspace.prepare(state)
+            steps = workspace.preview(workspace.config(file, self.fleet.platform_file, state, self.update_source))
+        return [(op, kind.rpartition(":")[2], name) for op, kind, name in steps]
+
+
+def _token() -> str | None:
+    return os.environ.get("HF_TOKEN") or None

@@ -1,0 +1,147 @@
+"""What a preview finds for one submission, and its words for it. Nothing here reads or writes."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, Literal
+
+from submission.errors import SlipwayError
+
+EffectKind = Literal["teardown", "build", "endpoint", "check", "settings", "cleanup"]
+
+_LONGEST_VALUE = 240
+
+
+@dataclass(frozen=True)
+class Change:
+    """None stands for a field that is absent."""
+
+    field: str
+    before: Any
+    after: Any
+
+    def lines(self) -> list[str]:
+        """As a diff shows them. Long values are cut around their first difference."""
+        values = {"-": self.before, "+": self.after}
+        texts = {sign: json.dumps(value, ensure_ascii=False) for sign, value in values.items() if value is not None}
+        pairs = zip(texts.get("-", ""), texts.get("+", ""), strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        start = shared - _LONGEST_VALUE // 4 if shared > _LONGEST_VALUE // 2 else 0
+        return [f"{sign} {self.field}: {_window(text, start)}" for sign, text in texts.items()]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Its text holds nothing that was submitted."""
+
+    kind: EffectKind
+    text: str
+    # The size of what is built or removed.
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A pinned commit that its branch has left behind."""
+
+    source: str
+    revision: str
+    pinned: str
+    latest: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.revision} of {self.source} is now {self.latest[:7]}; the stack stays on {self.pinned[:7]}."
+
+
+@dataclass
+class Preview:
+    file: str
+    submission_id: str = ""
+    # No file holds this id any more.
+    removed: bool = False
+    # Whether it was compared with its stack. If not, `effects` are unknown, and `changes` come from git.
+    compared: bool = False
+    is_new: bool = False
+    changes: list[Change] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    moved: list[Moved] = field(default_factory=list)
+    # What could not be checked, and why.
+    unchecked: list[str] = field(default_factory=list)
+    # With --engine, Pulumi's steps on real resources: the operation, the type's last word and the name.
+    steps: list[tuple[str, str, str]] = field(default_factory=list)
+    error: SlipwayError | None = None
+    # The ids or files that take a removed one's place. It goes only after one of them has passed its check.
+    replaced_by: list[str] = field(default_factory=list)
+    # Why a removed one stays all the same.
+    kept: str = ""
+
+    @property
+    def may_change(self) -> bool:
+        return bool(self.effects or self.steps) or not self.compared
+
+    @property
+    def outcome(self) -> str:
+        if self.error:
+            return "refused" if self.error.exit_code == 2 else "failed"
+        if self.removed and not self.kept:
+            return "teardown"
+        if not self.compared:
+            return "not compared"
+        return "no changes" if not self.may_change else "new" if self.is_new else "update"
+
+    @property
+    def consequence(self) -> str:
+        """What follows, as a sentence; empty where that is not known."""
+        texts = [effect.text for effect in self.effects]
+        if self.error or not (self.compared or texts):
+            return ""
+        if not texts and self.removed:
+            return "Nothing: its stack did not come from this file." if self.kept else "Nothing: it has no stack."
+        if not texts:
+            return "Pulumi's steps below." if self.steps else "Nothing."
+        if [effect.kind for effect in self.effects] == ["check"]:
+            return f"Only {texts[0]}."
+        joined = "; ".join(texts) + (", only after its successor has passed the check" if self.replaced_by else "")
+        return f"{joined[0].upper()}{joined[1:]}."
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "file": self.file,
+            "submission_id": self.submission_id or None,
+            "outcome": self.outcome,
+            "changes": [vars(change) for change in self.changes],
+            "effects": [vars(effect) for effect in self.effects],
+            "replaced_by": self.replaced_by,
+            "findings": self.findings,
+            "warnings": self.warnings,
+            "moved": [vars(moved) for moved in self.moved],
+            "unchecked": self.unchecked,
+            "steps": self.steps,
+            "error": str(self.error) if self.error else None,
+        }
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
+    old, new = dict(_flat(before)), dict(_flat(after))
+    return [Change(name, old.get(name), new.get(name)) for name in new | old if old.get(name) != new.get(name)]
+
+
+def _flat(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in document.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) and "name" in item for item in value):
+            value = {item["name"]: item for item in value}
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _window(text: str, start: int) -> str:
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    end = start + _LONGEST_VALUE
+    return f"{'…' if start else ''}{text[start:end]}{'…' if end < len(text) else ''}"

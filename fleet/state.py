@@ -1,0 +1,160 @@
+"""A stack's state, as `pulumi stack export` gives it, in types."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from components.record import Recorded, read_record
+from submission.stored import restore
+from targets.backend import backend_of
+from targets.site import Site
+
+# Pulumi's mark on an object that stands for a secret.
+_SIGNATURE = "4dabf18193072939515e22adb298388d"
+_DYNAMIC = "pulumi-python:dynamic/slipway:"
+_SUBMISSION = "slipway:index:Submission$"
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A submission's last version that passed the gate."""
+
+    revision: str
+    # None while it is inactive.
+    url: str | None
+    model_repo: str
+    developer_uid: str
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What a stack holds of one submission."""
+
+    site: Site
+    checked: Checked | None
+    # Both are 0 where an imported state does not say.
+    created: float
+    # When the checked version or its settings last changed; without one, when anything did.
+    changed: float
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Which builds and revisions a stack has."""
+
+    # The URIs of finished artifacts.
+    built: frozenset[str] = frozenset()
+    # The revisions that have answered, and those that have passed their check.
+    ready: frozenset[str] = frozenset()
+    passed: frozenset[str] = frozenset()
+    # The digests and revisions that have an owner, finished or not.
+    owned: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class StackState:
+    deployment: dict[str, Any]
+
+    @cached_property
+    def resources(self) -> list[dict[str, Any]]:
+        """Those that stand for something real."""
+        return [r for r in self.deployment.get("resources") or [] if r.get("custom") and ":providers:" not in r["type"]]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """By URN. A refresh rewrites much else that stands for no change."""
+        return {resource["urn"]: resource.get("inputs") for resource in self.resources}
+
+    @property
+    def has_pending_operations(self) -> bool:
+        return bool(self.deployment.get("pending_operations"))
+
+    @property
+    def is_one_submission(self) -> bool:
+        """Whether the `slipway` command may change it: it holds nothing but what Slipway's own program makes."""
+        marks = [holding.site.backend for holding in self.holdings]
+        return all(_SUBMISSION in r["urn"] for r in self.resources) and all(m == backend_of(m) for m in marks)
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The public outputs. Pulumi drops those that are None."""
+        absent = dict.fromkeys(("url", "reward_uri", "stress")) if "record" in self._all_outputs else {}
+        return {name: value for name, value in (absent | self._all_outputs).items() if name != "record"}
+
+    @cached_property
+    def record(self) -> Recorded | None:
+        """None until an update has succeeded. It needs a state whose secrets are shown."""
+        return self.record_under("record")
+
+    def record_under(self, key: str) -> Recorded | None:
+        text = self._all_outputs.get(key)
+        return read_record(text) if text else None
+
+    @property
+    def site(self) -> Site | None:
+        sites = (resource.get("outputs", {}).get("site") for resource in self.resources)
+        return next((restore(Site, site) for site in sites if site), None)
+
+    @cached_property
+    def holdings(self) -> list[Holding]:
+        """One for each submission: another's program may declare several."""
+        records = {_id_in(record): record for record in self._of("Record")}
+        return [self._holding(claim, records.get(_id_in(claim))) for claim in self._of("Claim")]
+
+    @cached_property
+    def parts(self) -> Parts:
+        def values(key: str, *kinds: str) -> frozenset[str]:
+            return frozenset(resource["outputs"][key] for kind in kinds for resource in self._of(kind))
+
+        predictors = {json.loads(config)["revision"] for config in values("config", "Predictor")}
+        return Parts(
+            built=values("uri", "Build"),
+            ready=values("revision", "Readiness") | predictors,
+            passed=values("revision", "StressCheck"),
+            owned=values("digest", "Prefix") | values("revision", "Berth") | values("part", "Part"),
+        )
+
+    @property
+    def has_secrets_provider(self) -> bool:
+        return bool(self.deployment.get("secrets_providers"))
+
+    @property
+    def secrets_settings(self) -> dict[str, str]:
+        """What the stack's settings file must say for Pulumi to go on encrypting as it has."""
+        state = (self.deployment.get("secrets_providers") or {}).get("state") or {}
+        if "salt" in state:
+            return {"encryptionsalt": state["salt"]}
+        if "encryptedkey" in state:
+            return {"secretsprovider": state["url"], "encryptedkey": state["encryptedkey"]}
+        return {}
+
+    def _of(self, kind: str) -> list[dict[str, Any]]:
+        return [resource for resource in self.resources if resource["type"] == _DYNAMIC + kind]
+
+    def _holding(self, claim: dict[str, Any], record: dict[str, Any] | None) -> Holding:
+        site, created = restore(Site, claim["outputs"]["site"]), _time(claim, "created")
+        if record is None:
+            return Holding(site, None, created, max(_time(resource, "modified") for resource in self.resources))
+        outputs, spec = record["outputs"], record["outputs"]["spec"]
+        checked = Checked(outputs["revision"], outputs.get("url"), spec["model_repo"], spec.get("developer_uid", ""))
+        return Holding(site, checked, created, _time(record, "modified"))
+
+    @cached_property
+    def _all_outputs(self) -> dict[str, Any]:
+        roots = (r for r in self.deployment.get("resources") or [] if r["type"] == "pulumi:pulumi:Stack")
+        return {name: _revealed(value) for root in roots for name, value in (root.get("outputs") or {}).items()}
+
+
+def _time(resource: dict[str, Any], key: str) -> float:
+    return datetime.fromisoformat(resource[key]).timestamp() if key in resource else 0
+
+
+def _id_in(resource: dict[str, Any]) -> str:
+    return str(json.loads(resource["outputs"]["site"])["submission_id"])
+
+
+def _revealed(value: Any) -> Any:
+    """None for a secret that is not shown."""
+    return json.loads(value.get("plaintext", "null")) if isinstance(value, dict) and _SIGNATURE in value else value

@@ -1,0 +1,100 @@
+"""Changing one stack, and leaving it in a good state whatever happens."""
+
+from pathlib import Path
+
+from components.progress import Message
+from components.prose import StackBusyError
+from fleet.core import Deployed, Fleet, must_be_managed
+from fleet.state import StackState
+from fleet.workspace import Config, Listener, Workspace, ignore
+from submission.errors import RefusedError, SlipwayError
+
+
+def update(
+    fleet: Fleet,
+    identifier: str,
+    file: Path,
+    listener: Listener = ignore,
+    *,
+    keep_failed: bool = False,
+    update_source: bool = False,
+) -> Deployed:
+    """Creates, updates or repairs. After a failure, what served still serves, and what this began is gone."""
+    with fleet.exclusive(identifier, listener) as workspace:
+        before = workspace.prepare()
+        must_be_managed(identifier, before)
+        config = workspace.config(file, fleet.platform_file, before, update_source)
+        # A refresh would take the old way to the stack's place, which may be closed.
+        refresh = before.site is not None and fleet.site(identifier).is_reached_as(before.site)
+        return _update(workspace, before, config, refresh, keep_failed)
+
+
+def set_active(
+    fleet: Fleet, identifier: str, active: bool, listener: Listener = ignore, *, keep_failed: bool = False
+) -> Deployed:
+    """Removes or restores the endpoint, with no file and no rebuild."""
+    return _from_record(fleet, identifier, active, listener, keep_failed)
+
+
+def roll_back(fleet: Fleet, identifier: str, listener: Listener = ignore) -> Deployed:
+    """Goes back to the last good spec and settings, and removes what a failed update has left."""
+    return _from_record(fleet, identifier, None, listener, keep_failed=False)
+
+
+def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: Listener, keep_failed: bool) -> Deployed:
+    with fleet.exclusive(identifier, listener) as workspace:
+        before = workspace.state()
+        must_be_managed(identifier, before)
+        if before is None or before.record is None:
+            raise fleet.not_deployed(identifier)
+        config = {"fromRecord": True, "active": before.record.active if active is None else active}
+        return _update(workspace, before, config, refresh=True, keep_failed=keep_failed)
+
+
+def _update(workspace: Workspace, before: StackState, config: Config, refresh: bool, keep_failed: bool) -> Deployed:
+    try:
+        workspace.up(config, refresh=refresh)
+    except StackBusyError:
+        raise
+    except SlipwayError as error:
+        raise type(error)(f"{error}\n{_after_failure(workspace, before, error, keep_failed)}".strip()) from None
+    after, journal = workspace.state(), workspace.site.journal()
+    assert after and after.record
+    if (told := journal.status(workspace.name)) and told.reason:  # an update with no change has no step to say so
+        journal.succeed(workspace.name, after.record.plan.spec, after.outputs["url"])
+    return Deployed(after.record, after.outputs)
+
+
+def _after_failure(workspace: Workspace, before: StackState, error: SlipwayError, keep_failed: bool) -> str:
+    """Cleans up, and says what became of the stack."""
+    name = workspace.name
+    try:
+        after = workspace.state() or StackState({})
+        try:
+            return _clean_up(workspace, before, after, keep_failed)
+        finally:
+            workspace.site.journal().fail(name, str(error), isinstance(error, RefusedError))
+    except SlipwayError as second:
+        also = "" if str(second) in str(error) else f" {second}\n"
+        return f"Cleaning up failed too.{also} Mend that, then run `slipway up` or `slipway destroy {name}`."
+
+
+def _clean_up(workspace: Workspace, before: StackState, after: StackState, keep_failed: bool) -> str:
+    if after.resources and after.inputs == before.inputs:
+        return "Nothing was changed."
+    if keep_failed and after.resources:
+        return f"What it made is kept: see `slipway logs {workspace.name}`, then `slipway up` or `slipway destroy`."
+    if after.record:
+        workspace.listener(Message(kind="progress", stage="rollback", text="going back to the last good version"))
+        workspace.up({"fromRecord": True, "active": after.record.active}, refresh=True, interruptible=False)
+        return "The last good version is still serving." if after.record.active else "It is still inactive."
+    if any(holding.checked for holding in after.holdings):
+        return "Its version had passed the check, and is kept. Run `slipway up` again to finish."
+    made = [urn for urn in after.inputs if urn not in before.inputs]
+    if made:
+        workspace.listener(Message(kind="progress", stage="teardown", text="removing what was made"))
+    if workspace.is_new:
+        workspace.destroy(patience=0)
+    elif made:
+        workspace.destroy_only(made if before.resources else None)
+    return "Everything that it made was removed." if made else ""

@@ -1,0 +1,49 @@
+"""Reading what an earlier or a later release stored.
+
+The rules of the models are for input. What was stored passed the rules of its day, so none is applied again: a rule
+that is tightened later must not keep a stack from being listed, updated or destroyed.
+"""
+
+import json
+import types
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, PlainValidator
+
+_Document = TypeVar("_Document", bound=BaseModel)
+
+
+def restore(model: type[_Document], stored: str | Mapping[str, Any], *, without_none: bool = False) -> _Document:
+    """Unknown fields are passed over, and missing ones take their defaults.
+
+    `without_none` is for a document from which Pulumi has dropped the fields that were None.
+    """
+    data = json.loads(stored) if isinstance(stored, str) else stored
+    values = {
+        name: _typed(field.annotation, data.get(name), without_none)
+        for name, field in model.model_fields.items()
+        if name in data or (without_none and types.NoneType in get_args(field.annotation))
+    }
+    return model.model_construct(**values)
+
+
+def lenient(model: type[BaseModel]) -> PlainValidator:
+    """For a field that holds a stored document: `Annotated[Site, lenient(Site)]`."""
+    return PlainValidator(lambda stored: stored if isinstance(stored, model) else restore(model, stored))
+
+
+def _typed(annotation: Any, value: Any, without_none: bool) -> Any:
+    """`value` in the shape that validation would have given it. One of another shape stays as it is."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, types.UnionType):
+        return _typed(arguments[0], value, without_none)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_typed(arguments[0], item, without_none) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _typed(arguments[1], item, without_none) for key, item in value.items()}
+    if isinstance(value, dict) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return restore(annotation, value, without_none=without_none)
+    if annotation in (int, float) and type(value) in (int, float) and annotation(value) == value:
+        return annotation(value)
+    return value

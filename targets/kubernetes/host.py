@@ -1,0 +1,93 @@
+"""A cluster as a host. Its builds and caches are objects, which have owners of their own in the stack."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from submission.errors import RefusedError, SlipwayError
+from submission.names import PLATFORM_STACK
+from submission.platform import Platform
+from submission.spec import Role
+from targets import ownership as prefixes
+from targets.backend import PASSPHRASE, PASSPHRASE_FILE
+from targets.home import Home
+from targets.host import Diagnosis, Leftover, outcome
+from targets.kubernetes import doctor, logs, ownership, reach, rollout
+from targets.kubernetes.identity import cluster_identity, connect
+from targets.kubernetes.naming import Owner
+from targets.site import Site
+
+_ADDRESSES = ("Service", "Route")
+_PROBE_SECONDS = 5
+
+
+class KubernetesHost:
+    # An update may run on another machine, and this is longer than any build.
+    silence: float = 6 * 3600
+
+    def default_backend(self, home: Home) -> str:
+        raise RefusedError(
+            "A cluster's state needs a backend that your team shares. "
+            "Set `backend` in the platform file (such as s3://bucket/state), or run `pulumi login`."
+        )
+
+    def log_in(self, platform: Platform, home: Home, backend: str) -> dict[str, str]:
+        file = os.environ.get(PASSPHRASE_FILE)
+        has_passphrase = PASSPHRASE in os.environ or (file and not file.startswith(f"{home.root}/secrets/"))
+        usual = "default" if backend.startswith(("https://", "http://")) else "passphrase"
+        if (platform.secrets_provider or usual) == "passphrase" and not has_passphrase:
+            raise RefusedError(
+                "A cluster's state needs a secrets provider that your team shares. "
+                f"Set `secrets_provider` in the platform file (such as awskms://alias/slipway), or {PASSPHRASE}."
+            )
+        return {}
+
+    def locate(self, platform: Platform, submission_id: str, backend: str) -> Site:
+        return Site.of(platform, submission_id, backend, cluster_identity(platform))
+
+    def is_occupied(self, site: Site) -> bool:
+        return ownership.is_reserved(connect(site), Owner.of(site))
+
+    def prepare(self, site: Site, role: Role) -> None:
+        """The platform stack has made the buckets."""
+
+    def end_builds(self, site: Site) -> None:
+        """The next update follows the Job that it finds."""
+
+    def sweep_artifact(self, site: Site, digest: str) -> None:
+        """Its Job goes with its Part."""
+
+    def sweep(self, site: Site) -> None:
+        ownership.sweep(site)
+
+    def release(self, site: Site) -> None:
+        """The sweep has left nothing."""
+
+    def rest(self, site: Site) -> None:
+        """The store is not ours to stop."""
+
+    def reach(self, site: Site, url: str) -> AbstractContextManager[str]:
+        return reach.reach(site, url)
+
+    def probe(self, site: Site, url: str, revision: str) -> str | None:
+        return rollout.probe(site, url, revision, _PROBE_SECONDS)
+
+    def logs(self, site: Site, follow: bool) -> Iterator[str]:
+        return logs.logs(site, follow)
+
+    def leftovers(self, platform: Platform) -> list[Leftover]:
+        objects = [
+            Leftover(found.submission_id, found.backend, f"{found.kind} {found.name}", found.kind in _ADDRESSES)
+            for found in ownership.owned_objects(platform)
+            if found.submission_id != PLATFORM_STACK
+        ]
+        return [*prefixes.leftovers(Site.shared(platform)), *objects]
+
+    def diagnose(self, platform: Platform) -> list[Diagnosis]:
+        return [outcome("s3", lambda: _buckets(Site.shared(platform))), *doctor.diagnose(platform)]
+
+
+def _buckets(site: Site) -> str:
+    if missing := site.missing_buckets():
+        raise SlipwayError(f"There is no bucket {' or '.join(missing)}. Run `slipway platform up`.")
+    return f"{' and '.join(site.buckets)} can be read"

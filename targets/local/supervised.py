@@ -1,0 +1,34 @@
+"""Processes that are started again when they end, from the moment that they have first been seen to work."""
+
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from targets import processes
+from targets.local import supervisor
+
+
+def start(
+    tag: Path, command: Sequence[str | Path], environment: Mapping[str, str], listener: socket.socket | None = None
+) -> subprocess.Popen[bytes]:
+    """Returns the supervisor, which ends as the command does until `keep` is called."""
+    tag.parent.mkdir(parents=True, exist_ok=True)
+    Path(f"{tag}{supervisor.STARTING}").touch()
+    Path(f"{tag}{supervisor.RESTARTS}").unlink(missing_ok=True)
+    arguments = [supervisor.__file__, str(tag), *([str(listener.fileno())] if listener else [])]
+    given = {**environment, supervisor.COMMAND: json.dumps([str(word) for word in command])}
+    return processes.start(tag, [sys.executable, "-I", "-S", *arguments], given, listener=listener)
+
+
+def keep(tag: Path) -> None:
+    Path(f"{tag}{supervisor.STARTING}").unlink(missing_ok=True)
+
+
+def restarts(tag: Path) -> int:
+    with suppress(FileNotFoundError):
+        return Path(f"{tag}{supervisor.RESTARTS}").stat().st_size
+    return 0
