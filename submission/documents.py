@@ -5,16 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from submission.errors import RefusedError, refuse
-from submission.records import (
-    HALF_A_CHARACTER,
-    MAX_DEPTH,
-    MAX_NODES,
-    looks_like_record,
-    parse_yaml,
-    record_as_json,
-    record_as_yaml,
-)
+from submission.bare import interpret
+from submission.errors import RefusedError
+from submission.loader import HALF_A_CHARACTER, check_size, parse_yaml
+from submission.records import looks_like_record, record_as_yaml
 
 MAX_BYTES = 1 << 20
 _KEY = re.compile(r'^[ \xa0]*+"?\w++"?:[ \xa0]*', re.MULTILINE)
@@ -39,16 +33,22 @@ def read_text(path: Path) -> str:
 
 def parse_document(text: str, name: str, problems: list[str]) -> dict[str, Any]:
     """The mapping in `text`. Duplicate keys are added to `problems`; what cannot be read at all is refused."""
+    data: dict[str, Any] = interpret(parse_as_typed(text, name, problems))
+    return data
+
+
+def parse_as_typed(text: str, name: str, problems: list[str]) -> dict[str, Any]:
+    """As `parse_document`, but each `Bare` is left for the caller, who knows its field, to interpret."""
     text = _without_paste_marks(text)
     try:
-        data = _parse_json(record_as_json(text) or text, problems)
+        data = _parse_json(text, problems)
     except ValueError:
         data = _parse_fields(text, name, problems)
     if data is None:
         return {}
     if not isinstance(data, dict):
         raise RefusedError(f"{name} must hold fields, one `key: value` a line, but it holds a {type(data).__name__}.")
-    _check_size(data, name)
+    check_size(data, name)
     return data
 
 
@@ -92,16 +92,4 @@ def _parse_fields(text: str, name: str, problems: list[str]) -> Any:
     except RefusedError:
         if not looks_like_record(text):
             raise
-    return parse_yaml(record_as_yaml(text, problems), name, problems)
-
-
-def _check_size(data: dict[str, Any], name: str) -> None:
-    """JSON and aliases can both nest deeper than Python can print."""
-    if len(data) > MAX_NODES:
-        refuse(name, [f"it holds more than {MAX_NODES:,} fields"])
-    level: list[Any] = [data]
-    for _ in range(MAX_DEPTH):
-        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
-            return
-    refuse(name, [f"it is nested more than {MAX_DEPTH} levels deep"])
+    return parse_yaml(record_as_yaml(text, name, problems), name, problems)

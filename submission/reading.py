@@ -1,5 +1,6 @@
 """Submission and platform files, read and validated. All of a file's errors come at once."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,7 +8,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from submission.documents import parse_document, read_text
+from submission.bare import NONE, Bare, interpret
+from submission.documents import parse_as_typed, read_text
 from submission.errors import refuse
 from submission.names import submission_id
 from submission.platform import Platform
@@ -37,7 +39,7 @@ def read_platform(path: Path | None) -> Platform:
     if path is None:
         return Platform()
     problems: list[str] = []
-    data = parse_document(read_text(path), str(path), problems)
+    data = interpret(parse_as_typed(read_text(path), str(path), problems), Platform)
     return _validate(Platform, _without_empty(data), path, problems)
 
 
@@ -49,15 +51,18 @@ def read_submission(path: Path, platform: Platform | None = None) -> SubmissionF
 def parse_submission(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile:
     """As `read_submission`, for `text` that would lie at `path`."""
     problems: list[str] = []
-    data = parse_document(text, str(path), problems)
-    data = {key: _without_empty(value) for key, value in _without_empty(data).items()}
+    typed = parse_as_typed(text, str(path), problems)
+    data = {key: _without_empty(value) for key, value in _without_empty(interpret(typed, Spec)).items()}
     ignored = _set_aside_unknown(data, problems)
     _take_revisions_from_urls(data, problems)
     if platform:
         problems += platform.objections(_valid_part(data, path))
     spec = _validate(Spec, data, path, problems)
     notes = [f"Ignored, since they are not settings: {', '.join(ignored)}."] if ignored else []
-    return SubmissionFile(spec, tuple(notes), tuple(_escape_warnings(spec)))
+    warnings = _escape_warnings(spec)
+    if typed.get("profile") == NONE:
+        warnings.append(f"profile is None, which means the default, {spec.profile}. For no quantization, write none.")
+    return SubmissionFile(spec, tuple(notes), tuple(warnings))
 
 
 def completed(spec: Spec, identifier: str) -> Spec:
@@ -131,8 +136,16 @@ def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
 
 
 def _repeats(section: Any, key: str, value: Any) -> bool:
-    """Backslashes do not count, since only those inside the section's dictionary are Python's."""
-    return isinstance(section, dict) and str(section.get(key)).replace("\\", "") == str(value).replace("\\", "")
+    return isinstance(section, dict) and _gist(section.get(key)) == _gist(value)
+
+
+def _gist(value: Any) -> int | float | str | None:
+    """A value less its spelling, since only the one inside the section's dictionary was read as Python."""
+    try:
+        return Bare.parse(str(value)).value
+    except ValueError:
+        text = re.sub(r"""[\\'"]|(?<=,) """, "", str(value))
+        return text.lower() if text in ("True", "False") else text
 
 
 def _take_revisions_from_urls(data: dict[str, Any], problems: list[str]) -> None:

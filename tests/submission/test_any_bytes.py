@@ -26,7 +26,9 @@ keys = st.builds(str.format, st.sampled_from(["{}", "'{}'", '"{}"']), st.sampled
 values = st.recursive(
     st.sampled_from(WORDS.split() + ODD),
     lambda inner: (
-        st.builds("{} {}".format, st.sampled_from(["&a", "!", "!x", *(f"!!{tag}" for tag in TAGS.split())]), inner)
+        st.builds(
+            "{} {}".format, st.sampled_from(["&a", "!", "!x", "!bare", *(f"!!{tag}" for tag in TAGS.split())]), inner
+        )
         | st.lists(inner, max_size=3).map(lambda items: f"[{', '.join(items)}]")
         | st.lists(st.builds("{}: {}".format, keys | inner, inner), max_size=3).map(lambda p: f"{{{', '.join(p)}}}")
         | st.builds("\n{}: {}".format, keys, inner).map(lambda block: block.replace("\n", "\n  "))
@@ -140,8 +142,10 @@ def test_unusual_lists_keep_their_order(tmp_path, words):
         "x: !!int " + "1:" * 200_000 + "1",
         f"x: &a {'a' * 300_000}\nstatus: a\ngeneration_params: {{}}\nseed: [{'*a,' * 15_000}]",
         json.dumps({f"k{number}": 1 for number in range(70_000)}),
+        "title\nmodel_repo: a/b\n" + "".join(f"k{number}: v\n" for number in range(100_000)),
+        "title\nmodel_repo: a/b\n" + "".join(f"k{n}_params: {{'a': [{'1e3,' * 45}]}}\n" for n in range(5000)),
     ],
-    ids=["line ends", "spaces", "base 60", "aliases of a long text", "keys"],
+    ids=["line ends", "spaces", "base 60", "aliases of a long text", "keys", "fields", "dictionaries"],
 )
 def test_a_large_file_is_refused_quickly(tmp_path, text):
     (tmp_path / "file.yaml").write_text(text)

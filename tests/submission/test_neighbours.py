@@ -22,6 +22,11 @@ MEANINGS = [
     ("generation_params:\n  stopping_words:\n  - '\\n'\n\n  - \"\\n\x85\"", STOPS, ("\\n", "\n\x85")),
     ("generation_params:\n  <<: {'stopping_words': ['\\n\\n']}", STOPS, ("\n\n",)),
     ("generation_params: {'seed': None, 'top_k': 1e1}", "generation_params.top_k", 10),
+    ("generation_params: {'seed': 0x1f}", "generation_params.seed", 31),
+    ("generation_params: {'seed': None}", "generation_params.seed", None),
+    (r"generation_params: {'stopping_words': [None, 0x1f, 1e3, '\1']}", STOPS, ("None", "0x1f", "1e3", r"\1")),
+    ("formatter: {'response_template': None}", "formatter.response_template", "{bot_name}:"),
+    ("profile: None", "profile", "w8a16"),
     (r"formatter: {'response_template': '\n{bot_name}:'}", "formatter.response_template", "\n{bot_name}:"),
     (
         "formatter:\n  response_template: |\n    x: {'a': '\\n'}\n    # b\n  prompt_template: ''",
@@ -84,9 +89,61 @@ def test_a_record_just_as_printed_means_the_same(written, field, value):
     ],
 )
 def test_a_platform_file_follows_the_same_rules(tmp_path, text):
-    (tmp_path / "platform.yaml").write_text(text)
-    platform = read_platform(tmp_path / "platform.yaml")
+    platform = platform_of(tmp_path, text)
     assert (platform.default_reward.formatter.response_template, platform.backend) == ("\n", None)
+
+
+def platform_of(folder, text):
+    (folder / "platform.yaml").write_text(text)
+    return read_platform(folder / "platform.yaml")
+
+
+@pytest.mark.parametrize("word", ["None", "0x1f", "1e3", "1_000", "+1", ".5", "1.", "1.10", "00", "1e999", "True"])
+def test_a_word_is_text_as_typed_where_text_is_wanted(tmp_path, word):
+    text = """\
+serving_classes: [{'name': 'a', 'node_selector': {'gpu': @}, 'env': {'X': @}}]
+route: {'annotations': {'a': 'b', @: 'c'}}
+serving: {'vllm': {'arguments': ['--x', @]}}
+"""
+    platform = platform_of(tmp_path, text.replace("@", word))
+    assert (platform.serving_classes[0].node_selector, platform.serving_classes[0].env) == ({"gpu": word}, {"X": word})
+    assert (platform.route.annotations, platform.serving.vllm.arguments) == ({"a": "b", word: "c"}, ("--x", word))
+
+
+def test_none_is_never_the_text_of_a_named_setting(tmp_path):
+    text = "s3: {'region': None, 'endpoint': None}\ngate: {'latency': None, 'max_perplexity': None, 'requests': 1e2}"
+    platform = platform_of(tmp_path, text)
+    assert (platform.s3.region, platform.s3.endpoint) == ("us-east-1", None)
+    assert (platform.gate.latency, platform.gate.max_perplexity, platform.gate.requests) == ({}, None, 100)
+
+
+@pytest.mark.parametrize("pattern", [r"/\1", r"\bv\d+\.json"])
+def test_a_regular_expression_keeps_its_backslashes(tmp_path, pattern):
+    assert platform_of(tmp_path, f"route:\n  annotations: {{'a': '{pattern}'}}").route.annotations == {"a": pattern}
+
+
+@pytest.mark.parametrize("title", ["", "title"])
+@pytest.mark.parametrize(("profile", "warned"), [("None", True), ("none", False), ("", False)])
+def test_profile_none_in_pythons_spelling_gets_a_warning(title, profile, warned):
+    file = parse_submission(f"{title}\nmodel_repo: a/b\nprofile: {profile}", Path("file.yaml"))
+    assert any("For no quantization, write none" in warning for warning in file.warnings) == warned
+
+
+@pytest.mark.parametrize("title", ["", "title"])
+@pytest.mark.parametrize(
+    ("key", "inside", "outside", "other"),
+    [
+        ("min_p", ".5", ".5", ".6"),
+        ("min_p", "0.50", "0.5", "0.05"),
+        ("seed", "0x1f", "0x1f", "30"),
+        ("stopping_words", "['a', 'b']", '["a","b"]', "['a']"),
+    ],
+)
+def test_a_record_may_repeat_a_setting_in_another_spelling(title, key, inside, outside, other):
+    text = f"{title}\nmodel_repo: a/b\nstatus: failed\ngeneration_params: {{'{key}': {inside}}}\n"
+    assert spec_of(f"{text}{key}: {outside}") == spec_of(text)
+    with pytest.raises(RefusedError, match="belongs under generation_params"):
+        spec_of(f"{text}{key}: {other}")
 
 
 @pytest.mark.parametrize("name", ["[RP] v2: final", "@me", "*star*", "*star", "{x}", "'twas", "> a", "!x", "- a"])
@@ -104,7 +161,6 @@ def test_a_records_fields_as_plain_data():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("profile: None", "line 3, is None: write none"),
         (r"generation_params: {top_k: 1, 'stopping_words': ['\n']}", "line 3, has a backslash in single quotes"),
         (r"""formatter: {"response_template": 'it''s\n'}""", "put the text in double quotes"),
         ("profile fp8", "line 3 looks like a setting"),

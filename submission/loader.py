@@ -1,0 +1,195 @@
+"""YAML that keeps values as they were typed, knows one-line Python dictionaries, and refuses bombs."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import yaml
+
+from submission.bare import BARE_TAG, LONGEST_NUMBER, Bare
+from submission.dictionaries import translate_dictionary
+from submission.errors import RefusedError, refuse
+from submission.text import visible
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+MAX_DEPTH = 64
+MAX_NODES = 20_000
+_CHARACTERS_PER_NODE = 200
+# The depth of a top-level field's key and value; the mapping that holds them has 1.
+_TOP_LEVEL = 2
+_JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"')
+HALF_A_CHARACTER = "text must be valid Unicode, but this holds half of a surrogate pair"
+_TAG = "tag:yaml.org,2002:"
+
+
+def parse_yaml(text: str, name: str, problems: list[str]) -> Any:
+    try:
+        return _Loader(text, problems).get_single_data()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        cause = visible(", ".join(part[:200] for part in (error.context, error.problem) if part))
+        raise RefusedError(f"{name}{where}: {cause}. {_hint(cause, text)}".strip()) from None
+
+
+def check_size(data: dict[str, Any], name: str) -> None:
+    """JSON and aliases can both nest deeper than Python can print."""
+    if len(data) > MAX_NODES:
+        refuse(name, [f"it holds more than {MAX_NODES:,} fields"])
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
+            return
+    refuse(name, [f"it is nested more than {MAX_DEPTH} levels deep"])
+
+
+def _hint(cause: str, text: str) -> str:
+    if re.search(r"^[ \t]*+//", text, re.MULTILINE):
+        return "Remove the // comments: JSON has none, and YAML's start with #."
+    if re.search(r"^ *+\t", text, re.MULTILINE) and not text.lstrip().startswith("{"):
+        return "Indent with spaces, not tabs."
+    return "Put text that holds {, : or # in double quotes." if "block mapping" in cause or "allowed" in cause else ""
+
+
+def _fail(problem: str, mark: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _Scanner(yaml.SafeLoader):
+    """Reads a JSON string as JSON does, and a one-line Python dictionary as Python does, wherever they stand."""
+
+    buffer: str
+    pointer: int
+    index: int
+    column: int
+    # Where in the buffer the last Python dictionary, now YAML, ends.
+    translated = 0
+
+    def check_printable(self, data: str) -> None:
+        """Quotes may hold control characters, as in JSON and Python. NUL is the scanner's own mark for the end."""
+        if (index := data.find("\0")) >= 0:
+            mark = yaml.Mark("", index, data.count("\n", 0, index), index - data.rfind("\n", 0, index) - 1, None, 0)
+            _fail("found a NUL character, so this is not text", mark)
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            _fail("found an escape or a number that is out of range", self.get_mark())
+
+    def fetch_flow_mapping_start(self) -> None:
+        if self.pointer >= self.translated:
+            length, written = translate_dictionary(self.buffer, self.pointer)
+            if length:
+                self.buffer, self.pointer = written + self.buffer[self.pointer + length :], 0
+                self.translated = len(written)
+        super().fetch_flow_mapping_start()
+
+    def get_mark(self) -> Any:
+        """Without the buffer, of which marks would keep every version alive."""
+        return yaml.Mark("", self.index, self.line, self.column, None, 0)
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        if not (match := _JSON_STRING.match(self.buffer, self.pointer)):
+            return super().scan_flow_scalar(style)
+        start = self.get_mark()
+        length = len(match[0])
+        self.pointer, self.index, self.column = self.pointer + length, self.index + length, self.column + length
+        return yaml.ScalarToken(json.loads(match[0]), False, start, self.get_mark(), style)
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if match := self.NON_PRINTABLE.search(token.value):
+            _fail(f"found the control character {match[0]}", token.start_mark)
+        return token
+
+
+class _Loader(_Scanner):
+    """Leaves each plain value as the text that was typed, for its field to interpret.
+
+    YAML's own guesses misread users: the commit 0123456 is octal to it, the tag 1.10 is 1.1, and the stop word No is
+    false. Only null and merge keys keep their meaning, and None may, as the value of a top-level field.
+    """
+
+    def __init__(self, text: str, problems: list[str]) -> None:
+        super().__init__(text)
+        self.problems = problems
+        self.depth = self.size = 0
+        self.sizes: dict[str | None, int] = {}
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is not yaml.ScalarNode:
+            return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        if not implicit[0]:  # in quotes
+            return _TAG + "str"
+        if value == "None" and self.depth == _TOP_LEVEL:
+            return BARE_TAG
+        return _TAG + ("null" if value in _NULLS else "merge" if value == "<<" else "str")
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Refuses a bomb before anything is built. An alias counts as all that it stands for."""
+        event, before = self.peek_event(), self.size  # type: ignore[no-untyped-call]
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            _fail(f"it is nested more than {MAX_DEPTH} levels deep", event.start_mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            # An anchor has no size while it is open, and an alias of it would be endless.
+            self.size += self.sizes.get(event.anchor, MAX_NODES + 1)
+        else:
+            self.size += 1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_NODE
+            self.sizes[event.anchor] = self.size - before
+        if self.size > MAX_NODES:
+            _fail(f"with its aliases written out, it holds more than {MAX_NODES:,} values", event.start_mark)
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        try:  # Joins the halves in which JSON writes an emoji.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            _fail(HALF_A_CHARACTER, node.start_mark)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            name, line = key.value, key.start_mark.line + 1
+            if name in lines:
+                where = f"line {line}" if line == lines[name] else f"lines {lines[name]} and {line}"
+                self.problems.append(f"{name:.100} is given twice, on {where}: keep one")
+            lines[name] = line
+            if key.style and node.flow_style and node.start_mark.line == node.end_mark.line and _has_escape(value):
+                self.problems.append(
+                    f"{name:.100}, on line {line}, has a backslash in single quotes, in a dictionary that is half "
+                    "Python and half YAML: put the text in double quotes"
+                )
+        return node
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if node.tag == BARE_TAG:
+            with suppress(ValueError):
+                return Bare.parse(self.construct_scalar(node))
+        if node.tag == _TAG + "merge":  # where it is no key
+            return self.construct_yaml_str(node)
+        if node.tag == _TAG + "set":  # whose order, and with it the endpoint's revision, would differ from run to run
+            return list(self.construct_mapping(node))
+        # PyYAML's constructors fail in ways of their own: KeyError for a bool, AttributeError for a timestamp.
+        with suppress(ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            if node.tag not in (_TAG + "int", _TAG + "float") or len(self.construct_scalar(node)) <= LONGEST_NUMBER:
+                return super().construct_object(node, deep)
+        _fail(
+            f"the value is not a valid {node.tag.replace(_TAG, '!!')}: correct it, or remove the tag", node.start_mark
+        )
+
+
+def _has_escape(node: yaml.Node) -> bool:
+    """Whether single quotes hold what is an escape to Python, and two characters to YAML."""
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    return any(getattr(item, "style", None) == "'" and re.search(r"\\[\\nrtxu]", item.value) for item in items)
