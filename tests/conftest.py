@@ -13,6 +13,8 @@ from tests.support.minio import running_minio
 _AMBIENT = ("AWS_", "PULUMI_", "KUBERNETES_", "SLIPWAY_HOME", "SLIPWAY_PLATFORM", "SLIPWAY_API_KEY", "HF_TOKEN")
 for _name in [name for name in os.environ if name.startswith(_AMBIENT) and name != "AWS_CA_BUNDLE"]:
     del os.environ[_name]
+# The tests start Python thousands of times, and each would compile Slipway anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _NOWHERE = tempfile.TemporaryDirectory(prefix="slipway-tests-")
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

@@ -282,6 +282,51 @@ def test_chat_and_stress_find_the_stack(team):
     assert operator.json("stress", "tiny_v1")["count"] == 2
 
 
+def test_a_replaced_version_goes_only_after_its_successor_has_passed(team):
+    def serving():
+        return {row["submission_id"] for row in team.operator.json("ls", "--check") if row["answers"]}
+
+    start = git(team.repository, "rev-parse", "HEAD")
+    good = commit(team.repository, {"submissions/m.yaml": submission(name="m_v1")})
+    assert team.deploy_workflow(start).passed
+    summary = team.preview_workflow({"submissions/m.yaml": submission(name="m_v2")}).summary
+    assert "only after its successor has passed the check.\n\nIts successor is `m_v2`." in summary
+
+    team.operator.stand_in_predictor("status:500")
+    commit(team.repository, {"submissions/m.yaml": submission(name="m_v2")})
+    run = team.deploy_workflow(good)
+    assert not run.passed and "m_v1 is kept, since m_v2, which replaces it, is not serving" in run.log
+    assert serving() == {"tiny_v1", "m_v1"}
+
+    # A file that cannot be read fails the run, and holds nothing else up.
+    team.operator.stand_in_predictor()
+    commit(team.repository, {"submissions/bad.yaml": "model_repo: acme/bad\nx: !!bool maybe\n"})
+    run = team.deploy_workflow(good)
+    assert (bool(run.codes["Deploy"]), run.codes["Destroy"]) == (True, 0), run.log
+    assert serving() == {"tiny_v1", "m_v2"}
+
+    commit(team.repository, {"submissions/bad.yaml": None, "submissions/m.yaml": None})
+    assert team.deploy_workflow(good).passed
+    assert serving() == {"tiny_v1"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [({"developer_uid": "another"}, "it belongs to the developer acme"), ({}, "not from other/thief.yaml")],
+    ids=["another developer", "another file"],
+)
+def test_deleting_a_file_that_only_named_a_stack_leaves_it(team, monkeypatch, fields, words):
+    clone = team.pull_request({"other/thief.yaml": submission(**fields)})
+    commit(clone, {"other/thief.yaml": None})
+    arguments = (clone / "other", "--since", "HEAD^1")
+    monkeypatch.setattr(team.operator, "folder", clone)
+    (preview,) = team.operator.json("preview", *arguments)
+    assert (preview["outcome"], preview["effects"]) == ("no changes", []) and words in preview["warnings"][0]
+    (outcome,) = team.operator.json("prune", *arguments)
+    assert outcome["status"] == "kept" and words in outcome["reason"]
+    assert team.operator.json("status", "tiny_v1")["answers"]
+
+
 def test_a_deleted_file_shows_as_a_teardown_and_the_merge_leaves_nothing(team):
     preview = team.preview({FILE: None}, "--since", "HEAD^1")["tiny_v1"]
     assert (preview["outcome"], preview["file"]) == ("teardown", FILE)

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from fleet.files import select, shown
+from submission import reading
 from submission.errors import RefusedError
 from tests.cli.repository import commit, git
 
@@ -103,3 +104,44 @@ def test_outside_a_repository(tmp_path, monkeypatch):
     assert outcome("gone.yaml", since=None) == (["gone.yaml!"], [])
     with pytest.raises(RefusedError, match="git cannot read the history"):
         outcome(".")
+
+
+def successors():
+    return {
+        removed.content.submission_id: [file.name for file in removed.successors]
+        for removed in select([Path("s")], "base", Path("s/platform.yaml")).removed
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"s/a.yaml": file("z")}, ["acme-z_v1"]),
+        ({"s/a.yaml": None, "s/next.yaml": file("a", "submission_id: acme-a_v2")}, ["acme-a_v2"]),
+        ({"s/a.yaml": None, "s/deep/a_v2.yml": file("z")}, ["acme-z_v1"]),
+        ({"s/a.yaml": None, "s/next.yaml": file("a", "profile: [")}, ["s/next.yaml"]),
+        ({"s/a.yaml": None, "s/z.yaml": file("z"), "s/y.yaml": file("ab", "profile: [")}, []),
+    ],
+    ids=["the same file", "the next version", "the next file name", "renamed and broken", "strangers"],
+)
+def test_what_takes_a_removed_submissions_place(repo, change, expected):
+    commit(repo, change)
+    assert successors() == {"acme-a_v1": expected}
+
+
+def test_an_unforeseen_error_is_its_own_files_alone_also_in_history(repo, monkeypatch):
+    commit(repo, {"s/odd.yaml": file("odd", "# stumble")})
+    commit(repo, {"s/odd.yaml": file("odd", "# stumble again"), "s/a.yaml": None})
+    parse = reading.parse_as_typed
+    monkeypatch.setattr(
+        reading, "parse_as_typed", lambda text, *more: {}[1] if "stumble" in text else parse(text, *more)
+    )
+    assert outcome() == (["s/odd.yaml!"], ["acme-a_v1"])
+    assert (
+        "s/odd.yaml: Slipway did not foresee this: KeyError" in select([Path("s/odd.yaml")], None, None).files[0].error
+    )
+
+
+def test_a_loop_of_links_is_its_own_files_fault(repo):
+    (repo / "s/loop.yaml").symlink_to("loop.yaml")
+    assert outcome() == (["s/loop.yaml!"], [])

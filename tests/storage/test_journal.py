@@ -46,3 +46,15 @@ def test_old_and_unreadable_events_go_but_an_id_stays_taken(journal):
     journal.expire()
     assert [event.text for event in journal.events("m_v1")] == ["new"]
     assert not journal.take("m_v1")
+
+
+def test_two_backends_that_share_a_journal_do_not_mix(journal):
+    ours, theirs = Journal(journal.store, "ours"), Journal(journal.store, "theirs")
+    ours.succeed("m_v1", Spec(model_repo="a/b"), "http://x")
+    assert theirs.status("m_v1") is None
+    for _ in range(20):
+        theirs.fail("m_v1", "it is another's", refused=True)
+    theirs.tear_down("m_v1")
+    assert (ours.status("m_v1").state, ours.status("m_v1").reason) == ("deployed", "")
+    assert (theirs.status("m_v1").state, len(ours.events("m_v1"))) == ("torndown", 1)
+    assert len(journal.latest("m_v1")) == 4, "what a listing reads stays small"

@@ -1,0 +1,3 @@
+name: chat-app
+description: A Pulumi program of one's own, with two of Slipway's submissions in it.
+runtime: python
