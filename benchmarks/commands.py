@@ -6,6 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import yaml
+
 from storage.journal import Journal
 from storage.store import open_store
 from submission.spec import Spec
@@ -37,9 +39,10 @@ def listing(slipway, name, count):
     """`ls` over copies of one real stack's state and status."""
     stacks = slipway.home.state / ".pulumi" / "stacks" / "slipway"
     journal = Journal(open_store(str(slipway.home.journal)))
+    state = (stacks / f"{name}.json").read_text()
     copies = [f"copy_v{number}" for number in range(1, count)]
     for copy in copies:
-        shutil.copy(stacks / f"{name}.json", stacks / f"{copy}.json")
+        (stacks / f"{copy}.json").write_text(state.replace(name, copy))
         journal.succeed(copy, Spec(model_repo="acme/copy"), "http://127.0.0.1")
     assert len(slipway.json("ls", "--status", "deployed")) == count
     taken = median(slipway.run, "ls")
@@ -47,6 +50,19 @@ def listing(slipway, name, count):
         (stacks / f"{copy}.json").unlink()
         shutil.rmtree(slipway.home.journal / copy)
     return taken
+
+
+def preview_of_new_files(slipway, count):
+    """They differ in their id and their sampling, and share one model."""
+    folder = slipway.folder / f"new-{count}"
+    folder.mkdir()
+    spec = yaml.safe_load(EXAMPLE.read_text())
+    for number in range(count):
+        params = spec["generation_params"] | {"top_k": number + 1}
+        own = {"submission_id": f"new{number}_v1", "generation_params": params}
+        (folder / f"{number}.yaml").write_text(yaml.safe_dump(spec | own))
+    assert [each["outcome"] for each in slipway.json("preview", folder)] == ["new"] * count
+    return median(slipway.run, "preview", folder)
 
 
 def measure(slipway):
@@ -59,6 +75,10 @@ def measure(slipway):
             yield f"of which {event.name}", event.seconds, ""
     yield "`slipway up --json`, no change (it also refreshes)", median(slipway.json, "up", EXAMPLE), "about 5"
     yield "`slipway preview`, warm", median(slipway.run, "preview", EXAMPLE), "about 5"
+    yield "`slipway preview`, one new file", preview_of_new_files(slipway, 1), ""
+    yield "`slipway preview`, 200 new files", preview_of_new_files(slipway, 200), "at most 5× that"
+    yield "`slipway status`", median(slipway.run, "status", name), ""
+    yield "`slipway gc`", median(slipway.run, "gc"), ""
     slipway.pulumi("stack", "select", name)
     slipway.pulumi("config", "set", "submission", EXAMPLE)
     yield "`pulumi up --skip-preview`, no change", median(slipway.pulumi, "up", "--yes", "--skip-preview"), "about 5"
@@ -74,7 +94,7 @@ def main():
         rows = [*measure(slipway), ("`pulumi preview` of an empty program", empty_preview(Path(folder, "empty")), "")]
     print("| work | seconds | target |\n|---|---|---|")
     for work, taken, target in rows:
-        print(f"| {work} | {taken:.1f} | {target} |")
+        print(f"| {work} | {taken:.2f} | {target} |")
 
 
 if __name__ == "__main__":
