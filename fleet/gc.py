@@ -75,7 +75,8 @@ def _collect(fleet: Fleet, site: Site, leftovers: list[Leftover], remove: bool, 
     if not remove:
         return replace(orphan, doubt=_doubt(fleet, site, has_address))
     with fleet.exclusive(site.submission_id) as workspace:
-        state = workspace.state()  # Pulumi's own word, and no command on this machine can change it now
+        # Pulumi's own word, and no command on this machine can change it now.
+        state = workspace.state(show_secrets=False)
         if state and any(holding.site.backend == site.backend for holding in state.holdings):
             return None
         if not is_named and (doubt := _doubt(fleet, site, has_address)):

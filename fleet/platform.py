@@ -22,7 +22,7 @@ def up(fleet: Fleet, listener: Listener = ignore) -> dict[str, Any]:
         try:
             workspace.up({"platform": fleet.platform_file}, refresh=refresh)
         finally:
-            after = workspace.state()
+            after = workspace.state(show_secrets=False)
             if after and not after.resources and workspace.is_new:
                 workspace.destroy(patience=0)
     return after.outputs if after else {}
@@ -39,6 +39,6 @@ def preview(fleet: Fleet) -> list[tuple[str, str, str]]:
 def destroy(fleet: Fleet, listener: Listener = ignore) -> PlatformTeardown:
     """It is refused while submissions exist."""
     with fleet.exclusive(PLATFORM_STACK, listener) as workspace:
-        if existed := workspace.state() is not None:
+        if existed := workspace.state(show_secrets=False) is not None:
             workspace.destroy()
     return PlatformTeardown(existed, workspace.site.store(fleet.platform.models_bucket).bucket_exists())

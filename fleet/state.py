@@ -64,8 +64,16 @@ class StackState:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """By URN. A refresh rewrites much else that stands for no change."""
-        return {resource["urn"]: resource.get("inputs") for resource in self.resources}
+        """By URN, without secrets. A refresh rewrites much else that stands for no change."""
+        return {resource["urn"]: _without_secrets(resource.get("inputs")) for resource in self.resources}
+
+    @property
+    def has_record(self) -> bool:
+        return "record" in self._all_outputs
+
+    @property
+    def is_inactive(self) -> bool:
+        return self.has_record and not self._all_outputs.get("url")
 
     @property
     def has_pending_operations(self) -> bool:
@@ -80,7 +88,7 @@ class StackState:
     @property
     def outputs(self) -> dict[str, Any]:
         """The public outputs. Pulumi drops those that are None."""
-        absent = dict.fromkeys(("url", "reward_uri", "stress")) if "record" in self._all_outputs else {}
+        absent = dict.fromkeys(("url", "reward_uri", "stress")) if self.has_record else {}
         return {name: value for name, value in (absent | self._all_outputs).items() if name != "record"}
 
     @cached_property
@@ -153,6 +161,12 @@ def _time(resource: dict[str, Any], key: str) -> float:
 
 def _id_in(resource: dict[str, Any]) -> str:
     return str(json.loads(resource["outputs"]["site"])["submission_id"])
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return None if _SIGNATURE in value else {key: _without_secrets(item) for key, item in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
 
 
 def _revealed(value: Any) -> Any:

@@ -58,7 +58,7 @@ def destroy(
 ) -> Teardown:
     """Leaves only the journal. With an `objection` it waits for no other update, whose outcome it could not judge."""
     with fleet.exclusive(identifier, listener) as workspace:
-        state = workspace.state()
+        state = workspace.state(show_secrets=objection is not None)
         must_be_managed(identifier, state)
         is_held = bool(state and state.resources)
         # A teardown by name does not depend on reading the journal, whose store may be what has failed.

@@ -43,11 +43,11 @@ def roll_back(fleet: Fleet, identifier: str, listener: Listener = ignore) -> Dep
 
 def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: Listener, keep_failed: bool) -> Deployed:
     with fleet.exclusive(identifier, listener) as workspace:
-        before = workspace.state()
+        before = workspace.state(show_secrets=False)
         must_be_managed(identifier, before)
-        if before is None or before.record is None:
+        if before is None or not before.has_record:
             raise fleet.not_deployed(identifier)
-        config = {"fromRecord": True, "active": before.record.active if active is None else active}
+        config = {"fromRecord": True, "active": not before.is_inactive if active is None else active}
         return _update(workspace, before, config, refresh=True, keep_failed=keep_failed)
 
 
@@ -69,7 +69,7 @@ def _after_failure(workspace: Workspace, before: StackState, error: SlipwayError
     """Cleans up, and says what became of the stack."""
     name = workspace.name
     try:
-        after = workspace.state() or StackState({})
+        after = workspace.state(show_secrets=False) or StackState({})
         try:
             return _clean_up(workspace, before, after, keep_failed)
         finally:
@@ -84,10 +84,10 @@ def _clean_up(workspace: Workspace, before: StackState, after: StackState, keep_
         return "Nothing was changed."
     if keep_failed and after.resources:
         return f"What it made is kept: see `slipway logs {workspace.name}`, then `slipway up` or `slipway destroy`."
-    if after.record:
+    if after.has_record:
         workspace.listener(Message(kind="progress", stage="rollback", text="going back to the last good version"))
-        workspace.up({"fromRecord": True, "active": after.record.active}, refresh=True, interruptible=False)
-        return "The last good version is still serving." if after.record.active else "It is still inactive."
+        workspace.up({"fromRecord": True, "active": not after.is_inactive}, refresh=True, interruptible=False)
+        return "It is still inactive." if after.is_inactive else "The last good version is still serving."
     if any(holding.checked for holding in after.holdings):
         return "Its version had passed the check, and is kept. Run `slipway up` again to finish."
     made = [urn for urn in after.inputs if urn not in before.inputs]

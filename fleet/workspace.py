@@ -48,10 +48,11 @@ class Workspace:
         self._secrets_settings: dict[str, str] = {}
         self._has_pending_operations = False
 
-    def state(self) -> StackState | None:
-        """None where the backend has no such stack."""
+    def state(self, show_secrets: bool = True) -> StackState | None:
+        """None where the backend has no such stack. Secrets cost a call to KMS, or a million rounds of hashing."""
+        flags = ["--show-secrets"] if show_secrets else []
         try:
-            exported = read_whole(lambda: self._pulumi("stack", "export", "--show-secrets"))
+            exported = read_whole(lambda: self._pulumi("stack", "export", *flags))
         except NoSuchStackError:
             return None
         return self._learn(StackState(json.loads(exported).get("deployment") or {}))
@@ -66,15 +67,15 @@ class Workspace:
         return state
 
     def prepare(self, known: StackState | None = None) -> StackState:
-        """The state of the stack, which is created if it is new. `known` is its state, if that was just read."""
-        state = self._learn(known) if known else self.state()
+        """The stack's state, without secrets. It is created if it is new. `known` is its state, if just read."""
+        state = self._learn(known) if known else self.state(show_secrets=False)
         if state is None:
             self._create()
         return state or StackState({})
 
     def config(self, file: Path, platform_file: Path | None, state: StackState | None, update_source: bool) -> Config:
         """For deploying a file. An inactive stack stays so."""
-        active = state.record.active if state and state.record else True
+        active = not (state and state.is_inactive)
         return {"submission": file, "platform": platform_file, "updateSource": update_source, "active": active}
 
     def up(self, config: Config, *, refresh: bool = False, interruptible: bool = True) -> None:
@@ -105,7 +106,7 @@ class Workspace:
                 break
             except SlipwayError as error:
                 # Pulumi crashes, or fails to read, when another teardown rewrites or removes the stack under it.
-                if self.state() is None:
+                if self.state(show_secrets=False) is None:
                     break
                 stumbled = isinstance(error, EngineCrashedError | TornStateError)
                 if not (stumbled and tries_left) or interrupts.requested.is_set():

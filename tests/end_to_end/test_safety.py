@@ -51,6 +51,11 @@ def test_the_backend_says_what_serves_and_how_old_it_is(slipway, file, monkeypat
     # As when it was failed at the moment of the selection, and has been deployed since.
     monkeypatch.setenv("SLIPWAY_HOME", str(slipway.home.root))
     assert destroy(Fleet(None), "m_v1", objection=Selector(failed=True).objection).reason == "it is deployed now"
+    slipway.environment["PULUMI_CONFIG_PASSPHRASE"] = "another"
+    for command in (("up", file), ("destroy", "m_v1")):
+        error = slipway.json(*command, code=1)["error"]
+        assert "made with another passphrase" in error and "Cleaning up" not in error
+    del slipway.environment["PULUMI_CONFIG_PASSPHRASE"]
     assert ask(url).ok
     assert len(slipway.json("destroy", "--older-than", f"{time.time() - deployed:.3f}s", "--yes")) == 1
     slipway.assert_nothing_left()
