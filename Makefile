@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Whole files go to one worker, since a file's tests share a stack or a server.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install up destroy test test-faults test-vllm lint bench constraints
+.PHONY: install up destroy test test-slow test-faults test-vllm lint bench constraints
 
 install: $(READY)
 
@@ -25,6 +25,9 @@ destroy: $(READY)
 
 test: $(READY)
 	$(PYTEST)
+
+test-slow: $(READY)
+	$(PYTEST) -m 'slow and not faults'
 
 test-faults: $(READY)
 	$(PYTEST) --dist load -m faults tests/end_to_end

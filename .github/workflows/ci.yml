@@ -15,7 +15,7 @@ concurrency:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
         with:
@@ -37,3 +37,5 @@ jobs:
           key: tools-${{ runner.os }}-${{ hashFiles('constraints.txt', 'targets/tools.py') }}
 
       - run: .ci/run
+
+      - run: make test-slow

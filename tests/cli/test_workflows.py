@@ -265,6 +265,7 @@ def test_a_new_key_restarts_the_endpoint_and_is_not_shown(team):
         ({"profile": "w8a8"}, {}, ["build", "endpoint", "check"]),
     ],
 )
+@pytest.mark.slow
 def test_what_follows_is_what_the_engine_would_do(team, spec, settings, expected):
     files = {FILE: submission(**spec), "platform.yaml": team.platform(**settings)}
     at_home = team.reader | {"SLIPWAY_HOME": str(team.operator.home.root)}
@@ -282,6 +283,7 @@ def test_chat_and_stress_find_the_stack(team):
     assert operator.json("stress", "tiny_v1")["count"] == 2
 
 
+@pytest.mark.slow
 def test_a_replaced_version_goes_only_after_its_successor_has_passed(team):
     def serving():
         return {row["submission_id"] for row in team.operator.json("ls", "--check") if row["answers"]}

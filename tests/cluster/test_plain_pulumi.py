@@ -10,6 +10,8 @@ import pytest
 from tests.cluster.rig.cluster import GPUS, Operator
 from tests.support.gates import TINY_GATE
 
+pytestmark = pytest.mark.slow
+
 UP = ("up", "--yes", "--skip-preview")
 
 

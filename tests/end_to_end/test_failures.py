@@ -40,6 +40,7 @@ def test_an_unreadable_checkpoint_is_refused_from_its_headers(slipway, hub, tiny
     ],
     ids=["ready but silent", "healthy but slow", "reply is no text"],
 )
+@pytest.mark.slow
 def test_a_first_deployment_that_fails_its_check_says_why_and_is_removed(slipway, behaviour, gate, said, unsaid):
     slipway.stand_in_predictor(behaviour)
     slipway.platform(gate={**TINY_GATE, **gate})
@@ -52,6 +53,7 @@ def test_a_first_deployment_that_fails_its_check_says_why_and_is_removed(slipway
     assert said[0] in status["reason"]
 
 
+@pytest.mark.slow
 def test_two_teardowns_at_once_leave_nothing_of_a_kept_failure(slipway, hub, tmp_path):
     hub.publish("acme/judge", tiny_classifier(tmp_path / "judge"))
     slipway.stand_in_predictor("status:500")

@@ -182,6 +182,7 @@ def test_the_command_itself_is_stopped(slipway, file, how):
     assert slipway.json("status", "m_v1")["reason"] == "Interrupted."
 
 
+@pytest.mark.slow
 def test_the_lock_of_a_living_update_is_left_alone(slipway, file):
     plain_stack(slipway, file)
     slipway.stand_in_predictor(hold="ready")

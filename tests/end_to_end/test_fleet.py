@@ -13,6 +13,7 @@ def _quick(slipway):
 
 
 @pytest.mark.parametrize("many", [2, pytest.param(10, marks=pytest.mark.faults)])
+@pytest.mark.slow
 def test_submissions_started_at_once_get_their_own_version_port_and_prefix(slipway, hub, tmp_path, many):
     file = slipway.submission("acme/tiny", name=None)
     running = [slipway.start("submit", file, "--json") for _ in range(many)]
@@ -36,6 +37,7 @@ def test_submissions_started_at_once_get_their_own_version_port_and_prefix(slipw
     slipway.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_nothing_of_anothers_is_touched_and_gc_finds_what_has_no_stack(slipway, minio, bucket, tmp_path):
     slipway.platform(s3={"endpoint": minio.endpoint}, models_bucket=bucket, rewards_bucket=bucket)
     slipway.environment.update(AWS_ACCESS_KEY_ID=minio.access_key, AWS_SECRET_ACCESS_KEY=minio.secret_key)

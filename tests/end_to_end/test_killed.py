@@ -56,6 +56,7 @@ def test_local_processes_come_back_and_status_says_whether_the_url_answers(slipw
 @pytest.mark.parametrize(
     "victim", [pytest.param("the engine", marks=pytest.mark.faults), "the command too", "every watcher too"]
 )
+@pytest.mark.slow
 def test_a_killed_update_leaves_no_process_and_no_folder(slipway, file, tmp_path, victim):
     url = slipway.json("up", file)["url"]
     serving = set(slipway.processes())

@@ -88,12 +88,14 @@ def test_the_command_shows_them_and_leaves_them_alone(slipway):
     ],
     ids=["over a limit", "one id twice", "another id", "an output", "renamed"],
 )
+@pytest.mark.slow
 def test_what_would_take_a_model_down_is_refused(slipway, edit, old, new, command, words):
     edit(old, new)
     assert words in slipway.pulumi(*command, code=255).text
     assert both_answer(slipway)
 
 
+@pytest.mark.slow
 def test_a_failed_update_of_one_changes_no_output(slipway, edit):
     before = slipway.pulumi("stack", "output", "--json", "--show-secrets").stdout
     edit("temperature=0.3", "temperature=0.4")

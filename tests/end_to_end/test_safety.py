@@ -61,6 +61,7 @@ def test_the_backend_says_what_serves_and_how_old_it_is(slipway, file, monkeypat
     slipway.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_stack_that_was_exported_is_nobodys_leftover(slipway, file, tmp_path):
     url = slipway.json("up", file)["url"]
     (tmp_path / "state.json").write_text(exported(slipway))
@@ -116,6 +117,7 @@ def test_a_stack_of_another_kind_is_neither_replaced_nor_destroyed(slipway, tmp_
     assert exported(slipway, "prod") == before and slipway.json("ls") == []
 
 
+@pytest.mark.slow
 def test_the_way_to_a_place_may_change_and_what_is_anothers_there_stays(slipway, file, minio, bucket):
     buckets = {"models_bucket": bucket, "rewards_bucket": bucket}
     slipway.environment.update(AWS_ACCESS_KEY_ID=minio.access_key, AWS_SECRET_ACCESS_KEY=minio.secret_key)
@@ -139,6 +141,7 @@ def test_the_way_to_a_place_may_change_and_what_is_anothers_there_stays(slipway,
 
 
 @pytest.mark.parametrize("later", [False, True], ids=["a tightened rule", "a later format"])
+@pytest.mark.slow
 def test_what_is_stored_is_not_held_to_todays_rules(slipway, file, tmp_path, later):
     slipway.run("up", file)
     state = exported(slipway)
@@ -169,6 +172,7 @@ def test_plain_pulumi_obeys_the_platform_variable(slipway, file):
     assert slipway.json("env", "--platform", "platform.yaml")["SLIPWAY_PLATFORM"] == str(slipway.platform_file)
 
 
+@pytest.mark.slow
 def test_the_chosen_secrets_provider_holds_after_a_run_that_only_made_the_stack(slipway, file, tmp_path):
     with running_kms() as provider:
         slipway.environment.update(AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any")

@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 
+import pytest
 import requests
 
 from storage.journal import Journal
@@ -91,6 +92,7 @@ def test_updates_change_only_what_they_must_and_lose_no_request(slipway, hub, tm
     slipway.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_up_repairs_only_what_is_broken_and_keeps_secrets(slipway, hub, tiny, tmp_path):
     key = "key-5be1c0de"
     hub.publish("acme/gated", tiny, gated=True)
@@ -131,6 +133,7 @@ def test_up_repairs_only_what_is_broken_and_keeps_secrets(slipway, hub, tiny, tm
     slipway.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_stack_keeps_its_developer_its_place_and_its_version_under_plain_pulumi(slipway):
     slipway.stand_in_predictor()
     file = slipway.submission("acme/tiny", developer_uid="dev-1")

@@ -199,6 +199,7 @@ def test_the_defaults_are_those_of_transformers(model_type):
     assert given == {key: getattr(config, key) for key in given}
 
 
+@pytest.mark.slow
 def test_w8a16_agrees_with_the_real_135m(tmp_path):
     source = download(MODEL)
     built(source, tmp_path, "w8a16")
