@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -21,7 +20,7 @@ from fleet.state import StackState
 from storage.store import S3Access, Store, open_store
 from submission.errors import SlipwayError
 from submission.unforeseen import as_error
-from targets.backend import PROJECT
+from targets.backend import PROJECT, folder_of
 
 _CHECKPOINT = re.compile(r"(?:(?P<project>[^/]+)/)?(?P<stack>[^/]+)\.json(?P<compressed>\.gz|\.zst)?")
 _S3_OPTIONS = {"endpoint", "region", "awssdk", "disableSSL", "disable_https", "s3ForcePathStyle", "use_path_style"}
@@ -115,8 +114,7 @@ def _deployment_in(file: bytes) -> dict[str, Any]:
 
 
 def _store_at(url: str, may_be_absent: bool) -> Store | None:
-    if url.startswith("file://"):
-        root = Path(url.removeprefix("file://").partition("?")[0]).expanduser()
+    if root := folder_of(url):
         return open_store(str(root / ".pulumi")) if root.is_absolute() and (may_be_absent or root.is_dir()) else None
     parts = urlsplit(url)
     options = dict(parse_qsl(parts.query))

@@ -14,7 +14,7 @@ from components.progress import Channel, Message
 from components.prose import EngineCrashedError, NoSuchStackError, StackBusyError, TornStateError, read_whole
 from fleet import interrupts
 from fleet.engine import Engine
-from fleet.recovery import end_leftover_work, holders_are_dead
+from fleet.recovery import drop_empty_attributes, end_leftover_work, holders_are_dead
 from fleet.state import StackState
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import PLATFORM_VARIABLE
@@ -52,10 +52,17 @@ class Workspace:
         """None where the backend has no such stack. Secrets cost a call to KMS, or a million rounds of hashing."""
         flags = ["--show-secrets"] if show_secrets else []
         try:
-            exported = read_whole(lambda: self._pulumi("stack", "export", *flags))
+            exported = read_whole(lambda: self._export(flags))
         except NoSuchStackError:
             return None
         return self._learn(StackState(json.loads(exported).get("deployment") or {}))
+
+    def _export(self, flags: list[str]) -> str:
+        try:
+            return self._pulumi("stack", "export", *flags)
+        except TornStateError:
+            drop_empty_attributes(self.engine.environment["PULUMI_BACKEND_URL"], self.name)
+            raise
 
     def _learn(self, state: StackState) -> StackState:
         self.site = state.site or self.site
@@ -111,7 +118,7 @@ class Workspace:
                 stumbled = isinstance(error, EngineCrashedError | TornStateError)
                 if not (stumbled and tries_left) or interrupts.requested.is_set():
                     raise
-        for backup in self.site.local_home.state.glob(f".pulumi/stacks/{PROJECT}/{self.name}.json.bak*"):
+        for backup in self.site.local_home.state.glob(f".pulumi/stacks/{PROJECT}/{self.name}.json.*"):
             backup.unlink(missing_ok=True)
 
     def destroy_only(self, urns: Sequence[str] | None) -> None:

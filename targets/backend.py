@@ -23,11 +23,16 @@ def current_backend(of_project: str | None = None) -> str | None:
     return "https://api.pulumi.com" if os.environ.get("PULUMI_ACCESS_TOKEN") else None
 
 
+def folder_of(url: str) -> Path | None:
+    """None for a backend that is not a folder."""
+    return Path(url.removeprefix("file://").partition("?")[0]).expanduser() if url.startswith("file://") else None
+
+
 def fingerprint(url: str) -> str:
     """The same for everyone who shares the backend, whatever their connection options."""
     place = url.partition("?")[0].rstrip("/")
-    if place.startswith("file://"):
-        place = f"{socket.gethostname()}:{Path(place.removeprefix('file://')).expanduser().resolve()}"
+    if place.startswith("file://") and (folder := folder_of(place)):
+        place = f"{socket.gethostname()}:{folder.resolve()}"
     return hashlib.sha256(place.encode()).hexdigest()[:12]
 
 

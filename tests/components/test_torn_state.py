@@ -26,3 +26,13 @@ def test_the_program_reads_its_record_again(tmp_path):
         slipway.pulumi("stack", "init", "m_v1")
         (tmp_path / "project" / "__main__.py").write_text(PROGRAM)
         assert "None after 2 readings" in slipway.pulumi("up", "--yes", "--skip-preview").text
+
+
+def test_a_stack_whose_engine_was_killed_at_that_moment_can_be_destroyed(tmp_path):
+    with Slipway(tmp_path) as slipway:
+        slipway.pulumi("stack", "init", "m_v1")
+        stacks = slipway.home.state / ".pulumi" / "stacks" / "slipway"
+        (stacks / "m_v1.json.attrs").write_bytes(b"")
+        (stacks / "m_v1.json.18f4c01e2e4b0410.tmp").write_bytes(b"{")
+        assert slipway.json("destroy", "m_v1")["status"] == "torndown"
+        assert list(stacks.iterdir()) == []
