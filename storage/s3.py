@@ -25,8 +25,13 @@ _NOTE = "slipway-note"
 _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
 
 
-@cache
 def client(access: S3Access) -> "S3Client":
+    """A client keeps the keys that it first found, or their absence, so other AWS variables get another client."""
+    return _client(access, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+
+@cache
+def _client(access: S3Access, _variables: frozenset[tuple[str, str]]) -> "S3Client":
     endpoint = access.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     config = Config(
         proxies={} if is_loopback(endpoint) else None,

@@ -6,7 +6,7 @@ import pytest
 
 from serving.artifacts import obtain
 from storage.manifest import MANIFEST
-from storage.s3 import S3Store, client
+from storage.s3 import S3Store
 from storage.store import open_store
 from submission.errors import RefusedError, SlipwayError
 
@@ -35,12 +35,10 @@ def rewrite_manifest(**changes):
 def store(artifact, minio, bucket, monkeypatch):
     for name, value in minio.environment().items():
         monkeypatch.setenv(name, value)
-    client.cache_clear()
     store = open_store(f"s3://{bucket}/stack/digest/")
     for path in artifact().iterdir():
         store.put(path.name, path.read_bytes())
     yield store
-    client.cache_clear()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from storage.manifest import MANIFEST, FileRecord, Manifest, damage, read_manifest, verify_file
-from storage.store import open_store
+from storage.store import S3Access, open_store
 from storage.upload import PART
 from submission.errors import SlipwayError
 
@@ -157,3 +157,12 @@ class TestS3:
         with pytest.raises(SlipwayError, match="SignatureDoesNotMatch") as failure:
             open_store(f"s3://{bucket}", access).get("a")
         assert "wrong-secret" not in f"{failure.value} {access}"
+
+
+def test_keys_that_are_set_after_a_first_use_are_taken(minio, bucket, monkeypatch):
+    by_variables = S3Access(minio.endpoint, minio.region)
+    with pytest.raises(SlipwayError, match="Unable to locate credentials"):
+        open_store(f"s3://{bucket}", by_variables).get("key")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", minio.access_key)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", minio.secret_key)
+    assert open_store(f"s3://{bucket}", by_variables).get("key") is None
