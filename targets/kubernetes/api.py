@@ -52,6 +52,10 @@ class ApiError(SlipwayError):
         return self.status in (0, 429) or self.status >= 500
 
 
+class NoClusterError(ApiError):
+    """There is no kubeconfig, or nothing listens where it leads. After any other fault, another client may connect."""
+
+
 class Api:
     def __init__(self, namespace: str, context: str | None = None) -> None:
         self.namespace = namespace
@@ -61,8 +65,11 @@ class Api:
     @property
     def inside(self) -> bool:
         """Whether this process is a pod of the cluster. A pod with a kubeconfig may be working on another one."""
-        has_kubeconfig = any(Path(path).expanduser().is_file() for path in self._kubeconfig.split(os.pathsep))
-        return "KUBERNETES_SERVICE_HOST" in os.environ and not has_kubeconfig
+        return "KUBERNETES_SERVICE_HOST" in os.environ and not self._has_kubeconfig
+
+    @property
+    def _has_kubeconfig(self) -> bool:
+        return any(Path(path).expanduser().is_file() for path in self._kubeconfig.split(os.pathsep))
 
     @cached_property
     def configuration(self) -> Any:
@@ -77,7 +84,7 @@ class Api:
         except Exception as error:  # a damaged file fails as whatever the loader tripped over
             # YAML's errors quote the line, which may hold a token.
             reason = str(error) if isinstance(error, config.ConfigException) else "it is damaged."
-            raise ApiError(
+            raise (ApiError if self._has_kubeconfig else NoClusterError)(
                 f"Cannot use the kubeconfig {self._kubeconfig}: {reason.rstrip('.')}. "
                 "Set KUBECONFIG, or cluster.context in the platform file."
             ) from None
@@ -164,7 +171,9 @@ class Api:
         try:
             response = self._pool.request(method, url, body=body and json.dumps(body), headers=headers, **options)
         except urllib3.exceptions.HTTPError as error:
-            raise ApiError(f"Cannot reach the cluster at {host}: {getattr(error, 'reason', error)}") from None
+            cause = getattr(error, "reason", error)
+            kind = NoClusterError if isinstance(cause, urllib3.exceptions.ConnectTimeoutError) else ApiError
+            raise kind(f"Cannot reach the cluster at {host}: {cause}") from None
         if response.status >= 400 and response.status not in harmless:
             reason = _reason(response.data).rstrip(".")
             remedy = _REMEDIES.get(response.status, "")

@@ -4,7 +4,7 @@ import os
 
 from submission.errors import RefusedError
 from submission.platform import Platform
-from targets.kubernetes.api import Api, ApiError
+from targets.kubernetes.api import Api, ApiError, NoClusterError
 from targets.site import Site
 
 # Pulumi's own switch for the stacks of a cluster that no longer exists.
@@ -33,17 +33,19 @@ def connect(site: Site) -> Api:
         raise RefusedError(
             f"{site.submission_id} lives in the cluster {site.cluster}, but the kubeconfig leads to {found} at "
             f"{api.configuration.host}. Switch to the right context. If its cluster is gone for good, destroy it with "
-            f"{GONE_VARIABLE}=true."
+            f"KUBECONFIG={os.devnull} {GONE_VARIABLE}=true."
         )
     return api
 
 
 def connect_to_remove(site: Site) -> Api | None:
-    """None where the cluster cannot be had, and the user has said that it is gone."""
+    """None where no cluster can be had, and the user has said that the stack's is gone.
+
+    Pulumi's plugin deletes by name in whichever cluster answers, whatever that variable says.
+    """
     try:
         return connect(site)
-    except (ApiError, RefusedError) as error:
-        answered = isinstance(error, ApiError) and error.status
-        if os.environ.get(GONE_VARIABLE) == "true" and not answered:
+    except NoClusterError:
+        if os.environ.get(GONE_VARIABLE) == "true":
             return None
         raise

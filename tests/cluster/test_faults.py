@@ -170,6 +170,24 @@ def test_another_cluster_is_refused_and_nothing_is_forgotten(operator, cluster, 
     destroy(operator)
 
 
+def test_a_stack_whose_cluster_is_gone_is_retired_without_writing_to_another(operator, tmp_path):
+    up(operator)
+    (tmp_path / "other").mkdir()
+    operator.environment["PULUMI_K8S_DELETE_UNREACHABLE"] = "true"
+    with ControlPlane(tmp_path / "other").running() as other:
+        other.kubeconfig(operator.kubeconfig, "admin")
+        admin, metadata = other.client(), {"name": "m-v1", "namespace": operator.namespace}
+        admin.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": operator.namespace}})
+        theirs = {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}}
+        theirs = admin.apply(theirs)
+        assert "KUBECONFIG=/dev/null" in operator.run("destroy", "m_v1", code=2).text
+        operator.environment["KUBECONFIG"] = os.devnull
+        operator.run("destroy", "m_v1")
+        assert admin.get(path_to(theirs)) == theirs
+    assert operator.objects().folders() == ["_history"]
+    operator.cluster.remove(operator.cluster.services(operator.namespace)[0])
+
+
 def test_gc_removes_what_a_lost_state_left(operator):
     up(operator)
     operator.pulumi("stack", "rm", "m_v1", "--force", "--yes")

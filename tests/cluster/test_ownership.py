@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -109,17 +110,28 @@ def test_no_provider_acts_or_forgets_in_another_cluster(bench, monkeypatch, kind
     ownership.reserve(made.api, made.owner)
     site = made.site.model_copy(update={"cluster": "another"})
     provider = getattr(providers, kind).model_construct(site=site, part="p", service="s")
+    monkeypatch.setenv(GONE_VARIABLE, "true")
     for call in (provider.holds, provider.remove, lambda _: ownership.sweep(site)):
         with pytest.raises(RefusedError, match="lives in the cluster another, but the kubeconfig leads to"):
             call({})
-    monkeypatch.setenv(GONE_VARIABLE, "true")
+    monkeypatch.setenv("KUBECONFIG", os.devnull)
     provider.remove({})
     ownership.sweep(site)
     assert ownership.is_reserved(made.api, made.owner)
 
 
-def test_an_unreachable_cluster_is_not_an_empty_one(bench, cluster, tmp_path):
+def test_an_unreachable_cluster_is_not_an_empty_one(bench, cluster, tmp_path, monkeypatch):
     made, kubeconfig = bench(), tmp_path / "kubeconfig"
     kubeconfig.write_text(kubeconfig.read_text().replace(cluster.plane.server, f"https://127.0.0.1:{free_port()}"))
     with pytest.raises(SlipwayError, match="Cannot reach the cluster at"):
         ownership.sweep(made.site)
+    monkeypatch.setenv(GONE_VARIABLE, "true")
+    assert identity.connect_to_remove(made.site) is None
+
+
+def test_a_cluster_that_only_our_client_cannot_use_is_not_gone(bench, tmp_path, monkeypatch):
+    made, kubeconfig = bench(), tmp_path / "kubeconfig"
+    monkeypatch.setenv(GONE_VARIABLE, "true")
+    kubeconfig.write_text(kubeconfig.read_text().replace("certificate-authority:", "unknown:"))
+    with pytest.raises(SlipwayError, match="CERTIFICATE_VERIFY_FAILED"):
+        identity.connect_to_remove(made.site)

@@ -4,7 +4,8 @@ It keeps the habits of pulumi-kubernetes 4.32 that Slipway relies on or must sur
 object unless `upsertExistingObjects` is set; a `kubeconfig` input wins over the environment; a Job's template is
 replaced, deleting first, and so is an unfinished Job with `replaceUnready`; deletes are foreground and awaited, but
 not a Job's with `skipAwait`; a read that finds nothing drops the resource. It awaits no creation, and so refuses what
-the real plugin would have awaited.
+the real plugin would have awaited. It deletes in whichever cluster answers, and only without one does it honour
+`PULUMI_K8S_DELETE_UNREACHABLE`.
 """
 
 import os
@@ -101,7 +102,9 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
     def Configure(self, request):
         self.settings = plain(request.args)
         file = self.settings.get("kubeconfig") or os.environ.get("KUBECONFIG") or Path.home() / ".kube" / "config"
-        config = yaml.safe_load(Path(file).read_text())
+        config, self.client = yaml.safe_load(Path(file).read_text()), None
+        if not config:
+            return proto.ConfigureResponse(acceptSecrets=True, supportsPreview=True)
 
         def named(kind, name):
             return next(each[kind] for each in config[f"{kind}s"] if each["name"] == name)
@@ -155,6 +158,9 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
 
     @reporting
     def Delete(self, request):
+        if self.client is None:
+            assert os.environ.get("PULUMI_K8S_DELETE_UNREACHABLE") == "true", "the cluster is unreachable"
+            return empty_pb2.Empty()
         manifest = plain(request.properties)
         self.client.delete(path_to(manifest))
         is_awaited = manifest["kind"] != "Job" or not annotated(manifest, "skipAwait")
