@@ -32,8 +32,12 @@ def obtain(source: str, role: Role, cache: Path) -> Path:
     manifest = _manifest(store, role)
     if not source.startswith("s3://"):
         folder = Path(source)
+        # KServe's downloader skips empty objects.
+        expected = [
+            (name, record) for name, record in manifest.files.items() if record.size or (folder / name).exists()
+        ]
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            damage = list(pool.map(lambda item: _damage(folder, *item), manifest.files.items()))
+            damage = list(pool.map(lambda item: _damage(folder, *item), expected))
     else:
         folder = cache_folder(cache, source)
         try:

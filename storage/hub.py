@@ -15,11 +15,14 @@ import requests
 from storage.folder_source import cores
 from storage.transport import RangeReader, TransientError, Transport, network_fault
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
+from submission.text import visible
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
 _CONNECTIONS = 8
 _TREE_PAGES = 100
+# It has no code of its own, so huggingface_hub too knows it by these words.
+_DISABLED = "Access to this resource is disabled"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class HubRepo:
 
     def refusal(self, response: requests.Response, revision: str | None, name: str | None = None) -> SlipwayError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
+        message = visible(response.headers.get("X-Error-Message", "")[:300]).rstrip(".")
+        if message == _DISABLED:
+            return RefusedError(f"The Hub says of {self.repo}: {message}. Submit another repo.")
         if code == "GatedRepo":
             remedy = "with the account of the token in use" if self._has_token else "and set HF_TOKEN"
             return GatedRepoError(f"{self.repo} is gated. Accept its terms on its Hub page, {remedy}.", self.repo)
@@ -77,7 +83,8 @@ class HubRepo:
             return not_found(self.repo, ", or the token in use is no longer valid")
         if status in (401, 403, 404):
             return not_found(self.repo)
-        return SlipwayError(f"The Hub answers HTTP {status} for {name or 'the listing'} of {self.repo}.")
+        why = f": {message}" if message else ""
+        return SlipwayError(f"The Hub answers HTTP {status} for {name or 'the listing'} of {self.repo}{why}.")
 
     def _tree(self, commit: str) -> dict[str, int]:
         files: dict[str, int] = {}

@@ -205,7 +205,8 @@ def network_fault(error: BaseException) -> TransientError:
 def _raise_if_transient(response: requests.Response, redirected: bool, from_hub: bool) -> None:
     status = response.status_code
     # A signed download address that has run out is refused; starting again at the Hub gives a fresh one.
-    expired = redirected and status in (400, 401, 403, 410) and not (from_hub and "X-Error-Code" in response.headers)
+    is_explained = from_hub and ("X-Error-Code" in response.headers or "X-Error-Message" in response.headers)
+    expired = redirected and status in (400, 401, 403, 410) and not is_explained
     if expired or status in (408, 429) or (status >= 500 and status != 501):
         response.close()
         wait = _retry_after(response)
@@ -215,13 +216,16 @@ def _raise_if_transient(response: requests.Response, redirected: bool, from_hub:
 
 
 def _retry_after(response: requests.Response) -> float:
+    # Every answer carries RateLimit, which is the cause of a 429 only where no request remains.
+    reset = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", response.headers.get("RateLimit", ""))
+    if reset and response.status_code == 429:
+        return float(reset[1])
     value = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", value):
         return float(value)
     with suppress(ValueError):
         return parsedate_to_datetime(value).timestamp() - time.time()
-    reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
-    return float(reset[1]) if reset and response.status_code == 429 else 0
+    return 0
 
 
 def _wait(state: RetryCallState) -> float:

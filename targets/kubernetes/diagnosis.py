@@ -11,6 +11,8 @@ from targets.kubernetes.naming import Manifest
 STOP = "serving.kserve.io/stop"
 DOWNLOADER = "storage-initializer"
 
+# KServe reports a conflict between two of its own writes in the same way, and mends that at once.
+_RECONCILE_SECONDS = 30
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _BAD_SETUP = ("CreateContainerConfigError", "CreateContainerError")
 _MAY_PASS = re.compile(r"toomanyrequests|QPS exceeded|timeout|timed out|deadline exceeded|connection reset", re.I)
@@ -33,6 +35,8 @@ class Finding:
     log: Log | None = None
     refused: bool = False
     late: bool = False
+    # Of one that is waiting: it is a failure once it has lasted for so many seconds.
+    patience: float | None = None
 
 
 UNSEEN = Finding("waiting", "KServe has not picked the service up yet")
@@ -51,6 +55,9 @@ def of_endpoint(service: Manifest, pods: list[Manifest], events: list[Manifest])
     findings = [of_pod(pod, events) for pod in pods if not is_ready(pod)]
     if failure := _first_failure(findings) or _rejection(service, events):
         return failure
+    if (stuck := condition(service, "PredictorReady")).get("reason") == "ReconcileFailed":
+        text = _with("KServe cannot make its objects", stuck.get("message"))
+        return Finding("waiting", text, patience=_RECONCILE_SECONDS)
     if findings:
         return findings[0]
     if not service.get("status"):

@@ -75,6 +75,8 @@ def inference_service(owner: Owner, plan: Plan) -> Manifest:
     metadata = owner.metadata(owner.endpoint_name(plan), "predictor", plan.revision, annotations)
     # KServe would otherwise publish a revision that has not passed its check.
     metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local"
+    if knative:  # KServe keeps this label out of the revision's template, so adding it restarts no pod
+        metadata["labels"]["networking.knative.dev/visibility"] = "cluster-local"
     predictor = {
         **_scaling(plan),
         **({"timeout": _REQUEST_SECONDS} if knative else {}),

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from submission.errors import RefusedError, SlipwayError
@@ -137,11 +137,15 @@ class _Changes:
 
 
 def _until_settled(watched: Watched, reporter: Reporter, show: Callable[[Finding], None]) -> Finding:
-    answered = time.monotonic()
+    answered = untroubled = time.monotonic()
     while True:
         try:
             if (finding := watched.finding()).state != "waiting":
                 return finding
+            if finding.patience is None:
+                untroubled = time.monotonic()
+            elif time.monotonic() - untroubled > finding.patience:
+                return replace(finding, state="failed")
             show(finding)
             answered = time.monotonic()
         except ApiError as error:

@@ -161,6 +161,11 @@ def test_a_host_template_gives_an_ingress_and_the_url():
     assert route.candidate_objects(OWNER, plan) == [], "an unchecked revision is not published"
 
 
+def test_knative_gives_an_unchecked_revision_no_public_host():
+    service = endpoint.inference_service(OWNER, make_plan(platform(cluster={"mode": "knative"})))
+    assert service["metadata"]["labels"]["networking.knative.dev/visibility"] == "cluster-local"
+
+
 def test_checking_through_an_ingress_needs_a_host():
     with pytest.raises(RefusedError, match=r"also needs route\.host"):
         route.candidate_url(OWNER, make_plan(platform(cluster={"reach": "ingress"})))

@@ -7,7 +7,7 @@ import pytest
 
 from components.kubernetes.providers import Readiness
 from submission.errors import RefusedError, SlipwayError
-from targets.kubernetes import rollout
+from targets.kubernetes import diagnosis, rollout
 from targets.kubernetes.waiting import await_endpoint, await_job
 from tests.cluster.rig.bench import Notes, make_plan
 from tests.cluster.rig.client import path_of, path_to
@@ -65,6 +65,18 @@ def test_a_service_without_status_is_waited_for_and_then_explained(bench, cluste
     assert "no controller picked it up" in str(failure(await_endpoint, service, 1, notes=notes))
     assert "status" not in service.get()
     assert notes.lines == ["waiting: KServe has not picked the service up yet"]
+
+
+def test_a_reconciliation_that_keeps_failing_ends_the_wait_with_its_message(bench, cluster, monkeypatch):
+    made, notes = bench(), Notes()
+    cluster.kserve.ignored.add(made.namespace)
+    service = made.start_endpoint()
+    stuck = {"type": "PredictorReady", "status": "False", "reason": "ReconcileFailed", "message": "no multi-model"}
+    cluster.admin.merge(service.api.path(service.kind, service.name) + "/status", {"status": {"conditions": [stuck]}})
+    assert (service.finding().state, service.finding().patience) == ("waiting", 30)
+    monkeypatch.setattr(diagnosis, "_RECONCILE_SECONDS", 1)
+    message = str(failure(await_endpoint, service, 120, notes=notes))
+    assert message.endswith("cannot start: KServe cannot make its objects: no multi-model.")
 
 
 def test_a_predictor_that_never_gets_ready_meets_its_deadline(bench):

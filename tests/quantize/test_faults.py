@@ -89,6 +89,25 @@ def test_it_waits_as_long_as_it_is_asked_to(header, hub, tiny_from_hub, monkeypa
     assert len(waits) == 1 and 100 < waits[0] <= 200
 
 
+def test_a_window_with_requests_left_is_not_waited_out(hub, tiny_from_hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr(transport.Transport, "_sleep", lambda _, seconds: waits.append(seconds))
+    hub.fail(429, headers={"RateLimit": '"api";r=40;t=200'})
+    tiny_from_hub()
+    assert len(waits) == 1 and waits[0] < 5
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "code"),
+    [(402, "Storage limit reached.", 1), (403, "Access to this resource is disabled.", 2)],
+)
+def test_the_hubs_own_message_is_passed_on(status, message, code, hub, tiny_from_hub):
+    hub.fail(status, times=inf, headers={"X-Error-Message": message})
+    with pytest.raises(SlipwayError, match=f"acme/m: {message}") as caught:
+        tiny_from_hub()
+    assert caught.value.exit_code == code
+
+
 def test_it_does_not_wait_for_hours(hub, tiny_from_hub):
     hub.fail(429, headers={"Retry-After": "7200"})
     with pytest.raises(SlipwayError, match="HTTP 429, and asks to retry in 7200 s"):

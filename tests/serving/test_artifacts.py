@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving.artifacts import obtain
-from storage.manifest import MANIFEST
+from storage.manifest import MANIFEST, FileRecord
 from storage.s3 import S3Store
 from storage.store import open_store
 from submission.errors import RefusedError, SlipwayError
@@ -110,3 +110,13 @@ def test_a_folder_of_the_users_own_is_never_taken_for_a_cached_copy(store, tmp_p
     with pytest.raises(RefusedError, match=r"holds notes\.txt"):
         obtain(store.uri, "model", tmp_path)
     assert contents(tmp_path / "digest") == {"notes.txt": b"mine"}
+
+
+def test_an_empty_file_that_the_downloader_skipped_is_not_missed(artifact, tmp_path):
+    folder = shutil.copytree(artifact(), tmp_path / "downloaded")
+    files = json.loads((folder / MANIFEST).read_text())["files"]
+    rewrite_manifest(files=files | {"merges.txt": FileRecord.of(b"").model_dump()})(folder / MANIFEST)
+    assert obtain(str(folder), "model", tmp_path) == folder
+    (folder / "merges.txt").write_text("a b")
+    with pytest.raises(RefusedError, match=r"merges\.txt is 3 bytes long instead of 0"):
+        obtain(str(folder), "model", tmp_path)
