@@ -1,7 +1,7 @@
 """Plain manifests as pulumi-kubernetes resources, so that `render` and `up` cannot disagree."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 
 import pulumi
@@ -50,9 +50,10 @@ def declare_object(name: str, manifest: Manifest, opts: pulumi.ResourceOptions) 
     return resource
 
 
-def uid_of(resource: pulumi.CustomResource) -> pulumi.Output[str]:
+def uid_of(resource: pulumi.CustomResource, look_up: Callable[[], str | None] = lambda: None) -> pulumi.Output[str]:
+    """`look_up` is for a viewer's preview: where the dry run is forbidden, the plugin answers with its inputs."""
     metadata: pulumi.Output[Mapping[str, str]] = resource.metadata  # type: ignore[attr-defined]
-    return metadata["uid"]
+    return metadata.apply(lambda known: known.get("uid") or look_up() or "")
 
 
 def secret_data(values: Mapping[str, pulumi.Input[str] | None]) -> pulumi.Output[dict[str, str]]:

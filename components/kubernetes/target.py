@@ -49,12 +49,12 @@ class KubernetesTarget:
         if plan.key_fingerprint:
             key = objects.secret_data({API_KEY_VARIABLE: self.deployment.api_key})
             chain.object(f"{name}-key-{revision}", endpoint.key_secret(self.owner, plan, key))
-        service = chain.object(f"{name}-service-{revision}", endpoint.inference_service(self.owner, plan))
+        uid = chain.identified(f"{name}-service-{revision}", endpoint.inference_service(self.owner, plan))
         ready = chain.dynamic(
             providers.Readiness,
             f"{name}-readiness-{revision}",
             service=self.owner.endpoint_name(plan),
-            uid=objects.uid_of(service),
+            uid=uid,
             revision=revision,
             recreate=plan.platform.cluster.strategy == "recreate",
             controller_seconds=plan.platform.cluster.deadlines.controller,
@@ -70,7 +70,7 @@ class KubernetesTarget:
         return Routed(chain.made, switch.result.apply(lambda _: url))
 
     def _publish(self, chain: "_Chain", name: str, manifests: list[Manifest], url: str) -> Dynamic:
-        uids = [objects.uid_of(chain.object(f"{name}-{each['kind'].lower()}", each)) for each in manifests]
+        uids = [chain.identified(f"{name}-{each['kind'].lower()}", each) for each in manifests]
         inputs = {"url": url, "revision": self.plan.revision, "seconds": self.plan.platform.route.probe_seconds}
         return chain.dynamic(providers.Switch, f"{name}-switch", uids=uids, **inputs)
 
@@ -103,6 +103,15 @@ class _Chain:
         resource = objects.declare_object(name, manifest, options)
         self.made.append(resource)
         return resource
+
+    def identified(self, name: str, manifest: Manifest) -> pulumi.Output[str]:
+        """Declares an object, and gives its uid."""
+
+        def look_up() -> str | None:
+            live = connect(self.target.site).get(manifest["kind"], manifest["metadata"]["name"])
+            return str(live["metadata"]["uid"]) if live else None
+
+        return objects.uid_of(self.object(name, manifest), look_up)
 
     def _options(self, **more: Any) -> ResourceOptions:
         return ResourceOptions(parent=self.parent, depends_on=[*self.after, *self.made], **more)

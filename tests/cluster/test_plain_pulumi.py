@@ -90,6 +90,10 @@ def test_a_viewer_previews_an_update_and_is_told_its_cost(operator, cluster):
     operator.platform(image="serve:real", cluster={"strategy": "surge"})
     before = cluster.contents(operator.namespace)
     assert f"The update needs {GPUS} extra GPUs" in operator.pulumi("preview").text
+    operator.platform(cluster={"replicas": {"max": 2}})
+    steps = json.loads(operator.pulumi("preview", "--json").stdout)["steps"]
+    changed = {step["urn"].split("::")[2].rpartition(":")[2] for step in steps if step["op"] != "same"}
+    assert changed == {"InferenceService", "Record"}, "it is neither restarted nor checked again"
     assert cluster.contents(operator.namespace) == before
     cluster.plane.kubeconfig(operator.kubeconfig, "deployer")
 

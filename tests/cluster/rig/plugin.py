@@ -5,7 +5,7 @@ object unless `upsertExistingObjects` is set; a `kubeconfig` input wins over the
 replaced, deleting first, and so is an unfinished Job with `replaceUnready`; deletes are foreground and awaited, but
 not a Job's with `skipAwait`; a read that finds nothing drops the resource. It awaits no creation, and so refuses what
 the real plugin would have awaited. It deletes in whichever cluster answers, and only without one does it honour
-`PULUMI_K8S_DELETE_UNREACHABLE`.
+`PULUMI_K8S_DELETE_UNREACHABLE`. It answers a forbidden dry run with its inputs.
 """
 
 import os
@@ -169,10 +169,19 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
         return empty_pb2.Empty()
 
     def _apply(self, manifest, preview):
+        if preview and self._is_forbidden(manifest):
+            return state(manifest, manifest)
         if preview:
             return state(manifest | {"metadata": manifest["metadata"] | {"uid": UNKNOWN}}, manifest)
         force = str(self.settings.get("enablePatchForce", False)).lower()
         return state(self.client.apply(manifest, "pulumi-kubernetes", force=force), manifest)
+
+    def _is_forbidden(self, manifest):
+        try:
+            self.client.apply(manifest, "pulumi-kubernetes", dryRun="All")
+        except Rejected as error:
+            return error.status == 403
+        return False
 
     def _is_unready(self, manifest):
         live = annotated(manifest, "replaceUnready") and self.client.get(path_to(manifest))
