@@ -204,8 +204,8 @@ def network_fault(error: BaseException) -> TransientError:
 
 def _raise_if_transient(response: requests.Response, redirected: bool, from_hub: bool) -> None:
     status = response.status_code
-    # A signed download address that has run out is refused; starting again at the Hub gives a fresh one.
     is_explained = from_hub and ("X-Error-Code" in response.headers or "X-Error-Message" in response.headers)
+    # A signed download address that has run out is refused; starting again at the Hub gives a fresh one.
     expired = redirected and status in (400, 401, 403, 410) and not is_explained
     if expired or status in (408, 429) or (status >= 500 and status != 501):
         response.close()

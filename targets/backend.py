@@ -31,7 +31,7 @@ def folder_of(url: str) -> Path | None:
 def fingerprint(url: str) -> str:
     """The same for everyone who shares the backend, whatever their connection options."""
     place = url.partition("?")[0].rstrip("/")
-    if place.startswith("file://") and (folder := folder_of(place)):
+    if folder := folder_of(place):
         place = f"{socket.gethostname()}:{folder.resolve()}"
     return hashlib.sha256(place.encode()).hexdigest()[:12]
 
