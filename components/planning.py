@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from checks import preflight
 from submission.errors import RefusedError
 from submission.facts import ModelFacts
-from submission.plan import ArtifactPlan, Plan, build_digest, stack_prefix
+from submission.plan import POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.platform import Limits, Platform
 from submission.reading import completed
 from submission.spec import Profile, Role, Spec
@@ -77,9 +77,10 @@ class Planner:
             reward=reward,
             findings=preflight.judge(spec, self.platform, model.facts, reward.facts if reward else None),
             key_fingerprint=_fingerprint(api_key, identifier) if api_key else None,
+            pod_format=POD_FORMAT,
         )
-        if self.previous and self.previous.pinned_config and self.previous.revision == plan.revision:
-            return plan.model_copy(update={"pinned_config": self.previous.pinned_config})
+        if self.previous and self.previous.revision == plan.revision:
+            return plan.model_copy(update=self.previous.model_dump(include={"pinned_config", "pod_format"}))
         return plan
 
     def _artifact(self, identifier: str, spec: Spec, role: Role, profile: Profile) -> ArtifactPlan:

@@ -1,78 +1,12 @@
 """The platform file's sections that only the cluster target reads."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from submission.model import Model, Real, Whole
-
-_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-ObjectName = Annotated[str, Field(pattern=rf"^{_LABEL}(\.{_LABEL})*$", max_length=253)]
-Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str]
-
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY|API_KEY)(_|$)")
-_RESERVED_VARIABLES = ("PYTHONPATH", "STORAGE_URI", "HOME", "TMPDIR", "SLIPWAY_PREDICTOR")
-
-
-class Toleration(Model):
-    """As in a pod."""
-
-    key: str | None = None
-    operator: Literal["Exists", "Equal"] = "Equal"
-    value: str | None = None
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-
-    @model_validator(mode="after")
-    def _operator_fits(self) -> Self:
-        if self.operator == "Exists" and self.value is not None:
-            raise ValueError("operator Exists takes no value")
-        if self.operator == "Equal" and not self.key:
-            raise ValueError("needs a key, or operator: Exists")
-        return self
-
-
-class Placement(Model):
-    """Where a pod may run, and what else it is given."""
-
-    node_selector: dict[str, str] = Field({}, description="Labels that the node must have.")
-    tolerations: tuple[Toleration, ...] = Field((), description="Taints that the node may have.")
-    env: Variables = Field({}, description="Further variables, such as HTTPS_PROXY. Never secrets: they are shown.")
-
-    @field_validator("env")
-    @classmethod
-    def _plain_variables(cls, variables: dict[str, str]) -> dict[str, str]:
-        for name in variables:
-            if _SECRET_VARIABLE.search(name.upper()):
-                raise ValueError(f"{name} looks like a secret, and these values appear in previews and in state")
-            if name in _RESERVED_VARIABLES:
-                raise ValueError(f"{name} is reserved by Slipway or KServe")
-        return variables
-
-
-class ServingClass(Placement):
-    """One size of predictor pod. A submission gets the smallest that fits; a change rolls its endpoints."""
-
-    name: str = Field(pattern=rf"^{_LABEL}$")
-    gpus: Whole = Field(1, ge=0, le=16, description="Of one node; the model is split across them.")
-    gpu_memory_gib: Real = Field(24, gt=0, description="Of each GPU.")
-    gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$", description="As the device plugin names it.")
-    cpus: Real = Field(4, ge=0.001, description="Requested, and the limit.")
-    memory_gib: Real = Field(32, gt=0, description="The pod's memory. Without GPUs, the model must fit in it.")
-    runtime_class: ObjectName | None = Field(None, description="For clusters where GPUs need one, such as nvidia.")
-
-    @property
-    def capacity_bytes(self) -> int:
-        return int((self.gpus * self.gpu_memory_gib if self.gpus else self.memory_gib) * 2**30)
-
-
-DEFAULT_CLASSES = (
-    ServingClass(name="small", gpu_memory_gib=24),
-    ServingClass(name="medium", gpu_memory_gib=48),
-    ServingClass(name="large", gpu_memory_gib=80, memory_gib=64),
-    ServingClass(name="large-2", gpus=2, gpu_memory_gib=80, cpus=8, memory_gib=128),
-    ServingClass(name="large-4", gpus=4, gpu_memory_gib=80, cpus=16, memory_gib=256),
-)
+from submission.placement import LABEL, ObjectName, Placement
 
 
 class RouteSettings(Model):
@@ -94,7 +28,7 @@ class RouteSettings(Model):
             raise ValueError("must contain {name}, or every submission would get the same address")
         # A name and its namespace are together at most 52 characters long.
         longest = host.replace("{name}", "n" * 47).replace("{namespace}", "n" * 5)
-        if not re.fullmatch(rf"{_LABEL}(\.{_LABEL})+", longest) or len(longest) > 253:
+        if not re.fullmatch(rf"{LABEL}(\.{LABEL})+", longest) or len(longest) > 253:
             raise ValueError("must be a lower-case host name without scheme or port, with room for a long {name}")
         return host
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 from typing import Any
 
-from submission.cluster import ServingClass
 from submission.facts import Findings, ModelFacts
 from submission.model import Model
 from submission.names import s3_name
+from submission.placement import ServingClass
 from submission.platform import Platform
 from submission.serving import PredictorConfig
 from submission.spec import Profile, Role, Spec
@@ -15,6 +15,8 @@ from submission.spec import Profile, Role, Spec
 ARTIFACT_FORMAT = 1
 # Raise it when an earlier release would misread a plan, and migrate in `components.record.read_record`.
 PLAN_FORMAT = 2
+# Raise it with any change to the predictor's pod. A revision keeps the one that it began with, so no pod restarts.
+POD_FORMAT = 2
 
 
 def _digest(value: Any, length: int) -> str:
@@ -62,6 +64,7 @@ class Plan(Model):
     key_fingerprint: str | None = None
     # What this revision's pods were told, where an earlier release wrote it in another way.
     pinned_config: str | None = None
+    pod_format: int = 1
 
     @property
     def artifacts(self) -> list[ArtifactPlan]:

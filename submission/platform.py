@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from submission.cluster import DEFAULT_CLASSES, Cluster, RouteSettings, ServingClass
+from submission.cluster import Cluster, RouteSettings
 from submission.errors import RefusedError
 from submission.gate import LOCAL_DEFAULTS, Gate
 from submission.model import Model, Whole
 from submission.names import MAX_NAMESPACE
+from submission.placement import DEFAULT_CLASSES, ServingClass
 from submission.serving import Serving
 from submission.sources import is_folder
 from submission.spec import Formatter, Revision, Source, Spec

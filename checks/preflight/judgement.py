@@ -4,9 +4,9 @@ from checks.preflight import memory
 from checks.preflight.control_tokens import unknown_markers
 from checks.preflight.memory import GIB, Need
 from quantize.progress import size_text
-from submission.cluster import ServingClass
 from submission.errors import refuse
 from submission.facts import Findings, ModelFacts
+from submission.placement import ServingClass
 from submission.platform import Platform
 from submission.spec import Spec
 

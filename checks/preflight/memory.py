@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from quantize.native import FAMILIES
-from submission.cluster import ServingClass
 from submission.facts import ModelFacts
+from submission.placement import ServingClass
 from submission.serving import Serving
 from submission.spec import Spec
 

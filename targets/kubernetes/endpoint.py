@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from submission.cluster import ServingClass
 from submission.errors import RefusedError
+from submission.placement import ServingClass
 from submission.plan import Plan
 from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE
 from targets.kubernetes import pods

@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from submission.cluster import Cluster, Placement
+from submission.cluster import Cluster
+from submission.placement import Placement
 from targets.kubernetes.naming import Manifest
 
 GIB = 2**30
