@@ -1,11 +1,12 @@
 PYTHON ?= python3
 EXAMPLE ?= examples/smollm2.yaml
+SUBMISSION ?= examples/smollm2-sst2.yaml
 BIN := .venv/bin
 READY := .venv/.installed
 # Whole files go to one worker, since a file's tests share a stack or a server.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install up destroy test test-slow test-faults test-vllm lint bench constraints
+.PHONY: install up destroy test test-slow test-faults test-vllm test-live lint bench constraints
 
 install: $(READY)
 
@@ -37,6 +38,13 @@ test-vllm: $(READY)
 	PYTHON=$(BIN)/python bash tests/serving/install_vllm.sh
 	$(BIN)/python -m pytest -m vllm
 
+# The cluster must be named on the command line: the environment's KUBECONFIG is not enough.
+# --confcutdir keeps the S3 credentials, which every other test is denied.
+test-live: $(READY)
+	@test "$(origin KUBECONFIG)" = "command line" -a -n "$(PLATFORM)" || { echo 'Usage: make test-live KUBECONFIG=FILE PLATFORM=FILE' >&2; exit 2; }
+	SLIPWAY_LIVE_KUBECONFIG='$(KUBECONFIG)' SLIPWAY_LIVE_PLATFORM='$(PLATFORM)' SLIPWAY_LIVE_SUBMISSION='$(SUBMISSION)' \
+		$(BIN)/python -m pytest -m live --confcutdir tests/live --exitfirst --capture=no --verbose --durations=0 tests/live
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +55,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.quantizer
 	$(BIN)/python -m benchmarks.predictor
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.end_to_end
 
 # Pins what is installed now.

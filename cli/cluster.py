@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,7 +27,7 @@ def render(
     from submission.serving import API_KEY_VARIABLE
     from targets.backend import current_backend, fingerprint
     from targets.kubernetes.naming import Owner
-    from targets.kubernetes.render import objects, to_yaml
+    from targets.kubernetes.render import objects
 
     settings = read_platform(platform).of_a_cluster()
     submission = read_submission(file, settings)
@@ -36,11 +36,7 @@ def render(
     for warning in (*submission.warnings, *plan.findings.warnings):
         tell(f"warning: {warning}")
     owner = Owner(identifier, settings.namespace, fingerprint(settings.backend or current_backend() or ""))
-    manifests = objects(owner, plan, has_token=bool(token))
-    if as_json:
-        say_json({"apiVersion": "v1", "kind": "List", "items": manifests})
-    else:
-        say(to_yaml(manifests).rstrip("\n"))
+    _print(objects(owner, plan, has_token=bool(token)), as_json)
 
 
 @platform_app.command()
@@ -86,6 +82,25 @@ def destroy(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
         )
     else:
         say("This backend has no platform stack, so nothing was removed.")
+
+
+@platform_app.command("render")
+@explained
+def render_platform(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
+    """Print the platform's Kubernetes objects as YAML, with secrets masked. It asks no cluster."""
+    from submission.reading import read_platform
+    from targets.kubernetes.render import platform_objects
+
+    _print(platform_objects(read_platform(platform).of_a_cluster()), as_json)
+
+
+def _print(manifests: list[dict[str, Any]], as_json: bool) -> None:
+    from targets.kubernetes.render import to_yaml
+
+    if as_json:
+        say_json({"apiVersion": "v1", "kind": "List", "items": manifests})
+    else:
+        say(to_yaml(manifests).rstrip("\n"))
 
 
 def _fleet(platform: Path | None) -> "Fleet":

@@ -3,11 +3,11 @@
 import os
 import shutil
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cli.options import JsonOption, PlatformOption, say, say_json
+from cli.options import JsonOption, PlatformOption, say, say_json, tell
 from submission.errors import SlipwayError
 
 if TYPE_CHECKING:
@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 _OLDEST_PULUMI = "3.125.0"
 
 
-def doctor(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
+def doctor(
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="On a cluster, also run a small pod of each image, and a route.")
+    ] = False,
+) -> None:
     """Check tools, credentials, buckets and, on a cluster, its permissions and KServe."""
     from fleet.core import Fleet
     from targets.host import outcome
@@ -25,6 +31,10 @@ def doctor(platform: PlatformOption = None, as_json: JsonOption = False) -> None
     fleet = Fleet(platform)
     results = [outcome("pulumi", _pulumi), outcome("backend", partial(_backend, fleet)), outcome("hub", _hub)]
     results += host_of(fleet.platform).diagnose(fleet.platform)
+    if deep and all(ok for _, ok, _ in results):
+        results += host_of(fleet.platform).rehearse(fleet.platform, fleet.fingerprint, tell)
+    elif deep:
+        tell("--deep goes further only once these checks pass.")
     if as_json:
         say_json([{"check": name, "ok": ok, "detail": detail} for name, ok, detail in results])
     else:

@@ -56,13 +56,17 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
 
     entry = Fleet(platform).known(identifier)
     found, outputs = entry.status, entry.held.outputs if entry.held else {}
-    document = _checked(entry) | outputs | {"url": found.url or None}
+    document: dict[str, Any] = _checked(entry) | outputs | {"url": found.url or None}
+    if replicas := entry.replicas():
+        document["replicas"] = dict(zip(("ready", "wanted"), replicas, strict=True))
     if as_json:
         say_json(document)
         return
     for name, value in document.items():
         if name == "answers" and value is not None:
             say(f"{'answers:':15}" + ("yes" if value else f"no: {document['problem']}"))
+        elif name == "replicas":
+            say(f"{'replicas:':15}{value['ready']} of {value['wanted']} ready")
         elif value and name not in ("stress", "timings", "reason", "problem"):
             say(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pulumi
 
@@ -14,7 +14,7 @@ from components import progress
 from components.args import SubmissionArgs
 from components.planning import Planner
 from components.record import Recorded, next_api_key, path_in_git, read_record, record_key
-from components.runtime import backend_url, last_outputs
+from components.runtime import backend_url, last_outputs, tell
 from storage.journal import Event
 from submission.errors import RefusedError, SlipwayError, refuse
 from submission.names import check_id
@@ -41,6 +41,7 @@ def prepare(name: str, args: SubmissionArgs) -> Recorded:
     site = _site(platform, identifier, previous)
     if args.from_record and previous:
         recorded = previous.model_copy(update={"site": site, "active": args.active})
+        _must_be_possible(site, previous.plan, previous.plan, args)
     else:
         api_key = next_api_key(args.api_key or os.environ.get(API_KEY_VARIABLE), previous)
         origin = (args.file and path_in_git(args.file)) or (previous.origin if previous else None)
@@ -63,6 +64,10 @@ def _must_be_usable(name: str, args: SubmissionArgs) -> None:
     if [args.spec is not None, args.file is not None, args.from_record is True].count(True) != 1:
         problems.append("give exactly one of spec, file and from_record")
     refuse(f"The Submission {name}", problems)
+
+
+def _must_be_possible(site: Site, plan: Plan, previous: Plan | None, args: SubmissionArgs) -> None:
+    host_of(site).must_allow_update(site, plan, previous, args.active, pulumi.runtime.is_dry_run())
 
 
 def _identifier(name: str, args: SubmissionArgs) -> str:
@@ -118,6 +123,7 @@ class _Preflight:
             self.spec = _spec(args, platform)
             planner = Planner(platform, self.previous, hub_token(args), args.update_source)
             plan = planner.plan(self.spec, self.site.submission_id, api_key)
+            _must_be_possible(self.site, plan, self.previous, args)
         if plan != self.previous:
             self._announce(plan)
         return plan
@@ -139,9 +145,9 @@ class _Preflight:
 
     def _announce(self, plan: Plan) -> None:
         for line in preflight.describe(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings):
-            _tell("note", line)
+            tell("note", line)
         for warning in plan.findings.warnings:
-            _tell("warning", warning)
+            tell("warning", warning)
         if pulumi.runtime.is_dry_run():
             return
         stage, journal, identifier = self._stage(), self.site.journal(), plan.submission_id
@@ -163,12 +169,7 @@ def _spec(args: SubmissionArgs, platform: Platform) -> Spec:
     assert args.file
     file = read_submission(args.file, platform)
     for note in file.notes:
-        _tell("note", note)
+        tell("note", note)
     for warning in file.warnings:
-        _tell("warning", warning)
+        tell("warning", warning)
     return file.spec
-
-
-def _tell(kind: Literal["note", "warning"], text: str) -> None:
-    (pulumi.log.warn if kind == "warning" else pulumi.log.info)(text)
-    progress.send(progress.Message(kind=kind, text=text))

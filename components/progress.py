@@ -18,7 +18,8 @@ INTERRUPTED = "Interrupted."
 
 
 class Message(BaseModel):
-    kind: Literal["progress", "done", "note", "warning", "plan", "error"]
+    # `again` asks for a second `up`, which can remove what this one had to keep.
+    kind: Literal["progress", "done", "note", "warning", "plan", "error", "again"]
     stage: str = ""
     text: str = ""
     fraction: float | None = None

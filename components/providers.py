@@ -108,5 +108,6 @@ class Record(Provider):
 
     def remove(self, result: Result) -> None:
         """Only `destroy` comes here, and it comes here first."""
+        host_of(self.site).must_allow_removal(self.site)
         with suppress(SlipwayError):  # a full store must not stop the deletions that would make room
             self.site.journal().begin_teardown(self.site.submission_id)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pulumi
 import yaml
@@ -33,6 +33,11 @@ def explained() -> Iterator[None]:
         error = as_error(cause)
         progress.send_error(error, "preflight")
         raise (_ProgramRefusedError if isinstance(error, RefusedError) else _ProgramError)(str(error)) from None
+
+
+def tell(kind: Literal["note", "warning"], text: str) -> None:
+    (pulumi.log.warn if kind == "warning" else pulumi.log.info)(text)
+    progress.send(progress.Message(kind=kind, text=text))
 
 
 def last_outputs(stack: str) -> dict[str, Any]:

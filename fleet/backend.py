@@ -11,19 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 from components.prose import NoSuchStackError, read_whole
 from fleet.engine import open_engine
+from fleet.layout import pulumi_folder
 from fleet.login import Login
 from fleet.state import StackState
-from storage.store import S3Access, Store, open_store
+from storage.store import Store
 from submission.errors import SlipwayError
 from submission.unforeseen import as_error
-from targets.backend import PROJECT, folder_of
+from targets.backend import PROJECT
 
 _CHECKPOINT = re.compile(r"(?:(?P<project>[^/]+)/)?(?P<stack>[^/]+)\.json(?P<compressed>\.gz|\.zst)?")
-_S3_OPTIONS = {"endpoint", "region", "awssdk", "disableSSL", "disable_https", "s3ForcePathStyle", "use_path_style"}
 _READERS = 8
 
 
@@ -89,7 +88,7 @@ class Backend:
     def _files(self) -> Store | None:
         """Pulumi's own folder, where it is empty or has the layout that is known here."""
         with suppress(SlipwayError):
-            if store := _store_at(self.url, self._may_be_absent):
+            if store := pulumi_folder(self.url, self._may_be_absent):
                 layout = store.get("meta.yaml")
                 if layout.split() == [b"version:", b"1"] if layout else next(store.entries(), None) is None:
                     return store
@@ -111,20 +110,3 @@ def _deployment_in(file: bytes) -> dict[str, Any]:
     if document["version"] not in (3, 4) or not checkpoint.keys() <= {"stack", "config", "latest"}:
         raise ValueError("not a checkpoint of a known shape")
     return dict(checkpoint.get("latest") or {})
-
-
-def _store_at(url: str, may_be_absent: bool) -> Store | None:
-    if root := folder_of(url):
-        return open_store(str(root / ".pulumi")) if root.is_absolute() and (may_be_absent or root.is_dir()) else None
-    parts = urlsplit(url)
-    options = dict(parse_qsl(parts.query))
-    if parts.scheme != "s3" or not options.keys() <= _S3_OPTIONS:
-        return None
-    from storage.s3 import S3Store
-
-    endpoint = options.get("endpoint")
-    if endpoint and "://" not in endpoint:
-        is_plain = "true" in (options.get("disableSSL"), options.get("disable_https"))
-        endpoint = f"{'http' if is_plain else 'https'}://{endpoint}"
-    store = S3Store(f"s3://{parts.netloc}{parts.path.rstrip('/')}/.pulumi", S3Access(endpoint, options.get("region")))
-    return store if store.bucket_exists() else None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,13 @@ class Entry:
             return host_of(site).probe(site, checked.url, checked.revision)
         except Exception as error:
             return str(as_error(error))
+
+    def replicas(self) -> tuple[int, int] | None:
+        """How many are ready and how many are wanted. None on one machine, and where the cluster does not say."""
+        if self.held and (checked := self.held.holding.checked) and checked.url:
+            with suppress(SlipwayError):
+                return host_of(self.held.holding.site).replicas(self.held.holding.site, checked.revision)
+        return None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from fleet.core import Fleet
 from fleet.workspace import Listener, ignore
 from submission.names import PLATFORM_STACK
+from targets.hosts import host_of
 
 
 @dataclass(frozen=True)
@@ -40,5 +41,6 @@ def destroy(fleet: Fleet, listener: Listener = ignore) -> PlatformTeardown:
     """It is refused while submissions exist."""
     with fleet.exclusive(PLATFORM_STACK, listener) as workspace:
         if existed := workspace.state(show_secrets=False) is not None:
+            host_of(workspace.site).must_allow_removal(workspace.site)
             workspace.destroy()
     return PlatformTeardown(existed, workspace.site.store(fleet.platform.models_bucket).bucket_exists())

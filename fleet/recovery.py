@@ -1,14 +1,12 @@
 """Clearing what a killed update leaves in the backend, once its processes are provably dead."""
 
 import socket
-from contextlib import suppress
 from datetime import datetime
 
 import psutil
 
 from components.prose import StackBusyError, lock_holders
 from targets import processes
-from targets.backend import PROJECT, folder_of
 from targets.engine_watch import end_strays, providers_are_gone
 from targets.hosts import host_of
 from targets.site import Site
@@ -35,15 +33,6 @@ def _still_runs(pid: int, locked_at: str) -> bool:
         return False
     except (psutil.Error, ValueError):
         return True
-
-
-def drop_empty_attributes(backend: str, stack: str) -> None:
-    """A folder backend rewrites them in place. Left empty they make the stack unreadable, while absent they do not."""
-    if folder := folder_of(backend):
-        for path in folder.glob(f".pulumi/stacks/{PROJECT}/{stack}.json*.attrs"):
-            with suppress(OSError):
-                if not path.stat().st_size:
-                    path.unlink()
 
 
 def end_leftover_work(site: Site) -> None:

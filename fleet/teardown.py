@@ -13,6 +13,7 @@ from fleet.state import StackState
 from fleet.workspace import PATIENCE, Listener, ignore
 from storage.journal import CHECKED
 from submission.errors import SlipwayError
+from targets.hosts import host_of
 
 # Given the submission as it is now, and its stack's state: why it must stay, or None.
 Objection = Callable[[Entry, StackState | None], str | None]
@@ -73,9 +74,13 @@ def destroy(
             if if_exists:
                 return Teardown(identifier, "absent")
             raise fleet.unknown(identifier)
+        if is_held:
+            host_of(workspace.site).must_allow_removal(workspace.site)
         listener(Message(kind="progress", stage="teardown", text="removing everything"))
         if state:
             workspace.destroy(0 if objection else PATIENCE)
+        else:
+            workspace.remove_backups()
         journal = workspace.site.model_copy(update={"backend": fleet.fingerprint}).journal()
         if not ((told := journal.status(identifier)) and told.state == "torndown"):
             journal.tear_down(identifier)

@@ -13,8 +13,9 @@ from components import progress
 from components.progress import Channel, Message
 from components.prose import EngineCrashedError, NoSuchStackError, StackBusyError, TornStateError, read_whole
 from fleet import interrupts
-from fleet.engine import Engine
-from fleet.recovery import drop_empty_attributes, end_leftover_work, holders_are_dead
+from fleet.engine import Engine, pulumi_command
+from fleet.layout import drop_empty_attributes, remove_backups
+from fleet.recovery import end_leftover_work, holders_are_dead
 from fleet.state import StackState
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import PLATFORM_VARIABLE
@@ -29,6 +30,7 @@ Config = Mapping[str, str | bool | Path | None]
 PATIENCE = 600
 
 _TEARDOWN_TRIES = 3
+_REMOVES_BACKUPS = "3.188.0"
 _UNATTENDED = ("--yes", "--skip-preview", "--suppress-outputs", "--color", "never")
 
 
@@ -46,7 +48,7 @@ class Workspace:
         self.is_new = False
         self._secrets_provider = secrets_provider
         self._secrets_settings: dict[str, str] = {}
-        self._has_pending_operations = False
+        self._has_pending_operations = self._is_asked_again = False
 
     def state(self, show_secrets: bool = True) -> StackState | None:
         """None where the backend has no such stack. Secrets cost a call to KMS, or a million rounds of hashing."""
@@ -90,7 +92,11 @@ class Workspace:
         if self._has_pending_operations:
             self._unlocked(self._clear_pending_operations)
         flags = ("--refresh",) if refresh and not self._has_pending_operations else ()
+        self._is_asked_again = False
         self._unlocked(lambda: self._observed("up", *_UNATTENDED, *flags, interruptible=interruptible))
+        if self._is_asked_again:
+            self._configure({**config, "updateSource": False})
+            self._unlocked(lambda: self._observed("up", *_UNATTENDED, interruptible=interruptible))
 
     def preview(self, config: Config) -> list[tuple[str, str, str]]:
         """The operation, type and name of each step that would change something real."""
@@ -106,10 +112,13 @@ class Workspace:
     def destroy(self, patience: float = PATIENCE) -> None:
         """Destroys the resources and removes the stack. It waits for a teardown that is running elsewhere."""
         self._configure({})
+        # For the backends that only Pulumi can open.
+        version = pulumi_command().version
+        with_backups = ["--remove-backups"] if version and version.compare(_REMOVES_BACKUPS) >= 0 else []
         for tries_left in reversed(range(_TEARDOWN_TRIES)):
             try:
                 self._unlocked(lambda: self._observed("destroy", *_UNATTENDED, interruptible=False), patience)
-                self._unlocked(lambda: self._pulumi("stack", "rm", "--yes"), patience)
+                self._unlocked(lambda: self._pulumi("stack", "rm", "--yes", *with_backups), patience)
                 break
             except SlipwayError as error:
                 # Pulumi crashes, or fails to read, when another teardown rewrites or removes the stack under it.
@@ -118,8 +127,14 @@ class Workspace:
                 stumbled = isinstance(error, EngineCrashedError | TornStateError)
                 if not (stumbled and tries_left) or interrupts.requested.is_set():
                     raise
-        for backup in self.site.local_home.state.glob(f".pulumi/stacks/{PROJECT}/{self.name}.json.*"):
-            backup.unlink(missing_ok=True)
+        self.remove_backups()
+
+    def remove_backups(self) -> None:
+        """Once the stack is gone."""
+        try:
+            remove_backups(self.engine.environment["PULUMI_BACKEND_URL"], self.name)
+        except SlipwayError as error:
+            self.listener(Message(kind="warning", text=f"Backups of its state are left. {error}"))
 
     def destroy_only(self, urns: Sequence[str] | None) -> None:
         """Destroys these resources, or with None all, and keeps the stack."""
@@ -181,7 +196,10 @@ class Workspace:
                 if interruptible and interrupts.requested.is_set():
                     channel.interrupt()
                 for message in channel.receive():
-                    self.listener(message)
+                    if message.kind == "again":
+                        self._is_asked_again = True
+                    else:
+                        self.listener(message)
                     errors += [message] if message.kind == "error" else []
         if running.exception() and stray_plugins(self.site.local_home):  # the engine was killed
             providers_are_gone(self.site, patience=10)

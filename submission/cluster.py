@@ -1,12 +1,33 @@
 """The platform file's sections that only the cluster target reads."""
 
+import ipaddress
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from submission.model import Model, Real, Whole
 from submission.placement import LABEL, ObjectName, Placement
+
+Namespace = Annotated[str, Field(pattern=rf"^{LABEL}$")]
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.ip_network(text))
+    except ValueError:
+        raise ValueError("must be a range of addresses such as 10.0.8.0/22, or one address") from None
+
+
+Cidrs = tuple[Annotated[str, AfterValidator(_network)], ...]
+
+
+class Gateway(Model):
+    """A Gateway of yours, which holds the certificate. It must allow routes from Slipway's namespace."""
+
+    name: ObjectName
+    namespace: Namespace | None = Field(None, description="Default: Slipway's own.")
+    listener: ObjectName | None = Field(None, description="Default: every listener that takes the host.")
 
 
 class RouteSettings(Model):
@@ -16,8 +37,18 @@ class RouteSettings(Model):
     scheme: Literal["https", "http"] = Field("https", description="How clients call `host`.")
     ingress_class: ObjectName | None = Field(None, description="Default: the cluster's default class.")
     tls_secret: ObjectName | None = Field(None, description="A certificate for every host. Default: the controller's.")
-    annotations: dict[str, str] = Field({}, description="Put on each Ingress, for its controller.")
+    annotations: dict[str, str] = Field({}, description="Put on each Ingress or HTTPRoute, for its controller.")
     probe_seconds: Real = Field(300, gt=0, description="How long `url` may take to lead to a new version.")
+    gateway: Gateway | None = Field(None, description="Publish by HTTPRoute, in place of an Ingress.")
+    timeout_seconds: Whole = Field(600, ge=1, le=86_400, description="How long a gateway waits for a whole reply.")
+
+    @model_validator(mode="after")
+    def _gateway_stands_alone(self) -> Self:
+        if self.gateway and not self.host:
+            raise ValueError("has a gateway, which also needs host")
+        if self.gateway and (self.ingress_class or self.tls_secret):
+            raise ValueError("has a gateway, which holds the certificate: remove ingress_class and tls_secret")
+        return self
 
     @field_validator("host")
     @classmethod
@@ -42,12 +73,15 @@ class Build(Placement):
 
 
 class Replicas(Model):
-    """A change is applied in place, without a new revision."""
+    """A change is applied in place, without a new revision, except one of `metric`."""
 
     min: Whole = Field(1, ge=0, description="0 scales an idle endpoint to nothing, and needs mode: knative.")
     max: Whole | None = Field(None, ge=1, description="Default: min, and at least 1.")
     target: Whole | None = Field(
-        None, ge=1, description="Scale up past this: percent of CPU (standard), or requests in flight a pod (knative)."
+        None, ge=1, description="Scale up past this: percent of CPU, or requests in flight a pod."
+    )
+    metric: Literal["cpu", "requests"] | None = Field(
+        None, description="Default: cpu in standard mode, where requests needs KEDA; requests in knative mode."
     )
 
     @model_validator(mode="after")
@@ -60,6 +94,10 @@ class Replicas(Model):
     def at_start(self) -> int:
         return max(self.min, 1)
 
+    @property
+    def at_most(self) -> int:
+        return self.max or self.at_start
+
 
 class Deadlines(Model):
     """In seconds. Builds and starts get `per_gib` more for each GiB that they move."""
@@ -69,12 +107,34 @@ class Deadlines(Model):
     per_gib: Whole = Field(40, ge=0, description="The default allows for about 25 MB/s.")
     controller: Whole = Field(120, ge=1, description="For KServe to write a first status.")
     drain: Whole = Field(5, ge=0, description="A stopping pod takes new requests for this long, while routes catch up.")
+    settle: Whole = Field(60, ge=0, description="A new revision keeps the old one's replicas, while metrics catch up.")
 
 
 class Buckets(Model):
     existing: bool = Field(False, description="Use the buckets as they are; the platform stack never changes them.")
     kms_key: str | None = Field(None, pattern=r"^arn:\S+$", description="The ARN of their key. Default: S3's own.")
     force_destroy: bool = Field(False, description="Destroying the platform deletes them, journal and all.")
+
+
+class Monitoring(Model):
+    prometheus: str | None = Field(
+        None, pattern=r"^https?://[^\s@?#]+$", description="Its address as KEDA reaches it, for replicas.metric."
+    )
+    operator: bool = Field(False, description="Declare a PodMonitor and alerts for the Prometheus Operator.")
+    labels: dict[str, str] = Field({}, description="Put on both, for a Prometheus that selects them by label.")
+
+
+class NetworkPolicy(Model):
+    """What pods may be reached by, and what they may reach besides the cluster's DNS."""
+
+    from_namespaces: tuple[Namespace, ...] = Field(
+        description="Those that may call a predictor: your apps', the ingress controller's and Prometheus's."
+    )
+    s3_cidrs: Cidrs = Field((), description="The store's addresses. Not needed for a Service or an IP address.")
+    sts_cidrs: Cidrs = Field((), description="The addresses of AWS STS, which IAM roles need.")
+    hub_cidrs: Cidrs = Field((), description="What a build may reach for the Hub. Default: every public address.")
+    extra_cidrs: Cidrs = Field((), description="For all pods, on any port: a node's DNS cache, or a proxy.")
+    dns_namespace: Namespace = Field("kube-system", description="Where the cluster's DNS runs.")
 
 
 class Cluster(Model):
@@ -91,6 +151,7 @@ class Cluster(Model):
     build: Build = Build()
     deadlines: Deadlines = Deadlines()
     image_pull_secrets: tuple[ObjectName, ...] = Field((), description="Secrets of yours in the namespace.")
+    oldest_driver: Whole = Field(580, ge=0, description="The NVIDIA driver that the serving image needs, for `doctor`.")
     s3_endpoint: str | None = Field(
         None, pattern=r"^https?://[^\s/@]+/?$", description="The store as pods reach it. Default: s3.endpoint."
     )
@@ -106,17 +167,28 @@ class Cluster(Model):
     )
     deployers: tuple[str, ...] = Field((), description="Kubernetes groups that may deploy and destroy submissions.")
     viewers: tuple[str, ...] = Field((), description="Kubernetes groups that may preview and read logs.")
+    monitoring: Monitoring = Monitoring()
+    network_policy: NetworkPolicy | None = None
+
+    @property
+    def uses_keda(self) -> bool:
+        return self.mode == "standard" and self.replicas.metric == "requests"
 
     @model_validator(mode="after")
     def _replicas_fit_the_mode(self) -> Self:
         if self.mode == "standard" and self.replicas.min == 0:
             raise ValueError("replicas.min is 0, but only mode: knative can wake an endpoint that has no pod")
-        if self.mode == "standard" and (self.replicas.target or 0) > 100:
-            raise ValueError("replicas.target is a percentage of CPU in standard mode, so at most 100")
+        if self.mode == "standard" and not self.uses_keda and (self.replicas.target or 0) > 100:
+            raise ValueError("replicas.target is a percentage of CPU, so at most 100, unless the metric is requests")
+        if self.mode == "knative" and self.replicas.metric == "cpu":
+            raise ValueError("replicas.metric is cpu, but mode: knative scales on requests")
+        if self.uses_keda and not self.monitoring.prometheus:
+            raise ValueError("replicas.metric is requests, which also needs monitoring.prometheus")
         return self
 
     def pod_settings(self) -> dict[str, Any]:
         """What changes the predictor's pod, and so makes a new revision."""
         changing = {"mode": True, "image_pull_secrets": True, "deadlines": {"start", "per_gib", "drain"}}
         settings = self.model_dump(mode="json", exclude_defaults=True, include=changing)  # type: ignore[arg-type]
+        settings["keda"] = self.uses_keda  # KServe copies the annotation that asks for it to the pod
         return {key: value for key, value in settings.items() if value}

@@ -40,6 +40,7 @@ MOVED = {
     "targets.kubernetes.access:owned_objects": "targets.kubernetes.ownership:owned_objects",
     "targets.kubernetes.access:reach": "targets.kubernetes.reach:reach",
     "targets.kubernetes.access:sweep": "targets.kubernetes.ownership:sweep",
+    "targets.kubernetes.endpoint:cost_of_update": "targets.kubernetes.scaling:cost_of_update",
     "targets.local.engine_watch:attend": "targets.engine_watch:attend",
     "targets.local.engine_watch:builds_of": "targets.local.build:builds_of",
     "targets.local.engine_watch:end_noted_plugins": "fleet.retired:end_noted_plugins",

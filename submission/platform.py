@@ -94,6 +94,8 @@ class Platform(Model):
         missing = [key for key in needed if key not in self.model_fields_set or getattr(self, key) is None]
         if self.target == "kubernetes" and missing:
             raise ValueError(f"target: kubernetes also needs {', '.join(missing)}")
+        if self.route.gateway and self.cluster.mode == "knative":
+            raise ValueError("route.gateway needs cluster.mode: standard, since Knative has a gateway of its own")
         return self
 
     @property

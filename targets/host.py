@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from submission.errors import SlipwayError
+from submission.plan import Plan
 from submission.platform import Platform
 from submission.spec import Role
 from targets.home import Home
@@ -42,6 +43,15 @@ class Host(Protocol):
     def is_occupied(self, site: Site) -> bool:
         """Whether a stack of this id and mark has made something here."""
 
+    def must_allow_update(self, site: Site, plan: Plan, previous: Plan | None, active: bool, dry_run: bool) -> None:
+        """Raises what can already be known to stop it. `previous` is the plan of the last good update."""
+
+    def must_allow_removal(self, site: Site) -> None:
+        """The same for a teardown."""
+
+    def cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
+        """What starting this revision asks for, where `previous` is serving. It needs no credentials."""
+
     def prepare(self, site: Site, role: Role) -> None:
         """Before the stack first writes to the bucket of `role`."""
 
@@ -66,12 +76,18 @@ class Host(Protocol):
     def probe(self, site: Site, url: str, revision: str) -> str | None:
         """Why `url` is not ready to answer, or None. It generates nothing, and needs no API key."""
 
+    def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
+        """How many are ready and how many are wanted, where an endpoint has replicas."""
+
     def logs(self, site: Site, follow: bool) -> Iterator[str]: ...
 
     def leftovers(self, platform: Platform) -> list[Leftover]:
         """Of every stack and backend, in S3 too."""
 
     def diagnose(self, platform: Platform) -> list[Diagnosis]: ...
+
+    def rehearse(self, platform: Platform, backend: str, tell: Callable[[str], None]) -> list[Diagnosis]:
+        """Proves by doing what `diagnose` cannot see, and leaves nothing."""
 
 
 def outcome(name: str, check: Callable[[], str]) -> Diagnosis:

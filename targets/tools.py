@@ -11,7 +11,8 @@ from platformdirs import user_cache_path
 
 from submission.errors import SlipwayError
 
-PACKAGES = {"pulumi": ("pulumi-core", "pulumi-sdk-python"), "minio": ("minio-server",)}
+# The releases that the tests run.
+PACKAGES = {"pulumi": ("pulumi-core 3.125.0", "pulumi-sdk-python 3.125.0"), "minio": ("minio-server 2025.01.20.*",)}
 
 
 def cache_folder() -> Path:
@@ -19,19 +20,26 @@ def cache_folder() -> Path:
 
 
 def find_tool(program: str, *packages: str) -> Path:
-    """`packages` are the conda-forge packages that hold `program`, where `PACKAGES` does not know them."""
+    """`packages` are the conda-forge packages, each `NAME` or `NAME VERSION`, that hold a program not in `PACKAGES`."""
     if found := shutil.which(program):
         return Path(found)
     packages = packages or PACKAGES[program]
     prefix = cache_folder() / "tools" / packages[0].split()[0]
-    finished = prefix / ".finished"
-    if not finished.exists():
+    if not _holds(prefix, packages):
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{prefix}.lock"):
-            if not finished.exists():
+            if not _holds(prefix, packages):
                 _fetch(program, packages, prefix)
-                finished.touch()
+                (prefix / ".finished").touch()
     return prefix / "bin" / program
+
+
+def _holds(prefix: Path, packages: tuple[str, ...]) -> bool:
+    """An earlier Slipway may have fetched another release."""
+    patterns = [
+        f"conda-meta/{name}-{version or '*'}-*.json" for name, _, version in (p.partition(" ") for p in packages)
+    ]
+    return (prefix / ".finished").exists() and all(any(prefix.glob(pattern)) for pattern in patterns)
 
 
 def _fetch(program: str, packages: tuple[str, ...], prefix: Path) -> None:

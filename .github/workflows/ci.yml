@@ -28,7 +28,12 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
 
-      # Pulumi, MinIO and the other fetched programs, and the test models.
+      # A runner has a Pulumi of its own, which changes with its image.
+      - uses: pulumi/actions@v6
+        with:
+          pulumi-version: 3.125.0
+
+      # MinIO and the other fetched programs, and the test models.
       - uses: actions/cache@v4
         with:
           path: |

@@ -15,6 +15,7 @@ _MODULES = {
     "v1": "core.v1",
     "batch/v1": "batch.v1",
     "networking.k8s.io/v1": "networking.v1",
+    "policy/v1": "policy.v1",
     "rbac.authorization.k8s.io/v1": "rbac.v1",
 }
 

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 from pydantic import Json
 
+from components import progress
 from components.provider import Provider, Result
 from storage.store import Store, open_store
 from submission.errors import SlipwayError
 from submission.spec import Role
 from targets import stack
 from targets.builds import fingerprint
-from targets.kubernetes import diagnosis, ownership, rollout
+from targets.kubernetes import diagnosis, gateway, ownership, rollout
 from targets.kubernetes.identity import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.waiting import Watched, await_endpoint
@@ -122,6 +123,8 @@ class Readiness(_OnCluster):
         service = self._watched()
         # A revision that once made room needs it back, whatever strategy it was deployed with.
         needs_room = rollout.resume(service) or self.recreate
+        if raised := rollout.start_as_large(service, rollout.ready_elsewhere(service.api, self.owner, self.revision)):
+            self.say(f"starting {raised} replicas, as many as are serving")
         if needs_room and (stopped := rollout.stop_others(service.api, self.owner, self.revision)):
             self.say(f"stopped {', '.join(stopped)} to make room")
         rollout.restart_failed_pods(service)
@@ -150,11 +153,41 @@ class Switch(_OnCluster):
     url: str
     revision: str
     seconds: float
+    http_route: str | None = None
+    controller_seconds: float = _CONTROLLER_SECONDS
+    keeps_ingress: bool = False
 
     @property
     def stage(self) -> str:
         return "route"
 
     def apply(self) -> Result:
+        if self.http_route:
+            gateway.await_acceptance(connect(self.site), self.http_route, self.controller_seconds, self)
         rollout.await_switch(self.site, self.url, self.revision, self.seconds, self)
+        if self.keeps_ingress and gateway.answers(self.url):
+            self.say("the gateway answers, so one more `up` removes the Ingress")
+            progress.send(progress.Message(kind="again"))
+        return {}
+
+
+class Replicas(_OnCluster):
+    """After the switch, or after a change in place: the service has its own minimum again, and that many are ready."""
+
+    kind = "kubernetes:Replicas"
+    watched: ClassVar = ("minimum", "instance")
+
+    service: str
+    minimum: int
+    settle_seconds: float
+    controller_seconds: float
+
+    @property
+    def stage(self) -> str:
+        return "replicas"
+
+    def apply(self) -> Result:
+        service = Watched(connect(self.site), "InferenceService", self.service)
+        rollout.settle(service, self.minimum, self.settle_seconds, self)
+        await_endpoint(service, self.controller_seconds, self)
         return {}

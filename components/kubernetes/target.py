@@ -1,20 +1,22 @@
 """The cluster target's resources."""
 
 import json
+from functools import cached_property
 from typing import Any
 
 import pulumi
 from pulumi import CustomResource, Resource, ResourceOptions
 
-from components import progress
 from components.dynamic import Dynamic, declare
 from components.kubernetes import objects, providers
 from components.provider import Provider
+from components.runtime import tell
 from components.target import Built, Deployment, Routed, Served
 from storage.manifest import damage
 from submission.plan import ArtifactPlan
 from submission.serving import API_KEY_VARIABLE
-from targets.kubernetes import build, endpoint, rollout, route
+from targets.kubernetes import accounts, build, endpoint, gateway, rollout, route, scaling
+from targets.kubernetes.api import Api
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Manifest, Owner
 
@@ -23,10 +25,14 @@ class KubernetesTarget:
     def __init__(self, deployment: Deployment, parent: Resource, claim: Resource) -> None:
         self.deployment = deployment
         self.plan, self.site = deployment.plan, deployment.site
-        self.owner = Owner.of(self.site)
+        self.owner, self.claim = Owner.of(self.site), claim
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
         self.reservation = declare(providers.Reservation, f"{name}-reservation", self.site, {}, options)
+
+    @cached_property
+    def api(self) -> Api:
+        return connect(self.site)
 
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> Built:
         chain, digest = _Chain(self, parent, after), artifact.digest
@@ -34,7 +40,7 @@ class KubernetesTarget:
         built = damage(self.site.store(artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
-        chain.dynamic(providers.Part, f"{name}-part-{digest}", part=digest)
+        chain.begin_part(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
         chain.object(f"{name}-token-{digest}", secret, ignored=["data"] if built else None)
         chain.object(f"{name}-job-{digest}", job, ignored=["spec"] if built else None)
@@ -44,12 +50,14 @@ class KubernetesTarget:
 
     def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> Served:
         chain, plan, revision = _Chain(self, parent, after), self.plan, self.plan.revision
-        self._tell_the_cost()
-        chain.dynamic(providers.Part, f"{name}-part-{revision}", part=revision)
+        service = self._inference_service()
+        chain.begin_part(name, revision)
         if plan.key_fingerprint:
             key = objects.secret_data({API_KEY_VARIABLE: self.deployment.api_key})
             chain.object(f"{name}-key-{revision}", endpoint.key_secret(self.owner, plan, key))
-        uid = chain.identified(f"{name}-service-{revision}", endpoint.inference_service(self.owner, plan))
+        uid = chain.identified(f"{name}-service-{revision}", service)
+        for budget in self._disruption_budgets():
+            chain.object(f"{name}-budget-{revision}", budget)
         ready = chain.dynamic(
             providers.Readiness,
             f"{name}-readiness-{revision}",
@@ -67,20 +75,58 @@ class KubernetesTarget:
     def route(self, name: str, served: Served, parent: Resource, after: list[Resource]) -> Routed:
         chain, url = _Chain(self, parent, after), route.route_url(self.owner, self.plan)
         switch = self._publish(chain, name, route.route_objects(self.owner, self.plan), url)
+        cluster = self.plan.platform.cluster
+        if cluster.replicas.at_most > 1:
+            chain.dynamic(
+                providers.Replicas,
+                f"{name}-replicas",
+                service=self.owner.endpoint_name(self.plan),
+                instance=served.instance,
+                minimum=cluster.replicas.min,
+                settle_seconds=cluster.deadlines.settle,
+                controller_seconds=cluster.deadlines.controller,
+            )
         return Routed(chain.made, switch.result.apply(lambda _: url))
 
     def _publish(self, chain: "_Chain", name: str, manifests: list[Manifest], url: str) -> Dynamic:
+        platform = self.plan.platform
+        inputs: dict[str, Any] = {"url": url, "revision": self.plan.revision, "seconds": platform.route.probe_seconds}
         uids = [chain.identified(f"{name}-{each['kind'].lower()}", each) for each in manifests]
-        inputs = {"url": url, "revision": self.plan.revision, "seconds": self.plan.platform.route.probe_seconds}
+        if platform.route.gateway:
+            http_route = manifests[-1]
+            inputs.update(
+                http_route=http_route["metadata"]["name"], controller_seconds=platform.cluster.deadlines.controller
+            )
+            if ingress := gateway.ingress_to_keep(self.api, self.owner, http_route, url):
+                tell("note", f"The Ingress {ingress['metadata']['name']} stays until its host leads to the gateway.")
+                chain.object(f"{name}-ingress", ingress)
+                inputs["keeps_ingress"] = True
         return chain.dynamic(providers.Switch, f"{name}-switch", uids=uids, **inputs)
 
-    def _tell_the_cost(self) -> None:
-        api = connect(self.site)
-        if api.get("InferenceService", self.owner.endpoint_name(self.plan)):
-            return
-        if cost := endpoint.cost_of_update(self.plan, rollout.other_revisions(api, self.owner, self.plan.revision)):
-            pulumi.log.info(cost)
-            progress.send(progress.Message(kind="note", text=cost))
+    def _inference_service(self) -> Manifest:
+        """It also tells what a new one costs."""
+        plan, service = self.plan, endpoint.inference_service(self.owner, self.plan)
+        if live := self.api.get("InferenceService", service["metadata"]["name"]):
+            initial = int(live["metadata"].get("annotations", {}).get(scaling.INITIAL_SCALE, 0))
+        else:
+            serving = rollout.ready_elsewhere(self.api, self.owner, plan.revision)
+            initial = scaling.starting_with(plan, serving) if serving > plan.platform.cluster.replicas.at_start else 0
+            running = rollout.other_revisions(self.api, self.owner, plan.revision)
+            if cost := scaling.cost_of_update(plan, running, serving):
+                tell("note", cost)
+        if initial and scaling.is_knative(service):
+            service["metadata"]["annotations"][scaling.INITIAL_SCALE] = str(initial)
+        return service
+
+    def _disruption_budgets(self) -> list[Manifest]:
+        budgets = endpoint.disruption_budgets(self.owner, self.plan)
+        if budgets and not accounts.is_upgraded(self.api):
+            tell(
+                "warning",
+                "A drain may evict every replica at once, until `slipway platform up` has upgraded the roles.",
+            )
+            return []
+        return budgets
 
 
 class _Chain:
@@ -92,6 +138,12 @@ class _Chain:
     def __init__(self, target: KubernetesTarget, parent: Resource, after: list[Resource]) -> None:
         self.target, self.parent, self.after = target, parent, [*after, target.reservation]
         self.made: list[Resource] = []
+        # It removes the objects by their labels, once it has made sure of the cluster. The plugin would delete by name
+        # in whichever cluster answers, and in a stack that is half made no provider of ours comes before it.
+        self._remover = target.claim
+
+    def begin_part(self, name: str, part: str) -> None:
+        self._remover = self.dynamic(providers.Part, f"{name}-part-{part}", part=part)
 
     def dynamic(self, provider: type[Provider], name: str, **inputs: Any) -> Dynamic:
         resource = declare(provider, name, self.target.site, inputs, self._options())
@@ -99,7 +151,7 @@ class _Chain:
         return resource
 
     def object(self, name: str, manifest: Manifest, ignored: list[str] | None = None) -> CustomResource:
-        options = self._options(provider=self.target.provider, ignore_changes=ignored)
+        options = self._options(provider=self.target.provider, ignore_changes=ignored, deleted_with=self._remover)
         resource = objects.declare_object(name, manifest, options)
         self.made.append(resource)
         return resource
@@ -108,7 +160,7 @@ class _Chain:
         """Declares an object, and gives its uid."""
 
         def look_up() -> str | None:
-            live = connect(self.target.site).get(manifest["kind"], manifest["metadata"]["name"])
+            live = self.target.api.get(manifest["kind"], manifest["metadata"]["name"])
             return str(live["metadata"]["uid"]) if live else None
 
         return objects.uid_of(self.object(name, manifest), look_up)

@@ -13,9 +13,11 @@ class Guard(Provider):
     """Declared twice. The first refuses a move before anything is made; the last is the first that `destroy` meets."""
 
     kind = "platform:Guard"
-    watched: ClassVar = ("makes_namespace",)
+    watched: ClassVar = ("makes_namespace", "removes")
 
     makes_namespace: bool = False
+    # Of the first. It removes the objects itself, since the plugin would delete them in whichever cluster answers.
+    removes: bool = False
 
     def apply(self) -> Result:
         if self.makes_namespace:
@@ -29,6 +31,8 @@ class Guard(Provider):
     def remove(self, result: Result) -> None:
         if api := connect_to_remove(self.site):
             shared.must_be_vacant(api)
+            if self.removes:
+                shared.sweep(api, self.makes_namespace)
 
 
 class StoreBucket(Provider):

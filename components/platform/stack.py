@@ -1,4 +1,4 @@
-"""The resource graph of the platform: buckets, the namespace, the pods' accounts and people's permissions."""
+"""The resource graph of the platform: buckets, the namespace, the pods' accounts, permissions and monitoring."""
 
 import json
 import os
@@ -14,8 +14,9 @@ from submission.errors import RefusedError
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform
 from targets.hosts import host_of
-from targets.kubernetes import accounts, policies
+from targets.kubernetes import accounts, isolation, monitoring, policies, prerequisites
 from targets.kubernetes.build import KEY_VARIABLES
+from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest
 
 # Where `platform up` finds each account's keys: this, followed by the usual AWS variable.
@@ -29,11 +30,14 @@ class PlatformStack(pulumi.ComponentResource):
         _must_suit(platform)
         keys = {} if platform.cluster.oidc_provider_arn else _keys_from_the_environment()
         self._site = host_of(platform).locate(platform, PLATFORM_STACK, "")  # it marks nothing
+        optional = [*isolation.policies(platform), *monitoring.objects(platform)]
+        if platform.cluster.monitoring.operator:
+            prerequisites.must_have_the_operator(connect(self._site))
         super().__init__("slipway:index:Platform", name, None, opts)
         self._prefix, self._platform = name, platform
         makes_namespace = not platform.cluster.existing_namespace
         self._after: list[Resource] = []
-        self._after.append(self._guard("first", makes_namespace))
+        self._after.append(self._guard("first", makes_namespace=makes_namespace, removes=True))
         self._provider = objects.provider(f"{name}-cluster", self._site, self._child())
         self._aws: ResourceOptions | None = None
 
@@ -43,9 +47,9 @@ class PlatformStack(pulumi.ComponentResource):
         roles: dict[str, pulumi.Output[str]] = {}
         for account in (BUILDER, PREDICTOR):
             made += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
-        made += [self._object(manifest) for manifest in accounts.permissions(platform)]
+        made += [self._object(manifest) for manifest in (*accounts.permissions(platform), *optional)]
         self._after += made
-        self._guard("last", False)
+        self._guard("last", makes_namespace=False)
 
         self.outputs = {
             "cluster": self._site.cluster,
@@ -89,13 +93,15 @@ class PlatformStack(pulumi.ComponentResource):
         self._aws = self._aws or aws.options(self._prefix, self._platform, self, self._after[:1])
         return self._aws
 
-    def _guard(self, which: str, makes_namespace: bool) -> Resource:
-        inputs = {"makes_namespace": makes_namespace}
+    def _guard(self, which: str, **inputs: bool) -> Resource:
         return declare(providers.Guard, f"{self._prefix}-guard-{which}", self._site, inputs, self._child())
 
     def _object(self, manifest: Manifest) -> Resource:
         name = f"{self._prefix}-{manifest['kind'].lower()}-{manifest['metadata']['name']}"
-        return objects.declare_object(name, manifest, self._child().merge(ResourceOptions(provider=self._provider)))
+        # Setting cluster.existing_namespace later must not delete the namespace.
+        is_kept = manifest["kind"] == "Namespace"
+        own = ResourceOptions(provider=self._provider, deleted_with=self._after[0], retain_on_delete=is_kept)
+        return objects.declare_object(name, manifest, self._child().merge(own))
 
     def _child(self) -> ResourceOptions:
         return ResourceOptions(parent=self, depends_on=list(self._after))

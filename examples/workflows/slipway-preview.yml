@@ -45,6 +45,11 @@ jobs:
         with:
           python-version: "3.11"
 
+      # A runner has a Pulumi of its own, which changes with its image.
+      - uses: pulumi/actions@v6
+        with:
+          pulumi-version: 3.259.0
+
       - name: Install Slipway
         run: |
           python -I -m venv "$RUNNER_TEMP/slipway"

@@ -21,6 +21,7 @@ from submission.plan import Plan
 from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
 from submission.unforeseen import as_error
+from targets.hosts import host_of
 from targets.site import Site
 
 _AT_A_TIME = 4
@@ -129,6 +130,9 @@ class Comparison:
             after = Recorded(plan=plan, site=site, active=before.active if before else True, api_key=api_key)
             result.changes = effects.changed_fields(before, after)
             result.effects = effects.effects(state or StackState({}), after)
+        if any(effect.kind == "endpoint" for effect in result.effects):
+            place = before.site if before else site
+            result.findings += filter(None, [host_of(site).cost(place, plan, previous)])
         if before and not before.active:
             result.warnings.append(f"It is inactive, and stays so until `slipway redeploy {result.submission_id}`.")
         if before and not self.update_source:

@@ -5,15 +5,19 @@ from urllib.parse import urlsplit
 
 from submission.platform import Platform
 from targets.kubernetes import pods
-from targets.kubernetes.api import KINDS
+from targets.kubernetes.api import KINDS, Api
 from targets.kubernetes.build import pod_access
-from targets.kubernetes.naming import MANAGED, Manifest, keys_name
+from targets.kubernetes.naming import MANAGED, PREDICTOR, Manifest, keys_name
 from targets.kubernetes.ownership import MADE
 
 LABELS = {MANAGED: "slipway", "app.kubernetes.io/component": "platform"}
 ROLE_ANNOTATION = "eks.amazonaws.com/role-arn"
+# On the predictor's account, which everyone may read: the roles cover `LATER_KINDS`.
+_UPGRADED = {"slipway/platform-format": "2"}
 KSERVE_CONTROLLER = "kserve-controller-manager"
 KSERVE_CRD = "inferenceservices.serving.kserve.io"
+# The platform's own, where its file asks for them.
+OPTIONAL_KINDS = ("NetworkPolicy", "PodMonitor", "PrometheusRule")
 
 _RBAC = "rbac.authorization.k8s.io"
 _READ = ["get", "list", "watch"]
@@ -29,6 +33,7 @@ def _rules(kinds: tuple[str, ...], verbs: list[str]) -> list[Manifest]:
 
 _OBSERVING = [
     *_rules(("Pod", "Event", "ServiceAccount", "EndpointSlice"), _READ),
+    *_rules(OPTIONAL_KINDS, _READ),
     {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
 ]
 VIEWER_RULES = [*_rules(tuple(kind for kind in MADE if kind != "Secret"), _READ), *_OBSERVING]
@@ -55,29 +60,44 @@ def key_account(platform: Platform, name: str) -> Manifest:
 
 
 def keys_secret(platform: Platform, account: str, data: Any) -> Manifest:
-    return pods.secret(_metadata(platform, keys_name(account), _store_annotations(platform)), data)
+    return pods.secret(shared_metadata(platform, keys_name(account), _store_annotations(platform)), data)
 
 
 def permissions(platform: Platform) -> list[Manifest]:
     """The roles, and their bindings to the groups that the platform file names."""
     cluster = platform.cluster
-    # Which cluster this is, and which KServe it has: four objects, by name.
+    gateway = platform.route.gateway
+    # Which cluster this is, and what it offers.
     about_the_cluster = [
-        {"apiGroups": [group], "resources": [plural], "resourceNames": names, "verbs": verbs}
+        pods.without_empty(apiGroups=[group], resources=[plural], resourceNames=names, verbs=verbs)
         for group, plural, names, verbs in (
             ("", "namespaces", ["kube-system", platform.namespace], ["get"]),
             ("apiextensions.k8s.io", "customresourcedefinitions", [KSERVE_CRD], ["get"]),
             ("apps", "deployments", [KSERVE_CONTROLLER], ["list"]),
+            ("serving.kserve.io", "clusterstoragecontainers", None, ["list"]),
+            ("networking.k8s.io", "ingressclasses", None, ["list"]),
+            ("", "nodes", None, ["list"]),
+            *([("gateway.networking.k8s.io", "gateways", [gateway.name], ["get"])] if gateway else []),
         )
     ]
     everyone = tuple(dict.fromkeys(cluster.deployers + cluster.viewers))
     return [
-        *_granted("Role", _metadata(platform, "slipway-deployer"), DEPLOYER_RULES, cluster.deployers),
-        *_granted("Role", _metadata(platform, "slipway-viewer"), VIEWER_RULES, cluster.viewers),
+        *_granted("Role", shared_metadata(platform, "slipway-deployer"), DEPLOYER_RULES, cluster.deployers),
+        *_granted("Role", shared_metadata(platform, "slipway-viewer"), VIEWER_RULES, cluster.viewers),
         *_granted(
-            "ClusterRole", {"name": f"slipway-{platform.namespace}", "labels": LABELS}, about_the_cluster, everyone
+            "ClusterRole", {"name": cluster_role(platform.namespace), "labels": LABELS}, about_the_cluster, everyone
         ),
     ]
+
+
+def cluster_role(namespace: str) -> str:
+    return f"slipway-{namespace}"
+
+
+def is_upgraded(api: Api) -> bool:
+    """The same answer for everyone, so that what an administrator declares a deployer can remove."""
+    account = api.get("ServiceAccount", PREDICTOR)
+    return account is not None and _UPGRADED.items() <= account["metadata"].get("annotations", {}).items()
 
 
 def _granted(kind: str, metadata: Manifest, rules: list[Manifest], groups: tuple[str, ...]) -> list[Manifest]:
@@ -91,11 +111,11 @@ def _granted(kind: str, metadata: Manifest, rules: list[Manifest], groups: tuple
 
 
 def _account(platform: Platform, name: str, annotations: dict[str, Any]) -> Manifest:
-    metadata = _metadata(platform, name, annotations)
+    metadata = shared_metadata(platform, name, annotations | (_UPGRADED if name == PREDICTOR else {}))
     return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata, "automountServiceAccountToken": False}
 
 
-def _metadata(platform: Platform, name: str, annotations: dict[str, Any] | None = None) -> Manifest:
+def shared_metadata(platform: Platform, name: str, annotations: dict[str, Any] | None = None) -> Manifest:
     return pods.without_empty(name=name, namespace=platform.namespace, labels=LABELS, annotations=annotations)
 
 

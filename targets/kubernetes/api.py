@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,30 @@ KINDS = {
     "DomainMapping": ("serving.knative.dev/v1beta1", "domainmappings"),
     "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
     "Event": ("v1", "events"),
+    "HTTPRoute": ("gateway.networking.k8s.io/v1", "httproutes"),
     "InferenceService": ("serving.kserve.io/v1beta1", "inferenceservices"),
     "Ingress": ("networking.k8s.io/v1", "ingresses"),
     "Job": ("batch/v1", "jobs"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
     "Pod": ("v1", "pods"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "PodMonitor": ("monitoring.coreos.com/v1", "podmonitors"),
+    "PrometheusRule": ("monitoring.coreos.com/v1", "prometheusrules"),
+    "Role": ("rbac.authorization.k8s.io/v1", "roles"),
+    "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
     "Route": ("serving.knative.dev/v1", "routes"),
+    "ScaledObject": ("keda.sh/v1alpha1", "scaledobjects"),
     "Secret": ("v1", "secrets"),
     "Service": ("v1", "services"),
     "ServiceAccount": ("v1", "serviceaccounts"),
+}
+_CLUSTER_WIDE = {
+    "ClusterRole": ("rbac.authorization.k8s.io/v1", "clusterroles"),
+    "ClusterRoleBinding": ("rbac.authorization.k8s.io/v1", "clusterrolebindings"),
+    "ClusterStorageContainer": ("serving.kserve.io/v1alpha1", "clusterstoragecontainers"),
+    "IngressClass": ("networking.k8s.io/v1", "ingressclasses"),
+    "Namespace": ("v1", "namespaces"),
+    "Node": ("v1", "nodes"),
 }
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=60)
@@ -43,9 +60,14 @@ _REMEDIES = {
 class ApiError(SlipwayError):
     """`status` is HTTP's, or 0 where the cluster did not answer."""
 
-    def __init__(self, message: str, status: int = 0) -> None:
+    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reason = status, reason
+
+    @property
+    def is_forbidden(self) -> bool:
+        """By the roles. Admission answers 403 too."""
+        return self.status == 403 and " cannot " in self.reason and "denied" not in self.reason
 
     @property
     def may_pass(self) -> bool:
@@ -54,6 +76,16 @@ class ApiError(SlipwayError):
 
 class NoClusterError(ApiError):
     """There is no kubeconfig, or nothing listens where it leads. After any other fault, another client may connect."""
+
+
+@contextmanager
+def if_permitted() -> Iterator[None]:
+    """Ends the block where the user's roles forbid a call."""
+    try:
+        yield
+    except ApiError as error:
+        if not error.is_forbidden:
+            raise
 
 
 class Api:
@@ -100,9 +132,15 @@ class Api:
         return {each["key"]: each["value"] for each in self.configuration.auth_settings().values() if each["value"]}
 
     def path(self, kind: str, name: str = "") -> str:
-        version, plural = KINDS[kind]
+        version, plural = KINDS.get(kind) or _CLUSTER_WIDE[kind]
         root = "/api" if version == "v1" else "/apis"
-        return f"{root}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
+        scope = f"/namespaces/{self.namespace}" if kind in KINDS else ""
+        return f"{root}/{version}{scope}/{plural}/{name}".rstrip("/")
+
+    def serves(self, kind: str) -> bool:
+        """Whether a custom kind is installed. Anyone may ask."""
+        version, plural = KINDS[kind]
+        return any(each["name"] == plural for each in (self.read(f"/apis/{version}") or {}).get("resources", []))
 
     def read(self, path: str, **query: str) -> Manifest | None:
         """None where there is no such object, or no such kind."""
@@ -122,9 +160,20 @@ class Api:
     def create(self, manifest: Manifest) -> Manifest:
         return self.post(self.path(manifest["kind"]), manifest)
 
+    def try_out(self, manifest: Manifest) -> None:
+        """Passes a write of it through admission, and stores nothing. One that has a uid is already there."""
+        kind, metadata, dry = manifest["kind"], manifest["metadata"], {"dryRun": "All"}
+        if "uid" in metadata:
+            self._request("PATCH", self.path(kind, metadata["name"]), dry, {"kind": kind}, (404,), retries=False)
+        else:
+            self._request("POST", self.path(kind), dry, manifest, (409,), retries=False)
+
+    def patch(self, kind: str, name: str, changes: Manifest) -> None:
+        self._request("PATCH", self.path(kind, name), {}, changes, harmless=(404,))
+
     def annotate(self, kind: str, name: str, annotations: Mapping[str, str | None]) -> None:
         """None removes one."""
-        self._request("PATCH", self.path(kind, name), {}, {"metadata": {"annotations": annotations}}, harmless=(404,))
+        self.patch(kind, name, {"metadata": {"annotations": annotations}})
 
     def delete(self, found: Manifest) -> None:
         """Begins to delete this very object and what it owns; a later one of the same name is left alone."""
@@ -177,7 +226,8 @@ class Api:
         if response.status >= 400 and response.status not in harmless:
             reason = _reason(response.data).rstrip(".")
             remedy = _REMEDIES.get(response.status, "")
-            raise ApiError(f"The cluster at {host} answered {response.status}: {reason}.{remedy}", response.status)
+            text = f"The cluster at {host} answered {response.status}: {reason}.{remedy}"
+            raise ApiError(text, response.status, reason)
         return response
 
     def _document(self, response: Any) -> Manifest:

@@ -1,7 +1,7 @@
 """What the state of a Job or an InferenceService, its pods and their events amounts to. Any status may be missing."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from submission.errors import RefusedError
@@ -52,12 +52,15 @@ def of_endpoint(service: Manifest, pods: list[Manifest], events: list[Manifest])
         return Finding("waiting", "it is stopped")
     if admitted and ready >= wanted:
         return Finding("done", f"{ready} of {max(wanted, ready)} pods are ready")
-    findings = [of_pod(pod, events) for pod in pods if not is_ready(pod)]
+    # Beside pods that serve, one that its node ended some time ago says nothing of the next.
+    findings = [of_pod(pod, events) for pod in pods if not is_ready(pod) and (is_living(pod) or not ready)]
     if failure := _first_failure(findings) or _rejection(service, events):
         return failure
     if (stuck := condition(service, "PredictorReady")).get("reason") == "ReconcileFailed":
         text = _with("KServe cannot make its objects", stuck.get("message"))
         return Finding("waiting", text, patience=_RECONCILE_SECONDS)
+    if findings and wanted > 1:
+        return replace(findings[0], text=f"{ready} of {wanted} pods are ready, and {findings[0].text}")
     if findings:
         return findings[0]
     if not service.get("status"):
@@ -118,6 +121,11 @@ def container_statuses(pod: Manifest) -> list[Manifest]:
 
 def is_ready(pod: Manifest) -> bool:
     return condition(pod, "Ready").get("status") == "True" and not pod["metadata"].get("deletionTimestamp")
+
+
+def is_living(pod: Manifest) -> bool:
+    """A pod that its node has evicted stays listed for a long time."""
+    return _phase(pod) not in ("Failed", "Succeeded") and not pod["metadata"].get("deletionTimestamp")
 
 
 def is_stopped(service: Manifest) -> bool:

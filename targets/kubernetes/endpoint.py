@@ -7,8 +7,8 @@ from submission.errors import RefusedError
 from submission.placement import ServingClass
 from submission.plan import Plan
 from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE
-from targets.kubernetes import pods
-from targets.kubernetes.naming import PREDICTOR, Manifest, Owner
+from targets.kubernetes import pods, scaling
+from targets.kubernetes.naming import PREDICTOR, SERVICE_LABEL, Manifest, Owner
 
 CONTAINER = "kserve-container"
 PORT = 8080
@@ -37,30 +37,9 @@ def start_seconds_of(service: Manifest) -> int:
     return int(probe["periodSeconds"] * probe["failureThreshold"])
 
 
-def cost_of_update(plan: Plan, running: list[Manifest]) -> str | None:
-    """What starting this revision asks of the cluster, given the stack's other InferenceServices."""
-    cluster, size = plan.platform.cluster, serving_class(plan)
-    needed = size.gpus * cluster.replicas.at_start
-    if not running:
-        return f"The endpoint needs {_gpus(needed)}, in the class {size.name}." if needed else None
-    if cluster.strategy == "recreate":
-        extra = max(0, needed - sum(_gpus_of(service, size.gpu_resource) for service in running))
-        return f"The update needs {_gpus(extra, 'extra ')}. The old version stops first, so `url` is down meanwhile."
-    if not needed:
-        return None
-    return (
-        f"The update needs {_gpus(needed, 'extra ')}, in the class {size.name}, while both versions run. "
-        "On a full cluster, set cluster.strategy: recreate."
-    )
-
-
-def _gpus(count: int, adjective: str = "") -> str:
-    return f"{count or 'no'} {adjective}GPU{'' if count == 1 else 's'}"
-
-
-def _gpus_of(service: Manifest, resource: str) -> int:
-    predictor = service["spec"]["predictor"]
-    return int(predictor["containers"][0]["resources"]["limits"].get(resource, 0)) * int(predictor["minReplicas"])
+def disk_bytes(weights: int) -> int:
+    """What a pod asks of its node's disk: the artifacts, and scratch."""
+    return weights + _scratch_bytes(weights)
 
 
 def key_secret(owner: Owner, plan: Plan, data: Any) -> Manifest:
@@ -72,13 +51,18 @@ def inference_service(owner: Owner, plan: Plan) -> Manifest:
     annotations = {"serving.kserve.io/deploymentMode": "Knative" if knative else "Standard"}
     if knative:
         annotations["serving.knative.dev/progress-deadline"] = f"{start_seconds(plan)}s"
+    if plan.pod_format > 1:  # the downloader needs the IAM role, and the model's process must not have it
+        annotations["eks.amazonaws.com/skip-containers"] = f"{CONTAINER},queue-proxy"
+    if plan.platform.cluster.uses_keda:
+        annotations["serving.kserve.io/autoscalerClass"] = "keda"
+        annotations |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT)}
     metadata = owner.metadata(owner.endpoint_name(plan), "predictor", plan.revision, annotations)
     # KServe would otherwise publish a revision that has not passed its check.
     metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local"
     if knative:  # KServe keeps this label out of the revision's template, so adding it restarts no pod
         metadata["labels"]["networking.knative.dev/visibility"] = "cluster-local"
     predictor = {
-        **_scaling(plan),
+        **scaling.settings(owner, plan),
         **({"timeout": _REQUEST_SECONDS} if knative else {}),
         "storageUris": [{"uri": each.uri, "mountPath": f"{_MODELS}/{each.role}"} for each in plan.artifacts],
         **_pod(owner, plan),
@@ -91,20 +75,30 @@ def inference_service(owner: Owner, plan: Plan) -> Manifest:
     }
 
 
-def _scaling(plan: Plan) -> Manifest:
-    cluster = plan.platform.cluster
-    replicas = cluster.replicas
-    metric = "concurrency" if cluster.mode == "knative" else "cpu"
-    target = {"scaleMetric": metric, "scaleTarget": replicas.target} if replicas.target else {}
-    return {"minReplicas": replicas.min, "maxReplicas": replicas.max or replicas.at_start, **target}
+def disruption_budgets(owner: Owner, plan: Plan) -> list[Manifest]:
+    """A drain takes one replica at a time. With a single one, a budget would block it for good."""
+    if plan.platform.cluster.replicas.min < 2:
+        return []
+    name = owner.endpoint_name(plan)
+    spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": _pods_of(name)}
+    metadata = owner.metadata(name, "predictor", plan.revision)
+    return [{"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec}]
+
+
+def _pods_of(service: str) -> Manifest:
+    return {"matchLabels": {SERVICE_LABEL: service}}
+
+
+def _scratch_bytes(weights: int) -> int:
+    return 4 * pods.GIB + weights // 8
 
 
 def _pod(owner: Owner, plan: Plan) -> Manifest:
     cluster, size, weights = plan.platform.cluster, serving_class(plan), _artifact_bytes(plan)
-    scratch = 4 * pods.GIB + weights // 8
+    scratch = _scratch_bytes(weights)
     main = _container(owner, plan)
     devices = {size.gpu_resource: size.gpus}
-    main["resources"] = pods.resources(size.cpus, size.memory_gib * pods.GIB, weights + scratch, devices)
+    main["resources"] = pods.resources(size.cpus, size.memory_gib * pods.GIB, disk_bytes(weights), devices)
     # KServe fills a missing limit with one CPU, and the cluster refuses a request above its limit.
     main["resources"]["limits"]["cpu"] = main["resources"]["requests"]["cpu"]
     pod = pods.pod(cluster, size, PREDICTOR, main, scratch)
@@ -120,6 +114,13 @@ def _pod(owner: Owner, plan: Plan) -> Manifest:
         )
         if cluster.deadlines.drain:
             main["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(cluster.deadlines.drain)]}}}
+    if cluster.mode == "standard" and plan.pod_format > 1:
+        # Also for a single replica, so that adding more restarts none. One node or one zone must stay enough.
+        spread = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
+        pod["topologySpreadConstraints"] = [
+            {"topologyKey": key, **spread, "labelSelector": _pods_of(owner.endpoint_name(plan))}
+            for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+        ]
     return pod
 
 

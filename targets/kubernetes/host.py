@@ -1,20 +1,23 @@
 """A cluster as a host. Its builds and caches are objects, which have owners of their own in the stack."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 
 from submission.errors import RefusedError, SlipwayError
 from submission.names import PLATFORM_STACK
+from submission.plan import Plan
 from submission.platform import Platform
 from submission.spec import Role
 from targets import ownership as prefixes
 from targets.backend import PASSPHRASE, PASSPHRASE_FILE
 from targets.home import Home
 from targets.host import Diagnosis, Leftover, outcome
-from targets.kubernetes import doctor, logs, ownership, reach, rollout
+from targets.kubernetes import doctor, endpoint, logs, ownership, prerequisites, reach, rollout, scaling
 from targets.kubernetes.identity import cluster_identity, connect
 from targets.kubernetes.naming import Owner
+from targets.kubernetes.rehearsal import Rehearsal
 from targets.site import Site
 
 _ADDRESSES = ("Service", "Route")
@@ -48,6 +51,22 @@ class KubernetesHost:
     def is_occupied(self, site: Site) -> bool:
         return ownership.is_reserved(connect(site), Owner.of(site))
 
+    def must_allow_update(self, site: Site, plan: Plan, previous: Plan | None, active: bool, dry_run: bool) -> None:
+        prerequisites.must_allow_update(site, plan, previous, active, dry_run)
+
+    def must_allow_removal(self, site: Site) -> None:
+        prerequisites.must_allow_removal(site)
+
+    def cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
+        owner, replicas = Owner.of(site), plan.platform.cluster.replicas
+        if previous is None or previous.revision == plan.revision:
+            return scaling.cost_of_update(plan, [])
+        serving = None
+        if replicas.at_most > replicas.at_start:
+            with suppress(SlipwayError):
+                serving = rollout.ready_elsewhere(connect(site), owner, plan.revision)
+        return scaling.cost_of_update(plan, [endpoint.inference_service(owner, previous)], serving)
+
     def prepare(self, site: Site, role: Role) -> None:
         """The platform stack has made the buckets."""
 
@@ -72,6 +91,9 @@ class KubernetesHost:
     def probe(self, site: Site, url: str, revision: str) -> str | None:
         return rollout.probe(site, url, revision, _PROBE_SECONDS)
 
+    def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
+        return rollout.replicas(connect(site), Owner.of(site), revision)
+
     def logs(self, site: Site, follow: bool) -> Iterator[str]:
         return logs.logs(site, follow)
 
@@ -85,6 +107,10 @@ class KubernetesHost:
 
     def diagnose(self, platform: Platform) -> list[Diagnosis]:
         return [outcome("s3", lambda: _buckets(Site.shared(platform))), *doctor.diagnose(platform)]
+
+    def rehearse(self, platform: Platform, backend: str, tell: Callable[[str], None]) -> list[Diagnosis]:
+        site = self.locate(platform, f"slipway-doctor-{secrets.token_hex(2)}", backend)
+        return Rehearsal(platform, site, tell).run()
 
 
 def _buckets(site: Site) -> str:

@@ -2,19 +2,24 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
-from targets.kubernetes.api import Api, ApiError
+from targets.kubernetes.api import Api, ApiError, if_permitted
 from targets.kubernetes.identity import api_of, connect_to_remove
 from targets.kubernetes.naming import BACKEND, MANAGED, SUBMISSION, Manifest, Owner
 from targets.site import Site
 
 # What Slipway makes for a submission. The reservation is a ConfigMap.
-MADE = ("Ingress", "DomainMapping", "Route", "Service", "InferenceService", "Job", "Secret", "ConfigMap")
+# The roles of a platform that has not been upgraded lack the later kinds, and it holds none of them.
+LATER_KINDS = ("HTTPRoute", "PodDisruptionBudget")
+MADE = ("Ingress", *LATER_KINDS, "DomainMapping", "Route", "Service", "InferenceService", "Job", "Secret", "ConfigMap")
 
 _REMOVAL_SECONDS = 600
+# A running controller lifts its finalizer at once, and before the pods have stopped.
+_KSERVE_FINALIZER, _FINALIZER_SECONDS = "inferenceservice.finalizers", 30
 _ANY_SUBMISSION = f"{MANAGED}=slipway,{SUBMISSION}"
 
 
@@ -30,6 +35,8 @@ def reserve(api: Api, owner: Owner) -> None:
     """Of two stacks that want one name, exactly one gets it."""
     for kind in ("Service", "Ingress"):
         _must_be_ours(api.get(kind, owner.name), owner)
+    with if_permitted():
+        _must_be_ours(api.get("HTTPRoute", owner.name), owner)
     try:
         api.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": owner.metadata(owner.name, "reservation")})
     except ApiError as error:
@@ -52,21 +59,21 @@ def tenants(api: Api) -> list[str]:
 
 def remove_part(api: Api, owner: Owner, part: str) -> None:
     """Removes one build's or one revision's objects, and waits until its pods have stopped."""
-    _remove(api, lambda: _made(api, owner.selector(part=part), ("Pod", *MADE)))
+    remove_all(api, lambda: _made(api, owner.selector(part=part), ("Pod", *MADE)))
 
 
 def remove_object(api: Api, found: Manifest) -> None:
     same = f"metadata.name={found['metadata']['name']}"
     uid = found["metadata"]["uid"]
-    _remove(api, lambda: [each for each in api.find(found["kind"], fields=same) if each["metadata"]["uid"] == uid])
+    remove_all(api, lambda: [each for each in api.find(found["kind"], fields=same) if each["metadata"]["uid"] == uid])
 
 
 def sweep(site: Site) -> None:
     """Removes every object of the stack's. The name is given up last, so that no one takes it over half empty."""
     if api := connect_to_remove(site):
         labels = Owner.of(site).selector()
-        _remove(api, lambda: _made(api, labels, ("Pod", *MADE[:-1])))
-        _remove(api, lambda: _made(api, labels, MADE[-1:]))
+        remove_all(api, lambda: _made(api, labels, ("Pod", *MADE[:-1])))
+        remove_all(api, lambda: _made(api, labels, MADE[-1:]))
 
 
 def owned_objects(platform: Platform) -> list[OwnedObject]:
@@ -74,7 +81,11 @@ def owned_objects(platform: Platform) -> list[OwnedObject]:
 
 
 def _made(api: Api, labels: str, kinds: tuple[str, ...] = MADE) -> list[Manifest]:
-    return [found for kind in kinds for found in api.find(kind, labels)]
+    found = []
+    for kind in kinds:
+        with if_permitted() if kind in LATER_KINDS else nullcontext():
+            found += api.find(kind, labels)
+    return found
 
 
 def _is_derived(found: Manifest) -> bool:
@@ -88,12 +99,14 @@ def _described(found: Manifest) -> OwnedObject:
     return OwnedObject(found["kind"], metadata["name"], labels[SUBMISSION], labels.get(BACKEND, ""))
 
 
-def _remove(api: Api, remaining: Callable[[], list[Manifest]]) -> None:
-    deadline, pause = time.monotonic() + _REMOVAL_SECONDS, 0.1
+def remove_all(api: Api, remaining: Callable[[], list[Manifest]]) -> None:
+    """Deletes what `remaining` lists, until it lists nothing."""
+    started, pause = time.monotonic(), 0.1
     while left := remaining():
-        if time.monotonic() > deadline:
+        is_stuck = any(_KSERVE_FINALIZER in found["metadata"].get("finalizers", []) for found in left)
+        if time.monotonic() - started > (limit := _FINALIZER_SECONDS if is_stuck else _REMOVAL_SECONDS):
             raise SlipwayError(
-                f"After {_REMOVAL_SECONDS} s the namespace {api.namespace} still holds {', '.join(map(_held, left))}. "
+                f"After {limit} s the namespace {api.namespace} still holds {', '.join(map(_held, left))}. "
                 "Check that KServe's controller and the pods' nodes are running, then try again."
             )
         for found in left:

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from submission.errors import SlipwayError
-from targets.kubernetes.api import Api
+from targets.kubernetes.api import Api, if_permitted
 from targets.kubernetes.diagnosis import is_ready
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Manifest, Owner, selector
@@ -49,6 +49,10 @@ def _service_behind(api: Api, owner: Owner, host: str) -> str:
         rule = ingress["spec"]["rules"][0]
         if rule["host"] == host:
             return f"{rule['http']['paths'][0]['backend']['service']['name']}.{domain}"
+    with if_permitted():
+        for route in api.find("HTTPRoute", owner.selector()):
+            if host in route["spec"]["hostnames"]:
+                return f"{route['spec']['rules'][0]['backendRefs'][0]['name']}.{domain}"
     if mapping := api.get("DomainMapping", host):
         return f"{mapping['spec']['ref']['name']}.{domain}"
     raise SlipwayError(f"Nothing in the namespace {api.namespace} publishes {host}. Run `slipway up` to repair it.")

@@ -1,11 +1,12 @@
-"""A submission's objects as `up` would declare them, with no cluster and no secret."""
+"""Objects as `up` would declare them, with no cluster and no secret."""
 
 import yaml
 
 from submission.plan import Plan
+from submission.platform import Platform
 from submission.serving import API_KEY_VARIABLE
-from targets.kubernetes import build, endpoint, route
-from targets.kubernetes.naming import Manifest, Owner
+from targets.kubernetes import accounts, build, endpoint, isolation, monitoring, route
+from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner
 
 MASK = "[secret]"
 
@@ -19,7 +20,20 @@ def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
     if plan.key_fingerprint:
         made.append(endpoint.key_secret(owner, plan, {API_KEY_VARIABLE: MASK}))
     service = endpoint.inference_service(owner, plan)
-    return [*made, service, *route.candidate_objects(owner, plan), *route.route_objects(owner, plan)]
+    made += [service, *endpoint.disruption_budgets(owner, plan)]
+    return [*made, *route.candidate_objects(owner, plan), *route.route_objects(owner, plan)]
+
+
+def platform_objects(platform: Platform) -> list[Manifest]:
+    """The same for `platform up`, without its buckets and IAM roles."""
+    made = [] if platform.cluster.existing_namespace else [accounts.namespace(platform)]
+    for name in (BUILDER, PREDICTOR):
+        if platform.cluster.oidc_provider_arn:
+            made.append(accounts.role_account(platform, name, "[the role's ARN]"))
+        else:
+            keys = dict.fromkeys(build.KEY_VARIABLES, MASK)
+            made += [accounts.keys_secret(platform, name, keys), accounts.key_account(platform, name)]
+    return [*made, *accounts.permissions(platform), *isolation.policies(platform), *monitoring.objects(platform)]
 
 
 def to_yaml(manifests: list[Manifest]) -> str:

@@ -1,6 +1,7 @@
 """What is done to declared objects between one `up` and the next: repairs, and taking turns on a full cluster."""
 
 import time
+from collections import Counter
 from http import HTTPStatus
 
 from storage.manifest import damage
@@ -8,12 +9,13 @@ from storage.store import Store
 from submission.errors import SlipwayError
 from submission.serving import REVISION_HEADER
 from targets.builds import fingerprint
-from targets.kubernetes import diagnosis
+from targets.kubernetes import diagnosis, scaling
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.naming import PART, Manifest, Owner
 from targets.kubernetes.ownership import remove_object
 from targets.kubernetes.reach import reach
-from targets.kubernetes.waiting import Reporter, Watched, await_job
+from targets.kubernetes.reporting import Reporter
+from targets.kubernetes.waiting import Watched, await_job
 from targets.site import Site
 
 # On a Job: the fingerprint of what it built.
@@ -81,6 +83,52 @@ def stopped_for(api: Api, owner: Owner, revision: str) -> list[Watched]:
         for each in other_revisions(api, owner, revision)
         if each["metadata"].get("annotations", {}).get(_MADE_ROOM_FOR) == revision
     ]
+
+
+def ready_elsewhere(api: Api, owner: Owner, revision: str) -> int:
+    """How many replicas serve, of the largest of the stack's other revisions."""
+    found = api.find("Pod", f"{owner.selector(component='predictor')},{PART}!={revision}")
+    return max(Counter(pod["metadata"]["labels"][PART] for pod in found if diagnosis.is_ready(pod)).values(), default=0)
+
+
+def start_as_large(service: Watched, replicas: int) -> int | None:
+    """Raises its minimum to that of the revision it replaces, until `settle`. Returns the new one, if it was raised.
+
+    Scaling its Deployment would not last: the autoscaler sees no load until the switch.
+    """
+    found = service.get()
+    if found is None or scaling.is_knative(found):
+        return None
+    predictor = found["spec"]["predictor"]
+    if (wanted := min(replicas, int(predictor["maxReplicas"]))) <= predictor["minReplicas"]:
+        return None
+    _set_minimum(service, wanted)
+    return wanted
+
+
+def settle(service: Watched, minimum: int, seconds: float, reporter: Reporter) -> None:
+    """Hands a raised minimum back to the autoscaler, once its metrics have had time to show the traffic."""
+    found = service.get()
+    if found is None or (held := found["spec"]["predictor"]["minReplicas"]) <= minimum:
+        return
+    reporter.say(f"keeping {held} replicas for {seconds:g} s, until the autoscaler has seen the traffic")
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        reporter.pause(0.2)
+    _set_minimum(service, minimum)
+
+
+def _set_minimum(service: Watched, replicas: int) -> None:
+    service.api.patch(service.kind, service.name, {"spec": {"predictor": {"minReplicas": replicas}}})
+
+
+def replicas(api: Api, owner: Owner, revision: str) -> tuple[int, int] | None:
+    """How many of the revision's are ready, and how many its settings or its autoscaler want."""
+    for service in api.find("InferenceService", owner.selector(part=revision)):
+        pods = Watched(api, "InferenceService", service["metadata"]["name"]).pods()
+        living = [pod for pod in pods if diagnosis.is_living(pod)]
+        return sum(map(diagnosis.is_ready, living)), max(service["spec"]["predictor"]["minReplicas"], len(living))
+    return None
 
 
 def other_revisions(api: Api, owner: Owner, revision: str) -> list[Manifest]:

@@ -4,7 +4,7 @@ from submission.errors import RefusedError
 from submission.names import kubernetes_name
 from submission.plan import Plan
 from submission.platform import Platform
-from targets.kubernetes import pods
+from targets.kubernetes import gateway, pods
 from targets.kubernetes.endpoint import PORT
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest, Owner, predictor_name
 
@@ -19,14 +19,14 @@ def route_objects(owner: Owner, plan: Plan) -> list[Manifest]:
     stable = _knative_route if platform.cluster.mode == "knative" else _service
     objects = [stable(owner.metadata(name, "route", annotations=_UNAWAITED), endpoint)]
     if platform.route.host:
-        objects.append(_published(owner, platform, owner.name, name, part=""))
+        objects.append(_published(owner, plan, owner.name, name, part=""))
     return objects
 
 
 def route_url(owner: Owner, plan: Plan) -> str:
     platform = plan.platform
-    outside = platform.route.host and _outside(platform, owner.name)
-    return (outside or _inside(platform, _route_name(owner, platform))) + plan.predict_path
+    published = platform.route.host and outside(platform, owner.name)
+    return (published or _inside(platform, _route_name(owner, platform))) + plan.predict_path
 
 
 def candidate_objects(owner: Owner, plan: Plan) -> list[Manifest]:
@@ -34,13 +34,13 @@ def candidate_objects(owner: Owner, plan: Plan) -> list[Manifest]:
     endpoint = owner.endpoint_name(plan)
     if not _checked_from_outside(plan.platform):
         return []
-    return [_published(owner, plan.platform, endpoint, predictor_name(endpoint), plan.revision)]
+    return [_published(owner, plan, endpoint, predictor_name(endpoint), plan.revision)]
 
 
 def candidate_url(owner: Owner, plan: Plan) -> str:
     platform, endpoint = plan.platform, owner.endpoint_name(plan)
     if _checked_from_outside(platform):
-        return _outside(platform, endpoint) + plan.predict_path
+        return outside(platform, endpoint) + plan.predict_path
     return _inside(platform, predictor_name(endpoint)) + plan.predict_path
 
 
@@ -60,7 +60,7 @@ def _host(platform: Platform, name: str) -> str:
     return str(platform.route.host).replace("{name}", name).replace("{namespace}", platform.namespace)
 
 
-def _outside(platform: Platform, name: str) -> str:
+def outside(platform: Platform, name: str) -> str:
     return f"{platform.route.scheme}://{_host(platform, name)}"
 
 
@@ -80,8 +80,9 @@ def _knative_route(metadata: Manifest, endpoint: str) -> Manifest:
     return {"apiVersion": "serving.knative.dev/v1", "kind": "Route", "metadata": metadata, "spec": spec}
 
 
-def _published(owner: Owner, platform: Platform, name: str, service: str, part: str) -> Manifest:
+def _published(owner: Owner, plan: Plan, name: str, service: str, part: str) -> Manifest:
     """Publishes `service` under the host that the template gives for `name`."""
+    platform = plan.platform
     route, host = platform.route, _host(platform, name)
     metadata = owner.metadata(name, "route", part, route.annotations | _UNAWAITED)
     if platform.cluster.mode == "knative":
@@ -96,6 +97,8 @@ def _published(owner: Owner, platform: Platform, name: str, service: str, part: 
             "metadata": metadata,
             "spec": spec,
         }
+    if route.gateway:
+        return gateway.http_route(route, metadata, host, service, plan.predict_path.removesuffix(":predict"))
     path = {"path": "/", "pathType": "Prefix", "backend": {"service": {"name": service, "port": {"number": 80}}}}
     tls = pods.without_empty(hosts=[host], secretName=route.tls_secret)
     spec = pods.without_empty(

@@ -4,11 +4,13 @@ from typing import Any
 
 from storage.s3 import S3Store
 from submission.errors import RefusedError
-from targets.kubernetes.accounts import LABELS
-from targets.kubernetes.api import Api
-from targets.kubernetes.ownership import tenants
+from targets.kubernetes.accounts import LABELS, OPTIONAL_KINDS, cluster_role
+from targets.kubernetes.api import Api, if_permitted
+from targets.kubernetes.naming import Manifest, selector
+from targets.kubernetes.ownership import remove_all, tenants
 from targets.site import Site
 
+_SHARED = ("RoleBinding", "Role", "ServiceAccount", "Secret", "ConfigMap")
 _UNSUPPORTED = ("MalformedXML", "NotImplemented", "InvalidArgument", "InvalidRequest")
 
 
@@ -29,6 +31,24 @@ def must_not_be_foreign(api: Api) -> None:
             f"The namespace {api.namespace} exists, and Slipway did not make it. "
             "To use it as it is, set cluster.existing_namespace: true."
         )
+
+
+def sweep(api: Api, with_namespace: bool) -> None:
+    """Removes the platform's own objects, whether or not state has recorded them."""
+    labels = selector(LABELS)
+    named = dict.fromkeys(("ClusterRoleBinding", "ClusterRole"), cluster_role(api.namespace))
+    named |= {"Namespace": api.namespace} if with_namespace else {}
+
+    def remaining() -> list[Manifest]:
+        found = [each for kind in _SHARED for each in api.find(kind, labels)]
+        for kind in OPTIONAL_KINDS:
+            with if_permitted():  # whoever may not list them has not declared them either
+                found += api.find(kind, labels)
+        return found + [
+            each for kind, name in named.items() for each in api.find(kind, labels, f"metadata.name={name}")
+        ]
+
+    remove_all(api, remaining)
 
 
 def make_bucket(site: Site, name: str, rules: list[Any]) -> list[str]:

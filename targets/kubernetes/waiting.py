@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from submission.errors import RefusedError, SlipwayError
 from targets.builds import progress_in
@@ -11,20 +10,13 @@ from targets.kubernetes import diagnosis, endpoint
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.diagnosis import Finding, Log
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest
+from targets.kubernetes.reporting import Reporter
 
 _POLL_SECONDS = 0.5
 _SHOWN_LINES = 20
 _KEPT_LINES = 500
 # How long the API server may be away, as during its upgrade, before a wait gives up.
 _OUTAGE_SECONDS = 120
-
-
-class Reporter(Protocol):
-    """Either call may raise, which ends the wait."""
-
-    def say(self, text: str, fraction: float | None = None) -> None: ...
-
-    def pause(self, seconds: float) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -69,8 +61,8 @@ class Watched:
         )
 
     def _events(self, found: Manifest, pods: list[Manifest]) -> list[Manifest]:
-        if pods:
-            return self.api.find("Event", fields=f"involvedObject.uid={pods[-1]['metadata']['uid']}")
+        if unready := [pod for pod in pods if self.kind == "Job" or not diagnosis.is_ready(pod)]:
+            return self.api.find("Event", fields=f"involvedObject.uid={unready[-1]['metadata']['uid']}")
         own = self.api.find("Event", fields=f"involvedObject.uid={found['metadata']['uid']}")
         return own + self.api.find("Event", fields="reason=FailedCreate")
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from storage.folder import FolderStore
 from submission.errors import SlipwayError
+from submission.plan import Plan
 from submission.platform import Platform
 from submission.spec import Role
 from targets import ownership, processes
@@ -48,6 +49,15 @@ class LocalHost:
     def is_occupied(self, site: Site) -> bool:
         return site.folder.exists()
 
+    def must_allow_update(self, site: Site, plan: Plan, previous: Plan | None, active: bool, dry_run: bool) -> None:
+        """Preflight has judged this machine."""
+
+    def must_allow_removal(self, site: Site) -> None:
+        """Nothing here has a say in it."""
+
+    def cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
+        return None
+
     def prepare(self, site: Site, role: Role) -> None:
         site.local_home.make(site.folder)  # while it exists, the S3 server stays up
         site.store(site.bucket(role)).ensure_bucket()
@@ -79,6 +89,9 @@ class LocalHost:
         address = urlsplit(url)
         status = status_of(address.port or 0, address.path.removesuffix(":predict"), timeout=5)
         return None if status == 200 else f"it answers {status}" if status else "it cannot be reached"
+
+    def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
+        return None
 
     def logs(self, site: Site, follow: bool) -> Iterator[str]:
         offsets: dict[tuple[str, int], int] = {}
@@ -116,6 +129,10 @@ class LocalHost:
             return [outcome(name, check) for name, check in checks.items()]
         finally:
             self.rest(site)
+
+    def rehearse(self, platform: Platform, backend: str, tell: Callable[[str], None]) -> list[Diagnosis]:
+        """What runs here has the rights and the network that `diagnose` had."""
+        return []
 
 
 def _in(folder: Path, description: str, is_address: bool = False) -> Leftover:

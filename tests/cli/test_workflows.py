@@ -121,9 +121,9 @@ def kinds(preview):
 
 
 def test_actionlint_accepts_every_workflow(root):
-    files = [*WORKFLOWS.glob("*.yml"), root / ".github/workflows/ci.yml"]
+    files = [*WORKFLOWS.glob("*.yml"), *root.glob(".github/workflows/*.yml")]
     done = subprocess.run([find_tool("actionlint", "actionlint"), *files], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, len(files)) == (0, "", 3)
+    assert (done.returncode, done.stdout, len(files)) == (0, "", 4)
 
 
 @pytest.mark.parametrize("path", sorted(WORKFLOWS.glob("*.yml")), ids=lambda path: path.name)

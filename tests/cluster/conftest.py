@@ -1,3 +1,7 @@
+import runpy
+import socket
+from pathlib import Path
+
 import pytest
 
 from tests.cluster.rig.bench import Bench
@@ -44,3 +48,14 @@ def bench(cluster, tmp_path, monkeypatch):
     yield make
     for each in made:
         each.clear()
+
+
+@pytest.fixture
+def resolve(cluster, monkeypatch):
+    """Installs the stand-in DNS in this process. It knows the suffixes that it is given, and no cluster name else."""
+    monkeypatch.setattr(socket, "getaddrinfo", socket.getaddrinfo)
+    runpy.run_path(str(Path(__file__).parent / "rig" / "dns" / "sitecustomize.py"))
+    monkeypatch.setenv("STAND_IN_PROXY", str(cluster.network.proxy_port))
+    monkeypatch.setenv("STAND_IN_DOMAINS", ".test")
+    monkeypatch.setenv("no_proxy", "*")
+    return lambda suffixes: monkeypatch.setenv("STAND_IN_DOMAINS", suffixes)

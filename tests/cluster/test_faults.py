@@ -11,8 +11,9 @@ from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_of, path_to
 from tests.cluster.rig.cluster import GPUS, Operator
 from tests.cluster.rig.control_plane import ControlPlane
+from tests.support.hub import running_hub
 from tests.support.minio import wait_until
-from tests.support.slipway import finish
+from tests.support.slipway import PULUMI_FAILED, finish
 
 pytestmark = pytest.mark.faults
 
@@ -89,13 +90,21 @@ def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, c
     destroy(operator)
 
 
-def test_a_second_up_retries_a_job_that_has_not_changed(operator, cluster):
+def test_a_second_up_retries_a_job_that_has_not_changed(operator, cluster, tiny_hub):
     keys = cluster.admin.get(path_of("v1", "Secret", operator.namespace, "slipway-builder-s3"))
-    operator.platform(cluster={"build": operator.settings["cluster"]["build"] | {"retries": 0}})
     cluster.admin.merge(path_to(keys), {"stringData": {"AWS_SECRET_ACCESS_KEY": "a-wrong-key"}})
-    assert "SignatureDoesNotMatch" in up(operator, "--keep-failed", code=1)["error"]
+    assert "does not accept the S3 keys of slipway-builder" in up(operator, code=1)["error"]
+    assert cluster.contents(operator.namespace) == []
     cluster.admin.merge(path_to(keys), {"data": keys["data"]})
-    assert serves(operator, up(operator))
+
+    with running_hub() as pods_hub:
+        operator.platform(cluster={"build": {"env": {"HF_ENDPOINT": pods_hub.url}, "retries": 0}})
+        assert "acme/tiny" in up(operator, "--keep-failed", code=None)["error"]
+        (failed,) = cluster.admin.items("batch/v1", "Job", operator.namespace)
+        pods_hub.publish("acme/tiny", tiny_hub.model_folder)
+        assert serves(operator, up(operator))
+    (job,) = cluster.admin.items("batch/v1", "Job", operator.namespace)
+    assert job["metadata"]["uid"] != failed["metadata"]["uid"]
     destroy(operator)
 
 
@@ -139,7 +148,7 @@ def test_direct_calls_scaling_in_place_and_deactivation(operator, cluster):
     assert len(cluster.network.forwarded) == tunnels
     operator.platform(cluster={"reach": "direct", "replicas": {"min": 2}})
     assert up(operator)["revision"] == first["revision"]
-    wait_until(lambda: len(has_pod(operator, "predictor")) == 2)
+    assert operator.json("status", "m_v1")["replicas"] == {"ready": 2, "wanted": 2}
     operator.run("deactivate", "m_v1")
     assert {kind for kind, _ in cluster.contents(operator.namespace)} == {"ConfigMap", "Job", "Pod", "Secret"}
     assert has_pod(operator, "predictor") == []
@@ -188,6 +197,61 @@ def test_a_stack_whose_cluster_is_gone_is_retired_without_writing_to_another(ope
     operator.cluster.remove(operator.cluster.services(operator.namespace)[0])
 
 
+@pytest.mark.parametrize("stack", ["m_v1", "platform"])
+def test_plain_pulumi_never_writes_to_another_cluster_for_a_stack_that_is_half_made(cluster, tiny_hub, tmp_path, stack):
+    """Its last resources are the plugin's, which would delete by name."""
+    (tmp_path / "other").mkdir()
+    with (
+        Operator(tmp_path, cluster, cluster.settings(), tiny_hub, "admin") as admin,
+        ControlPlane(tmp_path / "other").running() as other,
+    ):
+        admin.give_pod_keys()
+        admin.run("platform", "up")
+        last = "guard-last"
+        if stack == "m_v1":
+            admin.platform(image="serve:crash")
+            up(admin, "--keep-failed", code=1)
+        else:
+            (urn,) = [
+                word
+                for word in admin.pulumi("stack", "-s", stack, "--show-urns").stdout.split()
+                if "::" in word and last in word
+            ]
+            admin.pulumi("state", "delete", "-s", stack, "--yes", urn)
+        rendered = (
+            admin.json("platform", "render")["items"] + admin.json("render", admin.submission("acme/tiny"))["items"]
+        )
+        theirs = [other.client().apply(each | ({"data": {}} if each["kind"] == "Secret" else {})) for each in rendered]
+
+        other.kubeconfig(admin.kubeconfig, "admin")
+        admin.environment["PULUMI_K8S_DELETE_UNREACHABLE"] = "true"
+        assert "the kubeconfig leads to" in admin.pulumi("destroy", "-s", stack, "--yes", code=PULUMI_FAILED).text
+        for each in theirs:
+            assert "deletionTimestamp" not in other.client().get(path_to(each))["metadata"]
+        cluster.plane.kubeconfig(admin.kubeconfig, "admin")
+        admin.run("destroy", "m_v1", "--if-exists")
+        admin.run("platform", "destroy")
+        assert cluster.admin.get(path_of("v1", "Namespace", name=admin.namespace)) is None
+        assert (
+            cluster.admin.get(path_of("rbac.authorization.k8s.io/v1", "ClusterRole", name=f"slipway-{admin.namespace}"))
+            is None
+        )
+
+
+def test_a_namespace_that_becomes_an_existing_one_is_kept(cluster, tiny_hub, tmp_path):
+    with Operator(tmp_path, cluster, cluster.settings(), tiny_hub, "admin") as admin:
+        admin.give_pod_keys()
+        admin.run("platform", "up")
+        admin.platform(cluster={"existing_namespace": True})
+        admin.run("platform", "up")
+        admin.run("platform", "destroy")
+        assert cluster.admin.get(path_of("v1", "Namespace", name=admin.namespace))["status"]["phase"] == "Active"
+        assert [each["metadata"]["name"] for each in cluster.admin.items("v1", "ServiceAccount", admin.namespace)] == [
+            "default"
+        ]
+        assert cluster.contents(admin.namespace, "app.kubernetes.io/part-of") == []
+
+
 def test_gc_removes_what_a_lost_state_left(operator):
     up(operator)
     operator.pulumi("stack", "rm", "m_v1", "--force", "--yes")
@@ -214,7 +278,7 @@ def test_the_platform_is_previewed_kept_in_place_and_destroyed_by_force(cluster,
 
         up(admin)
         before = json.dumps(cluster.contents(admin.namespace, "app.kubernetes.io/part-of"))
-        assert "still holds m_v1" in admin.pulumi("destroy", "--stack=platform", "--yes", code=255).text
+        assert "still holds m_v1" in admin.pulumi("destroy", "--stack=platform", "--yes", code=PULUMI_FAILED).text
         assert json.dumps(cluster.contents(admin.namespace, "app.kubernetes.io/part-of")) == before
         destroy(admin)
         assert admin.json("platform", "destroy")["buckets_kept"] is False

@@ -15,7 +15,7 @@ from submission.platform import Platform
 from submission.reading import read_platform
 from submission.serving import PredictorConfig
 from submission.spec import Spec
-from targets.kubernetes import build, endpoint, pods, render, route
+from targets.kubernetes import build, endpoint, pods, render, route, scaling
 from targets.kubernetes.naming import Owner, predictor_name
 from tests.cluster.rig.bench import BASICS, make_plan
 from tests.cluster.rig.containers import expand
@@ -106,7 +106,7 @@ def test_the_cost_of_an_update():
     def cost(running_class, **cluster):
         settings = platform(cluster={"replicas": {"min": 2}, **cluster})
         running = running_class and endpoint.inference_service(OWNER, make_plan(settings, serving_class=running_class))
-        return endpoint.cost_of_update(make_plan(settings, serving_class="large-2"), [running] if running else [])
+        return scaling.cost_of_update(make_plan(settings, serving_class="large-2"), [running] if running else [])
 
     assert cost(None).startswith("The endpoint needs 4 GPUs")
     assert cost("small").startswith("The update needs 4 extra GPUs")
@@ -206,3 +206,47 @@ def test_the_example_platforms_render(root):
     assert len(examples) >= 2
     for path in examples:
         assert "InferenceService" in render.to_yaml(render.objects(OWNER, make_plan(read_platform(path)), True))
+
+
+def test_only_the_downloader_of_a_new_revision_gets_the_iam_role_and_an_old_one_keeps_its_pod():
+    new = make_plan(platform())
+    old = new.model_copy(update={"pod_format": 1})
+    before, after = (endpoint.inference_service(OWNER, plan) for plan in (old, new))
+    skipped = after["metadata"]["annotations"].pop("eks.amazonaws.com/skip-containers").split(",")
+    assert "kserve-container" in skipped and "storage-initializer" not in skipped
+    spread = after["spec"]["predictor"].pop("topologySpreadConstraints")
+    assert [each["topologyKey"] for each in spread] == ["kubernetes.io/hostname", "topology.kubernetes.io/zone"]
+    assert before == after
+
+
+def test_scaling_on_requests_is_what_kserves_keda_support_takes():
+    def plan(**replicas):
+        settings = {"replicas": {"max": 4, **replicas}, "monitoring": {"prometheus": "http://p:9090"}}
+        return make_plan(platform(cluster=settings))
+
+    service = endpoint.inference_service(OWNER, plan(metric="requests"))
+    assert service["metadata"]["annotations"]["serving.kserve.io/autoscalerClass"] == "keda"
+    (metric,) = service["spec"]["predictor"]["autoScaling"]["metrics"]
+    assert (metric["type"], metric["external"]["target"]["value"]) == ("External", "24")
+    assert "scaleMetric" not in predictor(plan(metric="requests", target=200)), "its webhook refuses that"
+    assert plan().revision == plan(metric="cpu").revision != plan(metric="requests").revision
+    assert plan(metric="requests").revision == plan(metric="requests", target=8, min=2).revision
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cluster": {"replicas": {"metric": "requests"}}}, "also needs monitoring.prometheus"),
+        ({"cluster": {"mode": "knative", "replicas": {"metric": "cpu"}}}, "knative scales on requests"),
+        ({"route": {"gateway": {"name": "g"}}}, "also needs host"),
+        ({"route": {"gateway": {"name": "g"}, "host": "{name}.a.b", "tls_secret": "c"}}, "holds the certificate"),
+        ({"route": {"gateway": {"name": "g"}, "host": "{name}.a.b"}, "cluster": {"mode": "knative"}}, "of its own"),
+        (
+            {"cluster": {"network_policy": {"from_namespaces": [], "s3_cidrs": ["s3.example.com"]}}},
+            "range of addresses",
+        ),
+    ],
+)
+def test_second_day_settings_that_cannot_work(settings, message):
+    with pytest.raises(ValidationError, match=message):
+        platform(**settings)

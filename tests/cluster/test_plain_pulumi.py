@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster.rig.cluster import GPUS, Operator
 from tests.support.gates import TINY_GATE
+from tests.support.slipway import PULUMI_FAILED
 
 pytestmark = pytest.mark.slow
 
@@ -36,20 +37,20 @@ def test_unreadable_weights_are_refused_by_preview(operator, tiny_hub, tmp_path)
         (tmp_path / path.name).write_bytes(path.read_bytes()[: 5000 if path.suffix == ".safetensors" else None])
     tiny_hub.publish("acme/cut-short", tmp_path)
     operator.submission("acme/cut-short")
-    assert "model.safetensors" in operator.pulumi("preview", code=255).text
+    assert "model.safetensors" in operator.pulumi("preview", code=PULUMI_FAILED).text
     assert operator.cluster.contents(operator.namespace) == []
 
 
 def test_the_pods_own_message_is_the_error(operator):
     operator.submission("acme/tiny", reward_repo="acme/reward")
     operator.platform(build_image="build:refuse")
-    assert "tensor lm_head is missing" in operator.pulumi(*UP, code=255).text
+    assert "tensor lm_head is missing" in operator.pulumi(*UP, code=PULUMI_FAILED).text
 
 
 def test_a_second_up_retries_the_jobs_and_then_finds_no_controller(operator, cluster):
     cluster.kserve.ignored.add(operator.namespace)
     operator.platform(cluster={"deadlines": {"controller": 1}})
-    text = operator.pulumi(*UP, code=255).text
+    text = operator.pulumi(*UP, code=PULUMI_FAILED).text
     assert [job["status"].get("succeeded") for job in jobs(operator)] == [1, 1]
     assert "build model: built: " in text and "build reward: built: " in text
     assert f"The endpoint needs {GPUS} GPUs" in text
@@ -57,15 +58,15 @@ def test_a_second_up_retries_the_jobs_and_then_finds_no_controller(operator, clu
 
 
 def test_a_ready_service_whose_requests_all_time_out(operator, cluster):
-    cluster.kserve.ignored.clear()
+    cluster.kserve.resume()
     operator.platform(image="serve:fake.hang", gate=TINY_GATE | {"timeout": 1, "latency": {"p90": 1}, "attempts": 1})
-    text = operator.pulumi(*UP, code=255).text
+    text = operator.pulumi(*UP, code=PULUMI_FAILED).text
     assert "timeout" in text and "p90 is" not in text
 
 
 def test_healthy_but_slow_replies(operator):
     operator.platform(image="serve:fake.slow.1", gate=TINY_GATE | {"latency": {"p90": 0.5}, "attempts": 1})
-    text = operator.pulumi(*UP, code=255).text
+    text = operator.pulumi(*UP, code=PULUMI_FAILED).text
     assert "p90" in text and "0.5" in text and "best_of" in text
 
 
@@ -93,7 +94,7 @@ def test_a_viewer_previews_an_update_and_is_told_its_cost(operator, cluster):
     operator.platform(cluster={"replicas": {"max": 2}})
     steps = json.loads(operator.pulumi("preview", "--json").stdout)["steps"]
     changed = {step["urn"].split("::")[2].rpartition(":")[2] for step in steps if step["op"] != "same"}
-    assert changed == {"InferenceService", "Record"}, "it is neither restarted nor checked again"
+    assert changed == {"InferenceService", "Replicas", "Record"}, "it is neither restarted nor checked again"
     assert cluster.contents(operator.namespace) == before
     cluster.plane.kubeconfig(operator.kubeconfig, "deployer")
 

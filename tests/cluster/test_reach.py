@@ -1,9 +1,6 @@
 """Calling an endpoint from a laptop, through an ingress, from inside the cluster and through Knative; and its logs."""
 
-import runpy
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import requests
@@ -16,21 +13,9 @@ from targets.kubernetes.reach import reach
 from targets.kubernetes.waiting import await_endpoint
 from tests.cluster.rig import kserve
 from tests.cluster.rig.bench import Notes
+from tests.cluster.rig.traefik import HOSTS
 from tests.support.minio import wait_until
 from tests.support.slipway import ask
-
-HOSTS = {"host": "{name}.{namespace}.test", "scheme": "http"}
-
-
-@pytest.fixture
-def resolve(cluster, monkeypatch):
-    """Installs the stand-in DNS in this process. It knows the suffixes that it is given, and no cluster name else."""
-    monkeypatch.setattr(socket, "getaddrinfo", socket.getaddrinfo)
-    runpy.run_path(str(Path(__file__).parent / "rig" / "dns" / "sitecustomize.py"))
-    monkeypatch.setenv("STAND_IN_PROXY", str(cluster.network.proxy_port))
-    monkeypatch.setenv("STAND_IN_DOMAINS", ".test")
-    monkeypatch.setenv("no_proxy", "*")
-    return lambda suffixes: monkeypatch.setenv("STAND_IN_DOMAINS", suffixes)
 
 
 def serving(made):

@@ -6,10 +6,10 @@ import yaml
 from submission.reading import read_platform
 from targets.kubernetes import accounts, render
 from targets.kubernetes.naming import Owner
+from tests.cluster.rig import kinds, kserve
 from tests.cluster.rig.bench import make_plan
 from tests.cluster.rig.client import Rejected
 from tests.cluster.rig.cluster import Operator
-from tests.cluster.rig.control_plane import kserve_crd
 from tests.cluster.rig.plugin import pruned
 from tests.support.hub import TOKEN
 from tests.support.slipway import ROOT
@@ -27,6 +27,16 @@ SETTINGS = {
             "image_pull_secrets": ["e"],
         },
     },
+    "second-day": {
+        "route": {"host": "{name}.example.com", "gateway": {"name": "a", "namespace": "b", "listener": "c"}},
+        "cluster": {
+            "reach": "ingress",
+            "replicas": {"min": 2, "max": 8, "metric": "requests"},
+            "monitoring": {"prometheus": "http://prometheus.monitoring.svc:9090", "operator": True},
+            "s3_endpoint": "https://s3.example.com",
+            "network_policy": {"from_namespaces": ["a"], "s3_cidrs": ["10.1.0.0/16", "fd00::1"]},
+        },
+    },
     "knative": {
         "route": {"host": "{name}.example.com", "tls_secret": "b"},
         "cluster": {"mode": "knative", "reach": "ingress", "replicas": {"min": 0, "max": 2, "target": 4}},
@@ -36,14 +46,12 @@ SETTINGS = {
         for path in (ROOT / "examples" / "platforms").glob("*.yaml")
     },
 }
-# Those of an InferenceService's predictor that are not a pod's.
-SCALING = ("minReplicas", "maxReplicas", "scaleMetric", "scaleTarget", "timeout", "storageUris")
 
 
 def as_pod(manifest):
     spec = manifest["spec"]
     pod = spec["template"]["spec"] if manifest["kind"] == "Job" else spec["predictor"]
-    fields = {key: value for key, value in pod.items() if key not in SCALING}
+    fields = {key: value for key, value in pod.items() if key not in kserve.NOT_OF_THE_POD}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": manifest["metadata"], "spec": fields}
 
 
@@ -58,6 +66,9 @@ def test_every_object_is_admitted_and_stored_as_declared(cluster, name, identifi
         assert pruned(cluster.admin.apply(manifest, dryRun="All"), manifest) == manifest
         if manifest["kind"] in ("Job", "InferenceService"):
             cluster.admin.apply(as_pod(manifest), dryRun="All")
+    for manifest in render.platform_objects(platform):
+        if manifest["kind"] != "Secret":
+            assert pruned(cluster.admin.apply(manifest, dryRun="All"), manifest) == manifest
     cluster.admin.apply(
         accounts.role_account(platform, "with-a-role", "arn:aws:iam::123456789012:role/r"), dryRun="All"
     )
@@ -70,7 +81,7 @@ def test_those_checks_do_refuse(bench, cluster):
     del pod["spec"]["containers"][0]["securityContext"]
     with pytest.raises(Rejected, match="violates PodSecurity"):
         cluster.admin.apply(pod, dryRun="All")
-    misspelt = service if kserve_crd() else job
+    misspelt = service if "InferenceService" in kinds.in_full() else job
     misspelt["spec"]["predicter"] = {}
     with pytest.raises(Rejected, match="predicter"):
         cluster.admin.apply(misspelt, dryRun="All")

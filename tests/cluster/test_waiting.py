@@ -6,6 +6,7 @@ The deadlines are a quarter of an hour, so each error here came from the diagnos
 import pytest
 
 from components.kubernetes.providers import Readiness
+from submission.cluster import Replicas
 from submission.errors import RefusedError, SlipwayError
 from targets.kubernetes import diagnosis, rollout
 from targets.kubernetes.waiting import await_endpoint, await_job
@@ -175,3 +176,17 @@ def test_revisions_take_turns_on_a_full_cluster(bench):
     await_endpoint(new, 120, Notes())
     assert old.pods() == []
     assert rollout.stopped_for(made.api, made.owner, plan.revision) == [old]
+
+
+def test_a_new_revision_starts_as_large_as_the_old_and_then_has_its_own_minimum_again(bench, cluster):
+    made = bench(cluster={"replicas": {"min": 2, "max": 4}})
+    await_endpoint(made.start_endpoint(), 120, Notes())
+    smaller = made.platform.cluster.model_copy(update={"replicas": Replicas(max=4)})
+    plan = make_plan(made.platform.model_copy(update={"cluster": smaller}), generation_params={"temperature": 0.5})
+    new = made.start_endpoint(plan)
+    assert rollout.start_as_large(new, rollout.ready_elsewhere(made.api, made.owner, plan.revision)) == 2
+    await_endpoint(new, 120, Notes())
+    rollout.settle(new, 1, 0, Notes())
+    assert new.get()["spec"]["predictor"]["minReplicas"] == 1
+    assert rollout.replicas(made.api, made.owner, plan.revision) == (2, 2)
+    assert rollout.start_as_large(new, 9) == 4

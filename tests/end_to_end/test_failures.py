@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkpoints import tiny_classifier
 from tests.support.gates import TINY_GATE
-from tests.support.slipway import finish
+from tests.support.slipway import PULUMI_FAILED, finish
 
 
 def test_an_unreadable_checkpoint_is_refused_from_its_headers(slipway, hub, tiny, tmp_path):
@@ -20,7 +20,7 @@ def test_an_unreadable_checkpoint_is_refused_from_its_headers(slipway, hub, tiny
 
     slipway.pulumi("stack", "init", "m_v1")
     slipway.pulumi("config", "set", "submission", file)
-    assert f"layers.{layers}" in slipway.pulumi("preview", code=255).text
+    assert f"layers.{layers}" in slipway.pulumi("preview", code=PULUMI_FAILED).text
     assert f"layers.{layers}" in slipway.json("check", file, code=2)["error"]
     assert f"layers.{layers}" in slipway.json("up", file, code=2)["error"]
 

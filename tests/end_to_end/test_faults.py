@@ -17,7 +17,7 @@ import pytest
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.minio import wait_until
 from tests.support.s3_proxy import running_s3_proxy
-from tests.support.slipway import ask, finish
+from tests.support.slipway import PULUMI_FAILED, ask, finish
 
 SIGNALS = ["SIGINT", "SIGTERM", "SIGKILL"]
 VICTIMS = {
@@ -246,7 +246,7 @@ def test_the_submission_file_is_deleted(slipway, file):
     plain_stack(slipway, file)
     url = converges(slipway, file)["url"]
     file.unlink()
-    assert "Cannot read" in slipway.pulumi("up", "--yes", "--skip-preview", code=255).text
+    assert "Cannot read" in slipway.pulumi("up", "--yes", "--skip-preview", code=PULUMI_FAILED).text
     assert ask(url).ok
     slipway.pulumi("destroy", "--yes", "--skip-preview")
     slipway.assert_nothing_left()

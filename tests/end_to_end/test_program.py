@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.hub import running_hub
-from tests.support.slipway import ROOT, Slipway, ask
+from tests.support.slipway import PULUMI_FAILED, ROOT, Slipway, ask
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UP = ("up", "--yes", "--skip-preview")
@@ -91,7 +91,7 @@ def test_the_command_shows_them_and_leaves_them_alone(slipway):
 @pytest.mark.slow
 def test_what_would_take_a_model_down_is_refused(slipway, edit, old, new, command, words):
     edit(old, new)
-    assert words in slipway.pulumi(*command, code=255).text
+    assert words in slipway.pulumi(*command, code=PULUMI_FAILED).text
     assert both_answer(slipway)
 
 
@@ -100,7 +100,7 @@ def test_a_failed_update_of_one_changes_no_output(slipway, edit):
     before = slipway.pulumi("stack", "output", "--json", "--show-secrets").stdout
     edit("temperature=0.3", "temperature=0.4")
     slipway.stand_in_predictor("status:500")
-    assert "HTTP 500" in slipway.pulumi(*UP, code=255).text
+    assert "HTTP 500" in slipway.pulumi(*UP, code=PULUMI_FAILED).text
     assert slipway.pulumi("stack", "output", "--json", "--show-secrets").stdout == before
     assert both_answer(slipway)
 

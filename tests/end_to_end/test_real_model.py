@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import boto3
 
-from tests.support.slipway import Slipway, ask
+from tests.support.slipway import PULUMI_FAILED, Slipway, ask
 
 OUTPUTS = {"submission_id", "url", "model_uri", "reward_uri", "model_commit", "revision", "stress", "timings"}
 STACK = "huggingfacetb-smollm2-13_4735_v1"
@@ -18,7 +18,7 @@ def test_plain_pulumi_and_the_command_do_the_same_job(tmp_path, root):
     with Slipway(tmp_path) as slipway:
         del slipway.environment["SLIPWAY_PLATFORM"]
         slipway.pulumi("stack", "init", STACK)
-        assert "no submission in its config" in slipway.pulumi("preview", code=255).text
+        assert "no submission in its config" in slipway.pulumi("preview", code=PULUMI_FAILED).text
         slipway.pulumi("config", "set", "submission", example)
 
         assert "135M parameters" in slipway.pulumi("preview").text

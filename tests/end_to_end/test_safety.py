@@ -10,7 +10,7 @@ from fleet.core import Fleet
 from fleet.teardown import Selector, destroy
 from targets.ownership import MARKER
 from tests.support.kms import running_kms
-from tests.support.slipway import ask
+from tests.support.slipway import PULUMI_FAILED, ask
 
 UP = ("up", "--yes", "--skip-preview")
 
@@ -166,9 +166,9 @@ def test_what_is_stored_is_not_held_to_todays_rules(slipway, file, tmp_path, lat
 def test_plain_pulumi_obeys_the_platform_variable(slipway, file):
     slipway.platform(limits={"best_of": 1})
     slipway.pulumi("stack", "init", "m_v1")
-    assert "no submission in its config" in slipway.pulumi("preview", code=255).text
+    assert "no submission in its config" in slipway.pulumi("preview", code=PULUMI_FAILED).text
     slipway.pulumi("config", "set", "submission", file)
-    assert "allows at most 1" in slipway.pulumi("preview", code=255).text
+    assert "allows at most 1" in slipway.pulumi("preview", code=PULUMI_FAILED).text
     assert slipway.json("env", "--platform", "platform.yaml")["SLIPWAY_PLATFORM"] == str(slipway.platform_file)
 
 

@@ -11,7 +11,7 @@ from storage.store import open_store
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.gates import TINY_GATE
 from tests.support.hub import TOKEN
-from tests.support.slipway import ask
+from tests.support.slipway import PULUMI_FAILED, ask
 
 
 @contextmanager
@@ -150,12 +150,12 @@ def test_a_stack_keeps_its_developer_its_place_and_its_version_under_plain_pulum
 
     slipway.submission("acme/tiny", developer_uid="dev-1", generation_params={"top_k": 7})
     slipway.platform(target="kubernetes", namespace="n", image="i", models_bucket="aaa", rewards_bucket="bbb")
-    assert "target was local and is now kubernetes" in slipway.pulumi("preview", code=255).text
+    assert "target was local and is now kubernetes" in slipway.pulumi("preview", code=PULUMI_FAILED).text
 
     slipway.platform()
     assert "top_k: 40 => 7" in " ".join(slipway.pulumi("preview", "--diff").text.split()).replace(" :", ":")
     slipway.stand_in_predictor("wrong_shape")
-    assert "model_output" in slipway.pulumi("up", "--yes", "--skip-preview", code=255).text
+    assert "model_output" in slipway.pulumi("up", "--yes", "--skip-preview", code=PULUMI_FAILED).text
     assert (
         slipway.json("status", "m_v1")["revision"]
         == ask(first["url"]).headers["X-Slipway-Revision"]

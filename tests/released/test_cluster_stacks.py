@@ -13,6 +13,7 @@ from storage.store import open_store
 from tests.cluster.rig import containers, kserve
 from tests.cluster.rig.client import path_of
 from tests.cluster.rig.cluster import Operator
+from tests.cluster.rig.traefik import PUBLIC
 from tests.released import upgrade
 from tests.released.upgrade import API_KEY, AUTHORIZED, artifact_objects, report, within
 
@@ -133,8 +134,9 @@ def test_its_logs_and_report_are_whole(operator, released):
     assert all(words in page for words in ("deployed", "acme/reward", "dev-1", "build model", "p90"))
 
 
-def test_previews_find_nothing_to_change(admin, operator):
-    assert admin.json("platform", "preview") == []
+def test_previews_find_nothing_to_change_but_the_roles(admin, operator):
+    steps = sorted((step["op"], step["type"].rpartition(":")[2]) for step in admin.json("platform", "preview"))
+    assert steps == [("update", kind) for kind in ("ClusterRole", "Role", "Role", "ServiceAccount")]
     upgrade.assert_previews_are_empty(operator, "m_v1", submission(operator))
 
 
@@ -143,11 +145,6 @@ def test_up_changes_nothing(operator, released, _which):
     assert_still_serving(operator, released, operator.json("up", submission(operator)))
     assert objects(operator) == released.declared
     assert stages(operator) == released.stages
-
-
-def test_platform_up_changes_nothing(admin, released):
-    assert within(admin.json("platform", "up"), released.platform) == released.platform
-    assert within(objects(admin, _OF_THE_PLATFORM), released.shared) == released.shared
 
 
 def test_a_change_of_replicas_and_limits_leaves_the_pods_and_their_template(operator, released):
@@ -174,6 +171,26 @@ def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, rel
     reply = cluster.ask(after["url"], **AUTHORIZED)
     assert reply.headers["X-Slipway-Revision"] == after["revision"] != released.outputs["revision"]
     assert cluster.ask(after["url"]).status_code == 401
+
+
+def test_the_earlier_roles_deploy_two_replicas_and_refuse_what_is_new(operator, cluster):
+    operator.platform(cluster={"replicas": {"min": 2}})
+    assert "until `slipway platform up` has upgraded" in operator.run("up", submission(operator, temperature=0.5)).text
+    assert operator.json("status", "m_v1")["replicas"] == {"ready": 2, "wanted": 2}
+    assert "without disruption budgets" in operator.run("doctor").stdout
+    operator.platform(route={"host": "{name}.test", "gateway": PUBLIC})
+    assert "An earlier Slipway made this platform" in operator.run("up", submission(operator), code=1).text
+
+
+def test_platform_up_only_adds_to_the_roles(admin, operator, released):
+    pods = objects(operator, {"v1": ["Pod"]})
+    assert within(admin.json("platform", "up"), released.platform) == released.platform
+    shared = objects(admin, _OF_THE_PLATFORM)
+    assert without("Role", shared) == without("Role", released.shared)
+    operator.platform(cluster={"replicas": {"min": 2}})
+    operator.run("up", submission(operator, temperature=0.5))
+    assert len(objects(operator, {"policy/v1": ["PodDisruptionBudget"]})) == 1
+    assert objects(operator, {"v1": ["Pod"]}) == pods
 
 
 def test_destroy_leaves_only_the_journal(admin, operator, cluster):

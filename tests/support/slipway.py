@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -30,6 +31,12 @@ CONVERSATION = {
     "user_name": "User",
 }
 _USERS_LOGIN = ("PULUMI_BACKEND_URL", "PULUMI_ACCESS_TOKEN", "PULUMI_CREDENTIALS_PATH", "PULUMI_CONFIG")
+# Pulumi 3.125 fails with 255, and later releases with 1.
+PULUMI_FAILED = (255, 1)
+# After a failed resource, later releases interrupt the program, as they would any.
+_INTERRUPTED = re.compile(
+    r"Traceback(?:(?!Traceback).)*?^\s*(KeyboardInterrupt|asyncio\S*CancelledError)\s*$", re.S | re.M
+)
 _STAND_IN = "import pathlib, runpy\nrunpy.run_path({script!r})['main'](pathlib.Path(__file__).parent)\n"
 
 
@@ -38,6 +45,9 @@ def ask(url, session=requests, **options):
 
 
 class Slipway:
+    # Seconds for one command.
+    patience = 800
+
     def __init__(self, folder, **environment):
         self.folder = Path(folder).resolve()
         self.home = Home(self.folder / "home")
@@ -102,7 +112,7 @@ class Slipway:
         return self._start([self.command, *arguments], self.folder, self.environment)
 
     def run(self, *arguments, code=0):
-        return finish(self.start(*arguments), code)
+        return finish(self.start(*arguments), code, self.patience)
 
     def json(self, *arguments, code=0):
         return json.loads(self.run(*arguments, "--json", code=code).stdout)
@@ -155,11 +165,14 @@ class Slipway:
             S3Server(self.home).stop_if_unused()
 
 
-def finish(process, code=0):
-    """`code` None accepts any. No output may hold a traceback."""
-    stdout, stderr = process.communicate(timeout=800)
+def finish(process, code=0, seconds=800):
+    """`code` may be several, and None accepts any. No output may hold a traceback."""
+    stdout, stderr = process.communicate(timeout=seconds)
     result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
     result.text = stdout + stderr
-    assert code in (None, process.returncode), f"{process.args} exited with {process.returncode}:\n{result.text}"
-    assert code is None or "Traceback" not in result.text, result.text
+    expected = code if isinstance(code, tuple) else (code,)
+    assert code is None or process.returncode in expected, (
+        f"{process.args} exited with {process.returncode}:\n{result.text}"
+    )
+    assert code is None or "Traceback" not in _INTERRUPTED.sub("", result.text), result.text
     return result

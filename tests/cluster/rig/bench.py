@@ -91,6 +91,7 @@ class Bench:
 
     def clear(self):
         """Stops what runs, and frees its GPUs."""
+        self.cluster.kserve.resume()
         for version, kind in (("batch/v1", "Job"), (kserve.VERSION, "InferenceService")):
             for found in self.cluster.admin.items(version, kind, self.namespace):
                 self.cluster.admin.delete(path_to(found), propagationPolicy="Background")

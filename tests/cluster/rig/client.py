@@ -1,17 +1,26 @@
 """A small client of the API server, for tests and stand-ins."""
 
 import json
+import re
+from pathlib import Path
 
 import requests
+import yaml
 
-_PLURALS = {"Ingress": "ingresses"}
-_CLUSTER_WIDE = ("Namespace", "Node", "ClusterRole", "ClusterRoleBinding", "CustomResourceDefinition")
+CLUSTER_WIDE = (
+    *("Namespace", "Node", "ClusterRole", "ClusterRoleBinding", "CustomResourceDefinition"),
+    *("ClusterStorageContainer", "GatewayClass", "IngressClass", "MutatingWebhookConfiguration"),
+)
+
+
+def plural_of(kind):
+    return re.sub(r"(?<=s)$", "e", re.sub(r"(?<=c)y$", "ie", kind.lower())) + "s"
 
 
 def path_of(version, kind, namespace=None, name=""):
     root = "/api" if version == "v1" else "/apis"
-    scope = f"/namespaces/{namespace}" if namespace and kind not in _CLUSTER_WIDE else ""
-    return f"{root}/{version}{scope}/{_PLURALS.get(kind, kind.lower() + 's')}/{name}".rstrip("/")
+    scope = f"/namespaces/{namespace}" if namespace and kind not in CLUSTER_WIDE else ""
+    return f"{root}/{version}{scope}/{plural_of(kind)}/{name}".rstrip("/")
 
 
 def path_to(manifest):
@@ -33,6 +42,18 @@ class Client:
         self.session = requests.Session()
         self.session.trust_env = False
         self.session.headers["Authorization"] = f"Bearer {token}"
+
+    @classmethod
+    def of_kubeconfig(cls, file, context=None):
+        """For a user with a token."""
+        config = yaml.safe_load(Path(file).read_text())
+
+        def named(kind, name):
+            return next(each[kind] for each in config[f"{kind}s"] if each["name"] == name)
+
+        chosen = named("context", context or config["current-context"])
+        cluster, user = named("cluster", chosen["cluster"]), named("user", chosen["user"])
+        return cls(cluster["server"], cluster["certificate-authority"], user["token"])
 
     def call(self, method, path, body=None, content_type="application/json", stream=False, **query):
         if method in ("POST", "PATCH"):

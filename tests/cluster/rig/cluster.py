@@ -1,23 +1,22 @@
 """The whole test cluster, and a user of it."""
 
 import os
-import shutil
-import sys
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import requests
 
 from storage.store import open_store
 from submission.platform import Platform
-from targets.kubernetes import accounts, pods
+from targets.kubernetes import accounts, isolation, pods
 from targets.kubernetes.naming import BUILDER, PREDICTOR
-from tests.cluster.rig import kserve
-from tests.cluster.rig.client import path_of, path_to
-from tests.cluster.rig.control_plane import ControlPlane, kserve_crd
+from tests.cluster.rig import kinds, kserve, plugin
+from tests.cluster.rig.client import Rejected, path_of, path_to
+from tests.cluster.rig.control_plane import ControlPlane
 from tests.cluster.rig.kubelet import NODE, Kubelet
 from tests.cluster.rig.network import GATEWAY_NAMESPACE, Network
+from tests.cluster.rig.traefik import Traefik
 from tests.support.minio import wait_until
 from tests.support.slipway import CONVERSATION, Slipway
 
@@ -26,22 +25,20 @@ EVERYTHING = {
     "v1": ("Pod", "Service", "Secret", "ConfigMap"),
     "batch/v1": ("Job",),
     "apps/v1": ("Deployment", "ReplicaSet"),
+    "autoscaling/v2": ("HorizontalPodAutoscaler",),
+    "policy/v1": ("PodDisruptionBudget",),
     "networking.k8s.io/v1": ("Ingress",),
+    "gateway.networking.k8s.io/v1": ("HTTPRoute",),
     "serving.knative.dev/v1": ("Route",),
     "serving.knative.dev/v1beta1": ("DomainMapping",),
     kserve.VERSION: ("InferenceService",),
 }
-_PLUGIN = "pulumi-resource-kubernetes"
-
-
-def real_plugin():
-    installed = sorted(Path.home().glob(f".pulumi/plugins/resource-kubernetes-*/{_PLUGIN}"))
-    return shutil.which(_PLUGIN) or (installed[-1] if installed else None)
 
 
 def description():
-    plugin = f"the real plugin at {real_plugin()}" if real_plugin() else "a stand-in for the Kubernetes plugin"
-    return f"cluster tests ran with {plugin}, and " + ("KServe's full CRD" if kserve_crd() else "a minimal KServe CRD")
+    real = plugin.real_plugin()
+    used = f"the real plugin at {real}" if real else "a stand-in for the Kubernetes plugin"
+    return f"cluster tests ran with {used}, and the full CRDs of {', '.join(kinds.in_full()) or 'no kind'}"
 
 
 @contextmanager
@@ -49,24 +46,17 @@ def running_cluster(folder, store):
     with ExitStack() as parts:
         plane = parts.enter_context(ControlPlane(folder).running())
         kubelet = parts.enter_context(Kubelet(plane.client(), folder / "pods"))
-        network = parts.enter_context(Network(plane.client(), kubelet, plane.authority))
+        traefik = parts.enter_context(Traefik(plane).running())
+        network = parts.enter_context(Network(plane.client(), kubelet, plane.authority, traefik.port))
         kubelet.register(network.kubelet_port, GPUS)
-        yield Cluster(plane, kubelet, network, parts.enter_context(kserve.KServe(plane.client())), store)
+        yield Cluster(plane, kubelet, network, parts.enter_context(kserve.KServe(plane.client())), traefik, store)
 
 
 class Cluster:
-    def __init__(self, plane, kubelet, network, controller, store):
+    def __init__(self, plane, kubelet, network, controller, traefik, store):
         self.plane, self.kubelet, self.network, self.kserve, self.store = plane, kubelet, network, controller, store
-        self.admin = plane.client()
-        self.plugins = plane.folder / "plugins"
-        self.plugins.mkdir()
-        if real_plugin():
-            (self.plugins / _PLUGIN).symlink_to(real_plugin())
-        else:
-            root = Path(__file__).parents[3]
-            script = f"#!/bin/sh\ncd '{root}' && exec '{sys.executable}' -m tests.cluster.rig.plugin\n"
-            (self.plugins / _PLUGIN).write_text(script)
-            (self.plugins / _PLUGIN).chmod(0o755)
+        self.admin, self.traefik = plane.client(), traefik
+        self.plugins = plugin.install(plane.folder / "plugins")
         self._install_gateway()
 
     def settings(self, **cluster):
@@ -82,7 +72,12 @@ class Cluster:
             "s3": {"endpoint": self.store.endpoint},
             "serving": {"engine": "embedded"},
             "serving_classes": [{"name": "cpu", "gpus": 0}],
-            "cluster": {"deployers": ["deployers"], "viewers": ["viewers"], "deadlines": {"drain": 1}, **cluster},
+            "cluster": {
+                "deployers": ["deployers"],
+                "viewers": ["viewers"],
+                "deadlines": {"drain": 1, "settle": 1},
+                **cluster,
+            },
         }
 
     def prepare(self, settings):
@@ -91,11 +86,12 @@ class Cluster:
         keys = pods.encoded(
             {"AWS_ACCESS_KEY_ID": self.store.access_key, "AWS_SECRET_ACCESS_KEY": self.store.secret_key}
         )
-        manifests = [accounts.namespace(platform), *accounts.permissions(platform)]
+        manifests = [accounts.namespace(platform), *accounts.permissions(platform), *isolation.policies(platform)]
         for account in (BUILDER, PREDICTOR):
             manifests += [accounts.keys_secret(platform, account, keys), accounts.key_account(platform, account)]
         for manifest in manifests:
             self.admin.apply(manifest)
+        wait_until(lambda: self._has_roles(platform), what="the API server to learn of the roles")
         for bucket in (platform.models_bucket, platform.rewards_bucket):
             open_store(f"s3://{bucket}", self.store).ensure_bucket()
         return platform
@@ -123,6 +119,17 @@ class Cluster:
         session.trust_env = False
         address = f"http://127.0.0.1:{self.network.proxy_port}/{path}"
         return session.post(address, json={"instances": [CONVERSATION]}, headers={"Host": host, **headers}, timeout=300)
+
+    def _has_roles(self, platform):
+        asked = [
+            (user, path)
+            for user in ("deployer", "viewer")
+            for path in (path_of("v1", "Namespace", name=platform.namespace), path_of("v1", "Pod", platform.namespace))
+            if f"{user}s" in platform.cluster.deployers + platform.cluster.viewers
+        ]
+        with suppress(Rejected):
+            return all(self.plane.client(user).get(path) for user, path in asked)
+        return False
 
     def _install_gateway(self):
         """Where Knative's Services lead. Its pod runs nothing: the stand-in proxy takes what is forwarded to it."""

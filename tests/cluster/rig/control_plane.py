@@ -12,12 +12,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from targets.tools import find_tool
-from tests.cluster.rig.client import Client, Rejected, path_to
+from tests.cluster.rig import kinds
+from tests.cluster.rig.client import Client, Rejected
 from tests.support.minio import free_port, wait_until
 
 # Each user's groups.
 USERS = {"admin": "system:masters", "deployer": "deployers", "viewer": "viewers", "stranger": "strangers"}
 CONTROLLERS = "job,deployment,replicaset,garbagecollector,namespace,serviceaccount,resourcequota"
+CONTROLLERS += ",disruption,horizontalpodautoscaling"
 
 
 class ControlPlane:
@@ -48,10 +50,10 @@ class ControlPlane:
     def running(self):
         with ExitStack() as programs:
             store = f"http://127.0.0.1:{free_port()}"
-            programs.enter_context(self._program(self._etcd(store)))
-            programs.enter_context(self._program(self._api_server(store)))
+            programs.enter_context(self.program(self._etcd(store)))
+            programs.enter_context(self.program(self._api_server(store)))
             wait_until(self._is_ready, 300, f"the API server, whose log is in {self.folder}")
-            _install_kinds(self.client())
+            kinds.install(self.client())
             # After the kinds, which the garbage collector would otherwise learn of only half a minute later.
             common = [
                 f"--kubeconfig={self.kubeconfig(self.folder / 'admin')}",
@@ -59,8 +61,9 @@ class ControlPlane:
                 "--secure-port=0",
             ]
             manager = [_kubernetes("kube-controller-manager"), *common, f"--controllers={CONTROLLERS}"]
-            programs.enter_context(self._program(manager))
-            programs.enter_context(self._program([_kubernetes("kube-scheduler"), *common]))
+            manager.append("--horizontal-pod-autoscaler-sync-period=1s")
+            programs.enter_context(self.program(manager))
+            programs.enter_context(self.program([_kubernetes("kube-scheduler"), *common]))
             yield self
 
     def _etcd(self, address):
@@ -107,10 +110,10 @@ class ControlPlane:
             return False
 
     @contextmanager
-    def _program(self, command):
+    def program(self, command, **variables):
         log = (self.folder / f"{Path(command[0]).name}.log").open("wb")
         # Fewer collections: these programs share two cores with everything that is tested.
-        environment = os.environ | {"GOGC": "400"}
+        environment = os.environ | {"GOGC": "400"} | variables
         with log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
             try:
                 yield
@@ -118,50 +121,5 @@ class ControlPlane:
                 process.kill()
 
 
-def kserve_crd():
-    """The file that `KSERVE_CRD` names, or the one in the folder that it names."""
-    if not os.environ.get("KSERVE_CRD"):
-        return None
-    place = Path(os.environ["KSERVE_CRD"])
-    return next(place.glob("*inferenceservices*.yaml")) if place.is_dir() else place
-
-
 def _kubernetes(program):
-    return find_tool(program, "kubernetes-server")
-
-
-def _install_kinds(admin):
-    full = kserve_crd()
-    definitions = [
-        yaml.load(full.read_bytes(), yaml.CSafeLoader)
-        if full
-        else _minimal("serving.kserve.io/v1beta1", "InferenceService"),
-        _minimal("serving.knative.dev/v1", "Route"),
-        _minimal("serving.knative.dev/v1beta1", "DomainMapping"),
-    ]
-    for definition in definitions:
-        admin.apply(definition)
-    wait_until(lambda: all(_is_established(admin.get(path_to(each))) for each in definitions), what="the custom kinds")
-
-
-def _is_established(definition):
-    conditions = definition.get("status", {}).get("conditions") or []
-    return any(each["type"] == "Established" and each["status"] == "True" for each in conditions)
-
-
-def _minimal(version, kind):
-    group, _, release = version.partition("/")
-    plural = f"{kind.lower()}s"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    served = {"name": release, "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}"},
-        "spec": {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [served],
-        },
-    }
+    return find_tool(program, "kubernetes-server 1.34.*")

@@ -1,8 +1,8 @@
 """Stand-ins for what carries bytes in a cluster: the kubelet's own server, and one proxy for every way in.
 
-The real API server calls the first for logs and port-forwards. The second plays kube-proxy, an ingress controller and
-Knative's gateway: it reads the `Host` of a connection's first request and, as kube-proxy does, keeps that connection on
-one pod for good.
+The real API server calls the first for logs and port-forwards. The second plays kube-proxy and Knative's gateway: it
+reads the `Host` of a connection's first request and, as kube-proxy does, keeps that connection on one pod for good.
+It hands every other host to `entrance`, the port of a real Traefik.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ GATEWAY_NAMESPACE = kserve.GATEWAY.split(".")[1]
 
 
 class Network:
-    def __init__(self, client, kubelet, certificate):
-        self.client, self.kubelet, self.certificate = client, kubelet, certificate
+    def __init__(self, client, kubelet, certificate, entrance):
+        self.client, self.kubelet, self.certificate, self.entrance = client, kubelet, certificate, entrance
         self._sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
         self.kubelet_port, self.proxy_port = (each.getsockname()[1] for each in self._sockets)
         # What the tests ask afterwards: the hosts that came through the proxy, and the pods that were forwarded to.
@@ -120,19 +120,17 @@ class Network:
         writer.close()
 
     def _destination(self, host):
-        name, namespace = host.split(".")[:2] if ".svc" in host else self._published(host)
-        service = name and self.client.get(path_of("v1", "Service", namespace, name))
+        name, namespace = host.split(".")[:2] if ".svc" in host else self._mapped(host)
+        if name is None:
+            return "127.0.0.1", self.entrance
+        service = self.client.get(path_of("v1", "Service", namespace, name))
         if not service:
             return None
         if service["spec"].get("externalName") == kserve.GATEWAY:
             return self._through_the_gateway(namespace, name)
         return self._ready(namespace, service["spec"]["selector"], service["spec"]["ports"][0]["targetPort"])
 
-    def _published(self, host):
-        for ingress in self.client.items("networking.k8s.io/v1", "Ingress"):
-            for rule in ingress["spec"]["rules"]:
-                if rule["host"] == host:
-                    return rule["http"]["paths"][0]["backend"]["service"]["name"], ingress["metadata"]["namespace"]
+    def _mapped(self, host):
         for mapping in self.client.items("serving.knative.dev/v1beta1", "DomainMapping"):
             if mapping["metadata"]["name"] == host:
                 return mapping["spec"]["ref"]["name"], mapping["metadata"]["namespace"]

@@ -3,20 +3,22 @@
 It keeps the habits of pulumi-kubernetes 4.32 that Slipway relies on or must survive: a create fails on an existing
 object unless `upsertExistingObjects` is set; a `kubeconfig` input wins over the environment; a Job's template is
 replaced, deleting first, and so is an unfinished Job with `replaceUnready`; deletes are foreground and awaited, but
-not a Job's with `skipAwait`; a read that finds nothing drops the resource. It awaits no creation, and so refuses what
+not a Job's with `skipAwait`; a read that finds nothing drops the resource, and one that finds an edit makes the
+next `up` undo it. It awaits no creation, and so refuses what
 the real plugin would have awaited. It deletes in whichever cluster answers, and only without one does it honour
 `PULUMI_K8S_DELETE_UNREACHABLE`. It answers a forbidden dry run with its inputs.
 """
 
 import os
+import shutil
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
 import grpc
-import yaml
 from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime import proto
 from pulumi.runtime.proto import provider_pb2_grpc
@@ -25,6 +27,7 @@ from tests.cluster.rig.client import Client, Rejected, path_to
 
 UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"
 _SIGNATURE, _SECRET = "4dabf18193072939515e22adb298388d", "1b47061264138c4ac30d75fd1eb44270"
+_NAME = "pulumi-resource-kubernetes"
 _AWAITED = ("Job", "Service", "Ingress")
 
 
@@ -102,16 +105,7 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
     def Configure(self, request):
         self.settings = plain(request.args)
         file = self.settings.get("kubeconfig") or os.environ.get("KUBECONFIG") or Path.home() / ".kube" / "config"
-        config, self.client = yaml.safe_load(Path(file).read_text()), None
-        if not config:
-            return proto.ConfigureResponse(acceptSecrets=True, supportsPreview=True)
-
-        def named(kind, name):
-            return next(each[kind] for each in config[f"{kind}s"] if each["name"] == name)
-
-        context = named("context", self.settings.get("context") or config["current-context"])
-        cluster, user = named("cluster", context["cluster"]), named("user", context["user"])
-        self.client = Client(cluster["server"], cluster["certificate-authority"], user["token"])
+        self.client = Client.of_kubeconfig(file, self.settings.get("context")) if Path(file).read_text() else None
         return proto.ConfigureResponse(acceptSecrets=True, supportsPreview=True)
 
     @reporting
@@ -186,6 +180,23 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
     def _is_unready(self, manifest):
         live = annotated(manifest, "replaceUnready") and self.client.get(path_to(manifest))
         return bool(live) and not any(each["type"] == "Complete" for each in live["status"].get("conditions", []))
+
+
+def install(folder):
+    """Puts the real plugin there if this machine has it, and else this one. The folder goes on PATH."""
+    folder.mkdir(exist_ok=True)
+    if real_plugin():
+        (folder / _NAME).symlink_to(real_plugin())
+    else:
+        root = Path(__file__).parents[3]
+        (folder / _NAME).write_text(f"#!/bin/sh\ncd '{root}' && exec '{sys.executable}' -m {__name__}\n")
+        (folder / _NAME).chmod(0o755)
+    return folder
+
+
+def real_plugin():
+    installed = sorted(Path.home().glob(f".pulumi/plugins/resource-kubernetes-*/{_NAME}"))
+    return shutil.which(_NAME) or (installed[-1] if installed else None)
 
 
 def main():

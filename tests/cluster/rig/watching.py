@@ -23,6 +23,9 @@ class Controller:
     def changed(self, found, deleted):
         raise NotImplementedError
 
+    def note(self, found):
+        self._changes.put({"type": "MODIFIED", "object": found})
+
     def __enter__(self):
         for version, kind in self.watched:
             threading.Thread(target=self._watch, args=(path_of(version, kind),), daemon=True).start()
@@ -49,3 +52,16 @@ class Controller:
                 # An object that went away meanwhile is no fault of the stand-in's.
                 if getattr(error, "status", None) not in (403, 404, 409) and not self.stopping.is_set():
                     traceback.print_exc()
+
+
+def owned(parent, version, kind, name, labels=None, **fields):
+    """An object that goes with `parent`."""
+    metadata = parent["metadata"]
+    reference = {key: parent[key] for key in ("apiVersion", "kind")} | {key: metadata[key] for key in ("name", "uid")}
+    own = {
+        "name": name,
+        "namespace": metadata["namespace"],
+        "labels": labels or metadata["labels"],
+        "ownerReferences": [reference | {"controller": True, "blockOwnerDeletion": True}],
+    }
+    return {"apiVersion": version, "kind": kind, "metadata": own, **fields}

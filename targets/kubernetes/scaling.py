@@ -1,0 +1,82 @@
+"""How many replicas a revision has, what makes that change, and what an update asks of the cluster's GPUs."""
+
+from submission.plan import Plan
+from targets.kubernetes.naming import Manifest, Owner, predictor_name
+
+# Knative makes new pods for every change of a minimum, so it is told how many to start with instead.
+INITIAL_SCALE = "autoscaling.knative.dev/initial-scale"
+
+
+def settings(owner: Owner, plan: Plan) -> Manifest:
+    """The predictor's fields."""
+    cluster = plan.platform.cluster
+    replicas = cluster.replicas
+    bounds: Manifest = {"minReplicas": replicas.min, "maxReplicas": replicas.at_most}
+    if cluster.uses_keda:
+        metric = {"backend": "prometheus", "serverAddress": cluster.monitoring.prometheus, "query": _load(owner, plan)}
+        target = {"type": "Value", "value": str(replicas.target or _comfortable_load(plan))}
+        external = {"type": "External", "external": {"metric": metric, "target": target}}
+        return bounds | {"autoScaling": {"metrics": [external]}}
+    if replicas.target:
+        bounds |= {"scaleMetric": "concurrency" if cluster.mode == "knative" else "cpu", "scaleTarget": replicas.target}
+    return bounds
+
+
+def is_knative(service: Manifest) -> bool:
+    return bool(service["metadata"].get("annotations", {}).get("serving.kserve.io/deploymentMode") == "Knative")
+
+
+def starting_with(plan: Plan, serving: int) -> int:
+    """The replicas of a new revision, given those that the old one has."""
+    replicas = plan.platform.cluster.replicas
+    return max(replicas.at_start, min(serving, replicas.at_most))
+
+
+def cost_of_update(plan: Plan, running: list[Manifest], serving: int | None = 0) -> str | None:
+    """`running` are the stack's other InferenceServices. `serving` is their ready replicas, or None if not known."""
+    cluster, size = plan.platform.cluster, plan.serving_class
+    if size is None:
+        return None
+    if not running:
+        needed = size.gpus * cluster.replicas.at_start
+        return f"The endpoint needs {_gpus([needed])}, in the class {size.name}." if needed else None
+    counts = [0, cluster.replicas.at_most] if serving is None else [serving]
+    needs = [size.gpus * starting_with(plan, count) for count in counts]
+    if cluster.strategy == "recreate":
+        freed = [sum(_gpus_of(service, size.gpu_resource, count) for service in running) for count in counts]
+        extra = _gpus([max(0, need - free) for need, free in zip(needs, freed, strict=True)], "extra ")
+        return f"The update needs {extra}. The old version stops first, so `url` is down meanwhile."
+    if not size.gpus:
+        return None
+    why = (
+        ", since it starts with as many replicas as are serving"
+        if needs[-1] > size.gpus * cluster.replicas.at_start
+        else ""
+    )
+    return (
+        f"The update needs {_gpus(needs, 'extra ')}, in the class {size.name}, while both versions run{why}. "
+        "On a full cluster, set cluster.strategy: recreate."
+    )
+
+
+def _load(owner: Owner, plan: Plan) -> str:
+    """The revision's requests in flight, which KEDA divides by the target. A pod that two jobs scrape counts once."""
+    pods = f'namespace="{owner.namespace}",pod=~"{predictor_name(owner.endpoint_name(plan))}-.*"'
+    return f"sum(max by (pod) (avg_over_time(slipway_requests_in_flight{{{pods}}}[1m])))"
+
+
+def _comfortable_load(plan: Plan) -> int:
+    """Short of where requests begin to queue, since a new pod takes minutes."""
+    serving = plan.platform.serving
+    return max(1, serving.vllm.concurrency * 3 // 4) if serving.engine == "vllm" else 1
+
+
+def _gpus(counts: list[int], adjective: str = "") -> str:
+    least, most = min(counts), max(counts)
+    return f"{f'{least} to {most}' if least < most else most or 'no'} {adjective}GPU{'' if most == 1 else 's'}"
+
+
+def _gpus_of(service: Manifest, resource: str, replicas: int) -> int:
+    predictor = service["spec"]["predictor"]
+    held = max(int(predictor["minReplicas"]), min(replicas, int(predictor["maxReplicas"])))
+    return int(predictor["containers"][0]["resources"]["limits"].get(resource, 0)) * held

@@ -1,0 +1,105 @@
+"""A cluster's story on a real cluster, through the command alone. The tests run in order."""
+
+import pytest
+
+from submission.reading import read_platform
+from targets.kubernetes.diagnosis import is_living, is_ready
+from targets.kubernetes.naming import SERVICE_LABEL
+from targets.site import Site
+from tests.support.minio import wait_until
+from tests.support.traffic import traffic
+
+pytestmark = [pytest.mark.live, pytest.mark.timeout(7200)]
+
+
+def load(user):
+    return traffic(lambda: user.ask(user.outputs["url"]))
+
+
+def pods(user):
+    return list(filter(is_living, user.api.find("Pod", SERVICE_LABEL)))
+
+
+def uids(user):
+    return [each["metadata"]["uid"] for kind in ("Job", "InferenceService") for each in user.api.find(kind)]
+
+
+def assert_answered_by(answers, *revisions):
+    print(f"{len(answers)} requests, of which {sum(each not in revisions for each in answers)} were lost")
+    assert set(answers) == set(revisions)
+
+
+def test_the_platform_comes_up_and_the_doctor_proves_it(user):
+    assert user.json("platform", "up")["namespace"] == user.namespace
+    found = user.json("doctor", "--deep", code=None)
+    assert [each for each in found if not each["ok"]] == []
+    assert [each["check"] for each in found[-2:]] == ["url", "clean-up"]
+
+
+def test_a_model_is_deployed_with_its_reward_model(user):
+    user.outputs = user.up()
+    (prediction,) = user.ask(user.outputs["url"]).json()["predictions"]
+    assert prediction["model_output"] and prediction["reward_input"]
+    before = uids(user)
+    assert user.up()["revision"] == user.outputs["revision"] and uids(user) == before
+
+
+def test_an_update_under_load_loses_no_request(user):
+    before = user.outputs
+    with load(user) as answers:
+        user.outputs = user.up(top_k=17)
+    assert user.outputs["url"] == before["url"]
+    assert_answered_by(answers, before["revision"], user.outputs["revision"])
+    assert len(user.api.find("InferenceService")) == 1
+
+
+def test_a_failed_update_leaves_the_old_version_answering(user):
+    user.platform(gate={"latency": {"p50": 0.001}, "attempts": 1})
+    before = uids(user)
+    try:
+        with load(user) as answers:
+            error = user.up(code=1, top_k=18)["error"]
+    finally:
+        user.platform()
+    assert "p50" in error and "The last good version is still serving" in error
+    assert_answered_by(answers, user.outputs["revision"])
+    assert uids(user) == before
+
+
+def test_up_mends_a_deleted_inference_service_and_an_edited_service(user):
+    (service,) = user.api.find("InferenceService")
+    user.api.delete(service)
+    wait_until(lambda: not user.api.find("InferenceService"), 600)
+    for route in user.api.find("Service", "app.kubernetes.io/component=route"):
+        if route["spec"].get("selector"):
+            user.api.patch("Service", route["metadata"]["name"], {"spec": {"selector": {SERVICE_LABEL: "another"}}})
+    assert user.json("status", user.name)["answers"] is False
+    user.up(top_k=17)
+    assert user.ask(user.outputs["url"]).headers["X-Slipway-Revision"] == user.outputs["revision"]
+
+
+def test_evicting_one_pod_under_load_loses_no_request(user):
+    def evict(pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["metadata"]["name"]}}
+        return user.call("POST", user.api.path("Pod", pod["metadata"]["name"]) + "/eviction", eviction)
+
+    user.platform(cluster={"replicas": {"min": 2, "max": 2}})
+    user.up(top_k=17)
+    assert user.json("status", user.name)["replicas"] == {"ready": 2, "wanted": 2}
+    wait_until(lambda: user.api.find("PodDisruptionBudget")[0]["status"]["disruptionsAllowed"] == 1)
+    first, second = pods(user)
+    with load(user) as answers:
+        assert evict(first).ok
+        assert "disruption budget" in evict(second).text
+        wait_until(lambda: [is_ready(pod) for pod in user.api.find("Pod", SERVICE_LABEL)] == [True, True], 1800)
+    assert_answered_by(answers, user.outputs["revision"])
+
+
+def test_destroy_leaves_nothing(user):
+    user.run("destroy", user.name)
+    for kind in ("Pod", "Job", "InferenceService", "Service", "Ingress", "HTTPRoute", "PodDisruptionBudget", "Secret"):
+        assert user.api.find(kind, "slipway/submission") == []
+    site = Site.shared(read_platform(user.platform_file))
+    assert [name for bucket in site.buckets for name in site.store(bucket).folders() if user.name in name] == []
+    user.run("platform", "destroy")
+    assert user.api.get("Namespace", user.namespace) is None
