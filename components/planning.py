@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from checks import preflight
 from submission.errors import RefusedError
-from submission.facts import ModelFacts
+from submission.facts import Findings, ModelFacts
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.platform import Limits, Platform
 from submission.reading import completed
@@ -69,19 +69,21 @@ class Planner:
             )
         model = self._artifact(identifier, spec, "model", spec.profile)
         reward = self._artifact(identifier, spec, "reward", "none") if spec.reward_repo else None
-        plan = Plan(
+        draft = Plan(
             submission_id=identifier,
             spec=spec,
             platform=self.platform,
             model=model,
             reward=reward,
-            findings=preflight.judge(spec, self.platform, model.facts, reward.facts if reward else None),
+            findings=Findings(memory_bytes=0),
             key_fingerprint=_fingerprint(api_key, identifier) if api_key else None,
             pod_format=POD_FORMAT,
         )
-        if self.previous and self.previous.revision == plan.revision:
-            return plan.model_copy(update=self.previous.model_dump(include={"pinned_config", "pod_format"}))
-        return plan
+        if self.previous and (serving := _still_in_its_class(draft, self.previous)):
+            return serving
+        findings = preflight.judge(spec, self.platform, model.facts, reward.facts if reward else None)
+        plan = draft.model_copy(update={"findings": findings})
+        return (self.previous and _continued(plan, self.previous)) or plan
 
     def _artifact(self, identifier: str, spec: Spec, role: Role, profile: Profile) -> ArtifactPlan:
         facts = self._facts(spec, role, profile)
@@ -111,6 +113,25 @@ class Planner:
         if self.previous is None or self.update_source or source_of(self.previous.spec, role) != source_of(spec, role):
             return None
         return self.previous.reward if role == "reward" else self.previous.model
+
+
+def _still_in_its_class(draft: Plan, previous: Plan) -> Plan | None:
+    """Pods that have served outweigh an estimate: they are not judged again until they or the classes change."""
+    plan = _continued(draft.model_copy(update={"findings": previous.findings}), previous)
+    if plan and plan.serving_class and plan.platform.serving_classes == previous.platform.serving_classes:
+        return plan
+    return None
+
+
+def _continued(plan: Plan, previous: Plan) -> Plan | None:
+    """`plan` in the terms of the previous revision, if its pods are that revision's."""
+    classes = tuple(
+        next(filter(each.corrects, previous.platform.serving_classes), each) for each in plan.platform.serving_classes
+    )
+    platform = plan.platform.model_copy(update={"serving_classes": classes})
+    pinned = previous.model_dump(include={"pinned_config", "pod_format"})
+    kept = plan.model_copy(update={"platform": platform, **pinned})
+    return kept if kept.revision == previous.revision else None
 
 
 def as_deployed(spec: Spec, identifier: str, platform: Platform) -> Spec:

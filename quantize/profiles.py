@@ -31,6 +31,11 @@ class Scheme:
     def bits(self) -> int:
         return 4 if self.code == "packed4" else 8
 
+    @property
+    def column_multiple(self) -> int:
+        """The columns that cannot be parted, since they share a scale or a packed word."""
+        return self.group or (32 // self.bits if self.packed else 1)
+
     def stored(self, name: str, tensor: Tensor) -> list[tuple[str, str, Shape]]:
         """The name, dtype and shape of each tensor that a weight becomes, in the order in which they are written."""
         rows, columns = tensor.shape
@@ -83,7 +88,7 @@ def quantization_config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> d
 
 def _check_columns(checkpoint: Checkpoint, profile: Profile, schemes: dict[str, Scheme]) -> None:
     for name, scheme in schemes.items():
-        columns, multiple = checkpoint.tensors[name].shape[1], scheme.group or (4 if scheme.packed else 1)
+        columns, multiple = checkpoint.tensors[name].shape[1], scheme.column_multiple
         if columns % multiple:
             raise RefusedError(
                 f"{checkpoint.config.label}: {name} has {columns:,} columns, and {profile} needs a multiple of "

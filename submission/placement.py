@@ -1,7 +1,7 @@
 """Where a cluster's pods may run, and the sizes of predictor that it offers."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,6 +11,8 @@ LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 ObjectName = Annotated[str, Field(pattern=rf"^{LABEL}(\.{LABEL})*$", max_length=253)]
 Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str]
 
+# What a GPU has, and the size under which it is sold. Stacks' records may hold the latter, from earlier defaults.
+_SOLD_AS: dict[float, float] = {22: 24, 44: 48, 79: 80}
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY|API_KEY)(_|$)")
 _RESERVED_VARIABLES = ("PYTHONPATH", "STORAGE_URI", "HOME", "TMPDIR", "SLIPWAY_PREDICTOR")
 
@@ -55,7 +57,7 @@ class ServingClass(Placement):
 
     name: str = Field(pattern=rf"^{LABEL}$")
     gpus: Whole = Field(1, ge=0, le=16, description="Of one node; the model is split across them.")
-    gpu_memory_gib: Real = Field(24, gt=0, description="Of each GPU.")
+    gpu_memory_gib: Real = Field(22, gt=0, description="Of each GPU, as CUDA reports it: L4 22, L40S 44, H100 79.")
     gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$", description="As the device plugin names it.")
     cpus: Real = Field(4, ge=0.001, description="Requested, and the limit.")
     memory_gib: Real = Field(32, gt=0, description="The pod's memory. Without GPUs, the model must fit in it.")
@@ -65,11 +67,20 @@ class ServingClass(Placement):
     def capacity_bytes(self) -> int:
         return int((self.gpus * self.gpu_memory_gib if self.gpus else self.memory_gib) * 2**30)
 
+    def corrects(self, earlier: "ServingClass") -> bool:
+        """Whether it is `earlier`, with the memory that its GPU has in place of the size under which that is sold."""
+        return earlier == self.model_copy(update={"gpu_memory_gib": _SOLD_AS.get(self.gpu_memory_gib)})
+
+    def revision_settings(self) -> dict[str, Any]:
+        """What differs from the defaults. For GPU memory that means from 24, with which stored revisions were named."""
+        settings = self.model_dump(mode="json", exclude_defaults=True, exclude={"gpu_memory_gib"})
+        return settings if self.gpu_memory_gib == 24 else settings | {"gpu_memory_gib": float(self.gpu_memory_gib)}
+
 
 DEFAULT_CLASSES = (
-    ServingClass(name="small", gpu_memory_gib=24),
-    ServingClass(name="medium", gpu_memory_gib=48),
-    ServingClass(name="large", gpu_memory_gib=80, memory_gib=64),
-    ServingClass(name="large-2", gpus=2, gpu_memory_gib=80, cpus=8, memory_gib=128),
-    ServingClass(name="large-4", gpus=4, gpu_memory_gib=80, cpus=16, memory_gib=256),
+    ServingClass(name="small", gpu_memory_gib=22),
+    ServingClass(name="medium", gpu_memory_gib=44),
+    ServingClass(name="large", gpu_memory_gib=79, memory_gib=64),
+    ServingClass(name="large-2", gpus=2, gpu_memory_gib=79, cpus=8, memory_gib=128),
+    ServingClass(name="large-4", gpus=4, gpu_memory_gib=79, cpus=16, memory_gib=256),
 )

@@ -87,7 +87,7 @@ class Plan(Model):
         }
         if self.serving_class:
             covered["image"] = self.platform.image
-            covered["class"] = self.serving_class.model_dump(mode="json", exclude_defaults=True)
+            covered["class"] = self.serving_class.revision_settings()
             covered["pod"] = self.platform.cluster.pod_settings()
         return _digest(covered, 8)
 

@@ -12,6 +12,8 @@ API_KEY_VARIABLE = "SLIPWAY_API_KEY"
 # The key that the server at `vllm.url` wants, if it wants one.
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
 REVISION_HEADER = "X-Slipway-Revision"
+# Of each GPU. A reward model that leaves vLLM less is refused, by preflight and by the predictor.
+SMALLEST_VLLM_SHARE = 0.1
 
 _VLLM_HOTTEST = 2
 
@@ -45,6 +47,10 @@ class Vllm(Model):
             raise ValueError("model is set, but url is not")
         return self
 
+    def is_given(self, *options: str) -> bool:
+        """Whether `arguments` has one of these, in any of vLLM's spellings."""
+        return any(word.partition("=")[0].replace("_", "-") in options for word in self.arguments)
+
 
 class Serving(Model):
     """How predictors run. A change makes a new revision of each endpoint at its next `up`."""
@@ -64,6 +70,10 @@ class Serving(Model):
         if self.vllm.url and self.engine != "vllm":
             raise ValueError("vllm.url is set, so engine must be vllm")
         return self
+
+    @property
+    def starts_vllm(self) -> bool:
+        return self.engine == "vllm" and not self.vllm.url
 
     def objections(self, params: GenerationParams) -> list[str]:
         """What `params` ask for that this engine would refuse."""

@@ -21,7 +21,7 @@ from submission.sources import is_folder
 from submission.spec import Profile, Role
 
 # Raise it when a rule or a fact is added, so that what is remembered is inspected again.
-_RULES = 2
+_RULES = 3
 
 
 class _Remembered(Model):

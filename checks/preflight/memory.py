@@ -6,10 +6,11 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from checks.preflight.splitting import obstacle
 from quantize.native import FAMILIES
 from submission.facts import ModelFacts
 from submission.placement import ServingClass
-from submission.serving import Serving
+from submission.serving import SMALLEST_VLLM_SHARE, Serving
 from submission.spec import Spec
 
 GIB = 2**30
@@ -18,6 +19,8 @@ GIB = 2**30
 _RUNTIME = {"embedded": GIB // 2, "vllm": 3 * GIB // 2}
 # vLLM gives each candidate whole blocks of this many tokens.
 _BLOCK_TOKENS = 16
+# What the reward model holds at its peak, for each token and each unit of its width: one layer's activations.
+_SCORING_BYTES = 32
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -31,14 +34,47 @@ class Need:
     def total(self) -> int:
         return self.weights + self.cache + self.runtime
 
+    def __add__(self, other: "Need") -> "Need":
+        return Need(self.weights + other.weights, self.cache + other.cache, self.runtime + other.runtime)
+
 
 def need(model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serving, gpus: int, kernels: bool) -> Need:
     """For one request at the full window: a prompt that all candidates share, and each candidate's own reply."""
+    return _of_model(model, spec, serving, gpus, kernels) + _of_reward(reward, spec, serving, gpus)
+
+
+def need_of_each(
+    serving_class: ServingClass, model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serving
+) -> Need:
+    """Of each GPU of a class, or of a pod that has none.
+
+    The reward model lies whole on the first GPU. vLLM takes the same share of every GPU, so it counts against each.
+    """
+    gpus = usable_gpus(serving_class, serving)
+    whole, parts = _of_model(model, spec, serving, gpus, kernels=False), max(1, gpus)
+    part = Need(whole.weights // parts, whole.cache // parts, whole.runtime // parts)
+    if reward and gpus and serving.starts_vllm:
+        least = int(SMALLEST_VLLM_SHARE * serving_class.gpu_memory_gib * GIB)
+        part += Need(0, 0, max(0, least - part.total))
+    return part + _of_reward(reward, spec, serving, gpus)
+
+
+def _of_reward(reward: ModelFacts | None, spec: Spec, serving: Serving, gpus: int) -> Need:
+    if reward is None:
+        return Need(0, 0, 0)
+    if not gpus:
+        return Need(4 * reward.parameters, 0, 0)
+    tokens = spec.generation_params.best_of * spec.generation_params.reward_max_token_input
+    scoring = _SCORING_BYTES * tokens * (reward.hidden_size or reward.heads * reward.head_size)
+    # Beside vLLM it is in another process, with a CUDA context of its own.
+    return Need(2 * reward.parameters, 0, scoring + (_RUNTIME["embedded"] if serving.starts_vllm else 0))
+
+
+def _of_model(model: ModelFacts, spec: Spec, serving: Serving, gpus: int, kernels: bool) -> Need:
     # torch computes in fp32 on a CPU and in 16 bits on a GPU.
     params, width = spec.generation_params, 2 if gpus else 4
-    reward_weights = reward.parameters * width if reward else 0
     if serving.vllm.url:
-        return Need(reward_weights, 0, _RUNTIME["embedded"])
+        return Need(0, 0, _RUNTIME["embedded"])
     if serving.engine == "vllm":
         # It keeps quantized weights as they are, and narrows fp32.
         weights, width = min(model.artifact_bytes, 2 * model.parameters), 2
@@ -53,7 +89,7 @@ def need(model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serv
     kv_cache = 2 * model.layers * max(model.kv_heads, gpus) * model.head_size * width * tokens
     logits = 2 * 4 * params.best_of * model.vocabulary
     prefixes = serving.embedded.prefix_cache_mib * 2**20 if serving.engine == "embedded" else 0
-    return Need(weights + reward_weights, kv_cache, _RUNTIME[serving.engine] * max(1, gpus) + logits + prefixes)
+    return Need(weights, kv_cache, (_RUNTIME[serving.engine] + logits) * max(1, gpus) + prefixes)
 
 
 def _runs_natively(model: ModelFacts, spec: Spec) -> bool:
@@ -64,7 +100,7 @@ def _runs_natively(model: ModelFacts, spec: Spec) -> bool:
 
 
 def usable_gpus(serving_class: ServingClass, serving: Serving) -> int:
-    return serving_class.gpus if serving.engine == "vllm" else min(1, serving_class.gpus)
+    return serving_class.gpus if serving.starts_vllm else min(1, serving_class.gpus)
 
 
 def capacity(serving_class: ServingClass, serving: Serving) -> int:
@@ -75,8 +111,11 @@ def capacity(serving_class: ServingClass, serving: Serving) -> int:
 
 
 def splits_across(model: ModelFacts, gpus: int) -> bool:
-    """vLLM's rule for tensor parallelism."""
-    return gpus <= 1 or (model.heads % gpus == 0 and (model.kv_heads % gpus == 0 or gpus % model.kv_heads == 0))
+    return obstacle(model, gpus) is None
+
+
+def gib(size: int) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.0f} MiB"
 
 
 @cache

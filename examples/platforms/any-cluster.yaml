@@ -19,14 +19,15 @@ cluster:
   # With no GPU to spare, an update stops the old version first.
   strategy: recreate
 
+# gpu_memory_gib is what CUDA reports, not the size on the box: an L4 has 22, an L40S 44 and an H100 79.
 serving_classes:
   - name: one-gpu
-    gpu_memory_gib: 24
+    gpu_memory_gib: 22
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   - name: two-gpus
     gpus: 2
-    gpu_memory_gib: 24
+    gpu_memory_gib: 22
     memory_gib: 64
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

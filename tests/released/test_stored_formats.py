@@ -2,14 +2,20 @@
 
 import json
 import re
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import yaml
 
+from components.planning import Planner
+from components.record import read_record
 from storage.folder import FolderStore
 from storage.manifest import MANIFEST, FileRecord, damage, read_manifest
+from submission.errors import RefusedError
+from submission.platform import Platform
+from submission.spec import Spec
 from tests.released.freeze import SUBMISSION
 from tests.released.upgrade import report, within
 from tests.support.gates import TINY_GATE
@@ -73,6 +79,75 @@ def test_a_stored_stack_is_not_rebuilt_or_restarted_and_can_be_destroyed(tmp_pat
         assert slipway.json("status", "m_v1")["status"] == "deployed"
         slipway.run("destroy", "m_v1")
         slipway.assert_nothing_left()
+
+
+CLUSTER = {"target": "kubernetes", "namespace": "n", "image": "i", "models_bucket": "mmm", "rewards_bucket": "rrr"}
+# Platform settings, a model's billions of parameters, and the class that the release gave it.
+SIZED = {
+    "small": ({}, 8, "small"),
+    "medium": ({}, 30, "medium"),
+    "large": ({}, 60, "large"),
+    "large-2": ({}, 100, "large-2"),
+    "today it would be moved": ({}, 20, "small"),
+    "today it would be refused": ({"serving_classes": [{"name": "mine"}]}, 20, "mine"),
+    "no GPU": ({"serving_classes": [{"name": "cpu", "gpus": 0}]}, 8, "cpu"),
+    "a written 22": ({"serving_classes": [{"name": "l4", "gpu_memory_gib": 22}]}, 8, "l4"),
+    "a written 24": ({"serving_classes": [{"name": "a10", "gpu_memory_gib": 24}]}, 8, "a10"),
+}
+_PLAN_AS_RELEASED = """
+import json, sys
+from checks import preflight
+from components.planning import Planner
+from submission.facts import ModelFacts
+from submission.platform import Platform
+from submission.spec import Spec
+
+preflight.resolve = lambda *_, **__: "c" * 40
+for settings, billions in json.load(sys.stdin):
+    size = dict.fromkeys(["parameters", "source_bytes", "artifact_bytes"], billions * 10**9)
+    shape = {"layers": 32, "heads": 32, "kv_heads": 8, "head_size": 128, "vocabulary": 32000}
+    preflight.inspect = lambda *_, **__: ModelFacts(commit="c" * 40, architecture="llama", **size, **shape)
+    plan = Planner(Platform(**settings)).plan(Spec(model_repo="acme/m"), "m_v1")
+    print(json.dumps({"plan": json.loads(plan.model_dump_json()), "revision": plan.revision}))
+"""
+
+
+@pytest.fixture(scope="module")
+def sized(release):
+    """For each of SIZED, the plan that the release records and the revision that it deploys."""
+    cases = json.dumps([(CLUSTER | settings, billions) for settings, billions, _ in SIZED.values()])
+    lines = subprocess.check_output([release.python, "-I", "-c", _PLAN_AS_RELEASED], input=cases, text=True)
+    records = zip(SIZED, lines.splitlines(), strict=True)
+    return {name: (read_record(line).plan, json.loads(line)["revision"]) for name, line in records}
+
+
+def replanned(previous, settings, **params):
+    spec = Spec(model_repo="acme/m", generation_params=params)
+    plan = Planner(Platform(**CLUSTER | settings), previous).plan(spec, "m_v1")
+    return read_record(json.dumps({"plan": plan.model_dump(mode="json")})).plan
+
+
+@pytest.mark.parametrize("case", SIZED)
+def test_a_stack_that_was_sized_by_the_release_keeps_its_class_and_revision(sized, case):
+    (stored, revision), (settings, _, name) = sized[case], SIZED[case]
+    first = replanned(stored, settings)
+    for plan in (stored, first, replanned(first, settings), replanned(stored, stored.platform.model_dump())):
+        assert (plan.revision, plan.serving_class.name, plan.pod_config) == (revision, name, stored.pod_config)
+        assert (plan.model, plan.platform.serving_classes) == (stored.model, stored.platform.serving_classes)
+
+
+def test_correcting_a_classs_memory_or_adding_a_larger_class_restarts_nothing(sized):
+    stored, revision = sized["a written 24"]
+    corrected = [{"name": "a10", "gpu_memory_gib": 22}]
+    assert replanned(stored, {"serving_classes": corrected}).revision == revision
+    assert replanned(stored, {"serving_classes": [*corrected, {"name": "two", "gpus": 2}]}).revision == revision
+
+
+def test_a_new_revision_is_sized_by_todays_figures(sized):
+    moved = replanned(sized["today it would be moved"][0], {}, temperature=0.5).serving_class
+    assert (moved.name, moved.gpu_memory_gib) == ("medium", 44)
+    with pytest.raises(RefusedError, match=r"offers 19\.8 GiB"):
+        replanned(sized["today it would be refused"][0], SIZED["today it would be refused"][0], temperature=0.5)
 
 
 def test_a_stored_manifest_is_read_whole(tmp_path):

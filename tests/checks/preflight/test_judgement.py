@@ -78,7 +78,7 @@ def test_the_reward_model_and_best_of_count_too():
 
 
 def test_heads_must_split_across_the_gpus():
-    with pytest.raises(RefusedError, match=r"large-2, offers 144.0 GiB; its 42 attention heads .* large-4\. .*w4a16"):
+    with pytest.raises(RefusedError, match=r"large-4 has the memory .* 42 attention heads .* 4 GPUs\. .* with 3 GPUs"):
         judge(spec(), cluster(), llama(141, heads=42, kv_heads=6), None)
     with pytest.raises(RefusedError, match="a serving class with one GPU"):
         judge(spec(), cluster(serving_classes=[{"name": "two", "gpus": 2}]), llama(1, heads=9, kv_heads=3), None)
@@ -87,7 +87,7 @@ def test_heads_must_split_across_the_gpus():
 def test_the_embedded_engine_uses_one_gpu_and_widens_the_weights():
     embedded = cluster(serving={"engine": "embedded"})
     assert judge(spec(), embedded, llama(16), None).serving_class == "medium"
-    with pytest.raises(RefusedError, match=r"offers 80\.0 GiB"):
+    with pytest.raises(RefusedError, match=r"offers 79\.0 GiB"):
         judge(spec(), embedded, llama(47), None)
 
 
@@ -172,4 +172,4 @@ def test_the_description():
         == "Model: LlamaForCausalLM at 1a2b3c4, 8.0B parameters; 16.0 GB of bfloat16 make an artifact of 9.0 GB"
     )
     assert "124M parameters" in lines[1]
-    assert lines[2] == "Serving memory: about 10.4 GiB (weights 8.7 GiB, KV cache 208 MiB), in serving class small"
+    assert lines[2] == "Serving memory: about 11.1 GiB (weights 8.7 GiB, KV cache 208 MiB), in serving class small"
