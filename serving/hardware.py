@@ -23,8 +23,12 @@ def usable_cores(quota_file: Path = _CPU_QUOTA) -> int:
     return max(1, min(limits))
 
 
+def has_gpu_device() -> bool:
+    return any(Path(device).exists() for device in _GPU_DEVICES)
+
+
 def gpu_count() -> int:
-    if not any(Path(device).exists() for device in _GPU_DEVICES):
+    if not has_gpu_device():
         return 0
     import torch
 

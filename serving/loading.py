@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from serving.checkpoint import Checkpoint, read_json
 from serving.engine import Engine
+from serving.gpus import check_gpus
 from serving.predictor import Predictor
 from serving.tokenizer import ModelTokenizer, token_text
 from submission.errors import RefusedError
@@ -29,7 +30,8 @@ async def load(
     config: PredictorConfig, model: Awaitable[Path], reward: Awaitable[Path] | None, cleanup: AsyncExitStack
 ) -> Predictor:
     """`model` and `reward` may still be downloading. What must be closed later is pushed onto `cleanup`."""
-    # First, so that its imports overlap the downloads, and so that vLLM can measure what it leaves of the GPU.
+    await asyncio.to_thread(check_gpus, config.serving)
+    # Before the model, so that its imports overlap the downloads, and vLLM is told what it leaves of the GPU.
     reward_model = await _load_reward(reward, config.serving.embedded.threads) if reward else None
     checkpoint = Checkpoint(await model)
     window = _window(checkpoint, config.generation_params)

@@ -51,6 +51,8 @@ class RewardModel:
 
     def gpu_share(self, candidates: int, tokens: int) -> float:
         """The share of its GPU's memory that it takes at most, measured by scoring the largest batch."""
+        if self._device.type == "cpu":
+            return 0.0
         self.score([[0] * min(tokens, self.context or tokens)] * candidates)
         # torch keeps what it has once allocated, so the peak is still held.
         free, total = torch.cuda.mem_get_info(self._device)

@@ -86,13 +86,14 @@ class StandIn:
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--text-only", action="store_true", help="as servers that return no token ids")
-    parser.add_argument("-m")
-    parser.add_argument("--model", dest="folder", type=Path)
+    parser.add_argument("-c")
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--served-model-name", default="other")
     parser.add_argument("--port", type=int)
     parser.add_argument("--max-model-len", type=int, default=2048)
     options, _ = parser.parse_known_args()
-    if options.m:
+    if options.c:
         subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(900)"])
     server, app = StandIn(options), web.Application()
     app.router.add_get("/v1/models", server.models)
