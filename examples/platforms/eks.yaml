@@ -18,7 +18,11 @@ cluster:
   # Kubernetes groups; an EKS access entry puts an IAM role into one.
   deployers: [slipway-deployers]
   viewers: [slipway-viewers]
-  replicas: {min: 1, max: 2}
+  # From two replicas, a drain takes one at a time. `requests` needs KEDA.
+  replicas: {min: 2, max: 6, metric: requests}
+  monitoring:
+    prometheus: http://prometheus-operated.monitoring.svc:9090
+    operator: true
 
 # A submission gets the smallest class that holds it. Memory and CPUs leave room for the node's own pods.
 serving_classes:

@@ -27,6 +27,7 @@ def tiny_hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
     with running_hub() as hub:
         hub.model_folder = tiny_checkpoint(folder / "model")
+        (hub.model_folder / "merges.txt").touch()  # KServe's downloader skips what is empty
         hub.publish("acme/tiny", hub.model_folder)
         hub.publish("acme/gated", hub.model_folder, gated=True)
         hub.publish("acme/reward", tiny_classifier(folder / "reward"))

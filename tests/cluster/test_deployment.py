@@ -67,6 +67,7 @@ def test_the_job_quantizes_and_the_service_answers(story, cluster):
     assert outputs["url"] == f"http://m-v1.{story.namespace}.svc.cluster.local/v1/models/m-v1:predict"
     config = json.loads(open_store(outputs["model_uri"], cluster.store).get("config.json"))
     assert config["quantization_config"]["format"] == "pack-quantized"
+    assert open_store(outputs["model_uri"], cluster.store).get("merges.txt") == b""
     assert "build model: " in result.stderr and "endpoint: waiting: " in result.stderr
     assert cluster.network.forwarded, "a laptop reaches the pod through the API server"
 

@@ -11,6 +11,7 @@ from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_of, path_to
 from tests.cluster.rig.cluster import GPUS, Operator
 from tests.cluster.rig.control_plane import ControlPlane
+from tests.cluster.rig.plugin import pruned
 from tests.support.hub import running_hub
 from tests.support.minio import wait_until
 from tests.support.slipway import PULUMI_FAILED, finish
@@ -132,9 +133,14 @@ def test_recreate_serves_a_full_cluster_and_goes_back_after_a_failure(operator):
 
 def test_knative_mode_from_a_laptop(operator, cluster):
     cluster.plane.kubeconfig(operator.kubeconfig, "admin")  # the gateway is in another namespace
-    operator.platform(cluster={"mode": "knative", "replicas": {"min": 0}})
-    first, second = up(operator), up(operator, temperature=0.5)
+    operator.platform(cluster={"mode": "knative", "replicas": {"min": 2}})
+    first = up(operator)
+    operator.platform(cluster={"mode": "knative", "replicas": {"min": 0, "max": 4}})
+    second = up(operator, temperature=0.5)
+    up(operator, temperature=0.5)
     (service,) = cluster.services(operator.namespace)
+    assert service["metadata"]["annotations"]["autoscaling.knative.dev/initial-scale"] == "2"
+    assert service["metadata"]["generation"] == 1, "Knative would make new pods for any change"
     cluster.admin.merge(path_to(service), {"metadata": {"annotations": {kserve.ASLEEP: "true"}}})
     wait_until(lambda: not has_pod(operator, "predictor"))
     assert second["url"] == first["url"] and serves(operator, second)
@@ -250,6 +256,33 @@ def test_a_namespace_that_becomes_an_existing_one_is_kept(cluster, tiny_hub, tmp
             "default"
         ]
         assert cluster.contents(admin.namespace, "app.kubernetes.io/part-of") == []
+
+
+def test_monitoring_and_isolation_come_and_go_with_their_settings(cluster, tiny_hub, tmp_path):
+    def live(manifests):
+        return [found and pruned(found, each) for each in manifests for found in [cluster.admin.get(path_to(each))]]
+
+    settings = {
+        "monitoring": {"operator": True, "labels": {"release": "a"}},
+        "network_policy": {"from_namespaces": ["a"]},
+    }
+    with Operator(tmp_path, cluster, cluster.settings(existing_namespace=True), tiny_hub, "admin") as admin:
+        cluster.admin.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": admin.namespace}})
+        admin.give_pod_keys()
+        admin.run("platform", "up")
+        without = admin.json("platform", "render")["items"]
+        admin.platform(cluster=settings)
+        added = [each for each in admin.json("platform", "render")["items"] if each not in without]
+        assert [each["kind"] for each in added] == [*["NetworkPolicy"] * 2, "PodMonitor", "PrometheusRule", "ConfigMap"]
+        assert [each["check"] for each in admin.json("doctor", code=1) if not each["ok"]] == ["isolation", "monitoring"]
+        for leave in (("platform", "up"), ("platform", "destroy")):
+            admin.platform(cluster=settings)
+            admin.run("platform", "up")
+            assert live(added) == added and admin.json("platform", "preview") == []
+            admin.run("doctor")
+            admin.platform()
+            admin.run(*leave)
+            assert live(added) == [None] * len(added)
 
 
 def test_gc_removes_what_a_lost_state_left(operator):

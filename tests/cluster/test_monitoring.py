@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import requests
@@ -21,6 +23,7 @@ from tests.support.slipway import QUICK
 from tests.support.traffic import traffic
 
 PROMETHEUS = "prometheus 2.34.*"
+PROMTOOL = shutil.which("promtool") or shutil.which(Path(sys.executable).with_name("promtool"))
 WATCHED = {
     "monitoring": {"operator": True, "prometheus": "http://p:9090"},
     "replicas": {"max": 2, "metric": "requests"},
@@ -174,6 +177,7 @@ STORIES = {
 }
 
 
+@pytest.mark.skipif(not PROMTOOL, reason="it needs promtool, which .ci/promtool unpacks")
 @pytest.mark.parametrize("story", STORIES)
 def test_each_alert_fires_for_its_fault_and_no_other(tmp_path, story):
     rules = declared(Platform.model_validate(BASICS | {"cluster": WATCHED}))["PrometheusRule"]["spec"]
@@ -190,6 +194,6 @@ def test_each_alert_fires_for_its_fault_and_no_other(tmp_path, story):
     }
     for name, document in (("rules.yaml", rules), ("test.yaml", test)):
         (tmp_path / name).write_text(yaml.safe_dump(document))
-    command = [find_tool("promtool", PROMETHEUS), "test", "rules", "test.yaml"]
+    command = [PROMTOOL, "test", "rules", "test.yaml"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -13,6 +13,7 @@ from targets.kubernetes.waiting import await_endpoint, await_job
 from tests.cluster.rig.bench import Notes, make_plan
 from tests.cluster.rig.client import path_of, path_to
 from tests.cluster.rig.cluster import GPUS
+from tests.cluster.rig.watching import Controller
 from tests.support.minio import wait_until
 
 
@@ -40,7 +41,7 @@ def test_a_failed_download_is_tried_afresh_once_it_is_mended(bench):
     made = bench()
     service = made.start_endpoint(with_artifact=False)
     message = str(failure(await_endpoint, service, 120))
-    assert "could not download the artifacts. Its log ends:" in message and made.plan.model.uri in message
+    assert "could not download the artifacts. Its log ends:" in message and made.plan.model.prefix in message
     made.put_artifact()
     rollout.restart_failed_pods(service)
     await_endpoint(service, 120, Notes())
@@ -98,6 +99,21 @@ def test_an_unschedulable_pod_is_reported_and_waited_for(bench, cluster):
         await_endpoint(made.start_endpoint(), 120, Notes(add_gpus))
     finally:
         cluster.kubelet.register(cluster.network.kubelet_port, GPUS)
+
+
+def test_a_stand_in_whose_watch_begins_after_the_last_change_still_sees_it(bench, cluster):
+    """As when the API server has dropped its watch. A pod that waits for a node is bound by one lone write."""
+    seen = []
+
+    class Late(Controller):
+        watched = (("v1", "Pod"),)
+
+        def changed(self, found, deleted):
+            seen.append(found["metadata"]["name"])
+
+    bench()  # writes of other kinds only
+    with Late(cluster.admin):
+        wait_until(lambda: "gateway" in seen, 30)
 
 
 def test_a_full_quota_is_reported_and_waited_for(bench, cluster):

@@ -37,9 +37,12 @@ class Controller:
         self._changes.put(None)
 
     def _watch(self, path):
+        # Without a resourceVersion the API server first waits for its cache to reach etcd's newest revision. With
+        # etcd 3.4 only another write of that kind gets it there, so a change between two watches would go unseen.
+        options = {"stream": True, "watch": "true", "resourceVersion": "0"}
         while not self.stopping.is_set():
-            with suppress(requests.RequestException, Rejected):
-                for line in self.client.call("GET", path, stream=True, watch="true").iter_lines(chunk_size=None):
+            with suppress(requests.RequestException, Rejected, ValueError):
+                for line in self.client.call("GET", path, **options).iter_lines(chunk_size=None):
                     self._changes.put(json.loads(line))
             time.sleep(0.2)
 
@@ -49,8 +52,12 @@ class Controller:
                 if change["type"] != "ERROR":
                     self.changed(change["object"], change["type"] == "DELETED")
             except Exception as error:
-                # An object that went away meanwhile is no fault of the stand-in's.
-                if getattr(error, "status", None) not in (403, 404, 409) and not self.stopping.is_set():
+                status = getattr(error, "status", 0)
+                if status == 429 or status >= 500 or isinstance(error, requests.RequestException):
+                    time.sleep(0.2)
+                    self._changes.put(change)
+                # An object that has gone or changed meanwhile is no fault of the stand-in's.
+                elif status not in (403, 404, 409) and not self.stopping.is_set():
                     traceback.print_exc()
 
 
