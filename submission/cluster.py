@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from submission.model import Model, Real, Whole
 from submission.placement import LABEL, ObjectName, Placement
 
+_LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?$")]
 Namespace = Annotated[str, Field(pattern=rf"^{LABEL}$")]
 
 
@@ -121,7 +122,7 @@ class Monitoring(Model):
         None, pattern=r"^https?://[^\s@?#]+$", description="Its address as KEDA reaches it, for replicas.metric."
     )
     operator: bool = Field(False, description="Declare a PodMonitor and alerts for the Prometheus Operator.")
-    labels: dict[str, str] = Field({}, description="Put on both, for a Prometheus that selects them by label.")
+    labels: dict[str, _LabelValue] = Field({}, description="Put on both, for a Prometheus that selects them by label.")
 
 
 class NetworkPolicy(Model):

@@ -12,7 +12,7 @@ from platformdirs import user_cache_path
 from submission.errors import SlipwayError
 
 # The releases that the tests run.
-PACKAGES = {"pulumi": ("pulumi-core 3.125.0", "pulumi-sdk-python 3.125.0"), "minio": ("minio-server 2025.01.20.*",)}
+PACKAGES = {"pulumi": ("pulumi-core 3.125.*", "pulumi-sdk-python 3.125.*"), "minio": ("minio-server 2025.01.20.*",)}
 
 
 def cache_folder() -> Path:

@@ -40,6 +40,8 @@ class KubernetesTarget:
         built = damage(self.site.store(artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
+        if not pulumi.runtime.is_dry_run():  # no resource could tell whether state has the Job
+            rollout.make_way_for(self.api, job)
         chain.begin_part(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
         chain.object(f"{name}-token-{digest}", secret, ignored=["data"] if built else None)

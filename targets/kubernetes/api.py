@@ -168,8 +168,8 @@ class Api:
         else:
             self._request("POST", self.path(kind), dry, manifest, (409,), retries=False)
 
-    def patch(self, kind: str, name: str, changes: Manifest) -> None:
-        self._request("PATCH", self.path(kind, name), {}, changes, harmless=(404,))
+    def patch(self, kind: str, name: str, changes: Manifest, dry_run: bool = False) -> None:
+        self._request("PATCH", self.path(kind, name), {"dryRun": "All" if dry_run else ""}, changes, harmless=(404,))
 
     def annotate(self, kind: str, name: str, annotations: Mapping[str, str | None]) -> None:
         """None removes one."""

@@ -46,6 +46,19 @@ def finish_build(job: Watched, manifest: Manifest, store: Store, reporter: Repor
     return built
 
 
+def make_way_for(api: Api, job: Manifest) -> None:
+    """A killed `up` can leave a Job that state does not know, and its pod cannot be changed by taking it over."""
+    found = api.get("Job", job["metadata"]["name"])
+    if found is None or _BUILT in found["metadata"].get("annotations", {}):
+        return
+    try:
+        api.patch("Job", job["metadata"]["name"], {"spec": job["spec"]}, dry_run=True)
+    except ApiError as error:
+        if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+            raise
+        remove_object(api, found)
+
+
 def _is_outdated(job: Manifest, store: Store) -> bool:
     if diagnosis.condition(job, "Complete").get("status") != "True":
         return False

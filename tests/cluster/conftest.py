@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import socket
 from pathlib import Path
 
@@ -27,9 +28,10 @@ def tiny_hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
     with running_hub() as hub:
         hub.model_folder = tiny_checkpoint(folder / "model")
-        (hub.model_folder / "merges.txt").touch()  # KServe's downloader skips what is empty
         hub.publish("acme/tiny", hub.model_folder)
-        hub.publish("acme/gated", hub.model_folder, gated=True)
+        gated = shutil.copytree(hub.model_folder, folder / "gated")
+        (gated / "merges.txt").touch()  # KServe's downloader skips what is empty
+        hub.publish("acme/gated", gated, gated=True)
         hub.publish("acme/reward", tiny_classifier(folder / "reward"))
         yield hub
 

@@ -87,6 +87,9 @@ def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, c
     up(operator)
     assert serves(operator, operator.json("up", leave_unrecorded(profile="w8a8")))
     assert len(cluster.services(operator.namespace)) == 1
+    file = leave_unrecorded(profile="none")
+    operator.platform(build_image="another:real")
+    assert serves(operator, operator.json("up", file))
     leave_unrecorded(profile="fp8")
     destroy(operator)
 

@@ -21,7 +21,7 @@ ON_DEMAND = {"replicas": {"min": 1, "max": 4, "metric": "requests"}, "monitoring
 @pytest.fixture(scope="module")
 def operator(cluster, tiny_hub, tmp_path_factory):
     settings = cluster.settings() | {"route": HOSTS, "serving_classes": [{"name": "one", "gpus": 1}]}
-    settings["cluster"]["deadlines"] |= {"drain": 3, "start": 40, "per_gib": 0}
+    settings["cluster"]["deadlines"] |= {"drain": 3, "settle": 1, "start": 40, "per_gib": 0}
     cluster.prepare(settings | {"route": HOSTS | {"gateway": PUBLIC}})
     with Operator(tmp_path_factory.mktemp("second-day"), cluster, settings, tiny_hub) as made:
         made.url = up(made)["url"]

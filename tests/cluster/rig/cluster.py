@@ -75,7 +75,7 @@ class Cluster:
             "cluster": {
                 "deployers": ["deployers"],
                 "viewers": ["viewers"],
-                "deadlines": {"drain": 1, "settle": 1},
+                "deadlines": {"drain": 1},
                 **cluster,
             },
         }
