@@ -154,7 +154,7 @@ def test_a_change_of_replicas_and_limits_leaves_the_pods_and_their_template(oper
     assert predictor(operator) == (uid, before | {"maxReplicas": 3})
     assert without("InferenceService", objects(operator)) == without("InferenceService", released.declared)
     assert_still_serving(operator, released, outputs)
-    assert stages(operator) == released.stages
+    assert stages(operator) == [*released.stages, "replicas"]
 
 
 def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, released, cluster):
@@ -162,7 +162,7 @@ def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, rel
     after = operator.json("up", submission(operator, temperature=0.5))
     kept = ("url", "model_uri", "reward_uri", "model_commit")
     assert [after[key] for key in kept] == [released.outputs[key] for key in kept]
-    assert stages(operator)[done:] == ["endpoint", "stress check", "route"]
+    assert stages(operator)[done:] == ["endpoint", "stress check", "route", "replicas"]
     assert artifact_objects(after, cluster.store) == released.artifacts
     jobs = {key: value for key, value in released.declared.items() if key[0] == "Job"}
     assert len(jobs) == 2 and objects(operator, {"batch/v1": ["Job"]}) == jobs
@@ -173,6 +173,7 @@ def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, rel
     assert cluster.ask(after["url"]).status_code == 401
 
 
+@pytest.mark.slow
 def test_the_earlier_roles_deploy_two_replicas_and_refuse_what_is_new(operator, cluster):
     operator.platform(cluster={"replicas": {"min": 2}})
     assert "until `slipway platform up` has upgraded" in operator.run("up", submission(operator, temperature=0.5)).text
@@ -182,6 +183,7 @@ def test_the_earlier_roles_deploy_two_replicas_and_refuse_what_is_new(operator, 
     assert "An earlier Slipway made this platform" in operator.run("up", submission(operator), code=1).text
 
 
+@pytest.mark.slow
 def test_platform_up_only_adds_to_the_roles(admin, operator, released):
     pods = objects(operator, {"v1": ["Pod"]})
     assert within(admin.json("platform", "up"), released.platform) == released.platform
