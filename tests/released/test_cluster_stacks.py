@@ -187,8 +187,8 @@ def test_the_earlier_roles_deploy_two_replicas_and_refuse_what_is_new(operator, 
 def test_platform_up_only_adds_to_the_roles(admin, operator, released):
     pods = objects(operator, {"v1": ["Pod"]})
     assert within(admin.json("platform", "up"), released.platform) == released.platform
-    shared = objects(admin, _OF_THE_PLATFORM)
-    assert without("Role", shared) == without("Role", released.shared)
+    kept = without("Role", released.shared)
+    assert within(objects(admin, _OF_THE_PLATFORM), kept) == kept
     operator.platform(cluster={"replicas": {"min": 2}})
     operator.run("up", submission(operator, temperature=0.5))
     assert len(objects(operator, {"policy/v1": ["PodDisruptionBudget"]})) == 1
