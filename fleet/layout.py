@@ -31,8 +31,8 @@ def pulumi_folder(url: str, may_be_absent: bool = False) -> Store | None:
 def remove_backups(url: str, stack: str) -> None:
     """Of a stack that has been destroyed. `pulumi stack rm` keeps a copy of its state from every update."""
     if files := pulumi_folder(url):
-        # Never the checkpoint itself, which a new stack of the same name may have by now.
-        copy = re.compile(rf".*/{re.escape(stack)}\.json(\.gz|\.zst)?\.(bak|\d+)(\.attrs)?")
+        # Never the checkpoint itself, which a new stack of the same name may have by now. A killed write leaves a .tmp.
+        copy = re.compile(rf".*/{re.escape(stack)}\.json(\.gz|\.zst)?\.(bak|\d+|\w+\.tmp)(\.attrs)?")
         copies = [entry.key for entry in files.entries(f"stacks/{PROJECT}/") if copy.fullmatch(entry.key)]
         files.delete([*copies, *(entry.key for entry in files.entries(f"backups/{PROJECT}/{stack}/"))])
     if folder := folder_of(url):

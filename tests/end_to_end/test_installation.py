@@ -11,6 +11,7 @@ from pathlib import Path
 _NOT_SOURCE = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 
+@pytest.mark.slow
 def test_init_up_chat_and_destroy_from_the_wheel(slipway, root, tmp_path):
     source = shutil.copytree(root, tmp_path / "source", ignore=_NOT_SOURCE)
     # Through the source distribution, so that a file missing from either shows.

@@ -27,6 +27,7 @@ def answers(url):
         return False
 
 
+@pytest.mark.slow
 def test_local_processes_come_back_and_status_says_whether_the_url_answers(slipway, file):
     url = slipway.json("up", file)["url"]
     for word in ("-m serving", "targets.local.proxy", "minio server"):

@@ -6,6 +6,7 @@ import re
 from unittest.mock import patch
 
 import boto3
+import pytest
 
 from tests.support.slipway import PULUMI_FAILED, Slipway, ask
 
@@ -13,6 +14,7 @@ OUTPUTS = {"submission_id", "url", "model_uri", "reward_uri", "model_commit", "r
 STACK = "huggingfacetb-smollm2-13_4735_v1"
 
 
+@pytest.mark.slow
 def test_plain_pulumi_and_the_command_do_the_same_job(tmp_path, root):
     example = root / "examples" / "smollm2.yaml"
     with Slipway(tmp_path) as slipway:

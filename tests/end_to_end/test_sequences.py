@@ -133,7 +133,11 @@ class Operator:
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("seed", "steps"), [(0, 14), *(pytest.param(seed, 40, marks=pytest.mark.faults) for seed in range(1, 5))]
+    ("seed", "steps"),
+    [
+        pytest.param(0, 14, marks=pytest.mark.slow),
+        *(pytest.param(seed, 40, marks=pytest.mark.faults) for seed in range(1, 5)),
+    ],
 )
 def test_no_sequence_of_commands_harms_a_stack_that_it_does_not_name(slipway, seed, steps):
     slipway.stand_in_predictor()

@@ -13,6 +13,7 @@ KEPT = [
 BACKUPS = [
     "backups/slipway/m_v1/m_v1.1766743200.json",
     "stacks/slipway/m_v1.json.1766743200",
+    "stacks/slipway/m_v1.json.18f4c01e2e4b0410.tmp",
     "stacks/slipway/m_v1.json.bak",
     "stacks/slipway/m_v1.json.gz.bak",
 ]

@@ -12,6 +12,7 @@ from targets.site import Site
 class StandInEngine:
     def __init__(self, folder, error, stack_remains):
         self.folder, self.errors, self.stack_remains, self.calls = folder, [error], stack_remains, []
+        self.environment = {"PULUMI_BACKEND_URL": f"file://{folder}"}
 
     def run(self, *arguments, **_):
         self.calls.append(arguments[1] if arguments[0] == "stack" else arguments[0])

@@ -140,7 +140,7 @@ def test_previews_find_nothing_to_change_but_the_roles(admin, operator):
     upgrade.assert_previews_are_empty(operator, "m_v1", submission(operator))
 
 
-@pytest.mark.parametrize("_which", ["first", "second"])
+@pytest.mark.parametrize("_which", ["first", pytest.param("second", marks=pytest.mark.slow)])
 def test_up_changes_nothing(operator, released, _which):
     assert_still_serving(operator, released, operator.json("up", submission(operator)))
     assert objects(operator) == released.declared
