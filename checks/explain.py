@@ -79,8 +79,8 @@ def degeneracy(gate: Gate, params: GenerationParams, results: list[Result]) -> P
     )
     stops = ", ".join(ascii(word) for word in params.stopping_words[:4]) or "none"
     advice = [
-        f"Check that the templates are the model's own (`slipway init` derives them), and that a reply does not begin "
-        f"with one of stopping_words ({stops})."
+        f"Check that the templates are the model's own (`slipway init` chooses them), that a reply does not begin "
+        f"with one of stopping_words ({stops}), and that a model which reasons has enough max_output_tokens."
         if empty >= repetitive
         else f"Check the weights and the templates, or raise temperature ({params.temperature:g}) or "
         f"frequency_penalty ({params.frequency_penalty:g})."

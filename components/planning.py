@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from checks import preflight
+from storage.cache import cache_folder
 from submission.errors import RefusedError
 from submission.facts import Findings, ModelFacts
-from submission.plan import POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
+from submission.plan import PLAIN_PLAN_FORMAT, PLAN_FORMAT, POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.platform import Limits, Platform
 from submission.reading import completed
 from submission.spec import Profile, Role, Spec
-from targets.tools import cache_folder
 
 _Answer = TypeVar("_Answer")
+_NO_BASE = (None, "main")
 
 
 class Sources:
@@ -30,9 +31,17 @@ class Sources:
         return self._once(preflight.resolve, source, revision, token, limits)
 
     def inspect(
-        self, source: str, commit: str, profile: Profile, role: Role, token: str | None, limits: Limits
+        self,
+        source: str,
+        commit: str,
+        profile: Profile,
+        role: Role,
+        token: str | None,
+        limits: Limits,
+        base: tuple[str | None, str] = _NO_BASE,
     ) -> ModelFacts:
         options = {"profile": profile, "role": role, "limits": limits, "token": token}
+        options |= {"base": base[0], "base_revision": base[1]}
         return self._once(preflight.inspect, source, commit, **options, cache=cache_folder() / "preflight")
 
     def _once(self, ask: Callable[..., _Answer], *arguments: Hashable, **options: Hashable) -> _Answer:
@@ -69,7 +78,9 @@ class Planner:
             )
         model = self._artifact(identifier, spec, "model", spec.profile)
         reward = self._artifact(identifier, spec, "reward", "none") if spec.reward_repo else None
+        is_plain = not any(each.facts.template or each.facts.base_commit for each in (model, reward) if each)
         draft = Plan(
+            format=PLAIN_PLAN_FORMAT if is_plain else PLAN_FORMAT,
             submission_id=identifier,
             spec=spec,
             platform=self.platform,
@@ -86,8 +97,8 @@ class Planner:
         return (self.previous and _continued(plan, self.previous)) or plan
 
     def _artifact(self, identifier: str, spec: Spec, role: Role, profile: Profile) -> ArtifactPlan:
-        facts = self._facts(spec, role, profile)
-        digest = build_digest(facts.commit, profile, role)
+        facts = self._with_template_tried(spec, role, self._facts(spec, role, profile))
+        digest = build_digest(facts.commit, profile, role, facts.base_commit)
         return ArtifactPlan(
             role=role,
             source=source_of(spec, role)[0],
@@ -101,13 +112,24 @@ class Planner:
     def _facts(self, spec: Spec, role: Role, profile: Profile) -> ModelFacts:
         source, revision = source_of(spec, role)
         pinned = self._pinned(spec, role)
-        if pinned and pinned.profile == profile:
-            return pinned.facts
+        base = base_of(spec) if role == "model" else _NO_BASE
+        if pinned and self.previous and (role == "reward" or base == base_of(self.previous.spec)):
+            if pinned.profile == profile:
+                return pinned.facts
+            base = pinned.facts.base_repo, pinned.facts.base_commit or "main"
         limits = self.platform.limits
         if role == "reward" and (default := self.platform.default_reward) and default.repo == source:
             limits = limits.model_copy(update={"private_repos": (source,)})  # the operator chose this one
         commit = pinned.facts.commit if pinned else self.sources.resolve(source, revision, self.token, limits)
-        return self.sources.inspect(source, commit, profile, role, self.token, limits)
+        return self.sources.inspect(source, commit, profile, role, self.token, limits, base)
+
+    def _with_template_tried(self, spec: Spec, role: Role, facts: ModelFacts) -> ModelFacts:
+        formatter, trial = spec.reward_formatter if role == "reward" else spec.formatter, None
+        if formatter.chat_template:
+            source, cache = source_of(spec, role)[0], cache_folder() / "preflight"
+            arguments = formatter.chat_template_kwargs
+            trial = preflight.try_chat_template(source, facts, arguments, role=role, token=self.token, cache=cache)
+        return facts if trial == facts.template else facts.model_copy(update={"template": trial})
 
     def _pinned(self, spec: Spec, role: Role) -> ArtifactPlan | None:
         if self.previous is None or self.update_source or source_of(self.previous.spec, role) != source_of(spec, role):
@@ -150,6 +172,10 @@ def source_of(spec: Spec, role: Role) -> tuple[str, str]:
     return (
         (spec.reward_repo or "", spec.reward_revision) if role == "reward" else (spec.model_repo, spec.model_revision)
     )
+
+
+def base_of(spec: Spec) -> tuple[str | None, str]:
+    return spec.base_repo, spec.base_revision
 
 
 def _fingerprint(api_key: str, identifier: str) -> str:

@@ -72,9 +72,10 @@ def shown_fields(recorded: Recorded) -> dict[str, Any]:
     if conversations := settings["gate"].get("conversations"):
         digest = hashlib.sha256(json.dumps(conversations).encode()).hexdigest()[:12]
         settings["gate"]["conversations"] = f"{len(conversations)} conversations ({digest})"
+    base = {"base": plan.model.facts.base_commit} if plan.model.facts.base_commit else {}
     return {
         "spec": plan.spec.model_dump(mode="json", exclude_none=True),
-        "commits": {artifact.role: artifact.facts.commit for artifact in plan.artifacts},
+        "commits": {artifact.role: artifact.facts.commit for artifact in plan.artifacts} | base,
         "settings": settings,
         "revision": plan.revision,
         "active": recorded.active,

@@ -50,8 +50,7 @@ def why_not_from(record: Recorded, versions: tuple[tuple[Path, Spec], ...]) -> s
 
 
 def _in_any_clone(spec: Spec) -> Spec:
-    sources = {"model_repo": spec.model_repo, "reward_repo": spec.reward_repo}
-    return spec.model_copy(update={key: PurePosixPath(at).name for key, at in sources.items() if at and is_folder(at)})
+    return spec.model_copy(update={key: PurePosixPath(at).name for key, at in spec.sources.items() if is_folder(at)})
 
 
 def _must_be_replaced(fleet: Fleet, removed: Removed) -> None:

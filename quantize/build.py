@@ -4,9 +4,11 @@ import re
 import threading
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from quantize.adapters.source import Merged, open_model
 from quantize.checkpoint import read_checkpoint
 from quantize.destination import Destination, Identity
 from quantize.layout import Shard, lay_out
@@ -15,7 +17,7 @@ from quantize.reading import TensorReader
 from quantize.shards import ShardWriter, Written, worst
 from quantize.workers import run_all
 from storage.manifest import FileRecord, Manifest
-from storage.source import Source, open_source
+from storage.source import Source
 from storage.store import S3Access, open_store
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import is_folder
@@ -42,22 +44,54 @@ def build(
     access: S3Access | None = None,
     copy_siblings: bool = False,
     progress: Progress | None = None,
+    base: str | None = None,
+    base_revision: str = "main",
 ) -> Result:
-    """`source` is a repo id or an absolute folder; `dest` an S3 prefix or a folder. Rewards are never quantized."""
+    """`source` is a repo id or an absolute folder; `dest` an S3 prefix or a folder. Rewards are never quantized.
+
+    An adapter is merged into `base`, or else into the model that it names.
+    """
     progress, stop = progress or Progress(), threading.Event()
-    if is_folder(source) and Path(source).resolve() == Path(dest).resolve():
+    _check_apart(dest, source, base)
+    open_it = partial(open_model, source, revision, token, base, base_revision, stop)
+    # With the commits in hand, a finished artifact or a sibling needs no Hub at all.
+    if _is_pinned(source, revision) and (base is None or _is_pinned(base, base_revision)):
+        opened, identity = None, Identity(revision, profile, role, base and base_revision)
+    else:
+        opened = open_it()
+        identity = _identity(opened, profile, role)
+    store = open_store(dest, access)
+    destination = Destination(store, identity)
+    if result := _reuse(destination, copy_siblings and dest.startswith("s3://"), progress):
+        return result
+    opened = opened or open_it()
+    if isinstance(opened, Merged):
+        _check_apart(dest, opened.base_repo)
+    if copy_siblings or identity != _identity(opened, profile, role):
+        destination = Destination(store, _identity(opened, profile, role))
+    return _reuse(destination, False, progress) or _build(opened, destination, progress, stop)
+
+
+def _check_apart(dest: str, *sources: str | None) -> None:
+    if any(source and is_folder(source) and Path(source).resolve() == Path(dest).resolve() for source in sources):
         raise RefusedError(f"{dest} is the source itself. Choose another destination.")
-    # With the commit in hand, a finished artifact or a sibling needs no Hub at all.
-    pinned = not is_folder(source) and re.fullmatch(r"[0-9a-f]{40}", revision)
-    opened = None if pinned else open_source(source, revision, token, stop)
-    identity = Identity(opened.commit if opened else revision, profile, role)
-    destination = Destination(open_store(dest, access), identity)
+
+
+def _is_pinned(source: str, revision: str) -> bool:
+    return not is_folder(source) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+
+
+def _identity(source: Source, profile: Profile, role: Role) -> Identity:
+    return Identity(source.commit, profile, role, source.base.commit if isinstance(source, Merged) else None)
+
+
+def _reuse(destination: Destination, copy_siblings: bool, progress: Progress) -> Result | None:
     if destination.manifest and destination.finished:
         destination.tidy()
         progress.start(destination.manifest.size)
         progress.finish(f"already finished: {_contents(destination.manifest)}")
         return Result(destination.manifest, "already finished")
-    if copy_siblings and dest.startswith("s3://"):
+    if copy_siblings:
         from quantize.siblings import copy_sibling
 
         if copied := copy_sibling(destination, progress):
@@ -65,8 +99,7 @@ def build(
                 f"copied from a sibling, {copied[0]}: {_contents(copied[1])} in {time_text(progress.seconds)}"
             )
             return Result(copied[1], "copied")
-        destination = Destination(destination.store, identity)
-    return _build(opened or open_source(source, revision, token, stop), destination, progress, stop)
+    return None
 
 
 def _build(source: Source, destination: Destination, progress: Progress, stop: threading.Event) -> Result:
@@ -86,6 +119,7 @@ def _build(source: Source, destination: Destination, progress: Progress, stop: t
         commit=identity.commit,
         profile=identity.profile,
         role=identity.role,
+        base_commit=identity.base_commit,
         worst_error=worst([file.worst_error for file in written.values()]),
         files={name: written[name].record for name in sorted(written)},
     )
@@ -112,10 +146,10 @@ def _write_shards(
         progress.advance(size)
 
     def lane() -> None:
-        with TensorReader(source) as reader:
+        with TensorReader(source) as reader, TensorReader(source) as aside:
             while shard := _next(waiting):
                 with destination.store.writing(shard.name, shard.size) as write:
-                    written[shard.name] = ShardWriter(source.label, reader, write, advance).write(shard)
+                    written[shard.name] = ShardWriter(source.label, reader, write, advance, aside).write(shard)
                     source.confirm()
                 destination.record(shard.name, written[shard.name])
 
@@ -131,5 +165,6 @@ def _next(waiting: deque[Shard]) -> Shard | None:
 
 
 def _contents(manifest: Manifest) -> str:
-    kind = manifest.profile if manifest.worst_error else "unquantized weights"
+    kept = "unquantized weights" if manifest.profile == "none" or manifest.role == "reward" else "weights, as stored"
+    kind = manifest.profile if manifest.worst_error else kept
     return f"{size_text(manifest.size)} of {kind}"

@@ -1,14 +1,16 @@
 """Reads everything of a checkpoint but its weights, and refuses one that cannot be served."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from quantize.architectures import HEAD
-from quantize.config import Config
+from quantize.adapters.changes import Change, apply_adapter
+from quantize.adapters.source import Merged
+from quantize.architectures.config import Config
+from quantize.architectures.description import Slot
 from quantize.documents import parse_settings, read_files
 from quantize.matching import Matched, match_tensors
 from quantize.reading import same_values
-from quantize.tensors import Tensor
+from quantize.tensors import FLOATS, Tensor
 from quantize.tokenizer import TOKENIZER_FILES, Tokenizer
 from quantize.weights import check_has_weights, find_tensors
 from storage.source import Source
@@ -31,37 +33,54 @@ class Checkpoint:
     files: dict[str, bytes]
     # What the submitter should know, though it stops nothing.
     notes: list[str]
+    changes: dict[str, Change] = field(default_factory=dict)
+    slots: dict[str, Slot] = field(default_factory=dict)
+    # The name and the rows of its embeddings.
+    embedding: tuple[str, int] = ("", 0)
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.elements for tensor in self.tensors.values())
+        return sum(map(self.parameters_in, self.tensors))
+
+    def parameters_in(self, name: str) -> int:
+        holds = slot.holds if (slot := self.slots.get(name)) else None
+        return self.tensors[name].elements if holds is None else holds
 
     @property
     def dtype(self) -> str:
         """That of most of its weights. After a merge, config.json often names another."""
         elements: Counter[str] = Counter()
         for tensor in self.tensors.values():
-            elements[tensor.dtype] += tensor.elements
+            elements[tensor.dtype] += tensor.elements if tensor.dtype in FLOATS else 0
         return elements.most_common(1)[0][0]
 
 
 def read_checkpoint(source: Source, role: Role, *, thorough: bool) -> Checkpoint:
     """`thorough` compares all of a stored head with the embeddings that it is tied to, not just its start."""
+    if isinstance(source, Merged) and role == "reward":
+        raise RefusedError(f"{source.adapter.label} is an adapter. Merge a reward model with merge_and_unload() first.")
     check_has_weights(source)
-    config = _read_config(source, role)
+    config = read_config(source, role)
     matched = match_tensors(config, find_tensors(source))
+    _settle_head(source, config, matched, {}, thorough)
+    changes = apply_adapter(source, config, matched) if isinstance(source, Merged) else {}
+    _settle_head(source, config, matched, changes, thorough)
     files = read_files(source, (*TOKENIZER_FILES, _GENERATION))
     tokenizer = Tokenizer(source.label, files)
-    tokenizer.check_fits(matched.embedding, matched.tensors[matched.embedding].shape[0])
+    embedding = (
+        matched.embedding,
+        (matched.tensors.get(matched.embedding) or matched.tensors[f"{matched.embedding}_packed"]).shape[0],
+    )
+    tokenizer.check_fits(*embedding)
     if _GENERATION in files:
         parse_settings(source.label, _GENERATION, files[_GENERATION])
-    if role == "model" and config.flag("tie_word_embeddings") and HEAD in matched.tensors:
-        _settle_head(source, config, matched, thorough)
-    notes = config.notes + matched.notes
-    return Checkpoint(config, tokenizer, matched.tensors, matched.linear, files | tokenizer.files, notes)
+    notes, files = config.notes + matched.notes, files | tokenizer.files
+    return Checkpoint(
+        config, tokenizer, matched.tensors, matched.linear, files, notes, changes, matched.slots, embedding
+    )
 
 
-def _read_config(source: Source, role: Role) -> Config:
+def read_config(source: Source, role: Role) -> Config:
     if CONFIG not in source.files:
         raise RefusedError(
             f"{source.label} has no {CONFIG}. Save the model with save_pretrained, and upload all files."
@@ -72,10 +91,17 @@ def _read_config(source: Source, role: Role) -> Config:
     return config
 
 
-def _settle_head(source: Source, config: Config, matched: Matched, thorough: bool) -> None:
+def _settle_head(source: Source, config: Config, matched: Matched, changes: dict[str, Change], thorough: bool) -> None:
     """vLLM ignores the stored head of a tied model and transformers uses it, so the artifact leaves no doubt."""
-    if same_values(source, matched.tensors[HEAD], matched.tensors[matched.embedding], thorough):
-        del matched.tensors[HEAD]
+    architecture, tensors = matched.architecture, matched.tensors
+    if not (architecture and architecture.tied and config.document.get("tie_word_embeddings", True)):
+        return
+    head, embedding = architecture.head, architecture.embedding
+    if head not in tensors or embedding not in tensors:
+        return
+    ours, theirs = (changes.get(name) or Change(tensors[name]) for name in (head, embedding))
+    if ours.products == theirs.products and same_values(source, ours.start, theirs.start, thorough):
+        del tensors[head]
     else:
         config.document["tie_word_embeddings"] = False
-        matched.notes.append(f"config.json ties {HEAD} to the embeddings, but the stored head differs, and is kept.")
+        matched.notes.append(f"config.json ties {head} to the embeddings, but the stored head differs, and is kept.")

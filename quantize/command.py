@@ -15,7 +15,7 @@ from quantize.build import build
 from quantize.progress import Display, Progress
 from quantize.workers import GRACE_SECONDS
 from submission.errors import RefusedError, SlipwayError
-from submission.sources import is_folder, parse_source, split_url
+from submission.sources import ADAPTER_CONFIG, is_folder, parse_source, split_url
 from submission.spec import Profile, Role
 
 _STOPPED = "The build was stopped. The same command goes on from the shards that are finished."
@@ -68,10 +68,14 @@ def _parser() -> argparse.ArgumentParser:
         description="Quantizes a checkpoint into a compressed-tensors artifact, with no copy of it on disk.",
         epilog="S3 is reached by the usual AWS variables, and the Hub by HF_TOKEN and HF_ENDPOINT.",
     )
-    parser.add_argument("source", metavar="SOURCE", help="a Hugging Face repo id, its URL, or a folder")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a Hugging Face repo id, its URL, or a folder; a model or a LoRA"
+    )
     parser.add_argument("dest", metavar="DEST", help="s3://bucket/prefix/, or a folder")
     parser.add_argument("--profile", choices=get_args(Profile), default="w8a16", help="default: %(default)s")
     parser.add_argument("--revision", help="a branch, tag or commit; for a folder, the digest that it must have")
+    parser.add_argument("--base", help="for a LoRA adapter: the model to merge it into; default: the one that it names")
+    parser.add_argument("--base-revision", help="as --revision, of the base")
     parser.add_argument("--role", choices=get_args(Role), default="model", help="a reward model is not quantized")
     parser.add_argument(
         "--copy-siblings",
@@ -83,10 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace, progress: Progress) -> None:
-    try:
-        source = parse_source(options.source, Path.cwd())
-    except ValueError as error:
-        raise RefusedError(f"SOURCE is {options.source!r}, but {error}.") from None
+    source, base = _source("SOURCE", options.source), options.base and _source("--base", options.base)
     if not re.fullmatch(r"s3://[\w.-]{3,}(/.*)?|(?!\w+:/).+", options.dest):
         raise RefusedError(f"DEST is {options.dest!r}, but must be s3://bucket/prefix/ or a folder.")
     build(
@@ -95,10 +96,23 @@ def _run(options: argparse.Namespace, progress: Progress) -> None:
         options.profile,
         revision=options.revision or split_url(options.source)[1] or "main",
         role=options.role,
-        token=None if is_folder(source) else _token(),
+        token=_token() if _may_reach_the_hub(source) else None,
         copy_siblings=options.copy_siblings,
         progress=progress,
+        base=base or None,
+        base_revision=options.base_revision or split_url(options.base or "")[1] or "main",
     )
+
+
+def _source(argument: str, text: str) -> str:
+    try:
+        return parse_source(text, Path.cwd())
+    except ValueError as error:
+        raise RefusedError(f"{argument} is {text!r}, but {error}.") from None
+
+
+def _may_reach_the_hub(source: str) -> bool:
+    return not is_folder(source) or os.path.lexists(f"{source}/{ADAPTER_CONFIG}")
 
 
 def _token() -> str | None:

@@ -37,13 +37,14 @@ class Identity:
     commit: str
     profile: Profile
     role: Role
+    base_commit: str | None = None
 
     @property
     def digest(self) -> str:
-        return build_digest(self.commit, self.profile, self.role)
+        return build_digest(self.commit, self.profile, self.role, self.base_commit)
 
     def describes(self, manifest: Manifest) -> bool:
-        found = Identity(manifest.commit, manifest.profile, manifest.role)
+        found = Identity(manifest.commit, manifest.profile, manifest.role, manifest.base_commit)
         return manifest.format == ARTIFACT_FORMAT and found == self
 
 

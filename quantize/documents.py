@@ -8,7 +8,14 @@ from quantize.tensors import MalformedError
 from storage.source import Source, read_whole
 from submission.errors import RefusedError, refuse
 
+# In a config.json, these would make transformers look for other files, or pick code that a server may lack.
+DROPPED = ("transformers_weights", "configuration_files", "_attn_implementation", "attn_implementation")
+
 _DEEPEST = 32
+# Real ones have a few kB, or some 100 kB where they list modules. Parsing takes many times a file's size.
+_LIMITS = dict.fromkeys(
+    ("config.json", "generation_config.json", "adapter_config.json", "special_tokens_map.json"), 2**20
+)
 
 
 def check_not_a_pointer(start: bytes) -> None:
@@ -20,7 +27,9 @@ def read_files(source: Source, names: tuple[str, ...]) -> dict[str, bytes]:
     """Those of `names` that the source has."""
     present = [name for name in names if name in source.files]
     with ThreadPoolExecutor(source.streams) as pool:
-        files = dict(zip(present, pool.map(lambda name: read_whole(source, name), present), strict=True))
+        files = dict(
+            zip(present, pool.map(lambda name: read_whole(source, name, _LIMITS.get(name)), present), strict=True)
+        )
     problems = []
     for name, data in files.items():
         try:

@@ -3,28 +3,7 @@
  * It is plain C in runs of 32 lanes, which compilers turn into vector code; on x86 it is built a second time for AVX2.
  * Every sum is taken in a fixed order and nothing is contracted, so no compiler or processor changes a result.
  */
-#if defined(__GNUC__) && !defined(__clang__)
-/* The first lets a comparison become a select, and the second keeps sums in registers. Neither changes a value. */
-#pragma GCC optimize("no-trapping-math", "no-tree-loop-distribute-patterns")
-#endif
-
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <float.h>
-#include <stdint.h>
-#include <string.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define LANES 32
-#define TILE 4096
-#define EACH_LANE for (int i = 0; i < LANES; i++)
-
-/* As in quantize/codes.py. */
-enum { BF16, F16, F32 };
-enum { INT8, PACKED8, PACKED4, FP8 };
-
-typedef uint16_t __attribute__((aligned(1), may_alias)) any16;
-typedef uint32_t __attribute__((aligned(1), may_alias)) any32;
+#include "numbers.h"
 
 typedef struct {
     const uint8_t *source;
@@ -36,32 +15,6 @@ typedef struct {
 typedef struct {
     uint32_t above, below;
 } Extremes;
-
-INLINE size_t width(int dtype) { return dtype == F32 ? 4 : 2; }
-
-INLINE float from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, 4);
-    return value;
-}
-
-INLINE uint32_t to_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, 4);
-    return bits;
-}
-
-INLINE uint32_t load(const uint8_t *source, size_t i, int dtype) {
-    return dtype == F32 ? ((const any32 *)source)[i] : ((const any16 *)source)[i];
-}
-
-/* Of a finite number. */
-INLINE float widened(uint32_t bits, int dtype) {
-    if (dtype != F16) return from_bits(dtype == BF16 ? bits << 16 : bits);
-    int32_t size = bits & 0x7FFF;
-    uint32_t normal = (size << 13) + (112u << 23), subnormal = to_bits((float)size * 0x1p-24f);
-    return from_bits((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
-}
 
 /* A scale's bits in the weights' own type. None is zero, and none so coarse that its row is clipped. */
 INLINE uint32_t narrowed(float scale, int dtype) {
@@ -264,6 +217,7 @@ static PyObject *quantize(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"all_finite", all_finite, METH_VARARGS, "As quantize.portable.all_finite."},
     {"quantize", quantize, METH_VARARGS, "As quantize.portable.quantize. A seventh argument, true, forgoes AVX2."},
+    {"add_product", add_product, METH_VARARGS, "As quantize.portable.add_product. A sixth, true, forgoes AVX2."},
     {0},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "quantize._kernels", NULL, 0, functions};

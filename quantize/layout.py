@@ -6,8 +6,9 @@ It follows from the checkpoint and the profile alone, never from the machine, so
 from dataclasses import dataclass
 from functools import cached_property
 
+from quantize.adapters.changes import Change
 from quantize.checkpoint import CONFIG, Checkpoint
-from quantize.documents import encode
+from quantize.documents import DROPPED, encode
 from quantize.headers import write_header
 from quantize.profiles import Scheme, choose_schemes, quantization_config
 from quantize.tensors import FLOATS, Shape, Tensor
@@ -20,14 +21,6 @@ PRODUCER = "slipway"
 SMALLEST_SHARD = 2**24
 _LARGEST_SHARD = 2**30
 _SHARDS = 32
-# These would make transformers look for the source's files, or pick code that a server may lack.
-_DROPPED = (
-    "transformers_weights",
-    "configuration_files",
-    "_attn_implementation",
-    "attn_implementation",
-    "quantization_config",
-)
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,8 @@ class Item:
     name: str
     tensor: Tensor
     scheme: Scheme | None
+    # What an adapter does to it.
+    change: Change | None = None
 
     @cached_property
     def stored(self) -> list[tuple[str, str, Shape]]:
@@ -86,7 +81,10 @@ class Layout:
 
 def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
     schemes = choose_schemes(checkpoint, profile)
-    items = [Item(name, tensor, schemes.get(name)) for name, tensor in checkpoint.tensors.items()]
+    items = [
+        Item(name, tensor, schemes.get(name), checkpoint.changes.get(name))
+        for name, tensor in checkpoint.tensors.items()
+    ]
     # In the source's order, which is read forward; but a tensor of odd size goes last, where it misaligns no other.
     groups = _grouped(sorted(items, key=lambda item: (item.size % 8 != 0, item.tensor.position, item.name)))
     shards = [Shard(f"model-{n:05}-of-{len(groups):05}.safetensors", group) for n, group in enumerate(groups, 1)]
@@ -109,9 +107,9 @@ def _grouped(items: list[Item]) -> list[list[Item]]:
 def _config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
     dtype = FLOATS[checkpoint.dtype]
     document = checkpoint.config.document | {"dtype": dtype, "torch_dtype": dtype}
-    document = {key: value for key, value in document.items() if key not in _DROPPED}
-    if schemes:
-        document["quantization_config"] = quantization_config(checkpoint, schemes)
+    document = {key: value for key, value in document.items() if key not in (*DROPPED, "quantization_config")}
+    if schemes or checkpoint.config.quantization:
+        document["quantization_config"] = checkpoint.config.quantization or quantization_config(checkpoint, schemes)
     return encode(document)
 
 

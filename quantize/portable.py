@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize.codes import BF16, F16, F32, FP8, INT8, PACKED4, PACKED8
+from quantize.codes import BF16, F16, F32, FP8, INT8, PACKED4, PACKED8, TILE
 
 Floats = NDArray[np.float32]
 
@@ -44,6 +44,32 @@ def quantize(
     squares, misses = scale.astype(np.float64) ** 2, np.subtract(exact, rounded, out=rounded)
     error, norm = (np.cumsum(_sums(np.square(part, out=part)) * squares)[-1] for part in (misses, exact))
     return float(error), float(norm)
+
+
+def add_product(block: memoryview, dtype: int, columns: int, left: Floats, right: Floats) -> None:
+    """Adds `left` [rows, rank] times `right` to the finite rows in `block`. `right` is [tile, rank, TILE], padded.
+
+    The terms are added one by one, not by a matrix product, whose rounding would depend on the machine.
+    """
+    total = np.zeros((len(left), len(right) * TILE), np.float32)
+    with np.errstate(all="ignore"):
+        for term in range(left.shape[1]):
+            total += left[:, term, None] * right[:, term].ravel()
+        block[:] = as_stored(as_floats(block, dtype).reshape(-1, columns) + total[:, :columns], dtype)
+
+
+def as_floats(source: memoryview, dtype: int) -> Floats:
+    bits = _bits(source, dtype)
+    return _widened(bits.copy() if dtype == F32 else bits, dtype)
+
+
+def as_stored(values: Floats, dtype: int) -> memoryview:
+    """The nearest numbers of that type."""
+    bits = values.view(np.uint32)
+    if dtype == BF16:
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16).data.cast("B")
+    with np.errstate(over="ignore"):
+        return (values.astype(np.float16).view(np.uint16) if dtype == F16 else bits).data.cast("B")
 
 
 def _scratch(shape: tuple[int, ...]) -> Floats:

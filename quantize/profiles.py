@@ -61,7 +61,7 @@ class Scheme:
 
 def choose_schemes(checkpoint: Checkpoint, profile: Profile) -> dict[str, Scheme]:
     """The scheme of each tensor that is quantized."""
-    if profile == "none":
+    if profile == "none" or not checkpoint.linear:
         return {}
     columns = {name: checkpoint.tensors[name].shape[1] for name in sorted(checkpoint.linear)}
     group = next((size for size in _GROUPS if all(count % size == 0 for count in columns.values())), _GROUPS[-1])
@@ -74,7 +74,7 @@ def choose_schemes(checkpoint: Checkpoint, profile: Profile) -> dict[str, Scheme
 
 
 def quantization_config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> dict[str, Any]:
-    main = next(scheme for name, scheme in schemes.items() if _EXPERTS not in name)
+    main = schemes[min(schemes, key=lambda name: _EXPERTS in name)]
     groups = [main.config_group(["Linear"])]
     groups += [other.config_group([r"re:.*\.experts\..*"]) for other in set(schemes.values()) - {main}]
     return {

@@ -8,8 +8,9 @@ from submission.errors import RefusedError
 
 _SENTENCEPIECE = ("tokenizer.model", "spm.model", "sentencepiece.bpe.model")
 _SETTINGS = "tokenizer_config.json"
+VOCABULARY_FILES = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
-    *("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "merges.txt", "vocab.txt"),
+    *(*VOCABULARY_FILES, "merges.txt"),
     *(_SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
 
@@ -35,8 +36,11 @@ class Tokenizer:
             self._settings.get("chat_template") or ""
         )
 
-    def check_fits(self, embedding: str, rows: int) -> None:
-        beyond = sorted((number, token) for token, number in self.ids.items() if number >= rows and token != _TOLERATED)
+    def check_fits(self, embedding: str, rows: int, ids: dict[str, int] | None = None) -> None:
+        """`ids` stand in for those that the files list."""
+        beyond = sorted(
+            (number, token) for token, number in (ids or self.ids).items() if number >= rows and token != _TOLERATED
+        )
         if beyond:
             raise RefusedError(
                 f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} "

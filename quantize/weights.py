@@ -9,6 +9,7 @@ from quantize.headers import FIRST_READ, read_header
 from quantize.tensors import MalformedError, Tensor, shown, some
 from storage.source import Source, read_range
 from submission.errors import RefusedError, refuse
+from submission.sources import ADAPTER_CONFIG, has_weights
 
 _PIN = "Upload it, or pin the revision to a complete commit."
 # In the order in which transformers looks for them.
@@ -18,14 +19,11 @@ _MOST_PROBLEMS = 8
 
 def check_has_weights(source: Source) -> None:
     """Explains, from the names alone, a repo that holds something else than a whole checkpoint."""
-    if any(
-        re.fullmatch(rf"{stem}([-.].*)?\.{ending}.*|{stem}\.{ending}.*", name)
-        for name in source.files
-        for stem, ending in _FORMATS
-    ):
+    if has_weights(source.files):
         return
     if adapters := [name for name in source.files if name.startswith("adapter_")]:
-        found = f"holds only an adapter ({some(adapters)}). Merge it into its base model, and submit the result"
+        lacks = "" if ADAPTER_CONFIG in source.files else f", without its {ADAPTER_CONFIG}"
+        found = f"holds only an adapter ({some(adapters)}){lacks}. Merge it into its base model, and submit the result"
     elif gguf := [name for name in source.files if name.lower().endswith(".gguf")]:
         found = f"holds only GGUF files ({some(gguf)}). Submit the repo that they were converted from"
     elif other := [name for name in source.files if name.endswith((".safetensors", ".pt", ".pth", ".onnx", ".h5"))]:
@@ -51,6 +49,10 @@ def find_tensors(source: Source) -> dict[str, Tensor]:
         f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says which "
         "files make up the model. Save it with save_pretrained."
     )
+
+
+def tensors_in(source: Source, file: str) -> dict[str, Tensor]:
+    return _merged(source, [file])
 
 
 def _shard_set(source: Source, stem: str, ending: str) -> list[str]:

@@ -1,6 +1,7 @@
 """An artifact's config and tensors, read with numpy alone, and the profiles' packing undone."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import prod
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantize.architectures.families import context_of
 from submission.errors import RefusedError
 
 Floats = NDArray[np.float32]
@@ -27,7 +29,11 @@ _DTYPES = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
-_COMPANIONS = ("weight_scale", "weight_shape")
+# The other tensors of a quantized module. Activations and the cache are never quantized here.
+_COMPANION = re.compile(
+    r".*\.(weight_(scale(_inv)?|shape|zero_point|global_scale)|(input|output|activation|[kvq]|kv)_(scale|zero_point|global_scale))"
+)
+_PARTS = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_global_scale")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -85,19 +91,28 @@ class Checkpoint:
     @property
     def context(self) -> int | None:
         """The most tokens that the model takes, if it says."""
-        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        return context_of(self.config)
 
     def names(self) -> list[str]:
         """The tensors of the model as it was before quantizing."""
-        return [name.removesuffix("_packed") for name in self._places if not name.endswith(_COMPANIONS)]
+        return [name.removesuffix("_packed") for name in self._places if not _COMPANION.fullmatch(name)]
 
     def __contains__(self, name: str) -> bool:
         return name in self._places or f"{name}_packed" in self._places
 
+    def parts(self, name: str) -> dict[str, Weight]:
+        """The stored tensors of a quantized weight, by the last part of their names. Empty for any other."""
+        module = name.removesuffix("weight")
+        stored = [part for part in _PARTS if module + part in self._places and f"{name}_scale" in self._places]
+        return {part: self._read(module + part) for part in stored}
+
     def weight(self, name: str) -> Weight:
-        if f"{name}_scale" not in self._places:
+        scale = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in self._places), None)
+        if scale is None or not name.endswith(".weight"):
             return self._read(name)
-        scales = self._read(f"{name}_scale").floats()
+        scales = self._read(scale).floats()
+        if self.config.get("quantization_config", {}).get("quant_method") == "fp8":
+            return Weight(self._by_blocks(self._read(name).values, scales), "F32")
         if f"{name}_packed" in self._places:
             columns = int(self._read(f"{name}_shape").values[1])
             return Weight(_unpack(self._read(f"{name}_packed").values, columns), "I8", scales)
@@ -105,6 +120,13 @@ class Checkpoint:
         if stored.dtype == "F8_E4M3":
             return Weight(_float8_as_bfloat16()[stored.values], "BF16", scales)
         return Weight(stored.values, stored.dtype, scales)
+
+    def _by_blocks(self, codes: NDArray[np.uint8], scales: Floats) -> Floats:
+        rows, columns = self.config["quantization_config"].get("weight_block_size") or codes.shape
+        values = to_floats(_float8_as_bfloat16()[codes], "BF16")
+        for number, of_a_row in enumerate(scales.reshape(-(-len(codes) // rows), -1)):
+            values[number * rows : (number + 1) * rows] *= of_a_row.repeat(columns)[: codes.shape[1]]
+        return values
 
     def _place(self, name: str) -> _Place:
         if name not in self._places:

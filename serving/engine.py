@@ -1,9 +1,12 @@
 """What the predictor needs of an engine. Prompts go in as token ids, so no engine tokenizes or adds a BOS."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from serving.replies import Reply
+from serving.replies import Reply, ReplyReader
+from serving.tokenizer import ModelTokenizer
+from submission.chat.thoughts import Thoughts
 from submission.spec import GenerationParams
 
 # As in vLLM: below the first a temperature is greedy, and between the two it is raised to the second.
@@ -17,6 +20,11 @@ class Job:
     params: GenerationParams
     # Go on past end-of-text tokens. Stop words still apply.
     ignore_eos: bool = False
+    # How to tell reasoning from the reply. None: all is reply.
+    thoughts: Thoughts | None = None
+
+    def reader(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyReader:
+        return ReplyReader(tokenizer, self.params.stopping_words, () if self.ignore_eos else end_tokens, self.thoughts)
 
     @property
     def temperature(self) -> float:

@@ -10,3 +10,7 @@ class EngineDownError(SlipwayError):
 class BrokenModelError(SlipwayError):
     def __init__(self, which: str = "model") -> None:
         super().__init__(f"The {which} computes numbers that are not finite (NaN or infinity). Check its weights.")
+
+
+class BrokenTemplateError(SlipwayError):
+    """A chat template has run into its limits."""

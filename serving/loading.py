@@ -11,8 +11,9 @@ from serving.checkpoint import Checkpoint, read_json
 from serving.engine import Engine
 from serving.gpus import check_gpus
 from serving.predictor import Predictor
-from serving.tokenizer import ModelTokenizer, token_text
+from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
+from submission.prompt import Conversation, Message
 from submission.serving import PredictorConfig
 from submission.spec import GenerationParams
 
@@ -32,21 +33,22 @@ async def load(
     """`model` and `reward` may still be downloading. What must be closed later is pushed onto `cleanup`."""
     await asyncio.to_thread(check_gpus, config.serving)
     # Before the model, so that its imports overlap the downloads, and vLLM is told what it leaves of the GPU.
-    reward_model = await _load_reward(reward, config.serving.embedded.threads) if reward else None
+    reward_model = await _load_reward(reward, config) if reward else None
     checkpoint = Checkpoint(await model)
     window = _window(checkpoint, config.generation_params)
-    tokenizer = await asyncio.to_thread(ModelTokenizer.load, checkpoint.folder)
+    loading = asyncio.to_thread(ModelTokenizer.load, checkpoint.folder, templates=config.formatter.templates)
     context = window + config.generation_params.max_output_tokens
-    engine = await _start_engine(config, checkpoint, tokenizer, context, reward_model)
+    engine, tokenizer = await _start_engine(config, checkpoint, loading, context, reward_model)
     cleanup.push_async_callback(engine.close)
     predictor = Predictor(config, engine, tokenizer, window, reward_model)
+    cleanup.callback(predictor.close)
     await _first_words(predictor)
     return predictor
 
 
 def end_tokens(checkpoint: Checkpoint, tokenizer: ModelTokenizer) -> frozenset[int]:
-    """Fine-tunes often change only one of the three files that name them."""
-    name = token_text(read_json(checkpoint.folder / "tokenizer_config.json").get("eos_token"))
+    """Fine-tunes often change only one of the files that name them."""
+    name = tokenizer.named_tokens.get("eos_token")
     named = [tokenizer.token_id(name)] if name else []
     for settings in (checkpoint.config, read_json(checkpoint.folder / "generation_config.json")):
         value = settings.get("eos_token_id")
@@ -68,35 +70,41 @@ def _window(checkpoint: Checkpoint, params: GenerationParams) -> int:
     return window
 
 
-async def _load_reward(folder: Awaitable[Path], threads: int | None) -> "RewardModel":
+async def _load_reward(folder: Awaitable[Path], config: PredictorConfig) -> "RewardModel":
     def import_class() -> "type[RewardModel]":
         from serving.reward import RewardModel
 
         return RewardModel
 
     reward_class = await asyncio.to_thread(import_class)
-    return await asyncio.to_thread(reward_class, await folder, threads)
+    return await asyncio.to_thread(
+        reward_class, await folder, config.serving.embedded.threads, config.reward_formatter.templates
+    )
 
 
 async def _start_engine(
     config: PredictorConfig,
     checkpoint: Checkpoint,
-    tokenizer: ModelTokenizer,
+    loading: Awaitable[ModelTokenizer],
     context: int,
     reward: "RewardModel | None",
-) -> Engine:
-    ends = end_tokens(checkpoint, tokenizer)
+) -> tuple[Engine, ModelTokenizer]:
     if config.serving.engine == "vllm":
         from serving.vllm.start import start_vllm
 
-        return await start_vllm(config, checkpoint, tokenizer, ends, context, reward)
-    from serving.embedded.start import start_embedded
+        ends = end_tokens(checkpoint, tokenizer := await loading)
+        return await start_vllm(config, checkpoint, tokenizer, ends, context, reward), tokenizer
+    from serving.embedded.start import engine_on, open_decoder
 
-    return await asyncio.to_thread(start_embedded, config.serving.embedded, checkpoint, tokenizer, ends, context)
+    settings = config.serving.embedded
+    tokenizer, decoder = await asyncio.gather(loading, asyncio.to_thread(open_decoder, settings, checkpoint, context))
+    return engine_on(decoder, settings, tokenizer, end_tokens(checkpoint, tokenizer)), tokenizer
 
 
 async def _first_words(predictor: Predictor) -> None:
     """Runs the whole path once, the reward model included."""
     params = predictor.config.generation_params
     brief = {"max_output_tokens": min(_FIRST_TOKENS, params.max_output_tokens), "best_of": min(2, params.best_of)}
-    await predictor.predict([_FIRST_PROMPT], params.model_copy(update={**brief, "stopping_words": ()}), ignore_eos=True)
+    chat = Conversation(chat_history=(Message(sender="User", message=_FIRST_PROMPT),))
+    instance = chat if predictor.config.formatter.chat_template else _FIRST_PROMPT
+    await predictor.predict([instance], params.model_copy(update={**brief, "stopping_words": ()}), ignore_eos=True)

@@ -3,18 +3,20 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from serving.engine import Engine, Generation, Job
+from serving.formatting import formatting_for
 from serving.replies import Reply
 from serving.tokenizer import ModelTokenizer
+from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Prompt, cut_from_left, format_prompt, write_conversation
+from submission.prompt import Conversation, Prompt, cut_from_left
 from submission.prompt_text import Text
 from submission.serving import PredictorConfig
 from submission.spec import GenerationParams
@@ -64,15 +66,25 @@ class Predictor:
 
     def __post_init__(self) -> None:
         self._turns = asyncio.Semaphore(self.engine.concurrency)
+        self._formatting = formatting_for(self.config.formatter, self.tokenizer)
+        self._for_reward = formatting_for(self.config.reward_formatter, self.reward.tokenizer) if self.reward else None
+
+    def close(self) -> None:
+        for formatting in filter(None, (self._formatting, self._for_reward)):
+            formatting.close()
 
     async def predict(
-        self, instances: list[Conversation | str], params: GenerationParams, ignore_eos: bool = False
+        self,
+        instances: list[Conversation | str],
+        params: GenerationParams,
+        ignore_eos: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> list[Prediction]:
         """All instances are formatted first, so that one which is refused wastes no work."""
-        prompts = await asyncio.to_thread(lambda: [self._format(instance) for instance in instances])
+        prompts = await asyncio.to_thread(lambda: [self._format(each, template_arguments or {}) for each in instances])
         tasks = [
-            asyncio.ensure_future(self._predict(instance, prompt, Job(prompt.ids, params, ignore_eos)))
-            for instance, prompt in zip(instances, prompts, strict=True)
+            asyncio.ensure_future(self._predict(instance, prompt, Job(prompt.ids, params, ignore_eos, thoughts)))
+            for instance, (prompt, thoughts) in zip(instances, prompts, strict=True)
         ]
         try:
             return await asyncio.gather(*tasks)
@@ -97,14 +109,15 @@ class Predictor:
         async with self._turns:
             yield time.perf_counter() - started
 
-    def _format(self, instance: Conversation | str) -> Prompt:
+    def _format(self, instance: Conversation | str, arguments: Mapping[str, Any]) -> tuple[Prompt, Thoughts | None]:
         if isinstance(instance, str):
-            prompt = cut_from_left(Text.trusted(instance), self.tokenizer, self.window)
+            prompt, thoughts = cut_from_left(Text.trusted(instance), self.tokenizer, self.window), None
         else:
-            prompt = format_prompt(instance, self.config.formatter, self.tokenizer, self.window)
+            prompt = self._formatting.prompt(instance, self.window, arguments)
+            thoughts = self._formatting.thoughts(prompt)
         if not prompt.ids:
             raise RefusedError("The prompt is empty, so the model has nothing to continue.")
-        return prompt
+        return prompt, thoughts
 
     async def _predict(self, instance: Conversation | str, prompt: Prompt, job: Job) -> Prediction:
         async with self._turn() as waited:
@@ -126,14 +139,13 @@ class Predictor:
     def _rewarded(self, reward: "RewardModel", instance: Conversation | str, replies: list[Reply]) -> list[Scored]:
         window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.added_tokens + 1)
         window = min(window, reward.context or window)
-        if isinstance(instance, str):
-            conversation = Text.trusted(instance)
-        else:
-            conversation = write_conversation(instance, self.config.reward_formatter, window)
         # Equal candidates are scored once.
-        inputs = {
-            text: cut_from_left(conversation + Text.typed(text), reward.tokenizer, window)
-            for text in dict.fromkeys(reply.text for reply in replies)
-        }
+        texts = list(dict.fromkeys(reply.text for reply in replies))
+        if isinstance(instance, str):
+            prompts = [cut_from_left(Text.trusted(instance) + Text.typed(t), reward.tokenizer, window) for t in texts]
+        else:
+            assert self._for_reward
+            prompts = self._for_reward.with_replies(instance, texts, window)
+        inputs = dict(zip(texts, prompts, strict=True))
         scores = dict(zip(inputs, reward.score([prompt.ids for prompt in inputs.values()]), strict=True))
         return [Scored(reply, scores[reply.text], inputs[reply.text].text.string) for reply in replies]

@@ -1,11 +1,12 @@
 """Generated tokens become a reply: where it ends, and what of it is shown. Both engines use this."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
 from serving.tokenizer import ModelTokenizer
+from submission.chat.thoughts import Thoughts
 
 _BROKEN = "\ufffd"
 _LONGEST_UNFINISHED_CHARACTER = 3
@@ -26,14 +27,17 @@ class ReplyReader:
     tokenizer: ModelTokenizer
     stop_words: Sequence[str]
     end_tokens: Collection[int]
+    thoughts: Thoughts | None = None
 
     def read(self, ids: Sequence[int]) -> Reply:
-        """The reply, if `ids` are all there is. It holds no stop word, special token or broken character."""
+        """The reply, if `ids` are all there is. It holds no reasoning, stop word, special token or broken character."""
         ended = bool(ids) and ids[-1] in self.end_tokens
         pieces = self._pieces(ids[:-1] if ended else ids)
+        if self.thoughts:
+            pieces = _between(pieces, *self.thoughts.reply_in("".join(text for text, _ in pieces)))
         # Stop words are sought twice: with special tokens spelt out, and in what is left without them.
         cut = self._first_stop("".join(text for text, _ in pieces))
-        shown = _visible(pieces, cut)
+        shown = "".join(text for text, is_special in _between(pieces, 0, cut) if not is_special)
         second_cut = self._first_stop(shown)
         return Reply(shown[:second_cut], len(ids), ended or cut is not None or second_cut is not None)
 
@@ -47,7 +51,7 @@ class ReplyReader:
                 start -= 1
             else:
                 break
-        return self.read(ids[start:]).stopped and self.read(ids).stopped
+        return replace(self, thoughts=None).read(ids[start:]).stopped and self.read(ids).stopped
 
     @cached_property
     def _reach(self) -> int:
@@ -62,6 +66,7 @@ class ReplyReader:
     def read_text(self, text: str, tokens: int, stopped: bool) -> Reply:
         """For a server that returns text without its tokens."""
         text = text.replace(_BROKEN, "")
+        text = text[slice(*self.thoughts.reply_in(text))] if self.thoughts else text
         cut = self._first_stop(text)
         text = text[:cut]
         for special in self.tokenizer.special.values():
@@ -88,10 +93,9 @@ class ReplyReader:
         return min((place for word in self.stop_words if (place := text.find(word)) >= 0), default=None)
 
 
-def _visible(pieces: list[tuple[str, bool]], cut: int | None) -> str:
-    shown, position = [], 0
+def _between(pieces: list[tuple[str, bool]], start: int, end: int | None) -> list[tuple[str, bool]]:
+    kept, position = [], 0
     for text, is_special in pieces:
-        if not is_special:
-            shown.append(text if cut is None else text[: max(0, cut - position)])
+        kept.append((text[max(0, start - position) : None if end is None else max(0, end - position)], is_special))
         position += len(text)
-    return "".join(shown)
+    return kept

@@ -1,5 +1,6 @@
 """A sequence classifier that scores candidates."""
 
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
@@ -15,13 +16,13 @@ from submission.errors import RefusedError
 
 
 class RewardModel:
-    def __init__(self, folder: Path, threads: int | None = None) -> None:
+    def __init__(self, folder: Path, threads: int | None = None, templates: Sequence[str] = ()) -> None:
         torch.set_num_threads(threads or usable_cores())
         checkpoint = Checkpoint(folder)
         config = read_config(checkpoint)
         if config.num_labels not in (1, 2):
             raise RefusedError(f"The reward model has {config.num_labels} labels, but a score needs one or two.")
-        self.tokenizer = ModelTokenizer.load(folder, closed=True)
+        self.tokenizer = ModelTokenizer.load(folder, closed=True, templates=templates)
         self._device = best_device()
         config.use_cache = False
         self._model = load_model(checkpoint, config, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, self._device)

@@ -1,20 +1,23 @@
 """An artifact's tokenizer, for which control tokens count only where a template wrote them."""
 
 import json
-import re
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
+from quantize.reference.loaded import FILES, Loaded, load_tokenizer
 from serving.checkpoint import read_json
+from submission.chat.controls import is_control
 from submission.errors import RefusedError
 from submission.prompt_text import Text, Tokens
 
-# Fine-tunes often add their chat markup without marking it special.
-_MARKUP = re.compile(r"<\S+>|\[/?[A-Z_]+\]")
+log = logging.getLogger(__name__)
+
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Unicode's last private-use plane.
 _FIRST_ALIAS, _ALIAS_FILLER = 0x100000, "\U0010fffd"
@@ -24,17 +27,29 @@ class ModelTokenizer:
     """With `closed`, a text also gets the tokens that end a sequence, such as [SEP]. A prompt must stay open.
 
     `size` is the number of the model's embeddings. A control token beyond them (Gemma 3 has one) is only ever text.
+    `templates` are those in use, whose markup counts as control tokens.
     """
 
     def __init__(
-        self, backend: Tokenizer, *, bos: str | None = None, closed: bool = False, size: int | None = None
+        self,
+        backend: Tokenizer,
+        *,
+        bos: str | None = None,
+        closed: bool = False,
+        size: int | None = None,
+        templates: Sequence[str] = (),
+        chat_template: str = "",
+        named_tokens: Mapping[str, str] | None = None,
     ) -> None:
+        self.chat_template, self.named_tokens = chat_template, named_tokens or {}
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._size = backend, size or backend.get_vocab_size()
         added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self.special = {index: token.content for index, token in added.items() if token.special}
-        self._control = {i: t.content for i, t in added.items() if t.special or _MARKUP.fullmatch(t.content)}
+        self.added = frozenset(token.content for token in added.values())
+        written = (*templates, chat_template)
+        self._control = {i: t.content for i, t in added.items() if is_control(t.content, t.special, written)}
         self._opening, closing = _frame(backend)
         if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
             self._opening = [bos_id]
@@ -43,14 +58,27 @@ class ModelTokenizer:
         self._anchor_length = len(backend.decode(self._anchor))
 
     @classmethod
-    def load(cls, folder: Path, *, closed: bool = False) -> "ModelTokenizer":
-        settings = read_json(folder / "tokenizer_config.json")
+    def load(cls, folder: Path, *, closed: bool = False, templates: Sequence[str] = ()) -> "ModelTokenizer":
+        """As `AutoTokenizer` does."""
         try:
-            backend = _read_backend(folder, settings)
+            loaded = _loaded(folder)
+            backend = Tokenizer.from_str(loaded.backend)
         except Exception as error:  # tokenizers raises nothing more specific
             raise RefusedError(f"The tokenizer in {folder} cannot be read: {error}") from None
-        bos = token_text(settings.get("bos_token")) if settings.get("add_bos_token") else None
-        return cls(backend, bos=bos, closed=closed, size=read_json(folder / "config.json").get("vocab_size"))
+        backend.encode_special_tokens = loaded.splits_special_tokens
+        size = read_json(folder / "config.json").get("vocab_size")
+        named, own = loaded.special_tokens, loaded.chat_template
+        return cls(backend, closed=closed, size=size, templates=templates, chat_template=own, named_tokens=named)
+
+    def unframed(self) -> "ModelTokenizer":
+        """The same, but it adds no token before or after a text."""
+        other = copy(self)
+        other._opening, other._closing = [], []
+        return other
+
+    @property
+    def controls(self) -> list[str]:
+        return list(self._control.values())
 
     @property
     def added_tokens(self) -> int:
@@ -149,16 +177,17 @@ def _added_token(token: dict[str, Any]) -> AddedToken:
     return AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS if flag in token})
 
 
-def _read_backend(folder: Path, settings: dict[str, Any]) -> Tokenizer:
-    if not (folder / "tokenizer.json").exists():
-        from transformers import AutoTokenizer  # takes seconds, but converts vocab.txt and SentencePiece files
-
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False).backend_tokenizer
-    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
-    return backend
+def _loaded(folder: Path) -> Loaded:
+    files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
+    try:
+        return load_tokenizer("The model", files)
+    except RefusedError as error:
+        if "tokenizer.json" not in files:
+            raise
+        # Preflight refuses this now, but an artifact that an earlier release served must still start.
+        log.warning("%s Its tokenizer.json is used as it is.", error)
+        end = token_text(read_json(folder / "tokenizer_config.json").get("eos_token"))
+        return Loaded(files["tokenizer.json"].decode(), {"eos_token": end} if end else {}, "", False, None)
 
 
 def _frame(backend: Tokenizer) -> tuple[list[int], list[int]]:

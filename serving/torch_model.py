@@ -1,12 +1,19 @@
 """Any artifact as a transformers model, with its weights dequantized once, at load."""
 
+import os
 from typing import Any
 
 import torch
 import transformers
 
+from quantize.architectures.loading import attention_for, settled_config
+from quantize.architectures.prequantized import is_plain
 from serving.checkpoint import Checkpoint, Weight
+from serving.prepacked import prepack
 from submission.errors import RefusedError
+
+# Some models would fetch kernels from the Hub, and run them.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
 def best_device() -> torch.device:
@@ -21,10 +28,16 @@ def dtype_for(device: torch.device) -> torch.dtype:
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, local_files_only=True, trust_remote_code=False)
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
-    return config
+    return settled_config(checkpoint.config)
+
+
+def causal_model(checkpoint: Checkpoint, threads: int) -> Any:
+    torch.set_num_threads(threads)
+    config, device = read_config(checkpoint), best_device()
+    model = load_model(checkpoint, config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, device, **attention_for(config))
+    if device.type == "cpu":
+        prepack(model)
+    return model
 
 
 def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.device, **options: Any) -> Any:
@@ -34,19 +47,38 @@ def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.
     if type(config) not in classes:
         raise RefusedError(f"transformers has no model of the kind needed for {config.model_type}.")
     dtype = dtype_for(device)
-    state = {name: _tensor(checkpoint.weight(name), dtype) for name in checkpoint.names()}
     model, report = classes[type(config)].from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **options
+        None, config=config, state_dict=_state(checkpoint, dtype), dtype=dtype, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise RefusedError(f"The artifact in {checkpoint.folder} has no tensor {missing[0]}. Build it again.")
     return model.to(device).eval().requires_grad_(False)
 
 
-def _tensor(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+def _state(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    settings = checkpoint.config.get("quantization_config") or {}
+    if settings.get("quant_method") != "compressed-tensors" or is_plain(settings):
+        return {name: _tensor(checkpoint.weight(name), dtype) for name in checkpoint.names()}
+    from quantize.architectures.compressed import Schemes, dequantized
+
+    schemes, state = Schemes(settings), {}
+    for name in checkpoint.names():
+        if parts := checkpoint.parts(name):
+            tensors = {ending: _as_stored(part) for ending, part in parts.items()}
+            state[name] = dequantized(schemes, name.removesuffix(".weight"), tensors).to(dtype)
+        else:
+            state[name] = _tensor(checkpoint.weight(name), dtype)
+    return state
+
+
+def _as_stored(weight: Weight) -> torch.Tensor:
     values = torch.from_numpy(weight.values)
-    if weight.dtype == "BF16":
-        values = values.view(torch.bfloat16)
+    kind = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}.get(weight.dtype)
+    return values.view(kind) if kind else values
+
+
+def _tensor(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    values = _as_stored(weight)
     if weight.scales is not None:
         scales = torch.from_numpy(weight.scales)
         values = (values.reshape(*scales.shape, -1).float() * scales[..., None]).reshape(values.shape)

@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 
 from storage.folder import FolderStore
 from submission.errors import RefusedError, SlipwayError
+from submission.sources import ADAPTER_CONFIG, is_adapter
 
 # What can be part of a checkpoint. A README or a submission file beside it does not change its commit.
 _CHECKPOINT_FILE = re.compile(
@@ -131,7 +132,7 @@ def _state(stats: dict[str, os.stat_result]) -> dict[str, tuple[int, ...]]:
     return {
         name: (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         for name, stat in stats.items()
-        if _CHECKPOINT_FILE.fullmatch(name)
+        if _CHECKPOINT_FILE.fullmatch(name) or (name == ADAPTER_CONFIG and is_adapter(stats))
     }
 
 

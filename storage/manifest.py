@@ -8,6 +8,7 @@ from xxhash import xxh3_128
 
 from storage.objects import Store
 from submission.errors import SlipwayError
+from submission.model import omitted_if
 from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Profile, Role
 
@@ -71,6 +72,8 @@ class Manifest(BaseModel):
     commit: str
     profile: Profile
     role: Role = "model"
+    # Where `commit` is an adapter's: that of the model which it is merged into.
+    base_commit: str | None = omitted_if(None)
     # None where nothing was quantized.
     worst_error: TensorError | None = None
     files: dict[FileName, FileRecord]

@@ -61,11 +61,11 @@ def read_range(source: Source, name: str, offset: int, size: int) -> bytes:
     return bytes(buffer)
 
 
-def read_whole(source: Source, name: str) -> bytes:
-    size = source.files[name]
-    if size > SMALL_FILE_LIMIT:
+def read_whole(source: Source, name: str, limit: int | None = None) -> bytes:
+    size, limit = source.files[name], limit or SMALL_FILE_LIMIT
+    if size > limit:
         raise RefusedError(
-            f"{source.label}: {name} has {size:,} bytes, and such a file may have at most {SMALL_FILE_LIMIT:,}. "
+            f"{source.label}: {name} has {size:,} bytes, and such a file may have at most {limit:,}. "
             "Upload the right file."
         )
     return read_range(source, name, 0, size)

@@ -1,6 +1,6 @@
 """What preflight learns. A stack's record keeps it, so that a built stack needs no Hub."""
 
-from submission.model import Model
+from submission.model import Model, omitted_if
 
 
 class Split(Model):
@@ -10,6 +10,29 @@ class Split(Model):
     columns: int
     # This many must stay together.
     group: int = 1
+
+
+class CacheLayers(Model):
+    """Layers of one type, and the numbers that each remembers of a sequence."""
+
+    layers: int
+    per_token: int = 0
+    # It looks back over no more tokens than this. 0: over all.
+    window: int = 0
+    # Whatever the length, as a recurrent layer does.
+    state: int = 0
+
+
+class TemplateTrial(Model):
+    """What trying the model's chat template showed."""
+
+    # The template's arguments, as JSON.
+    arguments: str
+    # The tokens that it adds to a message of one letter.
+    shortest_prompt: int
+    # Whether the model is asked to reason before it replies.
+    reasons: bool = False
+    notes: tuple[str, ...] = ()
 
 
 class ModelFacts(Model):
@@ -39,6 +62,24 @@ class ModelFacts(Model):
     control_tokens: tuple[str, ...] | None = None
     # What the submitter should know about the checkpoint, though it stops nothing.
     notes: tuple[str, ...] = ()
+    # The most tokens with which torch holds one copy of a prompt for all candidates. None: any number.
+    shared_context: int | None = omitted_if(None)
+    # Empty: every layer keeps each token's keys and values.
+    cache: tuple[CacheLayers, ...] = omitted_if(())
+    # The numbers a token and a layer that vLLM keeps in their place, where attention is compressed.
+    latent_size: int = omitted_if(0)
+    # Why vLLM would not load it, or would compute something else, though it has the architecture.
+    vllm_obstacle: str | None = omitted_if(None)
+    # What it is already quantized to, in which case the profile has no effect.
+    prequantized: str | None = omitted_if(None)
+    # Its build asks transformers, which the build image lacks.
+    needs_transformers: bool = omitted_if(False)
+    # Of an adapter: the model that it is merged into.
+    base_repo: str | None = omitted_if(None)
+    base_revision: str = omitted_if("main")
+    base_commit: str | None = omitted_if(None)
+    # Only where the submission uses the chat template.
+    template: TemplateTrial | None = omitted_if(None)
 
 
 class Findings(Model):

@@ -14,7 +14,9 @@ from submission.spec import Profile, Role, Spec
 
 ARTIFACT_FORMAT = 1
 # Raise it when an earlier release would misread a plan, and migrate in `components.record.read_record`.
-PLAN_FORMAT = 2
+PLAN_FORMAT = 3
+# Of a plan with neither a chat template nor an adapter.
+PLAIN_PLAN_FORMAT = 2
 # Raise it with any change to the predictor's pod. A revision keeps the one that it began with, so no pod restarts.
 POD_FORMAT = 2
 
@@ -23,9 +25,9 @@ def _digest(value: Any, length: int) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def build_digest(commit: str, profile: Profile, role: Role) -> str:
+def build_digest(commit: str, profile: Profile, role: Role, base_commit: str | None = None) -> str:
     """Names an artifact's content. It is long, because stacks copy each other's artifacts by it."""
-    return _digest([ARTIFACT_FORMAT, commit, profile, role], 24)
+    return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit])], 24)
 
 
 def stack_prefix(identifier: str, role: Role) -> str:
@@ -49,11 +51,13 @@ class ArtifactPlan(Model):
     def build_arguments(self) -> list[str]:
         """What follows `python`, on both targets."""
         options = ["--profile", self.profile, "--revision", self.facts.commit, "--role", self.role]
+        if self.facts.base_repo and self.facts.base_commit:
+            options += ["--base", self.facts.base_repo, "--base-revision", self.facts.base_commit]
         return ["-m", "quantize", self.source, self.uri, *options, "--copy-siblings", "--progress", "json"]
 
 
 class Plan(Model):
-    format: int = PLAN_FORMAT
+    format: int = PLAIN_PLAN_FORMAT
     submission_id: str
     spec: Spec
     platform: Platform
@@ -105,6 +109,9 @@ class Plan(Model):
         return f"/v1/models/{s3_name(self.submission_id)}:predict"
 
     def _predictor(self, revision: str) -> PredictorConfig:
+        serving = self.platform.serving
+        # Only preflight reads these, so listing one restarts nothing.
+        vllm = serving.vllm.model_copy(update={"architectures": ()}) if serving.vllm.architectures else serving.vllm
         return PredictorConfig(
             name=s3_name(self.submission_id),
             model_name=self.spec.model_name or self.submission_id,
@@ -112,5 +119,5 @@ class Plan(Model):
             formatter=self.spec.formatter,
             reward_formatter=self.spec.reward_formatter,
             generation_params=self.spec.generation_params,
-            serving=self.platform.serving,
+            serving=serving.model_copy(update={"vllm": vllm}),
         )

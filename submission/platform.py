@@ -126,7 +126,7 @@ class Platform(Model):
         if self.target == "kubernetes":
             problems += [
                 f"{key} is the folder {source}: a cluster builds only from the Hub, so upload it there"
-                for key, source in (("model_repo", spec.model_repo), ("reward_repo", spec.reward_repo))
-                if source and is_folder(source)
+                for key, source in spec.sources.items()
+                if is_folder(source)
             ]
         return problems

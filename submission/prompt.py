@@ -5,10 +5,11 @@ a window's worth of text is ever tokenized, however long the history is.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -24,6 +25,8 @@ _LONGEST_TOKEN = 256
 # Tokens read beyond the window, so that the ragged edge of that guess is always cut away.
 _MARGIN = 32
 _NOTHING = Text()
+
+INSTRUCTING = ("system", "developer")
 
 Name = Annotated[str, Field(max_length=256)]
 
@@ -42,6 +45,19 @@ class Conversation(Model):
     chat_history: tuple[Message, ...] = ()
     bot_name: Name = "Bot"
     user_name: Name = "User"
+
+
+class Turn(Message):
+    """A message that comes with its role. `sender` fills the five templates; a chat template gets `name`."""
+
+    role: Literal["system", "developer", "user", "assistant"]
+    name: Name | None = None
+
+
+class Chat(Conversation):
+    """A conversation of `Turn`s. Its memory is the text of the leading ones that instruct."""
+
+    instructions: tuple[Turn, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,9 +106,21 @@ def cut_from_left(text: Text, tokenizer: Tokenizer, window: int) -> Prompt:
 
 def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Part, list[_Part], Text]:
     names = {"bot_name": conversation.bot_name, "user_name": conversation.user_name}
-    bot, user = _fill(formatter.bot_template, names), _fill(formatter.user_template, names)
+
+    @cache
+    def filled(role: str, name: str | None) -> Callable[[str], _Part]:
+        # A late instruction is narration, as the prompt is.
+        narrates = role in INSTRUCTING and "{prompt}" in formatter.prompt_template
+        key, template = (
+            ("bot_name", formatter.bot_template) if role == "assistant" else ("user_name", formatter.user_template)
+        )
+        own = names if name is None or role in INSTRUCTING else names | {key: name}
+        return _fill(formatter.prompt_template if narrates else template, own).holding
+
     parts = [
-        (bot if turn.sender == conversation.bot_name else user).holding(turn.message)
+        filled(turn.role, turn.sender)(turn.message)
+        if isinstance(turn, Turn)
+        else filled("assistant" if turn.sender == conversation.bot_name else "user", None)(turn.message)
         for turn in conversation.chat_history
     ]
     if conversation.prompt is not None:
@@ -155,7 +183,7 @@ def _keep_end(
 ) -> Prompt | None:
     """`head`, as much of the end of `body` as fits, and `tail`. With `cuts`, the body may start only at those."""
     reach = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
-    if len(tail) > reach and _overflows(tail, tokenizer, limit):
+    if len(tail) > reach and overflows(tail, tokenizer, limit):
         return None
     while True:
         start = max(0, len(body) - reach)
@@ -194,7 +222,7 @@ def _keep_start(head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit:
     return head + body[:end] + tail
 
 
-def _overflows(text: Text, tokenizer: Tokenizer, limit: int) -> bool:
+def overflows(text: Text, tokenizer: Tokenizer, limit: int) -> bool:
     """True if some end of `text` is already well over `limit`, which spares tokenizing all of a huge message."""
     reach = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
     while reach < len(text):

@@ -100,7 +100,9 @@ def _valid_part(data: dict[str, Any], path: Path) -> Spec:
     """The fields that the platform has limits for, less those that are wrong anyway."""
     kept: dict[str, Any] = {"model_repo": "any/model", "generation_params": {}}
     params = data.get("generation_params")
-    trials: list[dict[str, Any]] = [{key: data[key]} for key in ("model_repo", "reward_repo") if key in data]
+    trials: list[dict[str, Any]] = [
+        {key: data[key]} for key in ("model_repo", "base_repo", "reward_repo") if key in data
+    ]
     trials += [{"generation_params": {k: v}} for k, v in (params.items() if isinstance(params, dict) else ())][:50]
     spec = Spec.model_validate(kept)
     for trial in trials:
@@ -149,7 +151,7 @@ def _gist(value: Any) -> int | float | str | None:
 
 
 def _take_revisions_from_urls(data: dict[str, Any], problems: list[str]) -> None:
-    for role in ("model", "reward"):
+    for role in ("model", "base", "reward"):
         source, key = data.get(f"{role}_repo"), f"{role}_revision"
         revision = split_url(source)[1] if isinstance(source, str) else None
         if revision and data.setdefault(key, revision) != revision:

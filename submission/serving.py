@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from submission.model import Model, Real, Whole
+from submission.model import Model, Real, Whole, omitted_if
 from submission.spec import Formatter, GenerationParams
 
 CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"
@@ -38,6 +38,7 @@ class Vllm(Model):
     gpu_memory_share: Real = Field(0.9, gt=0, le=1, description="Of each GPU, for vLLM and the reward model together.")
     concurrency: Whole = Field(32, ge=1, description="Requests given to vLLM at once; the rest wait in the queue.")
     start_seconds: Real = Field(1800, gt=0, description="How long vLLM may take to answer for the first time.")
+    architectures: tuple[str, ...] = omitted_if((), "Classes that the image's vLLM has beyond those of version 0.32.")
 
     @model_validator(mode="after")
     def _started_or_running(self) -> Self:

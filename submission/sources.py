@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from pydantic import ValidationInfo
 
+ADAPTER_CONFIG = "adapter_config.json"
+
+_WEIGHTS = re.compile(r"model([-.].*)?\.safetensors.*|pytorch_model([-.].*)?\.bin.*")
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(rf"(?:{_NAME}/)?{_NAME}", re.ASCII)
 _HUB_URL = re.compile(
@@ -16,6 +20,15 @@ _HUB_URL = re.compile(
 
 def is_folder(source: str) -> bool:
     return source.startswith("/")
+
+
+def has_weights(files: Collection[str]) -> bool:
+    """Of a whole model, by the names of a source's files."""
+    return any(map(_WEIGHTS.fullmatch, files))
+
+
+def is_adapter(files: Collection[str]) -> bool:
+    return ADAPTER_CONFIG in files and not has_weights(files)
 
 
 def split_url(text: str) -> tuple[str, str | None]:

@@ -1,11 +1,12 @@
 """What an outsider may ask for: a model, templates and sampling."""
 
+import json
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from submission.model import Model, Real, Whole
+from submission.model import Model, Real, Whole, omitted_if
 from submission.names import check_id
 from submission.sources import normalize_source
 
@@ -21,9 +22,11 @@ _CONTENT = {
     "user_template": "message",
     "response_template": None,
 }
+_GIVEN_TO_TEMPLATES = ("messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now")
+_ARGUMENTS_BYTES = 4096
 
 
-def _check_revision(revision: str) -> str:
+def check_revision(revision: str) -> str:
     if not re.fullmatch(r"\w[\w.+@/-]{0,199}", revision, re.ASCII) or ".." in revision:
         raise ValueError("must be a branch, a tag or a commit")
     return revision
@@ -35,15 +38,28 @@ def _check_label(text: str) -> str:
     return text.strip()
 
 
+def _check_arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if taken := [name for name in arguments if name in _GIVEN_TO_TEMPLATES or not name.isidentifier()]:
+        raise ValueError(f"cannot set {taken[0][:80]!r}, which is no name that is free for an argument")
+    try:
+        size = len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
+    except ValueError:
+        raise ValueError("must hold only finite numbers and valid Unicode text") from None
+    if size > _ARGUMENTS_BYTES:
+        raise ValueError(f"may take at most {_ARGUMENTS_BYTES:,} bytes as JSON")
+    return arguments
+
+
+Arguments = Annotated[dict[str, JsonValue], AfterValidator(_check_arguments)]
 Source = Annotated[str, AfterValidator(normalize_source)]
-Revision = Annotated[str, AfterValidator(_check_revision)]
+Revision = Annotated[str, AfterValidator(check_revision)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_check_label)]
 Template = Annotated[str, Field(max_length=4096)]
 StopWord = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class Formatter(Model):
-    """How a conversation becomes a prompt. Every template may use {bot_name} and {user_name}."""
+    """How a chat becomes a prompt: by the model's template, or by five, which may use {bot_name} and {user_name}."""
 
     memory_template: Template = Field("{bot_name}'s Persona: {memory}\n####\n", description="Wraps {memory}.")
     prompt_template: Template = Field("{prompt}\n<START>\n", description="Wraps {prompt}.")
@@ -51,6 +67,25 @@ class Formatter(Model):
     user_template: Template = Field("{user_name}: {message}\n", description="Wraps every other {message}.")
     response_template: Template = Field("{bot_name}:", description="Ends the prompt; the model goes on from here.")
     truncate_by_message: bool = Field(False, description="Cut a long history by whole messages, not anywhere.")
+    chat_template: bool = omitted_if(False, "Use the model's own chat template in place of the five.")
+    chat_template_kwargs: Arguments = omitted_if({}, "Variables for the chat template, such as enable_thinking.")
+
+    @property
+    def templates(self) -> tuple[str, ...]:
+        """The five, unless the chat template takes their place."""
+        return () if self.chat_template else tuple(getattr(self, name) for name in _CONTENT)
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json(exclude={"chat_template_kwargs"}))
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        changed = [name for name in _CONTENT if getattr(self, name) != type(self).model_fields[name].default]
+        if self.chat_template and changed:
+            raise ValueError(f"chat_template is set, so {changed[0]} would have no effect: keep one of them")
+        if self.chat_template_kwargs and not self.chat_template:
+            raise ValueError("chat_template_kwargs is set, so chat_template must be true")
+        return self
 
     @field_validator(*_CONTENT)
     @classmethod
@@ -90,6 +125,8 @@ class Spec(Model):
 
     model_repo: Source = Field(description="A Hugging Face repo id, its URL, or (on the local target) a folder.")
     model_revision: Revision = Field("main", description="Resolved to a commit, which the first good deployment pins.")
+    base_repo: Source | None = omitted_if(None, "For a LoRA: the model to merge it into. Default: the one it names.")
+    base_revision: Revision = omitted_if("main", "As model_revision.")
     reward_repo: Source | None = Field(None, description="A sequence classifier that picks among the candidates.")
     reward_revision: Revision = Field("main", description="As model_revision.")
     profile: Profile = Field("w8a16", description="How the weights are quantized; a change rebuilds the artifact.")
@@ -101,6 +138,11 @@ class Spec(Model):
     )
     model_name: Label | None = Field(None, description="Reported with each prediction. Default: the id.")
     developer_uid: Label | None = Field(None, description="Who submitted it. Default: the repo's owner.")
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The repos and folders that it names, by their fields."""
+        return {key: source for key in ("model_repo", "base_repo", "reward_repo") if (source := getattr(self, key))}
 
     @model_validator(mode="after")
     def _reward_revision_has_a_repo(self) -> Self:

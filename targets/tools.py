@@ -1,22 +1,17 @@
 """The programs that Slipway runs: those on PATH, else conda-forge's, fetched once into the user's cache."""
 
 import asyncio
-import os
 import shutil
 import sys
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
+from storage.cache import cache_folder
 from submission.errors import SlipwayError
 
 # The releases that the tests run.
 PACKAGES = {"pulumi": ("pulumi-core 3.125.*", "pulumi-sdk-python 3.125.*"), "minio": ("minio-server 2025.01.20.*",)}
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("SLIPWAY_CACHE") or user_cache_path("slipway"))
 
 
 def find_tool(program: str, *packages: str) -> Path:

@@ -74,10 +74,11 @@ class Fitting:
     def _unfit(self, option: ServingClass) -> str:
         found = f"the serving class {option.name} has the memory for it, but {self._obstacle(option)}."
         if splitting.kernel_obstacle(self.model, self.spec.profile):
-            return f"{found} Choose the profile fp8 or none."
+            choose = "Submit the original, and choose" if self.model.prequantized else "Choose"
+            return f"{found} {choose} the profile fp8 or none."
         gpus = max(count for count in range(1, option.gpus) if memory.splits_across(self.model, count))
         ask = f"the platform's operator for a serving class with {'one GPU' if gpus == 1 else f'{gpus} GPUs'}"
-        if memory.splits_across(splitting.without_groups(self.model), option.gpus):
+        if not self.model.prequantized and memory.splits_across(splitting.without_groups(self.model), option.gpus):
             profile = "w8a16" if self.spec.profile == "w4a16" else "fp8"
             return f"{found} Choose the profile {profile}, which has no groups, or ask {ask} that can hold it."
         return f"{found} Ask {ask} that can hold it."
@@ -87,7 +88,7 @@ class Fitting:
         found = f"{_needs(need, gpus)}, and the serving class that comes nearest, {option.name}, offers {gib(there)}."
         if self.reward and gpus > 1:
             found += " The reward model is not split, and vLLM leaves its room free on every GPU."
-        can_shrink = self.spec.profile != "w4a16" and self.platform.serving.starts_vllm
+        can_shrink = self.spec.profile != "w4a16" and not self.model.prequantized and self.platform.serving.starts_vllm
         other = "the profile w4a16" if can_shrink else "a larger serving class"
         return f"{found} {_remedy(need, there, f'a smaller reward model, or {other}' if self.reward else other)}"
 

@@ -3,17 +3,21 @@
 from checks.preflight.control_tokens import unknown_markers
 from checks.preflight.fitting import Fitting
 from checks.preflight.memory import gib
+from quantize.architectures import vllm
 from quantize.progress import size_text
+from submission.chat.thoughts import ROOM_FOR_REASONING
 from submission.errors import refuse
 from submission.facts import Findings, ModelFacts
 from submission.platform import Platform
+from submission.serving import Serving
 from submission.spec import Spec
 
 
 def judge(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> Findings:
     fitting = Fitting(spec, platform, model, reward)
     fit = fitting.on_a_cluster() if platform.target == "kubernetes" else fitting.on_this_machine()
-    refuse(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, [fit.problem])])
+    problems = (_vllm_problem(platform.serving, model), fit.problem)
+    refuse(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
     return Findings(
         memory_bytes=fit.need.total,
         weights_bytes=fit.need.weights,
@@ -30,6 +34,18 @@ def describe(model: ModelFacts, reward: ModelFacts | None, findings: Findings) -
     return [*lines, f"Serving memory: about {gib(findings.memory_bytes)} ({parts}){where}"]
 
 
+def _vllm_problem(serving: Serving, model: ModelFacts) -> str | None:
+    """An operator who chooses vLLM's implementation, or runs the server, knows better."""
+    if not serving.starts_vllm or serving.vllm.is_given("--model-impl"):
+        return None
+    if model.needs_transformers and model.architecture not in {*vllm.architectures(), *serving.vllm.architectures}:
+        return (
+            f"the serving image's vLLM cannot load a {model.architecture}. Submit another architecture or, if the "
+            "image has a later vLLM that can, ask the platform's operator to add it to serving.vllm.architectures."
+        )
+    return model.vllm_obstacle and f"{model.vllm_obstacle}. Only the embedded engine can serve it."
+
+
 def _window_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[str]:
     params, problems = spec.generation_params, []
     if model.context and params.max_input_tokens + params.max_output_tokens > model.context:
@@ -39,6 +55,11 @@ def _window_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -
             f"generation_params.max_input_tokens ({params.max_input_tokens:,}) and max_output_tokens "
             f"({params.max_output_tokens:,}) together are beyond the model's context of {model.context:,} tokens "
             f"(config.json). {remedy}."
+        )
+    if model.template and model.template.shortest_prompt > params.max_input_tokens:
+        problems.append(
+            f"its chat template takes {model.template.shortest_prompt:,} tokens for a message of one letter, and "
+            f"generation_params.max_input_tokens is {params.max_input_tokens:,}. Raise it."
         )
     if reward and reward.context and params.reward_max_token_input > reward.context:
         problems.append(
@@ -53,20 +74,30 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
     for key, name, facts in (("formatter", "model", model), ("reward_formatter", "reward model", reward)):
         if facts is None:
             continue
-        warnings += [f"The {name}: {note}" for note in facts.notes]
+        warnings += [
+            f"The {name}: {note}" for note in (*facts.notes, *(facts.template.notes if facts.template else ()))
+        ]
         if markers := unknown_markers(getattr(spec, key), facts):
             own = f" (it has {', '.join(facts.control_tokens[:6])})" if facts.control_tokens else ""
             warnings.append(
                 f"{key} uses {', '.join(markers)}, which the {name}'s tokenizer lacks{own} and will read as plain "
                 f"text. Use the templates that the {name} was trained with."
             )
+    if model.template and model.template.reasons and spec.generation_params.max_output_tokens < ROOM_FOR_REASONING:
+        warnings.append(
+            "The model reasons before it replies, and a candidate that is still reasoning after max_output_tokens "
+            f"({spec.generation_params.max_output_tokens}) is empty. Raise that or, if the template knows it, set "
+            "enable_thinking: false under formatter.chat_template_kwargs."
+        )
     return warnings
 
 
 def _line(title: str, facts: ModelFacts) -> str:
+    base = f", merged into {facts.base_repo} at {facts.base_commit[:7]}" if facts.base_commit else ""
     return (
-        f"{title}: {facts.architecture} at {facts.commit[:7]}, {_count(facts.parameters)} parameters; "
-        f"{size_text(facts.source_bytes)} of {facts.dtype} make an artifact of {size_text(facts.artifact_bytes)}"
+        f"{title}: {facts.architecture} at {facts.commit[:7]}{base}, {_count(facts.parameters)} parameters; "
+        f"{size_text(facts.source_bytes)} of {facts.prequantized or facts.dtype} "
+        f"make an artifact of {size_text(facts.artifact_bytes)}"
     )
 
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from checks.preflight.splitting import obstacle
-from quantize.native import FAMILIES
-from submission.facts import ModelFacts
+from quantize.architectures.decoders import FAMILIES
+from submission.facts import CacheLayers, ModelFacts
 from submission.placement import ServingClass
 from submission.serving import SMALLEST_VLLM_SHARE, Serving
 from submission.spec import Spec
@@ -81,22 +81,44 @@ def _of_model(model: ModelFacts, spec: Spec, serving: Serving, gpus: int, kernel
     elif kernels and not gpus and serving.embedded.kernels and _runs_natively(model, spec):
         # They hold a byte for each quantized weight, or two for fp8, and the rest as it is stored.
         kept, stored = model.unquantized_parameters, 4 if model.dtype == "float32" else 2
-        weights = (model.parameters - kept) * (2 if spec.profile == "fp8" else 1) + kept * stored
+        weights = (model.parameters - kept) * (
+            2 if (model.prequantized or spec.profile) == "fp8" else 1
+        ) + kept * stored
     else:
         weights = model.parameters * width
-    tokens = params.max_input_tokens + params.best_of * (params.max_output_tokens + _BLOCK_TOKENS)
-    # With more GPUs than key-value heads, each GPU holds a copy of one.
-    kv_cache = 2 * model.layers * max(model.kv_heads, gpus) * model.head_size * width * tokens
+    kv_cache = width * sum(_remembered(layers, model, spec, serving, gpus) for layers in _cache_layers(model))
     logits = 2 * 4 * params.best_of * model.vocabulary
     prefixes = serving.embedded.prefix_cache_mib * 2**20 if serving.engine == "embedded" else 0
     return Need(weights, kv_cache, (_RUNTIME[serving.engine] + logits) * max(1, gpus) + prefixes)
+
+
+def _cache_layers(model: ModelFacts) -> tuple[CacheLayers, ...]:
+    return model.cache or (CacheLayers(layers=model.layers, per_token=2 * model.kv_heads * model.head_size),)
+
+
+def _remembered(layers: CacheLayers, model: ModelFacts, spec: Spec, serving: Serving, gpus: int) -> int:
+    """The numbers that these layers hold. vLLM, too, needs room for a whole prompt while it reads one."""
+    params, per_token = spec.generation_params, layers.per_token
+    prompt, reply = params.max_input_tokens, params.max_output_tokens + _BLOCK_TOKENS
+    tokens = prompt + params.best_of * reply
+    if serving.engine == "vllm" and model.latent_size and per_token:
+        per_token = model.latent_size * max(1, gpus)
+    elif 0 < model.kv_heads < gpus:  # each GPU holds a copy of one
+        per_token = per_token * gpus // model.kv_heads
+    if serving.engine == "embedded" and model.shared_context is not None and _context(spec) > model.shared_context:
+        tokens = (params.best_of + 1) * min(prompt + reply, layers.window or prompt + reply)
+    return layers.layers * (per_token * tokens + layers.state * (params.best_of + 1))
+
+
+def _context(spec: Spec) -> int:
+    return spec.generation_params.max_input_tokens + spec.generation_params.max_output_tokens
 
 
 def _runs_natively(model: ModelFacts, spec: Spec) -> bool:
     if model.native_context is None:
         # Such a stack has already served, so it gets the benefit of the doubt.
         return model.architecture.removesuffix("ForCausalLM").lower() in FAMILIES
-    return spec.generation_params.max_input_tokens + spec.generation_params.max_output_tokens <= model.native_context
+    return _context(spec) <= model.native_context
 
 
 def usable_gpus(serving_class: ServingClass, serving: Serving) -> int:

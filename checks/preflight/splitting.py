@@ -3,6 +3,7 @@
 Its kernels pad what does not fill their tiles, or give way to others, so only the experts' kernel has a rule here.
 """
 
+from quantize.architectures.vllm import EXPERTS_FOR_EACH_GPU
 from submission.facts import ModelFacts
 from submission.spec import Profile
 
@@ -19,7 +20,7 @@ def obstacle(model: ModelFacts, gpus: int) -> str | None:
         return f"its {model.heads} attention heads ({model.kv_heads} for keys) {across}"
     if (padded := model.vocabulary + -model.vocabulary % _VOCABULARY_PADDING) % gpus:
         return f"its vocabulary, which vLLM pads to {padded:,} tokens, {across}"
-    if model.architecture.startswith("Qwen3Moe") and 0 < model.experts < gpus:
+    if model.architecture.startswith(EXPERTS_FOR_EACH_GPU) and 0 < model.experts < gpus:
         return f"its {model.experts} experts {across}"
     for split in model.splits:
         if split.columns % (gpus * split.group):
@@ -30,9 +31,10 @@ def obstacle(model: ModelFacts, gpus: int) -> str | None:
 
 def kernel_obstacle(model: ModelFacts, profile: Profile) -> str | None:
     """Why no GPU can run it. Only Marlin takes int8 experts with a scale a row, and it does not pad their width."""
-    if model.experts and profile in ("w8a16", "w8a8") and model.hidden_size % _EXPERT_TILE:
+    stored = model.prequantized or profile
+    if model.experts and stored in ("w8a16", "w8a8") and model.hidden_size % _EXPERT_TILE:
         return (
-            f"its experts need a hidden_size that is a multiple of {_EXPERT_TILE} under {profile}, "
+            f"its experts need a hidden_size that is a multiple of {_EXPERT_TILE} under {stored}, "
             f"and it has {model.hidden_size:,}"
         )
     return None

@@ -1,30 +1,43 @@
 """The facts of a checkpoint, from the same reading and layout that its build will use."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tokenizers import Tokenizer
 
 from checks.preflight.control_tokens import known_control_tokens
-from quantize.checkpoint import Checkpoint, read_checkpoint
-from quantize.config import DECODERS
-from quantize.layout import Layout, lay_out
-from quantize.native import native_context
-from quantize.tensors import FLOATS, shown
+from quantize.architectures import prequantized, vllm
+from quantize.architectures.decoders import ANY_LENGTH, native_context, shared_context
+from quantize.architectures.description import Architecture
+from quantize.checkpoint import CONFIG, Checkpoint, read_checkpoint
+from quantize.documents import parse_object
+from quantize.layout import Item, lay_out
+from quantize.reference.loaded import Loaded, load_tokenizer
+from quantize.tensors import FLOATS, some
 from storage.source import Source
-from submission.errors import RefusedError
 from submission.facts import ModelFacts, Split
 from submission.spec import Profile, Role
 
-# The layers that vLLM splits by columns. Those that feed them are split by rows, at the same places.
-_SPLIT_LAYERS = ("o_proj", "down_proj", "w2", "c_proj")
+# With more of its weights left as they are, a profile is not what it seems.
+_MOSTLY = 0.5
 
 
 def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
     checkpoint = read_checkpoint(source, role, thorough=False)
-    _check_tokenizer_loads(source.label, checkpoint)
     layout = lay_out(checkpoint, "none" if role == "reward" else profile)
-    config, notes = checkpoint.config, checkpoint.notes
-    if role == "model" and profile != "none" and not checkpoint.linear:
-        notes = [*notes, f"{config.architecture} has no Linear layers to quantize, so {profile} leaves it as it is."]
-    decoder = config.model_type in DECODERS
+    config, served = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
+    native = native_context(served) if role == "model" else 0
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(load_tokenizer, source.label, layout.files)
+        # What the native kernels take, they understand, and the first check of such a model is spared importing torch.
+        described = None if native else _tried(checkpoint)
+        tokenizer = loading.result()
+    if tokenizer.config_problem and native:
+        raise config.refusal(
+            f"is refused by transformers ({tokenizer.config_problem}). Correct it, or copy it from the base model"
+        )
+    ids = _checked_ids(checkpoint, tokenizer)
+    items = [item for shard in layout.shards for item in shard.items]
+    has_heads, shared = not config.is_encoder, shared_context(served)
     return ModelFacts(
         commit=source.commit,
         architecture=config.architecture,
@@ -32,44 +45,97 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         source_bytes=layout.source_bytes,
         artifact_bytes=layout.size,
         dtype=FLOATS[checkpoint.dtype],
-        unquantized_parameters=sum(
-            item.tensor.elements for shard in layout.shards for item in shard.items if not item.scheme
-        ),
-        context=config.context,
-        native_context=native_context(config.document),
+        unquantized_parameters=sum(i.tensor.elements for i in items if not i.scheme and i.tensor.dtype in FLOATS),
+        context=max(0, config.context),
+        native_context=native,
+        shared_context=None if shared == ANY_LENGTH or role == "reward" else shared,
         layers=config.size("num_hidden_layers"),
         hidden_size=config.size("hidden_size"),
         heads=config.heads,
-        kv_heads=config.kv_heads if decoder else 0,
-        head_size=config.head_size if decoder else 0,
-        vocabulary=config.size("vocab_size"),
+        kv_heads=config.kv_heads if has_heads else 0,
+        head_size=config.head_size if has_heads else 0,
+        cache=described.cache if described else (),
+        latent_size=_latent_size(described),
+        vocabulary=checkpoint.embedding[1],
         experts=config.size("num_local_experts") if any(".experts." in name for name in checkpoint.tensors) else 0,
-        splits=_splits(layout) if role == "model" else (),
-        control_tokens=known_control_tokens(checkpoint.tokenizer.ids, checkpoint.tokenizer.chat_template),
-        notes=tuple(notes),
+        splits=_splits(checkpoint, items) if role == "model" else (),
+        vllm_obstacle=vllm.obstacle(config, has_own_head="lm_head.weight" in checkpoint.tensors)
+        if role == "model"
+        else None,
+        prequantized=prequantized.label_of(config.quantization) if config.quantization else None,
+        needs_transformers=not config.listed,
+        control_tokens=known_control_tokens(ids, tokenizer.chat_template),
+        notes=(*checkpoint.notes, *_on_the_profile(checkpoint, profile if role == "model" else "none")),
     )
 
 
-def _splits(layout: Layout) -> tuple[Split, ...]:
+def _tried(checkpoint: Checkpoint) -> Architecture:
+    config = checkpoint.config
+    described, tensors = config.described, checkpoint.tensors
+    if config.listed and not config.is_encoder:
+        unmet = [
+            slot.name
+            for slot in described.slots
+            if slot.name not in (described.head, described.embedding)
+            and not (slot.name in tensors and tensors[slot.name].shape == slot.shape)
+        ]
+        if unmet:
+            raise config.refusal(
+                f"calls for another {some(unmet)} than the weights have. Upload the one that is theirs"
+            )
+    return described
+
+
+def _checked_ids(checkpoint: Checkpoint, loaded: Loaded) -> dict[str, int]:
+    """A special token that transformers adds beyond the embeddings is only ever text, unless it frames every prompt."""
+    tokenizer = Tokenizer.from_str(loaded.backend)
+    ids: dict[str, int] = tokenizer.get_vocab()
+    framing = tokenizer.encode("").ids
+    unused = {t.content for n, t in tokenizer.get_added_tokens_decoder().items() if t.special and n not in framing}
+    checkpoint.tokenizer.check_fits(
+        *checkpoint.embedding, {token: n for token, n in ids.items() if token not in unused}
+    )
+    return ids
+
+
+def _latent_size(described: Architecture | None) -> int:
+    sizes = described.sizes if described else {}
+    return sizes["kv_lora_rank"] + sizes.get("qk_rope_head_dim", 0) if "kv_lora_rank" in sizes else 0
+
+
+def _splits(checkpoint: Checkpoint, items: list[Item]) -> tuple[Split, ...]:
     found = set()
-    for item in (item for shard in layout.shards for item in shard.items):
-        layer = item.name.removesuffix(".weight").rpartition(".")[2]
-        if layer in _SPLIT_LAYERS:
-            # GPT-2's are stored transposed.
-            columns = item.tensor.shape[0 if layer == "c_proj" else 1]
-            found.add((layer, columns, item.scheme.column_multiple if item.scheme else 1))
+    for item in items:
+        module, _, ending = item.name.rpartition(".")
+        layer, slot = module.rpartition(".")[2], checkpoint.slots[item.name]
+        if layer in vllm.SPLIT_LAYERS and ending in ("weight", "weight_packed") and len(slot.shape) == 2:
+            columns = slot.shape[0] if slot.transposed else checkpoint.parameters_in(item.name) // slot.shape[0]
+            group = item.scheme.column_multiple if item.scheme else _stored_group(checkpoint, module, columns)
+            found.add((layer, columns, group))
     return tuple(Split(layer=layer, columns=columns, group=group) for layer, columns, group in sorted(found))
 
 
-def _check_tokenizer_loads(label: str, checkpoint: Checkpoint) -> None:
-    if data := checkpoint.files.get("tokenizer.json"):
-        try:
-            Tokenizer.from_buffer(data)
-        except BaseException as error:
-            # A panic in the library's Rust is no Exception.
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-                raise
-            raise RefusedError(
-                f"{label}: tokenizer.json does not load ({shown(str(error).rpartition('buffer: ')[2])}). "
-                "Copy the tokenizer files from the base model."
-            ) from None
+def _stored_group(checkpoint: Checkpoint, module: str, columns: int) -> int:
+    """The columns that share a scale, in a weight that was already quantized."""
+    scales = checkpoint.tensors.get(f"{module}.weight_scale") or checkpoint.tensors.get(f"{module}.weight_scale_inv")
+    groups = scales.shape[1] if scales and len(scales.shape) == 2 else 1
+    return columns // groups if groups > 1 else 1
+
+
+def _on_the_profile(checkpoint: Checkpoint, profile: Profile) -> list[str]:
+    config = checkpoint.config
+    if config.quantization:
+        stored = prequantized.label_of(config.quantization)
+        return (
+            []
+            if profile in ("none", stored)
+            else [f"It is already quantized, as {stored}, so {profile} has no effect."]
+        )
+    if profile != "none" and not checkpoint.linear:
+        return [f"{config.architecture} has no Linear layers to quantize, so {profile} leaves it as it is."]
+    fused = sum(tensor.elements for tensor in checkpoint.tensors.values() if len(tensor.shape) == 3)
+    if profile != "none" and fused > _MOSTLY * checkpoint.parameters:
+        return [
+            f"transformers cannot load a {config.architecture} with quantized experts, so {profile} leaves them out."
+        ]
+    return []

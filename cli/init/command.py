@@ -21,11 +21,12 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    base: Annotated[str | None, typer.Option(help="For a LoRA: its base. Default: the one that it names.")] = None,
 ) -> None:
-    """Write a submission file, with templates and stop words derived from the model's chat template."""
+    """Write a submission file, with the model's own chat template and stop words."""
+    from checks.preflight.looking import open_model
     from cli.init.file import submission_file
     from cli.init.model import suggest
-    from storage.source import open_source
     from submission.reading import parse_submission, read_platform
 
     settings = read_platform(platform)
@@ -34,8 +35,10 @@ def init(
     path = output or Path(f"{Path(source).name.lower().lstrip('.-') or 'model'}.yaml")
     if not printing and not force and os.path.lexists(path):
         raise RefusedError(f"{path} exists. Name another file with --output, or replace it with --force.")
-    suggestion = suggest(open_source(source, revision, os.environ.get("HF_TOKEN")), settings.limits)
-    text = submission_file(source if printing else _as_seen_from(path, source), revision, suggestion)
+    base, base_revision = _source(base, None) if base else (None, "main")
+    suggestion = suggest(open_model(source, revision, os.environ.get("HF_TOKEN"), base, base_revision), settings.limits)
+    repo, base = (each and (each if printing else _as_seen_from(path, each)) for each in (source, base or ""))
+    text = submission_file(repo, revision, suggestion, (base, base_revision) if base else None)
     written = parse_submission(text, path, settings)
     if not printing:
         path.parent.mkdir(parents=True, exist_ok=True)

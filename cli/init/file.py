@@ -9,19 +9,20 @@ import yaml
 from pydantic import BaseModel
 
 from cli.init.model import Suggestion
-from submission.spec import Profile, Spec
+from submission.spec import Formatter, Profile, Spec
 from submission.text import visible
 
 _WIDTH = 110
 _PLAIN_WORD = re.compile(r"[A-Za-z][\w./-]*", re.ASCII)
 
 
-def submission_file(repo: str, revision: str, suggestion: Suggestion) -> str:
+def submission_file(repo: str, revision: str, suggestion: Suggestion, base: tuple[str, str] | None = None) -> str:
     lines = [
         *_comment("A Slipway submission. `slipway check FILE` validates it, and `slipway up FILE` deploys it."),
         "",
         *_field(Spec, "model_repo", repo),
         *_field(Spec, "model_revision", revision),
+        *([*_field(Spec, "base_repo", base[0]), *_field(Spec, "base_revision", base[1])] if base else []),
         *_comment(f"{Spec.model_fields['profile'].description} One of {', '.join(get_args(Profile))}."),
         f"profile: {Spec.model_fields['profile'].default}",
         "",
@@ -29,16 +30,22 @@ def submission_file(repo: str, revision: str, suggestion: Suggestion) -> str:
         "# reward_repo: owner/name",
         "",
         *(line for note in suggestion.notes for line in _comment(note)),
-        *_comment(r"Each may use {bot_name} and {user_name}. Keep the double quotes: only they make \n a line break."),
-        *_section("formatter", suggestion.formatter),
+        *_formatter(suggestion.formatter),
         "",
         *_section("generation_params", suggestion.params),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _section(name: str, values: BaseModel) -> list[str]:
-    given = values.model_dump(mode="json", exclude_none=True)
+def _formatter(formatter: Formatter) -> list[str]:
+    if formatter.chat_template:
+        return _section("formatter", formatter, exclude_defaults=True)
+    hint = r"Each may use {bot_name} and {user_name}. Keep the double quotes: only they make \n a line break."
+    return [*_comment(hint), *_section("formatter", formatter)]
+
+
+def _section(name: str, values: BaseModel, exclude_defaults: bool = False) -> list[str]:
+    given = values.model_dump(mode="json", exclude_none=True, exclude_defaults=exclude_defaults)
     return [f"{name}:", *(f"  {line}" for key, value in given.items() for line in _field(type(values), key, value))]
 
 
@@ -52,6 +59,8 @@ def _comment(text: str) -> list[str]:
 
 
 def _value(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_value(item)}' for key, item in value.items())}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(_quoted, value))}]"
     if isinstance(value, str):

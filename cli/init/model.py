@@ -4,15 +4,17 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from cli.init.sandbox import TemplateError
+from checks.preflight.chat_trial import try_template
+from checks.preflight.looking import context_of, read_small_file
 from cli.init.templates import derive
 from storage.source import Source, read_whole
+from submission.chat.sandbox import TemplateError
+from submission.chat.thoughts import ROOM_FOR_REASONING
 from submission.errors import RefusedError
 from submission.platform import Limits
 from submission.spec import Formatter, GenerationParams
 
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
 _LIMITED = ("best_of", "max_input_tokens", "max_output_tokens")
 _SMALLEST_CONTEXT = 32
 _MOST_STOP_WORDS = 8
@@ -29,7 +31,7 @@ class Suggestion:
 def suggest(source: Source, limits: Limits) -> Suggestion:
     if "config.json" not in source.files:
         raise RefusedError(f"{source.label} has no config.json, so it is not a transformers checkpoint. Name one.")
-    sizes = _sizes(_document(source, "config.json"), limits)
+    sizes = _sizes(config := _document(source, "config.json"), limits)
     tokenizer = _document(source, "tokenizer_config.json")
     template = _chat_template(source, tokenizer)
     if not template:
@@ -37,21 +39,35 @@ def suggest(source: Source, limits: Limits) -> Suggestion:
         return Suggestion(Formatter(), GenerationParams(**sizes), (note,))
     tokens = _special_tokens(_document(source, "special_tokens_map.json")) | _special_tokens(tokenizer)
     try:
-        derived = derive(template, tokens)
+        tried = try_template(template, tokens, {}, "model")
     except TemplateError as error:
         note = f"The model's chat template {error}. These are plain-text templates: replace them with the model's own."
         return Suggestion(Formatter(), GenerationParams(**sizes), (note,))
-    words = [*derived.stopping_words, tokens.get("eos_token", ""), *_end_tokens(source, tokenizer)]
+    notes, arguments = ["The model's own chat template is used.", *tried.notes], {}
+    if tried.can_stop_reasoning:
+        arguments = {"enable_thinking": False}
+        notes.append("Its reasoning is switched off. To have it think first, allow far more max_output_tokens.")
+    elif tried.reasons:
+        sizes = _sizes(config, limits, ROOM_FOR_REASONING)
+        notes.append("It reasons before it replies. That is left out of the reply, but counts for max_output_tokens.")
+    words = [*_turn_ends(template, tokens), tokens.get("eos_token", ""), *_end_tokens(source, tokenizer)]
     stops = tuple(dict.fromkeys(word for word in words if 0 < len(word) <= 200))[:_MOST_STOP_WORDS]
-    notes = ("Derived from the model's chat template.", *derived.notes)
-    return Suggestion(derived.formatter, GenerationParams(stopping_words=stops, **sizes), notes)
+    formatter = Formatter.model_validate({"chat_template": True, "chat_template_kwargs": arguments})
+    return Suggestion(formatter, GenerationParams(stopping_words=stops, **sizes), tuple(notes))
+
+
+def _turn_ends(template: str, tokens: dict[str, str]) -> tuple[str, ...]:
+    try:
+        return derive(template, tokens).stopping_words
+    except TemplateError:
+        return ()
 
 
 def _document(source: Source, name: str) -> dict[str, Any]:
     if name not in source.files:
         return {}
     try:
-        document = json.loads(read_whole(source, name))
+        document = json.loads(read_small_file(source, name))
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
@@ -87,13 +103,11 @@ def _end_tokens(source: Source, tokenizer: dict[str, Any]) -> list[str]:
     return [_token_text(added.get(str(number))) for number in (ids if isinstance(ids, list) else [ids])]
 
 
-def _sizes(config: dict[str, Any], limits: Limits) -> dict[str, Any]:
+def _sizes(config: dict[str, Any], limits: Limits, output_tokens: int | None = None) -> dict[str, Any]:
     """The defaults, cut to the platform's limits, and so that prompt and reply fit the model's context together."""
-    usual = GenerationParams()
+    usual = GenerationParams(max_output_tokens=output_tokens) if output_tokens else GenerationParams()
     sizes = {name: min(getattr(usual, name), getattr(limits, name)) for name in _LIMITED}
-    nested = config.get("text_config")
-    settings = config | nested if isinstance(nested, dict) else config
-    context = next((settings[key] for key in _CONTEXT_KEYS if isinstance(settings.get(key), int)), 0)
+    context = context_of(config) or 0
     if context >= _SMALLEST_CONTEXT:
         sizes["max_output_tokens"] = min(sizes["max_output_tokens"], context // 4)
         sizes["max_input_tokens"] = min(sizes["max_input_tokens"], context - sizes["max_output_tokens"])

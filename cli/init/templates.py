@@ -87,6 +87,9 @@ def _turns(gaps: dict[str, list[str]]) -> tuple[Wrapper, Wrapper, str]:
         # Some templates open the reply at the end of every user turn, whether asked to or not.
         user_after = user_after[: controls[1].start()]
     bot_after = _shared_start(bot_to_user, gaps.get("uaua", [""])[-1])
+    if (opening := ending.removeprefix(user_after)) and gaps.get("uaua", [""])[-1].endswith(opening):
+        # Others open it at the end of every chat.
+        bot_after = _shared_start(bot_to_user, gaps["uaua"][-1].removesuffix(opening))
     user = Wrapper(bot_to_user.removeprefix(bot_after), user_after)
     return user, Wrapper(user_to_bot.removeprefix(user_after), bot_after), ending.removeprefix(user_after)
 

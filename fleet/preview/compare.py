@@ -154,17 +154,22 @@ class Comparison:
         return is_allowed and not _token()
 
     def _look_upstream(self, result: Preview, old: Plan, new: Plan) -> None:
-        for artifact in new.artifacts:
-            source, revision = source_of(new.spec, artifact.role)
-            if source_of(old.spec, artifact.role) != (source, revision):
-                continue
+        pins = [
+            (*source_of(new.spec, artifact.role), artifact.facts.commit)
+            for artifact in new.artifacts
+            if source_of(old.spec, artifact.role) == source_of(new.spec, artifact.role)
+        ]
+        facts = new.model.facts
+        if facts.base_repo and facts.base_commit and facts.base_commit == old.model.facts.base_commit:
+            pins.append((facts.base_repo, facts.base_revision, facts.base_commit))
+        for source, revision, commit in pins:
             try:
                 latest = self._sources.resolve(source, revision, _token())
             except SlipwayError as error:
                 result.unchecked.append(f"Whether {source} has moved since it was pinned: {error}")
                 continue
-            if latest != artifact.facts.commit:
-                result.moved.append(Moved(source, revision, artifact.facts.commit, latest))
+            if latest != commit:
+                result.moved.append(Moved(source, revision, commit, latest))
 
     def _engine_steps(self, identifier: str, file: Path, state: StackState | None) -> list[tuple[str, str, str]]:
         """A new stack is previewed in a backend of its own, because making it in the real one would be a write."""

@@ -1,7 +1,7 @@
 """A model as the embedded engine drives it. `M` is its memory of a prompt: the keys and values of every layer."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from serving.checkpoint import Floats
 
@@ -26,3 +26,11 @@ class Decoder(Protocol[M]):
 
     def branch(self, memory: M, length: int, count: int, steps: int) -> Step:
         """`count` candidates that all continue the `length` tokens in `memory`, which stays as it is."""
+
+
+@runtime_checkable
+class Forgetful(Protocol):
+    """A decoder that cannot go on from every start of a prompt that it remembers."""
+
+    def reusable(self, earlier: Any, shared: int, capacity: int) -> int:
+        """How many of the `shared` first tokens of `earlier` can be kept."""

@@ -10,11 +10,10 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from serving.checkpoint import Floats
-from serving.embedded.decoder import Decoder, M
+from serving.embedded.decoder import Decoder, Forgetful, M
 from serving.embedded.prefixes import PrefixCache
 from serving.embedded.sampling import Sampler, log_sum_exp
 from serving.engine import Candidate, Generation, Job
-from serving.replies import ReplyReader
 from serving.tokenizer import ModelTokenizer
 
 T = TypeVar("T")
@@ -70,6 +69,8 @@ class EmbeddedEngine(Generic[M]):
     def _prefill(self, ids: list[int], go_on: GoOn) -> tuple[M, Floats, int]:
         # The last token is always read, for its logits.
         earlier, cached = self._prefixes.longest(ids[:-1])
+        if cached and isinstance(self._decoder, Forgetful):
+            cached = self._decoder.reusable(earlier, cached, len(ids))
         memory = self._decoder.remember(earlier, cached, len(ids))
         for start in range(cached, len(ids), self._decoder.chunk):
             go_on()
@@ -80,7 +81,7 @@ class EmbeddedEngine(Generic[M]):
 
     def _decode(self, job: Job, memory: M, logits: Floats, go_on: GoOn) -> list[Candidate]:
         limit = job.params.max_output_tokens
-        reader = ReplyReader(self._tokenizer, job.params.stopping_words, () if job.ignore_eos else self._end_tokens)
+        reader = job.reader(self._tokenizer, self._end_tokens)
         samplers = [Sampler(job, number) for number in range(job.count)]
         step = self._decoder.branch(memory, len(job.prompt), job.count, limit - 1)
         running = list(range(job.count))

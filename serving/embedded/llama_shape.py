@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantize.native import head_width_of, native_context, rope_of
+from quantize.architectures.decoders import head_width_of, native_context, rope_of
 from serving.checkpoint import Floats
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from quantize.architectures.decoders import shared_context
 from serving.checkpoint import Checkpoint
 from serving.embedded.decoder import Decoder
 from serving.embedded.engine import EmbeddedEngine
@@ -15,7 +16,12 @@ from submission.serving import Embedded
 def start_embedded(
     settings: Embedded, checkpoint: Checkpoint, tokenizer: ModelTokenizer, end_tokens: Collection[int], context: int
 ) -> EmbeddedEngine[Any]:
-    decoder = open_decoder(settings, checkpoint, context)
+    return engine_on(open_decoder(settings, checkpoint, context), settings, tokenizer, end_tokens)
+
+
+def engine_on(
+    decoder: Decoder[Any], settings: Embedded, tokenizer: ModelTokenizer, end_tokens: Collection[int]
+) -> EmbeddedEngine[Any]:
     return EmbeddedEngine(decoder, tokenizer, end_tokens, settings.prefix_cache_mib * 2**20)
 
 
@@ -26,6 +32,10 @@ def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> De
         from serving.embedded.native_decoder import NativeDecoder
 
         return NativeDecoder(checkpoint, shape, context, threads)
+    if context > shared_context(checkpoint.config):
+        from serving.embedded.batch_decoder import BatchDecoder
+
+        return BatchDecoder(checkpoint, threads)
     from serving.embedded.torch_decoder import TorchDecoder
 
     return TorchDecoder(checkpoint, context, threads)

@@ -1,19 +1,18 @@
-"""Every architecture and profile, through transformers' own model code, on CUDA where there is one.
+"""The families of the table, through transformers' own model code, on CUDA where there is one.
 
 Candidates are not a batch. They are appended to the prompt as one sequence, under a mask that lets each see only the
 prompt and itself, so the prompt's keys and values exist once however many candidates there are.
 """
 
-from inspect import signature
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache
+from transformers import DynamicCache
 
+from quantize.architectures.loading import cache_argument
 from serving.checkpoint import Checkpoint, Floats
 from serving.embedded.decoder import Step, Wanted
-from serving.embedded.prepacked import prepack
-from serving.torch_model import best_device, load_model, read_config
+from serving.torch_model import causal_model
 
 _PROMPT = -1
 
@@ -22,18 +21,10 @@ class TorchDecoder:
     chunk = 512
 
     def __init__(self, checkpoint: Checkpoint, context: int, threads: int) -> None:
-        torch.set_num_threads(threads)
-        self._config = config = read_config(checkpoint)
-        _fix_rope(config, context)
-        self._device = best_device()
-        # Only the eager attention applies Gemma 2's soft cap.
-        options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-        self._model = load_model(checkpoint, config, MODEL_FOR_CAUSAL_LM_MAPPING, self._device, **options)
-        if self._device.type == "cpu":
-            prepack(self._model)
+        self._model = causal_model(checkpoint, threads)
+        self._config, self._device = self._model.config, self._model.device
         self.description = f"torch on {self._device.type}"
-        # transformers 5 renames it along the way.
-        self._cache_argument = "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
+        self._cache_argument = cache_argument(self._model)
         probe = DynamicCache()
         self.read(probe, 0, [0], "none")
         self.bytes_per_token = sum(keys.nbytes + values.nbytes for keys, values in _layers(probe))
@@ -99,10 +90,3 @@ class TorchDecoder:
 
 def _layers(memory: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return [(layer.keys, layer.values) for layer in memory.layers]
-
-
-def _fix_rope(config: Any, context: int) -> None:
-    """LongRoPE changes its factors with the length, which would spoil cached keys. Like vLLM, choose them once."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
-        rope["short_factor"] = rope["long_factor"]

@@ -73,7 +73,7 @@ class VllmEngine:
 
     async def generate(self, job: Job) -> Generation:
         """It streams, to see where prefill ends."""
-        reader = ReplyReader(self._tokenizer, job.params.stopping_words, () if job.ignore_eos else self._end_tokens)
+        reader = job.reader(self._tokenizer, self._end_tokens)
         choices = [_Choice(reader) for _ in range(job.count)]
         started, prefilled, cached = time.perf_counter(), 0.0, 0
         finished_there = 0
@@ -115,6 +115,8 @@ class VllmEngine:
 def completion_request(job: Job, reader: ReplyReader) -> dict[str, Any]:
     """Every sampling field is sent, since one that is left out takes the model's own default."""
     params = job.params
+    # Inside a thought, a stop word stops nothing.
+    may_reason = bool(job.thoughts and job.thoughts.pairs)
     return {
         "prompt": job.prompt,
         "n": job.count,
@@ -128,8 +130,8 @@ def completion_request(job: Job, reader: ReplyReader) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "seed": params.seed,
         "ignore_eos": job.ignore_eos,
-        "stop": list(params.stopping_words[:_SENT_STOP_WORDS]),
-        "stop_token_ids": reader.stop_tokens(),
+        "stop": [] if may_reason else list(params.stopping_words[:_SENT_STOP_WORDS]),
+        "stop_token_ids": sorted(reader.end_tokens) if may_reason else reader.stop_tokens(),
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
         "logprobs": 0,

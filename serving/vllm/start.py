@@ -1,6 +1,7 @@
 """Starts vLLM on loopback with a command line that fits this machine, or connects to a running server."""
 
 import asyncio
+import json
 import os
 import secrets
 import socket
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quantize.architectures.vllm import overrides
 from serving.checkpoint import Checkpoint
 from serving.gpus import usable_capabilities
 from serving.hardware import gpu_count
@@ -79,6 +81,8 @@ async def start_vllm(
         port, key = _free_port(), secrets.token_urlsafe()
         best_of, int8_experts = config.generation_params.best_of, has_int8_experts(checkpoint)
         words = command(settings, checkpoint.folder, context, port, gpus, best_of, int8_experts)
+        if (changed := overrides(checkpoint.config)) and not settings.is_given("--hf-overrides"):
+            words += ["--hf-overrides", json.dumps(changed)]
         process = VllmProcess(words, environment(os.environ, key, gpus.capability))
         server = Server(f"http://127.0.0.1:{port}", key, process)
     try:
@@ -119,7 +123,8 @@ def command(
 
 def has_int8_experts(checkpoint: Checkpoint) -> bool:
     groups = checkpoint.config.get("quantization_config", {}).get("config_groups", {}).values()
-    is_int8 = any((group["weights"]["type"], group["weights"]["num_bits"]) == ("int", 8) for group in groups)
+    weights = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
+    is_int8 = any((each.get("type", "int"), each.get("num_bits", 8)) == ("int", 8) for each in weights)
     return is_int8 and any(".experts." in name for name in checkpoint.names())
 
 

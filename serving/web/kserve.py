@@ -62,7 +62,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
         body = await service.read(request, _Predict)
         asked = body.parameters or _Parameters()
         params = asked.applied_to(service.config.generation_params)
-        predictions = await service.predict(request, list(body.instances), params, asked.ignore_eos)
+        predictions = await service.predict(
+            request, list(body.instances), params, asked.ignore_eos, asked.chat_template_kwargs
+        )
         written = [
             prediction.best.reply.text
             if isinstance(instance, str) and not asked.candidates

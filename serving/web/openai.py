@@ -1,4 +1,4 @@
-"""OpenAI's chat and text completions, through the submission's own templates and best-of-N."""
+"""OpenAI's chat and text completions, through the submission's formatter and best-of-N."""
 
 import json
 import time
@@ -14,7 +14,7 @@ from serving.web.errors import HttpError
 from serving.web.parameters import Overrides, at_most, listed
 from serving.web.service import Service, server_timing
 from submission.model import Model, Whole
-from submission.prompt import Conversation, Message, Name
+from submission.prompt import INSTRUCTING, Chat, Conversation, Name, Turn
 from submission.spec import GenerationParams
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ Json = dict[str, Any]
 
 # Ignoring these would give an answer of another kind than the one asked for.
 _UNSUPPORTED = ("tools", "functions", "logprobs", "logit_bias", "echo", "suffix", "audio")
-_INSTRUCTIONS = ("system", "developer")
 
 
 def _flattened(content: Any) -> Any:
@@ -79,25 +78,34 @@ class _Chat(_Completion):
 
     @model_validator(mode="after")
     def _someone_speaks(self) -> Self:
-        if all(message.role in _INSTRUCTIONS for message in self.messages):
+        if all(message.role in INSTRUCTING for message in self.messages):
             raise ValueError("messages must hold at least one of the user or the assistant")
         return self
 
     def conversation(self) -> Conversation:
-        names = {message.role: message.name for message in self.messages if message.name}
-        defaults = Conversation()
-        bot = self.bot_name or names.get("assistant", defaults.bot_name)
-        return Conversation(
-            memory="\n".join(message.content for message in self.messages if message.role in _INSTRUCTIONS),
+        """The body's `bot_name` and `user_name` replace the messages' own, unless that would make two speakers one."""
+        given, usual = {"assistant": self.bot_name, "user": self.user_name}, Conversation()
+        names = {"assistant": usual.bot_name, "user": usual.user_name}
+        names |= {message.role: message.name for message in self.messages if message.name}
+        several = {message.role for message in self.messages if message.name not in (None, "", names.get(message.role))}
+        names |= {role: name for role, name in given.items() if name}
+        turns = [
+            Turn(
+                role=message.role,
+                sender=(message.role in several and message.name) or names.get(message.role, ""),
+                name=message.name,
+                message=message.content,
+            )
+            for message in self.messages
+        ]
+        leading = next(number for number, turn in enumerate(turns) if turn.role not in INSTRUCTING)
+        return Chat(
+            instructions=tuple(turns[:leading]),
+            memory="\n".join(turn.message for turn in turns[:leading]),
             prompt=None,
-            chat_history=tuple(
-                # The role decides the template, even where the user has the bot's name.
-                Message(sender=bot if message.role == "assistant" else "", message=message.content)
-                for message in self.messages
-                if message.role not in _INSTRUCTIONS
-            ),
-            bot_name=bot,
-            user_name=self.user_name or names.get("user", defaults.user_name),
+            chat_history=tuple(turns[leading:]),
+            bot_name=names["assistant"],
+            user_name=names["user"],
         )
 
 
@@ -105,7 +113,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def complete(request: Request, body: _Completion, instances: list[Conversation | str]) -> "list[Prediction]":
         service.check_name(body.model or service.config.name)
         params = body.applied_to(service.config.generation_params)
-        return await service.predict(request, instances, params, body.ignore_eos)
+        return await service.predict(request, instances, params, body.ignore_eos, body.chat_template_kwargs)
 
     async def chat(request: Request) -> Response:
         body = await service.read(request, _Chat)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, Valida
 
 from serving.web.errors import HttpError, describe
 from submission.model import Model, Real, Whole
-from submission.spec import GenerationParams, StopWord
+from submission.spec import Arguments, GenerationParams, StopWord
 
 
 def at_most(setting: str, things: str) -> BeforeValidator:
@@ -40,6 +40,8 @@ class Overrides(Model):
     # Added to the submission's stop words.
     stop: Annotated[Annotated[list[StopWord], Field(max_length=16)] | None, BeforeValidator(listed)] = None
     ignore_eos: bool = False
+    # Over the submission's. The five templates have no use for them.
+    chat_template_kwargs: Arguments | None = None
 
     def applied_to(self, params: GenerationParams) -> GenerationParams:
         if self.best_of and self.best_of > params.best_of:

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
@@ -64,9 +64,16 @@ class Service:
             raise HttpError(400, describe(error)) from None
 
     async def predict(
-        self, request: Request, instances: list[Conversation | str], params: GenerationParams, ignore_eos: bool = False
+        self,
+        request: Request,
+        instances: list[Conversation | str],
+        params: GenerationParams,
+        ignore_eos: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> "list[Prediction]":
-        predictions = await self.run(request, lambda predictor: predictor.predict(instances, params, ignore_eos))
+        predictions = await self.run(
+            request, lambda predictor: predictor.predict(instances, params, ignore_eos, template_arguments)
+        )
         for prediction in predictions:
             self.metrics.count_prediction(prediction)
         busy = sum(seconds for one in predictions for stage, seconds in one.seconds.items() if stage != "queue")

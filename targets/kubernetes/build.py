@@ -49,7 +49,8 @@ def job(owner: Owner, platform: Platform, artifact: ArtifactPlan) -> Manifest:
 
 def _pod(owner: Owner, platform: Platform, artifact: ArtifactPlan) -> Manifest:
     build = platform.cluster.build
-    image = str(platform.build_image or platform.image)
+    # The build image has no torch.
+    image = str((not artifact.facts.needs_transformers and platform.build_image) or platform.image)
     main = pods.container(CONTAINER, image, artifact.build_arguments(), pod_access(platform).environment() | build.env)
     main["env"].append(pods.from_secret(TOKEN_VARIABLE, owner.job_name(artifact), optional=True))
     if not platform.cluster.oidc_provider_arn:

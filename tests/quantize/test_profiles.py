@@ -10,8 +10,8 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.quantizer_accuracy import MODEL, download, load, predictions, score, windows
+from quantize.architectures.config import DECODERS, ENCODERS
 from quantize.build import build
-from quantize.config import DECODERS, ENCODERS
 from storage.manifest import MANIFEST
 from submission.errors import RefusedError
 from tests.support.checkpoints import ARCHITECTURES, edited_tensors, load_tensors, tiny_classifier

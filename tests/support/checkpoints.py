@@ -114,7 +114,7 @@ def generated_checkpoint(
     import numpy as np
 
     from quantize.architectures import slots
-    from quantize.config import Config
+    from quantize.architectures.config import Config
     from quantize.headers import write_header
 
     folder = Path(folder)

@@ -1,49 +1,31 @@
-"""The tensors that a decoder's config calls for, with their shapes, and which of them are quantized."""
+"""The tensors of the decoders in `families`. A test holds each to what transformers says."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
-from quantize.config import Config
-from quantize.tensors import Shape
-
-HEAD = "lm_head.weight"
-
-_MOST_EXPERTS = 40_000
+from quantize.architectures.config import Config
+from quantize.architectures.description import HEAD, MOST_EXPERTS, Architecture, Origin, Slot
 
 
-@dataclass(frozen=True)
-class Slot:
-    name: str
-    shape: Shape
-    # The weight of a Linear layer that profiles quantize.
-    linear: bool = False
-
-
-def base_prefix(config: Config) -> str:
-    return "transformer." if config.model_type == "gpt2" else "model."
-
-
-def embedding_name(config: Config) -> str:
-    return base_prefix(config) + ("wte.weight" if config.model_type == "gpt2" else "embed_tokens.weight")
-
-
-def slots(config: Config) -> Iterator[Slot]:
+def from_table(config: Config) -> Architecture:
+    prefix, table = ("transformer.", "wte") if config.model_type == "gpt2" else ("model.", "embed_tokens")
     vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
-    yield Slot(embedding_name(config), (vocabulary, hidden))
-    if config.model_type == "gpt2":
-        yield from _gpt2(config, hidden)
-    else:
-        for layer in range(config.size("num_hidden_layers")):
-            yield from _attention(config, f"model.layers.{layer}.self_attn", hidden)
-            yield from _feed_forward(config, layer, hidden)
-            yield from _norms(config, f"model.layers.{layer}", hidden)
-        yield Slot("model.norm.weight", (hidden,))
-    yield Slot("score.weight", (config.labels, hidden)) if config.role == "reward" else Slot(HEAD, (vocabulary, hidden))
+    embedding = Slot(f"{prefix}{table}.weight", (vocabulary, hidden))
+    is_reward = config.role == "reward"
+    head = Slot("score.weight", (config.labels, hidden)) if is_reward else Slot(HEAD, (vocabulary, hidden))
+    body = _gpt2(config, hidden) if config.model_type == "gpt2" else _layers(config, hidden)
+    # Mixtral's router has one name in vLLM and another in transformers.
+    routers = [r"re:.*\.gate$"] if config.model_type in ("mixtral", "qwen3_moe") else []
+    tied = not is_reward and config.flag("tie_word_embeddings")
+    return Architecture((embedding, *body, head), prefix, embedding.name, head.name, tied, ("lm_head", *routers))
 
 
-def ignored_modules(config: Config) -> list[str]:
-    """The Linear modules that stay unquantized. Mixtral's router has one name in vLLM and another in transformers."""
-    return ["lm_head", *([r"re:.*\.gate$"] if config.model_type in ("mixtral", "qwen3_moe") else [])]
+def _layers(config: Config, hidden: int) -> Iterator[Slot]:
+    for layer in range(config.size("num_hidden_layers")):
+        yield from _attention(config, f"model.layers.{layer}.self_attn", hidden)
+        yield from _feed_forward(config, layer, hidden)
+        yield from _norms(config, f"model.layers.{layer}", hidden)
+    yield Slot("model.norm.weight", (hidden,))
 
 
 def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Iterator[Slot]:
@@ -85,11 +67,22 @@ def _is_sparse(config: Config, layer: int) -> bool:
 
 def _experts(config: Config, name: str, parts: tuple[str, str, str], hidden: int, inner: int) -> Iterator[Slot]:
     experts = config.size("num_local_experts")
-    if experts * config.size("num_hidden_layers") > _MOST_EXPERTS:
-        raise config.refusal(f"describes more than {_MOST_EXPERTS:,} experts in all. Correct it")
-    yield Slot(f"{name}.gate.weight", (experts, hidden))
+    if experts * config.size("num_hidden_layers") > MOST_EXPERTS:
+        raise config.refusal(f"describes more than {MOST_EXPERTS:,} experts in all. Correct it")
+    # The running model calls the block `mlp`, and holds all of its experts in two tensors.
+    block, size = f"{name.rpartition('.')[0]}.mlp", inner * hidden
+    router = Origin(f"{block}.gate.weight", (experts, hidden), 0, (hidden, 1))
+    yield Slot(f"{name}.gate.weight", router.shape, origin=None if name == block else router)
+    gate_up = f"{block}.experts.gate_up_proj", (experts, 2 * inner, hidden)
+    down = f"{block}.experts.down_proj", (experts, hidden, inner)
     for expert in range(experts):
-        yield from _gated(f"{name}.experts.{expert}", parts, hidden, inner)
+        origins = (
+            Origin(*gate_up, 2 * expert * size, (hidden, 1)),
+            Origin(*gate_up, (2 * expert + 1) * size, (hidden, 1)),
+            Origin(*down, expert * size, (inner, 1)),
+        )
+        slots = _gated(f"{name}.experts.{expert}", parts, hidden, inner)
+        yield from (replace(slot, origin=origin) for slot, origin in zip(slots, origins, strict=True))
 
 
 def _gated(name: str, parts: tuple[str, str, str], hidden: int, inner: int, bias: bool = False) -> Iterator[Slot]:
@@ -120,5 +113,5 @@ def _gpt2(config: Config, hidden: int) -> Iterator[Slot]:
     modules = {f"h.{n}.{name}": shape for n in range(config.size("num_hidden_layers")) for name, shape in block.items()}
     yield Slot("transformer.wpe.weight", (config.size("max_position_embeddings"), hidden))
     for name, shape in (modules | {"ln_f": (hidden,)}).items():
-        yield Slot(f"transformer.{name}.weight", shape)
+        yield Slot(f"transformer.{name}.weight", shape, transposed=len(shape) == 2)
         yield Slot(f"transformer.{name}.bias", shape[-1:])

@@ -1,0 +1,109 @@
+"""Tries a model's chat template on the kinds of conversation that it will get, as the predictor would render them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from quantize.checkpoint import CONFIG, read_config
+from quantize.documents import encode, read_files
+from quantize.reference.loaded import load_tokenizer
+from quantize.tokenizer import TOKENIZER_FILES
+from quantize.tokenizer import Tokenizer as StoredTokenizer
+from storage.source import Source
+from submission.chat.formatter import ChatFormatter
+from submission.chat.sandbox import RejectionError, Template, TemplateError
+from submission.chat.thoughts import Thoughts
+from submission.errors import RefusedError
+from submission.facts import TemplateTrial
+from submission.prompt import Conversation, Message
+from submission.spec import Role
+
+_MEMORY, _NEWEST = "The guide knows the old town.", "Where should we start?"
+
+
+def _chat(senders: str, memory: str = "", newest: str = _NEWEST) -> Conversation:
+    """Each letter is a message before the newest: `b` of the bot, and `u` of the user."""
+    older = (Message(sender="Guide" if letter == "b" else "Guest", message="Good morning.") for letter in senders)
+    history = (*older, Message(sender="Guest", message=newest))
+    return Conversation(memory=memory, chat_history=history, bot_name="Guide", user_name="Guest")
+
+
+_CHATS = {
+    "one message": _chat(""),
+    "a chat with a memory": _chat("", _MEMORY),
+    "a chat of several turns": _chat("ubub", _MEMORY),
+    "a chat that the bot opens": _chat("b", _MEMORY),
+    "a user who writes twice": _chat("ubu"),
+    "a chat of 200 messages": _chat("ub" * 100, _MEMORY),
+    "a long message": _chat("ub", newest=f'"Süß" 猫 {{x}} <b>\\\n{"and so on, " * 500}{_NEWEST}'),
+}
+
+
+@dataclass(frozen=True)
+class Tried:
+    shortest: str
+    reasons: bool
+    # It would not reason with `enable_thinking: false`.
+    can_stop_reasoning: bool
+    notes: tuple[str, ...]
+
+
+def try_template(source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any], role: Role) -> Tried:
+    """Raises `TemplateError`."""
+    with Template(source, special_tokens) as template:
+        formatter, texts = ChatFormatter(template, arguments, ()), {}
+        for name, chat in _CHATS.items():
+            try:
+                text = formatter.text(chat) if role == "model" else formatter.with_reply(chat, "Here.", 2**20)
+            except TemplateError as error:
+                raise TemplateError(f"{error} (for {name})") from None
+            if _NEWEST.lower() not in text.string.lower():
+                raise TemplateError(f"leaves out the newest message (of {name})")
+            texts[name] = text.string
+        forgets = _MEMORY.lower() not in texts["a chat with a memory"].lower()
+        notes = ("Its chat template leaves out system messages, so it never sees the memory.",) if forgets else ()
+        if role == "reward":
+            return Tried("", False, False, notes)
+        shortest = formatter.text(_chat("", newest="a")).string
+        on, off = (_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
+        thoughts = Thoughts.of(source, ()).after(shortest)
+        reasons = thoughts.always or len(shortest) == on != off
+        return Tried(shortest, reasons, reasons and on != off, notes)
+
+
+def _length(formatter: ChatFormatter, arguments: Mapping[str, Any]) -> int:
+    """Unlike the text, it does not depend on the time of day."""
+    try:
+        return len(formatter.text(_chat("", newest="a"), arguments))
+    except RejectionError:
+        return 0
+
+
+def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
+    """`arguments` are JSON."""
+    files = read_files(source, TOKENIZER_FILES)
+    config = encode(read_config(source, role).document)
+    loaded = load_tokenizer(source.label, StoredTokenizer(source.label, files).files | {CONFIG: config})
+    key = "formatter" if role == "model" else "reward_formatter"
+    if not loaded.chat_template:
+        raise RefusedError(
+            f"{source.label} has no chat template, but {key}.chat_template is set. Give the five templates instead."
+        )
+    try:
+        tried = try_template(loaded.chat_template, loaded.special_tokens, json.loads(arguments), role)
+    except TemplateError as error:
+        raise RefusedError(
+            f"{source.label}: its chat template {error}. Repair it, or give {key} the five templates instead."
+        ) from None
+    tokenizer = Tokenizer.from_str(loaded.backend)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return TemplateTrial(
+        arguments=arguments,
+        shortest_prompt=len(tokenizer.encode(tried.shortest, add_special_tokens=False)),
+        reasons=tried.reasons,
+        notes=tried.notes,
+    )

@@ -1,0 +1,76 @@
+"""The families that are written out, and what transformers assumes of each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings"),
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    # What its class names start with.
+    stem: str
+    # What transformers assumes where config.json is silent. None follows from the other sizes.
+    defaults: dict[str, Any]
+
+
+def _family(stem: str, *sizes: int | None, **more: int) -> Family:
+    return Family(stem, dict(zip(_SIZES, sizes, strict=True)) | more)
+
+
+DECODERS = {
+    "llama": _family("Llama", 32000, 4096, 11008, 32, 32, None, None, 2048, False),
+    "mistral": _family("Mistral", 32000, 4096, 14336, 32, 32, 8, None, 131072, False),
+    "mixtral": _family("Mixtral", 32000, 4096, 14336, 32, 32, 8, None, 131072, False, num_local_experts=8),
+    "qwen2": _family("Qwen2", 151936, 4096, 22016, 32, 32, 32, None, 32768, False),
+    "qwen3": _family("Qwen3", 151936, 4096, 22016, 32, 32, 32, 128, 32768, False),
+    "qwen3_moe": _family(
+        "Qwen3Moe", 151936, 2048, 6144, 24, 32, 4, None, 32768, False,
+        num_local_experts=128, moe_intermediate_size=768, decoder_sparse_step=1,
+    ),
+    "gemma": _family("Gemma", 256000, 3072, 24576, 28, 16, 16, 256, 8192, True),
+    "gemma2": _family("Gemma2", 256000, 2304, 9216, 26, 8, 4, 256, 8192, True),
+    "gemma3_text": _family("Gemma3", 262208, 2304, 9216, 26, 8, 4, 256, 131072, True),
+    "phi3": _family("Phi3", 32064, 3072, 8192, 32, 32, None, None, 4096, False),
+    "gpt2": _family("GPT2", 50257, 768, None, 12, 12, None, None, 1024, True),
+}  # fmt: skip
+# These can only be reward models. Each has the prefix of its tensors' names.
+ENCODERS = {
+    "bert": "bert",
+    "roberta": "roberta",
+    "xlm-roberta": "roberta",
+    "distilbert": "distilbert",
+    "electra": "electra",
+    "deberta-v2": "deberta",
+    "modernbert": "model",
+}
+
+# Their attention obeys `sliding_window`. In the others it is a leftover, which transformers' forward pass ignores.
+SLIDING = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3")
+
+# Other names that configs have for transformers' usual keys.
+SPELLINGS = {
+    "hidden_size": ("n_embd", "dim"),
+    "num_hidden_layers": ("n_layer", "n_layers"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "max_position_embeddings": ("n_positions",),
+    "num_local_experts": ("num_experts", "n_routed_experts", "moe_num_experts"),
+}
+
+
+def stock_class(model_type: str, reward: bool) -> str:
+    stem = DECODERS[model_type].stem
+    if reward:
+        return f"{stem}{'Text' if stem == 'Gemma3' else ''}ForSequenceClassification"
+    return "GPT2LMHeadModel" if stem == "GPT2" else f"{stem}ForCausalLM"
+
+
+def context_of(document: dict[str, Any]) -> int | None:
+    """The most tokens that a config allows, if it says."""
+    nested = document.get("text_config")
+    settings = document | nested if isinstance(nested, dict) else document
+    keys = ("max_position_embeddings", *SPELLINGS["max_position_embeddings"], "max_seq_len")
+    return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), None)

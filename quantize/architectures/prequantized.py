@@ -1,0 +1,77 @@
+"""A `quantization_config`: whether such a checkpoint can be passed through, and what it holds."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from quantize.tensors import shown
+from submission.errors import RefusedError
+from submission.spec import Role
+
+_KEYS = ("quantization_config", "compression_config", "quantization")
+_PASSED = ("compressed-tensors", "fp8")
+# The lists that name modules.
+_LISTS = ("ignore", "targets", "modules_to_not_convert", "ignored_layers")
+# What a multimodal model puts before the names of its language model, in a name or in a pattern.
+_WRAPPER = re.compile(r"(model\\?\.)?(language_model|text_model)(\\?\.model\b)?")
+_PLAIN_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+ORIGINAL = "Submit the repo with the original bf16, fp16 or fp32 weights"
+
+
+def quantization_of(document: dict[str, Any], role: Role, refusal: Callable[[str], RefusedError]) -> dict[str, Any]:
+    """Takes it out of `document`. Empty where the weights are not quantized."""
+    key = next((key for key in _KEYS if document.get(key)), None)
+    if key is None:
+        return {}
+    settings = document.pop(key)
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if method not in _PASSED or key != _KEYS[0] or role == "reward":
+        passed = "" if role == "reward" else ", or one in compressed-tensors or FP8"
+        how = f" ({shown(method)})" if method else ""
+        raise refusal(f"has a {key}: the model is already quantized{how}. {ORIGINAL}{passed}")
+    sparsity = settings.get("sparsity_config")
+    is_sparse = isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense"
+    if is_sparse or settings.get("transform_config"):
+        raise refusal(f"has a {'sparsity' if is_sparse else 'transform'}_config, which cannot be served. {ORIGINAL}")
+    return dict(_unwrapped(settings) if "text_config" in document else settings)
+
+
+def label_of(settings: dict[str, Any]) -> str:
+    """The nearest profile, or one in the same manner, such as w4a4. `settings` have passed their checks."""
+    groups = [group for group in _groups(settings) if group.get("weights")]
+    if settings["quant_method"] == "fp8" or not groups:
+        return "fp8"
+    group = min(groups, key=lambda group: group["weights"].get("num_bits", 8))
+    bits, inputs = group["weights"].get("num_bits", 8), group.get("input_activations")
+    if group["weights"].get("type") == "float":
+        return f"fp{bits}"
+    return f"w{bits}a{inputs.get('num_bits', 8) if inputs else 16}"
+
+
+def is_plain(settings: dict[str, Any]) -> bool:
+    """Whether its weights are stored as a profile would store them: values times a scale for each row or group."""
+    groups = _groups(settings)
+    return bool(groups) and all(
+        isinstance(weights := group.get("weights"), dict)
+        and (group.get("format") or settings.get("format")) in _PLAIN_FORMATS
+        and (weights.get("type", "int"), weights.get("num_bits", 8)) in (("int", 4), ("int", 8), ("float", 8))
+        and weights.get("strategy") in ("channel", "group")
+        and weights.get("symmetric", True)
+        and group["targets"] in (["Linear"], [r"re:.*\.experts\..*"])
+        for group in groups
+    )
+
+
+def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = settings.get("config_groups")
+    return [group if isinstance(group, dict) else {} for group in groups.values()] if isinstance(groups, dict) else []
+
+
+def _unwrapped(node: Any, key: str = "") -> Any:
+    """With the names that modules have once the language model stands alone."""
+    if isinstance(node, dict):
+        return {name: _unwrapped(value, name) for name, value in node.items()}
+    if not (key in _LISTS and isinstance(node, list)):
+        return node
+    renamed = (_WRAPPER.sub("model", name, count=1) if isinstance(name, str) else name for name in node)
+    return ["lm_head" if name == "model.lm_head" else name for name in renamed]

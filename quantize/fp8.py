@@ -1,0 +1,50 @@
+"""The tensors of a checkpoint whose `quant_method` is `fp8`. Only their types say which weights are FP8."""
+
+import math
+from dataclasses import replace
+
+from quantize.architectures.config import Config
+from quantize.architectures.description import Slot
+from quantize.tensors import Shape, Tensor, counts, shown, some
+
+_FP8 = "F8_E4M3"
+
+
+def fp8_slots(config: Config, wanted: dict[str, Slot], found: dict[str, Tensor]) -> dict[str, Slot]:
+    given = config.quantization.get("weight_block_size")
+    block = counts(given)
+    if given is not None and not (block and len(block) == 2 and all(block)):
+        raise config.refusal(f"gives weight_block_size as {shown(given)}, not two whole numbers. Correct it")
+    slots, plain = dict(wanted), []
+    for name, slot in wanted.items():
+        if name not in found or not (name.endswith(".weight") and len(slot.shape) == 2):
+            continue
+        if found[name].dtype == _FP8:
+            slots[name] = replace(slot, dtype=_FP8)
+            slots |= {each.name: each for each in _scales(config, slot, block, found)}
+        elif slot.linear and not _is_skipped(config, slot):
+            plain.append(name)
+    if plain:
+        raise config.refusal(
+            f"says that the weights are FP8, but {some(plain)} is not, and modules_to_not_convert does not list it. "
+            "Correct the quantization_config"
+        )
+    return slots
+
+
+def _scales(config: Config, weight: Slot, block: Shape | None, found: dict[str, Tensor]) -> list[Slot]:
+    def either(*endings: str) -> str:
+        names = [f"{weight.name.removesuffix('.weight')}.{ending}" for ending in endings]
+        return next((name for name in names if name in found), names[0])
+
+    shape = tuple(math.ceil(size / step) for size, step in zip(weight.shape, block or weight.shape, strict=True))
+    slots = [Slot(either("weight_scale_inv", "weight_scale"), shape, holds=0)]
+    if config.quantization.get("activation_scheme") == "static":
+        slots.append(Slot(either("input_scale", "activation_scale"), (), holds=0))
+    return slots
+
+
+def _is_skipped(config: Config, slot: Slot) -> bool:
+    lists = (config.quantization.get(key) for key in ("modules_to_not_convert", "ignored_layers"))
+    skipped = [name for names in lists if isinstance(names, list) for name in names if isinstance(name, str)]
+    return any(f".{name}." in f".{own}" for name in skipped for own in (slot.name, (slot.origin or slot).name))

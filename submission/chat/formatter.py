@@ -1,0 +1,158 @@
+"""A conversation through the model's own chat template, fitted to the window by whole turns."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from submission.chat.messages import Messages, as_one, forms, messages_of
+from submission.chat.origins import Origins
+from submission.chat.sandbox import RejectionError, Render, Template
+from submission.errors import RefusedError
+from submission.prompt import Chat, Conversation, Prompt, overflows
+from submission.prompt_text import Text, Tokenizer
+
+# No more characters for each token of the window than this, and a chat is first tried whole. It decides speed only.
+_LIKELY_TO_FIT = 6
+# A reward model's window is filled long before this many characters for each token.
+_BEYOND_REACH = 32
+_PROBE = "7391046825"
+
+
+class ChatFormatter:
+    """Raises `TemplateError`. `arguments` are the submission's, in which control tokens count as in any template."""
+
+    def __init__(self, template: Template, arguments: Mapping[str, Any], controls: Collection[str]) -> None:
+        self.template, self._arguments, self._origins = template, arguments, Origins(controls)
+        self._knows_developer: bool | None = None
+
+    def prompt(
+        self, conversation: Conversation, tokenizer: Tokenizer, window: int, arguments: Mapping[str, Any] | None = None
+    ) -> Prompt:
+        """`tokenizer` adds no tokens of its own. `arguments` are a request's."""
+        with self._writer(conversation, arguments or {}, opens_reply=True) as writer:
+            return _Fitting(writer, tokenizer, window).fit(*messages_of(conversation))
+
+    def text(self, conversation: Conversation, arguments: Mapping[str, Any] | None = None) -> Text:
+        """The prompt, however long."""
+        with self._writer(conversation, arguments or {}, opens_reply=True) as writer:
+            return writer.write(*messages_of(conversation))
+
+    def with_reply(self, conversation: Conversation, reply: str, window: int) -> Text:
+        """The finished conversation, for `cut_from_left`: whole, but for turns far beyond the reach of `window`."""
+        instructions, history = messages_of(conversation)
+        start, room = len(history), window * _BEYOND_REACH
+        while start and (room > 0 or history[start]["role"] != "user"):
+            start -= 1
+            room -= len(history[start]["content"]) + 1
+        with self._writer(conversation, {}, opens_reply=False) as writer:
+            return writer.write(
+                instructions, [*history[start:], {"role": "assistant", "content": reply}], alternate=True
+            )
+
+    @contextmanager
+    def _writer(self, conversation: Conversation, asked: Mapping[str, Any], opens_reply: bool) -> Iterator["_Writer"]:
+        with self.template.renderer() as render:
+
+            def with_arguments(variables: Mapping[str, Any]) -> str:
+                return render({**self._arguments, **variables, "add_generation_prompt": opens_reply})
+
+            if self._knows_developer is None:
+                self._knows_developer = _writes_developer(with_arguments)
+            roles = {} if self._knows_developer else {"developer": "system"}
+            yield _Writer(with_arguments, self._origins, asked, roles, not isinstance(conversation, Chat))
+
+
+def _writes_developer(render: Render) -> bool:
+    try:
+        return _PROBE in render(
+            {"messages": [{"role": "developer", "content": _PROBE}, {"role": "user", "content": "a"}]}
+        )
+    except RejectionError:
+        return False
+
+
+@dataclass(frozen=True)
+class _Writer:
+    render: Render
+    origins: Origins
+    asked: Mapping[str, Any]
+    roles: Mapping[str, str]
+    # Turns may be joined. A chat that comes with roles is rather refused.
+    alternate: bool
+
+    def write(self, instructions: Messages, history: Messages, alternate: bool = False) -> Text:
+        rejections = []
+        for form in forms(instructions, history, alternate or self.alternate):
+            messages = [message | {"role": self.roles.get(message["role"], message["role"])} for message in form]
+            try:
+                return self.origins.rendered(self.render, {**self.asked, "messages": messages})
+            except RejectionError as error:
+                rejections.append(error)
+        raise rejections[-1]
+
+
+@dataclass(frozen=True)
+class _Fitting:
+    writer: _Writer
+    tokenizer: Tokenizer
+    window: int
+
+    def fit(self, instructions: Messages, history: Messages) -> Prompt:
+        """A chat can begin where the user speaks, which templates that demand alternating roles accept."""
+        users = [number for number, message in enumerate(history) if message["role"] == "user"]
+        last = users[-1] if users else 0
+        starts = sorted({0, *users, *range(last, len(history))}, reverse=True)
+        characters = sum(len(message["content"]) for message in instructions + history)
+
+        def keeping(count: int) -> Prompt | None:
+            start = starts[count - 1]
+            return self._fitted(instructions, history[start:], alternate=start > last)
+
+        first = len(starts) if characters <= self.window * _LIKELY_TO_FIT else 1
+        return _most(keeping, 1, len(starts), first) or self._squeeze(as_one(instructions), history[-1])
+
+    def _squeeze(self, instructions: Messages, newest: dict[str, str]) -> Prompt:
+        """Memory gives way down to half the window, then the newest message loses its start, then memory the rest."""
+        memory, words = instructions[0]["content"] if instructions else "", newest["content"]
+
+        def keeping(of_memory: int, of_words: int) -> Prompt | None:
+            start = [instructions[0] | {"content": memory[:of_memory]}] if of_memory else []
+            return self._fitted(start, [newest | {"content": words[len(words) - of_words :]}], alternate=True)
+
+        def within_half(count: int) -> Prompt | None:
+            return self._counted(Text.typed(memory[:count]), self.window // 2)
+
+        held = _most(within_half, 0, len(memory), self.window)
+        half, least = len(held.text) if held else 0, min(1, len(words))
+        prompt = (
+            _most(lambda count: keeping(count, len(words)), half, len(memory), half)
+            or _most(lambda count: keeping(half, count), least, len(words), self.window)
+            or _most(lambda count: keeping(count, least), 0, half, half)
+        )
+        if prompt is None:
+            raise RefusedError(
+                f"The chat template leaves no room for a message in {self.window} tokens. Raise max_input_tokens."
+            )
+        return prompt
+
+    def _fitted(self, instructions: Messages, history: Messages, alternate: bool) -> Prompt | None:
+        return self._counted(self.writer.write(instructions, history, alternate), self.window)
+
+    def _counted(self, text: Text, limit: int) -> Prompt | None:
+        if overflows(text, self.tokenizer, limit):
+            return None
+        ids = self.tokenizer.encode(text).ids
+        return Prompt(text, ids) if len(ids) <= limit else None
+
+
+def _most(attempt: Callable[[int], Prompt | None], low: int, high: int, first: int) -> Prompt | None:
+    """That of the largest number from `low` to `high` which gives one. It doubles from `first`, then bisects."""
+    attempt, good, bad = cache(attempt), low - 1, high + 1
+    number = min(max(first, low), high)
+    while bad - good > 1:
+        good, bad = (number, bad) if attempt(number) else (good, number)
+        further = min(2 * good + 1, high) if bad > high else (good + bad) // 2
+        number = low if good < low else further
+    return attempt(good) if good >= low else None
