@@ -104,8 +104,8 @@ def _reuse(destination: Destination, copy_siblings: bool, progress: Progress) ->
 
 def _build(source: Source, destination: Destination, progress: Progress, stop: threading.Event) -> Result:
     identity = destination.identity
-    checkpoint = read_checkpoint(source, identity.role, thorough=True)
-    layout = lay_out(checkpoint, "none" if identity.role == "reward" else identity.profile)
+    profile: Profile = "none" if identity.role == "reward" else identity.profile
+    layout = lay_out(read_checkpoint(source, identity.role, thorough=True, to_quantize=profile != "none"), profile)
     kept = destination.begin(layout.names)
     written = {s.name: kept[s.name] for s in layout.shards if s.name in kept and kept[s.name].record.size == s.size}
     left, resumed = [shard for shard in layout.shards if shard.name not in written], len(written)

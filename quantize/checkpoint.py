@@ -55,12 +55,12 @@ class Checkpoint:
         return elements.most_common(1)[0][0]
 
 
-def read_checkpoint(source: Source, role: Role, *, thorough: bool) -> Checkpoint:
+def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: bool = False) -> Checkpoint:
     """`thorough` compares all of a stored head with the embeddings that it is tied to, not just its start."""
     if isinstance(source, Merged) and role == "reward":
         raise RefusedError(f"{source.adapter.label} is an adapter. Merge a reward model with merge_and_unload() first.")
     check_has_weights(source)
-    config = read_config(source, role)
+    config = read_config(source, role, to_quantize)
     matched = match_tensors(config, find_tensors(source))
     _settle_head(source, config, matched, {}, thorough)
     changes = apply_adapter(source, config, matched) if isinstance(source, Merged) else {}
@@ -80,12 +80,13 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool) -> Checkpoint
     )
 
 
-def read_config(source: Source, role: Role) -> Config:
+def read_config(source: Source, role: Role, to_quantize: bool = False) -> Config:
     if CONFIG not in source.files:
         raise RefusedError(
             f"{source.label} has no {CONFIG}. Save the model with save_pretrained, and upload all files."
         )
-    config = Config(source.label, parse_settings(source.label, CONFIG, read_files(source, (CONFIG,))[CONFIG]), role)
+    document = parse_settings(source.label, CONFIG, read_files(source, (CONFIG,))[CONFIG])
+    config = Config(source.label, document, role, to_quantize)
     if role == "reward" and config.labels > 2:
         raise config.refusal(f"has {config.labels} labels. A reward model gives one score, or two (bad and good)")
     return config

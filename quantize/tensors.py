@@ -34,7 +34,7 @@ class Tensor:
     offset: int
     # Only in .bin files. `offset` then counts from the data of the zip entry whose header lies here.
     zip_entry: int | None = None
-    # Only in .bin files, and only where the elements are not in row order.
+    # Only where the elements are not in row order: in a .bin file, or cut from a larger tensor.
     strides: Shape | None = None
 
     @property

@@ -8,11 +8,20 @@ _USUAL_TOKENS = 8
 class _Prepacked(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _USUAL_TOKENS)
-        self.bias = linear.bias
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _USUAL_TOKENS)
+        self.bias, self.in_features, self.out_features = linear.bias, linear.in_features, linear.out_features
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """Some models read it themselves. That layer goes back to the usual layout, so that it is not held twice."""
+        self._weight = self._weight.to_dense()
+        plain: torch.Tensor = self._weight
+        return plain
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(tokens, self._packed, self.bias, "none", [], "")
+        if not self._weight.is_mkldnn:
+            return torch.nn.functional.linear(tokens, self._weight, self.bias)
+        output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(tokens, self._weight, self.bias, "none", [], "")
         return output
 
 

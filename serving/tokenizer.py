@@ -68,7 +68,7 @@ class ModelTokenizer:
         backend.encode_special_tokens = loaded.splits_special_tokens
         size = read_json(folder / "config.json").get("vocab_size")
         named, own = loaded.special_tokens, loaded.chat_template
-        return cls(backend, closed=closed, size=size, templates=templates, chat_template=own, named_tokens=named)
+        return cls(backend, bos=loaded.opens_with, closed=closed, size=size, templates=templates, chat_template=own, named_tokens=named)
 
     def unframed(self) -> "ModelTokenizer":
         """The same, but it adds no token before or after a text."""
@@ -186,8 +186,16 @@ def _loaded(folder: Path) -> Loaded:
             raise
         # Preflight refuses this now, but an artifact that an earlier release served must still start.
         log.warning("%s Its tokenizer.json is used as it is.", error)
-        end = token_text(read_json(folder / "tokenizer_config.json").get("eos_token"))
-        return Loaded(files["tokenizer.json"].decode(), {"eos_token": end} if end else {}, "", False, None)
+        return _as_saved(files["tokenizer.json"], read_json(folder / "tokenizer_config.json"))
+
+
+def _as_saved(document: bytes, settings: dict[str, Any]) -> Loaded:
+    backend = Tokenizer.from_buffer(document)
+    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
+    named = {name: text for name in ("bos_token", "eos_token") if (text := token_text(settings.get(name)))}
+    return Loaded(backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None)
 
 
 def _frame(backend: Tokenizer) -> tuple[list[int], list[int]]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from quantize.architectures import llama4
 from quantize.architectures.loading import attention_for, settled_config
 from quantize.architectures.prequantized import is_plain
 from serving.checkpoint import Checkpoint, Weight
@@ -47,8 +48,11 @@ def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.
     if type(config) not in classes:
         raise RefusedError(f"transformers has no model of the kind needed for {config.model_type}.")
     dtype = dtype_for(device)
+    state = _state(checkpoint, dtype)
+    if config.model_type in llama4.MODEL_TYPES:
+        _fuse_experts(state, config.num_local_experts)
     model, report = classes[type(config)].from_pretrained(
-        None, config=config, state_dict=_state(checkpoint, dtype), dtype=dtype, output_loading_info=True, **options
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise RefusedError(f"The artifact in {checkpoint.folder} has no tensor {missing[0]}. Build it again.")
@@ -69,6 +73,14 @@ def _state(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor
         else:
             state[name] = _tensor(checkpoint.weight(name), dtype)
     return state
+
+
+def _fuse_experts(state: dict[str, torch.Tensor], experts: int) -> None:
+    """Undoes `llama4.experts_apart`."""
+    for block in [name.removesuffix(".0.down_proj.weight") for name in state if ".experts.0.down_proj." in name]:
+        for ending, parts in llama4.FUSED.items():
+            each = [torch.cat([state.pop(f"{block}.{n}.{part}.weight") for part in parts]).T for n in range(experts)]
+            state[f"{block}.{ending}"] = torch.stack(each)
 
 
 def _as_stored(weight: Weight) -> torch.Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from quantize.reference import answering, asking
 from storage.store import open_store
 from tests.support.minio import running_minio
 
@@ -33,6 +34,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ask_in_a_child():
+    """In the tests' own process transformers is asked directly, which saves seconds each time. Gives the real way."""
+    real = asking.in_a_child
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(asking, "in_a_child", answering.answer)
+        yield real
 
 
 @pytest.fixture(scope="session")

@@ -22,8 +22,9 @@ _MOSTLY = 0.5
 
 
 def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
-    checkpoint = read_checkpoint(source, role, thorough=False)
-    layout = lay_out(checkpoint, "none" if role == "reward" else profile)
+    profile = "none" if role == "reward" else profile
+    checkpoint = read_checkpoint(source, role, thorough=False, to_quantize=profile != "none")
+    layout = lay_out(checkpoint, profile)
     config, served = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
     native = native_context(served) if role == "model" else 0
     with ThreadPoolExecutor(1) as pool:
@@ -65,7 +66,7 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         prequantized=prequantized.label_of(config.quantization) if config.quantization else None,
         needs_transformers=not config.listed,
         control_tokens=known_control_tokens(ids, tokenizer.chat_template),
-        notes=(*checkpoint.notes, *_on_the_profile(checkpoint, profile if role == "model" else "none")),
+        notes=(*checkpoint.notes, *_on_the_profile(checkpoint, profile)),
     )
 
 
@@ -107,8 +108,8 @@ def _splits(checkpoint: Checkpoint, items: list[Item]) -> tuple[Split, ...]:
     found = set()
     for item in items:
         module, _, ending = item.name.rpartition(".")
-        layer, slot = module.rpartition(".")[2], checkpoint.slots[item.name]
-        if layer in vllm.SPLIT_LAYERS and ending in ("weight", "weight_packed") and len(slot.shape) == 2:
+        layer, slot = module.rpartition(".")[2], checkpoint.slots.get(item.name)
+        if slot and layer in vllm.SPLIT_LAYERS and ending in ("weight", "weight_packed") and len(slot.shape) == 2:
             columns = slot.shape[0] if slot.transposed else checkpoint.parameters_in(item.name) // slot.shape[0]
             group = item.scheme.column_multiple if item.scheme else _stored_group(checkpoint, module, columns)
             found.add((layer, columns, group))

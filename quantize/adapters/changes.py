@@ -71,7 +71,7 @@ class _Merger:
             name = name.removeprefix("base_model.model.")
             if match := _PART.fullmatch(name):
                 layers[match["module"], name.count(".base_layer")][match["part"]] = tensor
-            else:
+            elif ".original_module." not in name:
                 copies[re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", name)] = tensor
         if not stored:
             raise self._refusal("holds no tensors, so it would change nothing. Save the adapter again")

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from quantize.architectures.description import Architecture
 from quantize.architectures.families import DECODERS, ENCODERS, SPELLINGS, Family, stock_class
+from quantize.architectures.llama4 import MODEL_TYPES as LLAMA_4
 from quantize.architectures.prequantized import quantization_of
 from quantize.documents import DROPPED
 from quantize.reference.asking import ask
@@ -26,12 +27,14 @@ _OTHER_HEAD = re.compile(r".*For(?!CausalLM|ConditionalGeneration|Causal)[A-Z].*
 class Config:
     """The config of the model that will be served: of a multimodal one, that of its language model."""
 
-    def __init__(self, label: str, document: dict[str, Any], role: Role) -> None:
+    def __init__(self, label: str, document: dict[str, Any], role: Role, to_quantize: bool = False) -> None:
         self.label, self.role = label, role
         self.notes: list[str] = []
         self.document = dict(document)
         # How the weights are stored, if they are already quantized.
         self.quantization = quantization_of(self.document, role, self.refusal)
+        is_quantized = bool(self._compressed) if self.quantization else to_quantize
+        self._experts_apart = is_quantized and self.document.get("model_type") in LLAMA_4
         self.multimodal = self.document.get("model_type") == "gemma3" and role == "model"
         named, remote = self._named_class(), self.document.pop("auto_map", None)
         if self.multimodal:
@@ -42,7 +45,7 @@ class Config:
         is_uneven = any(self.document.get(key) for key in ("per_layer_config", "kv_sharing_modes"))
         # Whether the table describes it. Only their own library knows the tensors of compressed-tensors' formats.
         self.listed = self.is_encoder or (self.model_type in DECODERS and not self._compressed and not is_uneven)
-        self.architecture = self._listed_class(named) if self.listed else self._describe(remote)
+        self.architecture = self._listed_class(named) if self.listed else self._describe(named, remote)
         self.document["architectures"] = [self.architecture]
         if remote:
             self._check_remote_code(remote)
@@ -55,7 +58,8 @@ class Config:
         """By transformers, which refuses a config that it cannot run."""
         unasked = (*DROPPED, "dtype", "torch_dtype", "_name_or_path")
         document = {key: value for key, value in self.document.items() if key not in unasked}
-        answer = ask("model", self.label, document=document, role=self.role, compressed=self._compressed)
+        stored = {"compressed": self._compressed, "apart": self._experts_apart}
+        answer = ask("model", self.label, document=document, role=self.role, **stored)
         return TypeAdapter(Architecture).validate_python(answer)
 
     def size(self, key: str, otherwise: int | None = None) -> int:
@@ -128,7 +132,7 @@ class Config:
     def _listed_class(self, named: str | None) -> str:
         return (named or "") if self.is_encoder else stock_class(self.model_type, self.role == "reward")
 
-    def _describe(self, remote: Any) -> str:
+    def _describe(self, named: str | None, remote: Any) -> str:
         for key in (key for count in _COUNTS for key in (count, *SPELLINGS[count])):
             if type(count := self.document.get(key)) is int and count > _MOST_LAYERS:
                 raise self.refusal(f"gives {key} as {shown(count)}, and at most {_MOST_LAYERS:,} can be served")
@@ -140,7 +144,9 @@ class Config:
         self.multimodal |= described.wrapped
         self.document = dict(described.document)
         self.model_type = self.document["model_type"]
-        return str(self.document["architectures"][0])
+        # vLLM knows some classes only as their makers spelt them, such as PhiMoE.
+        stock = str(self.document["architectures"][0])
+        return named if named and named.lower() == stock.lower() else stock
 
     def _drop_impossible_padding(self) -> None:
         """A merge can keep one parent's added pad token and the other's embeddings, which torch cannot load."""

@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from quantize.architectures.description import LAYER, MOST_EXPERTS, Architecture, Origin, Slot
 from quantize.architectures.families import SPELLINGS
+from quantize.architectures.llama4 import experts_apart
 from quantize.architectures.loading import attention_for, settled_config
 from quantize.architectures.trial import check_numbers, try_out
 from quantize.architectures.vllm import stays_unquantized
@@ -30,14 +31,14 @@ _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8", "bool": 
 _REMEDY = "Correct it, or copy it from the base model."
 
 
-def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | None) -> Any:
-    """An `Architecture`, as JSON."""
+def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | None, apart: bool) -> Any:
+    """An `Architecture`, as JSON. `apart` asks for a Llama 4's experts one by one."""
     transformers.logging.set_verbosity_error()
     mapping = "MODEL_FOR_CAUSAL_LM_MAPPING" if role == "model" else "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
     classes = getattr(transformers, mapping)
     with blamed("transformers cannot read config.json", _REMEDY):
         served, config = _served(document, role, classes)
-        check_numbers(config.to_dict())
+        check_numbers(config)
         kind = classes[type(config)]
         pad = getattr(config, "pad_token_id", None)
         if isinstance(pad, int) and pad >= config.vocab_size:
@@ -48,7 +49,7 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
     with blamed(f"transformers cannot make a {kind.__name__} from config.json", _REMEDY):
         with torch.device("meta"):
             model = kind._from_config(config, dtype=torch.bfloat16, **attention_for(config)).eval()
-        architecture = _architecture(model, role, sizes)
+        architecture = _architecture(model, role, sizes, apart)
     with blamed(f"the {kind.__name__} that config.json describes cannot run", _REMEDY):
         cache = try_out(model, role)
     if compressed:
@@ -105,7 +106,7 @@ class _KeepingViews(TorchFunctionMode):
         return args[0] if func in (torch.Tensor.contiguous, torch.Tensor.clone) else func(*args, **(kwargs or {}))
 
 
-def _architecture(model: Any, role: Role, sizes: dict[str, int]) -> Architecture:
+def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) -> Architecture:
     # Tied tensors share their storage, by which each view is traced.
     running = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
     by_storage = {tensor.untyped_storage()._cdata: name for name, tensor in running.items()}
@@ -146,6 +147,7 @@ def _architecture(model: Any, role: Role, sizes: dict[str, int]) -> Architecture
     embedding, head = weight_of(model.get_input_embeddings()), weight_of(model.get_output_embeddings())
     is_tied = any(names[target] == head for target in tied) if role == "model" else False
     slots = [replace(slot, optional=False) if slot.name in (embedding, head) else slot for slot in slots]
+    slots = list(experts_apart(slots)) if apart else slots
     prefix = embedding.partition(".")[0] + "."
     droppable = (*(model._keys_to_ignore_on_load_unexpected or ()), *_speculative(model.config, sizes))
     ignored = _ignored(slots, modules, head)

@@ -21,10 +21,17 @@ _NOT_NEGATIVE = re.compile(r"(.*_)?(eps|epsilon|sliding_window)")
 _UNKNOWABLE = re.compile(r"meta tensor|Meta kernel|'Meta' backend|device meta|data-dependent|data-independent", re.I)
 
 
-def check_numbers(settings: Any, key: str = "") -> None:
+def check_numbers(config: Any) -> None:
+    """Some families switch a thing off with a default of 0."""
+    for key, value in config.to_dict().items():
+        if value != getattr(type(config), key, None):
+            _check(value, key)
+
+
+def _check(settings: Any, key: str) -> None:
     if isinstance(settings, dict):
         for name, value in settings.items():
-            check_numbers(value, str(name))
+            _check(value, str(name))
     elif type(settings) in (int, float):
         is_low = (settings <= 0 and _POSITIVE.fullmatch(key)) or (settings < 0 and _NOT_NEGATIVE.fullmatch(key))
         if is_low or (isinstance(settings, float) and math.isnan(settings)):

@@ -19,10 +19,12 @@ class Loaded:
     backend: str
     # By the names under which a chat template gets them, such as `eos_token`.
     special_tokens: dict[str, str]
-    chat_template: str
-    splits_special_tokens: bool
+    chat_template: str = ""
+    splits_special_tokens: bool = False
     # Why `AutoConfig` refuses config.json, if it does.
-    config_problem: str | None
+    config_problem: str | None = None
+    # A token to put before each text, where `backend` puts none.
+    opens_with: str | None = None
 
 
 def load_tokenizer(label: str, files: dict[str, bytes]) -> Loaded:

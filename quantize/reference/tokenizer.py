@@ -14,7 +14,7 @@ _COPY = "Copy the tokenizer files from the base model."
 
 
 def answer(files: dict[str, bytes]) -> dict[str, Any]:
-    """The fields of `quantize.tokenizer.Loaded`."""
+    """The fields of `loaded.Loaded`."""
     with TemporaryDirectory(prefix="slipway-") as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from quantize.architectures.loading import cache_argument
 from serving.checkpoint import Checkpoint, Floats
@@ -37,11 +38,15 @@ class BatchDecoder:
         self._takes = signature(self._model.forward).parameters
         self._rope = getattr(self._model.config, "rope_parameters", None) or {}
         self._short = self._rope[_ORIGINAL] if "short_factor" in self._rope else None
-        cache = self._forward(None, [[0]], False, 1)[1]
+        cache = self._forward(None, [[0]], 0, False, 1)[1]
         layers = getattr(cache, "layers", None) or [None]
-        self._batches = hasattr(cache, "reorder_cache")
+        kinds = set(map(type, layers)) if type(cache) is DynamicCache else {type(None)}
+        # A model's own kind of cache may hold more than the inherited method knows of.
+        self._batches = type(cache) is DynamicCache or "reorder_cache" in vars(type(cache))
+        # Some recurrent layers go on from their state only one token at a time.
+        self._takes_chunks = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
         # Other layers have forgotten, or mixed into one state, the tokens that a shorter prompt would go on from.
-        self._crops = type(cache).__name__ == "DynamicCache" and all(type(layer) is DynamicLayer for layer in layers)
+        self._crops = kinds == {DynamicLayer}
         held = (tensor for layer in layers for tensor in vars(layer).values()) if self._crops else ()
         self.bytes_per_token = sum(tensor.nbytes for tensor in held if isinstance(tensor, torch.Tensor)) or 2**62
 
@@ -59,8 +64,12 @@ class BatchDecoder:
 
     def read(self, memory: Memory, start: int, ids: list[int], wanted: Wanted) -> Floats:
         memory.ids += ids
+        if not self._takes_chunks:
+            if wanted == "none":
+                return np.empty((0, 0), np.float32)
+            memory.cache, start = None, 0
         rows = len(ids) if wanted == "all" else 1
-        logits, cache = self._forward(memory.cache, [memory.ids if memory.cache is None else ids], memory.is_long, rows)
+        logits, cache = self._forward(memory.cache, [memory.ids[start:]], start, memory.is_long, rows)
         memory.cache = cache if self._batches else None
         return logits[0, :0] if wanted == "none" else logits[0]
 
@@ -73,14 +82,15 @@ class BatchDecoder:
             nonlocal cache, rows, is_long
             for number, token in zip(running, ids, strict=True):
                 own[number].append(token)
-            if is_long != (is_long := self._is_long(length + len(own[running[0]]))) or cache is None:
+            end = length + len(own[running[0]])
+            if is_long != (is_long := self._is_long(end)) or cache is None:
                 cache, batch = None, [memory.ids + own[number] for number in running]
             else:
                 batch = [[token] for token in ids]
                 if cache is memory.cache or len(running) < len(rows):
                     cache = deepcopy(cache) if cache is memory.cache else cache
                     cache.reorder_cache(torch.tensor([rows[number] for number in running], device=self._model.device))
-            logits, cache = self._forward(cache, batch, is_long, 1)
+            logits, cache = self._forward(cache, batch, end - len(batch[0]), is_long, 1)
             cache, rows = cache if self._batches else None, {number: row for row, number in enumerate(running)}
             return logits[:, 0]
 
@@ -90,11 +100,14 @@ class BatchDecoder:
         return self._short is not None and length > self._short
 
     @torch.inference_mode()
-    def _forward(self, cache: Any, batch: list[list[int]], is_long: bool, rows: int) -> tuple[Floats, Any]:
+    def _forward(self, cache: Any, batch: list[list[int]], start: int, is_long: bool, rows: int) -> tuple[Floats, Any]:
         """The logits of the last `rows` tokens of each sequence."""
         if self._short:
             # transformers decides by the positions at hand, and the first chunk of a long prompt has only early ones.
             self._rope[_ORIGINAL] = min(2, self._short) if is_long else self._short
-        options = {self._cache_name: cache} | ({"logits_to_keep": rows} if "logits_to_keep" in self._takes else {})
-        output = self._model(input_ids=torch.tensor(batch, device=self._model.device), use_cache=True, **options)
+        ids = torch.tensor(batch, device=self._model.device)
+        positions = torch.arange(start, start + ids.shape[1], device=ids.device).expand_as(ids)
+        offered = {"logits_to_keep": rows, "position_ids": positions}
+        options = {name: value for name, value in offered.items() if name in self._takes}
+        output = self._model(input_ids=ids, use_cache=True, **options, **{self._cache_name: cache})
         return output.logits[:, -rows:].float().cpu().numpy(), getattr(output, self._cache_name, None)

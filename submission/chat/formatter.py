@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from submission.chat.habits import Habits
 from submission.chat.messages import Messages, as_one, forms, messages_of
 from submission.chat.origins import Origins
 from submission.chat.sandbox import RejectionError, Render, Template
@@ -17,7 +18,6 @@ from submission.prompt_text import Text, Tokenizer
 _LIKELY_TO_FIT = 6
 # A reward model's window is filled long before this many characters for each token.
 _BEYOND_REACH = 32
-_PROBE = "7391046825"
 
 
 class ChatFormatter:
@@ -25,7 +25,7 @@ class ChatFormatter:
 
     def __init__(self, template: Template, arguments: Mapping[str, Any], controls: Collection[str]) -> None:
         self.template, self._arguments, self._origins = template, arguments, Origins(controls)
-        self._knows_developer: bool | None = None
+        self._habits: Habits | None = None
 
     def prompt(
         self, conversation: Conversation, tokenizer: Tokenizer, window: int, arguments: Mapping[str, Any] | None = None
@@ -58,19 +58,8 @@ class ChatFormatter:
             def with_arguments(variables: Mapping[str, Any]) -> str:
                 return render({**self._arguments, **variables, "add_generation_prompt": opens_reply})
 
-            if self._knows_developer is None:
-                self._knows_developer = _writes_developer(with_arguments)
-            roles = {} if self._knows_developer else {"developer": "system"}
-            yield _Writer(with_arguments, self._origins, asked, roles, not isinstance(conversation, Chat))
-
-
-def _writes_developer(render: Render) -> bool:
-    try:
-        return _PROBE in render(
-            {"messages": [{"role": "developer", "content": _PROBE}, {"role": "user", "content": "a"}]}
-        )
-    except RejectionError:
-        return False
+            self._habits = self._habits or Habits.of(with_arguments)
+            yield _Writer(with_arguments, self._origins, asked, self._habits, not isinstance(conversation, Chat))
 
 
 @dataclass(frozen=True)
@@ -78,14 +67,14 @@ class _Writer:
     render: Render
     origins: Origins
     asked: Mapping[str, Any]
-    roles: Mapping[str, str]
+    habits: Habits
     # Turns may be joined. A chat that comes with roles is rather refused.
     alternate: bool
 
     def write(self, instructions: Messages, history: Messages, alternate: bool = False) -> Text:
         rejections = []
         for form in forms(instructions, history, alternate or self.alternate):
-            messages = [message | {"role": self.roles.get(message["role"], message["role"])} for message in form]
+            messages = [self.habits.suited(message) for message in form]
             try:
                 return self.origins.rendered(self.render, {**self.asked, "messages": messages})
             except RejectionError as error:

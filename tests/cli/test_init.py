@@ -14,7 +14,8 @@ from cli.init.model import Suggestion
 from cli.main import app
 from submission.reading import parse_submission, read_submission
 from submission.spec import Formatter, GenerationParams
-from tests.cli.chat_templates import CHATML, PHI_3
+from tests.cli.chat_templates import CHATML, PHI_3, THINKING
+from tests.quantize.test_adapters import adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.hub import running_hub
 
@@ -46,7 +47,7 @@ def test_the_real_model_gets_a_file_that_passes_check(tmp_path, monkeypatch):
     checked = slipway("check", made["file"], "--json")
     spec = json.loads(checked.stdout)
     assert (made["file"], checked.stderr) == ("smollm2-135m-instruct.yaml", "")
-    assert spec["formatter"]["user_template"] == "<|im_start|>user\n{message}<|im_end|>\n"
+    assert spec["formatter"]["chat_template"] is True
     assert spec["generation_params"]["stopping_words"] == ["<|im_end|>", "<|im_start|>"]
 
 
@@ -71,7 +72,7 @@ def test_the_template_is_found_wherever_transformers_keeps_it(model, place):
     amend(model / "tokenizer_config.json", chat_template=template, **tokens)
     amend(model / "generation_config.json", eos_token_id=[7, 99])
     spec = parse_submission(slipway("init", "Tiny", "-o", "-").stdout, Path("any.yaml")).spec
-    assert spec.formatter.response_template == "<|assistant|>\n"
+    assert spec.formatter == Formatter(chat_template=True)
     assert spec.generation_params.stopping_words == ("<|end|>", "<|user|>", "<|endoftext|>", "<|halt|>")
     assert not list(Path().glob("*.yaml"))
 
@@ -81,6 +82,36 @@ def test_a_templates_error_is_quoted_as_a_comment_and_nothing_more(model):
     assert "cannot be rendered" in slipway("init", "Tiny").stderr
     written = read_submission(Path("tiny.yaml"))
     assert (written.spec.reward_repo, written.spec.formatter, written.notes) == (None, Formatter(), ())
+
+
+@pytest.mark.parametrize(
+    ("template", "arguments", "output_tokens", "note"),
+    [
+        (THINKING, {"enable_thinking": False}, 64, "reasoning is switched off"),
+        (CHATML + "<think>\n", {}, 128, "reasons before it replies"),
+    ],
+    ids=["switchable", "always"],
+)
+def test_a_model_that_reasons_is_told_not_to_or_given_room(model, template, arguments, output_tokens, note):
+    (model / "chat_template.jinja").write_text(template)
+    assert note in slipway("init", "Tiny").stderr
+    spec = read_submission(Path("tiny.yaml")).spec
+    assert (spec.formatter.chat_template_kwargs, spec.generation_params.max_output_tokens) == (arguments, output_tokens)
+
+
+def test_a_template_that_always_opens_the_reply_makes_no_word_a_stop_word(model):
+    (model / "chat_template.jinja").write_text(CHATML.replace("if add_generation_prompt", "if true"))
+    slipway("init", "Tiny")
+    assert read_submission(Path("tiny.yaml")).spec.generation_params.stopping_words == ("<|im_end|>", "<|im_start|>")
+    assert slipway("check", "tiny.yaml").stderr == ""
+
+
+def test_an_adapter_gets_the_template_of_its_base(model):
+    (model / "chat_template.jinja").write_text(CHATML)
+    amend(adapter(Path("lora"), model) / "adapter_config.json", base_model_name_or_path="/where/it/was/trained")
+    slipway("init", "lora", "--base", "Tiny")
+    assert f"merged into {model} at" in slipway("check", "lora.yaml").stdout
+    assert read_submission(Path("lora.yaml")).spec.formatter.chat_template
 
 
 def test_a_hub_repo_at_a_revision(model, monkeypatch):

@@ -1,1 +1,1 @@
-from tests.quantize.fixtures import _own_digest_cache, hub, llama, pristine, proxy, sizeable  # noqa: F401
+from tests.quantize.fixtures import _own_digest_cache, accepted, hub, llama, pristine, proxy, same_as, sizeable  # noqa: F401

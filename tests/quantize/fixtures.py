@@ -3,9 +3,13 @@
 import shutil
 
 import pytest
+import torch
 
+from checks.preflight import inspect, resolve
+from quantize.build import build
 from storage import transport
-from tests.support.checkpoints import generated_checkpoint, tiny_checkpoint
+from submission.platform import Limits
+from tests.support.checkpoints import generated_checkpoint, load_tensors, tiny_checkpoint
 from tests.support.hub import running_hub
 from tests.support.s3_proxy import running_s3_proxy
 
@@ -27,6 +31,32 @@ def pristine(tmp_path_factory):
 def llama(pristine, tmp_path):
     """A tiny checkpoint that the test may change."""
     return shutil.copytree(pristine("llama"), tmp_path / "llama")
+
+
+@pytest.fixture
+def accepted(tmp_path_factory):
+    """Preflight's facts and the artifact, whose size preflight must have foreseen to the byte."""
+
+    def run(source, profile="w8a16"):
+        dest, commit = tmp_path_factory.mktemp("artifact"), resolve(str(source), "main", None)
+        options = {"role": "model", "limits": Limits(), "token": None, "cache": tmp_path_factory.mktemp("cache")}
+        facts = inspect(str(source), commit, profile=profile, **options)
+        assert build(str(source), str(dest), profile, revision=commit).manifest.size == facts.artifact_bytes
+        return facts, dest
+
+    return run
+
+
+@pytest.fixture
+def same_as(accepted):
+    def check(odd, plain):
+        facts, artifact = accepted(odd)
+        ours, expected = load_tensors(artifact), load_tensors(accepted(plain)[1])
+        assert ours.keys() == expected.keys()
+        assert all(torch.equal(ours[name], expected[name]) for name in expected)
+        return facts, artifact
+
+    return check
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from quantize import portable
 from quantize.build import build
-from quantize.codes import BF16, CODES, DTYPES, F16, F32, FP8, PACKED4
+from quantize.codes import BF16, CODES, DTYPES, F16, F32, FP8, PACKED4, TILE
 
 BITS = {BF16: np.uint16, F16: np.uint16, F32: np.uint32}
 INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
@@ -94,3 +94,19 @@ def test_a_machine_without_a_compiler_builds_the_same_artifact(native, profile, 
         monkeypatch.setattr("quantize.shards.arithmetic", lambda chosen=implementation: chosen)
         manifests.append(build(source, str(tmp_path / implementation.__name__), profile).manifest)
     assert manifests[0] == manifests[1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+@given(seed=st.integers(0, 2**32), rows=st.integers(1, 5), columns=st.integers(1, 100), rank=st.integers(0, 9))
+def test_an_adapters_product_is_added_to_the_same_bits(native, dtype, seed, rows, columns, rank):
+    chooser = np.random.default_rng(seed)
+    size = np.float32(10.0 ** chooser.integers(-9, 5))
+    block = bytes(portable.as_stored(chooser.standard_normal((rows, columns), np.float32) * size, dtype))
+    left = chooser.standard_normal((rows, rank), np.float32) * size
+    right = chooser.standard_normal((-(-columns // TILE), rank, TILE), np.float32)
+
+    def merged(add_product, *more):
+        add_product(memoryview(result := bytearray(block)), dtype, columns, left, right, *more)
+        return result
+
+    assert merged(native.add_product) == merged(native.add_product, True) == merged(portable.add_product)

@@ -11,39 +11,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from checks.preflight import inspect, resolve
 from quantize.build import build
-from submission.platform import Limits
 from tests.support.checkpoints import edited_json, edited_tensors, load_tensors, split_in_shards
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 TOKENS = torch.arange(3, 43)[None]
-
-
-@pytest.fixture
-def accepted(tmp_path_factory):
-    """Preflight's facts and the artifact, whose size preflight must have foreseen to the byte."""
-
-    def run(source, profile="w8a16"):
-        dest, commit = tmp_path_factory.mktemp("artifact"), resolve(str(source), "main", None)
-        options = {"role": "model", "limits": Limits(), "token": None, "cache": tmp_path_factory.mktemp("cache")}
-        facts = inspect(str(source), commit, profile=profile, **options)
-        assert build(str(source), str(dest), profile, revision=commit).manifest.size == facts.artifact_bytes
-        return facts, dest
-
-    return run
-
-
-@pytest.fixture
-def same_as(accepted):
-    def check(odd, plain):
-        facts, artifact = accepted(odd)
-        ours, expected = load_tensors(artifact), load_tensors(accepted(plain)[1])
-        assert ours.keys() == expected.keys()
-        assert all(torch.equal(ours[name], expected[name]) for name in expected)
-        return facts, artifact
-
-    return check
 
 
 @pytest.fixture

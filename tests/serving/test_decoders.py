@@ -15,10 +15,9 @@ from serving.embedded.start import open_decoder
 from submission.serving import Embedded
 from tests.serving.rig import needs_kernels
 from tests.support.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
+from tests.support.reference import CONTEXT, IDS, assert_agrees, stock
 
 NATIVE = ["llama", "mistral", "mistral-nemo", "qwen2", "qwen3"]
-CONTEXT = 200
-IDS = np.random.default_rng(0).integers(3, VOCABULARY, 70).tolist()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -27,42 +26,10 @@ def kernels(request):
     return request.param
 
 
-def stock(folder):
-    """Logits by transformers, which here rounds no activations, as the embedded engine rounds none to 8 bits."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-
-    @torch.no_grad()
-    def logits(ids):
-        return model(torch.tensor([ids])).logits[0].numpy()
-
-    logits([3])  # compressed-tensors sets itself up in the first call
-    for module in model.modules():
-        module.quantization_enabled = False
-    return logits
-
-
 def decoder_of(folder, kernels):
     decoder = open_decoder(Embedded(kernels=kernels, threads=2 if kernels else 1), Checkpoint(folder), CONTEXT)
     assert ("native" in decoder.description) == kernels
     return decoder
-
-
-def assert_agrees(decoder, expected):
-    """Through a prompt in pieces, a reused prefix, and candidates that leave at different times."""
-
-    def same(logits, wanted):
-        np.testing.assert_allclose(logits, wanted, atol=3e-3)
-
-    earlier = decoder.remember(None, 0, 50)
-    assert len(decoder.read(earlier, 0, IDS[:19], "none")) == 0
-    same(decoder.read(earlier, 19, IDS[19:37] + [5] * 13, "all")[:18], expected(IDS)[19:37])
-    memory = decoder.remember(earlier, 37, len(IDS))
-    same(decoder.read(memory, 37, IDS[37:], "last"), expected(IDS)[-1:])
-    step = decoder.branch(memory, len(IDS), 6, 20)
-    own = np.random.default_rng(1).integers(3, VOCABULARY, (6, 20)).tolist()
-    wanted = [expected(IDS + tokens)[len(IDS) :] for tokens in own]
-    for number, running in enumerate([[0, 1, 2, 3, 4, 5]] * 2 + [[1, 2, 5]] * 16 + [[2]] * 2):
-        same(step(running, [own[row][number] for row in running]), [wanted[row][number] for row in running])
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -172,3 +139,30 @@ def test_a_reused_prefix_changes_no_bit(artifact):
     expected = decoder.read(whole, 0, IDS, "last")
     for kept in (1, 16, 33, len(IDS) - 1):
         assert np.array_equal(decoder.read(decoder.remember(whole, kept, len(IDS)), kept, IDS[kept:], "last"), expected)
+
+
+@pytest.mark.parametrize("stray", [{"sliding_window": 16}, {"attention_chunk_size": 16}])
+def test_a_key_of_another_family_changes_nothing(artifact, stray):
+    folder = artifact("llama", "none", **stray)
+    for kernels in (True, False):
+        decoder = open_decoder(Embedded(kernels=kernels, threads=1), Checkpoint(folder), CONTEXT)
+        assert_agrees(decoder, stock(artifact("llama", "none")))
+
+
+@pytest.mark.parametrize("trained_for", [30, 75, 150, 4096])
+def test_longrope_follows_the_length_of_each_sequence(artifact, trained_for):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.0 + 4 * n for n in range(8)]}
+    lengths = {"max_position_embeddings": 131072, "original_max_position_embeddings": trained_for}
+    folder = artifact("phi3", "none", rope_parameters=rope, **lengths)
+    decoder, expected = decoder_of(folder, False), stock(folder)
+    memory = decoder.remember(None, 0, len(IDS))
+    decoder.read(memory, 0, IDS[:20], "none")
+    np.testing.assert_allclose(decoder.read(memory, 20, IDS[20:], "last"), expected(IDS)[-1:], atol=3e-3)
+    step = decoder.branch(memory, len(IDS), 1, 10)
+    for count in range(1, 11):
+        np.testing.assert_allclose(step([0], [IDS[count - 1]]), expected(IDS + IDS[:count])[-1:], atol=3e-3)
+
+
+@pytest.mark.parametrize("switch", ["output_router_logits", "output_hidden_states"])
+def test_a_switch_left_on_after_training_changes_nothing(artifact, switch):
+    assert_agrees(decoder_of(artifact("mixtral", "none", **{switch: True}), False), stock(artifact("mixtral", "none")))

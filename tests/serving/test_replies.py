@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.replies import Reply, ReplyReader
 from serving.tokenizer import ModelTokenizer
+from submission.chat.thoughts import Thoughts
 from tests.serving.vocabularies import byte_level, sentencepiece
 
 
@@ -78,3 +81,36 @@ def test_stop_tokens_are_the_ends_and_the_special_tokens_that_hold_a_stop_word(v
 
 def test_text_without_tokens_is_read_by_the_same_rules(vocabulary):
     assert vocabulary.reader("\n").read_text("a<s>b\ufffd\nc", 5, False) == Reply("ab", 5, stopped=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "generated", "reply"),
+    [
+        ("assistant\n", "<think>a\nb</think>\n\nthe story\nmore", "the story"),
+        ("<think>\n", "a\nb</think> the story", "the story"),
+        ("<think>\n", "still a thought", ""),
+        ("assistant\n", "<think>still a thought", ""),
+        ("<think></think>\n", "the story<think>more", "the story"),
+        ("a user's <think></s>", "the story", "the story"),
+    ],
+)
+def test_reasoning_is_never_the_reply_and_a_stop_word_does_not_end_it(vocabulary, prompt, generated, reply):
+    reader = replace(vocabulary.reader("\n"), thoughts=Thoughts.of("'</think>'", ()).after(prompt))
+    ids = vocabulary.ids(generated)
+    assert reader.read(next((ids[:n] for n in range(1, len(ids)) if reader.has_ended(ids[:n])), ids)).text == reply
+    assert reader.read_text(generated, 1, False).text == reply
+
+
+@pytest.mark.parametrize(
+    "generated",
+    [
+        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+        "<|channel>thought\nhm<channel|>Yes",
+        "[THINK]hm[/THINK]Yes",
+    ],
+)
+def test_other_families_mark_reasoning_in_their_own_way(generated):
+    thoughts = Thoughts.of(generated, ())
+    assert generated[slice(*thoughts.reply_in(generated))] == "Yes"
+    unfinished = generated[: generated.index("hm") + 2]
+    assert unfinished[slice(*thoughts.reply_in(unfinished))] == ""

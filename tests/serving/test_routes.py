@@ -2,15 +2,23 @@
 
 import json
 import re
+import shutil
 import socket
 
 import kserve
 import openai
 import pytest
 import requests
+from transformers import AutoTokenizer
 
-from submission.serving import API_KEY_VARIABLE, REVISION_HEADER
+from serving.tokenizer import ModelTokenizer
+from serving.web.openai import _Chat
+from submission.prompt import format_prompt
+from submission.serving import API_KEY_VARIABLE, REVISION_HEADER, Serving
+from submission.spec import Formatter
+from tests.cli.chat_templates import THINKING
 from tests.serving.rig import started
+from tests.serving.vocabularies import byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 
@@ -270,3 +278,35 @@ def test_neither_messages_nor_the_key_are_logged(server):
     assert "confidential" not in server.log + server.get("/metrics").text
     assert KEY not in server.log
     assert "Traceback" not in server.log
+
+
+def test_with_five_templates_only_leading_instructions_are_memory_and_speakers_stay_apart():
+    said = [("system", None), ("assistant", "Ann"), ("assistant", "Bo"), ("system", None), ("user", None)]
+    messages = [{"role": role, "name": name, "content": f"m{n}"} for n, (role, name) in enumerate(said)]
+    chat = _Chat.model_validate({"messages": messages}, context=Serving()).conversation()
+    prompt = format_prompt(chat, Formatter(), ModelTokenizer(byte_level()), 512)
+    assert prompt.text.string == "Bo's Persona: m0\n####\nAnn: m1\nBo: m2\nm3\n<START>\nUser: m4\nBo:"
+
+
+def test_both_routes_use_the_models_own_template(artifact, tmp_path):
+    folder = shutil.copytree(artifact(), tmp_path / "model")
+    runaway = "{% if slow %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
+    (folder / "chat_template.jinja").write_text(runaway + "{{ raise_exception('not so') if refuse }}" + THINKING)
+    theirs, formatter = AutoTokenizer.from_pretrained(folder), {"chat_template": True}
+    instance = {"chat_history": [{"sender": "User", "message": "hello"}]}
+    with started("--model", folder, formatter=formatter, generation_params={"max_output_tokens": 2}) as server:
+
+        def complete(**arguments):
+            body = {"messages": MESSAGES, "chat_template_kwargs": arguments}
+            return requests.post(f"{server.url}/v1/chat/completions", json=body, timeout=120)
+
+        server.wait_until_ready()
+        for arguments, status, cause in (({"slow": 1}, 500, "too much time"), ({"refuse": 1}, 400, "not so")):
+            response = complete(**arguments)
+            assert response.status_code == status and cause in response.json()["error"]["message"]
+        assert complete(messages=[]).status_code == 400
+        for arguments in ({}, {"enable_thinking": False}):
+            text = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False, **arguments)
+            (prediction,) = server.predict(instance, chat_template_kwargs=arguments).json()["predictions"]
+            assert prediction["model_input"] == text
+            assert complete(**arguments).json()["usage"]["prompt_tokens"] == len(theirs.encode(text))

@@ -4,6 +4,8 @@ from functools import cache
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, models, normalizers
+from transformers import AutoTokenizer
 
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
@@ -11,6 +13,7 @@ from submission.prompt import Conversation, Message, format_prompt
 from submission.prompt_text import Text
 from submission.spec import Formatter
 from tests.serving.vocabularies import CHATML, byte_level, sentencepiece, wordpiece
+from tests.support.checkpoints import save_tokenizer
 
 FORMATTER = Formatter(
     memory_template="<|im_start|>system\n{memory}<|im_end|>\n",
@@ -114,7 +117,7 @@ def test_a_continuation_keeps_its_first_space(kind):
     assert tokenizer.continuation(backend.encode("hello there", add_special_tokens=False).ids[1:]) == " there"
 
 
-def test_its_settings_add_tokens_and_a_bos_and_a_saved_limit_is_dropped(tmp_path):
+def test_an_earlier_releases_artifact_that_transformers_refuses_keeps_its_ids(tmp_path):
     backend = byte_level()
     backend.enable_truncation(2)
     backend.save(str(tmp_path / "tokenizer.json"))
@@ -135,3 +138,24 @@ def test_an_unreadable_tokenizer_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(RefusedError, match=r"The tokenizer in .* cannot be read"):
         ModelTokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize(("normalized", "legacy"), [(True, True), (False, False)])
+def test_an_old_llama_tokenizer_is_rebuilt_as_transformers_rebuilds_it(tmp_path, normalized, legacy):
+    pieces = ["<unk>", "<s>", "</s>", *"▁abs</>"]
+    stored = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [], unk_token="<unk>"))
+    stored.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    stored.add_tokens([AddedToken(piece, special=True, normalized=normalized) for piece in pieces[:3]])
+    stored.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": legacy}))
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode("a</s>b")
+    assert ModelTokenizer.load(tmp_path).encode(Text.trusted("a</s>b")).ids == expected != stored.encode("a</s>b").ids
+
+
+def test_tokens_come_from_whichever_file_holds_them(tmp_path):
+    size = len(AutoTokenizer.from_pretrained(save_tokenizer(tmp_path)))
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<|turn|>": size}))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<|turn|>"}))
+    ours, theirs = ModelTokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode(Text.trusted("a<|turn|>")).ids == theirs.encode("a<|turn|>") == [theirs.vocab["a"], size]
+    assert ours.named_tokens["eos_token"] == theirs.eos_token == "<|turn|>"

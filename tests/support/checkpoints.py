@@ -69,7 +69,7 @@ def tiny_classifier(folder, architecture="gpt2", labels=1, *, dtype="float32", s
 
 def _save(auto_class, folder, model_type, settings, dtype, seed, max_shard_size):
     import torch
-    from transformers import AutoConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -78,6 +78,12 @@ def _save(auto_class, folder, model_type, settings, dtype, seed, max_shard_size)
         torch.manual_seed(seed)
         model = auto_class.from_config(config).to(getattr(torch, dtype))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
+    from transformers import PreTrainedTokenizerFast
+
     pad, start, end = SPECIAL_TOKENS
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=_tokenizer(), pad_token=pad, bos_token=start, eos_token=end)
     tokenizer.save_pretrained(folder)

@@ -1,0 +1,144 @@
+"""Whatever is done to a config or a tokenizer, preflight refuses it, or the predictor starts and is right."""
+
+import asyncio
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from checks.preflight import inspect, judge, resolve
+from quantize.architectures import decoders
+from quantize.build import build
+from submission.errors import RefusedError
+from submission.platform import Limits, Platform
+from submission.prompt_text import Text
+from submission.spec import Spec
+from tests.serving.rig import loaded
+from tests.support.checkpoints import edited_json
+from tests.support.families import tiny_family
+from tests.support.reference import IDS, served, stock
+
+PARAMS = {"best_of": 2, "max_input_tokens": 96, "max_output_tokens": 4}
+GONE = "gone"
+ODD = [GONE, None, True, False, 0, 1, -1, 3, 16, 100_000, 0.5, "", "1e-5", "silu", [], [1, 2], {}, {"a": 1}]
+ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
+LIKELY = {
+    "hidden_act": ["swiglu", "gelu"],
+    "layer_types": [["full_attention"] * 3, ["sliding_attention"] * 4, ["linear_attention"] * 4],
+    "rope_scaling": [ROPE, {"type": "dynamic", "factor": 2.0}, {"type": "linear"}, {"rope_type": "novel"}],
+    "rope_parameters": [ROPE, {"rope_type": "llama3", "factor": 8.0}, {"rope_theta": "1e4"}, {"rope_theta": 50}],
+    "architectures": [["FSDPLlamaForCausalLM"], ["LlamaModel"]],
+    "model_type": ["mistral", "qwen2", "granite"],
+    "dtype": ["int8", "auto", "bf16"],
+    "attn_implementation": ["flash_attention_2"],
+}
+STRAY = ["sliding_window", "output_router_logits", "partial_rotary_factor", "rope_theta", "use_sliding_window"]
+STRAY += ["attention_chunk_size", "is_causal", "num_labels", "original_max_position_embeddings", "text_config"]
+TOKENS = [{"content": "<|im_end|>"}, {"__type": "AddedToken", "content": "<new>"}, "<new>", "<|im_start|>"]
+OF_THE_TOKENIZER = {
+    "tokenizer_config.json": {
+        "tokenizer_class": ["LlamaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer", "BertTokenizer", "Novel"],
+        "added_tokens_decoder": [{"511": {"content": "<new>"}}, {"9": "a"}],
+        "extra_special_tokens": [["<new>"], {"tool_token": "<new>"}],
+        **dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"], TOKENS),
+        **dict.fromkeys(["add_bos_token", "add_eos_token", "add_prefix_space", "split_special_tokens"], ()),
+        **dict.fromkeys(["model_max_length", "padding_side", "legacy", "chat_template"], ()),
+    },
+    "special_tokens_map.json": {"eos_token": TOKENS, "additional_special_tokens": [TOKENS]},
+    "added_tokens.json": {"<new>": [511]},
+    "generation_config.json": {"eos_token_id": (), "max_length": ()},
+    "tokenizer.json": {
+        "normalizer": [{"type": "Lowercase"}, {"type": "Novel"}],
+        "padding": [{"strategy": "BatchLongest"}],
+        "truncation": [{"max_length": 2, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}],
+        **dict.fromkeys(["pre_tokenizer", "post_processor", "decoder", "added_tokens", "version"], ()),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with asyncio.Runner() as runner:
+        yield runner
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen2", "gemma3_text", "mixtral", "qwen3_5_text"])
+def original(request, tmp_path_factory):
+    return tiny_family(tmp_path_factory.mktemp("original"), request.param, **{"tie_word_embeddings": False})
+
+
+def changes(keys, likely):
+    def values(key):
+        return st.sampled_from(ODD) | st.sampled_from(likely.get(key) or ODD)
+
+    return st.sampled_from(sorted(keys)).flatmap(lambda key: st.tuples(st.just(key), values(key)))
+
+
+def check_then_serve(runner, original, edits):
+    with tempfile.TemporaryDirectory() as name:
+        source, artifact = shutil.copytree(original, Path(name, "source")), Path(name, "artifact")
+        for file, (key, value) in edits:
+            if not (source / file).exists():
+                (source / file).write_text("{}")
+            with edited_json(source / file) as document:
+                document.pop(key, None) if value == GONE else document.update({key: value})
+        options = {"profile": "none", "role": "model", "limits": Limits(), "token": None, "cache": Path(name, "cache")}
+        try:
+            facts = inspect(str(source), resolve(str(source), "main", None), **options)
+            judge(Spec(model_repo="acme/m", generation_params=PARAMS), Platform(), facts, None)
+        except RefusedError:
+            return
+        build(str(source), str(artifact), "none")
+        with loaded(runner.run, artifact, generation_params=PARAMS) as predictor:
+            ours = predictor.tokenizer.unframed().encode(Text.trusted(text := "Hello <|im_end|> there")).ids
+        try:
+            theirs, expected = transformers.AutoTokenizer.from_pretrained(source), stock(source)(IDS)
+        except Exception:  # more may be served than transformers takes
+            return
+        assert ours == theirs.encode(text, add_special_tokens=False)
+        np.testing.assert_allclose(served(artifact), expected, atol=3e-3)
+
+
+many = settings(max_examples=40, suppress_health_check=list(HealthCheck))
+
+
+@many
+@given(data=st.data())
+def test_any_change_of_the_config(runner, original, data):
+    keys = {*json.loads((original / "config.json").read_text()), *LIKELY, *STRAY}
+    edits = data.draw(st.lists(changes(keys, LIKELY), min_size=1, max_size=2))
+    check_then_serve(runner, original, [("config.json", edit) for edit in edits])
+
+
+@settings(many, max_examples=150)
+@pytest.mark.parametrize("original", ["llama"], indirect=True)
+@given(
+    edits=st.lists(
+        st.one_of([st.tuples(st.just(file), changes(keys, keys)) for file, keys in OF_THE_TOKENIZER.items()]),
+        min_size=1,
+        max_size=2,
+    )
+)
+@example(edits=[("tokenizer_config.json", ("tokenizer_class", "LlamaTokenizer"))])
+def test_any_change_of_the_tokenizer(runner, original, edits):
+    check_then_serve(runner, original, edits)
+
+
+@pytest.mark.parametrize("family", decoders.FAMILIES)
+def test_every_key_that_transformers_reads_is_known_to_the_native_decoder(tmp_path, monkeypatch, family):
+    read, usual = set(), transformers.PreTrainedConfig.__getattribute__
+    source = tiny_family(tmp_path, family)
+    monkeypatch.setattr(transformers.PreTrainedConfig, "__getattribute__", lambda c, k: read.add(k) or usual(c, k))
+    stock(source)(IDS)
+    monkeypatch.undo()
+    kind = transformers.CONFIG_MAPPING[family]
+    of_the_class = {key for key in dir(kind) if key not in kind.__dataclass_fields__}
+    keys = {key for key in read - of_the_class if not key.startswith("_")}
+    assert len(keys) > 20
+    assert keys - {*decoders.UNDERSTOOD, *decoders.WITHOUT_EFFECT, *decoders.UNSUPPORTED} == set()
