@@ -53,6 +53,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.quantizer
+	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.predictor
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.cluster

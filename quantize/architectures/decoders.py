@@ -22,7 +22,8 @@ WITHOUT_EFFECT = (
     *("architectures", "auto_map", "bos_token_id", "eos_token_id", "dtype", "name_or_path", "use_cache", "return_dict"),
     *("attention_dropout", "initializer_range", "gradient_checkpointing", "pretraining_tp", "chunk_size_feed_forward"),
     *("id2label", "label2id", "num_labels", "problem_type", "output_attentions", "output_hidden_states"),
-    *("transformers_version", "transformers_weights"),
+    *("transformers_version", "transformers_weights", "attn_implementation", "sub_configs_defaults"),
+    *("base_model_tp_plan", "base_model_pp_plan", "base_model_ep_plan", "base_model_fsdp_plan"),
     *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
 )
 UNSUPPORTED = (

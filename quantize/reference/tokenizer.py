@@ -10,6 +10,8 @@ from quantize.reference.blame import blamed, cause_of
 from submission.errors import RefusedError
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+# Some tokenizers fail only on what their vocabulary lacks.
+_SAMPLE = "A b, é 猫 🙂 \U00013000\n"
 _COPY = "Copy the tokenizer files from the base model."
 
 
@@ -23,7 +25,7 @@ def answer(files: dict[str, bytes]) -> dict[str, Any]:
             tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, **_LOCAL)
             if not hasattr(tokenizer, "backend_tokenizer"):
                 tokenizer = _as_saved(folder, type(tokenizer).__name__)
-            tokenizer.decode(tokenizer.encode("a b"))
+            tokenizer.decode(tokenizer.encode(_SAMPLE))
             template = tokenizer.chat_template
             template = template.get("default") if isinstance(template, dict) else template
             return {

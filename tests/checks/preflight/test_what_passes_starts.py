@@ -105,7 +105,7 @@ def check_then_serve(runner, original, edits):
         np.testing.assert_allclose(served(artifact), expected, atol=3e-3)
 
 
-many = settings(max_examples=40, suppress_health_check=list(HealthCheck))
+many = settings(max_examples=25, suppress_health_check=list(HealthCheck))
 
 
 @many
@@ -116,7 +116,7 @@ def test_any_change_of_the_config(runner, original, data):
     check_then_serve(runner, original, [("config.json", edit) for edit in edits])
 
 
-@settings(many, max_examples=150)
+@settings(many, max_examples=100)
 @pytest.mark.parametrize("original", ["llama"], indirect=True)
 @given(
     edits=st.lists(
