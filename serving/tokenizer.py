@@ -68,7 +68,15 @@ class ModelTokenizer:
         backend.encode_special_tokens = loaded.splits_special_tokens
         size = read_json(folder / "config.json").get("vocab_size")
         named, own = loaded.special_tokens, loaded.chat_template
-        return cls(backend, bos=loaded.opens_with, closed=closed, size=size, templates=templates, chat_template=own, named_tokens=named)
+        return cls(
+            backend,
+            bos=loaded.opens_with,
+            closed=closed,
+            size=size,
+            templates=templates,
+            chat_template=own,
+            named_tokens=named,
+        )
 
     def unframed(self) -> "ModelTokenizer":
         """The same, but it adds no token before or after a text."""

@@ -61,10 +61,8 @@ def _as_yaml(node: ast.expr | None, source: bytes) -> str:
         return "{" + ", ".join(f"{_as_yaml(key, source)}: {_as_yaml(value, source)}" for key, value in pairs) + "}"
     if isinstance(node, ast.List | ast.Tuple | ast.Set):
         return "[" + ", ".join(_as_yaml(item, source) for item in node.elts) + "]"
-    if typed == "null":
+    if typed == "null" or _PLAIN_WORD.fullmatch(typed):
         return typed
-    if _PLAIN_WORD.fullmatch(typed):
-        return f'"{typed}"'
     word = typed.replace(" ", "") if isinstance(node, ast.UnaryOp) else typed
     return f'{BARE_TAG} "{Bare.parse(word).text}"'
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from submission.bare import BARE_TAG, LONGEST_NUMBER, Bare
+from submission.bare import BARE_TAG, LONGEST_NUMBER, WORD_TAG, Bare, Word
 from submission.dictionaries import translate_dictionary
 from submission.errors import RefusedError, refuse
 from submission.text import visible
@@ -126,6 +126,8 @@ class _Loader(_Scanner):
             return _TAG + "str"
         if value == "None" and self.depth == _TOP_LEVEL:
             return BARE_TAG
+        if Word.matches(value):
+            return WORD_TAG
         return _TAG + ("null" if value in _NULLS else "merge" if value == "<<" else "str")
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -176,6 +178,8 @@ class _Loader(_Scanner):
         if node.tag == BARE_TAG:
             with suppress(ValueError):
                 return Bare.parse(self.construct_scalar(node))
+        if node.tag == WORD_TAG and Word.matches(text := self.construct_scalar(node)):
+            return Word(text)
         if node.tag == _TAG + "merge":  # where it is no key
             return self.construct_yaml_str(node)
         if node.tag == _TAG + "set":  # whose order, and with it the endpoint's revision, would differ from run to run

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from submission.bare import NONE, Bare, interpret
+from submission.bare import NONE, Bare, Word, interpret
 from submission.documents import parse_as_typed, read_text
 from submission.errors import refuse
 from submission.names import submission_id
@@ -79,7 +79,7 @@ def to_yaml(spec: Spec) -> str:
         pass
 
     def text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
-        style = None if value.isprintable() and value != "None" else '"'
+        style = None if value.isprintable() and not Word.matches(value) else '"'
         return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=style)
 
     Dumper.add_representer(str, text)

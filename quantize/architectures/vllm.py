@@ -13,12 +13,32 @@ SPLIT_LAYERS = ("o_proj", "down_proj", "w2", "c_proj", "out_proj", "dense", "den
 # It wants an expert for each GPU.
 EXPERTS_FOR_EACH_GPU = ("Qwen2Moe", "Qwen3Moe", "Qwen3Next", "Qwen3_5Moe", "Glm4Moe")
 
-# Routers and other small layers, which lose much by quantizing and save nothing.
-_UNQUANTIZED = re.compile(r".*\.(gate|router(\..*)?|shared_expert_gate|gate\.wg)\.weight")
+# Routers, which lose much by quantizing and save nothing; and the layer of latent attention that it dequantizes anyway.
+_UNQUANTIZED = re.compile(r".*\.(gate|router(\..*)?|shared_expert_gate|gate\.wg|kv_b_proj)\.weight")
+# It has no quantized form of the first Mamba's mixer.
+_MIXERS = {"mamba": ".mixer.", "falcon_mamba": ".mixer.", "jamba": ".mamba."}
 # It ties their head to the embeddings, whatever the config says.
 _ALWAYS_TIED = ("gemma2",)
 # It takes their heads to be hidden_size / num_attention_heads wide.
 _NO_OWN_HEAD_SIZE = ("qwen2", "qwen2_moe")
+# transformers serves these with another family's class, but only since a later version than the image has.
+_UNKNOWN = ("exaone", "internlm3", "iquestcoder", "param2moe", "sarvam_mla", "sarvam_moe")
+# Keys of the makers' own configs that it reads, with the values that transformers takes for granted.
+_SIGMOID_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_IMPLIED: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), _SIGMOID_ROUTER),
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
+}
+# More such keys, which a config may lack since transformers gets by without them.
+_NEEDED = {
+    "glm4_moe": ("head_dim",),
+    "glm4_moe_lite": ("first_k_dense_replace",),
+    "hy_v3": ("first_k_dense_replace", "expert_hidden_dim", "route_norm", "qk_norm"),
+    "lfm2": ("block_dim", "conv_dim"),
+    "mimo_v2_flash": ("hybrid_layer_pattern", "moe_layer_freq", "layernorm_epsilon", "swa_head_dim"),
+    "minimax_m2": ("rotary_dim", "scoring_func", "use_routing_bias"),
+}
 
 
 @cache
@@ -28,12 +48,14 @@ def architectures() -> frozenset[str]:
 
 
 def stays_unquantized(name: str, model_type: str) -> bool:
-    return bool(_UNQUANTIZED.fullmatch(name))
+    return bool(_UNQUANTIZED.fullmatch(name)) or (model_type in _MIXERS and _MIXERS[model_type] in name)
 
 
 def obstacle(config: Config, has_own_head: bool) -> str | None:
     """Why it would fail on a config of an architecture that it has, or compute something else."""
     model_type, hidden, heads, head_size = config.model_type, config.size("hidden_size"), config.heads, config.head_size
+    if model_type in _UNKNOWN:
+        return f"vLLM knows the model_type {model_type} only with remote code"
     if has_own_head and model_type in _ALWAYS_TIED:
         return f"vLLM ties the head of a {model_type} to its embeddings, and this one has a head of its own"
     if model_type in _NO_OWN_HEAD_SIZE and head_size != hidden // heads:
@@ -41,11 +63,14 @@ def obstacle(config: Config, has_own_head: bool) -> str | None:
             f"vLLM takes the head_dim of a {model_type} to be hidden_size / num_attention_heads ({hidden // heads}), "
             f"and config.json gives {head_size}"
         )
+    if missing := [key for key in _NEEDED.get(model_type, ()) if key not in config.document]:
+        return f"vLLM needs {' and '.join(missing)} in the config.json of a {model_type}, as in its makers' own"
     return None
 
 
 def overrides(document: dict[str, Any]) -> dict[str, Any]:
     """The settings to change, so that it computes what transformers does."""
-    kind = document.get("model_type")
+    kind = str(document.get("model_type"))
     is_stray = kind in DECODERS and kind not in SLIDING and document.get("sliding_window")
-    return {"sliding_window": None} if is_stray else {}
+    implied = {key: value for key, value in _IMPLIED.get(kind, {}).items() if document.get(key) != value}
+    return implied | ({"sliding_window": None} if is_stray else {})

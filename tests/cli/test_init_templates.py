@@ -62,7 +62,7 @@ def test_a_template_that_numbers_its_turns_gets_a_warning():
         ("{% include 'other.jinja' %}", "no loader"),
         ("{% for m in messages %}", "Unexpected end of template"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
-        ("{% for i in range(99999) %}many words{% endfor %}", "more than 32,000 characters"),
+        ("{% for i in range(99999) %}many words{% endfor %}", "writes more than 132,... characters"),
         ("{{ messages[-1].content }}", "each message"),
         ("{persona}" + CHATML, "memory_template that cannot be used"),
         ("{{ 'x' * (messages | length * 2 ** 28) }}", "too much time or memory"),

@@ -160,5 +160,5 @@ def test_a_missing_tensor_is_refused_and_never_made_up(run, artifact, tmp_path, 
 def test_every_file_that_names_an_end_token_counts(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 1, "vocab_size": 100}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 100]}')
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
-    assert end_tokens(Checkpoint(tmp_path), ModelTokenizer(byte_level())) == {1, 3, 7}
+    tokenizer = ModelTokenizer(byte_level(), named_tokens={"eos_token": "<|im_end|>"})
+    assert end_tokens(Checkpoint(tmp_path), tokenizer) == {1, 3, 7}

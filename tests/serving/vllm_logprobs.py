@@ -9,12 +9,18 @@ import os
 import signal
 import sys
 import traceback
+from unittest.mock import MagicMock
 
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
 os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
+
+# Stand-ins. Qwen 3.5's text model imports its vision tower's processors, and they need torchvision.
+for name in ("image_processing_qwen2_vl", "video_processing_qwen2_vl"):
+    sys.modules[f"transformers.models.qwen2_vl.{name}"] = MagicMock()
+sys.modules["transformers.models.qwen3_vl.video_processing_qwen3_vl"] = MagicMock()
 
 import vllm.v1.worker.cpu_worker  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402

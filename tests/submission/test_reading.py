@@ -251,3 +251,24 @@ def test_platform_errors(read):
     assert "models_bucket is 'A_B'" in message
     assert "did you mean gate?" in message
     assert "a name of its own" in refusal(read, "serving_classes: [{name: a}, {name: a}]", read_platform)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("{a: false, b: No, c: on, d: None, e: null}", {"a": False, "b": False, "c": True, "d": None, "e": None}),
+        (
+            "{a: 3, b: -0.5, c: 1e3, d: 007, e: [1, {f: true}]}",
+            {"a": 3, "b": -0.5, "c": 1e3, "d": "007", "e": [1, {"f": True}]},
+        ),
+        ("{a: 'false', b: \"1e3\", c: low, d: 2026-12-25}", {"a": "false", "b": "1e3", "c": "low", "d": "2026-12-25"}),
+        ("{'a': False, 'b': 2, 'c': None, 'd': 'no'}", {"a": False, "b": 2, "c": None, "d": "no"}),
+    ],
+)
+def test_a_templates_arguments_have_the_types_that_they_look_like(tmp_path, typed, meant):
+    path = tmp_path / "a.yaml"
+    path.write_text(f"model_repo: a/b\nformatter:\n  chat_template: true\n  chat_template_kwargs: {typed}\n")
+    spec = read_submission(path).spec
+    assert json.dumps(spec.formatter.chat_template_kwargs) == json.dumps(meant)
+    path.write_text(to_yaml(spec))
+    assert json.dumps(read_submission(path).spec.formatter.chat_template_kwargs) == json.dumps(meant)

@@ -37,7 +37,9 @@ _SHRUNK |= dict.fromkeys(
 # Where that does not give a model, or gives one without what sets the family apart.
 _EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
 _HYBRID = ["linear_attention", "full_attention"] * 2
+_FIRST_DENSE = {"first_k_dense_replace": 1, "mlp_layer_types": ["dense", *["sparse"] * 3]}
 _OWN = {
+    "axk1": _FIRST_DENSE,
     "bailing_hybrid": {"num_expert_group": 1},
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {
@@ -47,13 +49,25 @@ _OWN = {
     "deepseek_v2": _EXPERTS | {"n_group": 1, "topk_group": 1},
     "dots1": _EXPERTS,
     "ergo": {"first_dense_intermediate_size": 256},
+    "falcon": {"num_kv_heads": 1, "ffn_hidden_size": 512},
     "gemma3n_text": {"intermediate_size": 256},
+    "glm4_moe": {"head_dim": 32},
+    "glm4_moe_lite": _FIRST_DENSE,
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    "gpt_oss": {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "granitemoehybrid": {"layer_types": _HYBRID},
+    "hy_v3": _FIRST_DENSE | {"expert_hidden_dim": 128, "route_norm": True, "qk_norm": True},
     "inkling_text": {"swa_num_key_value_heads": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 32},
+    "lfm2": {"block_dim": 128, "conv_dim": 128, "layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
+    "mellum": {"num_nextn_predict_layers": 0},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 96},
+    "minimax_m2": {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+    | {"indexer_budget": 16, "indexer_compress_ratio": 4, "hc_lowrank": 32, "output_gate_type": "sigmoid"},
     "zaya": {"num_experts_per_tok": 1},
 }
 

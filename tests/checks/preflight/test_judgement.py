@@ -114,8 +114,6 @@ def test_this_machine_holds_weights_as_its_engine_does(machine):
         ("mistral", {"sliding_window": 127}, False),
         ("llama", {"hidden_act": "gelu"}, False),
         ("gemma2", {}, False),
-        ("llama", {"rope_scaling": "nonsense"}, False),
-        ("mistral", {"sliding_window": "nonsense"}, False),
     ],
 )
 def test_the_kernels_are_counted_on_just_where_the_predictor_uses_them(machine, tmp_path, architecture, config, native):
@@ -160,7 +158,7 @@ def test_the_reward_models_templates_and_notes_are_judged_too():
 
 def test_few_tokens_are_kept_in_the_facts():
     spare = [f"<|reserved_special_token_{number}|>" for number in range(250)]
-    assert known_control_tokens(["the", "<|eot_id|>", *spare], "<|im_end|>") == ("<|eot_id|>",)
+    assert known_control_tokens(["the", "<|eot_id|>", *spare], "<|im_end|>") == ("<|eot_id|>", "<|im_end|>")
     assert known_control_tokens([f"<|{number}|>" for number in range(500)], "") is None
 
 

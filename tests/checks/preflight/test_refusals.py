@@ -138,8 +138,8 @@ CASES = {
     "int8": (with_tensor(UP, torch.ones(128, 64, dtype=torch.int8)), f"{UP} is stored as I8"),
     "remote code": (config(auto_map={"AutoModelForCausalLM": "own.Own"}), r"remote code \(auto_map names own.Own\)"),
     "remote type": (config(model_type="own", auto_map={"AutoConfig": "own.Config"}), "needs remote code"),
-    "architecture": (config(model_type="t5"), "model_type t5, an architecture that cannot be served.* llama"),
-    "bare model": (config(architectures=["LlamaModel"]), "LlamaModel, which has no head"),
+    "architecture": (config(model_type="t5"), "model_type t5, an architecture that cannot be served as a chat model"),
+    "another head": (config(architectures=["LlamaForTokenClassification"]), "Classification, which has no head"),
     "no head": (without("lm_head"), "no head: lm_head.weight is missing"),
     "no tokenizer": (files("tokenizer.json"), "has no tokenizer.* Copy"),
     "no merges": (files("tokenizer.json", vocab__json="{}"), "vocab.json but no merges.txt"),
@@ -166,7 +166,7 @@ def test_preflight_and_the_build_refuse_alike(case, llama, tmp_path):
 
 def test_a_tokenizer_that_does_not_load(llama):
     broken_merges(llama)
-    with pytest.raises(RefusedError, match=r"tokenizer\.json does not load .*absent"):
+    with pytest.raises(RefusedError, match=r"cannot load its tokenizer .*absent"):
         facts_of(llama)
 
 

@@ -1,0 +1,103 @@
+"""A tiny artifact of each family in real vLLM's CPU build, held to what transformers makes of its source."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+from checks.preflight import inspect, resolve
+from quantize.architectures.vllm import overrides
+from quantize.build import build
+from submission.platform import Limits
+from tests.quantize.test_families import WRAPPERS, wrapper
+from tests.serving.rig import REAL_VLLM, ROOT
+from tests.support.checkpoints import edited_json
+from tests.support.families import tiny_family, vllm_families, with_plain_experts
+from tests.support.reference import IDS, stock
+
+pytestmark = pytest.mark.vllm
+
+UNTRIED = {
+    "it has no kernel": "deepseek_v32 deepseek_v4 falcon_mamba glm_moe_dsa hy_v4 jamba kimi_linear laguna "
+    "longcat_flash mamba minimax_m2 nemotron_h olmo_hybrid qwen4_exp_text",
+    "it takes only the makers' own config or tokenizer": "dbrx inkling_text",
+    "it loads, and computes something else, for a cause that is not known": "axk1",
+}
+REFUSED = ("exaone", "internlm3", "iquestcoder", "mimo_v2_flash", "param2moe", "sarvam_mla", "sarvam_moe")
+FAMILIES = [each for each in vllm_families() if each not in (*REFUSED, *" ".join(UNTRIED.values()).split())]
+# Its kernels are compiled for the sizes of the real models. Of an LFM2 it turns only the first head.
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+_GATED = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+SIZES = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), _LATENT),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _GATED),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), {"num_attention_heads": 1, "num_key_value_heads": 1}),  # noqa: RUF024
+}
+
+
+@pytest.fixture(scope="module")
+def real_vllm():
+    command = [REAL_VLLM, ROOT / "tests/serving/vllm_logprobs.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def agreement(folder, logits):
+            """The correlation of the tokens' log-probabilities, or the error."""
+            config = json.loads((folder / "config.json").read_text())
+            options = {"hf_overrides": overrides(config)} | (
+                {"dtype": "bfloat16"} if _GATED.keys() <= config.keys() else {}
+            )
+            print(json.dumps({"folder": str(folder), "ids": IDS, "options": options}), file=process.stdin, flush=True)
+            outcome = json.loads(process.stdout.readline())
+            expected = torch.tensor(logits).log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
+            return outcome.get("error") or float(np.corrcoef(outcome["logprobs"], expected)[0, 1])
+
+        yield agreement
+
+
+def agrees(outcome):
+    """int8 activations cost these random models up to 0.03; a tensor that is lost or misread costs 0.1 or more."""
+    return isinstance(outcome, float) and outcome > 0.96
+
+
+def artifact_of(source):
+    for profile in ("w8a8", "none"):
+        build(str(source), f"{source}-{profile}", profile)
+    return with_plain_experts(*(source.with_name(f"{source.name}-{profile}") for profile in ("w8a8", "none")))
+
+
+def obstacle(source):
+    options = {"role": "model", "limits": Limits(), "token": None, "cache": source.with_name("cache")}
+    return inspect(str(source), resolve(str(source), "main", None), profile="w8a8", **options).vllm_obstacle
+
+
+def tiny(tmp_path, family, **changes):
+    return tiny_family(tmp_path / "source", family, **{"initializer_range": 0.02} | SIZES.get(family, {}) | changes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_loads_and_computes_what_transformers_does(tmp_path, real_vllm, family):
+    assert obstacle(source := tiny(tmp_path, family)) is None
+    assert agrees(outcome := real_vllm(artifact_of(source), stock(source)(IDS))), outcome
+
+
+@pytest.mark.parametrize("family", ["mistral3", "gemma3", "gemma4", "llava"])
+def test_so_does_the_language_model_of_a_multimodal_one(tmp_path, real_vllm, family):
+    expected = wrapper(source := tmp_path / "source", family)
+    assert agrees(outcome := real_vllm(artifact_of(source), expected)), (outcome, WRAPPERS[family])
+
+
+def test_a_leftover_sliding_window_is_not_obeyed(tmp_path, real_vllm):
+    with edited_json((source := tiny_family(tmp_path, "llama")) / "config.json") as config:
+        config["sliding_window"] = 8
+    assert real_vllm(source, stock(source)(IDS)) > 0.999
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*((family, {}) for family in REFUSED), ("gemma2", {"tie_word_embeddings": False}), ("qwen2", {"head_dim": 64})],
+)
+def test_what_preflight_refuses_does_fail(tmp_path, real_vllm, family, changes):
+    assert obstacle(source := tiny(tmp_path, family, **changes))
+    assert not agrees(real_vllm(artifact_of(source), stock(source)(IDS)))
