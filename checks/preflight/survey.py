@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tokenizers import Tokenizer
 
 from checks.preflight.control_tokens import known_control_tokens
-from quantize.architectures import prequantized, vllm
+from quantize.architectures import architecture_of, prequantized, vllm
 from quantize.architectures.decoders import ANY_LENGTH, native_context, shared_context
 from quantize.architectures.description import Architecture
 from quantize.checkpoint import CONFIG, Checkpoint, read_checkpoint
@@ -60,7 +60,7 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         vocabulary=checkpoint.embedding[1],
         experts=config.size("num_local_experts") if any(".experts." in name for name in checkpoint.tensors) else 0,
         splits=_splits(checkpoint, items) if role == "model" else (),
-        vllm_obstacle=vllm.obstacle(config, has_own_head="lm_head.weight" in checkpoint.tensors)
+        vllm_obstacle=vllm.obstacle(config, has_own_head=architecture_of(config).head in checkpoint.tensors)
         if role == "model"
         else None,
         prequantized=prequantized.label_of(config.quantization) if config.quantization else None,

@@ -18,7 +18,21 @@ _UNQUANTIZED = re.compile(r".*\.(gate|router(\..*)?|shared_expert_gate|gate\.wg|
 # It has no quantized form of the first Mamba's mixer.
 _MIXERS = {"mamba": ".mixer.", "falcon_mamba": ".mixer.", "jamba": ".mamba."}
 # It ties their head to the embeddings, whatever the config says.
-_ALWAYS_TIED = ("gemma2",)
+_ALWAYS_TIED = (
+    *("biogpt", "bloom", "cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n_text", "lfm2", "lfm2_moe", "zamba2"),
+)
+# And these it never ties, so that their head would stay empty.
+_NEVER_TIED = (
+    "afmoe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "gpt_oss",
+    "gptj",
+    "olmoe",
+    "qwen3_next",
+)
 # It takes their heads to be hidden_size / num_attention_heads wide.
 _NO_OWN_HEAD_SIZE = ("qwen2", "qwen2_moe")
 # transformers serves these with another family's class, but only since a later version than the image has.
@@ -58,6 +72,8 @@ def obstacle(config: Config, has_own_head: bool) -> str | None:
         return f"vLLM knows the model_type {model_type} only with remote code"
     if has_own_head and model_type in _ALWAYS_TIED:
         return f"vLLM ties the head of a {model_type} to its embeddings, and this one has a head of its own"
+    if not has_own_head and model_type in _NEVER_TIED:
+        return f"vLLM needs a {model_type} to have a head of its own, and this one's is tied to its embeddings"
     if model_type in _NO_OWN_HEAD_SIZE and head_size != hidden // heads:
         return (
             f"vLLM takes the head_dim of a {model_type} to be hidden_size / num_attention_heads ({hidden // heads}), "

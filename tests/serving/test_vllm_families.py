@@ -11,7 +11,7 @@ from checks.preflight import inspect, resolve
 from quantize.architectures.vllm import overrides
 from quantize.build import build
 from submission.platform import Limits
-from tests.quantize.test_families import WRAPPERS, wrapper
+from tests.quantize.test_families import wrapper
 from tests.serving.rig import REAL_VLLM, ROOT
 from tests.support.checkpoints import edited_json
 from tests.support.families import tiny_family, vllm_families, with_plain_experts
@@ -29,8 +29,11 @@ REFUSED = ("exaone", "internlm3", "iquestcoder", "mimo_v2_flash", "param2moe", "
 FAMILIES = [each for each in vllm_families() if each not in (*REFUSED, *" ".join(UNTRIED.values()).split())]
 # Its kernels are compiled for the sizes of the real models. Of an LFM2 it turns only the first head.
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+_LARGER = {"initializer_range": 0.05}
 _GATED = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SIZES = {
+    # With smaller weights, rounding their activations costs these more.
+    **dict.fromkeys(("bitnet", "flex_olmo", "gemma4_text", "gemma4_unified_text", "hyperclovax"), _LARGER),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), _LATENT),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _GATED),
     **dict.fromkeys(("lfm2", "lfm2_moe"), {"num_attention_heads": 1, "num_key_value_heads": 1}),  # noqa: RUF024
@@ -84,8 +87,8 @@ def test_a_family_loads_and_computes_what_transformers_does(tmp_path, real_vllm,
 
 @pytest.mark.parametrize("family", ["mistral3", "gemma3", "gemma4", "llava"])
 def test_so_does_the_language_model_of_a_multimodal_one(tmp_path, real_vllm, family):
-    expected = wrapper(source := tmp_path / "source", family)
-    assert agrees(outcome := real_vllm(artifact_of(source), expected)), (outcome, WRAPPERS[family])
+    expected = wrapper(source := tmp_path / "source", family, tied=True)
+    assert agrees(outcome := real_vllm(artifact_of(source), expected)), outcome
 
 
 def test_a_leftover_sliding_window_is_not_obeyed(tmp_path, real_vllm):
@@ -96,7 +99,12 @@ def test_a_leftover_sliding_window_is_not_obeyed(tmp_path, real_vllm):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [*((family, {}) for family in REFUSED), ("gemma2", {"tie_word_embeddings": False}), ("qwen2", {"head_dim": 64})],
+    [
+        *((family, {}) for family in REFUSED),
+        *((family, {"tie_word_embeddings": False}) for family in ("biogpt", "cohere2", "gemma2")),
+        *((family, {"tie_word_embeddings": True}) for family in ("glm4_moe", "olmoe")),
+        ("qwen2", {"head_dim": 64}),
+    ],
 )
 def test_what_preflight_refuses_does_fail(tmp_path, real_vllm, family, changes):
     assert obstacle(source := tiny(tmp_path, family, **changes))

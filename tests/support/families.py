@@ -112,7 +112,7 @@ def vllm_families():
 
 
 def with_plain_experts(quantized, plain):
-    """vLLM's CPU build has no kernel for quantized experts. This leaves those, and only those, as they are in `plain`."""
+    """vLLM's CPU build has no kernel for quantized experts. This leaves only those as they are in `plain`."""
     tensors = {name: tensor for name, tensor in load_tensors(quantized).items() if ".experts." not in name}
     experts = {name: tensor for name, tensor in load_tensors(plain).items() if ".experts." in name}
     if experts:
