@@ -34,7 +34,7 @@ _NEVER_TIED = (
     "qwen3_next",
 )
 # It takes their heads to be hidden_size / num_attention_heads wide.
-_NO_OWN_HEAD_SIZE = ("qwen2", "qwen2_moe")
+_NO_OWN_HEAD_SIZE = ("qwen2", "qwen2_moe", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared")
 # transformers serves these with another family's class, but only since a later version than the image has.
 _UNKNOWN = ("exaone", "internlm3", "iquestcoder", "param2moe", "sarvam_mla", "sarvam_moe")
 # Keys of the makers' own configs that it reads, with the values that transformers takes for granted.

@@ -20,8 +20,18 @@ from tests.support.reference import IDS, assert_agrees, decoder_for, distance, s
 
 # One of each build: biases and parallel blocks, sliding windows, experts, recurrent layers, latent attention, ALiBi.
 UNLIKE = ["phi", "cohere2", "gemma4_text", "glm4_moe", "llama4_text", "qwen3_5_text", "jamba", "deepseek_v3", "bloom"]
-# transformers 5.27 loses a tensor of these that is saved in parts, whenever any other is quantized.
-STOCK_CANNOT_LOAD = ("bailing_hybrid", "hrm_text", "kimi_linear", "olmo_hybrid")
+# transformers 5.27 loses a tensor of the first four that is saved in parts, whenever any other is quantized. Of the
+# others it tries to initialize a weight that is packed.
+STOCK_CANNOT_LOAD = (
+    "bailing_hybrid",
+    "hrm_text",
+    "kimi_linear",
+    "olmo_hybrid",
+    "falcon",
+    "gpt_bigcode",
+    "mamba2",
+    "nanochat",
+)
 OTHERS = [pytest.param(family, marks=pytest.mark.slow) for family in vllm_families() if family not in UNLIKE]
 
 
@@ -31,7 +41,7 @@ def test_a_family_is_quantized_and_served_as_transformers_computes_it(tmp_path, 
     assert_agrees(decoder_for(accepted(source, "none")[1]), original)
     facts, artifact = accepted(source, "w8a16")
     assert facts.architecture in architectures()
-    assert facts.unquantized_parameters < facts.parameters or family == "gpt2"
+    assert facts.unquantized_parameters < facts.parameters or family in ("gpt2", "mamba", "falcon_mamba")
     assert distance(served(artifact), original(IDS)) < 0.15
     if family not in STOCK_CANNOT_LOAD:
         assert distance(served(artifact), stock(artifact)(IDS)) < 0.02

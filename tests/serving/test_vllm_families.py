@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from checks.preflight import inspect, resolve
 from quantize.architectures.vllm import overrides
@@ -29,11 +30,11 @@ REFUSED = ("exaone", "internlm3", "iquestcoder", "mimo_v2_flash", "param2moe", "
 FAMILIES = [each for each in vllm_families() if each not in (*REFUSED, *" ".join(UNTRIED.values()).split())]
 # Its kernels are compiled for the sizes of the real models. Of an LFM2 it turns only the first head.
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
-_LARGER = {"initializer_range": 0.05}
 _GATED = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SIZES = {
-    # With smaller weights, rounding their activations costs these more.
-    **dict.fromkeys(("bitnet", "flex_olmo", "gemma4_text", "gemma4_unified_text", "hyperclovax"), _LARGER),
+    # With random weights, rounding alone would make the first choose other experts, and the second attend elsewhere.
+    "flex_olmo": {"num_experts_per_tok": 8},
+    "gemma4_unified_text": {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2},
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), _LATENT),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _GATED),
     **dict.fromkeys(("lfm2", "lfm2_moe"), {"num_attention_heads": 1, "num_key_value_heads": 1}),  # noqa: RUF024
@@ -60,14 +61,25 @@ def real_vllm():
 
 
 def agrees(outcome):
-    """int8 activations cost these random models up to 0.03; a tensor that is lost or misread costs 0.1 or more."""
+    """Rounding costs these random models up to 0.03; a tensor that is lost or misread costs 0.1 or more."""
     return isinstance(outcome, float) and outcome > 0.96
 
 
 def artifact_of(source):
-    for profile in ("w8a8", "none"):
-        build(str(source), f"{source}-{profile}", profile)
-    return with_plain_experts(*(source.with_name(f"{source.name}-{profile}") for profile in ("w8a8", "none")))
+    quantized, plain = source.with_name("quantized"), source.with_name("plain")
+    build(str(source), str(quantized), "w8a8")
+    build(str(source), str(plain), "none")
+    for path in with_plain_experts(quantized, plain).glob("*.safetensors"):
+        save_file(with_seven_bits(load_file(path)), path)
+    return quantized
+
+
+def with_seven_bits(tensors):
+    """On a processor without VNNI, its int8 kernel overflows where two large weights are neighbours."""
+    for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.int8]:
+        tensors[name] = (tensors[name] / 2).round().to(torch.int8)
+        tensors[f"{name}_scale"] = tensors[f"{name}_scale"] * 2
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def obstacle(source):

@@ -67,7 +67,7 @@ _OWN = {
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 96},
     "minimax_m2": {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
-    | {"indexer_budget": 16, "indexer_compress_ratio": 4, "hc_lowrank": 32, "output_gate_type": "sigmoid"},
+    | {"indexer_budget": 128, "indexer_compress_ratio": 4, "hc_lowrank": 32, "output_gate_type": "sigmoid"},
     "zaya": {"num_experts_per_tok": 1},
 }
 
