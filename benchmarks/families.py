@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,10 @@ def built(source: Path, scratch: Path, cache: str) -> Run:
 
 def builds(source: Path, scratch: Path) -> Iterator[Row]:
     """In turns, after a first round that leaves the folders' digests and transformers' answer remembered."""
-    sources = [source, as_granite(source, scratch / "granite"), adapter_for(source, scratch / "adapter")]
+    # A child's peak memory counts its parent's too, so this process must stay small.
+    with ProcessPoolExecutor(1) as pool:
+        adapter = pool.submit(adapter_for, source, scratch / "adapter").result()
+    sources = [source, as_granite(source, scratch / "granite"), adapter]
     first, *rounds = ([built(each, scratch, "cache") for each in sources] for _ in range(6))
     imports = min(run([sys.executable, "-c", "import quantize.command"]) for _ in range(3)).seconds
     llama, *others = (sorted(runs)[2] for runs in zip(*rounds, strict=True))

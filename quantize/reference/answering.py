@@ -1,5 +1,6 @@
 """The child process of `asking`: arguments in, one JSON document out."""
 
+import gc
 import json
 import os
 import pickle
@@ -42,7 +43,11 @@ def main(question: str) -> NoReturn:
     job, output = sys.stdin.buffer.read(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.modules.update(dict.fromkeys(_UNUSED[question]))  # type: ignore[arg-type]
+    # Imports make no garbage, and looking for it takes a third of their time.
+    gc.disable()
     import_module(_MODULES[question])
+    gc.freeze()
+    gc.enable()
     _limit()
     with output:
         output.write(answer(question, job))
