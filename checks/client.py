@@ -2,28 +2,32 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import ssl
-from collections.abc import Callable, Coroutine, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from aiohttp.http import HttpProcessingError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from checks.results import PHASES, FailureKind
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError
-from submission.serving import REVISION_HEADER
+from submission.serving import LOGPROB_HEADER, REVISION_HEADER
 from submission.text import visible
 
 _LARGEST_REPLY = 16 << 20
 _TIMING = re.compile(rf"(?:^|,)\s*({'|'.join(PHASES)})\s*;(?:[^,]*;)?\s*dur=(\d{{1,12}}(?:\.\d+)?)")
+_LOGPROB = re.compile(r"(-?\d{1,12}(?:\.\d+)?);tokens=(\d{1,9})")
 _T = TypeVar("_T")
 
 
@@ -75,11 +79,42 @@ class _Completions(_Received):
     predictions: list[str] = Field(min_length=1, max_length=1)
 
 
-class _Score(_Received):
-    perplexity: float | None
+Finite = Annotated[float | None, AfterValidator(lambda value: value if value and math.isfinite(value) else None)]
 
 
-_Body = TypeVar("_Body", bound=_Received)
+class Score(_Received):
+    """Of these, a predictor of the first release gives only the perplexity."""
+
+    perplexity: Finite = None
+    bits_per_byte: Finite = None
+    whole: bool | None = None
+    characters: int = 0
+    decoded: str = ""
+    unused_chat_template: bool = False
+    ids: list[int] = []
+    top_logprobs: list[dict[int, float]] = []
+
+
+@dataclass(frozen=True)
+class Answer:
+    prediction: Prediction
+    # The seconds that the predictor spent in each.
+    phases: dict[str, float]
+    # What the model needs for the winner, and its tokens, if the predictor says.
+    bits: float | None = None
+    tokens: int = 0
+
+
+class _Piece(_Received):
+    delta: dict[str, Any] = {}
+
+
+class _Chunk(_Received):
+    choices: list[_Piece] = []
+    error: Any = None
+
+
+_Body = TypeVar("_Body", bound=BaseModel)
 
 
 class Client:
@@ -103,17 +138,53 @@ class Client:
         self, instance: Mapping[str, Any] | str, timeout: float, candidates: bool = False
     ) -> tuple[Prediction, dict[str, float]]:
         """The prediction, and the seconds that the predictor spent in each phase."""
-        request = {"instances": [instance], **({"parameters": {"candidates": True}} if candidates else {})}
-        body, phases = await self._post(self.endpoint.url, request, timeout)
+        answer = await self.ask(instance, timeout, {"candidates": True} if candidates else {})
+        return answer.prediction, answer.phases
+
+    async def ask(self, instance: Mapping[str, Any] | str, timeout: float, parameters: Mapping[str, Any]) -> Answer:
+        request = {"instances": [instance], **({"parameters": parameters} if parameters else {})}
+        async with self._post(self.endpoint.url, request, timeout) as response:
+            body = await _read(response)
         if isinstance(instance, str):
-            return Prediction(model_output=_parse(_Completions, body).predictions[0], model_input=instance), phases
-        return _parse(_Predictions, body).predictions[0], phases
+            prediction = Prediction(model_output=_parse(_Completions, body).predictions[0], model_input=instance)
+        else:
+            prediction = _parse(_Predictions, body).predictions[0]
+        timings = _TIMING.findall(",".join(response.headers.getall("Server-Timing", [])))
+        phases = {phase: float(milliseconds) / 1000 for phase, milliseconds in timings}
+        if said := _LOGPROB.fullmatch(response.headers.get(LOGPROB_HEADER, "")):
+            return Answer(prediction, phases, abs(float(said[1])) / math.log(2), int(said[2]))
+        return Answer(prediction, phases)
+
+    async def first_text(self, chat: Mapping[str, Any], timeout: float) -> float | None:
+        """Streams a reply to its end. Gives the `time.monotonic` of its first text, if it had any."""
+        url, first = self.endpoint.url.rpartition("/v1/models/")[0] + "/v1/chat/completions", None
+        async with self._post(url, {**chat, "stream": True}, timeout) as response:
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]":
+                    return first
+                chunk = _parse(_Chunk, data) if line.startswith(b"data:") else _Chunk()
+                if chunk.error:
+                    raise RequestError("http_status", f"in its stream: {one_line(str(chunk.error))}")
+                if first is None and any(choice.delta.get("content") for choice in chunk.choices):
+                    first = time.monotonic()
+        raise RequestError("connection", "the reply broke off")
 
     async def perplexity(self, text: str, timeout: float) -> float | None:
-        body, _ = await self._post(self.endpoint.url.removesuffix(":predict") + ":score", {"text": text}, timeout)
-        return _parse(_Score, body).perplexity
+        return (await self.score({"text": text}, timeout)).perplexity
 
-    async def _post(self, url: str, request: object, timeout: float) -> tuple[bytes, dict[str, float]]:
+    async def score(self, request: Mapping[str, Any], timeout: float) -> Score:
+        async with self._post(self.endpoint.url.removesuffix(":predict") + ":score", request, timeout) as response:
+            return _parse(Score, await _read(response))
+
+    async def post(self, request: Mapping[str, Any], shape: type[_Body], timeout: float) -> _Body:
+        """To the endpoint's very address, whatever it serves there."""
+        async with self._post(self.endpoint.url, request, timeout) as response:
+            return _parse(shape, await _read(response))
+
+    @asynccontextmanager
+    async def _post(self, url: str, request: object, timeout: float) -> AsyncIterator[aiohttp.ClientResponse]:
+        """The deadline holds until the block ends."""
         response = None
         try:
             async with asyncio.timeout(timeout):
@@ -121,15 +192,13 @@ class Client:
                     url, json=request, headers=self.headers, proxy=self.proxy, allow_redirects=False
                 )
                 async with sent as response:
-                    body = await _read(response)
-        except (aiohttp.ClientError, OSError) as error:
+                    self._check(response, b"" if response.status == 200 else await _read(response))
+                    yield response
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             if type(error) is not TimeoutError:
                 raise RequestError("connection", _connection_problem(error)) from None
             detail = "the reply began but did not end in time" if response else "no reply in time"
             raise RequestError("timeout", detail) from None
-        self._check(response, body)
-        timings = _TIMING.findall(",".join(response.headers.getall("Server-Timing", [])))
-        return body, {phase: float(milliseconds) / 1000 for phase, milliseconds in timings}
 
     def _check(self, response: aiohttp.ClientResponse, body: bytes) -> None:
         # The status comes first: a proxy's own error page has no revision.

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from submission.prompt import Conversation, Message
 
@@ -77,16 +78,29 @@ _EXCHANGES = (
 )
 # The words of small talk before the question, in turn; None fills the window.
 _LENGTHS = (0, None, 50, 150)
+# After so many, each scene has had each length.
+BUILT_IN = len(_SCENES) * len(_LENGTHS)
 
 
-def conversations(own: Sequence[Conversation] | None, window: int) -> Iterator[Conversation]:
+def conversations(own: Sequence[Conversation] | None, window: int, seed: int | None = None) -> Iterator[Conversation]:
     """Goes round `own`, or the built-in ones, without end. No two begin alike, and each call starts somewhere new."""
-    rng = random.Random()
+    rng = random.Random(seed)
     first_tag = rng.randrange(10**6)
     for index in itertools.count():
         conversation = own[index % len(own)] if own else _built_in(index, window, rng)
         # Reversed, so that the very first digit differs from one request to the next.
         yield _tagged(conversation, f"{first_tag + index:06d}"[::-1])
+
+
+def as_chat(conversation: Conversation) -> dict[str, Any]:
+    """The body of a request to OpenAI's route."""
+    system = "\n".join(filter(None, (conversation.memory, conversation.prompt)))
+    messages = [
+        {"role": "assistant" if turn.sender == conversation.bot_name else "user", "content": turn.message}
+        for turn in conversation.chat_history
+    ] or [{"role": "user", "content": ""}]
+    names = conversation.model_dump(include={"bot_name", "user_name"})
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + messages, **names}
 
 
 def _built_in(index: int, window: int, rng: random.Random) -> Conversation:

@@ -5,7 +5,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from checks import rules
-from checks.results import Attempt, Result, failures_by_kind, latencies, percentile, pooled, rank_of, time_split
+from checks.results import (
+    Attempt,
+    Result,
+    bits_per_token,
+    failures_by_kind,
+    latencies,
+    percentile,
+    pooled,
+    rank_of,
+    streamed,
+    time_split,
+)
 from submission.gate import Gate
 from submission.spec import GenerationParams
 
@@ -70,6 +81,12 @@ def slowness(gate: Gate, params: GenerationParams, results: list[Result], missed
     return Problem(finding, (*where, f"To cut {min(cut, 99)}% of the time, {_knobs(params, split)}."))
 
 
+def late_start(gate: Gate, params: GenerationParams, missed: dict[str, float]) -> Problem:
+    figures = "; ".join(f"{name} is {_beside(value, gate.first_token[name])}" for name, value in missed.items())
+    advice = f"Lower max_input_tokens ({params.max_input_tokens}), or add capacity. Reasoning counts as waiting."
+    return Problem(f"The first token is too late: {figures} (gate.first_token).", (advice,))
+
+
 def degeneracy(gate: Gate, params: GenerationParams, results: list[Result]) -> Problem:
     empty, repetitive, replies = rules.degenerate(results)
     counts = [f"{n} {what}" for n, what in ((empty, "empty"), (repetitive, "repeating one token")) if n]
@@ -121,10 +138,31 @@ def success_text(gate: Gate, attempts: list[Attempt]) -> str:
         if good
     ]
     if (score := attempts[-1].perplexity) is not None:
-        figures.append(f"perplexity {score:.1f} (budget {gate.max_perplexity:g})")
+        figures.append(f"perplexity {score:.1f}{_budget(gate.max_perplexity)}")
+    first = latencies(streamed(attempts))
+    figures += [
+        f"first token {name} {seconds(percentile(first, rank_of(name)))} (budget {budget:g} s)"
+        for name, budget in gate.first_token.items()
+        if first
+    ]
     facts = ", ".join([counted(len(results), "request"), failed or "no failures", *figures])
     split = time_split(results)
-    return f"The stress check passed{when}: {facts}." + (f"\nA reply spent: {split_text(split)}." if split else "")
+    spent = [f"A reply spent: {split_text(split)}."] if split else []
+    return "\n".join([f"The stress check passed{when}: {facts}.", *_quality(gate, attempts), *spent])
+
+
+def _quality(gate: Gate, attempts: list[Attempt]) -> list[str]:
+    figures = []
+    if (quality := attempts[-1].quality) and quality.bits_per_byte is not None:
+        figures.append(f"{quality.bits_per_byte:.3f} bits for each byte{_budget(gate.rule('max_bits_per_byte'))}")
+        figures += [f"against {quality.before:.3f} in the version before"] if quality.before else []
+    if (budget := gate.rule("max_reply_bits")) and (bits := bits_per_token(pooled(attempts))) is not None:
+        figures.append(f"{bits:.1f} bits for each token of its replies{_budget(budget)}")
+    return [f"The model needs {', '.join(figures)}."] if figures else []
+
+
+def _budget(value: float | None) -> str:
+    return "" if value is None else f" (budget {value:g})"
 
 
 def _beside(value: float, budget: float) -> str:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from checks.client import Client, Endpoint, RequestError
+from checks.conversations import as_chat
+from checks.replies import leak_in
 from checks.results import Result, Sample
 from checks.rules import is_repetitive
 from submission.gate import Gate
@@ -20,10 +22,18 @@ def schedule(count: int, rate: float) -> list[float]:
 
 
 class Load:
-    """`go_on` sees the results so far after each one. When it says no, what is in flight is dropped uncounted."""
+    """`go_on` sees the results so far after each one. When it says no, what is in flight is dropped uncounted.
+
+    With `streams` they go to OpenAI's route, and a result's seconds are those to the first token.
+    """
 
     def __init__(
-        self, endpoint: Endpoint, gate: Gate, source: Iterator[Conversation], go_on: Callable[[list[Result]], bool]
+        self,
+        endpoint: Endpoint,
+        gate: Gate,
+        source: Iterator[Conversation],
+        go_on: Callable[[list[Result]], bool],
+        streams: bool = False,
     ) -> None:
         self.results: list[Result] = []
         self.samples: list[Sample] = []
@@ -32,6 +42,7 @@ class Load:
         self._gate = gate
         self._source = source
         self._go_on = go_on
+        self._streams = streams
         self._began = 0.0
         self._stopped = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -79,12 +90,17 @@ class Load:
         start = due - self._began
         try:
             left = due + self._gate.timeout - time.monotonic()
-            prediction, phases = await self._client.predict(conversation.model_dump(), left)
+            if self._streams:
+                first = await self._client.first_text(as_chat(conversation), left)
+                seconds = (first or time.monotonic()) - due
+                return Result(start=start, seconds=seconds, failure=None if first else "empty_reply")
+            answer = await self._client.ask(conversation.model_dump(), left, {})
         except RequestError as error:
             seconds = time.monotonic() - due
             return Result(
                 start=start, seconds=seconds, failure=error.kind, detail=str(error), retry_after=error.retry_after
             )
+        prediction = answer.prediction
         seconds, reply = time.monotonic() - due, prediction.model_output
         if len(self.samples) < _SAMPLES:
             message = conversation.chat_history[-1].message if conversation.chat_history else ""
@@ -93,8 +109,11 @@ class Load:
             start=start,
             seconds=seconds,
             failure=None if reply.strip() else "empty_reply",
-            phases=phases,
+            phases=answer.phases,
             prompt_tokens=prediction.usage.prompt_tokens,
             completion_tokens=prediction.usage.completion_tokens,
             repetitive=is_repetitive(reply),
+            bits=answer.bits,
+            reply_tokens=answer.tokens,
+            leak=leak_in(reply, prediction.model_input, conversation),
         )

@@ -27,6 +27,11 @@ class Result(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     repetitive: bool = False
+    # What the model itself needs for the winner's tokens. None from a predictor that does not say.
+    bits: float | None = None
+    reply_tokens: int = 0
+    # The markup that the reply held.
+    leak: str = ""
 
     @property
     def is_error(self) -> bool:
@@ -39,6 +44,20 @@ class Sample(BaseModel):
     reply: str
 
 
+class Quality(BaseModel):
+    """Bits for each byte. A figure that was not measured, or is not finite, is None."""
+
+    # Of the bot's words in the fixed dialogues, through the submission's formatter.
+    bits_per_byte: float | None = None
+    # The same through the model's own template, if the submission does not use it; and of the version before.
+    own_template: float | None = None
+    before: float | None = None
+    # Whether the dialogues fit its window.
+    fits: bool = True
+    # Of the fixed text.
+    plain: float | None = None
+
+
 class Attempt(BaseModel):
     number: int
     planned: int
@@ -46,6 +65,9 @@ class Attempt(BaseModel):
     results: list[Result]
     samples: list[Sample] = []
     perplexity: float | None = None
+    quality: Quality | None = None
+    # The same requests again as streams, each with the seconds to its first token.
+    streamed: list[Result] = []
     # Why it did not pass.
     problems: list[str] = []
 
@@ -62,6 +84,9 @@ class Verdict(BaseModel):
     budgets: dict[str, float] = {}
     timeout: float
     max_perplexity: float | None = None
+    # The other budgets in force, by their settings' names.
+    rules: dict[str, float] = {}
+    notes: list[str] = []
     # Mean seconds of a good reply in each phase.
     time_split: dict[str, float] = {}
     attempts: list[Attempt]
@@ -72,6 +97,7 @@ class Verdict(BaseModel):
         good = latencies(results)
         kinds = failures_by_kind(results)
         names = sorted({*PERCENTILES, *self.budgets}, key=rank_of)
+        quality, first = self.attempts[-1].quality, latencies(streamed(self.attempts))
         summary = {
             "passed": self.passed,
             "attempts": len(self.attempts),
@@ -83,6 +109,10 @@ class Verdict(BaseModel):
             "budgets": self.budgets,
             "time_split": self.time_split,
             "perplexity": self.attempts[-1].perplexity,
+            "bits_per_byte": quality.bits_per_byte if quality else None,
+            "reply_bits": bits_per_token(results),
+            "first_token": {name: percentile(first, rank_of(name)) for name in ("p50", "p90")} if first else None,
+            "text": self.text,
         }
         return {key: value for key, value in summary.items() if value is not None}
 
@@ -101,6 +131,15 @@ def percentile(values: Sequence[float], rank: float) -> float:
 
 def pooled(attempts: Iterable[Attempt]) -> list[Result]:
     return [result for attempt in attempts for result in attempt.results]
+
+
+def streamed(attempts: Iterable[Attempt]) -> list[Result]:
+    return [result for attempt in attempts for result in attempt.streamed]
+
+
+def bits_per_token(results: Sequence[Result]) -> float | None:
+    tokens = sum(result.reply_tokens for result in results)
+    return sum(result.bits or 0 for result in results) / tokens if tokens else None
 
 
 def latencies(results: Iterable[Result]) -> list[float]:

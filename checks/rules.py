@@ -23,9 +23,12 @@ def too_many_errors(gate: Gate, attempt: list[Result]) -> bool:
 
 def missed_budgets(gate: Gate, results: list[Result], still_to_come: int = 0) -> dict[str, float]:
     """The percentiles that are over budget, even if `still_to_come` more replies took no time at all."""
-    values = latencies(results) + [0.0] * still_to_come
-    found = {name: percentile(values, rank_of(name)) for name in gate.latency} if values else {}
-    return {name: value for name, value in found.items() if value > gate.latency[name]}
+    return over_budget(gate.latency, latencies(results) + [0.0] * still_to_come)
+
+
+def over_budget(budgets: dict[str, float], values: list[float]) -> dict[str, float]:
+    found = {name: percentile(values, rank_of(name)) for name in budgets} if values else {}
+    return {name: value for name, value in found.items() if value > budgets[name]}
 
 
 def degenerate(results: list[Result]) -> tuple[int, int, int]:

@@ -20,6 +20,8 @@ def table(summary: Mapping[str, Any]) -> list[str]:
         heading += f", in {int(summary['attempts'])} attempts"
     if summary.get("perplexity") is not None:
         heading += f"; perplexity {summary['perplexity']:.1f}"
+    if summary.get("bits_per_byte") is not None:
+        heading += f"; {summary['bits_per_byte']:.3f} bits/byte"
     if not summary.get("percentiles"):
         return [heading, "no good reply, so no latencies"]
     split = summary.get("time_split") or {}

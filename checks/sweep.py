@@ -8,7 +8,7 @@ from checks.client import Endpoint
 from checks.explain import seconds
 from checks.results import latencies, rank_of
 from checks.stress import run_gate
-from submission.gate import Gate
+from submission.gate import QUALITY_RULES, Gate
 from submission.spec import GenerationParams
 
 # Every sender goes round this often at least, so that a level measures a steady state and not only its first wave.
@@ -79,7 +79,8 @@ def next_concurrency(levels: list[Level], highest: int) -> int | None:
 
 def _measure(endpoint: Endpoint, gate: Gate, params: GenerationParams, concurrency: int, warmup: int) -> Level:
     load = {"concurrency": concurrency, "rate": None, "requests": max(gate.requests, _ROUNDS * concurrency)}
-    once = gate.model_copy(update={**load, "warmup": warmup, "attempts": 1, "max_perplexity": None})
+    unscored = dict.fromkeys(("max_perplexity", *QUALITY_RULES))
+    once = gate.model_copy(update={**load, **unscored, "warmup": warmup, "attempts": 1})
     verdict = run_gate(endpoint, once, params)
     attempt, summary = verdict.attempts[0], verdict.summary()
     return Level(

@@ -35,12 +35,16 @@ def up(
     parallel: Parallel = 2,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the verdicts as a pull-request comment.")] = False,
 ) -> None:
     """Create, update or repair the stack of each file, or of each file in a folder."""
     from cli.batch import conclude, run_all
+    from cli.verdicts import comment
     from fleet.core import Fleet
     from fleet.files import select, shown
 
+    if markdown and as_json:
+        raise RefusedError("--markdown and --json both want the standard output. Choose one.")
     updates = _Updates(Fleet(platform), keep_failed, update_source)
     several = len(files) > 1 or files[0].is_dir()
     chosen = select(files, None, platform)
@@ -53,7 +57,10 @@ def up(
             refused[shown(file.path)] = RefusedError(file.error)
     if not jobs and not refused:
         raise RefusedError(f"{files[0]} holds no submission file (.yaml, .yml or .json).")
-    conclude({**run_all(jobs, parallel), **refused}, _one_line if several else updates.summary, as_json, several)
+    results = {**run_all(jobs, parallel), **refused}
+    if markdown:
+        print(comment(results))
+    conclude(results, (lambda _: None) if markdown else _one_line if several else updates.summary, as_json, several)
 
 
 def submit(

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -79,3 +79,24 @@ def open_display() -> Iterator[Display]:
     )
     with Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=5) as progress:
         yield Bars(progress)
+
+
+@contextmanager
+def stages() -> Iterator[Callable[[str, str, float], None]]:
+    """For work whose stages follow each other: a function of the stage, a text and the fraction that is done."""
+    current, began = "", 0.0
+
+    def finish() -> None:
+        if current:
+            display.show("", Message(kind="done", stage=current, text=f"{time.monotonic() - began:.1f} s"))
+
+    def show(stage: str, text: str, fraction: float) -> None:
+        nonlocal current, began
+        if stage != current:
+            finish()
+            current, began = stage, time.monotonic()
+        display.show("", Message(kind="progress", stage=stage, text=text, fraction=fraction))
+
+    with open_display() as display:
+        yield show
+        finish()

@@ -43,7 +43,7 @@ def ls(
     elif not chosen:
         tell("No submissions match." if pattern or states or developer else "No submissions yet.")
     else:
-        rows = [("ID", "STATUS", "ANSWERS", "CHANGED", "MODEL", ""), *map(_row, chosen, documents)]
+        rows = [("ID", "STATUS", "ANSWERS", "CHANGED", "P90", "BITS/BYTE", "MODEL", ""), *map(_row, chosen, documents)]
         rows = rows if check else [row[:2] + row[3:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
@@ -67,7 +67,7 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
             say(f"{'answers:':15}" + ("yes" if value else f"no: {document['problem']}"))
         elif name == "replicas":
             say(f"{'replicas:':15}{value['ready']} of {value['wanted']} ready")
-        elif value and name not in ("stress", "timings", "reason", "problem"):
+        elif value and name not in ("stress", "timings", "reason", "problem", "p90", "bits_per_byte"):
             say(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):
         say(f"{'timings:':15}" + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in timings.items()))
@@ -105,7 +105,8 @@ def _checked(entry: "Entry") -> dict[str, Any]:
 
 
 def _document(entry: "Entry") -> dict[str, Any]:
-    status = entry.status
+    status, checked = entry.status, entry.held.holding.checked if entry.held else None
+    stress = checked.stress if checked else {}
     return {
         "submission_id": status.submission_id,
         "status": status.state,
@@ -115,6 +116,8 @@ def _document(entry: "Entry") -> dict[str, Any]:
         "url": status.url or None,
         "created": _timestamp(status.created),
         "updated": _timestamp(status.updated),
+        "p90": stress.get("percentiles", {}).get("p90"),
+        "bits_per_byte": stress.get("bits_per_byte"),
         **({"stack": entry.held.stack} if entry.held and not entry.held.is_managed else {}),
     }
 
@@ -130,4 +133,14 @@ def _row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
     age = max(0, time.time() - status.updated)
     size, unit = next((s, u) for s, u in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if age >= s or s == 1)
     shortened = reason if len(reason) <= 70 else reason[:69] + "…"
-    return status.submission_id, status.state, answers, f"{int(age // size)} {unit} ago", status.model_repo, shortened
+    p90, bits = document["p90"], document["bits_per_byte"]
+    figures = ("-" if p90 is None else f"{p90:.2f} s", "-" if bits is None else f"{bits:.3f}")
+    return (
+        status.submission_id,
+        status.state,
+        answers,
+        f"{int(age // size)} {unit} ago",
+        *figures,
+        status.model_repo,
+        shortened,
+    )

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from cli import chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
+from cli.compare.command import compare
 from cli.init.command import init
 from cli.options import explained, say
 from cli.preview.command import changes, preview
@@ -17,7 +18,7 @@ from cli.report.command import report
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [init, check.check, preview, changes, cluster.render, schema.schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
-    "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, report],
+    "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, compare, report],
     "Operate": [doctor.doctor, env.env, teardown.gc],
 }
 

@@ -20,14 +20,18 @@ def schema(
     as_json: JsonOption = False,
 ) -> None:
     """Print a JSON Schema for editors. A submission's includes the platform's limits."""
+    from pydantic import TypeAdapter
+
+    from submission.conversations import Messages
     from submission.model import Model
     from submission.platform import Platform
     from submission.prompt import Conversation
     from submission.reading import read_platform
     from submission.spec import Spec
 
-    models: dict[Kind, type[Model]] = {Kind.SUBMISSION: Spec, Kind.PLATFORM: Platform, Kind.CONVERSATION: Conversation}
-    document = _standard(models[kind].model_json_schema())
+    models: dict[Kind, type[Model]] = {Kind.SUBMISSION: Spec, Kind.PLATFORM: Platform}
+    shape: Any = Conversation | Messages if kind == Kind.CONVERSATION else models[kind]
+    document = _standard(TypeAdapter(shape).json_schema())
     if kind == Kind.SUBMISSION:
         limits = read_platform(platform).limits
         for name, field in document["$defs"]["GenerationParams"]["properties"].items():

@@ -46,7 +46,7 @@ class Lifecycle:
             _journal(provider.site, _stage(provider, started, error), error)
             raise
         if stage := _stage(provider, started, None):
-            result["seconds"] = stage.seconds
+            result["seconds"], stage.data = stage.seconds, provider.for_the_journal()
             _journal(provider.site, stage, None)
             progress.send(progress.Message(kind="done", stage=stage.name, text=f"{stage.seconds:.1f} s"))
         return self._outputs(inputs, result)

@@ -46,7 +46,8 @@ def prepare(name: str, args: SubmissionArgs) -> Recorded:
         api_key = next_api_key(args.api_key or os.environ.get(API_KEY_VARIABLE), previous)
         origin = (args.file and path_in_git(args.file)) or (previous.origin if previous else None)
         plan = _Preflight(site, previous).run(args, platform, api_key)
-        recorded = Recorded(plan=plan, site=site, active=args.active, api_key=api_key, origin=origin)
+        measured = previous.measured if previous else None
+        recorded = Recorded(plan=plan, site=site, active=args.active, api_key=api_key, origin=origin, measured=measured)
     progress.send(progress.Message(kind="plan", data={"plan": recorded.plan.model_dump(mode="json")}))
     return recorded
 

@@ -1,7 +1,7 @@
 """The base of the dynamic providers. A provider's fields are its resource's inputs."""
 
 import time
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
@@ -45,6 +45,10 @@ class Provider(BaseModel):
         """Creates or updates, whatever an interrupted call left. A stage's result gains `seconds`."""
         return {}
 
+    def for_the_journal(self) -> Result:
+        """What its stage's event keeps, once `apply` has succeeded."""
+        return {}
+
     def holds(self, result: Result) -> bool:
         """False makes `refresh` forget the resource without removing it. An owner always holds."""
         return True
@@ -63,6 +67,11 @@ class Provider(BaseModel):
             self._printed = time.monotonic()
             print(f"{self.stage}: {text}", flush=True)
         progress.stop_if_interrupted()
+
+    def tell(self, kind: Literal["note", "warning"], text: str) -> None:
+        """Unlike progress, it stays on the screen."""
+        progress.send(progress.Message(kind=kind, text=text))
+        print(f"{kind}: {text}", flush=True)
 
     def pause(self, seconds: float = 0.05) -> None:
         progress.stop_if_interrupted()

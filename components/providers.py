@@ -58,6 +58,8 @@ class StressCheck(Provider):
     gate: Annotated[Gate, lenient(Gate)]
     params: Annotated[GenerationParams, lenient(GenerationParams)]
     api_key: str | None = None
+    # The bits for each byte of the version that it replaces.
+    before: float | None = None
 
     @property
     def stage(self) -> str:
@@ -78,12 +80,14 @@ class StressCheck(Provider):
 
         with host_of(self.site).reach(self.site, self.url) as url:
             endpoint = Endpoint(url, self.revision, self.api_key)
-            verdict = run_gate(endpoint, self.gate, self.params, keep, self.say, on_waiting=stop_if_interrupted)
+            verdict = run_gate(endpoint, self.gate, self.params, keep, self.say, stop_if_interrupted, self.before)
         data = verdict.model_dump(mode="json")
         journal.write(identifier, Event(kind="verdict", ok=verdict.passed, text=verdict.text, data=data))
         if not verdict.passed:
             raise SlipwayError(verdict.text)
-        self.say(verdict.text)
+        self.say(verdict.text.removesuffix("".join(f"\n{note}" for note in verdict.notes)))
+        for kind, _, text in (note.partition(": ") for note in verdict.notes):
+            self.tell("warning" if kind == "Warning" else "note", text)
         return {"summary": verdict.summary()}
 
 

@@ -3,16 +3,25 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 from submission.errors import RefusedError
-from submission.model import Model
+from submission.gate import QUALITY_RULES
+from submission.model import Model, omitted_if
 from submission.plan import PLAN_FORMAT, Plan
 from submission.stored import restore
 from targets.site import Site
+
+
+class Measured(Model):
+    """The quality of a revision that passed the gate, which the next is held against."""
+
+    revision: str
+    bits_per_byte: float
 
 
 class Recorded(Model):
@@ -24,6 +33,19 @@ class Recorded(Model):
     api_key: str | None = Field(None, repr=False)
     # The last file in a git repository that it was deployed from, as a path in that repository.
     origin: str | None = None
+    measured: Measured | None = omitted_if(None)
+
+    @property
+    def quality_before(self) -> float | None:
+        """Of the version that the plan's is to replace."""
+        return self.measured.bits_per_byte if self.measured and self.measured.revision != self.plan.revision else None
+
+    def after_check(self, summary: Mapping[str, Any] | None) -> Self:
+        """A version that was not measured leaves the figure of the last one that was."""
+        if not summary or "bits_per_byte" not in summary:
+            return self
+        measured = Measured(revision=self.plan.revision, bits_per_byte=summary["bits_per_byte"])
+        return self.model_copy(update={"measured": measured})
 
     def must_be_understood(self) -> Self:
         """Before it is deployed from or compared with. Listing and destroying need only its place."""
@@ -69,6 +91,8 @@ def shown_fields(recorded: Recorded) -> dict[str, Any]:
     settings = plan.platform.model_dump(
         mode="json", exclude_none=True, exclude={"backend", "secrets_provider", *plan.platform.unused_sections}
     )
+    # Left out, these would read as `auto`.
+    settings["gate"] |= {name: "off" for name in QUALITY_RULES if getattr(plan.platform.gate, name) is None}
     if conversations := settings["gate"].get("conversations"):
         digest = hashlib.sha256(json.dumps(conversations).encode()).hexdigest()[:12]
         settings["gate"]["conversations"] = f"{len(conversations)} conversations ({digest})"

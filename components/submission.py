@@ -108,7 +108,7 @@ class Submission(pulumi.ComponentResource):
 
         live: dict[str, Any] = {"url": None, "stress": None}
         if recorded.active:
-            live, after = self._serve(target, after, timings)
+            live, after = self._serve(target, after, timings, recorded.quality_before)
 
         inputs = {**shown_fields(recorded), "url": live["url"]}
         record = declare(providers.Record, f"{name}-record", site, inputs, self._child(after))
@@ -124,12 +124,14 @@ class Submission(pulumi.ComponentResource):
         public = {key: _once(record.id, value) for key, value in values.items()}
         vars(self).update(public)
         self.register_outputs(public)
-        self.outputs = public | {"record": _once(record.id, Output.secret(recorded.model_dump_json()))}
+        text = public["stress"].apply(lambda summary: recorded.after_check(summary).model_dump_json())
+        secret: Output[Any] = Output.secret(text)
+        self.outputs = public | {"record": secret}
         if not args.recorded:  # the next update starts from it
             pulumi.export(record_key(pulumi.get_stack(), plan.submission_id), self.outputs["record"])
 
     def _serve(
-        self, target: Target, after: list[Resource], timings: dict[str, Output[float]]
+        self, target: Target, after: list[Resource], timings: dict[str, Output[float]], before: float | None
     ) -> tuple[dict[str, Any], list[Resource]]:
         name, plan = self._prefix, self._deployment.plan
         served = Endpoint(f"{name}-endpoint", EndpointArgs(target, after), ResourceOptions(parent=self)).served
@@ -141,6 +143,7 @@ class Submission(pulumi.ComponentResource):
             "gate": plan.platform.gate.model_dump_json(),
             "params": plan.spec.generation_params.model_dump_json(),
             "api_key": self._deployment.api_key,
+            "before": before,
         }
         check_name = f"{name}-check-{plan.revision}"
         check = declare(providers.StressCheck, check_name, self._deployment.site, inputs, self._child(after))

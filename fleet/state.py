@@ -1,7 +1,7 @@
 """A stack's state, as `pulumi stack export` gives it, in types."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,8 @@ class Checked:
     url: str | None
     model_repo: str
     developer_uid: str
+    # Its check's `stress` output.
+    stress: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ class StackState:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """By URN, without secrets. A refresh rewrites much else that stands for no change."""
-        return {resource["urn"]: _without_secrets(resource.get("inputs")) for resource in self.resources}
+        """By URN, without secrets. A refresh rewrites much that is no change, and so does a check's `before`."""
+        return {r["urn"]: _without_secrets((r.get("inputs") or {}) | {"before": None}) for r in self.resources}
 
     @property
     def has_record(self) -> bool:
@@ -146,7 +148,12 @@ class StackState:
         if record is None:
             return Holding(site, None, created, max(_time(resource, "modified") for resource in self.resources))
         outputs, spec = record["outputs"], record["outputs"]["spec"]
-        checked = Checked(outputs["revision"], outputs.get("url"), spec["model_repo"], spec.get("developer_uid", ""))
+        revision, identifier = outputs["revision"], site.submission_id
+        checks = (
+            c for c in self._of("StressCheck") if c["outputs"]["revision"] == revision and _id_in(c) == identifier
+        )
+        stress = next(((_revealed(check["outputs"].get("result")) or {}).get("summary") for check in checks), None)
+        checked = Checked(revision, outputs.get("url"), spec["model_repo"], spec.get("developer_uid", ""), stress or {})
         return Holding(site, checked, created, _time(record, "modified"))
 
     @cached_property

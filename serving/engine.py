@@ -1,6 +1,6 @@
 """What the predictor needs of an engine. Prompts go in as token ids, so no engine tokenizes or adds a BOS."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,6 +22,8 @@ class Job:
     ignore_eos: bool = False
     # How to tell reasoning from the reply. None: all is reply.
     thoughts: Thoughts | None = None
+    # Of a single candidate, it is told all the text that is settled, as that grows. It may be called on any thread.
+    on_text: Callable[[str], None] | None = None
 
     def reader(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyReader:
         return ReplyReader(tokenizer, self.params.stopping_words, () if self.ignore_eos else end_tokens, self.thoughts)
@@ -63,6 +65,9 @@ class Engine(Protocol):
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         """Of each token after the first, given those before it."""
+
+    async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
+        """For the same places, the log-probabilities of that token and of up to `count` likeliest."""
 
     def fault(self) -> str | None:
         """Why it cannot work, if it cannot."""

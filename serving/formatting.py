@@ -16,10 +16,10 @@ from submission.spec import Formatter
 
 class FiveTemplates:
     def __init__(self, formatter: Formatter, tokenizer: ModelTokenizer) -> None:
-        self._formatter, self._tokenizer = formatter, tokenizer
+        self._formatter, self.tokenizer = formatter, tokenizer
 
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
-        return format_prompt(conversation, self._formatter, self._tokenizer, window)
+        return format_prompt(conversation, self._formatter, self.tokenizer, window)
 
     def thoughts(self, prompt: Prompt) -> Thoughts | None:
         """These templates say nothing of reasoning, so a reply is all that is generated."""
@@ -28,7 +28,7 @@ class FiveTemplates:
     def with_replies(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
         """What a reward model reads of each."""
         text = write_conversation(conversation, self._formatter, window)
-        return [cut_from_left(text + Text.typed(reply), self._tokenizer, window) for reply in replies]
+        return [cut_from_left(text + Text.typed(reply), self.tokenizer, window) for reply in replies]
 
     def close(self) -> None:
         """It holds nothing."""
@@ -45,11 +45,11 @@ class OwnTemplate:
         self._formatter = ChatFormatter(self._template, formatter.chat_template_kwargs, tokenizer.controls)
         self._thoughts = Thoughts.of(tokenizer.chat_template, tokenizer.added)
         # As in transformers, the template alone decides on a BOS.
-        self._tokenizer = tokenizer.unframed()
+        self.tokenizer = tokenizer.unframed()
 
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
         try:
-            return self._formatter.prompt(conversation, self._tokenizer, window, arguments)
+            return self._formatter.prompt(conversation, self.tokenizer, window, arguments)
         except TemplateError as error:
             raise _explained(error) from None
 
@@ -61,7 +61,7 @@ class OwnTemplate:
             texts = [self._formatter.with_reply(conversation, reply.strip(), window) for reply in replies]
         except TemplateError as error:
             raise _explained(error) from None
-        return [cut_from_left(text, self._tokenizer, window) for text in texts]
+        return [cut_from_left(text, self.tokenizer, window) for text in texts]
 
     def close(self) -> None:
         self._template.close()

@@ -3,29 +3,29 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from serving.engine import Engine, Generation, Job
+from serving.engine import Candidate, Engine, Generation, Job
 from serving.formatting import formatting_for
-from serving.replies import Reply
+from serving.replies import Reply, ReplyReader
+from serving.scoring import Passage, bot_passage, likelihood, text_passage
 from serving.tokenizer import ModelTokenizer
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
 from submission.prompt import Conversation, Prompt, cut_from_left
 from submission.prompt_text import Text
 from submission.serving import PredictorConfig
-from submission.spec import GenerationParams
+from submission.spec import Formatter, GenerationParams
 
 if TYPE_CHECKING:
     from serving.reward import RewardModel
 
 STAGES = ("queue", "prefill", "decode", "reward")
-_LARGEST_EXPONENT = 700
+_MOST_LOGPROBS = 2**17
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Scored:
     reply: Reply
     score: float
     reward_input: str | None
+    mean_logprob: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,18 @@ class Predictor:
         params: GenerationParams,
         ignore_eos: bool = False,
         template_arguments: Mapping[str, Any] | None = None,
+        on_text: Callable[[str], None] | None = None,
     ) -> list[Prediction]:
-        """All instances are formatted first, so that one which is refused wastes no work."""
+        """All instances are formatted first, so that one which is refused wastes no work.
+
+        `on_text` is a `Job`'s, and is called only if one candidate is all there is.
+        """
+        on_text = on_text if len(instances) * Job([], params).count == 1 else None
         prompts = await asyncio.to_thread(lambda: [self._format(each, template_arguments or {}) for each in instances])
         tasks = [
-            asyncio.ensure_future(self._predict(instance, prompt, Job(prompt.ids, params, ignore_eos, thoughts)))
+            asyncio.ensure_future(
+                self._predict(instance, prompt, Job(prompt.ids, params, ignore_eos, thoughts, on_text))
+            )
             for instance, (prompt, thoughts) in zip(instances, prompts, strict=True)
         ]
         try:
@@ -94,13 +102,35 @@ class Predictor:
 
     async def perplexity(self, text: str) -> tuple[float | None, int]:
         """Of the end of `text` that fits the window, and the number of its tokens. None if it is not finite."""
-        ids = (await asyncio.to_thread(cut_from_left, Text.typed(text), self.tokenizer, self.window)).ids
-        if len(ids) < 2:
-            raise RefusedError("text must have at least two tokens.")
+        scored = await self.score_text(text)
+        return scored["perplexity"], scored["tokens"]
+
+    async def score_text(self, text: str, likeliest: int = 0) -> dict[str, Any]:
+        passage, kept = await asyncio.to_thread(text_passage, text, self.tokenizer, self.window)
+        if likeliest * len(passage.counted) > _MOST_LOGPROBS:
+            raise RefusedError(f"top_logprobs times the text's tokens may be at most {_MOST_LOGPROBS:,}.")
+        decoded = ReplyReader(self.tokenizer, (), ()).read(passage.ids).text
+        about = {"tokens": len(passage.ids), "characters": len(kept), "decoded": decoded}
         async with self._turn():
-            logprobs = await self.engine.logprobs(ids)
-        loss = -fmean(logprobs) if all(map(math.isfinite, logprobs)) else math.inf
-        return (math.exp(loss) if loss < _LARGEST_EXPONENT else None), len(ids)
+            if not likeliest:
+                return await likelihood(self.engine, [passage]) | about
+            places = await self.engine.likeliest(passage.ids, likeliest)
+        finite = [{token: value for token, value in place.items() if math.isfinite(value)} for place in places]
+        return about | {"ids": passage.ids, "top_logprobs": finite}
+
+    async def score_conversations(self, conversations: Sequence[Conversation], own_template: bool) -> dict[str, Any]:
+        """`own_template` takes the model's own in place of the submission's formatter."""
+        passages = await asyncio.to_thread(self._passages, conversations, own_template)
+        is_unused = bool(self.tokenizer.chat_template) and not self.config.formatter.chat_template
+        async with self._turn():
+            return await likelihood(self.engine, passages) | {"unused_chat_template": is_unused}
+
+    def _passages(self, conversations: Sequence[Conversation], own_template: bool) -> list[Passage]:
+        with ExitStack() as stack:
+            formatting = self._formatting
+            if own_template and not self.config.formatter.chat_template:
+                formatting = stack.enter_context(closing(formatting_for(Formatter(chat_template=True), self.tokenizer)))
+            return [bot_passage(conversation, formatting, self.window) for conversation in conversations]
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[float]:
@@ -131,16 +161,17 @@ class Predictor:
 
     async def _score(self, instance: Conversation | str, generation: Generation) -> list[Scored]:
         if self.reward is None:
-            return [Scored(candidate.reply, candidate.mean_logprob, None) for candidate in generation.candidates]
-        replies = [candidate.reply for candidate in generation.candidates]
+            return [Scored(one.reply, one.mean_logprob, None, one.mean_logprob) for one in generation.candidates]
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._reward_thread, self._rewarded, self.reward, instance, replies)
+        return await loop.run_in_executor(
+            self._reward_thread, self._rewarded, self.reward, instance, generation.candidates
+        )
 
-    def _rewarded(self, reward: "RewardModel", instance: Conversation | str, replies: list[Reply]) -> list[Scored]:
+    def _rewarded(self, reward: "RewardModel", instance: Conversation | str, made: list[Candidate]) -> list[Scored]:
         window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.added_tokens + 1)
         window = min(window, reward.context or window)
         # Equal candidates are scored once.
-        texts = list(dict.fromkeys(reply.text for reply in replies))
+        texts = list(dict.fromkeys(one.reply.text for one in made))
         if isinstance(instance, str):
             prompts = [cut_from_left(Text.trusted(instance) + Text.typed(t), reward.tokenizer, window) for t in texts]
         else:
@@ -148,4 +179,7 @@ class Predictor:
             prompts = self._for_reward.with_replies(instance, texts, window)
         inputs = dict(zip(texts, prompts, strict=True))
         scores = dict(zip(inputs, reward.score([prompt.ids for prompt in inputs.values()]), strict=True))
-        return [Scored(reply, scores[reply.text], inputs[reply.text].text.string) for reply in replies]
+        return [
+            Scored(one.reply, scores[one.reply.text], inputs[one.reply.text].text.string, one.mean_logprob)
+            for one in made
+        ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import groupby
 
 from serving.tokenizer import ModelTokenizer
@@ -52,6 +52,20 @@ class ReplyReader:
             else:
                 break
         return replace(self, thoughts=None).read(ids[start:]).stopped and self.read(ids).stopped
+
+    def settled(self, reply: Reply) -> str:
+        """Of a reply that goes on: all but an end that could begin a stop word or a thought."""
+        text = reply.text
+        starts = range(max(0, len(text) - max(map(len, self._endings), default=0)), len(text))
+        held = next((start for start in starts if any(w.startswith(text[start:]) for w in self._endings)), len(text))
+        return "" if self.thoughts and text[:held].isspace() else text[:held]
+
+    @cached_property
+    def _endings(self) -> set[str]:
+        """A stop word may hold special tokens, which a reply does not show."""
+        special = self.tokenizer.special.values()
+        shown = (reduce(lambda word, token: word.replace(token, ""), special, word) for word in self.stop_words)
+        return {*self.stop_words, *shown, *(self.thoughts.openings if self.thoughts else ())}
 
     @cached_property
     def _reach(self) -> int:

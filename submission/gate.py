@@ -3,23 +3,38 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
-from submission.documents import read_text
-from submission.errors import SlipwayError
-from submission.model import Model, Real, Whole
+from submission.conversations import Messages, as_conversation, read_conversations
+from submission.model import Model, Real, Whole, omitted_if
 from submission.prompt import Conversation
 
 # Laid under the operator's own settings on the local target, where two busy cores must still pass, and soon.
 # A predictor is ready only once it has generated text, so a single process needs no further warm-up.
 LOCAL_DEFAULTS: dict[str, Any] = {"requests": 3, "warmup": 0, "timeout": 300, "latency": {"p90": 180}}
 
+# What `auto` means while max_perplexity is on. `python -m benchmarks.gate` measures what they let through.
+QUALITY_RULES = {
+    "max_bits_per_byte": 1.1,
+    "max_quality_loss": 0.2,
+    "round_trip": True,
+    "max_reply_bits": 8.0,
+    "max_leak_rate": 0.4,
+}
+
 _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,3})?)", re.ASCII)
-_PROBLEMS_SHOWN = 5
 
 Seconds = Annotated[Real, Field(gt=0, le=3600)]
+Auto = Literal["auto"]
 
 
 class Gate(Model):
@@ -56,10 +71,24 @@ class Gate(Model):
     max_degenerate_rate: Real | None = Field(
         0.8, ge=0, lt=1, description="The share of replies that may be empty or repeat one token. null turns it off."
     )
+    max_bits_per_byte: Annotated[Real, Field(gt=0)] | Auto | None = omitted_if(
+        "auto", "The most that the model may need for the bot's words in fixed dialogues. null turns it off."
+    )
+    max_quality_loss: Annotated[Real, Field(ge=0)] | Auto | None = omitted_if(
+        "auto", "The share by which an update may raise that figure; 0.1 allows a tenth. null turns it off."
+    )
+    round_trip: bool | Auto | None = omitted_if("auto", "Whether the tokenizer must give a text back as it was.")
+    max_reply_bits: Annotated[Real, Field(gt=0)] | Auto | None = omitted_if(
+        "auto", "The most that the model may need for each token of its own replies. null turns it off."
+    )
+    max_leak_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
+        "auto", "The share of replies that may hold markup, such as <|im_end|>. null turns it off."
+    )
+    first_token: dict[str, Seconds] = omitted_if({}, "As latency, for the first token of replies that stream.")
     conversations: tuple[Conversation, ...] | None = Field(
         None,
         min_length=1,
-        description="A JSON Lines file of :predict instances, relative to the platform file. Default: built-in ones.",
+        description="A file of :predict instances or OpenAI's messages, relative to the platform file.",
     )
 
     @property
@@ -67,7 +96,28 @@ class Gate(Model):
         # 0.29 * 100 is 28.999999999999996.
         return min(math.floor(round(self.max_error_rate * self.requests, 6)), self.requests - 1)
 
-    @field_validator("latency", mode="before", json_schema_input_type=dict[str, Seconds] | None)
+    def rule(self, name: str) -> float | None:
+        """The budget in force for one of `QUALITY_RULES`. None where it is off."""
+        value = getattr(self, name)
+        if value == "auto":
+            return None if self.max_perplexity is None else QUALITY_RULES[name]
+        return None if value is None or value is False else float(value)
+
+    @property
+    def has_newer_rules(self) -> bool:
+        """Whether it asks for more than a predictor of the first release can show."""
+        return any(self.rule(name) is not None for name in QUALITY_RULES)
+
+    @field_validator(*QUALITY_RULES, mode="wrap")
+    @classmethod
+    def _one_complaint(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Nobody needs to hear that a wrong number is not the word auto either."""
+        try:
+            return validate(value)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")) from None
+
+    @field_validator("latency", "first_token", mode="before", json_schema_input_type=dict[str, Seconds] | None)
     @classmethod
     def _keys_are_percentiles(cls, budgets: object) -> object:
         if budgets is None:
@@ -79,16 +129,18 @@ class Gate(Model):
             raise ValueError("names one percentile twice")
         return {f"p{rank:g}": by_rank[rank] for rank in sorted(by_rank)}
 
-    @field_validator("conversations", mode="before", json_schema_input_type=str | list[Conversation] | None)
+    @field_validator("conversations", mode="before", json_schema_input_type=str | list[Conversation | Messages] | None)
     @classmethod
     def _file_becomes_its_content(cls, value: object, info: ValidationInfo) -> object:
         """So that an edit of the file reruns the check, and a recorded gate needs no file."""
+        if isinstance(value, list):
+            return [as_conversation(each) if isinstance(each, dict) and "messages" in each else each for each in value]
         if not isinstance(value, str):
             return value
         if not value or not value.isprintable():
             raise ValueError("must be the path of a JSON Lines file")
         beside: Path = (info.context or {}).get("beside") or Path.cwd()
-        return _read_conversations(Path.home() / value[2:] if value.startswith("~/") else beside / value)
+        return read_conversations(Path.home() / value[2:] if value.startswith("~/") else beside / value)
 
     @field_validator("requests")
     @classmethod
@@ -108,34 +160,3 @@ def _rank(key: object) -> float:
     if not match or not 0 < float(match[1]) <= 100:
         raise ValueError(f"has the key {key!r}, but a percentile is written like p50, p99.9 or p100")
     return float(match[1])
-
-
-def _read_conversations(path: Path) -> list[Conversation]:
-    try:
-        text = read_text(path)
-    except SlipwayError as error:
-        raise ValueError(f"cannot be used: {error}") from None
-    conversations, problems = [], []
-    # Not splitlines(): a JSON string may hold U+2028 and its like as they are.
-    for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            if line.strip():
-                conversations.append(Conversation.model_validate_json(line))
-        except ValidationError as error:
-            problems.append(f"line {number}: {_problem(error)}")
-    if problems:
-        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
-        raise ValueError(f"must hold one conversation a line, but at {'; '.join(problems[:_PROBLEMS_SHOWN] + more)}")
-    if not conversations:
-        raise ValueError("holds no conversation")
-    return conversations
-
-
-def _problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return f"not JSON ({first['ctx']['error'].replace('line 1 ', '')})"
-    field = ".".join(str(part) for part in first["loc"])
-    if first["type"] == "extra_forbidden":
-        return f"{field[:60]!r} is not one of {', '.join(Conversation.model_fields)}"
-    return f"{field}: {first['msg'].lower()}" if field else "not a JSON object"

@@ -11,6 +11,8 @@ CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"
 API_KEY_VARIABLE = "SLIPWAY_API_KEY"
 # The key that the server at `vllm.url` wants, if it wants one.
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
+# Of a prediction's winner: `<its log-probability>;tokens=<how many>`.
+LOGPROB_HEADER = "X-Slipway-Logprob"
 REVISION_HEADER = "X-Slipway-Revision"
 # Of each GPU. A reward model that leaves vLLM less is refused, by preflight and by the predictor.
 SMALLEST_VLLM_SHARE = 0.1

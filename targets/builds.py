@@ -2,8 +2,12 @@
 
 import hashlib
 import json
+from contextlib import suppress
+from typing import Any
 
+from storage.manifest import read_manifest
 from storage.store import Store
+from submission.errors import SlipwayError
 
 
 def progress_in(line: str | bytes) -> tuple[str, float] | None:
@@ -13,6 +17,14 @@ def progress_in(line: str | bytes) -> tuple[str, float] | None:
         return str(report["text"]), report["done"] / report["total"] if report["total"] else 1
     except (ValueError, KeyError, TypeError):
         return None
+
+
+def losses(store: Store) -> dict[str, Any]:
+    """What quantizing cost, for the report, which does without it if need be."""
+    with suppress(SlipwayError):
+        if (manifest := read_manifest(store)) and manifest.worst_error:
+            return {"uri": store.uri, "worst_error": manifest.worst_error.model_dump()}
+    return {}
 
 
 def fingerprint(store: Store) -> str:

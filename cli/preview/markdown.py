@@ -1,18 +1,10 @@
-"""Previews as a pull-request comment.
+"""Previews as a pull-request comment."""
 
-Whatever an outsider could have written appears only in code spans and fences. There it cannot become markup, a link,
-an image or a mention.
-"""
-
-import re
 from collections import Counter
 
+from cli.markdown import MOST_BYTES, code, fence
 from fleet.preview.result import Preview
-from submission.text import visible
 
-# GitHub refuses a comment of more than 65,536 characters.
-_MOST_BYTES = 60_000
-_LONGEST_LINE = 600
 _MOST_LINES = 20
 # The most urgent first, each with its words in the summary.
 _OUTCOMES = {
@@ -36,7 +28,7 @@ def comment(previews: list[Preview]) -> str:
         text for text in (previews[0].unchecked if previews else []) if all(text in p.unchecked for p in previews)
     ]
     head += _list("Not checked", common)
-    return "\n\n".join([*head, *_within(_MOST_BYTES - _size(head), ordered, common)]) + "\n"
+    return "\n\n".join([*head, *_within(MOST_BYTES - _size(head), ordered, common)]) + "\n"
 
 
 def _within(room: int, previews: list[Preview], said: list[str]) -> list[str]:
@@ -67,11 +59,11 @@ def _within(room: int, previews: list[Preview], said: list[str]) -> list[str]:
 
 
 def _brief(preview: Preview) -> list[str]:
-    file = _code(preview.file) + (" no longer holds it." if preview.removed else "")
-    title = _code(preview.submission_id) if preview.submission_id else file
+    file = code(preview.file) + (" no longer holds it." if preview.removed else "")
+    title = code(preview.submission_id) if preview.submission_id else file
     follows = [f"**What follows:** {preview.consequence}"] if preview.consequence else []
     if preview.replaced_by:
-        follows.append(f"Its successor is {' or '.join(map(_code, preview.replaced_by[:3]))}.")
+        follows.append(f"Its successor is {' or '.join(map(code, preview.replaced_by[:3]))}.")
     return [f"### {title}: {preview.outcome}", *([file] if preview.submission_id else []), *follows]
 
 
@@ -79,7 +71,7 @@ def _details(preview: Preview, said: list[str]) -> list[str]:
     blocks = _list("Errors", str(preview.error).splitlines() if preview.error else [])
     if preview.changes:
         blocks += [] if preview.compared else ["Against the file's earlier version:"]
-        blocks.append(_fence([line for change in preview.changes for line in change.lines()]))
+        blocks.append(fence([line for change in preview.changes for line in change.lines()], "diff"))
     blocks += _list("Warnings", preview.warnings)
     blocks += _list("Upstream has moved (`slipway up --update-source` follows it)", [m.text for m in preview.moved])
     blocks += _list("Preflight", preview.findings)
@@ -88,34 +80,10 @@ def _details(preview: Preview, said: list[str]) -> list[str]:
 
 
 def _list(title: str, texts: list[str]) -> list[str]:
-    items = [f"- {_code(text.strip().removeprefix('- '))}" for text in texts if text.strip()]
+    items = [f"- {code(text.strip().removeprefix('- '))}" for text in texts if text.strip()]
     if len(items) > _MOST_LINES:
         items[_MOST_LINES:] = [f"- and {len(items) - _MOST_LINES} more"]
     return ["\n".join([f"{title}:", *items])] if items else []
-
-
-def _code(text: str) -> str:
-    line = _line(text)
-    ticks = "`" * (_longest_ticks(line) + 1)
-    padding = " " if line.strip("` ") != line or not line else ""
-    return f"{ticks}{padding}{line}{padding}{ticks}"
-
-
-def _fence(lines: list[str]) -> str:
-    text = "\n".join(map(_line, lines))
-    ticks = "`" * max(3, _longest_ticks(text) + 1)
-    return f"{ticks}diff\n{text}\n{ticks}"
-
-
-def _line(text: str) -> str:
-    line = visible(text[: _LONGEST_LINE + 1])
-    # Parsers put a limit on the backticks around a code span.
-    line = re.sub("`{16,}", lambda run: r"\x60" * len(run[0]), line)
-    return line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…"
-
-
-def _longest_ticks(text: str) -> int:
-    return max(map(len, re.findall("`+", text)), default=0)
 
 
 def _size(blocks: list[str]) -> int:

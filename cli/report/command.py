@@ -15,6 +15,7 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write a self-contained HTML page from the journal, also for a failed or torn-down submission."""
+    from cli.pages import save
     from cli.report.page import page
     from fleet.core import Fleet
 
@@ -26,8 +27,7 @@ def report(
     else:
         raise fleet.unknown(identifier)
     path = output or Path(f"{identifier}.html")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8", errors="replace")
+    save(path, text)
     if as_json:
         say_json({"submission_id": identifier, "file": str(path)})
     else:

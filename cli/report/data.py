@@ -94,6 +94,19 @@ def last_plan(events: list[Event]) -> dict[str, Any]:
     return next((event.data for event in reversed(events) if "spec" in event.data), {})
 
 
+def profiles(events: list[Event]) -> dict[str, str]:
+    """By revision."""
+    plans = (event.data for event in events if event.kind == "plan")
+    return {plan.get("revision", ""): plan.get("spec", {}).get("profile", "") for plan in plans}
+
+
+def worst_error(events: list[Event], plan: dict[str, Any]) -> dict[str, Any] | None:
+    """Of the plan's model, as its manifest had it."""
+    uri = (plan.get("model") or {}).get("uri", "").rstrip("/")
+    built = (event.data for event in reversed(events) if event.kind == "stage" and "worst_error" in event.data)
+    return next((data["worst_error"] for data in built if data["uri"].rstrip("/") == uri), None)
+
+
 def logs(events: list[Event]) -> dict[str, str]:
     """The newest of each log."""
     return {event.name: visible(_STYLING.sub("", event.text), prose=True) for event in events if event.kind == "log"}

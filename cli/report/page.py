@@ -1,12 +1,10 @@
-"""One submission's journal as a page that needs nothing else: no script, no font, no request."""
+"""One submission's journal as a page."""
 
 import time
-from pathlib import Path
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from checks import explain
 from checks.results import PHASES
+from cli import pages
 from cli.report import data as report_data
 from cli.report import plot as report_plot
 from storage.journal import KEPT_DAYS, Event, Status
@@ -15,22 +13,18 @@ _MOST_RUNS = 12
 
 
 def page(status: Status, events: list[Event]) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"moment": _moment, "seconds": explain.seconds, "kind": explain.kind_name}
+    environment = pages.environment()
+    environment.filters |= {"moment": _moment, "kind": explain.kind_name}
     plan, checks, runs = report_data.last_plan(events), report_data.checks(events), report_data.runs(events)
-    return environment.get_template("report.html").render(
+    return environment.get_template("report/report.html").render(
         status=status,
         record=dict(report_data.fields(plan.get("spec", {}))),
         built=dict(report_data.fields({role: plan.get(role) for role in ("model", "reward")})),
         runs=runs[-_MOST_RUNS:],
         runs_left_out=max(0, len(runs) - _MOST_RUNS),
         checks=checks,
+        profiles=report_data.profiles(events),
+        worst_error=report_data.worst_error(events, plan),
         plot=report_plot.plot(checks[-1].verdict) if checks else None,
         frame=report_plot,
         phases=(*PHASES, "other"),

@@ -13,7 +13,7 @@ from storage.store import Store, open_store
 from submission.errors import SlipwayError
 from submission.spec import Role
 from targets import stack
-from targets.builds import fingerprint
+from targets.builds import fingerprint, losses
 from targets.kubernetes import diagnosis, gateway, ownership, rollout
 from targets.kubernetes.identity import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
@@ -97,6 +97,9 @@ class Build(_OnCluster):
         stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         with self._keeping_log("build", job):
             return {"objects": rollout.finish_build(job, self.job, self._store(), self)}
+
+    def for_the_journal(self) -> Result:
+        return losses(self._store())
 
     def holds(self, result: Result) -> bool:
         return super().holds(result) and bool(result["objects"] == fingerprint(self._store()))

@@ -9,7 +9,7 @@ from submission.serving import PredictorConfig
 from submission.spec import Role
 from submission.stored import lenient
 from targets import stack
-from targets.builds import fingerprint
+from targets.builds import fingerprint, losses
 from targets.local import build, predictor, route
 
 
@@ -32,6 +32,9 @@ class Build(Provider):
         stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         build.run(self.site, self.digest, self.arguments, self.token, self.say, self.pause)
         return {"objects": self._objects()}
+
+    def for_the_journal(self) -> Result:
+        return losses(open_store(self.uri, self.site.access()))
 
     def holds(self, result: Result) -> bool:
         return bool(result["objects"] == self._objects())

@@ -1,4 +1,4 @@
-# Deploys the submissions that a merge added or changed, and then destroys those that it removed.
+# Deploys the submissions that a merge added or changed, posts the gate's verdicts, and destroys those that it removed.
 # Copy it to .github/workflows/ under this name, and fill in `env`.
 name: Slipway deploy
 
@@ -37,6 +37,7 @@ jobs:
       actions: read
       contents: read
       id-token: write
+      pull-requests: write
     steps:
       - uses: actions/checkout@v5
         with:
@@ -81,7 +82,20 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           SLIPWAY_API_KEY: ${{ secrets.SLIPWAY_API_KEY }}
-        run: xargs -0 -r slipway up -- < "$RUNNER_TEMP/files"
+        run: xargs -0 -r slipway up --markdown -- < "$RUNNER_TEMP/files" | tee "$RUNNER_TEMP/comment.md" "$GITHUB_STEP_SUMMARY"
+
+      # On each pull request that was merged since the last run that finished.
+      - name: Comment
+        if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
+        continue-on-error: true
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          [ -s "$RUNNER_TEMP/comment.md" ] || exit 0
+          told=$(gh run list --workflow slipway-deploy.yml --branch main --event push --json headSha,conclusion --jq 'map(select(.conclusion == "success" or .conclusion == "failure"))[0].headSha // empty')
+          git rev-list --first-parent --max-count 50 HEAD ${told:+"^$told"} -- submissions platform.yaml '*.jsonl' |
+            xargs -r -I COMMIT gh api 'repos/{owner}/{repo}/commits/COMMIT/pulls' --jq '.[] | select(.merged_at) | .number' |
+            sort -u | xargs -r -I NUMBER gh pr comment NUMBER --body-file "$RUNNER_TEMP/comment.md"
 
       # Last, since a replaced version goes only once its successor is serving.
       - name: Destroy

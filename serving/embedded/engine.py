@@ -12,7 +12,7 @@ import numpy as np
 from serving.checkpoint import Floats
 from serving.embedded.decoder import Decoder, Forgetful, M
 from serving.embedded.prefixes import PrefixCache
-from serving.embedded.sampling import Sampler, log_sum_exp
+from serving.embedded.sampling import Sampler, logprobs_of
 from serving.engine import Candidate, Generation, Job
 from serving.tokenizer import ModelTokenizer
 
@@ -38,7 +38,10 @@ class EmbeddedEngine(Generic[M]):
         return await self._run(lambda go_on: self._generate(job, go_on))
 
     async def logprobs(self, ids: list[int]) -> list[float]:
-        return await self._run(lambda go_on: self._logprobs(ids, go_on))
+        return [place[token] for place, token in zip(await self.likeliest(ids, 0), ids[1:], strict=True)]
+
+    async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
+        return await self._run(lambda go_on: self._likeliest(ids, count, go_on))
 
     def fault(self) -> str | None:
         """It lives and dies with this process."""
@@ -92,16 +95,18 @@ class EmbeddedEngine(Generic[M]):
             running = [number for number in running if not reader.has_ended(samplers[number].ids)]
             if not running or length == limit:
                 break
+            if job.on_text:
+                job.on_text(reader.settled(reader.read(samplers[0].ids)))
             go_on()
             logits = step(running, [samplers[number].ids[-1] for number in running])
         return [Candidate(reader.read(sampler.ids), sampler.logprob / len(sampler.ids)) for sampler in samplers]
 
-    def _logprobs(self, ids: list[int], go_on: GoOn) -> list[float]:
+    def _likeliest(self, ids: list[int], count: int, go_on: GoOn) -> list[dict[int, float]]:
         memory = self._decoder.remember(None, 0, len(ids))
-        values: list[float] = []
+        values = []
         for start in range(0, len(ids) - 1, _SCORED_AT_ONCE):
             go_on()
             following = ids[start + 1 : start + 1 + _SCORED_AT_ONCE]
             logits = self._decoder.read(memory, start, ids[start : start + len(following)], "all")
-            values += [float(row[token]) - log_sum_exp(row) for row, token in zip(logits, following, strict=True)]
+            values += [logprobs_of(row, token, count) for row, token in zip(logits, following, strict=True)]
         return values

@@ -33,6 +33,13 @@ if have_kernels():
     log_sum_exp = _kernels.log_sum_exp
 
 
+def logprobs_of(logits: Floats, token: int, count: int) -> dict[int, float]:
+    """Of `token`, and of the `count` likeliest."""
+    count = min(count, len(logits))
+    tokens = [token, *(np.argpartition(logits, -count)[-count:].tolist() if count else ())]
+    return dict(zip(tokens, (logits[tokens].astype(float) - log_sum_exp(logits)).tolist(), strict=True))
+
+
 class Sampler:
     """For one candidate. Each has its own random stream, so none depends on when the others finish."""
 

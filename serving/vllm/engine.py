@@ -20,6 +20,7 @@ from submission.prompt_text import Text
 
 # OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
 _SENT_STOP_WORDS = 4
+_MOST_LOGPROBS = 20
 # What vLLM reports in place of minus infinity.
 _IMPOSSIBLE = -9999.0
 
@@ -56,6 +57,10 @@ class _Choice:
         tokens = len(self.logprobs) or len(tokenizer.encode(Text.typed(self.text)).ids) - tokenizer.added_tokens
         return self.reader.read_text(self.text, tokens, stopped)
 
+    def settled(self) -> str:
+        so_far = self.reader.read(self.ids) if self.ids else self.reader.read_text(self.text, 0, False)
+        return self.reader.settled(so_far)
+
     def candidate(self) -> Candidate:
         if self.reply is None:
             raise EngineDownError("The engine's reply ended before all candidates had.")
@@ -85,6 +90,8 @@ class VllmEngine:
                 for piece in event["choices"]:
                     choices[piece["index"]].add(piece)
                     finished_there += bool(piece.get("finish_reason"))
+                if job.on_text and not choices[0].reply:
+                    job.on_text(choices[0].settled())
                 if finished_there < job.count and all(choice.reply for choice in choices):
                     break
         candidates = [choice.candidate() for choice in choices]
@@ -104,6 +111,14 @@ class VllmEngine:
         if len(values) != len(ids) - 1:
             raise SlipwayError(f"The server at {self._server.url} does not echo a prompt's log-probabilities.")
         return values
+
+    async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
+        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, _MOST_LOGPROBS)}
+        async with self._server.complete(request) as response:
+            places = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
+        if len(places) != len(ids):
+            raise SlipwayError(f"The server at {self._server.url} does not give prompt_logprobs.")
+        return [{int(token): _number(each["logprob"]) for token, each in place.items()} for place in places[1:]]
 
     def fault(self) -> str | None:
         return self._server.fault()

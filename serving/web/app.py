@@ -4,20 +4,16 @@ import asyncio
 import hmac
 import logging
 import time
-import traceback
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serving.errors import EngineDownError
 from serving.web import kserve, openai
-from serving.web.errors import HttpError
-from serving.web.service import CLIENT_GONE, Service
-from submission.errors import RefusedError, SlipwayError
+from serving.web.errors import LATE_STATUS, HttpError, explained
+from serving.web.service import Service
 from submission.serving import REVISION_HEADER
 
 log = logging.getLogger(__name__)
@@ -72,9 +68,10 @@ class _Frame:
         # uvicorn cancels the requests that outlast the time to drain.
         except (Exception, asyncio.CancelledError) as error:
             if not status:
-                await self._explained(error).response(scope["path"])(scope, receive, stamped)
+                await explained(error).response(scope["path"])(scope, receive, stamped)
         if scope["method"] == "POST":
             route, seconds = getattr(scope.get("endpoint"), "__name__", "other"), time.perf_counter() - started
+            status = scope.get(LATE_STATUS, status)
             self._service.metrics.count_request(route, status, seconds)
             log.info("%s %d in %.3f s", route, status, seconds)
 
@@ -85,19 +82,3 @@ class _Frame:
         if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode()):
             text = "This endpoint needs its API key, as the header `Authorization: Bearer KEY`."
             raise HttpError(401, text, {"WWW-Authenticate": "Bearer"})
-
-    def _explained(self, error: BaseException) -> HttpError:
-        if isinstance(error, HttpError):
-            return error
-        if isinstance(error, ClientDisconnect):
-            return HttpError(CLIENT_GONE, "The client has gone.")
-        if isinstance(error, asyncio.CancelledError):
-            return HttpError(503, "The predictor shut down before it could answer.")
-        if isinstance(error, RefusedError):
-            return HttpError(400, str(error))
-        if isinstance(error, SlipwayError):
-            log.error("%s", type(error).__name__)
-            return HttpError(503 if isinstance(error, EngineDownError) else 500, str(error))
-        # The exception's own text is left out, since it might quote a message.
-        log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-        return HttpError(500, f"The predictor failed with {type(error).__name__}. Its log says where.")

@@ -1,10 +1,23 @@
 """Failures as HTTP replies. None quotes a message's text, so they are safe to log."""
 
+import asyncio
+import logging
+import traceback
 from collections.abc import Mapping
 
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
 
+from serving.errors import EngineDownError
+from submission.errors import RefusedError, SlipwayError
+
+log = logging.getLogger(__name__)
+
+# nginx's code for a client that left before its answer. Only the metrics and the log see it.
+CLIENT_GONE = 499
+# The key of a request's scope for the status that a stream would have had, had it failed before it began.
+LATE_STATUS = "slipway.status"
 OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions")
 _SHOWN_PROBLEMS = 5
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -33,3 +46,20 @@ def describe(error: ValidationError) -> str:
         problems.append(f"{place.lstrip('.') or 'The body'}: {problem['msg'].removeprefix('Value error, ')}")
     more = error.error_count() - len(problems)
     return "; ".join(problems) + (f"; and {more} more." if more else ".")
+
+
+def explained(error: BaseException) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, ClientDisconnect):
+        return HttpError(CLIENT_GONE, "The client has gone.")
+    if isinstance(error, asyncio.CancelledError):
+        return HttpError(503, "The predictor shut down before it could answer.")
+    if isinstance(error, RefusedError):
+        return HttpError(400, str(error))
+    if isinstance(error, SlipwayError):
+        log.error("%s", type(error).__name__)
+        return HttpError(503 if isinstance(error, EngineDownError) else 500, str(error))
+    # The exception's own text is left out, since it might quote a message.
+    log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return HttpError(500, f"The predictor failed with {type(error).__name__}. Its log says where.")

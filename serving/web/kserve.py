@@ -1,18 +1,20 @@
 """KServe's V1 protocol, and `:score`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
-from pydantic import ConfigDict, Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from serving.web.parameters import Overrides, at_most
 from serving.web.service import Service, server_timing
-from submission.model import Model
+from submission.model import Model, Whole
 from submission.prompt import Conversation, Message
+from submission.serving import LOGPROB_HEADER
 
 if TYPE_CHECKING:
-    from serving.predictor import Prediction
+    from serving.predictor import Prediction, Predictor
 
 
 class _Conversation(Conversation):
@@ -39,7 +41,16 @@ class _Predict(Model):
 
 
 class _Score(Model):
-    text: str
+    text: str | None = None
+    top_logprobs: Whole = Field(0, ge=0, le=1024)
+    conversations: Annotated[tuple[_Conversation, ...], at_most("max_instances", "conversations")] = ()
+    chat_template: bool = False
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.text is None) == (not self.conversations):
+            raise ValueError("give either text or conversations")
+        return self
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -71,13 +82,20 @@ def add_routes(app: FastAPI, service: Service) -> None:
             else _written(prediction, service.config.model_name, asked.candidates)
             for instance, prediction in zip(body.instances, predictions, strict=True)
         ]
-        return JSONResponse({"predictions": written}, headers=server_timing(predictions))
+        winners = [prediction.best for prediction in predictions]
+        logprobs = ", ".join(f"{one.mean_logprob * one.reply.tokens:.3f};tokens={one.reply.tokens}" for one in winners)
+        return JSONResponse({"predictions": written}, headers=server_timing(predictions) | {LOGPROB_HEADER: logprobs})
 
     async def score(request: Request) -> JSONResponse:
         service.check_name(request.path_params["name"])
         body = await service.read(request, _Score)
-        perplexity, tokens = await service.run(request, lambda predictor: predictor.perplexity(body.text))
-        return JSONResponse({"perplexity": perplexity, "tokens": tokens})
+
+        def work(predictor: "Predictor") -> Awaitable[dict[str, Any]]:
+            if body.text is None:
+                return predictor.score_conversations(body.conversations, body.chat_template)
+            return predictor.score_text(body.text, body.top_logprobs)
+
+        return JSONResponse(await service.run(request, work))
 
     app.add_route("/v1/models", models)
     app.add_route("/v1/models/{name}:predict", predict, ["POST"])

@@ -1,45 +1,26 @@
 """OpenAI's chat and text completions, through the submission's formatter and best-of-N."""
 
-import json
-import time
-import uuid
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from functools import partial
+from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from fastapi.responses import Response
+from pydantic import BeforeValidator, Field, model_validator
 
+from serving.web.answers import CHAT, TEXT, Answer, Form
 from serving.web.errors import HttpError
 from serving.web.parameters import Overrides, at_most, listed
-from serving.web.service import Service, server_timing
-from submission.model import Model, Whole
+from serving.web.service import Service
+from serving.web.streaming import Live
+from submission.messages import ChatMessage
+from submission.model import Whole
 from submission.prompt import INSTRUCTING, Chat, Conversation, Name, Turn
 from submission.spec import GenerationParams
-
-if TYPE_CHECKING:
-    from serving.predictor import Prediction
 
 Json = dict[str, Any]
 
 # Ignoring these would give an answer of another kind than the one asked for.
 _UNSUPPORTED = ("tools", "functions", "logprobs", "logit_bias", "echo", "suffix", "audio")
-
-
-def _flattened(content: Any) -> Any:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
-    return "".join(part["text"] for part in content)
-
-
-class _Message(Model):
-    model_config = ConfigDict(extra="ignore")
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_flattened)] = ""
-    name: Name | None = None
 
 
 class _Completion(Overrides):
@@ -72,7 +53,7 @@ class _Text(_Completion):
 
 
 class _Chat(_Completion):
-    messages: Annotated[list[_Message], Field(min_length=1), at_most("max_messages", "messages")]
+    messages: Annotated[list[ChatMessage], Field(min_length=1), at_most("max_messages", "messages")]
     bot_name: Name | None = None
     user_name: Name | None = None
 
@@ -110,59 +91,25 @@ class _Chat(_Completion):
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    async def complete(request: Request, body: _Completion, instances: list[Conversation | str]) -> "list[Prediction]":
-        service.check_name(body.model or service.config.name)
+    async def complete(
+        request: Request, body: _Completion, instances: list[Conversation | str], form: Form
+    ) -> Response:
+        service.check_name(name := body.model or service.config.name)
         params = body.applied_to(service.config.generation_params)
-        return await service.predict(request, instances, params, body.ignore_eos, body.chat_template_kwargs)
+        work = partial(service.predict, request, instances, params, body.ignore_eos, body.chat_template_kwargs)
+        answer = Answer(form, name, body.n or 1, bool((body.stream_options or {}).get("include_usage")))
+        if not body.stream:
+            return answer.whole(await work())
+        live = Live(work if answer.count == 1 else lambda _: work(), form.shown)
+        return answer.streamed(request, live) if await live.has_begun() else answer.at_once(live.task.result())
 
     async def chat(request: Request) -> Response:
         body = await service.read(request, _Chat)
-        predictions = await complete(request, body, [body.conversation()])
-        key, kind = ("delta", "chat.completion.chunk") if body.stream else ("message", "chat.completion")
-
-        def content(text: str | None) -> Json:
-            # The space after a template's "Name:" is no part of what was said.
-            return {key: {} if text is None else {"role": "assistant", "content": text.strip()}}
-
-        return _response(body, _envelope("chatcmpl", kind, body.model or service.config.name), predictions, content)
+        return await complete(request, body, [body.conversation()], CHAT)
 
     async def text(request: Request) -> Response:
         body = await service.read(request, _Text)
-        predictions = await complete(request, body, list(body.prompt))
-        envelope = _envelope("cmpl", "text_completion", body.model or service.config.name)
-        return _response(body, envelope, predictions, lambda text: {"text": text or ""})
+        return await complete(request, body, list(body.prompt), TEXT)
 
     app.add_route("/v1/chat/completions", chat, ["POST"])
     app.add_route("/v1/completions", text, ["POST"])
-
-
-def _envelope(prefix: str, kind: str, model: str) -> Json:
-    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
-
-
-def _response(
-    body: _Completion, envelope: Json, predictions: "list[Prediction]", content: Callable[[str | None], Json]
-) -> Response:
-    """The `n` best candidates of each prediction. A stream carries each whole, since none is known to win earlier."""
-    # At temperature 0 there is one candidate, which stands for all.
-    replies = [one.candidates[rank % len(one.candidates)].reply for one in predictions for rank in range(body.n or 1)]
-    usage = {key: sum(one.usage[key] for one in predictions) for key in ("prompt_tokens", "completion_tokens")}
-    usage["total_tokens"] = sum(usage.values())
-    headers = server_timing(predictions)
-
-    def choice(index: int, text: str | None, finished: bool) -> Json:
-        reason = "stop" if replies[index].stopped else "length"
-        return {"index": index, **content(text), "logprobs": None, "finish_reason": reason if finished else None}
-
-    if not body.stream:
-        choices = [choice(index, reply.text, True) for index, reply in enumerate(replies)]
-        return JSONResponse({**envelope, "choices": choices, "usage": usage}, headers=headers)
-    chunks = [
-        {**envelope, "choices": [part]}
-        for index, reply in enumerate(replies)
-        for part in (choice(index, reply.text, False), choice(index, None, True))
-    ]
-    if (body.stream_options or {}).get("include_usage"):
-        chunks.append({**envelope, "choices": [], "usage": usage})
-    events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
-    return Response(events, headers=headers, media_type="text/event-stream")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from serving.web.errors import HttpError, describe
+from serving.web.errors import CLIENT_GONE, HttpError, describe
 from serving.web.metrics import Metrics
 from submission.prompt import Conversation
 from submission.serving import PredictorConfig
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-# nginx's code for a client that left before its answer. Only the metrics and the log see it.
-CLIENT_GONE = 499
 _LONGEST_RETRY_SECONDS = 60
 
 
@@ -70,9 +68,10 @@ class Service:
         params: GenerationParams,
         ignore_eos: bool = False,
         template_arguments: Mapping[str, Any] | None = None,
+        on_text: Callable[[str], None] | None = None,
     ) -> "list[Prediction]":
         predictions = await self.run(
-            request, lambda predictor: predictor.predict(instances, params, ignore_eos, template_arguments)
+            request, lambda predictor: predictor.predict(instances, params, ignore_eos, template_arguments, on_text)
         )
         for prediction in predictions:
             self.metrics.count_prediction(prediction)

@@ -42,6 +42,10 @@ class Thoughts:
     def always(self) -> bool:
         return self.is_open or _HARMONY in self.pairs
 
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return tuple(opening for opening, _ in self.pairs or (_USUAL,))
+
     def after(self, prompt: str) -> "Thoughts":
         """A template ends each message, so an opening at the very end of a prompt is never one that a user typed."""
         ending = prompt.rstrip().removesuffix("thought")

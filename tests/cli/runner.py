@@ -18,6 +18,7 @@ _GIVEN = ("Install Slipway", "Reach the cluster")
 _GH = """#!/bin/sh
 echo "$@" >> "$RUNNER_TEMP/gh.log"
 if [ "$1" = run ] && [ -n "$LAST_GOOD_RUN" ]; then echo "$LAST_GOOD_RUN"; fi
+if [ "$1" = api ]; then echo 7; fi
 """
 
 

@@ -1,0 +1,34 @@
+"""How deployments went, as a pull-request comment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cli.markdown import MOST_BYTES, code, fence
+from submission.errors import RefusedError, SlipwayError
+
+_MOST_LINES = 20
+
+
+def comment(results: Mapping[str, dict[str, Any] | SlipwayError]) -> str:
+    """Failures come first. No address is shown, since the pull request may be public."""
+    failed = sum(isinstance(result, SlipwayError) for result in results.values())
+    blocks = ["## Slipway deploy", f"**{len(results) - failed} deployed, {failed} failed**"]
+    ordered = sorted(results.items(), key=lambda item: not isinstance(item[1], SlipwayError))
+    room = MOST_BYTES
+    for number, (name, result) in enumerate(ordered):
+        section = _section(name, result)
+        if (room := room - len(section.encode())) < 0:
+            blocks.append(f"To fit one comment, {len(ordered) - number} more are left out. See `slipway status`.")
+            break
+        blocks.append(section)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(name: str, result: dict[str, Any] | SlipwayError) -> str:
+    if isinstance(result, SlipwayError):
+        outcome, text = "refused" if isinstance(result, RefusedError) else "failed", str(result)
+    elif result["url"]:
+        outcome, text = "deployed", result["stress"].get("text", "The stress check passed.")
+    else:
+        outcome, text = "inactive", "It has no endpoint, so nothing was checked."
+    return f"### {code(name)}: {outcome}\n\n{fence(text.splitlines()[:_MOST_LINES])}"

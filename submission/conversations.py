@@ -1,0 +1,105 @@
+"""A file of conversations for the gate or a comparison: `:predict` instances, or OpenAI's messages."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+
+from submission.documents import read_text
+from submission.errors import SlipwayError
+from submission.messages import ChatMessage
+from submission.model import Model
+from submission.prompt import INSTRUCTING, Conversation, Message
+
+_PROBLEMS_SHOWN = 5
+_ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(defer_build=True))
+
+
+class Messages(Model):
+    """A line of a fine-tuning file, or the body of a request."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    messages: list[ChatMessage] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _a_user_speaks(self) -> Self:
+        if not any(message.role == "user" for message in self.messages):
+            raise ValueError("messages holds none of the user")
+        return self
+
+    def conversation(self) -> Conversation:
+        """Up to the user's last message. What follows is the answer, which the model is to give."""
+        roles = [message.role for message in self.messages]
+        first = next(number for number, role in enumerate(roles) if role not in INSTRUCTING)
+        turns = self.messages[first : len(roles) - roles[::-1].index("user")]
+        usual, names = Conversation(), {message.role: message.name for message in self.messages if message.name}
+        bot, user = names.get("assistant", usual.bot_name), names.get("user", usual.user_name)
+        if bot == user:
+            bot, user = usual.bot_name, usual.user_name
+        return Conversation(
+            memory="\n".join(message.content for message in self.messages[:first]),
+            prompt=None,
+            chat_history=tuple(
+                Message(sender=bot if t.role == "assistant" else user, message=t.content) for t in turns
+            ),
+            bot_name=bot,
+            user_name=user,
+        )
+
+
+def as_conversation(data: Any) -> Conversation:
+    """Raises `ValidationError`."""
+    if isinstance(data, dict) and "messages" in data:
+        return Messages.model_validate(data).conversation()
+    return Conversation.model_validate(data)
+
+
+def read_conversations(path: Path) -> list[Conversation]:
+    """One a line, or one JSON array of them. The `ValueError` completes a sentence that names the file."""
+    try:
+        text = read_text(path)
+    except SlipwayError as error:
+        raise ValueError(f"cannot be used: {error}") from None
+    conversations, problems = [], []
+    for place, item in _items(text):
+        try:
+            conversations.append(as_conversation(_ANY.validate_json(item)))
+        except ValidationError as error:
+            problems.append(f"{place}: {_problem(error)}")
+    if problems:
+        more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
+        listed = "; ".join(problems[:_PROBLEMS_SHOWN] + more)
+        raise ValueError(f"must hold one conversation a line, or one array of them, but at {listed}")
+    if not conversations:
+        raise ValueError("holds no conversation")
+    return conversations
+
+
+def _items(text: str) -> list[tuple[str, str]]:
+    """The place and the JSON of each."""
+    # Not splitlines(): a JSON string may hold U+2028 and its like as they are.
+    lines = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    try:
+        whole = _ANY.validate_json(text)
+    except ValidationError as error:
+        if lines and lines[0][1].strip().startswith("[") and not lines[0][1].strip().endswith("]"):
+            raise ValueError(f"is no JSON array: {error.errors()[0]['ctx']['error']}") from None
+        return lines
+    if not isinstance(whole, list):
+        return [(lines[0][0], text)]
+    if whole and isinstance(whole[0], dict) and "role" in whole[0]:
+        whole = [{"messages": whole}]
+    return [(f"item {number}", json.dumps(item)) for number, item in enumerate(whole, start=1)]
+
+
+def _problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return f"not JSON ({first['ctx']['error'].replace('line 1 ', '')})"
+    field = ".".join(str(part) for part in first["loc"])
+    if first["type"] == "extra_forbidden":
+        return f"{field[:60]!r} is not one of {', '.join(Conversation.model_fields)}, or messages"
+    words = first["msg"].removeprefix("Value error, ").lower()
+    return f"{field}: {words}" if field else words if first["type"] == "value_error" else "not a JSON object"
