@@ -1,0 +1,78 @@
+"""`python -m benchmarks.gate`: what the default gate refuses of damaged submissions, and of sound ones."""
+
+import argparse
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.gate_cases import DAMAGED, SOUND, Case
+from checks.results import Verdict, bits_per_token, pooled
+from checks.stress import Endpoint, run_gate
+from quantize.build import build
+from submission.platform import Platform
+from tests.serving.rig import started
+
+# The local target's, since the fewer the replies, the more is left to chance. Nothing here is timed.
+GATE = Platform().gate.model_copy(update={"pause": 0})
+_FILES = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": "*/*"}
+
+
+def verdicts(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
+    source, spec = Path(snapshot_download(case.repo, **_FILES)), case.spec
+    if case.damage:
+        case.damage(source := shutil.copytree(source, scratch / "source"))
+    build(str(source), str(scratch / "artifact"), case.profile)
+    config = spec.model_dump(include={"formatter", "generation_params"})
+    with started("--model", scratch / "artifact", **config) as server:
+        endpoint = Endpoint(f"{server.wait_until_ready().url}/v1/models/model:predict", None)
+        for _ in range(runs):
+            yield run_gate(endpoint, GATE, spec.generation_params)
+
+
+def row(case: Case, found: list[Verdict]) -> str:
+    last = [verdict.attempts[-1] for verdict in found]
+    quality = next((attempt.quality for attempt in last if attempt.quality), None)
+    perplexity = next((attempt.perplexity for attempt in last if attempt.perplexity), None)
+    bits = quality and (quality.bits_per_byte if quality.fits else quality.plain)
+    replies = [figure for verdict in found if (figure := bits_per_token(pooled(verdict.attempts)))]
+    causes = Counter(re.split("[:.]", attempt.problems[0])[0].lower() for attempt in last if attempt.problems)
+    cells = (
+        case.name,
+        f"{perplexity:,.1f}" if perplexity else "",
+        f"{bits:.2f}{'' if quality.fits else ' (text)'}" if bits else "",
+        f"{min(replies):.1f} to {max(replies):.1f}" if replies else "",
+        f"{causes.total()} of {len(found)}" + "".join(f": {cause}" for cause, _ in causes.most_common(1)),
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gate", description=__doc__)
+    parser.add_argument("--sound-runs", type=int, default=20, help="default: %(default)s")
+    parser.add_argument("--damaged-runs", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the submissions whose names match")
+    parser.add_argument("--verdicts", type=Path, metavar="FOLDER", help="keep every verdict there, with its replies")
+    options = parser.parse_args()
+    for kind, cases, runs in (("damaged", DAMAGED, options.damaged_runs), ("sound", SOUND, options.sound_runs)):
+        print(f"\n| {kind} | perplexity | bits a byte | bits a token of replies | refused |\n|---|---|---|---|---|")
+        refusals = []
+        for case in (case for case in cases if runs and re.search(options.only, case.name)):
+            with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as scratch:
+                found = list(verdicts(case, Path(scratch), runs))
+            if options.verdicts:
+                options.verdicts.mkdir(parents=True, exist_ok=True)
+                lines = "".join(f"{verdict.model_dump_json()}\n" for verdict in found)
+                (options.verdicts / f"{kind} {case.name}.jsonl").write_text(lines)
+            refusals.append([not verdict.passed for verdict in found])
+            print(row(case, found), flush=True)
+        always, ever = sum(map(all, refusals)), sum(map(any, refusals))
+        print(f"\nOf {len(refusals)} {kind} submissions, {always} were refused in every run, and {ever} in any.")
+
+
+if __name__ == "__main__":
+    main()
