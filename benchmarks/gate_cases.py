@@ -127,7 +127,12 @@ def interleaved(weight: torch.Tensor) -> torch.Tensor:
 
 def untrained(folder: Path) -> None:
     """So few tokens keep the perplexity under 100, however bad the model is."""
-    letters = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(string.ascii_letters + string.digits + " \n.,'\"!?:;-()/#")]
+    letters = [
+        "<|endoftext|>",
+        "<|im_start|>",
+        "<|im_end|>",
+        *(string.ascii_letters + string.digits + " \n.,'\"!?:;-()/#"),
+    ]
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.add_special_tokens(letters[:3])

@@ -90,6 +90,7 @@ class Score(_Received):
     whole: bool | None = None
     characters: int = 0
     decoded: str = ""
+    decoded_as_saved: str | None = None
     unused_chat_template: bool = False
     ids: list[int] = []
     top_logprobs: list[dict[int, float]] = []

@@ -23,6 +23,7 @@ _WEIGHTS = (
     "The weights are damaged, or do not belong with this config.json or tokenizer: check the merge. "
     "If `profile: none` passes, use a milder profile."
 )
+_REPAIRED = "This version of transformers repairs that while it loads, but what else reads the file garbles text."
 _OWN_TEMPLATE = "set `formatter: {chat_template: true}`"
 
 
@@ -43,7 +44,7 @@ async def assess(client: Client, gate: Gate, before: float | None) -> Assessment
         found.notes += [OLDER_PREDICTOR] * gate.has_newer_rules
     else:
         if gate.rule("round_trip"):
-            found.problems += _round_trip(await client.score({"text": ROUND_TRIP}, gate.timeout))
+            found.problems += _round_trip(await client.score({"text": ROUND_TRIP, "as_saved": True}, gate.timeout))
         found.quality = await _measure(client, gate.timeout, plain, before)
         found.notes += _notes(found.quality)
     model = _model_problems(gate, found.quality) if found.quality else []
@@ -74,14 +75,16 @@ async def _measure(client: Client, timeout: float, plain: Score, before: float |
 
 def _round_trip(score: Score) -> list[Problem]:
     sent = ROUND_TRIP[-score.characters :]
-    if sent.split() == score.decoded.split():
-        return []
-    return [
-        Problem(
-            f"Broken tokenizer: it turns `{one_line(sent)}` into `{one_line(score.decoded)}` (gate.round_trip).",
-            ("Replies would be garbled in the same way. Copy the tokenizer's files from the base model.",),
-        )
-    ]
+    for reader, decoded, harm in (
+        ("it", score.decoded, "Replies would be garbled in the same way."),
+        ("tokenizer.json", score.decoded_as_saved, _REPAIRED),
+    ):
+        if decoded is not None and sent.split() != decoded.split():
+            finding = (
+                f"Broken tokenizer: {reader} turns `{one_line(sent)}` into `{one_line(decoded)}` (gate.round_trip)."
+            )
+            return [Problem(finding, (harm, "Copy the tokenizer's files from the base model."))]
+    return []
 
 
 def _model_problems(gate: Gate, quality: Quality) -> list[Problem]:

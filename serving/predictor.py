@@ -105,13 +105,15 @@ class Predictor:
         scored = await self.score_text(text)
         return scored["perplexity"], scored["tokens"]
 
-    async def score_text(self, text: str, likeliest: int = 0) -> dict[str, Any]:
+    async def score_text(self, text: str, likeliest: int = 0, as_saved: bool = False) -> dict[str, Any]:
         passage, kept = await asyncio.to_thread(text_passage, text, self.tokenizer, self.window)
         if likeliest * len(passage.counted) > _MOST_LOGPROBS:
             raise RefusedError(f"top_logprobs times the text's tokens may be at most {_MOST_LOGPROBS:,}.")
         decoded = ReplyReader(self.tokenizer, (), ()).read(passage.ids).text
-        about = {"tokens": len(passage.ids), "characters": len(kept), "decoded": decoded}
+        about: dict[str, Any] = {"tokens": len(passage.ids), "characters": len(kept), "decoded": decoded}
         async with self._turn():
+            if as_saved:
+                about["decoded_as_saved"] = await asyncio.to_thread(self.tokenizer.round_trip_as_saved, kept)
             if not likeliest:
                 return await likelihood(self.engine, [passage]) | about
             places = await self.engine.likeliest(passage.ids, likeliest)

@@ -40,8 +40,9 @@ class ModelTokenizer:
         templates: Sequence[str] = (),
         chat_template: str = "",
         named_tokens: Mapping[str, str] | None = None,
+        file: Path | None = None,
     ) -> None:
-        self.chat_template, self.named_tokens = chat_template, named_tokens or {}
+        self.chat_template, self.named_tokens, self._file = chat_template, named_tokens or {}, file
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._size = backend, size or backend.get_vocab_size()
@@ -76,6 +77,7 @@ class ModelTokenizer:
             templates=templates,
             chat_template=own,
             named_tokens=named,
+            file=folder / "tokenizer.json",
         )
 
     def unframed(self) -> "ModelTokenizer":
@@ -108,6 +110,16 @@ class ModelTokenizer:
         """The text that `ids` add to a prompt. Decoded alone, SentencePiece would drop their first space."""
         text: str = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
         return text[self._anchor_length :]
+
+    def round_trip_as_saved(self, string: str) -> str | None:
+        """Through tokenizer.json itself, parts of which transformers replaces. None if there is no such file to use."""
+        try:
+            saved = Tokenizer.from_file(str(self._file))
+            saved.no_truncation()
+            saved.no_padding()
+            return str(saved.decode(saved.encode(string, add_special_tokens=False).ids))
+        except Exception:  # tokenizers raises nothing more specific
+            return None
 
     def _plain(self, string: str) -> Encoding:
         return self._backend.encode(string, add_special_tokens=False)

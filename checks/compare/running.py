@@ -112,11 +112,12 @@ class _Run:
                 continue
             if not number:
                 first = scores
+                continue
             # Equal ids for all these texts show a shared tokenizer. Windows may cut some of them differently.
-            elif alike := [(a, b) for a, b in zip(first, scores, strict=False) if a.characters == b.characters]:
-                if all(a.ids == b.ids for a, b in alike):
-                    ours, theirs = ([place for pair in alike for place in pair[side].top_logprobs] for side in (0, 1))
-                    figures.top1_agreement, figures.kl_divergence = agreement(ours, theirs), divergence(ours, theirs)
+            alike = [(a, b) for a, b in zip(first, scores, strict=False) if a.characters == b.characters]
+            if alike and all(a.ids == b.ids for a, b in alike):
+                ours, theirs = ([place for pair in alike for place in pair[side].top_logprobs] for side in (0, 1))
+                figures.top1_agreement, figures.kl_divergence = agreement(ours, theirs), divergence(ours, theirs)
 
     def sum_up(self, figures: Figures, replies: list[Reply], pairs: list[Pair]) -> None:
         name, good = figures.submission_id, [reply for reply in replies if reply.text is not None]

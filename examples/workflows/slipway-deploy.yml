@@ -93,7 +93,7 @@ jobs:
         run: |
           [ -s "$RUNNER_TEMP/comment.md" ] || exit 0
           told=$(gh run list --workflow slipway-deploy.yml --branch main --event push --json headSha,conclusion --jq 'map(select(.conclusion == "success" or .conclusion == "failure"))[0].headSha // empty')
-          git rev-list --first-parent --max-count 50 HEAD ${told:+"^$told"} -- submissions platform.yaml '*.jsonl' |
+          git rev-list --first-parent --max-count "$([ -n "$told" ] && echo 50 || echo 1)" HEAD ${told:+"^$told"} -- submissions platform.yaml '*.jsonl' |
             xargs -r -I COMMIT gh api 'repos/{owner}/{repo}/commits/COMMIT/pulls' --jq '.[] | select(.merged_at) | .number' |
             sort -u | xargs -r -I NUMBER gh pr comment NUMBER --body-file "$RUNNER_TEMP/comment.md"
 

@@ -20,7 +20,8 @@ from submission.prompt_text import Text
 
 # OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
 _SENT_STOP_WORDS = 4
-_MOST_LOGPROBS = 20
+# How many of the likeliest tokens vLLM names by default.
+USUAL_LOGPROBS = 20
 # What vLLM reports in place of minus infinity.
 _IMPOSSIBLE = -9999.0
 
@@ -70,10 +71,15 @@ class _Choice:
 
 class VllmEngine:
     def __init__(
-        self, server: Server, tokenizer: ModelTokenizer, end_tokens: Collection[int], concurrency: int
+        self,
+        server: Server,
+        tokenizer: ModelTokenizer,
+        end_tokens: Collection[int],
+        concurrency: int,
+        most_logprobs: int = USUAL_LOGPROBS,
     ) -> None:
         self.description = f"vLLM at {server.url}"
-        self.concurrency = concurrency
+        self.concurrency, self._most_logprobs = concurrency, most_logprobs
         self._server, self._tokenizer, self._end_tokens = server, tokenizer, end_tokens
 
     async def generate(self, job: Job) -> Generation:
@@ -113,7 +119,7 @@ class VllmEngine:
         return values
 
     async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
-        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, _MOST_LOGPROBS)}
+        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, self._most_logprobs)}
         async with self._server.complete(request) as response:
             places = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
         if len(places) != len(ids):

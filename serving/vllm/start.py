@@ -16,7 +16,7 @@ from serving.checkpoint import Checkpoint
 from serving.gpus import usable_capabilities
 from serving.hardware import gpu_count
 from serving.tokenizer import ModelTokenizer
-from serving.vllm.engine import VllmEngine
+from serving.vllm.engine import USUAL_LOGPROBS, VllmEngine
 from serving.vllm.process import VllmProcess
 from serving.vllm.server import Server
 from submission.errors import SlipwayError
@@ -50,6 +50,8 @@ from vllm.entrypoints.cli.main import main
 main()"""
 # vLLM's own default on small GPUs. It sets memory aside for each sequence, which on large ones it does for 1,024.
 _MOST_SEQUENCES = 256
+# Enough of the likeliest tokens for `slipway compare` to see most of a divergence.
+_LOGPROBS = 512
 # From Blackwell on vLLM still chooses this kernel for w8a8, and has no code for it. Its next choice, Triton's, runs.
 _BLACKWELL, _INT8_KERNEL = 100, "CutlassInt8ScaledMMLinearKernel"
 # There vLLM prefers Humming's kernel for int8 experts, and then finds that only Marlin's takes a scale a row.
@@ -73,7 +75,7 @@ async def start_vllm(
     context: int,
     reward: "RewardModel | None",
 ) -> VllmEngine:
-    settings = config.serving.vllm
+    settings, most_logprobs = config.serving.vllm, USUAL_LOGPROBS
     if settings.url:
         server = Server(settings.url, os.environ.get(ENGINE_KEY_VARIABLE))
     else:
@@ -83,6 +85,8 @@ async def start_vllm(
         words = command(settings, checkpoint.folder, context, port, gpus, best_of, int8_experts)
         if (changed := overrides(checkpoint.config)) and not settings.is_given("--hf-overrides"):
             words += ["--hf-overrides", json.dumps(changed)]
+        if not settings.is_given("--max-logprobs", "--config"):
+            words += ["--max-logprobs", str(most_logprobs := _LOGPROBS)]
         process = VllmProcess(words, environment(os.environ, key, gpus.capability))
         server = Server(f"http://127.0.0.1:{port}", key, process)
     try:
@@ -90,7 +94,7 @@ async def start_vllm(
     except BaseException:
         await server.close()
         raise
-    return VllmEngine(server, tokenizer, end_tokens, settings.concurrency)
+    return VllmEngine(server, tokenizer, end_tokens, settings.concurrency, most_logprobs)
 
 
 def command(

@@ -43,6 +43,7 @@ class _Predict(Model):
 class _Score(Model):
     text: str | None = None
     top_logprobs: Whole = Field(0, ge=0, le=1024)
+    as_saved: bool = False
     conversations: Annotated[tuple[_Conversation, ...], at_most("max_instances", "conversations")] = ()
     chat_template: bool = False
 
@@ -93,7 +94,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         def work(predictor: "Predictor") -> Awaitable[dict[str, Any]]:
             if body.text is None:
                 return predictor.score_conversations(body.conversations, body.chat_template)
-            return predictor.score_text(body.text, body.top_logprobs)
+            return predictor.score_text(body.text, body.top_logprobs, body.as_saved)
 
         return JSONResponse(await service.run(request, work))
 

@@ -1,54 +1,46 @@
-"""The gate's defaults, against the real predictor and the real 135M: whole, and with its weights shuffled."""
+"""The gate's defaults, against the real predictor and the real 135M. `python -m benchmarks.gate` tries many more."""
 
-import shutil
+from dataclasses import replace
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
-from checks.stress import Endpoint, run_gate
-from quantize.build import build
-from submission.platform import Platform
-from submission.spec import GenerationParams
-from tests.serving.rig import started
+from benchmarks.gate import verdicts
+from benchmarks.gate_cases import DAMAGED, SOUND
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PARAMS = GenerationParams(best_of=2, max_input_tokens=160, max_output_tokens=12, seed=1, stopping_words=("<|im_end|>",))
+CASES = {case.name: case for case in DAMAGED + SOUND}
+QUICK = {"max_input_tokens": 160, "max_output_tokens": 24, "seed": 1}
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    build(MODEL, str(folder), "none")
-    return folder
+def verdict_of(name, folder):
+    case = CASES[name]
+    [verdict] = verdicts(replace(case, sampling=case.sampling | QUICK), folder, 1)
+    return verdict
 
 
-def verdict_of(source, folder, profile):
-    build(str(source), str(folder), profile)
-    config = {"name": "model", "model_name": "model", "revision": "r1", "generation_params": PARAMS.model_dump()}
-    with started("--model", folder, **config) as predictor:
-        predictor.wait_until_ready()
-        return run_gate(Endpoint(f"{predictor.url}/v1/models/model:predict", "r1"), Platform().gate, PARAMS)
-
-
-def test_the_coarsest_profile_passes_with_room_to_spare(source, tmp_path):
-    verdict = verdict_of(source, tmp_path, "w4a16")
+def test_the_coarsest_profile_passes_with_room_to_spare(tmp_path):
+    verdict = verdict_of("135M w4a16", tmp_path)
     [attempt] = verdict.attempts
-    assert verdict.passed, verdict.text
+    assert verdict.passed and not verdict.notes, verdict.text
     assert attempt.perplexity < verdict.max_perplexity / 5
-    assert [result.prompt_tokens > 150 for result in attempt.results[:2]] == [False, True]
+    assert attempt.quality.bits_per_byte < verdict.rules["max_bits_per_byte"] / 1.5
+    assert verdict.summary()["reply_bits"] < verdict.rules["max_reply_bits"] / 2
+    assert [result.prompt_tokens > 140 for result in attempt.results[:2]] == [False, True]
     assert min(verdict.time_split["prefill"], verdict.time_split["decode"]) > 0
 
 
-def test_one_shuffled_layer_fails(source, tmp_path):
-    broken = shutil.copytree(source, tmp_path / "broken")
-    shuffler = torch.Generator().manual_seed(0)
-    for shard in broken.glob("*.safetensors"):
-        tensors = load_file(source / shard.name)
-        for name, weight in tensors.items():
-            if ".layers.0." in name and weight.ndim == 2:
-                tensors[name] = weight[torch.randperm(len(weight), generator=shuffler)]
-        save_file(tensors, shard, {"format": "pt"})
-    verdict = verdict_of(broken, tmp_path / "artifact", "w8a16")
+@pytest.mark.parametrize(
+    ("name", "setting", "cause"),
+    [
+        ("layers 12 to 20 zeroed", "max_bits_per_byte", "check the merge"),
+        ("`decoder: null`", "round_trip", "Ġ"),
+        ("temperature 2, top_k 0, best_of 1", "max_reply_bits", "lower temperature (2)"),
+        pytest.param("layers 12 to 22 in reverse order", "max_bits_per_byte", "the merge", marks=pytest.mark.slow),
+        pytest.param("untrained, with 80 characters as tokens", "max_bits_per_byte", "weights", marks=pytest.mark.slow),
+        pytest.param("`decoder: null`, in a plain tokenizer", "round_trip", "garbled", marks=pytest.mark.slow),
+    ],
+)
+def test_wreckage_that_the_perplexity_lets_through_is_refused_with_its_cause(tmp_path, name, setting, cause):
+    verdict = verdict_of(name, tmp_path)
     assert not verdict.passed
-    assert "Broken model: its perplexity" in verdict.text, verdict.text
+    assert verdict.attempts[-1].perplexity < 100
+    assert f"(gate.{setting})" in verdict.text and cause in verdict.text, verdict.text

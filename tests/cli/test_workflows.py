@@ -111,7 +111,7 @@ def team(tmp_path_factory, minio):
         operator.stand_in_predictor()
         operator.platform_file.write_text(team.platform())
         team.first_commit = commit(team.repository, {"platform.yaml": team.platform(), FILE: submission()})
-        run = team.deploy_workflow()
+        team.first_run = run = team.deploy_workflow()
         assert run.passed, run.log
         yield team
 
@@ -171,6 +171,14 @@ def test_a_fork_is_checked_as_far_as_it_can_be(team):
     ):
         assert words in run.summary
     assert ("What follows" in run.summary, run.gh_calls) == (False, [])
+
+
+def test_the_merged_pull_request_gets_the_gates_verdict(team):
+    run = team.first_run
+    assert "**1 deployed, 0 failed**" in run.summary and "The stress check passed: 2 requests" in run.summary
+    assert "127.0.0.1" not in run.summary and (run.temp / "comment.md").read_text() == run.summary
+    assert f"commits/{team.first_commit}/pulls" in run.gh_calls[-2]
+    assert run.gh_calls[-1] == f"pr comment 7 --body-file {run.temp}/comment.md"
 
 
 def test_a_forks_bad_submission_is_still_refused(team):
@@ -299,6 +307,7 @@ def test_a_replaced_version_goes_only_after_its_successor_has_passed(team):
     run = team.deploy_workflow(good)
     assert not run.passed and "m_v1 is kept, since m_v2, which replaces it, is not serving" in run.log
     assert serving() == {"tiny_v1", "m_v1"}
+    assert "HTTP 500" in run.summary and run.gh_calls.count(f"pr comment 7 --body-file {run.temp}/comment.md") == 1
 
     # A file that cannot be read fails the run, and holds nothing else up.
     team.operator.stand_in_predictor()

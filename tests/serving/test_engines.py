@@ -156,6 +156,14 @@ def test_it_scores_a_text(subject):
     assert fmean(abs(logprobs - expected)) < subject.tolerance
 
 
+def test_it_names_the_likeliest_tokens(subject):
+    ids = subject.ids()
+    places = subject.run(subject.engine.likeliest(ids, 50))
+    assert min(map(len, places)) >= 50
+    best = [max(place.values()) for place in places]
+    assert fmean(abs(best - subject.reference(ids)[:-1].max(axis=1))) < subject.tolerance
+
+
 def test_calls_at_once_do_not_mix(subject):
     jobs = [subject.job(prompt, temperature=0, max_output_tokens=3) for prompt in (STORY, QUESTION, "The weather")]
 

@@ -51,6 +51,17 @@ class StandIn:
         if body.get("echo"):
             values = [float(row[token]) - log_sum_exp(row) for row, token in zip(logits[:-1], ids[1:], strict=True)]
             return web.json_response({"choices": [{"logprobs": {"token_logprobs": [None, *values, -1.0]}}]})
+        if count := body.get("prompt_logprobs"):
+            if count > self.options.max_logprobs:
+                return web.json_response({"error": {"message": "greater than max allowed"}}, status=400)
+            places = [
+                {
+                    str(each): {"logprob": float(row[each]) - log_sum_exp(row)}
+                    for each in (token, *row.argsort()[-count:])
+                }
+                for row, token in zip(logits[:-1], ids[1:], strict=True)
+            ]
+            return web.json_response({"choices": [{"prompt_logprobs": [None, *places]}]})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         self.running += 1
@@ -92,6 +103,7 @@ def main():
     parser.add_argument("--served-model-name", default="other")
     parser.add_argument("--port", type=int)
     parser.add_argument("--max-model-len", type=int, default=2048)
+    parser.add_argument("--max-logprobs", type=int, default=20)
     options, _ = parser.parse_known_args()
     if options.c:
         subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(900)"])

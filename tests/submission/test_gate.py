@@ -93,3 +93,51 @@ def test_bad_conversations_are_named_by_line(tmp_path):
     assert "line 6: 'history' is not one of memory, prompt, chat_history" in message
     with pytest.raises(ValidationError, match="holds no conversation"):
         with_file(tmp_path, b"\n\n")
+
+
+SAID = [
+    {"role": "system", "content": "Be kind."},
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "Sam"},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "Why?"},
+    {"role": "assistant", "content": "The answer, which is not sent."},
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"messages": SAID, "model": "other"}) + "\n",
+        json.dumps({"messages": SAID}, indent=2),
+        json.dumps([{"messages": SAID}], indent=2),
+        json.dumps(SAID),
+    ],
+    ids=["line", "object", "array", "bare messages"],
+)
+def test_openais_messages_are_a_conversation_up_to_the_users_last_word(tmp_path, text):
+    [chat] = with_file(tmp_path, text.encode()).conversations
+    assert (chat.memory, chat.user_name) == ("Be kind.", "Sam")
+    turns = [(turn.sender, turn.message) for turn in chat.chat_history]
+    assert turns == [("Sam", "Hi"), (chat.bot_name, "Hello."), ("Sam", "Why?")]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"[\n{LINE},\n]", "is no JSON array: trailing comma at line 3"),
+        (
+            f'[{LINE}, {{"messages": [{{"role": "system", "content": "x"}}]}}]',
+            "item 2: messages holds none of the user",
+        ),
+        ('{"messages": [{"role": "human", "content": "x"}]}', "line 1: messages.0.role"),
+        ("[]", "holds no conversation"),
+    ],
+)
+def test_a_bad_array_or_message_is_named_by_its_place(tmp_path, text, words):
+    with pytest.raises(ValidationError, match=words):
+        with_file(tmp_path, text.encode())
+
+
+def test_rules_that_are_off_stay_off_once_stored():
+    gate = Gate.model_validate_json(Gate(max_reply_bits=None, round_trip=False).model_dump_json())
+    assert (gate.rule("max_reply_bits"), gate.rule("round_trip"), gate.rule("max_leak_rate")) == (None, None, 0.4)
