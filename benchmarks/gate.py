@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks.gate_cases import DAMAGED, SOUND, Case
 from checks.results import Verdict, bits_per_token, pooled
@@ -19,11 +20,14 @@ from tests.serving.rig import started
 
 # The local target's, since the fewer the replies, the more is left to chance. Nothing here is timed.
 GATE = Platform().gate.model_copy(update={"pause": 0})
-_FILES = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": "*/*"}
+
+
+def downloaded(repo: str) -> Path:
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
 
 
 def verdicts(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
-    source, spec = Path(snapshot_download(case.repo, **_FILES)), case.spec
+    source, spec = downloaded(case.repo), case.spec
     if case.damage:
         case.damage(source := shutil.copytree(source, scratch / "source"))
     build(str(source), str(scratch / "artifact"), case.profile)
@@ -58,6 +62,7 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="the submissions whose names match")
     parser.add_argument("--verdicts", type=Path, metavar="FOLDER", help="keep every verdict there, with its replies")
     options = parser.parse_args()
+    disable_progress_bars()
     for kind, cases, runs in (("damaged", DAMAGED, options.damaged_runs), ("sound", SOUND, options.sound_runs)):
         print(f"\n| {kind} | perplexity | bits a byte | bits a token of replies | refused |\n|---|---|---|---|---|")
         refusals = []

@@ -252,4 +252,5 @@ SOUND = [
     Case("distilgpt2", GPT2, "none", {}, _SHORT | {"best_of": 4}),
     Case("distilgpt2, best_of 1", GPT2, "none", {}, _SHORT | {"best_of": 1}),
     Case("distilgpt2, settings B", GPT2, "none", *_FIELD["B"]),
+    Case("distilgpt2, top_k 0, best_of 1", GPT2, "none", {}, _SHORT | {"best_of": 1, "top_k": 0}),
 ]

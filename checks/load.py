@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from checks.client import Client, Endpoint, RequestError
 from checks.conversations import as_chat
-from checks.replies import leak_in
+from checks.replies import LOOP_SHARE, leak_in
 from checks.results import Result, Sample
 from checks.rules import is_repetitive
 from submission.gate import Gate
@@ -113,6 +113,7 @@ class Load:
             prompt_tokens=prediction.usage.prompt_tokens,
             completion_tokens=prediction.usage.completion_tokens,
             repetitive=is_repetitive(reply),
+            loops=is_repetitive(reply, LOOP_SHARE),
             bits=answer.bits,
             reply_tokens=answer.tokens,
             leak=leak_in(reply, prediction.model_input, conversation),

@@ -13,6 +13,8 @@ from submission.gate import Gate
 
 # Templates that cost this much more than the model's own get a warning.
 FAR_WORSE = 1.2
+# Plain text gives a model nothing to copy, so its budget is this much larger.
+_PLAIN_ROOM = 1.5
 
 OLDER_PREDICTOR = "Note: the predictor is from an older image, so only the perplexity judges its quality."
 _SMALL_WINDOW = (
@@ -90,6 +92,7 @@ def _round_trip(score: Score) -> list[Problem]:
 def _model_problems(gate: Gate, quality: Quality) -> list[Problem]:
     figure, before = quality.bits_per_byte if quality.fits else quality.plain, quality.before
     budget, allowed = gate.rule("max_bits_per_byte"), gate.rule("max_quality_loss")
+    budget = budget if quality.fits or budget is None else budget * _PLAIN_ROOM
     if budget is not None and (figure is None or figure > budget):
         finding = (
             f"Broken model: it needs {_bits(figure)} for each byte of the fixed "

@@ -1,4 +1,4 @@
-"""Judges the replies that the check got: whether the model itself finds them likely, and whether markup shows."""
+"""Judges the replies that the check got: whether the model itself finds them likely, and whether they leak or loop."""
 
 import re
 from collections import Counter
@@ -11,11 +11,14 @@ from submission.gate import Gate
 from submission.prompt import Conversation
 from submission.spec import GenerationParams
 
+# Of a reply that began well, and then said one piece over and over.
+LOOP_SHARE = 0.4
+
 # How tokenizers spell a space, a line break and a byte, before decoding.
 _UNDECODED = re.compile(r"[Ġ▁][A-Za-z]{2}|ĊĊ|<0x[0-9A-F]{2}>")
 _SHORTEST_LINE = 3
 # A reply's first tokens are its least certain, so a few short replies are given the room of this many more tokens.
-_SPARE_TOKENS = 4
+_SPARE_TOKENS = 12
 
 
 def leak_in(reply: str, prompt: str, conversation: Conversation) -> str:
@@ -37,7 +40,9 @@ def leak_in(reply: str, prompt: str, conversation: Conversation) -> str:
 def reply_problems(gate: Gate, params: GenerationParams, results: list[Result]) -> list[Problem]:
     """A predictor from an older image does not say how likely its replies are, and none of them is judged."""
     replies = [result for result in results if result.bits is not None]
-    return list(filter(None, (_unlikely(gate, params, replies), _leaky(gate, replies)))) if replies else []
+    return list(
+        filter(None, (_unlikely(gate, params, replies), _leaky(gate, replies), _looping(gate, params, replies)))
+    )
 
 
 def _unlikely(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
@@ -77,5 +82,21 @@ def _leaky(gate: Gate, replies: list[Result]) -> Problem | None:
         "The tokenizer does not decode its own tokens. Copy its files from the base model."
         if _UNDECODED.fullmatch(commonest)
         else "Add that to stopping_words, or use the templates that the model was trained with (`slipway init`)."
+    )
+    return Problem(finding, (advice,))
+
+
+def _looping(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
+    """A model finds a loop very likely, so `max_reply_bits` cannot see one."""
+    budget, loops = gate.rule("max_loop_rate"), sum(reply.loops for reply in replies)
+    if budget is None or loops <= budget * len(replies):
+        return None
+    finding = (
+        f"Looping replies: {loops} of {len(replies)} say one piece over and over, and the budget is {100 * budget:g}% "
+        "(gate.max_loop_rate)."
+    )
+    advice = (
+        f"Raise frequency_penalty ({params.frequency_penalty:g}), presence_penalty ({params.presence_penalty:g}) or "
+        f"temperature ({params.temperature:g})."
     )
     return Problem(finding, (advice,))

@@ -30,7 +30,8 @@ class Result(BaseModel):
     # What the model itself needs for the winner's tokens. None from a predictor that does not say.
     bits: float | None = None
     reply_tokens: int = 0
-    # The markup that the reply held.
+    # Whether it fell into a loop, and the markup that it held.
+    loops: bool = False
     leak: str = ""
 
     @property

@@ -9,11 +9,11 @@ _RUN = re.compile(r"(.{1,24}?)\1{3,}")
 _SHORTEST_LOOP = 8
 
 
-def is_repetitive(reply: str) -> bool:
-    """Whether one short piece, said four times or more in a row, makes up nearly all of the reply."""
+def is_repetitive(reply: str, share: float = 0.8) -> bool:
+    """Whether one short piece, said four times or more in a row, makes up that share of the reply."""
     text = "".join(reply[:1000].split())
     longest = max((len(run[0]) for run in _RUN.finditer(text)), default=0)
-    return longest >= max(_SHORTEST_LOOP, 0.8 * len(text))
+    return longest >= max(_SHORTEST_LOOP, share * len(text))
 
 
 def too_many_errors(gate: Gate, attempt: list[Result]) -> bool:

@@ -27,8 +27,9 @@ QUALITY_RULES = {
     "max_bits_per_byte": 0.9,
     "max_quality_loss": 0.2,
     "round_trip": True,
-    "max_reply_bits": 8.0,
+    "max_reply_bits": 6.0,
     "max_leak_rate": 0.4,
+    "max_loop_rate": 0.6,
 }
 
 _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,3})?)", re.ASCII)
@@ -83,6 +84,9 @@ class Gate(Model):
     )
     max_leak_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
         "auto", "The share of replies that may hold markup, such as <|im_end|>. null turns it off."
+    )
+    max_loop_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
+        "auto", "The share of replies that may fall into saying one piece over and over. null turns it off."
     )
     first_token: dict[str, Seconds] = omitted_if({}, "As latency, for the first token of replies that stream.")
     conversations: tuple[Conversation, ...] | None = Field(

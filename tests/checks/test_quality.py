@@ -82,7 +82,7 @@ def test_poor_templates_pass_with_both_figures():
 
 
 def test_a_small_window_is_not_held_against_the_version_before():
-    text, [note] = judged(Scorer(fits=False, plain=0.8), before=0.4)
+    text, [note] = judged(Scorer(fits=False, plain=1.0), before=0.4)
     assert not text and "plain text" in note
 
 
@@ -111,8 +111,8 @@ def test_markup_is_what_only_a_template_or_a_tokenizer_would_write(reply, leak):
     assert leak_in(reply, "Kind.\n####\nSam: What is <|endoftext|>?\nBot:", chat) == leak
 
 
-def replied(bits, tokens=20, leak=""):
-    return Result(seconds=1, bits=bits * tokens, reply_tokens=tokens, leak=leak)
+def replied(bits, tokens=20, **more):
+    return Result(seconds=1, bits=bits * tokens, reply_tokens=tokens, **more)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,8 @@ def replied(bits, tokens=20, leak=""):
         ([replied(16)] * 3, {"temperature": 2, "top_k": 0}, "lower temperature (2), or set top_k (0)"),
         ([replied(16)] * 3, {"frequency_penalty": 2}, "frequency_penalty (2)"),
         ([replied(2, leak="</s>")] * 3, {}, "stopping_words"),
+        ([replied(1, loops=True), replied(2), replied(2)], {}, None),
+        ([replied(1, loops=True)] * 3, {"frequency_penalty": -2}, "Raise frequency_penalty (-2)"),
         ([replied(2, leak="ĠIf")] * 3, {}, "does not decode"),
     ],
 )

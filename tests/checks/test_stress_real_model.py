@@ -23,7 +23,7 @@ def test_the_coarsest_profile_passes_with_room_to_spare(tmp_path):
     assert verdict.passed and not verdict.notes, verdict.text
     assert attempt.perplexity < verdict.max_perplexity / 5
     assert attempt.quality.bits_per_byte < verdict.rules["max_bits_per_byte"] / 1.5
-    assert verdict.summary()["reply_bits"] < verdict.rules["max_reply_bits"] / 2
+    assert verdict.summary()["reply_bits"] < verdict.rules["max_reply_bits"] / 1.5
     assert [result.prompt_tokens > 140 for result in attempt.results[:2]] == [False, True]
     assert min(verdict.time_split["prefill"], verdict.time_split["decode"]) > 0
 

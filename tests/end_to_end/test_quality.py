@@ -1,9 +1,11 @@
 """Real stacks of the 135M under the default gate: what an update may lose, and what a comparison shows."""
 
+import shutil
+
 import pytest
 
+from benchmarks.gate import downloaded
 from benchmarks.gate_cases import DAMAGED, EXAMPLE, SMALL
-from quantize.build import build
 from tests.support.slipway import Slipway, ask
 
 pytestmark = pytest.mark.slow
@@ -23,12 +25,9 @@ def submission(slipway, name, source=SMALL, params=(), **fields):
 
 
 def test_an_update_that_is_much_worse_fails_with_both_figures(slipway, tmp_path):
-    build(SMALL, str(source := tmp_path / "source"), "none")
-    (source / "slipway-manifest.json").unlink()
+    source = shutil.copytree(downloaded(SMALL), tmp_path / "source")
     first = slipway.json("up", submission(slipway, "m_v1", source))
     before = first["stress"]["bits_per_byte"]
-    (source / "model.safetensors.index.json").unlink(missing_ok=True)
-    next(source.glob("*.safetensors")).rename(source / "model.safetensors")
     next(case for case in DAMAGED if case.name == "every weight times 0.8").damage(source)
     for _ in range(2):  # the failed version does not become the measure
         failed = slipway.run("up", tmp_path / "m_v1.yaml", "--update-source", "--markdown", code=1)
@@ -36,7 +35,7 @@ def test_an_update_that_is_much_worse_fails_with_both_figures(slipway, tmp_path)
     assert ask(first["url"]).headers["X-Slipway-Revision"] == first["revision"]
     assert f"{first['stress']['percentiles']['p90']:.2f} s  {before:.3f}" in slipway.run("ls").stdout
 
-    second = slipway.json("up", submission(slipway, "m_v1", profile="w4a16", developer_uid=""))
+    second = slipway.json("up", submission(slipway, "m_v1", profile="w4a16", developer_uid="local"))
     assert f"against {before:.3f} in the version before" in second["stress"]["text"]
     assert slipway.json("up", tmp_path / "m_v1.yaml")["stress"] == second["stress"]
     page = (tmp_path / slipway.json("report", "m_v1")["file"]).read_text()
