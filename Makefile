@@ -6,7 +6,7 @@ READY := .venv/.installed
 # Whole files go to one worker, since a file's tests share a stack or a server.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install up destroy test test-slow test-faults test-vllm test-live lint bench constraints
+.PHONY: install up destroy test test-slow test-faults test-vllm test-live lint bench bench-gate constraints
 
 install: $(READY)
 
@@ -58,6 +58,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.end_to_end
+
+bench-gate: $(READY)
+	$(BIN)/python -m benchmarks.gate
 
 # Pins what is installed now.
 constraints:

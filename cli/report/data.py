@@ -102,7 +102,8 @@ def profiles(events: list[Event]) -> dict[str, str]:
 
 def worst_error(events: list[Event], plan: dict[str, Any]) -> dict[str, Any] | None:
     """Of the plan's model, as its manifest had it."""
-    uri = (plan.get("model") or {}).get("uri", "").rstrip("/")
+    model = plan.get("model") or {}
+    uri = f"s3://{model.get('bucket')}/{model.get('prefix')}".rstrip("/")
     built = (event.data for event in reversed(events) if event.kind == "stage" and "worst_error" in event.data)
     return next((data["worst_error"] for data in built if data["uri"].rstrip("/") == uri), None)
 

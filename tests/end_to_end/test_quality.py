@@ -39,7 +39,7 @@ def test_an_update_that_is_much_worse_fails_with_both_figures(slipway, tmp_path)
     assert f"against {before:.3f} in the version before" in second["stress"]["text"]
     assert slipway.json("up", tmp_path / "m_v1.yaml")["stress"] == second["stress"]
     page = (tmp_path / slipway.json("report", "m_v1")["file"]).read_text()
-    assert "w8a16" in page and "worst" in page.lower()
+    assert "w8a16" in page and "Worst error" in page and "% in model.layers." in page
 
 
 def test_a_comparison_shows_what_bits_cost_and_what_best_of_gains(slipway):
