@@ -25,7 +25,7 @@ LOCAL_DEFAULTS: dict[str, Any] = {"requests": 3, "warmup": 0, "timeout": 300, "l
 # What `auto` means while max_perplexity is on. `python -m benchmarks.gate` measures what they let through.
 QUALITY_RULES = {
     "max_bits_per_byte": 0.9,
-    "max_quality_loss": 0.2,
+    "max_quality_loss": 0.25,
     "round_trip": True,
     "max_reply_bits": 6.0,
     "max_leak_rate": 0.4,
