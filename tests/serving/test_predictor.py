@@ -115,9 +115,9 @@ def test_a_reward_model_of_three_labels_is_refused(tmp_path):
         RewardModel(tiny_classifier(tmp_path, labels=3))
 
 
-@pytest.mark.parametrize(("logprobs", "expected"), [([-1, -3], math.e**2), ([-1, math.nan], None), ([-9000], None)])
+@pytest.mark.parametrize(("logprobs", "expected"), [([-1, -3], math.e**2), ([-1, math.nan], None), ([-9000, -1], None)])
 def test_perplexity_is_null_where_it_is_not_finite(run, logprobs, expected):
-    assert run(scripted([("", value) for value in logprobs]).perplexity("hello there")) == (pytest.approx(expected), 2)
+    assert run(scripted([("", value) for value in logprobs]).perplexity("hello there!")) == (pytest.approx(expected), 3)
 
 
 def test_a_short_context_cuts_the_prompt_or_is_refused(run, artifact):

@@ -75,7 +75,7 @@ def test_a_replys_likelihood_is_the_models_own_whatever_the_temperature(server, 
     answer = server.predict(prompt, temperature=2, top_k=1, best_of=1, max_tokens=4, ignore_eos=True)
     ids = tokenizer.encode(prompt + answer.json()["predictions"][0])
     total, tokens = answer.headers[LOGPROB_HEADER].split(";tokens=")
-    assert (float(total), tokens) == (pytest.approx(logprobs(ids)[range(-5, -1), ids[-4:]].sum(), abs=0.02), "4")
+    assert (float(total), tokens) == (pytest.approx(logprobs(ids)[range(-5, -1), ids[-4:]].sum().item(), abs=0.02), "4")
 
 
 @pytest.mark.parametrize(
