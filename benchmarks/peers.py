@@ -10,20 +10,21 @@ ENVIRONMENT = Path(__file__).parent.parent / ".venv-peers"
 
 _TORCH = "torch==2.13.0"
 _PEER = "llmcompressor==0.15.0"
+_ALL = [_TORCH, _PEER, "lm_eval[api]==0.4.13"]
 
 
 def peers_python() -> Path:
-    """The Python that has llmcompressor. The first call installs it."""
+    """The Python that has llmcompressor and lm-evaluation-harness. The first call installs them."""
     python, done = ENVIRONMENT / "bin" / "python", ENVIRONMENT / "installed.txt"
     ENVIRONMENT.mkdir(exist_ok=True)
     with FileLock(ENVIRONMENT / "install.lock"):
-        if not done.exists() or done.read_text() != f"{_TORCH} {_PEER}":
-            print(f"Installing {_PEER} into {ENVIRONMENT.name} ...", file=sys.stderr)
+        if not done.exists() or done.read_text() != " ".join(_ALL):
+            print(f"Installing {', '.join(_ALL)} into {ENVIRONMENT.name} ...", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
             # torch goes first, or the peer's own range would choose it.
-            for packages in ([_TORCH], [_TORCH, _PEER]):
+            for packages in ([_TORCH], _ALL):
                 subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True, stdout=sys.stderr)
-            done.write_text(f"{_TORCH} {_PEER}")
+            done.write_text(" ".join(_ALL))
     return python
 
 

@@ -32,7 +32,8 @@ _KEY_REMEDY = "Check that the API key is the one that the predictor was started 
 _STATUS_REMEDIES = {
     "HTTP 401": _KEY_REMEDY,
     "HTTP 403": _KEY_REMEDY,
-    "HTTP 429": "The predictor's queue is full: lower gate.concurrency or gate.rate, or give it more capacity.",
+    "HTTP 429": "The predictor's queue is full: lower gate.concurrency or gate.rate, give it more capacity, or raise "
+    "serving.max_queue and serving.drain_seconds.",
 }
 
 

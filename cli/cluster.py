@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.help import Command, Group
 from cli.options import JsonOption, PlatformOption, explained, say, say_json, tell
 
 if TYPE_CHECKING:
     from fleet.core import Fleet
     from fleet.workspace import Listener
 
-platform_app = typer.Typer(no_args_is_help=True, help="Manage what a cluster's submissions share.")
+platform_app = typer.Typer(cls=Group, no_args_is_help=True, help="Manage what a cluster's submissions share.")
 
 
 def render(
@@ -39,7 +40,7 @@ def render(
     _print(objects(owner, plan, has_token=bool(token)), as_json)
 
 
-@platform_app.command()
+@platform_app.command(cls=Command)
 @explained
 def up(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Create or update the buckets, the namespace, the pods' accounts and the roles."""
@@ -53,7 +54,7 @@ def up(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
         say("\n  ".join(["The platform is up.", *(f"{name}: {value}" for name, value in outputs.items() if value)]))
 
 
-@platform_app.command()
+@platform_app.command(cls=Command)
 @explained
 def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Show what `platform up` would change."""
@@ -66,7 +67,7 @@ def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
         say("\n".join("{op} {type} {name}".format(**change) for change in changes) or "Nothing would change.")
 
 
-@platform_app.command()
+@platform_app.command(cls=Command)
 @explained
 def destroy(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Remove the platform. It is refused while submissions exist."""
@@ -84,7 +85,7 @@ def destroy(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
         say("This backend has no platform stack, so nothing was removed.")
 
 
-@platform_app.command("render")
+@platform_app.command("render", cls=Command)
 @explained
 def render_platform(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Print the platform's Kubernetes objects as YAML, with secrets masked. It asks no cluster."""

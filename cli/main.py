@@ -10,6 +10,7 @@ import typer
 
 from cli import chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
 from cli.compare.command import compare
+from cli.help import Command, Group
 from cli.init.command import init
 from cli.options import explained, say
 from cli.preview.command import changes, preview
@@ -22,10 +23,10 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Operate": [doctor.doctor, env.env, teardown.gc],
 }
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=Group, no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in COMMANDS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(explained(command))
+        app.command(cls=Command, rich_help_panel=panel)(explained(command))
 app.add_typer(cluster.platform_app, name="platform", rich_help_panel="Operate")
 
 

@@ -79,6 +79,7 @@ class Planner:
         model = self._artifact(identifier, spec, "model", spec.profile)
         reward = self._artifact(identifier, spec, "reward", "none") if spec.reward_repo else None
         is_plain = not any(each.facts.template or each.facts.base_commit for each in (model, reward) if each)
+        is_plain &= (spec.generation_params.repetition_penalty, spec.generation_params.min_tokens) == (1, 0)
         draft = Plan(
             format=PLAIN_PLAN_FORMAT if is_plain else PLAN_FORMAT,
             submission_id=identifier,

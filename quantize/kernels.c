@@ -187,25 +187,26 @@ static int work(Job *job, int dtype, int code, int baseline) {
 static PyObject *all_finite(PyObject *module, PyObject *arguments) {
     Py_buffer source;
     int dtype;
-    if (!PyArg_ParseTuple(arguments, "y*i", &source, &dtype)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O&i", bytes_in, &source, &dtype)) return NULL;
     Job job = {.source = source.buf, .elements = source.len / width(dtype)};
-    int finite = work(&job, dtype, 0, 0);
+    PyObject *result = holds(&source, dtype) ? PyBool_FromLong(work(&job, dtype, 0, 0)) : misfit();
     PyBuffer_Release(&source);
-    return PyBool_FromLong(finite);
+    return result;
 }
 
 static PyObject *quantize(PyObject *module, PyObject *arguments) {
     Py_buffer source, values, scales;
     Py_ssize_t group;
     int dtype, code, baseline = 0;
-    if (!PyArg_ParseTuple(arguments, "y*iinw*w*|p", &source, &dtype, &code, &group, &values, &scales, &baseline))
+    if (!PyArg_ParseTuple(arguments, "O&iinO&O&|p", bytes_in, &source, &dtype, &code, &group, bytes_out, &values,
+                          bytes_out, &scales, &baseline))
         return NULL;
     Py_ssize_t size = width(dtype), elements = source.len / size, per_byte = code == PACKED4 ? 2 : 1;
     Job job = {source.buf, values.buf, scales.buf, elements, group, 0, 0};
     PyObject *result = NULL;
-    if (group < 1 || group % per_byte || elements % group || values.len != elements / per_byte ||
-        scales.len != elements / group * size)
-        PyErr_SetString(PyExc_ValueError, "the buffers do not fit each other");
+    if (!holds(&source, dtype) || code < INT8 || code > FP8 || group < 1 || group % per_byte || elements % group ||
+        values.len != elements / per_byte || scales.len != elements / group * size)
+        misfit();
     else
         result = work(&job, dtype, code, baseline) ? Py_BuildValue("dd", job.error, job.norm) : Py_NewRef(Py_None);
     PyBuffer_Release(&source);

@@ -70,11 +70,14 @@ PyObject *add_product(PyObject *module, PyObject *arguments) {
     Py_buffer block, left, right;
     Py_ssize_t columns;
     int dtype, baseline = 0;
-    if (!PyArg_ParseTuple(arguments, "w*iny*y*|p", &block, &dtype, &columns, &left, &right, &baseline)) return NULL;
-    int fits = columns > 0 && columns <= block.len;
+    if (!PyArg_ParseTuple(arguments, "O&inO&O&|p", bytes_out, &block, &dtype, &columns, floats_in, &left, floats_in,
+                          &right, &baseline))
+        return NULL;
+    int fits = holds(&block, dtype) && columns > 0 && columns <= block.len && left.ndim == 2 && right.ndim == 3;
     Py_ssize_t size = width(dtype), padded = fits ? (columns + LANES - 1) / LANES * LANES : 1;
-    Py_ssize_t rows = fits ? block.len / size / columns : 0, rank = right.len / 4 / padded;
-    fits = fits && block.len == rows * columns * size && left.len == rows * rank * 4 && right.len == rank * padded * 4;
+    Py_ssize_t rows = fits ? block.len / size / columns : 0, rank = fits ? left.shape[1] : 0;
+    fits = fits && block.len == rows * columns * size && left.shape[0] == rows && right.shape[0] == padded / LANES &&
+           right.shape[1] == rank && right.shape[2] == LANES;
     if (fits) {
         void (*implementation)(Merge, int) = on_any_processor;
 #ifdef __x86_64__
@@ -84,7 +87,7 @@ PyObject *add_product(PyObject *module, PyObject *arguments) {
         implementation((Merge){block.buf, left.buf, right.buf, rows, columns, rank}, dtype);
         PyEval_RestoreThread(state);
     } else {
-        PyErr_SetString(PyExc_ValueError, "the buffers do not fit each other");
+        misfit();
     }
     PyBuffer_Release(&block);
     PyBuffer_Release(&left);

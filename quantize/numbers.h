@@ -48,4 +48,23 @@ INLINE float widened(uint32_t bits, int dtype) {
     return from_bits((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 }
 
+/* Converters for PyArg_ParseTuple's `O&`. Weights are bytes, whose type is another argument. */
+static inline int take(PyObject *object, Py_buffer *buffer, int flags, const char *format, const char *name) {
+    if (!object) return PyBuffer_Release(buffer), 1;
+    if (PyObject_GetBuffer(object, buffer, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return 0;
+    if (!strcmp(buffer->format, format)) return Py_CLEANUP_SUPPORTED;
+    PyErr_Format(PyExc_TypeError, "a buffer has the format '%s', but must be %s", buffer->format, name);
+    PyBuffer_Release(buffer);
+    return 0;
+}
+static inline int bytes_in(PyObject *object, void *buffer) { return take(object, buffer, 0, "B", "bytes"); }
+static inline int bytes_out(PyObject *object, void *buffer) { return take(object, buffer, PyBUF_WRITABLE, "B", "bytes"); }
+static inline int floats_in(PyObject *object, void *buffer) { return take(object, buffer, 0, "f", "aligned float32"); }
+
+static inline int holds(const Py_buffer *buffer, int dtype) {
+    return dtype >= BF16 && dtype <= F32 && buffer->len % width(dtype) == 0;
+}
+
+static inline PyObject *misfit(void) { return PyErr_Format(PyExc_ValueError, "the buffers do not fit each other"); }
+
 PyObject *add_product(PyObject *module, PyObject *arguments);

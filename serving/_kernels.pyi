@@ -1,4 +1,7 @@
-"""The native CPU kernels, built from `kernels/`. Arrays are contiguous float32 unless said; an empty one means none."""
+"""The native CPU kernels, built from `kernels/`. Arrays are contiguous float32 unless said; an empty one means none.
+
+Another type is a `TypeError`, and shapes that do not fit each other are a `ValueError`.
+"""
 
 from typing import Any, TypeAlias
 
@@ -11,6 +14,9 @@ def supported() -> bool:
 
 def use_threads(count: int, /) -> None:
     """Grows the pool. The caller counts as one."""
+
+def use_wide(wanted: bool, /) -> bool:
+    """Whether products now use AVX-512, as they do from the start wherever they can. No result depends on it."""
 
 def pack(source: _Array, rows: int, unit_bytes: int, panels: _Array, /) -> None: ...
 def linear(

@@ -93,6 +93,11 @@ class Checkpoint:
         """The most tokens that the model takes, if it says."""
         return context_of(self.config)
 
+    @property
+    def parameters(self) -> int:
+        """As stored, so packed weights count for less."""
+        return sum(prod(place.shape) for place in self._places.values())
+
     def names(self) -> list[str]:
         """The tensors of the model as it was before quantizing."""
         return [name.removesuffix("_packed") for name in self._places if not _COMPANION.fullmatch(name)]

@@ -1,9 +1,10 @@
 """What the predictor needs of an engine. Prompts go in as token ids, so no engine tokenizes or adds a BOS."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from serving.asking import Place
 from serving.replies import Reply, ReplyReader
 from serving.tokenizer import ModelTokenizer
 from submission.chat.thoughts import Thoughts
@@ -24,9 +25,16 @@ class Job:
     thoughts: Thoughts | None = None
     # Of a single candidate, it is told all the text that is settled, as that grows. It may be called on any thread.
     on_text: Callable[[str], None] | None = None
+    # How many of the likeliest tokens each candidate's `places` name. None: it has no places.
+    likeliest: int | None = None
 
     def reader(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyReader:
-        return ReplyReader(tokenizer, self.params.stopping_words, () if self.ignore_eos else end_tokens, self.thoughts)
+        ends = () if self.ignore_eos else end_tokens
+        return ReplyReader(tokenizer, self.params.stopping_words, ends, self.thoughts, self.min_tokens)
+
+    @property
+    def min_tokens(self) -> int:
+        return min(self.params.min_tokens, self.params.max_output_tokens)
 
     @property
     def temperature(self) -> float:
@@ -43,6 +51,8 @@ class Candidate:
     reply: Reply
     # Under the model itself, before penalties and temperature.
     mean_logprob: float
+    ids: Sequence[int] = ()
+    places: Sequence[Place] = ()
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ class Engine(Protocol):
     async def logprobs(self, ids: list[int]) -> list[float]:
         """Of each token after the first, given those before it."""
 
-    async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
+    async def likeliest(self, ids: list[int], count: int) -> list[Place]:
         """For the same places, the log-probabilities of that token and of up to `count` likeliest."""
 
     def fault(self) -> str | None:

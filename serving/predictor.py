@@ -9,8 +9,10 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from serving.asking import Details, Instance, Place
 from serving.engine import Candidate, Engine, Generation, Job
 from serving.formatting import formatting_for
+from serving.pace import Pace
 from serving.replies import Reply, ReplyReader
 from serving.scoring import Passage, bot_passage, likelihood, text_passage
 from serving.tokenizer import ModelTokenizer
@@ -34,6 +36,12 @@ class Scored:
     score: float
     reward_input: str | None
     mean_logprob: float = 0.0
+    ids: Sequence[int] = ()
+    places: Sequence[Place] = ()
+
+    @classmethod
+    def of(cls, made: Candidate, score: float, reward_input: str | None = None) -> "Scored":
+        return cls(made.reply, score, reward_input, made.mean_logprob, made.ids, made.places)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Prediction:
     cached_tokens: int
     # By stage.
     seconds: dict[str, float]
+    # Of each of the prompt's tokens but the first, where they were asked for.
+    places: Sequence[Place] = ()
 
     @property
     def best(self) -> Scored:
@@ -66,6 +76,7 @@ class Predictor:
     _reward_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "reward"))
 
     def __post_init__(self) -> None:
+        self.pace = Pace()
         self._turns = asyncio.Semaphore(self.engine.concurrency)
         self._formatting = formatting_for(self.config.formatter, self.tokenizer)
         self._for_reward = formatting_for(self.config.reward_formatter, self.reward.tokenizer) if self.reward else None
@@ -76,24 +87,27 @@ class Predictor:
 
     async def predict(
         self,
-        instances: list[Conversation | str],
+        instances: Sequence[Instance],
         params: GenerationParams,
         ignore_eos: bool = False,
         template_arguments: Mapping[str, Any] | None = None,
         on_text: Callable[[str], None] | None = None,
+        details: Details | None = None,
     ) -> list[Prediction]:
         """All instances are formatted first, so that one which is refused wastes no work.
 
         `on_text` is a `Job`'s, and is called only if one candidate is all there is.
         """
         on_text = on_text if len(instances) * Job([], params).count == 1 else None
-        prompts = await asyncio.to_thread(lambda: [self._format(each, template_arguments or {}) for each in instances])
-        tasks = [
-            asyncio.ensure_future(
-                self._predict(instance, prompt, Job(prompt.ids, params, ignore_eos, thoughts, on_text))
-            )
-            for instance, (prompt, thoughts) in zip(instances, prompts, strict=True)
-        ]
+        arguments, details = template_arguments or {}, details or Details()
+        prompts = await asyncio.to_thread(lambda: [self._format(each, arguments, details.echo) for each in instances])
+        if details.echo and (details.likeliest or 0) * sum(len(prompt.ids) for prompt, _ in prompts) > _MOST_LOGPROBS:
+            raise RefusedError(f"With echo, logprobs times the prompts' tokens may be at most {_MOST_LOGPROBS:,}.")
+        tasks = []
+        for instance, (prompt, thoughts) in zip(instances, prompts, strict=True):
+            job = Job(prompt.ids, params, ignore_eos, thoughts, on_text, details.likeliest)
+            asked = prompt.text.string if isinstance(instance, list) else instance
+            tasks.append(asyncio.ensure_future(self._predict(asked, prompt, job, details.echo)))
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -141,29 +155,50 @@ class Predictor:
         async with self._turns:
             yield time.perf_counter() - started
 
-    def _format(self, instance: Conversation | str, arguments: Mapping[str, Any]) -> tuple[Prompt, Thoughts | None]:
-        if isinstance(instance, str):
-            prompt, thoughts = cut_from_left(Text.trusted(instance), self.tokenizer, self.window), None
-        else:
+    def _format(self, instance: Instance, arguments: Mapping[str, Any], whole: bool) -> tuple[Prompt, Thoughts | None]:
+        if isinstance(instance, Conversation):
             prompt = self._formatting.prompt(instance, self.window, arguments)
             thoughts = self._formatting.thoughts(prompt)
+        else:
+            prompt, thoughts = self._finished(instance), None
+            if whole and len(prompt.text if isinstance(instance, str) else prompt.ids) < len(instance):
+                raise RefusedError(
+                    f"With echo a prompt is not cut, and this one has more than {self.window:,} tokens. "
+                    "Shorten it, or raise the submission's max_input_tokens."
+                )
         if not prompt.ids:
             raise RefusedError("The prompt is empty, so the model has nothing to continue.")
         return prompt, thoughts
 
-    async def _predict(self, instance: Conversation | str, prompt: Prompt, job: Job) -> Prediction:
+    def _finished(self, prompt: str | list[int]) -> Prompt:
+        if isinstance(prompt, str):
+            return cut_from_left(Text.trusted(prompt), self.tokenizer, self.window)
+        ids = prompt[-self.window :]
+        if (largest := max(ids, default=0)) >= self.tokenizer.size:
+            raise RefusedError(
+                f"The prompt has the token id {largest}, and the model's end at {self.tokenizer.size - 1}."
+            )
+        return Prompt(Text.trusted(self.tokenizer.decode(ids)), ids)
+
+    async def _predict(self, instance: Conversation | str, prompt: Prompt, job: Job, echo: bool) -> Prediction:
         async with self._turn() as waited:
+            started, places = time.perf_counter(), []
+            if echo and job.likeliest is not None:
+                places = await self.engine.likeliest(prompt.ids, job.likeliest)
+            echoing = time.perf_counter() - started if places else 0.0
             generation = await self.engine.generate(job)
             started = time.perf_counter()
             scored = await self._score(instance, generation)
             scoring = time.perf_counter() - started if self.reward else 0.0
         ranked = sorted(scored, key=lambda one: (bool(one.reply.text.strip()), one.score), reverse=True)
-        seconds = (waited, generation.prefill_seconds, generation.decode_seconds, scoring)
-        return Prediction(prompt, ranked, generation.cached_tokens, dict(zip(STAGES, seconds, strict=True)))
+        reading, longest = echoing + generation.prefill_seconds, max(scored, key=lambda one: one.reply.tokens).reply
+        self.pace.learn(reading + scoring, generation.decode_seconds, longest.tokens, longest.stopped)
+        seconds = dict(zip(STAGES, (waited, reading, generation.decode_seconds, scoring), strict=True))
+        return Prediction(prompt, ranked, generation.cached_tokens, seconds, places)
 
     async def _score(self, instance: Conversation | str, generation: Generation) -> list[Scored]:
         if self.reward is None:
-            return [Scored(one.reply, one.mean_logprob, None, one.mean_logprob) for one in generation.candidates]
+            return [Scored.of(one, one.mean_logprob) for one in generation.candidates]
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(
             self._reward_thread, self._rewarded, self.reward, instance, generation.candidates
@@ -181,7 +216,4 @@ class Predictor:
             prompts = self._for_reward.with_replies(instance, texts, window)
         inputs = dict(zip(texts, prompts, strict=True))
         scores = dict(zip(inputs, reward.score([prompt.ids for prompt in inputs.values()]), strict=True))
-        return [
-            Scored(one.reply, scores[one.reply.text], inputs[one.reply.text].text.string, one.mean_logprob)
-            for one in made
-        ]
+        return [Scored.of(one, scores[one.reply.text], inputs[one.reply.text].text.string) for one in made]

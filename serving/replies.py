@@ -28,17 +28,21 @@ class ReplyReader:
     stop_words: Sequence[str]
     end_tokens: Collection[int]
     thoughts: Thoughts | None = None
+    # A stop word that ends within this many tokens is text.
+    min_tokens: int = 0
 
     def read(self, ids: Sequence[int]) -> Reply:
         """The reply, if `ids` are all there is. It holds no reasoning, stop word, special token or broken character."""
         ended = bool(ids) and ids[-1] in self.end_tokens
         pieces = self._pieces(ids[:-1] if ended else ids)
+        early = len(_spelt(self._pieces(ids[: self.min_tokens])))
         if self.thoughts:
-            pieces = _between(pieces, *self.thoughts.reply_in("".join(text for text, _ in pieces)))
+            start, end = self.thoughts.reply_in(_spelt(pieces))
+            pieces, early = _between(pieces, start, end), max(0, early - start)
         # Stop words are sought twice: with special tokens spelt out, and in what is left without them.
-        cut = self._first_stop("".join(text for text, _ in pieces))
-        shown = "".join(text for text, is_special in _between(pieces, 0, cut) if not is_special)
-        second_cut = self._first_stop(shown)
+        cut = self._first_stop(_spelt(pieces), early)
+        shown = _shown(_between(pieces, 0, cut))
+        second_cut = self._first_stop(shown, len(_shown(_between(pieces, 0, early))))
         return Reply(shown[:second_cut], len(ids), ended or cut is not None or second_cut is not None)
 
     def has_ended(self, ids: Sequence[int]) -> bool:
@@ -51,7 +55,7 @@ class ReplyReader:
                 start -= 1
             else:
                 break
-        return replace(self, thoughts=None).read(ids[start:]).stopped and self.read(ids).stopped
+        return replace(self, thoughts=None, min_tokens=0).read(ids[start:]).stopped and self.read(ids).stopped
 
     def settled(self, reply: Reply) -> str:
         """Of a reply that goes on: all but an end that could begin a stop word or a thought."""
@@ -73,19 +77,22 @@ class ReplyReader:
         return max(len(word.encode()) for word in self.stop_words) + _SILENT_TOKENS
 
     def stop_tokens(self) -> list[int]:
-        """The tokens that end a reply by themselves."""
+        """The tokens that end a reply by themselves. Inside a thought, a stop word stops nothing."""
+        if self.thoughts and self.thoughts.pairs:
+            return sorted(self.end_tokens)
         holding_a_stop = (i for i, text in self.tokenizer.special.items() if self._first_stop(text) is not None)
         return sorted({*self.end_tokens, *holding_a_stop})
 
-    def read_text(self, text: str, tokens: int, stopped: bool) -> Reply:
-        """For a server that returns text without its tokens."""
+    def read_text(self, text: str, tokens: int, stopped: bool, early: int = 0) -> Reply:
+        """For a server that returns text without its tokens. The first `min_tokens` made `early` characters."""
         text = text.replace(_BROKEN, "")
-        text = text[slice(*self.thoughts.reply_in(text))] if self.thoughts else text
-        cut = self._first_stop(text)
+        start, end = self.thoughts.reply_in(text) if self.thoughts else (0, None)
+        text, early = text[start:end], max(0, early - start)
+        cut = self._first_stop(text, early)
         text = text[:cut]
         for special in self.tokenizer.special.values():
             text = text.replace(special, "")
-        return Reply(text[: self._first_stop(text)], tokens, stopped or cut is not None)
+        return Reply(text[: self._first_stop(text, early)], tokens, stopped or cut is not None)
 
     def _pieces(self, ids: Sequence[int]) -> list[tuple[str, bool]]:
         """Runs of text, each with whether it is a special token's."""
@@ -103,8 +110,18 @@ class ReplyReader:
         shorter = (self.tokenizer.continuation(ids[:-n]) for n in range(1, _LONGEST_UNFINISHED_CHARACTER + 1))
         return max((option.replace(_BROKEN, "") for option in (text, *shorter)), key=len)
 
-    def _first_stop(self, text: str) -> int | None:
-        return min((place for word in self.stop_words if (place := text.find(word)) >= 0), default=None)
+    def _first_stop(self, text: str, early: int = 0) -> int | None:
+        """Of those that end after the first `early` characters."""
+        places = (text.find(word, max(0, early - len(word) + 1)) for word in self.stop_words)
+        return min((place for place in places if place >= 0), default=None)
+
+
+def _spelt(pieces: list[tuple[str, bool]]) -> str:
+    return "".join(text for text, _ in pieces)
+
+
+def _shown(pieces: list[tuple[str, bool]]) -> str:
+    return "".join(text for text, is_special in pieces if not is_special)
 
 
 def _between(pieces: list[tuple[str, bool]], start: int, end: int | None) -> list[tuple[str, bool]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -11,8 +12,9 @@ from serving.checkpoint import Checkpoint
 from serving.errors import BrokenModelError
 from serving.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
-from serving.torch_model import best_device, load_model, read_config
+from serving.torch_model import best_device, dtype_for, load_model, read_config
 from submission.errors import RefusedError
+from submission.serving import SMALL_REWARD_PARAMETERS
 
 
 class RewardModel:
@@ -25,7 +27,12 @@ class RewardModel:
         self.tokenizer = ModelTokenizer.load(folder, closed=True, templates=templates)
         self._device = best_device()
         config.use_cache = False
-        self._model = load_model(checkpoint, config, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, self._device)
+        dtype = torch.float32 if checkpoint.parameters <= SMALL_REWARD_PARAMETERS else dtype_for(self._device)
+        self._model = load_model(
+            checkpoint, config, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, self._device, dtype=dtype
+        )
+        if dtype != torch.float32:
+            _widen_head(self._model, checkpoint)
         pad = getattr(config, "pad_token_id", None)
         self._pad: int | None = pad if pad is not None and 0 <= pad < config.vocab_size else None
         # RoBERTa's positions start after its padding index.
@@ -58,3 +65,13 @@ class RewardModel:
         # torch keeps what it has once allocated, so the peak is still held.
         free, total = torch.cuda.mem_get_info(self._device)
         return 1 - free / total
+
+
+def _widen_head(model: Any, checkpoint: Checkpoint) -> None:
+    """In 16 bits, scores that are close would tie. The head is all that lies outside the base model."""
+    for name, part in model.named_children():
+        if part is not model.base_model:
+            part.float().register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+            for key, weight in part.named_parameters(name):
+                if key in checkpoint:
+                    weight.copy_(torch.from_numpy(checkpoint.weight(key).floats()))

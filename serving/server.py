@@ -9,17 +9,23 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from serving.web.app import create_app
+from serving.web.exchange import CONNECTION
 from serving.web.service import Service
+from submission.intake import Connection, allow_many_connections
 from submission.serving import PredictorConfig
 
 log = logging.getLogger(__name__)
 
 # Longer than common proxies and client pools keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
+# After SIGTERM, kept connections still get a request answered for this long, which tells their clients to leave.
+_PARTING_SECONDS = 1
 
 
 class _Server(uvicorn.Server):
@@ -30,6 +36,33 @@ class _Server(uvicorn.Server):
         self.force_exit = self.should_exit
         self.should_exit = self.service.draining = True
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.connections and self.config.timeout_graceful_shutdown:
+            self.config.timeout_lame_duck = _PARTING_SECONDS
+        await super().shutdown(sockets)
+
+
+def server_of(service: Service, api_key: str | None) -> uvicorn.Server:
+    def connection(app_state: dict[str, Any], **others: Any) -> Connection:
+        # h11, unlike httptools, limits the size of headers.
+        return Connection(service.intake, lambda own: H11Protocol(app_state=app_state | {CONNECTION: own}, **others))
+
+    options = uvicorn.Config(
+        create_app(service, api_key),
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        http=connection,  # type: ignore[arg-type]
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=service.config.serving.longest_drain,  # type: ignore[arg-type]
+    )
+    server = _Server(options)
+    server.service = service
+    return server
+
 
 async def serve(
     config: PredictorConfig,
@@ -39,20 +72,9 @@ async def serve(
     reward: Future[Path] | None,
 ) -> None:
     """Returns after a signal, once accepted requests are answered. Raises if the model cannot be loaded."""
+    allow_many_connections()
     service = Service(config)
-    options = uvicorn.Config(
-        create_app(service, api_key),
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=config.serving.drain_seconds,  # type: ignore[arg-type]
-    )
-    server = _Server(options)
-    server.service = service
+    server = server_of(service, api_key)
     async with AsyncExitStack() as cleanup:
         serving = asyncio.create_task(server.serve([listener]))
         loading = asyncio.create_task(_load(service, model, reward, cleanup))

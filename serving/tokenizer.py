@@ -45,7 +45,7 @@ class ModelTokenizer:
         self.chat_template, self.named_tokens, self._file = chat_template, named_tokens or {}, file
         backend.no_truncation()
         backend.no_padding()
-        self._backend, self._size = backend, size or backend.get_vocab_size()
+        self._backend, self.size = backend, size or backend.get_vocab_size()
         added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self.special = {index: token.content for index, token in added.items() if token.special}
         self.added = frozenset(token.content for token in added.values())
@@ -106,6 +106,9 @@ class ModelTokenizer:
         opening = [] if ids[: len(self._opening)] == self._opening else self._opening
         return Tokens([*opening, *ids, *self._closing], [-1] * len(opening) + starts + [len(text)] * len(self._closing))
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
     def continuation(self, ids: Sequence[int]) -> str:
         """The text that `ids` add to a prompt. Decoded alone, SentencePiece would drop their first space."""
         text: str = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
@@ -132,7 +135,7 @@ class ModelTokenizer:
                 continue
             # The offsets may include white space that the token swallows.
             found = text.string.find(content, start, end)
-            if index >= self._size:
+            if index >= self.size:
                 forged = True
             elif found >= 0 and not text.is_typed(found, found + len(content)):
                 written[found] = index

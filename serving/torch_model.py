@@ -47,7 +47,7 @@ def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.
     transformers.logging.disable_progress_bar()
     if type(config) not in classes:
         raise RefusedError(f"transformers has no model of the kind needed for {config.model_type}.")
-    dtype = dtype_for(device)
+    dtype = options.pop("dtype", None) or dtype_for(device)
     state = _state(checkpoint, dtype)
     if config.model_type in llama4.MODEL_TYPES:
         _fuse_experts(state, config.num_local_experts)

@@ -15,7 +15,7 @@ from submission.spec import Profile, Role, Spec
 ARTIFACT_FORMAT = 1
 # Raise it when an earlier release would misread a plan, and migrate in `components.record.read_record`.
 PLAN_FORMAT = 3
-# Of a plan with neither a chat template nor an adapter.
+# Of a plan with no chat template, adapter, repetition_penalty or min_tokens.
 PLAIN_PLAN_FORMAT = 2
 # Raise it with any change to the predictor's pod. A revision keeps the one that it began with, so no pod restarts.
 POD_FORMAT = 2

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from submission.synonyms import our_name
 from submission.text import visible
 
 MOST_PROBLEMS = 50
@@ -49,7 +50,8 @@ def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
     field = visible("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
     if detail["type"] == "extra_forbidden":
         known = _fields_at(model, location[:-1])
-        guess = near_miss(str(location[-1]), known)
+        ours = (our_name(str(location[-1])) or "").rpartition(".")[2]
+        guess = ours if ours in known else near_miss(str(location[-1]), known, _cutoff(str(location[-1])))
         return f"{field} is not a field: " + (f"did you mean {guess}?" if guess else f"there are {', '.join(known)}")
     rule = _RULES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
     for opening in ("Input should", "String should", "Tuple should"):
@@ -61,6 +63,11 @@ def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
     if isinstance(detail["input"], dict) and detail["type"] == "value_error":
         return f"{field}: {rule}"
     return f"{field} is {_short.repr(detail['input'])}: {rule}"
+
+
+def _cutoff(key: str) -> float:
+    """One penalty is no misspelling of another."""
+    return 0.85 if key.endswith("penalty") else 0.6
 
 
 def _fields_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:

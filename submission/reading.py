@@ -16,6 +16,7 @@ from submission.platform import Platform
 from submission.problems import MOST_PROBLEMS, describe, near_miss
 from submission.sources import is_folder, split_url
 from submission.spec import Formatter, GenerationParams, Spec
+from submission.synonyms import our_name
 from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
@@ -130,6 +131,8 @@ def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
         guess = guess or next((f for f in Spec.model_fields if f.endswith(f"_{name}") and not is_record), None)
         if section and not (is_record and _repeats(data.get(section), key, value)):
             problems.append(f"{name} belongs under {section}: indent it there")
+        elif not section and (ours := our_name(name)) and not (is_record and key == "reward_model"):
+            problems.append(f"{name} is not a field: did you mean {ours}?")
         elif guess and not section:
             problems.append(f"{name} is not a field: did you mean {guess}?")
         else:

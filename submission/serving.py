@@ -17,7 +17,11 @@ REVISION_HEADER = "X-Slipway-Revision"
 # Of each GPU. A reward model that leaves vLLM less is refused, by preflight and by the predictor.
 SMALLEST_VLLM_SHARE = 0.1
 
+# Of a reward model. Up to this size it runs in fp32 on a GPU too, since 16 bits change which candidate wins.
+SMALL_REWARD_PARAMETERS = 500_000_000
+
 _VLLM_HOTTEST = 2
+_DRAIN_OVERRUN = 12
 
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 
@@ -64,7 +68,7 @@ class Serving(Model):
     max_body_bytes: Whole = Field(2**20, ge=1024, description="A larger request gets 413.")
     max_instances: Whole = Field(16, ge=1, description="A request with more instances gets 400.")
     max_messages: Whole = Field(4096, ge=1, description="A conversation with more messages gets 400.")
-    drain_seconds: Real = Field(25, ge=0, description="How long accepted requests may go on after SIGTERM.")
+    drain_seconds: Real = Field(25, ge=0, description="The work that may wait ahead of a request; more gets 429.")
     embedded: Embedded = Embedded()
     vllm: Vllm = Vllm()
 
@@ -73,6 +77,11 @@ class Serving(Model):
         if self.vllm.url and self.engine != "vllm":
             raise ValueError("vllm.url is set, so engine must be vllm")
         return self
+
+    @property
+    def longest_drain(self) -> float:
+        """After SIGTERM. The queue only estimates its work, and a successor may take much of the processor."""
+        return _DRAIN_OVERRUN * self.drain_seconds
 
     @property
     def starts_vllm(self) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from submission.model import Model, Real, Whole, omitted_if
 from submission.names import check_id
@@ -56,6 +56,9 @@ Revision = Annotated[str, AfterValidator(check_revision)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_check_label)]
 Template = Annotated[str, Field(max_length=4096)]
 StopWord = Annotated[str, Field(min_length=1, max_length=200)]
+Seed = Annotated[
+    Whole | None, Field(ge=0, lt=2**53), BeforeValidator(lambda seed: None if seed in (-1, "-1") else seed)
+]
 
 
 class Formatter(Model):
@@ -112,12 +115,22 @@ class GenerationParams(Model):
     top_k: Whole = Field(40, ge=-1, le=1_000_000, description="Keeps this many tokens; 0 and -1 keep all.")
     presence_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken once from a token already in the reply.")
     frequency_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken for each time a token is in the reply.")
+    repetition_penalty: Real = omitted_if(1.0, "Above 1, lowers the tokens of the prompt and the reply.", gt=0)
     stopping_words: tuple[StopWord, ...] = Field(("\n",), max_length=64, description="The reply ends before these.")
     max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is cut to this many tokens.")
     best_of: Whole = Field(8, ge=1, description="Candidates made for each reply; latency grows with it.")
     max_output_tokens: Whole = Field(64, ge=1, description="The longest reply.")
+    min_tokens: Whole = omitted_if(0, "Nothing ends a reply within this many tokens.", ge=0)
     reward_max_token_input: Whole = Field(256, ge=1, description="The reward model reads this many last tokens.")
-    seed: Whole | None = Field(None, ge=0, lt=2**53, description="Makes replies repeatable.")
+    seed: Seed = Field(None, description="Makes replies repeatable; -1 is none.")
+
+    @model_validator(mode="after")
+    def _room_for_min_tokens(self) -> Self:
+        if self.min_tokens > self.max_output_tokens:
+            raise ValueError(
+                f"min_tokens is {self.min_tokens}, but a reply has at most {self.max_output_tokens} tokens"
+            )
+        return self
 
 
 class Spec(Model):

@@ -10,7 +10,7 @@ from checks.preflight.splitting import obstacle
 from quantize.architectures.decoders import FAMILIES
 from submission.facts import CacheLayers, ModelFacts
 from submission.placement import ServingClass
-from submission.serving import SMALLEST_VLLM_SHARE, Serving
+from submission.serving import SMALL_REWARD_PARAMETERS, SMALLEST_VLLM_SHARE, Serving
 from submission.spec import Spec
 
 GIB = 2**30
@@ -20,7 +20,7 @@ _RUNTIME = {"embedded": GIB // 2, "vllm": 3 * GIB // 2}
 # vLLM gives each candidate whole blocks of this many tokens.
 _BLOCK_TOKENS = 16
 # What the reward model holds at its peak, for each token and each unit of its width: one layer's activations.
-_SCORING_BYTES = 32
+_SCORING_NUMBERS = 16
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -65,9 +65,10 @@ def _of_reward(reward: ModelFacts | None, spec: Spec, serving: Serving, gpus: in
     if not gpus:
         return Need(4 * reward.parameters, 0, 0)
     tokens = spec.generation_params.best_of * spec.generation_params.reward_max_token_input
-    scoring = _SCORING_BYTES * tokens * (reward.hidden_size or reward.heads * reward.head_size)
+    width = 4 if reward.parameters <= SMALL_REWARD_PARAMETERS else 2
+    scoring = _SCORING_NUMBERS * width * tokens * (reward.hidden_size or reward.heads * reward.head_size)
     # Beside vLLM it is in another process, with a CUDA context of its own.
-    return Need(2 * reward.parameters, 0, scoring + (_RUNTIME["embedded"] if serving.starts_vllm else 0))
+    return Need(width * reward.parameters, 0, scoring + (_RUNTIME["embedded"] if serving.starts_vllm else 0))
 
 
 def _of_model(model: ModelFacts, spec: Spec, serving: Serving, gpus: int, kernels: bool) -> Need:

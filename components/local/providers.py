@@ -83,7 +83,7 @@ class Predictor(Provider):
         return result | {"instance": f"{result['instance'].partition('+')[0]}+{restarts}"} if restarts else result
 
     def remove(self, result: Result) -> None:
-        predictor.stop(self.site, self.config.revision)
+        predictor.stop(self.site, self.config.revision, self.config.serving)
 
 
 class Route(Provider):

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from serving.asking import Place
 from serving.checkpoint import Floats
 from serving.embedded.decoder import Decoder, Forgetful, M
 from serving.embedded.prefixes import PrefixCache
@@ -40,7 +41,7 @@ class EmbeddedEngine(Generic[M]):
     async def logprobs(self, ids: list[int]) -> list[float]:
         return [place[token] for place, token in zip(await self.likeliest(ids, 0), ids[1:], strict=True)]
 
-    async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
+    async def likeliest(self, ids: list[int], count: int) -> list[Place]:
         return await self._run(lambda go_on: self._likeliest(ids, count, go_on))
 
     def fault(self) -> str | None:
@@ -85,7 +86,8 @@ class EmbeddedEngine(Generic[M]):
     def _decode(self, job: Job, memory: M, logits: Floats, go_on: GoOn) -> list[Candidate]:
         limit = job.params.max_output_tokens
         reader = job.reader(self._tokenizer, self._end_tokens)
-        samplers = [Sampler(job, number) for number in range(job.count)]
+        enders = [*self._end_tokens, *reader.stop_tokens()] if job.min_tokens else []
+        samplers = [Sampler(job, number, enders) for number in range(job.count)]
         step = self._decoder.branch(memory, len(job.prompt), job.count, limit - 1)
         running = list(range(job.count))
         logits = np.broadcast_to(logits, (job.count, logits.shape[1]))
@@ -99,9 +101,9 @@ class EmbeddedEngine(Generic[M]):
                 job.on_text(reader.settled(reader.read(samplers[0].ids)))
             go_on()
             logits = step(running, [samplers[number].ids[-1] for number in running])
-        return [Candidate(reader.read(sampler.ids), sampler.logprob / len(sampler.ids)) for sampler in samplers]
+        return [Candidate(reader.read(one.ids), one.logprob / len(one.ids), one.ids, one.places) for one in samplers]
 
-    def _likeliest(self, ids: list[int], count: int, go_on: GoOn) -> list[dict[int, float]]:
+    def _likeliest(self, ids: list[int], count: int, go_on: GoOn) -> list[Place]:
         memory = self._decoder.remember(None, 0, len(ids))
         values = []
         for start in range(0, len(ids) - 1, _SCORED_AT_ONCE):

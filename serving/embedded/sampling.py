@@ -2,17 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serving.asking import Place
 from serving.checkpoint import Floats
 from serving.engine import Job
 from serving.errors import BrokenModelError
 from serving.hardware import have_kernels
 
 _BUCKETS = 1024
+# A logit that an absurd penalty has blown up stays finite through the steps that follow.
+_HUGE = 1e30
 # With top_p alone, only this many of the likeliest tokens are sorted, if they hold enough probability.
 _USUAL_NUCLEUS = 512
 
@@ -33,7 +37,7 @@ if have_kernels():
     log_sum_exp = _kernels.log_sum_exp
 
 
-def logprobs_of(logits: Floats, token: int, count: int) -> dict[int, float]:
+def logprobs_of(logits: Floats, token: int, count: int) -> Place:
     """Of `token`, and of the `count` likeliest."""
     count = min(count, len(logits))
     tokens = [token, *(np.argpartition(logits, -count)[-count:].tolist() if count else ())]
@@ -43,10 +47,12 @@ def logprobs_of(logits: Floats, token: int, count: int) -> dict[int, float]:
 class Sampler:
     """For one candidate. Each has its own random stream, so none depends on when the others finish."""
 
-    def __init__(self, job: Job, number: int) -> None:
-        self._params, self._temperature = job.params, job.temperature
+    def __init__(self, job: Job, number: int, enders: Sequence[int] = ()) -> None:
+        """`enders` are the tokens that `min_tokens` keeps out."""
+        self._job, self._params, self._temperature, self._enders = job, job.params, job.temperature, enders
         self._random = np.random.default_rng(None if job.params.seed is None else [job.params.seed, number])
         self.ids: list[int] = []
+        self.places: list[Place] = []
         self.logprob = 0.0
 
     def draw(self, logits: Floats) -> int:
@@ -58,6 +64,8 @@ class Sampler:
         token = int(tokens[min(int(bounds.searchsorted(self._random.random() * bounds[-1], "right")), len(tokens) - 1)])
         self.ids.append(token)
         self.logprob += float(logits[token]) - normalizer
+        if self._job.likeliest is not None:
+            self.places.append(logprobs_of(logits, token, self._job.likeliest))
         return token
 
     def distribution(self, logits: Floats) -> tuple[NDArray[np.intp], Floats]:
@@ -79,14 +87,27 @@ class Sampler:
         return tokens, weights
 
     def _penalized(self, logits: Floats) -> Floats:
-        """Penalties count the reply's own tokens, not the prompt's."""
-        presence, frequency = self._params.presence_penalty, self._params.frequency_penalty
-        if not self.ids or not (presence or frequency):
+        """Only the repetition penalty counts the prompt's tokens."""
+        params, is_early = self._params, len(self.ids) < self._job.min_tokens
+        presence, frequency, repetition = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+        if not (presence or frequency or repetition != 1 or is_early):
             return logits
-        counts = Counter(self.ids)
         logits = logits.copy()
-        logits[list(counts)] -= presence + frequency * np.array(list(counts.values()), np.float32)
+        if repetition != 1:
+            seen = np.append(self._in_prompt, np.array(self.ids, np.intp))
+            values = logits[seen].astype(np.float64)
+            with np.errstate(over="ignore"):
+                logits[seen] = np.where(values > 0, values / repetition, values * repetition).clip(-_HUGE, _HUGE)
+        if self.ids and (presence or frequency):
+            counts = Counter(self.ids)
+            logits[list(counts)] -= presence + frequency * np.array(list(counts.values()), np.float32)
+        if is_early:
+            logits[[token for token in self._enders if token < len(logits)]] = -np.inf
         return logits
+
+    @cached_property
+    def _in_prompt(self) -> NDArray[np.intp]:
+        return np.unique(np.array(self._job.prompt, np.intp))
 
 
 def _top(values: Floats, count: int) -> NDArray[np.intp]:

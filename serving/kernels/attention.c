@@ -76,6 +76,13 @@ void rotate_and_store(const Heads *heads, const Rotation *rotation, const Place 
 static VECTORIZED void multiply(const float *input, size_t rows, size_t input_stride, size_t depth, const float *matrix,
                                 size_t panels, size_t panel_stride, float *output, size_t output_stride,
                                 bool accumulate) {
+    if (is_wide) {
+        Panels first = {.format = F32, .weights = (const char *)matrix, .apart = panel_stride * sizeof(float),
+                        .depth = depth, .input = input, .tokens = rows, .input_stride = input_stride,
+                        .output = output, .output_stride = output_stride, .accumulate = accumulate};
+        multiply_wide(first, panels);
+        return;
+    }
     for (size_t panel = 0; panel < panels; panel++, matrix += panel_stride) {
         Prefetch ahead = {(const char *)(matrix + panel_stride), pieces(PANEL * sizeof(float), pieces(rows, TILE))};
         for (size_t row = 0; row < rows; row += TILE)

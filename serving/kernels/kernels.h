@@ -1,4 +1,5 @@
-/* The CPU kernels of the embedded engine. They need AVX2, FMA and F16C, which module.c checks at run time. */
+/* The CPU kernels of the embedded engine. They need AVX2, FMA and F16C, which module.c checks at run time, and use
+   AVX-512 with VNNI where there is that too. */
 #pragma once
 
 #include <stdbool.h>
@@ -52,6 +53,24 @@ typedef struct {
     size_t position, step;
     const int32_t *candidates; /* NULL for a prompt */
 } Place;
+
+/* Some tokens times panels that lie `apart` bytes from each other. INT8 takes `rounded`, and the others `input`. */
+typedef struct {
+    Format format;
+    const char *weights;
+    const float *scales;
+    size_t apart, depth, block;
+    const float *input, *input_scales;
+    const int16_t *rounded;
+    size_t tokens, input_stride;
+    float *output;
+    size_t output_stride;
+    bool accumulate;
+} Panels;
+
+extern bool is_wide;
+bool can_be_wide(void);
+void multiply_wide(Panels first, size_t panels);
 
 typedef void (*Task)(const void *context, size_t index);
 void pool_grow(size_t threads);

@@ -12,6 +12,8 @@
 enum { BAND = 64 };
 /* About the multiply-adds of one task: enough to dwarf the cost of taking it. */
 enum { TASK_SIZE = 1 << 18 };
+/* Wide tiles are faster, and take panels in twos. */
+enum { WIDE_TASK = 4 };
 enum { ROUNDED_AT_ONCE = 16, LARGEST_INT16 = 32767 };
 
 typedef struct {
@@ -110,28 +112,52 @@ INLINE void multiply_panel(Format format, const Product *p, size_t first, size_t
                                                 m->columns, scales, output, m->rows, p->accumulate, &ahead));
         }
     }
-    for (size_t token = first; m->bias && token < end; token++)
-        for (size_t row = panel * PANEL; row < (panel + 1) * PANEL; row++)
-            p->output[token * m->rows + row] += m->bias[row];
+}
+
+static Panels panels_of(const Product *p, size_t first, size_t end, size_t panel) {
+    const Matrix *m = p->matrix;
+    size_t bytes = PANEL * m->columns * format_bytes(m->format);
+    return (Panels){
+        .format = m->format,
+        .weights = m->panels + panel * bytes,
+        .scales = m->scales ? m->scales + panel * p->blocks * PANEL : NULL,
+        .apart = bytes,
+        .depth = m->columns,
+        .block = m->block,
+        .input = p->input + first * m->columns,
+        .input_scales = p->rounded ? p->input_scales + first * p->blocks : NULL,
+        .rounded = p->rounded ? p->rounded + first * m->columns : NULL,
+        .tokens = end - first,
+        .input_stride = m->columns,
+        .output = p->output + first * m->rows + panel * PANEL,
+        .output_stride = m->rows,
+        .accumulate = p->accumulate,
+    };
 }
 
 static VECTORIZED void multiply(const void *context, size_t task) {
     const Product *p = context;
     size_t first = task / p->tasks_per_band * BAND, end = smaller(first + BAND, p->tokens);
-    size_t panel = task % p->tasks_per_band * p->panels_per_task;
-    for (size_t last = smaller(panel + p->panels_per_task, p->matrix->rows / PANEL); panel < last; panel++)
-        switch (p->matrix->format) {
+    const Matrix *m = p->matrix;
+    size_t start = task % p->tasks_per_band * p->panels_per_task;
+    size_t last = smaller(start + p->panels_per_task, m->rows / PANEL);
+    if (is_wide) multiply_wide(panels_of(p, first, end, start), last - start);
+    else for (size_t panel = start; panel < last; panel++)
+        switch (m->format) {
         case INT8: multiply_panel(INT8, p, first, end, panel); break;
         case BF16: multiply_panel(BF16, p, first, end, panel); break;
         case F16: multiply_panel(F16, p, first, end, panel); break;
         case F32: multiply_panel(F32, p, first, end, panel); break;
         }
+    for (size_t token = first; m->bias && token < end; token++)
+        for (size_t row = start * PANEL; row < last * PANEL; row++) p->output[token * m->rows + row] += m->bias[row];
 }
 
 bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate) {
     Product p = {.matrix = matrix, .input = input, .output = output, .tokens = tokens, .accumulate = accumulate};
     size_t height = tokens < TILE ? TILE : smaller(tokens, BAND);
-    p.panels_per_task = pieces(TASK_SIZE, height * PANEL * matrix->columns);
+    p.blocks = 1;
+    p.panels_per_task = pieces(TASK_SIZE, height * PANEL * matrix->columns) * (is_wide ? WIDE_TASK : 1);
     p.tasks_per_band = pieces(matrix->rows / PANEL, p.panels_per_task);
     if (matrix->format == INT8) {
         p.blocks = pieces(matrix->columns, matrix->block);

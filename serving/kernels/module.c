@@ -1,8 +1,6 @@
-/* The kernels as `serving._kernels`, which _kernels.pyi describes. Every size is checked here, so that a wrong shape
-   is a ValueError and never a stray write. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
+/* The kernels as `serving._kernels`, which _kernels.pyi describes. Every type and shape is checked here, so that a
+   wrong one is an exception and never a stray write. */
+#include "arrays.h"
 #include "kernels.h"
 
 #ifdef HAVE_KERNELS
@@ -14,17 +12,13 @@ static PyObject *supported(PyObject *self, PyObject *unused) {
     return PyBool_FromLong(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
 }
 
-static size_t floats(const Py_buffer *buffer) { return (size_t)buffer->len / sizeof(float); }
 static const void *or_null(const Py_buffer *buffer) { return buffer->len ? buffer->buf : NULL; }
 static bool in_panels(size_t count) { return count > 0 && count % PANEL == 0; }
-/* How many rows of `width` floats a buffer is, or 0 if it is no whole number of them. */
-static size_t rows_of(const Py_buffer *buffer, size_t width) {
-    return width && floats(buffer) % width == 0 ? floats(buffer) / width : 0;
-}
+static bool is_absent_or_row(const Py_buffer *buffer, size_t width) { return !buffer->len || is_row(buffer, width); }
 
 static PyObject *finish(bool fits, bool had_memory, Py_buffer *buffers, size_t count) {
     for (size_t i = 0; i < count; i++) PyBuffer_Release(&buffers[i]);
-    if (!fits) return PyErr_Format(PyExc_ValueError, "the arrays' sizes do not fit together");
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the arrays' shapes or types do not fit together");
     if (!had_memory) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -47,32 +41,40 @@ static PyObject *py_use_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_use_wide(PyObject *self, PyObject *wanted) {
+    is_wide = wanted == Py_True && can_be_wide();
+    return PyBool_FromLong(is_wide);
+}
+
 static PyObject *py_pack(PyObject *self, PyObject *args) {
     enum { SOURCE, PANELS, COUNT };
     Py_buffer b[COUNT];
     unsigned rows, unit;
-    if (!PyArg_ParseTuple(args, "y*IIw*", &b[SOURCE], &rows, &unit, &b[PANELS])) return NULL;
-    size_t bytes = b[SOURCE].len, column = (size_t)rows * unit;
-    RUN(in_panels(rows) && (unit == 2 || unit == 4) && bytes % column == 0 && bytes == (size_t)b[PANELS].len,
-        (pack(b[SOURCE].buf, rows, bytes / column, unit, b[PANELS].buf), true), b);
+    if (!PyArg_ParseTuple(args, "O&IIO&", weights_in, &b[SOURCE], &rows, &unit, weights_out, &b[PANELS])) return NULL;
+    size_t columns = width_of(&b[SOURCE]), size = b[SOURCE].itemsize;
+    RUN(in_panels(rows) && unit == (size == 1 ? 2 : size) && columns * size % unit == 0 &&
+            rows_of(&b[SOURCE], columns) == rows && rows_of(&b[PANELS], columns) == rows &&
+            has_type(&b[PANELS], b[SOURCE].format),
+        (pack(b[SOURCE].buf, rows, columns * size / unit, unit, b[PANELS].buf), true), b);
 }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
+    static const char *const types[] = {[INT8] = "b", [BF16] = "H", [F16] = "e", [F32] = "f"};
     enum { PANELS, SCALES, BIAS, INPUT, OUTPUT, COUNT };
     Py_buffer b[COUNT];
     unsigned format, rows, columns, block;
     int accumulate;
-    if (!PyArg_ParseTuple(args, "(y*y*y*IIII)y*w*p", &b[PANELS], &b[SCALES], &b[BIAS], &format, &rows, &columns, &block,
-                          &b[INPUT], &b[OUTPUT], &accumulate))
+    if (!PyArg_ParseTuple(args, "(O&O&O&IIII)O&O&p", weights_in, &b[PANELS], floats_in, &b[SCALES], floats_in, &b[BIAS],
+                          &format, &rows, &columns, &block, floats_in, &b[INPUT], floats_out, &b[OUTPUT], &accumulate))
         return NULL;
     Matrix m = {b[PANELS].buf, or_null(&b[SCALES]), or_null(&b[BIAS]), format, rows, columns, block};
     size_t tokens = rows_of(&b[INPUT], columns);
     bool scales_fit = format == INT8 ? in_panels(block) && block <= LONGEST_BLOCK &&
-                                           floats(&b[SCALES]) == m.rows * pieces(columns, block)
-                                     : !m.scales || floats(&b[SCALES]) == rows;
-    RUN(format <= F32 && in_panels(rows) && in_panels(columns) && tokens && rows_of(&b[OUTPUT], rows) == tokens &&
-            (size_t)b[PANELS].len == m.rows * columns * format_bytes(format) && scales_fit &&
-            (!m.bias || floats(&b[BIAS]) == rows),
+                                           items(&b[SCALES]) == m.rows * pieces(columns, block)
+                                     : !m.scales || items(&b[SCALES]) == rows;
+    RUN(format <= F32 && has_type(&b[PANELS], types[format]) && in_panels(rows) && in_panels(columns) && tokens &&
+            rows_of(&b[OUTPUT], rows) == tokens && rows_of(&b[PANELS], columns) == rows && scales_fit &&
+            is_absent_or_row(&b[BIAS], rows),
         linear(&m, b[INPUT].buf, tokens, b[OUTPUT].buf, accumulate), b);
 }
 
@@ -80,9 +82,10 @@ static PyObject *py_rms_norm(PyObject *self, PyObject *args) {
     enum { INPUT, WEIGHT, OUTPUT, COUNT };
     Py_buffer b[COUNT];
     float epsilon;
-    if (!PyArg_ParseTuple(args, "y*y*fw*", &b[INPUT], &b[WEIGHT], &epsilon, &b[OUTPUT])) return NULL;
-    size_t width = floats(&b[WEIGHT]), tokens = rows_of(&b[INPUT], width);
-    RUN(in_panels(width) && tokens && b[OUTPUT].len == b[INPUT].len,
+    if (!PyArg_ParseTuple(args, "O&O&fO&", floats_in, &b[INPUT], floats_in, &b[WEIGHT], &epsilon, floats_out, &b[OUTPUT]))
+        return NULL;
+    size_t width = width_of(&b[WEIGHT]), tokens = rows_of(&b[INPUT], width);
+    RUN(in_panels(width) && is_row(&b[WEIGHT], width) && tokens && rows_of(&b[OUTPUT], width) == tokens,
         (rms_norm(b[INPUT].buf, b[WEIGHT].buf, epsilon, tokens, width, b[OUTPUT].buf), true), b);
 }
 
@@ -90,24 +93,27 @@ static PyObject *py_swiglu(PyObject *self, PyObject *args) {
     enum { INPUT, OUTPUT, COUNT };
     Py_buffer b[COUNT];
     unsigned width;
-    if (!PyArg_ParseTuple(args, "y*Iw*", &b[INPUT], &width, &b[OUTPUT])) return NULL;
+    if (!PyArg_ParseTuple(args, "O&IO&", floats_in, &b[INPUT], &width, floats_out, &b[OUTPUT])) return NULL;
     size_t tokens = rows_of(&b[OUTPUT], width);
-    RUN(in_panels(width) && tokens && b[INPUT].len == 2 * b[OUTPUT].len,
+    RUN(in_panels(width) && tokens && rows_of(&b[INPUT], 2 * (size_t)width) == tokens,
         (swiglu(b[INPUT].buf, tokens, width, b[OUTPUT].buf), true), b);
 }
 
 static PyObject *py_log_sum_exp(PyObject *self, PyObject *args) {
     Py_buffer values;
-    if (!PyArg_ParseTuple(args, "y*", &values)) return NULL;
-    float result = log_sum_exp(values.buf, floats(&values));
+    if (!PyArg_ParseTuple(args, "O&", floats_in, &values)) return NULL;
+    if (values.ndim != 1 || !values.len) return finish(false, true, &values, 1);
+    float result = log_sum_exp(values.buf, items(&values));
     PyBuffer_Release(&values);
     return PyFloat_FromDouble(result);
 }
 
 /* A cache is one buffer: all keys, and then all values. */
 static Cache cache_in(const Py_buffer *buffer, const Heads *h, size_t sequences) {
-    size_t capacity = rows_of(buffer, 2 * sequences * h->kv_heads * h->width);
-    return (Cache){buffer->buf, (float *)buffer->buf + floats(buffer) / 2, in_panels(capacity) ? capacity : 0};
+    size_t each;
+    bool fits = !__builtin_mul_overflow(2 * sequences, h->kv_heads * h->width, &each) && each &&
+                items(buffer) % each == 0 && buffer->ndim && buffer->shape[0] == 2 && in_panels(items(buffer) / each);
+    return (Cache){buffer->buf, (float *)buffer->buf + items(buffer) / 2, fits ? items(buffer) / each : 0};
 }
 
 static bool place_fits(const Place *p, const Heads *h, const Cache *prompt, const Cache *own, size_t sequences) {
@@ -133,20 +139,20 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
     Py_buffer b[COUNT];
     unsigned heads, kv_heads, width, position, step, sequences;
     float epsilon;
-    if (!PyArg_ParseTuple(args, "(IIIy*y*y*f)(IIy*I)w*w*w*w*", &heads, &kv_heads, &width, &b[TABLE], &b[QUERY_NORM],
-                          &b[KEY_NORM], &epsilon, &position, &step, &b[CANDIDATES], &sequences, &b[ROWS], &b[PROMPT],
-                          &b[OWN], &b[OUTPUT]))
+    if (!PyArg_ParseTuple(args, "(IIIO&O&O&f)(IIO&I)O&O&O&O&", &heads, &kv_heads, &width, floats_in, &b[TABLE],
+                          floats_in, &b[QUERY_NORM], floats_in, &b[KEY_NORM], &epsilon, &position, &step, integers_in,
+                          &b[CANDIDATES], &sequences, floats_out, &b[ROWS], floats_out, &b[PROMPT], floats_out, &b[OWN],
+                          floats_out, &b[OUTPUT]))
         return NULL;
-    Heads h = {b[ROWS].buf, rows_of(&b[ROWS], ((size_t)heads + 2 * kv_heads) * width), heads, kv_heads, width};
+    Heads h = {b[ROWS].buf, rows_of(&b[ROWS], (heads + 2 * (size_t)kv_heads) * width), heads, kv_heads, width};
     Rotation rotation = {b[TABLE].buf, or_null(&b[QUERY_NORM]), or_null(&b[KEY_NORM]), epsilon};
     Place place = {position, step, or_null(&b[CANDIDATES])};
     Cache prompt = cache_in(&b[PROMPT], &h, 1), own = cache_in(&b[OWN], &h, sequences);
     size_t wanted = rows_of(&b[OUTPUT], h.heads * width), end = position + (place.candidates ? 1 : h.tokens);
     RUN(h.tokens && heads && kv_heads && heads % kv_heads == 0 && in_panels(width) && wanted <= h.tokens &&
-            (!place.candidates || (wanted == h.tokens && b[CANDIDATES].len / sizeof(int32_t) == h.tokens)) &&
+            (!place.candidates || (wanted == h.tokens && is_row(&b[CANDIDATES], h.tokens))) && (wanted || !b[OUTPUT].len) &&
             place_fits(&place, &h, &prompt, &own, sequences) && end <= rows_of(&b[TABLE], width) &&
-            (!rotation.query_norm || floats(&b[QUERY_NORM]) == width) &&
-            (!rotation.key_norm || floats(&b[KEY_NORM]) == width),
+            is_absent_or_row(&b[QUERY_NORM], width) && is_absent_or_row(&b[KEY_NORM], width),
         store_and_attend(h, &rotation, place, &prompt, &own, b[OUTPUT].buf, wanted), b);
 }
 #else
@@ -157,6 +163,7 @@ static PyMethodDef methods[] = {
     {"supported", supported, METH_NOARGS, NULL},
 #ifdef HAVE_KERNELS
     {"use_threads", py_use_threads, METH_VARARGS, NULL},
+    {"use_wide", py_use_wide, METH_O, NULL},
     {"pack", py_pack, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
     {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
@@ -171,4 +178,9 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods,
 };
 
-PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__kernels(void) {
+#ifdef HAVE_KERNELS
+    is_wide = can_be_wide();
+#endif
+    return PyModule_Create(&definition);
+}

@@ -10,20 +10,20 @@ from typing import Any
 
 import aiohttp
 
+from serving.asking import IMPOSSIBLE, Place
 from serving.engine import Candidate, Generation, Job
 from serving.errors import EngineDownError
 from serving.replies import Reply, ReplyReader
 from serving.tokenizer import ModelTokenizer
 from serving.vllm.server import Server, refusal
-from submission.errors import SlipwayError
+from submission.errors import RefusedError, SlipwayError
 from submission.prompt_text import Text
 
 # OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
 _SENT_STOP_WORDS = 4
 # How many of the likeliest tokens vLLM names by default.
 USUAL_LOGPROBS = 20
-# What vLLM reports in place of minus infinity.
-_IMPOSSIBLE = -9999.0
+_ID = "token_id:"
 
 
 @dataclass
@@ -33,14 +33,21 @@ class _Choice:
     reader: ReplyReader
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    likeliest: list[dict[str, float]] = field(default_factory=list)
     text: str = ""
+    # The length of the text of the first `min_tokens`.
+    early: int = 0
     reply: Reply | None = None
 
     def add(self, piece: dict[str, Any]) -> None:
         if self.reply:
             return
         self.text += piece.get("text") or ""
-        self.logprobs += [_number(value) for value in (piece.get("logprobs") or {}).get("token_logprobs") or []]
+        logprobs = piece.get("logprobs") or {}
+        self.logprobs += [_number(value) for value in logprobs.get("token_logprobs") or []]
+        self.likeliest += logprobs.get("top_logprobs") or []
+        if 0 < len(self.logprobs) <= self.reader.min_tokens:
+            self.early = len(self.text)
         for token in piece.get("token_ids") or []:
             self.ids.append(token)
             if self.reader.has_ended(self.ids):
@@ -56,17 +63,23 @@ class _Choice:
             return Reply(self.reader.read(self.ids).text, len(self.ids), stopped)
         tokenizer = self.reader.tokenizer
         tokens = len(self.logprobs) or len(tokenizer.encode(Text.typed(self.text)).ids) - tokenizer.added_tokens
-        return self.reader.read_text(self.text, tokens, stopped)
+        return self.reader.read_text(self.text, tokens, stopped, self.early)
 
     def settled(self) -> str:
-        so_far = self.reader.read(self.ids) if self.ids else self.reader.read_text(self.text, 0, False)
+        so_far = self.reader.read(self.ids) if self.ids else self.reader.read_text(self.text, 0, False, self.early)
         return self.reader.settled(so_far)
 
-    def candidate(self) -> Candidate:
+    def candidate(self, with_places: bool) -> Candidate:
         if self.reply is None:
             raise EngineDownError("The engine's reply ended before all candidates had.")
-        logprobs = [value if math.isfinite(value) else _IMPOSSIBLE for value in self.logprobs[: self.reply.tokens]]
-        return Candidate(self.reply, fmean(logprobs or [0.0]))
+        logprobs = [value if math.isfinite(value) else IMPOSSIBLE for value in self.logprobs[: self.reply.tokens]]
+        return Candidate(self.reply, fmean(logprobs or [0.0]), self.ids, self._places() if with_places else ())
+
+    def _places(self) -> list[Place]:
+        places = self.likeliest[: len(self.ids)]
+        if not 0 < len(places) == len(self.ids) or not all(key.startswith(_ID) for place in places for key in place):
+            raise RefusedError("The server behind this predictor names no token ids, so it cannot give logprobs.")
+        return [{int(key.removeprefix(_ID)): _number(value) for key, value in place.items()} for place in places]
 
 
 class VllmEngine:
@@ -100,7 +113,7 @@ class VllmEngine:
                     job.on_text(choices[0].settled())
                 if finished_there < job.count and all(choice.reply for choice in choices):
                     break
-        candidates = [choice.candidate() for choice in choices]
+        candidates = [choice.candidate(job.likeliest is not None) for choice in choices]
         return Generation(candidates, cached, prefilled - started, time.perf_counter() - prefilled)
 
     async def logprobs(self, ids: list[int]) -> list[float]:
@@ -118,7 +131,7 @@ class VllmEngine:
             raise SlipwayError(f"The server at {self._server.url} does not echo a prompt's log-probabilities.")
         return values
 
-    async def likeliest(self, ids: list[int], count: int) -> list[dict[int, float]]:
+    async def likeliest(self, ids: list[int], count: int) -> list[Place]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, self._most_logprobs)}
         async with self._server.complete(request) as response:
             places = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
@@ -148,14 +161,16 @@ def completion_request(job: Job, reader: ReplyReader) -> dict[str, Any]:
         "min_p": params.min_p,
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
-        "repetition_penalty": 1.0,
+        "repetition_penalty": params.repetition_penalty,
+        "min_tokens": job.min_tokens,
         "seed": params.seed,
         "ignore_eos": job.ignore_eos,
         "stop": [] if may_reason else list(params.stopping_words[:_SENT_STOP_WORDS]),
-        "stop_token_ids": sorted(reader.end_tokens) if may_reason else reader.stop_tokens(),
+        "stop_token_ids": reader.stop_tokens(),
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
-        "logprobs": 0,
+        "logprobs": job.likeliest or 0,
+        **({} if job.likeliest is None else {"return_tokens_as_token_ids": True}),
         "return_token_ids": True,
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -172,4 +187,4 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, A
 
 
 def _number(value: float | None) -> float:
-    return math.nan if value is None else -math.inf if value <= _IMPOSSIBLE else value
+    return math.nan if value is None else -math.inf if value <= IMPOSSIBLE else value

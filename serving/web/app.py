@@ -9,10 +9,11 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.web import kserve, openai
 from serving.web.errors import LATE_STATUS, HttpError, explained
+from serving.web.exchange import Exchange
 from serving.web.service import Service
 from submission.serving import REVISION_HEADER
 
@@ -53,25 +54,18 @@ class _Frame:
         self._stamp = (REVISION_HEADER.lower().encode(), service.config.revision.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 0
-
-        async def stamped(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                message["headers"] = [*message["headers"], self._stamp]
-            await send(message)
-
-        try:
-            self._authorize(Request(scope))
-            await self._app(scope, receive, stamped)
-        # uvicorn cancels the requests that outlast the time to drain.
-        except (Exception, asyncio.CancelledError) as error:
-            if not status:
-                await explained(error).response(scope["path"])(scope, receive, stamped)
+        started = time.perf_counter()
+        with Exchange(scope, receive, send, self._stamp, self._service.intake.seconds) as exchange:
+            try:
+                self._authorize(Request(scope))
+                await self._app(scope, exchange.receive, exchange.send)
+            # uvicorn cancels the requests that outlast the time to drain.
+            except (Exception, asyncio.CancelledError) as error:
+                if not exchange.status:
+                    await explained(error).response(scope["path"])(scope, exchange.receive, exchange.send)
         if scope["method"] == "POST":
             route, seconds = getattr(scope.get("endpoint"), "__name__", "other"), time.perf_counter() - started
-            status = scope.get(LATE_STATUS, status)
+            status = scope.get(LATE_STATUS, exchange.status)
             self._service.metrics.count_request(route, status, seconds)
             log.info("%s %d in %.3f s", route, status, seconds)
 

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from serving.errors import EngineDownError
 from submission.errors import RefusedError, SlipwayError
+from submission.intake import GivenUpError
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def describe(error: ValidationError) -> str:
 def explained(error: BaseException) -> HttpError:
     if isinstance(error, HttpError):
         return error
+    if isinstance(error, GivenUpError):
+        return HttpError(error.status, str(error), error.headers)
     if isinstance(error, ClientDisconnect):
         return HttpError(CLIENT_GONE, "The client has gone.")
     if isinstance(error, asyncio.CancelledError):

@@ -7,6 +7,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
+from serving.pace import Work
 from serving.web.parameters import Overrides, at_most
 from serving.web.service import Service, server_timing
 from submission.model import Model, Whole
@@ -57,8 +58,7 @@ class _Score(Model):
 def add_routes(app: FastAPI, service: Service) -> None:
     async def models(request: Request) -> JSONResponse:
         """KServe's clients read `models`, and OpenAI's `data`."""
-        data = [{"id": name, "object": "model", "created": 0, "owned_by": "slipway"} for name in service.names]
-        return JSONResponse({"models": service.names, "object": "list", "data": data})
+        return JSONResponse({"models": service.names, "object": "list", "data": list(map(_listed, service.names))})
 
     async def ready(request: Request) -> JSONResponse:
         name = request.path_params["name"]
@@ -67,7 +67,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         service.check_name(name)
         if obstacle := service.obstacle():
             return JSONResponse({"name": name, "ready": False, "error": obstacle}, 503)
-        return JSONResponse({"name": name, "ready": True})
+        return JSONResponse({"name": name, "ready": True, **_listed(name)})
 
     async def predict(request: Request) -> JSONResponse:
         service.check_name(request.path_params["name"])
@@ -96,12 +96,16 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 return predictor.score_conversations(body.conversations, body.chat_template)
             return predictor.score_text(body.text, body.top_logprobs, body.as_saved)
 
-        return JSONResponse(await service.run(request, work))
+        return JSONResponse(await service.run(request, work, Work(len(body.conversations) or 1)))
 
     app.add_route("/v1/models", models)
     app.add_route("/v1/models/{name}:predict", predict, ["POST"])
     app.add_route("/v1/models/{name}:score", score, ["POST"])
     app.add_route("/v1/models/{name}", ready)
+
+
+def _listed(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "slipway"}
 
 
 def _written(prediction: "Prediction", model_name: str, candidates: bool) -> dict[str, Any]:

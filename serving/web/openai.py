@@ -1,13 +1,15 @@
 """OpenAI's chat and text completions, through the submission's formatter and best-of-N."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from serving.web.answers import CHAT, TEXT, Answer, Form
+from serving.asking import Details, Instance
+from serving.web.answers import CHAT, TEXT, Answer, Detailed
 from serving.web.errors import HttpError
 from serving.web.parameters import Overrides, at_most, listed
 from serving.web.service import Service
@@ -20,7 +22,9 @@ from submission.spec import GenerationParams
 Json = dict[str, Any]
 
 # Ignoring these would give an answer of another kind than the one asked for.
-_UNSUPPORTED = ("tools", "functions", "logprobs", "logit_bias", "echo", "suffix", "audio")
+_UNSUPPORTED = ("logprobs", "logit_bias", "echo", "suffix", "audio")
+# As vLLM's by default.
+_MOST_LIKELIEST = 20
 
 
 class _Completion(Overrides):
@@ -34,9 +38,12 @@ class _Completion(Overrides):
     def _supported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        asked = [key for key in _UNSUPPORTED if data.get(key)]
+        asked = [key for key in _UNSUPPORTED if data.get(key) and key not in cls.model_fields]
         if data.get("response_format") not in (None, {"type": "text"}):
             asked.append("response_format")
+        # Tools that are only offered need not be used, and are not.
+        choices = [key for key in ("tool_choice", "function_call") if data.get(key) not in (None, "auto", "none")]
+        asked += [f"a {key} that forces a call of tools" for key in choices]
         if asked:
             raise ValueError(f"this server does not support {', '.join(asked)}")
         return {**data, "max_tokens": data["max_completion_tokens"]} if data.get("max_completion_tokens") else data
@@ -48,20 +55,44 @@ class _Completion(Overrides):
         return params
 
 
+def _false_is_none(value: Any) -> Any:
+    return None if value is False else value
+
+
+def _prompts(value: Any) -> Any:
+    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else listed(value)
+
+
+_Prompt = Annotated[
+    Annotated[str, Tag(":text")] | Annotated[list[Annotated[int, Field(strict=True, ge=0)]], Tag(":ids")],
+    Discriminator(lambda value: ":ids" if isinstance(value, list) else ":text"),
+]
+
+
 class _Text(_Completion):
-    prompt: Annotated[list[str], Field(min_length=1), at_most("max_instances", "prompts"), BeforeValidator(listed)]
+    prompt: Annotated[
+        list[_Prompt], Field(min_length=1), at_most("max_instances", "prompts"), BeforeValidator(_prompts)
+    ]
+    max_tokens: Whole | None = Field(None, ge=0)
+    logprobs: Annotated[Whole | None, Field(ge=0, le=_MOST_LIKELIEST), BeforeValidator(_false_is_none)] = None
+    echo: bool | None = None
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens may be 0 only with echo")
+        return self
+
+    def applied_to(self, params: GenerationParams) -> GenerationParams:
+        """An engine makes at least a token, which the answer then leaves out."""
+        params = super().applied_to(params)
+        return params.model_copy(update={"max_output_tokens": 1, "best_of": 1}) if self.max_tokens == 0 else params
 
 
 class _Chat(_Completion):
     messages: Annotated[list[ChatMessage], Field(min_length=1), at_most("max_messages", "messages")]
     bot_name: Name | None = None
     user_name: Name | None = None
-
-    @model_validator(mode="after")
-    def _someone_speaks(self) -> Self:
-        if all(message.role in INSTRUCTING for message in self.messages):
-            raise ValueError("messages must hold at least one of the user or the assistant")
-        return self
 
     def conversation(self) -> Conversation:
         """The body's `bot_name` and `user_name` replace the messages' own, unless that would make two speakers one."""
@@ -79,7 +110,7 @@ class _Chat(_Completion):
             )
             for message in self.messages
         ]
-        leading = next(number for number, turn in enumerate(turns) if turn.role not in INSTRUCTING)
+        leading = next((number for number, turn in enumerate(turns) if turn.role not in INSTRUCTING), len(turns))
         return Chat(
             instructions=tuple(turns[:leading]),
             memory="\n".join(turn.message for turn in turns[:leading]),
@@ -92,24 +123,31 @@ class _Chat(_Completion):
 
 def add_routes(app: FastAPI, service: Service) -> None:
     async def complete(
-        request: Request, body: _Completion, instances: list[Conversation | str], form: Form
+        request: Request, body: _Completion, instances: Sequence[Instance], answer: Answer, details: Details | None
     ) -> Response:
-        service.check_name(name := body.model or service.config.name)
         params = body.applied_to(service.config.generation_params)
-        work = partial(service.predict, request, instances, params, body.ignore_eos, body.chat_template_kwargs)
-        answer = Answer(form, name, body.n or 1, bool((body.stream_options or {}).get("include_usage")))
+        arguments = (request, instances, params, body.ignore_eos, body.chat_template_kwargs)
+        work = partial(service.predict, *arguments, details=details)
         if not body.stream:
             return answer.whole(await work())
-        live = Live(work if answer.count == 1 else lambda _: work(), form.shown)
+        live = Live(work if answer.count == 1 and not details else lambda _: work(), answer.form.shown)
         return answer.streamed(request, live) if await live.has_begun() else answer.at_once(live.task.result())
+
+    def about(body: _Completion) -> tuple[str, int, bool]:
+        service.check_name(name := body.model or service.config.name)
+        return name, body.n or 1, bool((body.stream_options or {}).get("include_usage"))
 
     async def chat(request: Request) -> Response:
         body = await service.read(request, _Chat)
-        return await complete(request, body, [body.conversation()], CHAT)
+        return await complete(request, body, [body.conversation()], Answer(CHAT, *about(body)), None)
 
     async def text(request: Request) -> Response:
         body = await service.read(request, _Text)
-        return await complete(request, body, list(body.prompt), TEXT)
+        if body.logprobs is None and not body.echo:
+            return await complete(request, body, body.prompt, Answer(TEXT, *about(body)), None)
+        details = Details(body.logprobs, bool(body.echo))
+        answer = Detailed(*about(body), details, body.max_tokens != 0, service.token_text)
+        return await complete(request, body, body.prompt, answer, details)
 
     app.add_route("/v1/chat/completions", chat, ["POST"])
     app.add_route("/v1/completions", text, ["POST"])

@@ -34,11 +34,14 @@ class Overrides(Model):
     top_k: Whole | None = None
     presence_penalty: Real | None = None
     frequency_penalty: Real | None = None
+    repetition_penalty: Real | None = None
+    # -1 is none, whatever the submission's.
     seed: Whole | None = None
     best_of: Whole | None = Field(None, ge=1)
     max_tokens: Whole | None = Field(None, ge=1)
+    min_tokens: Whole | None = None
     # Added to the submission's stop words.
-    stop: Annotated[Annotated[list[StopWord], Field(max_length=16)] | None, BeforeValidator(listed)] = None
+    stop: Annotated[Annotated[list[StopWord], Field(max_length=64)] | None, BeforeValidator(listed)] = None
     ignore_eos: bool = False
     # Over the submission's. The five templates have no use for them.
     chat_template_kwargs: Arguments | None = None
@@ -48,9 +51,10 @@ class Overrides(Model):
             raise HttpError(400, f"best_of is {self.best_of}, and this model makes at most {params.best_of}.")
         changes = self.model_dump(include=set(GenerationParams.model_fields), exclude_none=True)
         if self.seed is not None:
-            changes["seed"] = self.seed % 2**53
+            changes["seed"] = None if self.seed == -1 else self.seed % 2**53
         if self.max_tokens:
             changes["max_output_tokens"] = min(self.max_tokens, params.max_output_tokens)
+            changes.setdefault("min_tokens", min(self.max_tokens, params.min_tokens))
         try:
             params = GenerationParams.model_validate(params.model_dump() | changes) if changes else params
         except ValidationError as error:

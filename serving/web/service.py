@@ -2,15 +2,17 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
+from serving.asking import Details, Instance
+from serving.pace import Work
 from serving.web.errors import CLIENT_GONE, HttpError, describe
 from serving.web.metrics import Metrics
-from submission.prompt import Conversation
+from submission.intake import MOST_BYTES, Intake
 from submission.serving import PredictorConfig
 from submission.spec import GenerationParams
 
@@ -21,6 +23,8 @@ T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 _LONGEST_RETRY_SECONDS = 60
+_ONE_PROMPT = Work(1)
+_LOADING = "The model is still loading."
 
 
 class Service:
@@ -29,9 +33,9 @@ class Service:
         self.names = list(dict.fromkeys([config.name, *config.serving.aliases]))
         self.predictor: Predictor | None = None
         self.draining = False
-        self._admitted = 0
-        self._usual_seconds = 1.0
-        self.metrics = Metrics(config, ready=lambda: self.obstacle() is None, admitted=lambda: self._admitted)
+        self.intake = Intake(max(MOST_BYTES, 2 * config.serving.max_body_bytes))
+        self._admitted: list[Work] = []
+        self.metrics = Metrics(config, ready=lambda: self.obstacle() is None, admitted=lambda: len(self._admitted))
 
     def fault(self) -> str | None:
         return self.predictor.engine.fault() if self.predictor else None
@@ -40,11 +44,16 @@ class Service:
         """Why it is not ready, if it is not."""
         if self.draining:
             return "The predictor is shutting down."
-        return self.fault() if self.predictor else "The model is still loading."
+        return self.fault() if self.predictor else _LOADING
 
     def check_name(self, name: str) -> None:
-        if name not in self.names:
+        """The submission's id has `_` where its name has `-`."""
+        if name not in self.names and name.replace("_", "-") != self.config.name:
             raise HttpError(404, f"No model here is named {name[:100]!r}. This one answers to {', '.join(self.names)}.")
+
+    def token_text(self, token: int) -> str:
+        assert self.predictor
+        return self.predictor.tokenizer.continuation([token])
 
     async def read(self, request: Request, shape: type[Body]) -> Body:
         limit = self.config.serving.max_body_bytes
@@ -52,46 +61,58 @@ class Service:
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
         try:
+            async with self.intake.body() as arrival:
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > limit:
+                        raise too_large
+                    arrival.add(len(chunk))
             return shape.model_validate_json(body, context=self.config.serving)
         except ValidationError as error:
             raise HttpError(400, describe(error)) from None
+        finally:
+            body.clear()  # an error's traceback would keep it while the rest of the request is passed over
 
     async def predict(
         self,
         request: Request,
-        instances: list[Conversation | str],
+        instances: Sequence[Instance],
         params: GenerationParams,
         ignore_eos: bool = False,
         template_arguments: Mapping[str, Any] | None = None,
         on_text: Callable[[str], None] | None = None,
+        details: Details | None = None,
     ) -> "list[Prediction]":
+        most = params.max_output_tokens
         predictions = await self.run(
-            request, lambda predictor: predictor.predict(instances, params, ignore_eos, template_arguments, on_text)
+            request,
+            lambda predictor: predictor.predict(instances, params, ignore_eos, template_arguments, on_text, details),
+            Work(len(instances), most, most if ignore_eos else params.min_tokens),
         )
         for prediction in predictions:
             self.metrics.count_prediction(prediction)
-        busy = sum(seconds for one in predictions for stage, seconds in one.seconds.items() if stage != "queue")
-        self._usual_seconds += (busy - self._usual_seconds) / 4
         return predictions
 
-    async def run(self, request: Request, work: "Callable[[Predictor], Awaitable[T]]") -> T:
-        """Does `work` if there is room in the queue, and for as long as the client waits."""
-        if (obstacle := self.obstacle()) or not self.predictor:
-            raise HttpError(503, obstacle or "", {"Retry-After": "1"})
-        concurrency = self.predictor.engine.concurrency
-        if self._admitted >= concurrency + self.config.serving.max_queue:
-            wait = min(_LONGEST_RETRY_SECONDS, max(1, math.ceil(self._usual_seconds * self._admitted / concurrency)))
-            raise HttpError(429, f"The queue is full. Try again in {wait} s.", {"Retry-After": str(wait)})
-        self._admitted += 1
+    async def run(self, request: Request, work: "Callable[[Predictor], Awaitable[T]]", size: Work = _ONE_PROMPT) -> T:
+        """If there is room in the queue, and for as long as the client waits."""
+        if (fault := self.fault()) or not self.predictor:
+            raise HttpError(503, fault or _LOADING, {"Retry-After": "1"})
+        self._must_have_room(self.predictor)
+        self._admitted.append(size)
         try:
             return await _while_connected(request, work(self.predictor))
         finally:
-            self._admitted -= 1
+            self._admitted.remove(size)
+
+    def _must_have_room(self, predictor: "Predictor") -> None:
+        """However slow the model is, one request may wait for each that runs."""
+        concurrency, settings = predictor.engine.concurrency, self.config.serving
+        waiting = len(self._admitted) - concurrency
+        ahead = sum(map(predictor.pace.seconds, self._admitted)) / concurrency
+        if waiting >= settings.max_queue or (waiting >= concurrency and ahead > settings.drain_seconds):
+            wait = min(_LONGEST_RETRY_SECONDS, max(1, math.ceil(ahead)))
+            raise HttpError(429, f"The queue is full. Try again in {wait} s.", {"Retry-After": str(wait)})
 
 
 def server_timing(predictions: "list[Prediction]") -> dict[str, str]:

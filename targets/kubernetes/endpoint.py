@@ -109,9 +109,8 @@ def _pod(owner: Owner, plan: Plan) -> Manifest:
     if size.runtime_class:
         pod["runtimeClassName"] = size.runtime_class
     if cluster.mode == "standard":  # Knative drains by itself, and refuses these fields
-        pod["terminationGracePeriodSeconds"] = (
-            cluster.deadlines.drain + math.ceil(plan.platform.serving.drain_seconds) + 10
-        )
+        drain = plan.platform.serving.longest_drain if plan.pod_format > 1 else plan.platform.serving.drain_seconds
+        pod["terminationGracePeriodSeconds"] = cluster.deadlines.drain + math.ceil(drain) + 10
         if cluster.deadlines.drain:
             main["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(cluster.deadlines.drain)]}}}
     if cluster.mode == "standard" and plan.pod_format > 1:

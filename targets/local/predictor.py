@@ -7,7 +7,7 @@ from pathlib import Path
 
 from storage.folder import FolderStore
 from submission.errors import SlipwayError
-from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig, Serving
 from submission.spec import Role
 from targets import processes
 from targets.engine_watch import ending_with_the_engine
@@ -16,7 +16,7 @@ from targets.local.probe import status_of
 from targets.site import Site
 
 _READY_SECONDS = 1800
-_DRAIN_SECONDS = 180
+_EXIT_SECONDS = 60
 
 
 def _tag(site: Site, revision: str) -> Path:
@@ -68,9 +68,9 @@ def is_healthy(site: Site, revision: str, port: int) -> bool:
     return bool(processes.tagged(_tag(site, revision))) and status_of(port, "/healthz", timeout=30) == 200
 
 
-def stop(site: Site, revision: str) -> None:
+def stop(site: Site, revision: str, serving: Serving | None = None) -> None:
     """Lets it finish the requests that it has."""
-    processes.stop(_tag(site, revision), grace=_DRAIN_SECONDS)
+    processes.stop(_tag(site, revision), grace=(serving or Serving()).longest_drain + _EXIT_SECONDS)
 
 
 def remove(site: Site, revision: str) -> None:

@@ -1,59 +1,125 @@
 """The process behind a local route: `python -m targets.local.proxy FD UPSTREAM_FILE`.
 
-The upstream is chosen for each request, not each connection, so clients that keep a connection open move too.
+The upstream is chosen for each request, not each connection, so clients that keep a connection open move too. Bodies
+and replies are passed on as they come.
 """
 
+import asyncio
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from submission.intake import Arrival, Connection, GivenUpError, Intake, allow_many_connections
+
 _PER_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
-_SESSION = web.AppKey("session", aiohttp.ClientSession)
-_UPSTREAM = web.AppKey("upstream", Path)
+# About the most that a body on its way holds here, when the predictor does not take it.
+_BODY_BYTES = 2**17
+_READ_BYTES = 2**14
+# Longer than clients' pools keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 3630
+_SHUTDOWN_SECONDS = 5
 
 
 def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers.items() if name.lower() not in _PER_HOP]
 
 
-async def _forward(request: web.Request) -> web.StreamResponse:
-    url = URL(request.app[_UPSTREAM].read_text() + request.rel_url.raw_path_qs, encoded=True)
-    body = request.content if request.body_exists else None
-    try:
-        reply = await request.app[_SESSION].request(
-            request.method, url, headers=_passed_on(request.headers), data=body, allow_redirects=False
-        )
-    except aiohttp.ClientError:
-        return web.json_response({"error": "The predictor does not answer. `slipway logs` may say why."}, status=502)
-    async with reply:
-        response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
-        await response.prepare(request)
-        async for chunk in reply.content.iter_any():
-            await response.write(chunk)
-        return response
+async def _chunks(request: web.BaseRequest, arrival: Arrival) -> AsyncIterator[bytes]:
+    async for chunk in request.content.iter_any():
+        yield chunk
+    arrival.close()
 
 
-async def _session(app: web.Application) -> AsyncIterator[None]:
+class Proxy:
+    def __init__(self, upstream: Path, session: aiohttp.ClientSession) -> None:
+        self._upstream, self._session, self.intake = upstream, session, Intake()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = cast(Connection, request.transport.get_protocol()) if request.transport else None
+        if connection:
+            connection.begun()
+        try:
+            return await self._forward(request)
+        except GivenUpError as error:
+            return _closing(web.json_response({"error": str(error)}, status=error.status, headers=error.headers))
+        finally:
+            # Otherwise aiohttp passes over the rest of the body for a while, and then closes the connection.
+            if connection and request.content.is_eof():
+                connection.ended()
+
+    async def _forward(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            reply = await self._ask(request, self._upstream.read_text())
+        except aiohttp.ClientError:
+            text = "The predictor does not answer. `slipway logs` may say why."
+            return _closing(web.json_response({"error": text}, status=502))
+        async with reply:
+            response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
+            if not request.content.is_eof():
+                response.force_close()
+            await response.prepare(request)
+            async for chunk in reply.content.iter_any():
+                await response.write(chunk)
+            return response
+
+    async def _ask(self, request: web.BaseRequest, origin: str) -> aiohttp.ClientResponse:
+        url, headers = URL(origin + request.rel_url.raw_path_qs, encoded=True), _passed_on(request.headers)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        async with self.intake.body() as arrival:
+            if request.content.is_eof():
+                arrival.close()
+            arrival.add(_BODY_BYTES)
+            body = _chunks(request, arrival) if request.body_exists else None
+            return await self._session.request(request.method, url, headers=headers, data=body, allow_redirects=False)
+
+
+def _closing(response: web.Response) -> web.Response:
+    response.force_close()
+    return response
+
+
+async def serve(listener: socket.socket, upstream: Path, stop: asyncio.Event) -> None:
     # A new connection each time: one that an idle predictor has just closed would lose a request.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(
         connector=connector, timeout=aiohttp.ClientTimeout(), auto_decompress=False
-    ) as app[_SESSION]:
-        yield
+    ) as session:
+        proxy = Proxy(upstream, session)
+        server = web.Server(
+            proxy.handle,
+            handler_cancellation=True,
+            access_log=None,
+            auto_decompress=False,
+            read_bufsize=_READ_BYTES,
+            keepalive_timeout=_KEEP_ALIVE_SECONDS,
+        )
+        listening = await asyncio.get_running_loop().create_server(
+            lambda: Connection(proxy.intake, lambda _: server()), sock=listener, backlog=1024
+        )
+        await stop.wait()
+        listening.close()
+        server.pre_shutdown()
+        await server.shutdown(_SHUTDOWN_SECONDS)
+
+
+async def _main() -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), stop)
 
 
 def main() -> None:
-    app = web.Application(handler_args={"auto_decompress": False})
-    app[_UPSTREAM] = Path(sys.argv[2])
-    app.cleanup_ctx.append(_session)
-    app.router.add_route("*", "/{path:.*}", _forward)
-    listener = socket.socket(fileno=int(sys.argv[1]))
-    web.run_app(app, sock=listener, access_log=None, print=None, handler_cancellation=True, shutdown_timeout=5)
+    allow_many_connections()
+    asyncio.run(_main())
 
 
 if __name__ == "__main__":

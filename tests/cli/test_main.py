@@ -30,6 +30,12 @@ def test_the_program_and_its_providers_load_no_torch():
     assert not {"torch", "transformers"} & loaded_by(f"import {modules}")
 
 
+@pytest.mark.parametrize("command", [[], ["up"], ["destroy"], ["platform"], ["platform", "up"]], ids=str)
+def test_help_shows_no_value_for_a_flag(command):
+    text = CliRunner().invoke(app, [*command, "--help"]).stdout
+    assert "--help" in text and "bool" not in text
+
+
 def test_version_and_completion():
     assert CliRunner().invoke(app, ["--version"]).stdout.startswith("slipway 0.")
     typed = {"_SLIPWAY_COMPLETE": "complete_bash", "COMP_WORDS": "slipway des", "COMP_CWORD": "1"}

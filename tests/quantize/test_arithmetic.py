@@ -110,3 +110,21 @@ def test_an_adapters_product_is_added_to_the_same_bits(native, dtype, seed, rows
         return result
 
     assert merged(native.add_product) == merged(native.add_product, True) == merged(portable.add_product)
+
+
+def test_a_wrong_type_or_shape_is_refused(native):
+    block, left, right = bytearray(4 * TILE), np.ones((2, 4), np.float32), np.ones((1, 4, TILE), np.float32)
+    native.add_product(block, BF16, TILE, left, right)
+    for call in (
+        lambda: native.add_product(block, BF16, TILE, left.view(np.int32), right),
+        lambda: native.add_product(block, BF16, TILE, left, right.view(np.float64)),
+        lambda: native.add_product(block, BF16, TILE, left.reshape(4, 2), right),
+        lambda: native.add_product(block, BF16, TILE, left, right.reshape(1, TILE, 4)),
+        lambda: native.add_product(block, 3, TILE, left, right),
+        lambda: native.all_finite(np.ones(4), F32),
+        lambda: native.all_finite(bytes(6), F32),
+        lambda: native.quantize(bytes(128), BF16, 4, 64, bytearray(64), bytearray(2)),
+        lambda: native.quantize(bytes(128), -1, FP8, 64, bytearray(64), bytearray(2)),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            call()

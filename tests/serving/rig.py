@@ -80,6 +80,19 @@ class Started:
 
 
 @contextmanager
+def behind_proxy(url, folder):
+    """The address of the local route's proxy, before `url`."""
+    (folder / "upstream").write_text(url)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "targets.local.proxy", str(listener.fileno()), folder / "upstream"]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=ROOT) as process:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                process.kill()
+
+
+@contextmanager
 def started(*arguments, environment=None, **config):
     with tempfile.NamedTemporaryFile() as log:
         with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -44,10 +45,13 @@ class Subject:
         (reply,) = self.replies(*arguments, temperature=0, **params)
         return reply
 
-    def reference(self, ids):
-        """Log-probabilities of what follows each token, by the decoder that is tested against transformers."""
+    def logits(self, ids):
+        """Of what follows each token, by the decoder that is tested against transformers."""
         decoder = open_decoder(Embedded(), Checkpoint(self.folder), len(ids))
-        logits = decoder.read(decoder.remember(None, 0, len(ids)), 0, ids, "all")
+        return decoder.read(decoder.remember(None, 0, len(ids)), 0, ids, "all")
+
+    def reference(self, ids):
+        logits = self.logits(ids)
         return logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
 
 
@@ -115,6 +119,44 @@ def test_a_negative_penalty_repeats_more_than_a_positive_one(subject, penalty):
         return len(set(subject.ids(subject.greedy(max_output_tokens=32, **{penalty: value}).text)))
 
     assert variety(-2) < variety(2)
+
+
+def test_the_repetition_penalty_counts_the_prompt_as_transformers_does(subject):
+    import torch
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    prompt, changed = subject.ids("the river the river the river the river the"), 0
+    for penalty in (0.01, 50.0):
+        job = replace(subject.job(temperature=0, max_output_tokens=1, repetition_penalty=penalty), prompt=prompt)
+        ((token,),) = (one.ids for one in subject.run(subject.engine.generate(job)).candidates)
+        logits = torch.tensor(subject.logits(prompt)[-1:])
+        assert token == RepetitionPenaltyLogitsProcessor(penalty)(torch.tensor([prompt]), logits.clone()).argmax()
+        changed += token != logits.argmax()
+    assert changed
+
+
+def test_min_tokens_keeps_out_the_end_of_text(subject):
+    params = {"ignore_eos": False, "best_of": 16, "max_output_tokens": 100, "top_k": 0}
+    assert min(reply.tokens for reply in subject.replies(QUESTION, **params)) <= 90
+    assert min(reply.tokens for reply in subject.replies(QUESTION, min_tokens=90, **params)) > 90
+
+
+def test_a_stop_word_counts_only_if_it_ends_after_min_tokens(subject):
+    whole = subject.greedy(max_output_tokens=24)
+    word = whole.text[-9:]
+    last = subject.greedy(max_output_tokens=24, stopping_words=[word]).tokens
+    assert subject.greedy(max_output_tokens=last, stopping_words=[word], min_tokens=last - 1).stopped
+    kept = subject.greedy(max_output_tokens=last, stopping_words=[word], min_tokens=last)
+    assert word in kept.text and not kept.stopped
+
+
+def test_candidates_name_the_likeliest_tokens_before_any_penalty(subject):
+    job = replace(subject.job(max_output_tokens=3, repetition_penalty=2, temperature=2), likeliest=5)
+    for candidate in subject.run(subject.engine.generate(job)).candidates:
+        rows = subject.reference([*job.prompt, *candidate.ids])[-4:-1]
+        for token, place, row in zip(candidate.ids, candidate.places, rows, strict=True):
+            assert token in place and len(place) in (5, 6)
+            assert fmean(abs(row[list(place)] - list(place.values()))) < 2 * subject.tolerance
 
 
 @pytest.mark.parametrize("others", [0, 6])

@@ -90,6 +90,15 @@ def test_arrays_of_the_wrong_size_are_refused():
         lambda: _kernels.linear(matrix, floats(2, 16), floats(1, 16), False),
         lambda: _kernels.linear(matrix._replace(rows=32), floats(1, 16), floats(1, 32), False),
         lambda: _kernels.rms_norm(floats(2, 16), floats(16), 0.0, floats(1, 16)),
+        lambda: _kernels.linear(matrix, floats(16, 2), floats(2, 16), False),
+        lambda: _kernels.linear(matrix, floats(32), floats(32), False),
+        lambda: _kernels.linear(matrix._replace(panels=np.zeros((16, 32), np.float16)), floats(16), floats(16), False),
+        lambda: _kernels.linear(matrix._replace(format=1, columns=32), floats(32), floats(16), False),
+        lambda: _kernels.rms_norm(floats(1, 32), floats(2, 16), 0.0, floats(1, 32)),
+        lambda: _kernels.log_sum_exp(floats(2, 16)),
+        lambda: _kernels.log_sum_exp(floats(0)),
+        lambda: _kernels.pack(floats(16, 2), 16, 2, floats(16, 2)),
+        lambda: _kernels.attention(layer, prompt, floats(16, 48), cache, cache, floats(3, 5)),
         lambda: _kernels.swiglu(floats(16), 16, floats(16)),
         lambda: _kernels.pack(floats(16, 2), 16, 4, floats(16, 1)),
         lambda: _kernels.attention(layer, prompt, floats(17, 48), cache, cache, floats(17, 16)),
@@ -98,3 +107,79 @@ def test_arrays_of_the_wrong_size_are_refused():
     ):
         with pytest.raises(ValueError, match="do not fit"):
             call()
+
+
+def wrong_kinds(array):
+    """Each has as many bytes as `array`, or as many items."""
+    yield from (array.view(kind) for kind in (np.float64, np.uint32, np.uint8, ">f4") if array.size % 2 == 0)
+    yield from (array.astype(np.float64), array.tobytes(), array.tolist(), np.repeat(array, 2, -1)[..., ::2])
+    yield np.frombuffer(bytearray(array.nbytes + 1), array.dtype, offset=1).reshape(array.shape)
+
+
+def test_every_array_of_another_type_is_refused():
+    def floats(*shape):
+        return np.ones(shape, np.float32)
+
+    def attention(table, norm, other, candidates, *rest):
+        _kernels.attention((1, 1, 16, table, norm, other, 0.0), (1, 0, candidates, 2), *rest)
+
+    heads = [floats(32, 16), floats(16), floats(16), np.int32([0, 1]), floats(2, 48), floats(2, 16, 16)]
+    for call, arrays in (
+        (
+            lambda *given: _kernels.linear((*given[:3], 3, 16, 16, 16), *given[3:], False),
+            [floats(16, 16), floats(16), floats(16), floats(2, 16), floats(2, 16)],
+        ),
+        (lambda x, w, y: _kernels.rms_norm(x, w, 0.0, y), [floats(2, 16), floats(16), floats(2, 16)]),
+        (lambda x, y: _kernels.swiglu(x, 16, y), [floats(2, 32), floats(2, 16)]),
+        (lambda x, y: _kernels.pack(x, 16, 4, y), [floats(16, 2), floats(16, 2)]),
+        (_kernels.log_sum_exp, [floats(10)]),
+        (attention, [*heads, floats(2, 2, 16, 16), floats(2, 16)]),
+    ):
+        call(*arrays)
+        for place, array in enumerate(arrays):
+            for wrong in wrong_kinds(array):
+                with pytest.raises((TypeError, ValueError, BufferError)):
+                    call(*arrays[:place], wrong, *arrays[place + 1 :])
+
+
+def by_both_widths(work):
+    if not _kernels.use_wide(True):
+        pytest.skip("this processor has no AVX-512 with VNNI")
+    wide = work()
+    _kernels.use_wide(False)
+    try:
+        return wide, work()
+    finally:
+        _kernels.use_wide(True)
+
+
+@pytest.mark.parametrize("kind", ["I8", "I8/16", "BF16", "F16", "F32"])
+def test_avx_512_gives_the_bits_of_avx2_in_a_product(kind):
+    random = np.random.default_rng(0)
+    matrix = Matrix.stack([weight(random, kind, 176, 592)], random.normal(size=176).astype(np.float32))
+    tokens = random.normal(size=(83, 592)).astype(np.float32)
+    wide, narrow = by_both_widths(lambda: [product(matrix, tokens[:count]) for count in (*range(1, 17), 83)])
+    assert all(map(np.array_equal, wide, narrow))
+
+
+@given(st.sampled_from([(1, 1), (3, 1), (4, 2)]), st.sampled_from([16, 48, 64]), st.integers(1, 40), st.integers(1, 9))
+def test_attention_is_numpys_at_both_widths(shape, width, length, count):
+    (heads, kv_heads), random = shape, np.random.default_rng(0)
+    table = np.tile(np.repeat(np.float32([1, 0]), width // 2), (48, 1))  # no rotation
+    rows = random.normal(size=(length + count, (heads + 2 * kv_heads) * width)).astype(np.float32)
+
+    def attend():
+        layer, output = (heads, kv_heads, width, table, ABSENT, ABSENT, 0.0), np.empty((len(rows), heads * width), "f")
+        prompt, own = np.zeros((2, 1, kv_heads, 48 * width), "f"), np.zeros((2, count, kv_heads, 16 * width), "f")
+        _kernels.attention(layer, (0, 0, np.int32([]), 0), rows[:length].copy(), prompt, prompt, output[:length])
+        place = (length, 0, np.arange(count, dtype=np.int32), count)
+        _kernels.attention(layer, place, rows[length:].copy(), prompt, own, output[length:])
+        return output
+
+    queries, keys, values = np.split(rows.reshape(len(rows), -1, width), [heads, heads + kv_heads], axis=1)
+    keys, values = (each.repeat(heads // kv_heads, axis=1) for each in (keys, values))
+    seen = (np.tri(len(rows), dtype=bool) & (np.arange(len(rows)) < length)) | np.eye(len(rows), dtype=bool)
+    weights = np.exp(np.einsum("qhw,khw->hqk", queries, keys) / width**0.5) * seen
+    expected = np.einsum("hqk,khw->qhw", weights / weights.sum(axis=2, keepdims=True), values)
+    np.testing.assert_allclose(attend(), expected.reshape(len(rows), -1), atol=1e-4)
+    assert not _kernels.use_wide(True) or np.array_equal(*by_both_widths(attend))

@@ -5,16 +5,19 @@ import socket
 from contextlib import asynccontextmanager
 
 import aiohttp
-import uvicorn
+import pytest
 
 from serving.engine import Candidate, Generation
+from serving.pace import Pace, Work
 from serving.predictor import Predictor
 from serving.replies import Reply
+from serving.server import server_of
 from serving.tokenizer import ModelTokenizer
-from serving.web.app import create_app
 from serving.web.service import Service
 from submission.serving import PredictorConfig
 from tests.serving.vocabularies import byte_level
+
+LISTED = {"id": "model", "object": "model", "created": 0, "owned_by": "slipway"}
 
 
 class Held:
@@ -39,8 +42,8 @@ class Held:
 
 
 class Rig:
-    def __init__(self, service, session):
-        self.service, self.session, self.engine = service, session, Held()
+    def __init__(self, service, session, server, port):
+        self.service, self.session, self.server, self.port, self.engine = service, session, server, port, Held()
 
     def load(self):
         self.service.predictor = Predictor(self.service.config, self.engine, ModelTokenizer(byte_level()), 64)
@@ -61,14 +64,14 @@ class Rig:
 
 
 @asynccontextmanager
-async def serving(max_queue=2):
-    service = Service(PredictorConfig(serving={"max_queue": max_queue}))
-    server = uvicorn.Server(uvicorn.Config(create_app(service, None), log_config=None, lifespan="off", ws="none"))
+async def serving(max_queue=2, **settings):
+    service = Service(PredictorConfig(serving={"max_queue": max_queue, **settings}))
+    server = server_of(service, None)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         task = asyncio.create_task(server.serve([listener]))
         try:
             async with aiohttp.ClientSession(f"http://127.0.0.1:{listener.getsockname()[1]}") as session:
-                yield Rig(service, session)
+                yield Rig(service, session, server, listener.getsockname()[1])
         finally:
             server.should_exit = True
             await task
@@ -81,7 +84,7 @@ def test_it_is_alive_but_not_ready_while_loading(run):
             assert (await rig.call("/v1/models/model")).status == 503
             assert (await rig.predict()).status == 503
             rig.load()
-            assert await (await rig.call("/v1/models/model")).json() == {"name": "model", "ready": True}
+            assert await (await rig.call("/v1/models/model")).json() == {"name": "model", "ready": True} | LISTED
 
     run(scenario())
 
@@ -98,6 +101,47 @@ def test_a_full_queue_gets_429_while_health_answers_and_the_queued_are_served(ru
             rig.engine.release.set()
             assert [response.status for response in await asyncio.gather(*accepted)] == [200] * 3
             assert (await rig.predict()).status == 200
+
+    run(scenario())
+
+
+@pytest.mark.parametrize(("seconds", "instances", "room"), [(1, 1, 26), (10, 1, 3), (1, 10, 3), (100, 1, 2)])
+def test_the_queue_takes_what_the_drain_can_finish_and_always_one_to_wait(run, seconds, instances, room):
+    async def scenario():
+        async with serving(max_queue=32, drain_seconds=25) as rig:
+            rig.load()
+            rig.service.predictor.pace.learn(seconds, 0.0, 64, False)
+            accepted = [rig.predict(*["hello"] * instances) for _ in range(room)]
+            await rig.until(admitted=room, running=1)
+            assert (await rig.predict()).status == 429
+            rig.engine.release.set()
+            assert {response.status for response in await asyncio.gather(*accepted)} == {200}
+
+    run(scenario())
+
+
+def test_the_pace_tells_a_short_request_from_a_long_one():
+    pace = Pace()
+    pace.learn(0.5, 0.3, 4, stopped=False)
+    assert [pace.seconds(Work(2, most)) for most in (1, 64, 1000)] == pytest.approx([1.2, 13.8, 13.8])
+    for _ in range(50):
+        pace.learn(0.5, 1.0, 11, stopped=True)
+    assert [pace.seconds(Work(1, 64, fewest)) for fewest in (0, 64)] == pytest.approx([1.6, 6.9], abs=0.01)
+
+
+def test_after_sigterm_a_kept_connection_gets_its_answer_and_is_told_to_leave(run, monkeypatch):
+    monkeypatch.setattr("serving.server._PARTING_SECONDS", 3)
+
+    async def scenario():
+        async with serving() as rig:
+            rig.load()
+            rig.engine.release.set()
+            assert "Connection" not in (await rig.predict()).headers
+            rig.server.handle_exit(15, None)
+            while not rig.server.server_state.lame_duck:
+                await asyncio.sleep(0.01)
+            last = await rig.predict()
+            assert (last.status, last.headers["Connection"]) == (200, "close")
 
     run(scenario())
 

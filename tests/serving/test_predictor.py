@@ -110,6 +110,18 @@ def test_the_reward_window_is_held_within_what_the_model_takes(run, artifact, as
     assert all(math.isfinite(one.score) for one in predict(run, predictor, "the story " * 99).candidates)
 
 
+@pytest.mark.parametrize("architecture", ["bert", "gpt2", "llama"])
+def test_where_a_gpu_would_use_16_bits_a_small_reward_model_and_any_head_keep_32(artifact, monkeypatch, architecture):
+    folder, rows = artifact(architecture, role="reward", labels=1), [[5, 6, 7], [8, 9], [7, 7, 7, 7]]
+    exact = RewardModel(folder).score(rows)
+    monkeypatch.setattr("serving.reward.dtype_for", lambda _: torch.bfloat16)
+    assert RewardModel(folder).score(rows) == exact
+    monkeypatch.setattr("serving.reward.SMALL_REWARD_PARAMETERS", 0)
+    large = RewardModel(folder).score(rows)
+    assert large != exact and large == pytest.approx(exact, abs=0.1 * max(map(abs, exact)) + 0.02)
+    assert torch.tensor(large).bfloat16().tolist() != large
+
+
 def test_a_reward_model_of_three_labels_is_refused(tmp_path):
     with pytest.raises(RefusedError, match="has 3 labels"):
         RewardModel(tiny_classifier(tmp_path, labels=3))

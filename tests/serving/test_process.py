@@ -4,11 +4,13 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
 from serving.artifacts import _locked
 from storage.store import open_store
@@ -55,6 +57,35 @@ def test_sigterm_drains_for_the_time_allowed_and_exits_with_0(artifact, drain_se
         assert reply.result().status_code == status
         assert server.process.wait(120) == 0
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["new connections", "kept connections"])
+def test_under_overload_every_request_is_answered_or_turned_away_through_a_sigterm(artifact, kept):
+    answers = []
+
+    def client(url):
+        body = {"instances": ["hello"], "parameters": {"ignore_eos": True}}
+        with requests.Session() as session:
+            while True:
+                try:
+                    reply = (session if kept else requests).post(url, json=body, timeout=300)
+                except requests.ConnectionError as error:
+                    return error
+                answers.append(reply.status_code)
+                if reply.headers.get("Connection") == "close":
+                    return None
+                time.sleep(0.05)
+
+    config = {"generation_params": LONG | {"best_of": 8}, "serving": {"drain_seconds": 5, "max_queue": 8}}
+    with started("--model", artifact(), **config) as server, ThreadPoolExecutor(24) as pool:
+        url = f"{server.wait_until_ready().url}/v1/models/model:predict"
+        clients = [pool.submit(client, url) for _ in range(24)]
+        wait_until(lambda: {200, 429} <= set(answers))
+        server.process.terminate()
+        errors = [error for each in clients if (error := each.result())]
+        assert server.process.wait(120) == 0
+    assert set(answers) == {200, 429}
+    assert all("refused" in str(error) for error in errors), errors
 
 
 def test_sigterm_while_loading_exits_with_0(artifact, minio, bucket, tmp_path):

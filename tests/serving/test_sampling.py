@@ -23,6 +23,8 @@ def softmax(logits):
 def by_the_book(logits, generated, params):
     """vLLM's steps, one after the other, each on the whole vocabulary."""
     counts = np.bincount(generated, minlength=len(logits))
+    seen, penalty = (counts > 0) | (np.arange(len(logits)) == 1), params["repetition_penalty"]
+    logits = logits * np.where(seen, np.where(logits > 0, 1 / penalty, penalty), 1)
     logits = logits.astype(float) - params["frequency_penalty"] * counts - params["presence_penalty"] * (counts > 0)
     logits /= params["temperature"]
     logits[softmax(logits) < params["min_p"] * softmax(logits).max()] = -np.inf
@@ -44,6 +46,7 @@ def by_the_book(logits, generated, params):
             "top_p": st.sampled_from([0.01, 0.5, 0.95, 1.0]),
             "min_p": st.sampled_from([0.0, 0.05, 0.5]),
             "presence_penalty": st.sampled_from([-2.0, 0.0, 0.6]),
+            "repetition_penalty": st.sampled_from([0.5, 1.0, 1.3]),
             "frequency_penalty": st.sampled_from([-0.5, 0.0, 2.0]),
         }
     ),
@@ -97,3 +100,9 @@ def test_log_sum_exp(function, size):
     for place in (0, size // 2, size - 1):
         for value in (np.nan, np.inf):
             assert np.isnan(function(np.where(np.arange(size) == place, np.float32(value), logits)))
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e300])
+def test_an_absurd_repetition_penalty_still_draws_a_token(penalty):
+    tokens, weights = sampler(repetition_penalty=penalty).distribution(np.float32([0.5, 2, -1]))
+    assert np.isfinite(weights).all() and (weights[tokens == 1] > 0.2).all()

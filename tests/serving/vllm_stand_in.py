@@ -22,6 +22,7 @@ from submission.serving import Embedded
 from submission.spec import GenerationParams
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
+SAMPLING += ("repetition_penalty", "min_tokens")
 
 
 class StandIn:
@@ -51,13 +52,13 @@ class StandIn:
         if body.get("echo"):
             values = [float(row[token]) - log_sum_exp(row) for row, token in zip(logits[:-1], ids[1:], strict=True)]
             return web.json_response({"choices": [{"logprobs": {"token_logprobs": [None, *values, -1.0]}}]})
-        if count := body.get("prompt_logprobs"):
+        if (count := body.get("prompt_logprobs")) is not None:
             if count > self.options.max_logprobs:
                 return web.json_response({"error": {"message": "greater than max allowed"}}, status=400)
             places = [
                 {
                     str(each): {"logprob": float(row[each]) - log_sum_exp(row)}
-                    for each in (token, *row.argsort()[-count:])
+                    for each in (token, *row.argsort()[::-1][:count])
                 }
                 for row, token in zip(logits[:-1], ids[1:], strict=True)
             ]
@@ -78,16 +79,20 @@ class StandIn:
         return response
 
     def pieces(self, body, index, memory, logits):
-        sampler = Sampler(Job([], GenerationParams(**{key: body[key] for key in SAMPLING})), index)
+        params = GenerationParams(**{key: body[key] for key in SAMPLING}, max_output_tokens=body["max_tokens"])
+        sampler = Sampler(Job(body["prompt"], params, likeliest=body["logprobs"]), index, body["stop_token_ids"])
         step = self.decoder.branch(memory, len(body["prompt"]), 1, body["max_tokens"])
         sent = ""
         while True:
             before, token = sampler.logprob, sampler.draw(logits)
             text = self.tokenizer.continuation(sampler.ids).rstrip("\ufffd")
-            stopped = token in body["stop_token_ids"] or any(word in text for word in body["stop"])
+            found = any(word in text[max(0, len(sent) - len(word) + 1) :] for word in body["stop"])
+            stopped = token in body["stop_token_ids"] or (found and len(sampler.ids) > body["min_tokens"])
             reason = "stop" if stopped else "length" if len(sampler.ids) == body["max_tokens"] else None
             piece = {"index": index, "text": text[len(sent) :], "finish_reason": reason}
             piece["logprobs"] = {"token_logprobs": [sampler.logprob - before]}
+            if body.get("return_tokens_as_token_ids"):
+                piece["logprobs"]["top_logprobs"] = [{f"token_id:{n}": v for n, v in sampler.places[-1].items()}]
             yield piece if self.options.text_only else piece | {"token_ids": [token]}
             if reason:
                 return

@@ -89,6 +89,43 @@ def test_a_record_keeps_its_id_and_notes_what_it_ignored(read):
     assert file.notes == ("Ignored, since they are not settings: best_of, model_size, status, timestamp.",)
 
 
+@pytest.mark.parametrize("status", ["", "status: deployed\n"], ids=["file", "record"])
+@pytest.mark.parametrize(
+    ("line", "ours"),
+    [
+        ("quantization: fp8", "profile"),
+        ("Quantisation-Config: {bits: 4}", "profile"),
+        ("load_in_4bit: true", "profile"),
+        ("torch_dtype: float16", "profile"),
+        ("adapter_repo: a/lora", "model_repo, which takes a LoRA"),
+        ("loraPath: a/lora", "model_repo, which takes a LoRA"),
+        ("base_model: a/c", "base_repo"),
+        ("branch: dev", "model_revision"),
+        ("sampling_params: {top_k: 1}", "generation_params"),
+        ("max_new_tokens: 9", "generation_params.max_output_tokens"),
+        ("generation_params: {max_tokens: 9}", "max_output_tokens"),
+        ("generation_params: {repeat_penalty: 1.1}", "repetition_penalty"),
+        ("generation_params: {stop: [x]}", "stopping_words"),
+    ],
+)
+def test_another_tools_name_for_a_setting_is_an_error_that_names_ours(read, line, ours, status):
+    assert f"did you mean {ours}" in refusal(read, f"model_repo: a/b\n{status}{line}\n")
+
+
+def test_one_penalty_is_not_offered_for_another(read):
+    assert "did you mean" not in refusal(read, "model_repo: a/b\ngeneration_params: {length_penalty: 1}\n")
+    assert "mean presence_penalty" in refusal(read, "model_repo: a/b\ngeneration_params: {presense_penalty: 1}\n")
+
+
+def test_the_settings_of_chat_front_ends_are_read_and_unused_ones_are_not_stored(read):
+    text = "model_repo: a/b\ngeneration_params: {'repetition_penalty': 1.1, 'min_tokens': 100, 'seed': -1%s}\n"
+    params = read(text % ", 'max_output_tokens': 100").spec.generation_params
+    assert (params.repetition_penalty, params.min_tokens, params.seed) == (1.1, 100, None)
+    assert read("model_repo: a/b\ngeneration_params:\n  seed: -1\n").spec.generation_params.seed is None
+    assert "min_tokens is 100, but a reply has at most 64 tokens" in refusal(read, text % "")
+    assert not {"min_tokens", "repetition_penalty"} & set(type(params)().model_dump())
+
+
 def test_a_record_without_title_or_log_still_has_newlines(read):
     file = read("model_repo: a/b\ngeneration_params: {'stopping_words': ['\\n']}\n")
     assert file.spec.generation_params.stopping_words == ("\n",)

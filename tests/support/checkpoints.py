@@ -111,7 +111,7 @@ def _tokenizer():
 
 
 def generated_checkpoint(
-    folder, *, layers=4, hidden=1024, inner=None, vocabulary=VOCABULARY, layers_a_file=2, sparse=False
+    folder, *, layers=4, hidden=1024, inner=None, vocabulary=VOCABULARY, layers_a_file=2, sparse=False, heads=None, kv_heads=None
 ) -> Path:
     """A bf16 Llama of any size, streamed to disk without torch. Its weights are noise, and partly repeat.
 
@@ -126,7 +126,8 @@ def generated_checkpoint(
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     sizes = {"hidden_size": hidden, "intermediate_size": inner or 2 * hidden, "num_hidden_layers": layers}
-    config = {"model_type": "llama", "vocab_size": vocabulary, "num_attention_heads": hidden // 64, **sizes}
+    config = {"model_type": "llama", "vocab_size": vocabulary, "num_attention_heads": heads or hidden // 64, **sizes}
+    config |= {"num_key_value_heads": kv_heads} if kv_heads else {}
     (folder / "config.json").write_text(json.dumps(config))
     _tokenizer().save(str(folder / "tokenizer.json"))
     chooser = np.random.default_rng(0)

@@ -1,0 +1,22 @@
+"""What a request asks of the predictor. The server needs these before the predictor's slow imports."""
+
+from dataclasses import dataclass
+
+from submission.prompt import Conversation
+
+# A chat, or a finished prompt as text or as token ids.
+Instance = Conversation | str | list[int]
+# At one place in a text, the log-probabilities of its token and of the likeliest ones.
+Place = dict[int, float]
+# What vLLM and OpenAI report in place of minus infinity.
+IMPOSSIBLE = -9999.0
+
+
+@dataclass(frozen=True)
+class Details:
+    """What is wanted besides the replies."""
+
+    # How many of the likeliest tokens to name at each place. None: no log-probabilities.
+    likeliest: int | None = None
+    # The prompt is given back too, so it must not be cut.
+    echo: bool = False
