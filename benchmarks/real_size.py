@@ -64,7 +64,7 @@ def main():
                 print(f"| {name} | {sum(lap.values()):.1f} | {parts} |", flush=True)
     ours, whole = (median(sum(lap.values()) for lap in laps[work]) for work in (up, alone))
     build = median(lap["build"] for lap in laps[alone])
-    print(f"\n{ours / whole:.2f}× as long; the target is {TARGET}×. Beside the build without its digest, {ours / build:.2f}×.")
+    print(f"\n{ours / whole:.2f}× as long; the target is {TARGET}×. Without the peer's digest, {ours / build:.2f}×.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The place that an artifact goes to: what is already there, what may be touched, and the order of the last writes.
 
-While a build runs, `.slipway-build/` holds the names that it may write, and a receipt for each finished shard.
+While a build runs, `.slipway-build/` holds the names that it may write, an outline, and each finished shard's receipt.
 """
 
 import hashlib
@@ -16,7 +16,18 @@ from quantize.layout import INDEX, PRODUCER
 from quantize.shards import Written
 from quantize.tensors import some
 from storage.folder import FolderStore
-from storage.manifest import CLAIM, MANIFEST, WORK, Claim, FileRecord, Manifest, claimed_names, parse_manifest
+from storage.manifest import (
+    CLAIM,
+    MANIFEST,
+    OUTLINE,
+    WORK,
+    Claim,
+    FileRecord,
+    Manifest,
+    Outline,
+    claimed_names,
+    parse_manifest,
+)
 from storage.store import Entry, Store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import ARTIFACT_FORMAT, build_digest
@@ -86,6 +97,10 @@ class Destination:
         self.store.delete([name for name in owned if name in self.entries and name not in kept])
         self._abandon(claimed)
         return kept
+
+    def announce(self, outline: Outline) -> None:
+        if self._bucket:
+            self.store.put(OUTLINE, outline.model_dump_json().encode())
 
     def record(self, name: str, written: Written) -> None:
         if entry := self.store.entry(name):

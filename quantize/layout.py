@@ -12,6 +12,7 @@ from quantize.documents import DROPPED, encode
 from quantize.headers import write_header
 from quantize.profiles import Scheme, choose_schemes, quantization_config
 from quantize.tensors import FLOATS, Shape, Tensor
+from storage.manifest import Outline
 from submission.spec import Profile
 
 INDEX = "model.safetensors.index.json"
@@ -78,6 +79,10 @@ class Layout:
     def source_bytes(self) -> int:
         return sum(shard.source_bytes for shard in self.shards)
 
+    @property
+    def outline(self) -> Outline:
+        return Outline(config=self.files[CONFIG].decode(), shards=_places(self.shards), size=self.size)
+
 
 def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
     schemes = choose_schemes(checkpoint, profile)
@@ -113,7 +118,10 @@ def _config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
     return encode(document)
 
 
+def _places(shards: list[Shard]) -> dict[str, str]:
+    return dict(sorted((name, shard.name) for shard in shards for item in shard.items for name, _, _ in item.stored))
+
+
 def _index(shards: list[Shard]) -> bytes:
-    places = {name: shard.name for shard in shards for item in shard.items for name, _, _ in item.stored}
     total = sum(item.size for shard in shards for item in shard.items)
-    return encode({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": dict(sorted(places.items()))})
+    return encode({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": _places(shards)})

@@ -8,16 +8,19 @@ import signal
 import socket
 import sys
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
 import platformdirs
 from pydantic import ValidationError
 
-from serving.artifacts import cache_folder, obtain
+from serving.artifacts import cache_folder, obtain, obtain_as_built
+from serving.following import Following
+from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError, refuse
-from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig
+from submission.spec import Role
 
 log = logging.getLogger("serving")
 
@@ -72,19 +75,27 @@ def _run(arguments: argparse.Namespace) -> None:
     listener = _listen(arguments)
     cache = arguments.cache or platformdirs.user_cache_path("slipway") / "models"
     downloads = ThreadPoolExecutor(2, "download")
-    model = downloads.submit(obtain, arguments.model, "model", cache)
-    reward = None
+
+    waits, is_near = bool(os.environ.get(FOLLOW_VARIABLE)), is_loopback(os.environ.get("AWS_ENDPOINT_URL_S3", ""))
+
+    def download(source: str, role: Role, cache: Path) -> tuple[Future[Path], Following | None]:
+        if not source.startswith("s3://"):
+            return downloads.submit(obtain, source, role, cache), None
+        following = Following(cache_folder(cache, source), waits, is_near)
+        return downloads.submit(obtain_as_built, source, role, cache, following), following
+
+    (model, following), reward = download(arguments.model, "model", cache), None
     if arguments.reward:
         clash = all(source.startswith("s3://") for source in (arguments.model, arguments.reward)) and (
             cache_folder(cache, arguments.model) == cache_folder(cache, arguments.reward)
         )
-        reward = downloads.submit(obtain, arguments.reward, "reward", cache / "_reward" if clash else cache)
+        reward, _ = download(arguments.reward, "reward", cache / "_reward" if clash else cache)
 
     from serving.server import serve  # imported while the downloads run
 
     api_key = os.environ.pop(API_KEY_VARIABLE, "").strip() or None
     # Not asyncio.run, which would wait for a thread that is still loading.
-    asyncio.new_event_loop().run_until_complete(serve(config, api_key, listener, model, reward))
+    asyncio.new_event_loop().run_until_complete(serve(config, api_key, listener, model, reward, following))
 
 
 def _read_config() -> PredictorConfig:

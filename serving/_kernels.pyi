@@ -18,7 +18,9 @@ def use_threads(count: int, /) -> None:
 def use_wide(wanted: bool, /) -> bool:
     """Whether products now use AVX-512, as they do from the start wherever they can. No result depends on it."""
 
-def pack(source: _Array, rows: int, unit_bytes: int, panels: _Array, /) -> None: ...
+def pack(source: _Array, rows: int, unit_bytes: int, panels: _Array, /) -> None:
+    """A `source` of uint8 has 128 added, and becomes int8."""
+
 def linear(
     matrix: tuple[_Array, _Array, _Array, int, int, int, int], tokens: _Array, output: _Array, accumulate: bool, /
 ) -> None:

@@ -3,11 +3,14 @@
 import fcntl
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from xxhash import xxh3_128
+
+from serving.following import Following
 from storage.manifest import MANIFEST, FileRecord, Manifest, parse_manifest, verify_file
 from storage.store import Store, open_store
 from submission.errors import RefusedError, SlipwayError, refuse
@@ -17,6 +20,8 @@ from submission.spec import Role
 log = logging.getLogger(__name__)
 
 _PARALLEL_FILES = 4
+_BLOCK = 2**20
+_TRIES = 4
 
 
 def cache_folder(cache: Path, uri: str) -> Path:
@@ -26,7 +31,27 @@ def cache_folder(cache: Path, uri: str) -> Path:
     return cache / name
 
 
-def obtain(source: str, role: Role, cache: Path) -> Path:
+def obtain_as_built(source: str, role: Role, cache: Path, following: Following) -> Path:
+    """As `obtain`, of an s3:// artifact whose shards are wanted as they arrive."""
+    store, folder = open_store(source), following.folder
+
+    def fetch(name: str, record: FileRecord) -> bool:
+        outline = following.outline.result()
+        assert outline
+        with _using(source, folder), _locked(folder, fcntl.LOCK_SH):
+            _mark(folder, outline.shards.values())
+            return not _fetch(store, folder, name, record)
+
+    try:
+        following.follow(store, fetch)
+    finally:
+        following.give_no_outline()
+    obtain(source, role, cache, following.verified)
+    following.finish(_manifest(store, role))
+    return folder
+
+
+def obtain(source: str, role: Role, cache: Path, verified: Mapping[str, FileRecord] | None = None) -> Path:
     """A folder is used in place and never written to. An s3:// artifact is copied into `cache`."""
     store = open_store(source)
     manifest = _manifest(store, role)
@@ -40,11 +65,8 @@ def obtain(source: str, role: Role, cache: Path) -> Path:
             damage = list(pool.map(lambda item: _damage(folder, *item), expected))
     else:
         folder = cache_folder(cache, source)
-        try:
-            with _locked(folder):
-                damage = _synchronize(store, manifest, folder)
-        except OSError as error:
-            raise SlipwayError(f"Cannot keep {source} in {folder}: {error.strerror}. Check --cache.") from None
+        with _using(source, folder), _locked(folder):
+            damage = _synchronize(store, manifest, folder, verified or {})
     if problems := [problem for problem in damage if problem]:
         raise RefusedError(f"The artifact {store.uri} is damaged: {'; '.join(problems[:5])}. Build it again.")
     return folder
@@ -66,30 +88,47 @@ def _manifest(store: Store, role: Role) -> Manifest:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _using(source: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SlipwayError(f"Cannot keep {source} in {folder}: {error.strerror}. Check --cache.") from None
+
+
+@contextmanager
+def _locked(folder: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
     """The lock is on the folder itself, so that removing the folder leaves nothing behind."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, kind)
         yield
     finally:
         os.close(descriptor)
 
 
-def _synchronize(store: Store, manifest: Manifest, folder: Path) -> list[str | None]:
-    """Fetches what is absent or damaged. Returns what is damaged in the store itself."""
-    others = [path for path in folder.iterdir() if path.name not in (*manifest.files, MANIFEST)]
-    if others and not (folder / MANIFEST).exists():
+def _mark(folder: Path, names: Collection[str]) -> None:
+    """A manifest marks the folder as a copy. Whether it is whole is decided by the checksums, at every start."""
+    if (folder / MANIFEST).exists():
+        return
+    if others := [path for path in folder.iterdir() if path.name not in (*names, MANIFEST)]:
         raise RefusedError(f"{folder} holds {others[0].name}, and is no cached artifact. Choose another --cache.")
-    # First, to mark the folder as a copy. Whether it is whole is decided by the checksums, at every start.
+    (folder / MANIFEST).touch()
+
+
+def _synchronize(
+    store: Store, manifest: Manifest, folder: Path, verified: Mapping[str, FileRecord]
+) -> list[str | None]:
+    """Fetches what is absent or damaged. Returns what is damaged in the store itself."""
+    _mark(folder, manifest.files)
     (folder / MANIFEST).write_text(manifest.model_dump_json())
-    for path in others:
-        if path.is_file():
+    for path in folder.iterdir():
+        if path.name not in (*manifest.files, MANIFEST) and path.is_file():
             path.unlink()
-    largest_first = sorted(manifest.files.items(), key=lambda item: -item[1].size)
+    wanted = [(name, record) for name, record in manifest.files.items() if verified.get(name) != record]
+    wanted.sort(key=lambda item: -item[1].size)
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        return list(pool.map(lambda item: _fetch(store, folder, *item), largest_first))
+        return list(pool.map(lambda item: _fetch(store, folder, *item), wanted))
 
 
 def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | None:
@@ -98,14 +137,28 @@ def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | N
         return None
     if path.exists():
         log.warning("In the cache, %s. Fetching it again.", problem)
+    for tries_left in reversed(range(_TRIES)):
         # Not overwritten: another predictor may have it open.
-        path.unlink()
-    try:
-        store.download(name, path)
-    except SlipwayError:
-        if any(entry.key == name for entry in store.entries()):
-            raise
-    return _damage(folder, name, record)
+        path.unlink(missing_ok=True)
+        try:
+            found = _download(store, name, path)
+            return None if found == record else _damage(folder, name, record)
+        except SlipwayError:
+            if not store.entry(name):
+                break
+            if not tries_left:
+                raise
+    return f"{name} is missing"
+
+
+def _download(store: Store, name: str, path: Path) -> FileRecord:
+    """It is checksummed on the way."""
+    checksum = xxh3_128()
+    with store.reading(name) as stream, path.open("wb") as file:
+        while block := stream.read(_BLOCK):
+            checksum.update(block)
+            file.write(block)
+        return FileRecord(size=file.tell(), xxh128=checksum.hexdigest())
 
 
 def _damage(folder: Path, name: str, record: FileRecord) -> str | None:

@@ -7,8 +7,9 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serving.checkpoint import Checkpoint, read_json
+from serving.checkpoint import ArrivingCheckpoint, Checkpoint, read_json
 from serving.engine import Engine
+from serving.following import Following
 from serving.gpus import check_gpus
 from serving.predictor import Predictor
 from serving.tokenizer import ModelTokenizer
@@ -24,19 +25,26 @@ log = logging.getLogger(__name__)
 
 _SMALLEST_WINDOW = 16
 _FIRST_PROMPT = "Once upon a time, there was a"
-_FIRST_TOKENS = 4
+_FIRST_TOKENS = 2
 
 
 async def load(
-    config: PredictorConfig, model: Awaitable[Path], reward: Awaitable[Path] | None, cleanup: AsyncExitStack
+    config: PredictorConfig,
+    model: Awaitable[Path],
+    reward: Awaitable[Path] | None,
+    cleanup: AsyncExitStack,
+    following: Following | None = None,
 ) -> Predictor:
     """`model` and `reward` may still be downloading. What must be closed later is pushed onto `cleanup`."""
     await asyncio.to_thread(check_gpus, config.serving)
     # Before the model, so that its imports overlap the downloads, and vLLM is told what it leaves of the GPU.
     reward_model = await _load_reward(reward, config) if reward else None
-    checkpoint = Checkpoint(await model)
+    folder = asyncio.ensure_future(model)
+    # vLLM reads the files itself, and needs them all.
+    outline = await asyncio.wrap_future(following.outline) if following and config.serving.engine != "vllm" else None
+    checkpoint = ArrivingCheckpoint(following, outline) if following and outline else Checkpoint(await folder)
     window = _window(checkpoint, config.generation_params)
-    loading = asyncio.to_thread(ModelTokenizer.load, checkpoint.folder, templates=config.formatter.templates)
+    loading = _load_tokenizer(folder, config)
     context = window + config.generation_params.max_output_tokens
     engine, tokenizer = await _start_engine(config, checkpoint, loading, context, reward_model)
     cleanup.push_async_callback(engine.close)
@@ -68,6 +76,10 @@ def _window(checkpoint: Checkpoint, params: GenerationParams) -> int:
         )
     log.warning("The model takes %d tokens in all, so prompts are cut to %d.", checkpoint.context, window)
     return window
+
+
+async def _load_tokenizer(folder: Awaitable[Path], config: PredictorConfig) -> ModelTokenizer:
+    return await asyncio.to_thread(ModelTokenizer.load, await folder, templates=config.formatter.templates)
 
 
 async def _load_reward(folder: Awaitable[Path], config: PredictorConfig) -> "RewardModel":

@@ -14,6 +14,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from serving.following import Following
 from serving.web.app import create_app
 from serving.web.exchange import CONNECTION
 from serving.web.service import Service
@@ -70,6 +71,7 @@ async def serve(
     listener: socket.socket,
     model: Future[Path],
     reward: Future[Path] | None,
+    following: Following | None = None,
 ) -> None:
     """Returns after a signal, once accepted requests are answered. Raises if the model cannot be loaded."""
     allow_many_connections()
@@ -77,7 +79,7 @@ async def serve(
     server = server_of(service, api_key)
     async with AsyncExitStack() as cleanup:
         serving = asyncio.create_task(server.serve([listener]))
-        loading = asyncio.create_task(_load(service, model, reward, cleanup))
+        loading = asyncio.create_task(_load(service, model, reward, cleanup, following))
         await asyncio.wait([serving, loading], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             loading.result()
@@ -87,11 +89,17 @@ async def serve(
         await serving
 
 
-async def _load(service: Service, model: Future[Path], reward: Future[Path] | None, cleanup: AsyncExitStack) -> None:
+async def _load(
+    service: Service,
+    model: Future[Path],
+    reward: Future[Path] | None,
+    cleanup: AsyncExitStack,
+    following: Following | None,
+) -> None:
     started = time.perf_counter()
     # Imported off the event loop, which answers health meanwhile.
     loading = await asyncio.to_thread(importlib.import_module, "serving.loading")
     folders = asyncio.wrap_future(model), asyncio.wrap_future(reward) if reward else None
-    service.predictor = predictor = await loading.load(service.config, *folders, cleanup)
+    service.predictor = predictor = await loading.load(service.config, *folders, cleanup, following)
     seconds = time.perf_counter() - started
     log.info("%s is ready on %s, after %.1f s.", service.config.name, predictor.engine.description, seconds)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
+from storage import page_cache
 from storage.folder import FolderStore
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, is_adapter
@@ -23,6 +24,7 @@ _CHECKPOINT_FILE = re.compile(
 )
 _SEGMENT = 64 * 2**20
 _BLOCK = 2**18
+_FORGOTTEN_AT_ONCE, _LARGEST_FOLIO = 2**24, 2**21
 # A file written within the file system's clock tick can change again and keep its times.
 _SETTLED_SECONDS = 2
 
@@ -38,8 +40,10 @@ def digest_cache() -> Path:
 
 
 class FileReader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, forgetting: bool = False) -> None:
+        """With `forgetting`, what was read leaves the page cache."""
+        self._path, self._forgetting = path, forgetting
+        self._start = self._end = 0
         with _explained(path):
             self._file = path.open("rb", buffering=0)
 
@@ -47,6 +51,10 @@ class FileReader:
         """The kernel reads ahead by itself."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        if offset != self._end or self._end - self._start >= _FORGOTTEN_AT_ONCE:
+            self._forget()
+            self._start = offset
+        self._end = offset + len(buffer)
         try:
             self._file.seek(offset)
             while buffer and (count := self._file.readinto(buffer)):
@@ -57,7 +65,14 @@ class FileReader:
             raise RefusedError(f"{self._path} became shorter while it was read. Let the folder settle, and retry.")
 
     def close(self) -> None:
+        self._forget()
         self._file.close()
+
+    def _forget(self) -> None:
+        if self._forgetting and not self._file.closed:
+            # The kernel drops only whole folios, and one may lie across the start.
+            start = self._start - self._start % _LARGEST_FOLIO
+            page_cache.forget(self._file.fileno(), start, self._end - start)
 
 
 class FolderSource:
@@ -84,7 +99,7 @@ class FolderSource:
         return cores()
 
     def open(self, name: str) -> FileReader:
-        return FileReader(self._root / name)
+        return FileReader(self._root / name, page_cache.crowds_memory(sum(self.files.values())))
 
     def confirm(self) -> None:
         if _state(self._list()) != self._state:

@@ -16,6 +16,7 @@ MANIFEST = "slipway-manifest.json"
 # A running build's own notes, and among them its `Claim`.
 WORK = ".slipway-build/"
 CLAIM = f"{WORK}claim.json"
+OUTLINE = f"{WORK}outline.json"
 
 # Readers join these names to a folder of their own, so none may leave it.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -27,6 +28,15 @@ class Claim(BaseModel):
     """The files that a build may write, stored before the first of them."""
 
     names: list[FileName]
+
+
+class Outline(BaseModel):
+    """What a reader needs to use each shard as soon as the build has finished it."""
+
+    # The text of config.json, and the shard of each tensor.
+    config: str
+    shards: dict[str, FileName]
+    size: int
 
 
 def claimed_names(store: Store) -> list[str]:

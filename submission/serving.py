@@ -9,6 +9,8 @@ from submission.spec import Formatter, GenerationParams
 
 CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"
 API_KEY_VARIABLE = "SLIPWAY_API_KEY"
+# If it is set, a predictor waits for an artifact that is not finished, and loads each shard as the build finishes it.
+FOLLOW_VARIABLE = "SLIPWAY_FOLLOW_BUILD"
 # The key that the server at `vllm.url` wants, if it wants one.
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
 # Of a prediction's winner: `<its log-probability>;tokens=<how many>`.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from checks.results import Attempt, Verdict
 from storage.journal import BEGAN, CLAIMED, FAILED, REMOVED, REMOVING, Event
+from submission.plan import Plan
+from submission.stored import restore
 from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
@@ -96,8 +99,11 @@ def last_plan(events: list[Event]) -> dict[str, Any]:
 
 def profiles(events: list[Event]) -> dict[str, str]:
     """By revision."""
-    plans = (event.data for event in events if event.kind == "plan")
-    return {plan.get("revision", ""): plan.get("spec", {}).get("profile", "") for plan in plans}
+    found = {}
+    for plan in (restore(Plan, event.data) for event in events if event.kind == "plan"):
+        with suppress(AttributeError):  # it lacks a part
+            found[plan.revision] = str(plan.spec.profile)
+    return found
 
 
 def worst_error(events: list[Event], plan: dict[str, Any]) -> dict[str, Any] | None:

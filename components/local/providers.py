@@ -7,7 +7,7 @@ from components.provider import Provider, Result
 from storage.store import open_store
 from submission.serving import PredictorConfig
 from submission.spec import Role
-from submission.stored import lenient
+from submission.stored import lenient, restore
 from targets import stack
 from targets.builds import fingerprint, losses
 from targets.local import build, predictor, route
@@ -44,11 +44,20 @@ class Build(Provider):
 
 
 class Berth(Provider):
-    """Owns one revision's folder and process."""
+    """Owns one revision's folder and process. It does not wait for the builds, so the process can load beside them."""
 
     kind = "local:Berth"
+    secrets: ClassVar = ("config", "artifacts", "api_key")
 
     revision: str
+    config: str | None = None
+    artifacts: dict[Role, str] | None = None
+    api_key: str | None = None
+
+    def apply(self) -> Result:
+        if self.config and self.artifacts:
+            predictor.begin(self.site, restore(PredictorConfig, self.config), self.artifacts, self.api_key)
+        return {}
 
     def remove(self, result: Result) -> None:
         predictor.remove(self.site, self.revision)

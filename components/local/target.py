@@ -13,6 +13,7 @@ class LocalTarget:
     def __init__(self, deployment: Deployment, _parent: Resource, _claim: Resource) -> None:
         self.deployment = deployment
         self.plan, self.site = deployment.plan, deployment.site
+        self._builds: list[Resource] = []
 
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> Built:
         inputs = {
@@ -24,17 +25,20 @@ class LocalTarget:
         }
         options = ResourceOptions(parent=parent, depends_on=after)
         build = declare(providers.Build, f"{name}-build-{artifact.digest}", self.site, inputs, options)
+        self._builds.append(build)
         return Built([build], build.result["seconds"])
 
     def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> Served:
         revision = self.plan.revision
-        options = ResourceOptions(parent=parent, depends_on=after)
-        berth = declare(providers.Berth, f"{name}-berth-{revision}", self.site, {"revision": revision}, options)
         inputs = {
             "config": self.plan.predictor.model_dump_json(),
             "artifacts": {artifact.role: artifact.uri for artifact in self.plan.artifacts},
             "api_key": self.deployment.api_key,
         }
+        options = ResourceOptions(parent=parent, depends_on=[each for each in after if each not in self._builds])
+        berth = declare(
+            providers.Berth, f"{name}-berth-{revision}", self.site, {"revision": revision, **inputs}, options
+        )
         options = ResourceOptions(parent=parent, depends_on=[*after, berth])
         predictor = declare(providers.Predictor, f"{name}-predictor-{revision}", self.site, inputs, options)
         url = predictor.result["port"].apply(self._url)

@@ -32,20 +32,20 @@ class Matrix(NamedTuple):
     def stack(cls, weights: list[Weight], bias: Floats = ABSENT) -> "Matrix":
         """One matrix with the rows of all `weights`. Only the last may end in the middle of a panel."""
         first = weights[0]
-        columns = first.values.shape[1]
+        columns, kind = first.values.shape[1], "I8" if first.dtype == "U8" else first.dtype
         group = columns // first.scales.shape[1] if first.scales is not None else columns
         alike = len({(w.dtype, None if w.scales is None else w.scales.shape[1]) for w in weights}) == 1
-        scaled = first.scales is not None and group % PANEL == 0 if first.dtype == "I8" else group == columns
-        if not (alike and scaled and first.dtype in _FORMATS):
+        scaled = first.scales is not None and group % PANEL == 0 if kind == "I8" else group == columns
+        if not (alike and scaled and kind in _FORMATS):
             return cls.stack([Weight(weight.floats(), "F32") for weight in weights], bias)
-        block = columns if first.dtype != "I8" else _BLOCK if group == columns else math.gcd(group, _BLOCK)
+        block = columns if kind != "I8" else _BLOCK if group == columns else math.gcd(group, _BLOCK)
         panels = _packed([_padded(weight.values) for weight in weights])
         scales = ABSENT
         if first.scales is not None:
             by_row = _padded(np.concatenate([weight.scales for weight in weights if weight.scales is not None]))
             by_block = by_row[:, np.arange(0, columns, block) // group]
             scales = np.ascontiguousarray(by_block.reshape(-1, PANEL, by_block.shape[1]).transpose(0, 2, 1))
-        return cls(panels, scales, bias, _FORMATS.index(first.dtype), len(panels), columns, block)
+        return cls(panels, scales, bias, _FORMATS.index(kind), len(panels), columns, block)
 
     def look_up(self, ids: list[int]) -> Floats:
         """Rows of an unquantized matrix, so that tied embeddings are held once."""
@@ -69,7 +69,7 @@ def _padded(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _packed(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    panels = aligned((sum(map(len, parts)), parts[0].shape[1]), parts[0].dtype)
+    panels = aligned((sum(map(len, parts)), parts[0].shape[1]), np.int8 if parts[0].itemsize == 1 else parts[0].dtype)
     start = 0
     for part in parts:
         _kernels.pack(part, len(part), max(2, part.itemsize), panels[start : start + len(part)])

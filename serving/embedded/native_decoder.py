@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count as count_from
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from submission.errors import RefusedError
 
 # See `_kernels.attention`.
 _Place = tuple[int, int, NDArray[np.int32], int]
+_EMBEDDING, _NORM = "model.embed_tokens", "model.norm"
 _NO_CANDIDATES = np.empty(0, np.int32)
 
 
@@ -41,14 +43,25 @@ class NativeDecoder:
         self.description = f"native kernels on {threads} CPU thread{'s' * (threads != 1)}"
         self.bytes_per_token = shape.layers * 2 * shape.kv_heads * shape.head_width * 4
         table = shape.rotary_table(context)
+        # As in transformers, a head that is stored wins over the config's word that it is tied.
+        head = _EMBEDDING if shape.tied and "lm_head.weight" not in checkpoint else "lm_head"
+        layers = [f"model.layers.{number}" for number in range(shape.layers)]
+
+        def load(module: str) -> Any:
+            try:
+                if module == _NORM:
+                    return checkpoint.weight(f"{module}.weight").floats()
+                return _layer(checkpoint, shape, table, module) if module in layers else _matrix(checkpoint, module)
+            finally:
+                checkpoint.release(module)
+
         with ThreadPoolExecutor(threads) as pool:
-            embedding = pool.submit(_matrix, checkpoint, "model.embed_tokens")
-            # As in transformers, a head that is stored wins over the config's word that it is tied.
-            tied = shape.tied and "lm_head.weight" not in checkpoint
-            head = embedding if tied else pool.submit(_matrix, checkpoint, "lm_head")
-            self._layers = list(pool.map(lambda n: _layer(checkpoint, shape, table, n), range(shape.layers)))
-        self._embedding, self._head = embedding.result(), head.result()
-        self._norm = checkpoint.weight("model.norm.weight").floats()
+            modules = checkpoint.as_they_arrive([*{_EMBEDDING, head}, *layers, _NORM])
+            loaded = {module: pool.submit(load, module) for module in modules}
+        self._layers: list[_Layer] = [loaded[module].result() for module in layers]
+        self._embedding: Matrix = loaded[_EMBEDDING].result()
+        self._head: Matrix = loaded[head].result()
+        self._norm: Floats = loaded[_NORM].result()
 
     def remember(self, earlier: Floats | None, kept: int, capacity: int) -> Floats:
         memory = self._cache(1, capacity)
@@ -113,19 +126,19 @@ def _whole_panels(tokens: int) -> int:
 
 
 def _matrix(checkpoint: Checkpoint, *modules: str) -> Matrix:
-    weights = [checkpoint.weight(f"{module}.weight") for module in modules]
+    weights = [checkpoint.weight(f"{module}.weight", mapped=True) for module in modules]
     biases = [checkpoint.weight(f"{module}.bias").floats() for module in modules if f"{module}.bias" in checkpoint]
     if len(biases) not in (0, len(modules)):
         raise RefusedError(f"In {checkpoint.folder}, only some of {', '.join(modules)} have a bias.")
     return Matrix.stack(weights, np.concatenate(biases) if biases else ABSENT)
 
 
-def _layer(checkpoint: Checkpoint, shape: LlamaShape, table: Floats, number: int) -> _Layer:
+def _layer(checkpoint: Checkpoint, shape: LlamaShape, table: Floats, layer: str) -> _Layer:
     def matrix(*modules: str) -> Matrix:
-        return _matrix(checkpoint, *(f"model.layers.{number}.{module}_proj" for module in modules))
+        return _matrix(checkpoint, *(f"{layer}.{module}_proj" for module in modules))
 
     def norm(module: str) -> Floats:
-        return checkpoint.weight(f"model.layers.{number}.{module}.weight").floats()
+        return checkpoint.weight(f"{layer}.{module}.weight").floats()
 
     normed_heads = checkpoint.config["model_type"] == "qwen3"
     query_norm, key_norm = (norm(f"self_attn.{name}_norm") if normed_heads else ABSENT for name in "qk")

@@ -21,7 +21,7 @@ static int take(PyObject *object, Py_buffer *array, int flags, const char *types
     return 0;
 }
 
-#define WEIGHTS "bHef", "int8, bfloat16's bits, float16 or float32"
+#define WEIGHTS "bBHef", "int8, uint8, bfloat16's bits, float16 or float32"
 static int floats_in(PyObject *object, void *array) { return take(object, array, 0, "f", "float32"); }
 static int floats_out(PyObject *object, void *array) { return take(object, array, PyBUF_WRITABLE, "f", "float32"); }
 static int integers_in(PyObject *object, void *array) { return take(object, array, 0, "i", "int32"); }

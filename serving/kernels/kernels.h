@@ -77,7 +77,7 @@ void pool_grow(size_t threads);
 void pool_run(Task task, const void *context, size_t count);
 
 /* Those that return bool give false when memory runs out. */
-void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, char *panels);
+void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, bool offset, char *panels);
 bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate);
 void rms_norm(const float *input, const float *weight, float epsilon, size_t tokens, size_t width, float *output);
 void swiglu(const float *input, size_t tokens, size_t width, float *output);

@@ -171,16 +171,36 @@ bool linear(const Matrix *matrix, const float *input, size_t tokens, float *outp
     return true;
 }
 
-INLINE void pack_units(const char *source, size_t rows, size_t units, size_t size, char *panels) {
-    for (size_t first = 0; first < rows; first += PANEL, source += PANEL * units * size)
-        for (size_t unit = 0; unit < units; unit++)
-            for (size_t row = 0; row < PANEL; row++, panels += size)
-                memcpy(panels, source + (row * units + unit) * size, size);
+/* Eight units of two bytes from each of a panel's rows. Each half of a vector transposes eight of the rows. */
+INLINE void pack_eight(const char *source, size_t row_bytes, __m256i flip, __m256i *target) {
+    __m256i a[8], b[8];
+    for (int row = 0; row < 8; row++)
+        a[row] = _mm256_xor_si256(flip, _mm256_loadu2_m128i((const __m128i *)(source + (row + 8) * row_bytes),
+                                                            (const __m128i *)(source + row * row_bytes)));
+    for (int i = 0; i < 4; i++)
+        b[2 * i] = _mm256_unpacklo_epi16(a[i], a[i + 4]), b[2 * i + 1] = _mm256_unpackhi_epi16(a[i], a[i + 4]);
+    for (int i = 0; i < 4; i++)
+        a[2 * i] = _mm256_unpacklo_epi16(b[i], b[i + 4]), a[2 * i + 1] = _mm256_unpackhi_epi16(b[i], b[i + 4]);
+    for (int i = 0; i < 4; i++) {
+        _mm256_storeu_si256(target + 2 * i, _mm256_unpacklo_epi16(a[i], a[i + 4]));
+        _mm256_storeu_si256(target + 2 * i + 1, _mm256_unpackhi_epi16(a[i], a[i + 4]));
+    }
 }
 
-/* [row][unit] becomes [panel][unit][PANEL]. A unit is one float, or a pair of int8. */
-VECTORIZED void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, char *panels) {
-    if (unit_bytes == 2) pack_units(source, rows, units, 2, panels);
-    else pack_units(source, rows, units, 4, panels);
+INLINE void pack_units(const char *source, size_t rows, size_t units, size_t size, char flip, char *panels) {
+    for (size_t first = 0; first < rows; first += PANEL, source += PANEL * units * size) {
+        size_t unit = 0;
+        for (; size == 2 && unit + 8 <= units; unit += 8, panels += 8 * PANEL * size)
+            pack_eight(source + unit * size, units * size, _mm256_set1_epi8(flip), (__m256i *)panels);
+        for (; unit < units; unit++)
+            for (size_t row = 0; row < PANEL; row++)
+                for (size_t byte = 0; byte < size; byte++) *panels++ = source[(row * units + unit) * size + byte] ^ flip;
+    }
+}
+
+/* [row][unit] becomes [panel][unit][PANEL]. A unit is one float, or a pair of bytes, which lose 128 if `offset`. */
+VECTORIZED void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, bool offset, char *panels) {
+    if (unit_bytes == 2) pack_units(source, rows, units, 2, offset ? -128 : 0, panels);
+    else pack_units(source, rows, units, 4, 0, panels);
 }
 #endif

@@ -54,8 +54,8 @@ static PyObject *py_pack(PyObject *self, PyObject *args) {
     size_t columns = width_of(&b[SOURCE]), size = b[SOURCE].itemsize;
     RUN(in_panels(rows) && unit == (size == 1 ? 2 : size) && columns * size % unit == 0 &&
             rows_of(&b[SOURCE], columns) == rows && rows_of(&b[PANELS], columns) == rows &&
-            has_type(&b[PANELS], b[SOURCE].format),
-        (pack(b[SOURCE].buf, rows, columns * size / unit, unit, b[PANELS].buf), true), b);
+            has_type(&b[PANELS], size == 1 ? "b" : b[SOURCE].format),
+        (pack(b[SOURCE].buf, rows, columns * size / unit, unit, has_type(&b[SOURCE], "B"), b[PANELS].buf), true), b);
 }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {

@@ -1,5 +1,6 @@
 """Runs one revision's predictor as a detached, supervised process."""
 
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from storage.folder import FolderStore
 from submission.errors import SlipwayError
-from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, PredictorConfig, Serving
+from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig, Serving
 from submission.spec import Role
 from targets import processes
 from targets.engine_watch import ending_with_the_engine
@@ -18,9 +19,34 @@ from targets.site import Site
 _READY_SECONDS = 1800
 _EXIT_SECONDS = 60
 
+# Its supervisor and its port.
+_Launched = tuple[subprocess.Popen[bytes], int]
+_begun: dict[Path, _Launched] = {}
+
 
 def _tag(site: Site, revision: str) -> Path:
     return site.folder / "endpoints" / revision / "predictor"
+
+
+def begin(site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None) -> None:
+    """Starts it beside the builds, for `start` to take over. If this process ends first, so does the predictor."""
+    _begun[_tag(site, config.revision)] = _launch(site, config, artifacts, api_key, {FOLLOW_VARIABLE: "1"})
+
+
+def _launch(
+    site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None, variables: dict[str, str]
+) -> _Launched:
+    tag = _tag(site, config.revision)
+    processes.stop(tag, grace=0)
+    environment = site.child_environment() | {CONFIG_VARIABLE: config.model_dump_json(), **variables}
+    if api_key:
+        environment[API_KEY_VARIABLE] = api_key
+    options = [word for role, uri in artifacts.items() for word in (f"--{role}", uri)]
+    # The socket is bound here and inherited, so nothing can take the port while the predictor starts.
+    with processes.listen() as listener:
+        options += ["--cache", str(site.folder / "cache"), "--fd", str(listener.fileno())]
+        command = [sys.executable, "-m", "serving", *options]
+        return supervised.start(tag, command, environment, listener, tied=True), listener.getsockname()[1]
 
 
 def start(
@@ -32,16 +58,9 @@ def start(
 ) -> int:
     """Returns its port, once it has generated text."""
     tag = _tag(site, config.revision)
-    processes.stop(tag, grace=0)
-    environment = site.child_environment() | {CONFIG_VARIABLE: config.model_dump_json()}
-    if api_key:
-        environment[API_KEY_VARIABLE] = api_key
-    options = [word for role, uri in artifacts.items() for word in (f"--{role}", uri)]
-    # The socket is bound here and inherited, so nothing can take the port while the predictor starts.
-    with processes.listen() as listener:
-        port: int = listener.getsockname()[1]
-        options += ["--cache", str(site.folder / "cache"), "--fd", str(listener.fileno())]
-        child = supervised.start(tag, [sys.executable, "-m", "serving", *options], environment, listener)
+    begun = _begun.pop(tag, None)
+    # One that has ended may have met an artifact that the build has mended since.
+    child, port = begun if begun and begun[0].poll() is None else _launch(site, config, artifacts, api_key, {})
     deadline = time.monotonic() + _READY_SECONDS
     with ending_with_the_engine(tag):
         while not is_ready(port, config.name):

@@ -1,6 +1,7 @@
 """Processes that are started again when they end, from the moment that they have first been seen to work."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,14 +14,19 @@ from targets.local import supervisor
 
 
 def start(
-    tag: Path, command: Sequence[str | Path], environment: Mapping[str, str], listener: socket.socket | None = None
+    tag: Path,
+    command: Sequence[str | Path],
+    environment: Mapping[str, str],
+    listener: socket.socket | None = None,
+    tied: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Returns the supervisor, which ends as the command does until `keep` is called."""
+    """Returns the supervisor. Until `keep` is called it ends as the command does and, if `tied`, with this process."""
     tag.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{tag}{supervisor.STARTING}").touch()
     Path(f"{tag}{supervisor.RESTARTS}").unlink(missing_ok=True)
     arguments = [supervisor.__file__, str(tag), *([str(listener.fileno())] if listener else [])]
     given = {**environment, supervisor.COMMAND: json.dumps([str(word) for word in command])}
+    given |= {supervisor.STARTER: str(os.getpid())} if tied else {}
     return processes.start(tag, [sys.executable, "-I", "-S", *arguments], given, listener=listener)
 
 

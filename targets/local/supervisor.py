@@ -16,12 +16,15 @@ from contextlib import suppress
 from types import FrameType
 
 COMMAND = "SLIPWAY_SUPERVISED"
+# A process id. While `TAG.starting` exists, the command does not outlive that process.
+STARTER = "SLIPWAY_STARTER"
 STARTING, RESTARTS = ".starting", ".restarts"
 
 # A run that lasted the longest wait begins again with the shortest.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 30.0
 # Clients wait through a pause up to this long, and are turned away during a longer one.
 _BEARABLE_WAIT = 1.0
+_LOOK_EVERY = 0.05
 
 
 class _Supervisor:
@@ -53,6 +56,17 @@ class _Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(self.child, number)
 
+    def tie_to(self, starter: int) -> None:
+        def look(*_: object) -> None:
+            is_orphan = os.getppid() != starter
+            if not os.access(self.tag + STARTING, os.F_OK):
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            elif is_orphan:
+                self.stop(signal.SIGKILL)
+
+        signal.signal(signal.SIGALRM, look)
+        signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY, _LOOK_EVERY)
+
     def _run_once(self) -> int:
         if self.stopping:
             return 0
@@ -79,7 +93,10 @@ def main() -> None:
     supervisor = _Supervisor(json.loads(os.environ.pop(COMMAND)), sys.argv[1], listener)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, supervisor.stop)
+    if starter := os.environ.pop(STARTER, None):
+        supervisor.tie_to(int(starter))
     code = supervisor.run()
+    signal.setitimer(signal.ITIMER_REAL, 0)
     if code < 0:
         with suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)

@@ -148,7 +148,9 @@ def test_what_is_stored_is_not_held_to_todays_rules(slipway, file, tmp_path, lat
     for quote in ('"', r"\"", r"\\\""):
         state = state.replace(f"{quote}top_p{quote}:", f"{quote}retired{quote}:1,{quote}top_p{quote}:-")
         state = state.replace(f"{quote}target{quote}:", f"{quote}added{quote}:1,{quote}target{quote}:")
-    state = state.replace('"top_p":- ', '"top_p":-').replace(r"\\\"format\\\":2", r"\\\"format\\\":" + ("99" if later else "2"))
+    state = state.replace('"top_p":- ', '"top_p":-').replace(
+        r"\\\"format\\\":2", r"\\\"format\\\":" + ("99" if later else "2")
+    )
     assert state.count("retired") > 5 and state.count("added") > 15
     (tmp_path / "state.json").write_text(state)
     slipway.pulumi("stack", "import", "--stack", "m_v1", "--file", tmp_path / "state.json")

@@ -24,6 +24,8 @@ def weight(random, kind, rows, columns):
     scales = random.uniform(0.001, 0.01, (rows, {"I8/16": columns // 16, "I8/8": columns // 8}.get(kind, 1)))
     if kind == "BF16":
         return Weight((values.view(np.uint32) >> 16).astype(np.uint16), kind, scales.astype(np.float32))
+    if kind == "U8":
+        return Weight(random.integers(0, 256, (rows, columns), np.uint8), kind, scales.astype(np.float32))
     return Weight(random.integers(-128, 128, (rows, columns), np.int8), "I8", scales.astype(np.float32))
 
 
@@ -34,7 +36,7 @@ def product(matrix, tokens):
 
 
 @given(
-    st.lists(st.sampled_from(["I8", "I8/16", "I8/8", "BF16", "F16", "F32"]), min_size=1, max_size=2),
+    st.lists(st.sampled_from(["I8", "U8", "I8/16", "I8/8", "BF16", "F16", "F32"]), min_size=1, max_size=2),
     st.sampled_from([1, 2, 3, 4, 7, 64, 131]),
     st.sampled_from([16, 21, 160]),
     st.sampled_from([16, 256, 592]),

@@ -111,7 +111,16 @@ def _tokenizer():
 
 
 def generated_checkpoint(
-    folder, *, layers=4, hidden=1024, inner=None, vocabulary=VOCABULARY, layers_a_file=2, sparse=False, heads=None, kv_heads=None
+    folder,
+    *,
+    layers=4,
+    hidden=1024,
+    inner=None,
+    vocabulary=VOCABULARY,
+    layers_a_file=2,
+    sparse=False,
+    heads=None,
+    kv_heads=None,
 ) -> Path:
     """A bf16 Llama of any size, streamed to disk without torch. Its weights are noise, and partly repeat.
 
