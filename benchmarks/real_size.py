@@ -4,7 +4,6 @@ It needs 20 GB of disk and 16 GB of memory. The checkpoint is generated, and mos
 """
 
 import argparse
-import json
 import sys
 import tempfile
 import time
@@ -12,6 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.quantizer import hardware, run
+from storage.folder import FolderStore
+from storage.journal import Journal
 from tests.support.checkpoints import generated_checkpoint
 from tests.support.gates import TINY_GATE
 from tests.support.slipway import Slipway
@@ -27,7 +28,7 @@ def alone(source, folder):
         variables = slipway.s3().environment() | {"XDG_CACHE_HOME": str(folder / "own-cache")}
         command = [sys.executable, "-m", "quantize", source, "s3://alone/model/", "--progress", "json"]
         digest = run([sys.executable, "-c", _DIGEST, source], **variables).seconds
-        return {"digest": digest, "build": run(command, **variables).seconds}
+        return {"digest": digest, "build": run(command, **variables).seconds}, None
 
 
 _DIGEST = "import sys; from storage.folder_source import FolderSource; FolderSource(sys.argv[1]).commit"
@@ -38,33 +39,30 @@ def up(source, folder):
     with Slipway(folder, XDG_CACHE_HOME=str(folder / "own-cache")) as slipway:
         slipway.platform(gate=TINY_GATE | {"requests": 1})
         file = slipway.submission(source, generation_params={"best_of": 1, "max_output_tokens": 2})
-        began = time.perf_counter()
-        process = slipway.start("up", file, "--json")
-        output, errors = process.communicate()
-        seconds = time.perf_counter() - began
-        if process.returncode:
-            sys.exit(errors)
-        timings = json.loads(output)["timings"]
-    return timings | {"the digest, Pulumi and MinIO's start": seconds - sum(timings.values())}
+        began = time.time()
+        timings = slipway.json("up", file)["timings"]
+        ended = time.time()
+        ready = next(event.time for event in Journal(FolderStore(slipway.home.journal)).events("m_v1") if event.name == "endpoint")
+    stages = {"build": timings["build_model"], "the rest of the load": timings["endpoint"]}
+    return {"Pulumi, the digest and MinIO's start": ready - began - sum(stages.values()), **stages}, ended - ready
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    runs, laps = parser.parse_args().runs, {alone: [], up: []}
-    print(f"{hardware()}.\n\n| run | seconds | of which |\n|---|---|---|")
+    runs, totals = parser.parse_args().runs, {alone: [], up: []}
+    print(f"{hardware()}.\n\n| run | seconds | of which | then the check and the route |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as scratch:
         source = generated_checkpoint(Path(scratch) / "source", **SHAPE, layers_a_file=8, sparse=True)
         time.sleep(2)  # a digest is remembered only of files that have settled
         for _ in range(runs):
-            for work, name in ((alone, "`python -m quantize`"), (up, "`slipway up`")):
+            for work, name in ((alone, "`python -m quantize`"), (up, "`slipway up`, to ready")):
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    laps[work].append(lap := work(source, Path(folder)))
-                parts = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in lap.items())
-                print(f"| {name} | {sum(lap.values()):.1f} | {parts} |", flush=True)
-    ours, whole = (median(sum(lap.values()) for lap in laps[work]) for work in (up, alone))
-    build = median(lap["build"] for lap in laps[alone])
-    print(f"\n{ours / whole:.2f}× as long; the target is {TARGET}×. Without the peer's digest, {ours / build:.2f}×.")
+                    laps, after = work(source, Path(folder))
+                totals[work].append(sum(laps.values()))
+                parts = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in laps.items())
+                print(f"| {name} | {totals[work][-1]:.1f} | {parts} | {after or 0:.1f} |", flush=True)
+    print(f"\nThe medians' ratio is {median(totals[up]) / median(totals[alone]):.2f}; the target is at most {TARGET}.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Changing one stack, and leaving it in a good state whatever happens."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from components.progress import Message
@@ -7,7 +8,10 @@ from components.prose import StackBusyError
 from fleet.core import Deployed, Fleet, must_be_managed
 from fleet.state import StackState
 from fleet.workspace import Config, Listener, Workspace, ignore
+from storage.folder_source import digesting
 from submission.errors import RefusedError, SlipwayError
+from submission.reading import read_submission
+from submission.sources import is_folder
 
 
 def update(
@@ -26,7 +30,15 @@ def update(
         config = workspace.config(file, fleet.platform_file, before, update_source)
         # A refresh would take the old way to the stack's place, which may be closed.
         refresh = before.site is not None and fleet.site(identifier).is_reached_as(before.site)
-        return _update(workspace, before, config, refresh, keep_failed)
+        # Pulumi's start leaves a core idle for seconds.
+        with digesting(_folders(file) if update_source or not before.has_record else []):
+            return _update(workspace, before, config, refresh, keep_failed)
+
+
+def _folders(file: Path) -> list[str]:
+    with suppress(SlipwayError):
+        return list(filter(is_folder, read_submission(file).spec.sources.values()))
+    return []
 
 
 def set_active(

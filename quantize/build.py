@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 from quantize.adapters.source import Merged, open_model
@@ -25,6 +26,7 @@ from submission.spec import Profile, Role
 
 # Each holds two parts of an upload, so this bounds memory.
 _MOST_LANES = 32
+_OVERSIZED = 1.5
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,9 @@ def _write_shards(
 ) -> dict[str, Written]:
     """Each lane makes one whole shard after another, so lanes share nothing and never wait for each other."""
     lanes = min(source.streams, len(shards), _MOST_LANES)
-    # The largest first, so that all lanes end together; a single lane just reads on.
-    waiting = deque(sorted(shards, key=lambda shard: -shard.source_bytes) if lanes > 1 else shards)
+    # The oversized first, so that all lanes end together. The others keep their order, as a predictor loads them.
+    usual = _OVERSIZED * median([shard.source_bytes for shard in shards] or [0])
+    waiting = deque(sorted(shards, key=lambda shard: -max(shard.source_bytes, usual)) if lanes > 1 else shards)
     written: dict[str, Written] = {}
 
     def advance(size: int) -> None:

@@ -1,11 +1,13 @@
 """A folder as a source. Its commit is a digest of the checkpoint's files, wherever they lie."""
 
+import fcntl
 import hashlib
 import json
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -76,8 +78,8 @@ class FileReader:
 
 
 class FolderSource:
-    def __init__(self, folder: str, revision: str = "main") -> None:
-        self.label = folder
+    def __init__(self, folder: str, revision: str = "main", stop: threading.Event | None = None) -> None:
+        self.label, self._stop = folder, stop
         self._root = Path(folder)
         stats = self._list()
         self.files = {name: stat.st_size for name, stat in stats.items()}
@@ -95,6 +97,11 @@ class FolderSource:
         return self._commit
 
     @property
+    def is_worth_remembering(self) -> bool:
+        newest = max((changed for *_, changed in self._state.values()), default=0) / 1e9
+        return sum(self.files[name] for name in self._state) >= _SEGMENT and time.time() - newest >= _SETTLED_SECONDS
+
+    @property
     def streams(self) -> int:
         return cores()
 
@@ -110,16 +117,16 @@ class FolderSource:
             return {path.name: path.stat() for path in sorted(self._root.iterdir()) if path.is_file()}
 
     def _remembered_digest(self) -> str:
-        newest = max((changed for *_, changed in self._state.values()), default=0) / 1e9
-        if sum(self.files[name] for name in self._state) < _SEGMENT or time.time() - newest < _SETTLED_SECONDS:
+        if not self.is_worth_remembering:
             return self._digest()
         cache, key = FolderStore(digest_cache()), _sha(self._state)
-        with suppress(SlipwayError):
-            if re.fullmatch(rb"[0-9a-f]{40}", known := cache.get(key) or b""):
-                return known.decode()
-        digest = self._digest()
-        with suppress(SlipwayError):
-            cache.put(key, digest.encode())
+        with _in_turns(self._root):
+            with suppress(SlipwayError):
+                if re.fullmatch(rb"[0-9a-f]{40}", known := cache.get(key) or b""):
+                    return known.decode()
+            digest = self._digest()
+            with suppress(SlipwayError):
+                cache.put(key, digest.encode())
         return digest
 
     def _digest(self) -> str:
@@ -130,6 +137,8 @@ class FolderSource:
         return _sha([segments, hashes])
 
     def _hash(self, name: str, start: int) -> str:
+        if self._stop and self._stop.is_set():
+            raise SlipwayError("The digest was stopped.")
         end = min(start + _SEGMENT, self.files[name])
         checksum, buffer, reader = xxh3_128(), memoryview(bytearray(_BLOCK)), self.open(name)
         try:
@@ -140,6 +149,37 @@ class FolderSource:
         finally:
             reader.close()
         return checksum.hexdigest()
+
+
+@contextmanager
+def digesting(folders: Iterable[str]) -> Iterator[None]:
+    """Meanwhile, it works out in the background what preflight will need, and will explain if that fails."""
+    stop = threading.Event()
+
+    def digest() -> None:
+        for folder in folders:
+            with suppress(SlipwayError):
+                if (source := FolderSource(folder, stop=stop)).is_worth_remembering:
+                    source.commit  # noqa: B018
+
+    threading.Thread(target=digest, daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
+
+
+@contextmanager
+def _in_turns(folder: Path) -> Iterator[None]:
+    """Whoever comes second waits for the first one's digest. Where folders cannot be locked, both read."""
+    with _explained(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _state(stats: dict[str, os.stat_result]) -> dict[str, tuple[int, ...]]:
