@@ -54,10 +54,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.quantizer
 	$(BIN)/python -m benchmarks.families
-	$(BIN)/python -m benchmarks.predictor
+	$(BIN)/python -m benchmarks.predictor $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP))
+	$(BIN)/python -m benchmarks.harness
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.end_to_end
+	$(BIN)/python -m benchmarks.real_size
 
 bench-gate: $(READY)
 	$(BIN)/python -m benchmarks.gate

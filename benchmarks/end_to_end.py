@@ -20,7 +20,7 @@ from storage.store import open_store
 from tests.support.minio import running_minio
 from tests.support.slipway import ROOT, Slipway, ask
 
-TARGET = 1.5
+TARGET = 3.5
 _DOWNLOAD = """
 import sys
 from huggingface_hub import snapshot_download

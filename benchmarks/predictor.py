@@ -17,6 +17,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from benchmarks.llama_cpp import llama_cpp_seconds
 from benchmarks.predictor_quality import PROSE, REWARD_EXAMPLE, memory_growth, reward_gain, top1_agreement
 from quantize.build import build
 from serving.hardware import usable_cores
@@ -99,9 +100,11 @@ def transformers_seconds(source: Path, runs: int) -> float:
 
 
 class Bench:
-    def __init__(self, scratch: Path, repo: str) -> None:
-        self.scratch, self.large = scratch, repo == LARGE
-        self.source = Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
+    def __init__(self, scratch: Path, repo: str, llama_cpp: Path | None) -> None:
+        self.scratch, self.large, self.llama_cpp = scratch, repo == LARGE, llama_cpp
+        self.source = Path(
+            snapshot_download(repo, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
+        )
         self.peer: float | None = None
 
     def artifact(self, profile: str = "w8a16", source: object = None, role: str = "model") -> Path:
@@ -121,12 +124,17 @@ class Bench:
         with started("--model", artifact, generation_params=WORK) as server:
             engine = re.search(r"\((.*)\)", server.wait_until_ready().log)[1]
             yield "from start to ready", f"{time.perf_counter() - began:.1f} s", ""
-            timing = full_request(server, 1 if self.large else 5)
+            timing = full_request(server, 3 if self.large else 5)
             yield f"embedded, w8a16, {engine}", self.beside_peer(timing), "" if self.large else "4×; the goal is 6×"
             yield "its resident memory", f"{psutil.Process(server.process.pid).memory_info().rss / 2**20:,.0f} MiB", ""
             cold, warm, tokens = next_turn(server, 1 if self.large else 3)
         result = f"{warm * 1000:.0f} ms against {cold * 1000:.0f} ms: **{cold / warm:.1f}×**"
         yield f"prefill of a next turn ({tokens} tokens, two new messages)", result, "3×"
+        if self.llama_cpp:
+            work = (TOKENS_IN, CANDIDATES, TOKENS_OUT)
+            stages = llama_cpp_seconds(self.llama_cpp, self.source, self.scratch, work, 3 if self.large else 5)
+            result = f"{Timing(sum(stages), *stages)}; Slipway is **{sum(stages) / timing.total:.1f}×** as fast"
+            yield "llama.cpp, Q8_0, with a shared prompt", result, "2×"
 
     def torch(self) -> Iterator[Row]:
         serving = {"embedded": {"kernels": False}}
@@ -182,6 +190,7 @@ def main() -> None:
         "--no-peer", action="store_true", help="leave out transformers, which takes minutes with --large"
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, help="run only these parts")
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="a checkout, built for this processor")
     options = parser.parse_args()
     parts = options.only or (["vllm"] if options.vllm else ["speed"] if options.large else PARTS)
     if not options.no_peer and {"speed", "torch", "vllm"} & set(parts):
@@ -191,7 +200,7 @@ def main() -> None:
     repo = LARGE if options.large else SMALL
     print(f"{repo}, {TOKENS_IN} tokens in, {CANDIDATES} × {TOKENS_OUT} out. {hardware()}.\n")
     with tempfile.TemporaryDirectory(prefix="slipway-bench-") as scratch:
-        bench = Bench(Path(scratch), repo)
+        bench = Bench(Path(scratch), repo, options.llama_cpp)
         print("| work | result | target |\n|---|---|---|")
         for part in parts:
             for row in getattr(bench, part)():

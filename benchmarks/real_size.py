@@ -42,7 +42,11 @@ def up(source, folder):
         began = time.time()
         timings = slipway.json("up", file)["timings"]
         ended = time.time()
-        ready = next(event.time for event in Journal(FolderStore(slipway.home.journal)).events("m_v1") if event.name == "endpoint")
+        ready = next(
+            event.time
+            for event in Journal(FolderStore(slipway.home.journal)).events("m_v1")
+            if event.name == "endpoint"
+        )
     stages = {"build": timings["build_model"], "the rest of the load": timings["endpoint"]}
     return {"Pulumi, the digest and MinIO's start": ready - began - sum(stages.values()), **stages}, ended - ready
 

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from xxhash import xxh3_128
-
 from serving.following import Following
 from storage.manifest import MANIFEST, FileRecord, Manifest, parse_manifest, verify_file
 from storage.store import Store, open_store
@@ -19,9 +17,7 @@ from submission.spec import Role
 
 log = logging.getLogger(__name__)
 
-_PARALLEL_FILES = 4
-_BLOCK = 2**20
-_TRIES = 4
+_PARALLEL_FILES = 8
 
 
 def cache_folder(cache: Path, uri: str) -> Path:
@@ -137,28 +133,14 @@ def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | N
         return None
     if path.exists():
         log.warning("In the cache, %s. Fetching it again.", problem)
-    for tries_left in reversed(range(_TRIES)):
-        # Not overwritten: another predictor may have it open.
+    try:
+        checksum = store.download(name, path)
+    except SlipwayError:
+        if store.entry(name):
+            raise
         path.unlink(missing_ok=True)
-        try:
-            found = _download(store, name, path)
-            return None if found == record else _damage(folder, name, record)
-        except SlipwayError:
-            if not store.entry(name):
-                break
-            if not tries_left:
-                raise
-    return f"{name} is missing"
-
-
-def _download(store: Store, name: str, path: Path) -> FileRecord:
-    """It is checksummed on the way."""
-    checksum = xxh3_128()
-    with store.reading(name) as stream, path.open("wb") as file:
-        while block := stream.read(_BLOCK):
-            checksum.update(block)
-            file.write(block)
-        return FileRecord(size=file.tell(), xxh128=checksum.hexdigest())
+        checksum = None
+    return None if checksum == record.xxh128 else _damage(folder, name, record)
 
 
 def _damage(folder: Path, name: str, record: FileRecord) -> str | None:

@@ -19,7 +19,7 @@ Key = TypeVar("Key")
 
 _CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
 _POLL_SECONDS = 0.2
-_PARALLEL_FILES = 4
+_PARALLEL_FILES = 8
 # Whatever goes wrong early is met again, and explained, when the finished artifact is checked.
 _LEFT_FOR_LATER = (SlipwayError, ValueError, LookupError, TypeError)
 

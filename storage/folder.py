@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from storage.objects import Entry, Write
+from storage.objects import Entry, Write, copy_out
 from submission.errors import SlipwayError
 
 _UNFINISHED = ".unfinished"
@@ -35,9 +35,8 @@ class FolderStore:
             return True
         return False
 
-    def download(self, key: str, path: Path) -> None:
-        with self._explained():
-            shutil.copyfile(self.root / key, path)
+    def download(self, key: str, path: Path) -> str:
+        return copy_out(self, key, path)
 
     @contextmanager
     def reading(self, key: str) -> Iterator[IO[bytes]]:

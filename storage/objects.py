@@ -1,11 +1,16 @@
 """A place for objects: an S3 prefix or a folder, behind one interface. Keys are relative to that place."""
 
 import re
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
+
+from xxhash import xxh3_128
+
+_BLOCK = 2**20
 
 Write = Callable[[bytes | memoryview], object]
 
@@ -51,7 +56,8 @@ class Store(Protocol):
     def put_new(self, key: str, data: bytes) -> bool:
         """Write only if `key` is absent. Of several writers at once, exactly one gets True."""
 
-    def download(self, key: str, path: Path) -> None: ...
+    def download(self, key: str, path: Path) -> str:
+        """Replaces `path` in one step, and gives the XXH3-128 of what it wrote."""
 
     def reading(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
 
@@ -73,6 +79,20 @@ class Store(Protocol):
 
     def clear(self) -> None:
         """Remove every object and unfinished upload, or raise."""
+
+
+def copy_out(store: Store, key: str, path: Path) -> str:
+    """As `Store.download`. Whoever has the old file open keeps it."""
+    checksum, staged = xxh3_128(), path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+    try:
+        with store.reading(key) as stream, staged.open("wb") as file:
+            while block := stream.read(_BLOCK):
+                checksum.update(block)
+                file.write(block)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+    return checksum.hexdigest()
 
 
 def is_loopback(url: str) -> bool:

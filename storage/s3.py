@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
@@ -12,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from storage.objects import Entry, S3Access, Write, is_loopback
+from storage.objects import Entry, S3Access, Write, copy_out, is_loopback
 from storage.upload import Upload
 from submission.errors import SlipwayError
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _DELETE_PAGE = 1000
+_DOWNLOAD_TRIES = 3
 _COPY_PART = 256 * 2**20
 _NOTE = "slipway-note"
 _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
@@ -94,9 +95,12 @@ class S3Store:
             return True
         return False
 
-    def download(self, key: str, path: Path) -> None:
-        with self.explained(f"download {key} from"):
-            self.client.download_file(self.bucket, self.prefix + key, str(path))
+    def download(self, key: str, path: Path) -> str:
+        """boto tries a request again, but not a body that breaks off."""
+        for _ in range(_DOWNLOAD_TRIES - 1):
+            with suppress(SlipwayError):
+                return copy_out(self, key, path)
+        return copy_out(self, key, path)
 
     @contextmanager
     def reading(self, key: str) -> Iterator[IO[bytes]]:

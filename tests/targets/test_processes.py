@@ -1,8 +1,10 @@
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
+import pytest
 
 from targets import processes
 from tests.support.minio import wait_until
@@ -48,3 +50,24 @@ def test_a_port_is_kept_while_it_is_free():
     with processes.listen(port) as again:
         assert again.getsockname() == (host, port) == ("127.0.0.1", port)
         socket.create_connection((host, port)).close()
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_tied_process_ends_with_its_starter_unless_it_was_kept(tmp_path, is_kept):
+    tag = tmp_path / "tied"
+    script = f"""
+import pathlib
+from targets.local import supervised
+tag = pathlib.Path({str(tag)!r})
+supervised.start(tag, {SLEEP!r}, {{}}, tied=True)
+{"supervised.keep(tag)" if is_kept else ""}
+input()
+"""
+    try:
+        with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as starter:
+            wait_until(lambda: len(processes.tagged(tag)) == 2)
+            starter.kill()
+        time.sleep(0.5)
+        wait_until(lambda: len(processes.tagged(tag)) == 2 * is_kept)
+    finally:
+        processes.stop(tag, grace=0)
