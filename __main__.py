@@ -2,10 +2,12 @@
 
 import pulumi
 
-from components.program import platform_stack
+from components.program import channel_stack, platform_stack
 from components.submission import Submission, SubmissionArgs
 
 name, config = pulumi.get_stack(), pulumi.Config()
-component = platform_stack(name, config) or Submission(name, SubmissionArgs.from_config(config))
+component = (
+    channel_stack(name, config) or platform_stack(name, config) or Submission(name, SubmissionArgs.from_config(config))
+)
 for key, value in component.outputs.items():
     pulumi.export(key, value)

@@ -20,6 +20,12 @@ Job = Callable[[Listener], Outputs]
 
 
 def run_all(jobs: dict[str, Job], parallel: int) -> dict[str, Outputs | SlipwayError]:
+    return run_in_turns([jobs], parallel)
+
+
+def run_in_turns(turns: list[dict[str, Job]], parallel: int) -> dict[str, Outputs | SlipwayError]:
+    """A turn begins when all of the one before have ended."""
+    jobs = {name: job for turn in turns for name, job in turn.items()}
     with interrupts.deferred(), open_display() as display, ThreadPoolExecutor(parallel) as pool:
 
         def run(name: str) -> Outputs | SlipwayError:
@@ -30,7 +36,7 @@ def run_all(jobs: dict[str, Job], parallel: int) -> dict[str, Outputs | SlipwayE
             except Exception as error:
                 return as_error(error)
 
-        return dict(zip(jobs, pool.map(run, jobs), strict=True))
+        return {name: result for turn in turns for name, result in zip(turn, pool.map(run, turn), strict=True)}
 
 
 def conclude(

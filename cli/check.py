@@ -2,11 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli.arguments import file_of
 from cli.options import JsonOption, PlatformOption, say, say_json, tell
+
+if TYPE_CHECKING:
+    from submission.channel import ChannelSpec
 
 
 def check(
@@ -15,11 +19,15 @@ def check(
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Validate a submission and run preflight. Nothing is created, and no weights are downloaded."""
-    from submission.reading import completed, read_platform, read_submission
+    """Validate a submission and run preflight, or a channel. Nothing is created, and no weights are downloaded."""
+    from submission.channel import ChannelSpec
+    from submission.reading import completed, read_file, read_platform
 
     settings = read_platform(platform)
-    submission = read_submission(file, settings)
+    submission = read_file(file_of(file, platform), settings)
+    if isinstance(submission, ChannelSpec):
+        _check_channel(submission, offline, platform, as_json)
+        return
     spec, warnings, findings = completed(submission.spec, submission.submission_id), submission.warnings, []
     if not offline:
         from checks.preflight import describe
@@ -35,3 +43,17 @@ def check(
         say_json(spec.model_dump(mode="json"))
     else:
         say("\n".join([*findings, f"{spec.submission_id} is {'valid' if offline else 'ready to deploy'}."]))
+
+
+def _check_channel(spec: "ChannelSpec", offline: bool, platform: Path | None, as_json: bool) -> None:
+    from components.channels.record import must_be_possible
+    from fleet import channels
+    from fleet.core import Fleet
+
+    fleet = Fleet(platform)
+    for text in must_be_possible(spec, fleet.platform) if offline else channels.check(fleet, spec):
+        tell(f"warning: {text}")
+    if as_json:
+        say_json(spec.model_dump(mode="json"))
+    else:
+        say(f"The channel {spec.channel} is {'valid' if offline else 'ready to deploy'}.")

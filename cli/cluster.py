@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.arguments import file_of
 from cli.help import Command, Group
 from cli.options import JsonOption, PlatformOption, explained, say, say_json, tell
 
@@ -21,22 +22,29 @@ platform_app = typer.Typer(cls=Group, no_args_is_help=True, help="Manage what a 
 def render(
     file: Annotated[Path, typer.Argument(metavar="FILE")], platform: PlatformOption = None, as_json: JsonOption = False
 ) -> None:
-    """Print a submission's Kubernetes objects as YAML, with secrets masked. It asks the Hub, but no cluster."""
+    """Print a submission's or a channel's Kubernetes objects as YAML, with secrets masked. It asks no cluster."""
+    from components.channels.record import must_be_possible
     from components.planning import Planner
     from components.record import next_api_key
-    from submission.reading import read_platform, read_submission
+    from submission.channel import ChannelSpec
+    from submission.reading import read_file, read_platform
     from submission.serving import API_KEY_VARIABLE
     from targets.backend import current_backend, fingerprint
     from targets.kubernetes.naming import Owner
-    from targets.kubernetes.render import objects
+    from targets.kubernetes.render import channel_objects, objects
 
     settings = read_platform(platform).of_a_cluster()
-    submission = read_submission(file, settings)
+    submission = read_file(file_of(file, platform), settings)
+    backend = fingerprint(settings.backend or current_backend() or "")
+    if isinstance(submission, ChannelSpec):
+        must_be_possible(submission, settings)
+        _print(channel_objects(Owner(submission.channel, settings.namespace, backend), submission, settings), as_json)
+        return
     identifier, token, key = submission.submission_id, os.environ.get("HF_TOKEN"), os.environ.get(API_KEY_VARIABLE)
     plan = Planner(settings, token=token).plan(submission.spec, identifier, next_api_key(key, None))
     for warning in (*submission.warnings, *plan.findings.warnings):
         tell(f"warning: {warning}")
-    owner = Owner(identifier, settings.namespace, fingerprint(settings.backend or current_backend() or ""))
+    owner = Owner(identifier, settings.namespace, backend)
     _print(objects(owner, plan, has_token=bool(token)), as_json)
 
 

@@ -1,5 +1,6 @@
 """The commands that deploy: up, submit, deactivate and redeploy."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.arguments import file_of, name_of
+from cli.channels import say_shares
 from cli.options import JsonOption, PlatformOption, say, tell, tell_message
 from submission.errors import RefusedError, SlipwayError
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from cli.batch import Job
     from fleet.core import Deployed, Fleet
     from fleet.workspace import Listener
+    from submission.reading import SubmissionFile
 
 KeepFailed = Annotated[bool, typer.Option("--keep-failed", help="Leave a failed deployment for inspection.")]
 Parallel = Annotated[int, typer.Option(min=1, help="How many submissions to work on at a time.")]
@@ -37,27 +41,30 @@ def up(
     as_json: JsonOption = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the verdicts as a pull-request comment.")] = False,
 ) -> None:
-    """Create, update or repair the stack of each file, or of each file in a folder."""
-    from cli.batch import conclude, run_all
+    """Create, update or repair the stack of each file, or of each file in a folder. Channels come last."""
+    from cli.batch import conclude, run_in_turns
     from cli.verdicts import comment
+    from fleet import capacity
     from fleet.core import Fleet
     from fleet.files import select, shown
 
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want the standard output. Choose one.")
     updates = _Updates(Fleet(platform), keep_failed, update_source)
+    files = [file_of(file, platform) for file in files]
     several = len(files) > 1 or files[0].is_dir()
     chosen = select(files, None, platform)
-    jobs = {}
-    refused = {shown(gone.path): RefusedError(f"{shown(gone.path)} does not exist.") for gone in chosen.removed}
-    for file in chosen.files:
-        if file.content and not file.error:
-            jobs[file.content.submission_id] = updates.job(file.content.submission_id, file.path)
-        else:
-            refused[shown(file.path)] = RefusedError(file.error)
-    if not jobs and not refused:
+    missing = [gone.path for gone in chosen.removed] + [gone.path for gone in chosen.removed_channels]
+    refused = {shown(path): RefusedError(f"{shown(path)} does not exist.") for path in missing}
+    refused |= {shown(file.path): RefusedError(file.error) for file in (*chosen.files, *chosen.channels) if file.error}
+    sound = {file.name: (file.path, file.content) for file in chosen.files if file.content and not file.error}
+    over = capacity.refusals(updates.fleet, [content for _, content in sound.values()])
+    refused |= {name: RefusedError(text) for name, text in over.items()}
+    jobs = {name: updates.job(name, *file) for name, file in sound.items() if name not in over}
+    channels = {file.name: updates.channel_job(file.path) for file in chosen.channels if not file.error}
+    if not (jobs or channels or refused):
         raise RefusedError(f"{files[0]} holds no submission file (.yaml, .yml or .json).")
-    results = {**run_all(jobs, parallel), **refused}
+    results = {**run_in_turns([jobs, channels], parallel), **refused}
     if markdown:
         print(comment(results))
     conclude(results, (lambda _: None) if markdown else _one_line if several else updates.summary, as_json, several)
@@ -88,30 +95,35 @@ def deactivate(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None
 
 
 def redeploy(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
-    """Restore the endpoint from the stack's record, with no file and no rebuild."""
+    """Restore the endpoint from the stack's record, with no file and no rebuild. It also undoes an expiry."""
     _set_active(ids, True, parallel, platform, as_json)
 
 
 def _set_active(ids: list[str], active: bool, parallel: int, platform: Path | None, as_json: bool) -> None:
     from cli.batch import conclude, run_all
     from fleet.core import Fleet
-    from fleet.update import set_active
+    from fleet.update import revive, set_active
 
-    fleet = Fleet(platform)
+    fleet, given = Fleet(platform), {name_of(argument): argument for argument in ids}
 
     def change(name: str, listener: "Listener") -> dict[str, Any]:
-        return set_active(fleet, name, active, listener).outputs
+        if active:
+            return revive(fleet, name, None if given[name] == name else Path(given[name]), listener).outputs
+        return set_active(fleet, name, False, listener).outputs
 
-    results = run_all({name: partial(change, name) for name in ids}, parallel)
+    results = run_all({name: partial(change, name) for name in given}, parallel)
     conclude(results, _one_line, as_json, as_list=len(ids) > 1)
 
 
 def _one_line(outputs: dict[str, Any]) -> None:
-    name = outputs["submission_id"]
+    if "channel" in outputs:
+        say_shares(outputs)
+        return
+    name, state = outputs["submission_id"], "has expired" if outputs.get("expired") else "is inactive"
     say(
         f"{name} is serving at {outputs['url']}"
         if outputs["url"]
-        else f"{name} is inactive: `slipway redeploy {name}` starts it."
+        else f"{name} {state}: `slipway redeploy {name}` starts it."
     )
 
 
@@ -122,19 +134,36 @@ class _Updates:
     update_source: bool = False
     _done: dict[str, "Deployed"] = field(default_factory=dict)
 
-    def job(self, name: str, file: Path) -> "Job":
+    def job(self, name: str, file: Path, content: "SubmissionFile | None" = None) -> "Job":
         from fleet.update import update
 
         def run(listener: "Listener") -> dict[str, Any]:
+            if content and self._has_expired(content):
+                return {"submission_id": name, "url": None, "expired": True}
             options = {"keep_failed": self.keep_failed, "update_source": self.update_source}
             self._done[name] = update(self.fleet, name, file, listener, **options)
             return self._done[name].outputs
 
         return run
 
+    def channel_job(self, file: Path) -> "Job":
+        from fleet.channels import update_channel
+
+        return lambda listener: update_channel(self.fleet, file, listener).outputs
+
+    def _has_expired(self, file: "SubmissionFile") -> bool:
+        with suppress(SlipwayError):  # the update meets the same fault, and explains it
+            if self.fleet.has_expired(file):
+                state = self.fleet.backend.state(file.submission_id)
+                return not (state and state.has_record)
+        return False
+
     def summary(self, outputs: dict[str, Any]) -> None:
         from checks.stress_table import table
 
+        if "channel" in outputs or outputs.get("expired"):
+            _one_line(outputs)
+            return
         name = outputs["submission_id"]
         if outputs["url"]:
             say("\n" + "\n".join(table(outputs["stress"])))

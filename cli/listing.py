@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cli.arguments import name_of
 from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, tell, tell_message
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def ls(
     as_json: JsonOption = False,
     check: Annotated[bool, typer.Option("--check", help="Also ask each deployed url whether it answers.")] = False,
 ) -> None:
-    """List submissions, the latest change first."""
+    """List submissions and channels, the latest change first."""
     from concurrent.futures import ThreadPoolExecutor
 
     from fleet.core import Fleet
@@ -35,9 +36,14 @@ def ls(
         matches = any(fnmatchcase(text.lower(), f"*{pattern.lower()}*") for text in texts)
         return matches and (not states or status.state in states) and developer in (None, status.developer_uid)
 
-    chosen = [entry for entry in Fleet(platform).entries(tell_message) if is_chosen(entry.status)]
+    pattern, entries = name_of(pattern), Fleet(platform).entries(tell_message)
+    chosen = [entry for entry in entries if is_chosen(entry.status)]
     with ThreadPoolExecutor(16) as pool:
         documents = list(pool.map(_checked, chosen) if check else map(_document, chosen))
+    channels = [entry for entry in entries if entry.traffic]
+    for document in documents:
+        if names := sorted(each.status.submission_id for each in channels if document["submission_id"] in each.traffic):
+            document["channels"] = names
     if as_json:
         say_json(documents)
     elif not chosen:
@@ -50,11 +56,11 @@ def ls(
 
 
 def status(identifier: IdArgument, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
-    """Show one submission: its status, why it failed, what is serving, and whether it answers."""
+    """Show a submission or a channel: its status, why it failed, what is serving, and whether it answers."""
     from checks.stress_table import table
     from fleet.core import Fleet
 
-    entry = Fleet(platform).known(identifier)
+    entry = Fleet(platform).known(name_of(identifier))
     found, outputs = entry.status, entry.held.outputs if entry.held else {}
     document: dict[str, Any] = _checked(entry) | outputs | {"url": found.url or None}
     if replicas := entry.replicas():
@@ -65,8 +71,17 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     for name, value in document.items():
         if name == "answers" and value is not None:
             say(f"{'answers:':15}" + ("yes" if value else f"no: {document['problem']}"))
+        elif name == "traffic":
+            say(f"{'traffic:':15}{_shares(value)}")
+        elif name == "replicas" and entry.traffic:
+            say(
+                f"{'replicas:':15}"
+                + (f"{value['min']} to {value.get('max') or value['min']} each" if value else "the platform's")
+            )
         elif name == "replicas":
             say(f"{'replicas:':15}{value['ready']} of {value['wanted']} ready")
+        elif name == "submission_id" and entry.traffic:
+            continue
         elif value and name not in ("stress", "timings", "reason", "problem", "p90", "bits_per_byte"):
             say(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):
@@ -118,8 +133,16 @@ def _document(entry: "Entry") -> dict[str, Any]:
         "updated": _timestamp(status.updated),
         "p90": stress.get("percentiles", {}).get("p90"),
         "bits_per_byte": stress.get("bits_per_byte"),
+        **({"traffic": entry.traffic} if entry.traffic else {}),
+        **({"expired": True} if checked and checked.expired else {}),
         **({"stack": entry.held.stack} if entry.held and not entry.held.is_managed else {}),
     }
+
+
+def _shares(traffic: dict[str, int]) -> str:
+    from submission.channel import shares_text
+
+    return shares_text(traffic)
 
 
 def _timestamp(seconds: float) -> str:
@@ -141,6 +164,6 @@ def _row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
         answers,
         f"{int(age // size)} {unit} ago",
         *figures,
-        status.model_repo,
+        f"channel: {_shares(entry.traffic)}" if entry.traffic else status.model_repo,
         shortened,
     )

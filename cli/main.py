@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from cli import chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
+from cli import channels, chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
 from cli.compare.command import compare
+from cli.expire import expire
 from cli.help import Command, Group
 from cli.init.command import init
 from cli.options import explained, say
@@ -19,8 +20,9 @@ from cli.report.command import report
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [init, check.check, preview, changes, cluster.render, schema.schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
+    "Channels": [channels.promote, channels.rollback],
     "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, compare, report],
-    "Operate": [doctor.doctor, env.env, teardown.gc],
+    "Operate": [doctor.doctor, env.env, expire, teardown.gc],
 }
 
 app = typer.Typer(cls=Group, no_args_is_help=True, pretty_exceptions_enable=False)

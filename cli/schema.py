@@ -10,6 +10,7 @@ from cli.options import JsonOption, PlatformOption, say_json
 
 class Kind(StrEnum):
     SUBMISSION = "submission"
+    CHANNEL = "channel"
     PLATFORM = "platform"
     CONVERSATION = "conversation"
 
@@ -22,6 +23,7 @@ def schema(
     """Print a JSON Schema for editors. A submission's includes the platform's limits."""
     from pydantic import TypeAdapter
 
+    from submission.channel import ChannelSpec
     from submission.conversations import Messages
     from submission.model import Model
     from submission.platform import Platform
@@ -29,7 +31,7 @@ def schema(
     from submission.reading import read_platform
     from submission.spec import Spec
 
-    models: dict[Kind, type[Model]] = {Kind.SUBMISSION: Spec, Kind.PLATFORM: Platform}
+    models: dict[Kind, type[Model]] = {Kind.SUBMISSION: Spec, Kind.CHANNEL: ChannelSpec, Kind.PLATFORM: Platform}
     shape: Any = Conversation | Messages if kind == Kind.CONVERSATION else models[kind]
     document = _standard(TypeAdapter(shape).json_schema())
     if kind == Kind.SUBMISSION:

@@ -1,15 +1,14 @@
 """The commands that remove: destroy, prune and gc."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cli.arguments import name_of, seconds_in
 from cli.deploy import Parallel
 from cli.options import JsonOption, PlatformOption, say, say_json, tell, tell_message
 from cli.preview.command import Paths, Since
@@ -20,11 +19,9 @@ if TYPE_CHECKING:
     from fleet.teardown import Teardown
     from fleet.workspace import Listener
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-
 
 def destroy(
-    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID...]", help="Ids, or submission files.")] = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID...]", help="Ids, channels, or their files.")] = None,
     failed: Annotated[bool, typer.Option("--failed", help="Select the failed submissions.")] = False,
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Select those unchanged for 12h, 30d…")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask about a selection.")] = False,
@@ -34,14 +31,14 @@ def destroy(
     as_json: JsonOption = False,
 ) -> None:
     """Tear submissions down. Only their journal remains."""
-    from cli.batch import conclude, run_all
+    from cli.batch import conclude, run_in_turns
     from fleet import teardown
     from fleet.core import Fleet, valid_id
 
     fleet, selector = Fleet(platform), None
-    names = [valid_id(_id_of(argument)) for argument in ids or []]
+    names = [valid_id(name_of(argument)) for argument in ids or []]
     if failed or older_than is not None:
-        selector = teardown.Selector(failed, None if older_than is None else _seconds(older_than))
+        selector = teardown.Selector(failed, None if older_than is None else seconds_in("--older-than", older_than))
         names = [name for name in selector.select(fleet, tell_message) if not names or name in names]
         _confirm(names, yes)
     elif not names:
@@ -50,7 +47,9 @@ def destroy(
     jobs = {
         name: _job(partial(teardown.destroy, fleet, name, if_exists=if_exists, objection=objection)) for name in names
     }
-    conclude(run_all(jobs, parallel), _say_outcome, as_json, selector is not None or len(names) > 1)
+    channels = [name for name in jobs if len(jobs) > 1 and not selector and fleet.is_channel(name)]
+    results = run_in_turns([{name: jobs.pop(name) for name in channels}, jobs], parallel)
+    conclude(results, _say_outcome, as_json, selector is not None or len(names) > 1)
 
 
 def prune(
@@ -61,7 +60,7 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Tear down the stacks whose files git knows were deleted. A replaced one stays until its successor serves."""
-    from cli.batch import conclude, run_all
+    from cli.batch import conclude, run_in_turns
     from fleet import prune
     from fleet.core import Fleet
     from fleet.files import select
@@ -70,9 +69,12 @@ def prune(
     if misspelt := [file.error for file in selection.files if not os.path.lexists(file.path)]:
         raise RefusedError(misspelt[0])
     jobs = {each.content.submission_id: _job(partial(prune.prune, fleet, each)) for each in selection.removed}
-    if not jobs:
+    channels = {
+        each.spec.channel: _job(partial(prune.prune_channel, fleet, each)) for each in selection.removed_channels
+    }
+    if not jobs and not channels:
         tell("No submission was removed.")
-    conclude(run_all(jobs, parallel), _say_outcome, as_json, as_list=True)
+    conclude(run_in_turns([channels, jobs], parallel), _say_outcome, as_json, as_list=True)
 
 
 def gc(
@@ -108,19 +110,6 @@ def _job(tear_down: Callable[["Listener"], "Teardown"]) -> "Job":
 def _say_outcome(result: dict[str, str]) -> None:
     outcomes = {"torndown": "is torn down", "absent": "never existed", "kept": f"is kept: {result.get('reason')}"}
     say(f"{result['submission_id']} {outcomes[result['status']]}.")
-
-
-def _id_of(argument: str) -> str:
-    from submission.reading import read_submission
-
-    return read_submission(Path(argument)).submission_id if "." in argument and Path(argument).is_file() else argument
-
-
-def _seconds(age: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age)
-    if not match:
-        raise RefusedError(f"--older-than is {age!r}: give a number and a unit (s, m, h, d or w), such as 30d.")
-    return float(match[1]) * _UNITS[match[2]]
 
 
 def _confirm(names: list[str], yes: bool) -> None:

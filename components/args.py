@@ -34,6 +34,8 @@ class SubmissionArgs:
     api_key: str | None = field(default=None, repr=False)
     active: bool = True
     update_source: bool = False
+    # With `from_record` and not `active`: it stays so until its file changes.
+    expires: bool = False
 
     @classmethod
     def from_file(
@@ -76,5 +78,6 @@ class SubmissionArgs:
             hf_token=pulumi.runtime.get_config(config.full_key("hfToken")),
             api_key=pulumi.runtime.get_config(config.full_key("apiKey")),
             active=config.get_bool("active") is not False,
+            expires=bool(config.get_bool("expires")),
             update_source=bool(config.get_bool("updateSource")),
         )

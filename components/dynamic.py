@@ -15,6 +15,11 @@ class Dynamic(pulumi.dynamic.Resource):
     result: pulumi.Output[Result]
 
 
+def once(ready: pulumi.Output[Any], value: Any) -> pulumi.Output[Any]:
+    """`value`, but not before `ready`."""
+    return pulumi.Output.all(ready, value).apply(lambda both: both[1])
+
+
 def declare(
     provider: type[Provider], name: str, site: Site, inputs: Mapping[str, Any], opts: pulumi.ResourceOptions
 ) -> Dynamic:

@@ -10,10 +10,10 @@ from typing import Any
 import pulumi
 
 from checks import preflight
-from components import progress
+from components import admission, progress
 from components.args import SubmissionArgs
 from components.planning import Planner
-from components.record import Recorded, next_api_key, path_in_git, read_record, record_key
+from components.record import CHANNEL_RECORD, Recorded, next_api_key, path_in_git, read_record, record_key
 from components.runtime import backend_url, last_outputs, tell
 from storage.journal import Event
 from submission.errors import RefusedError, SlipwayError, refuse
@@ -40,16 +40,21 @@ def prepare(name: str, args: SubmissionArgs) -> Recorded:
     platform = previous.plan.platform if args.from_record and previous else _platform(args)
     site = _site(platform, identifier, previous)
     if args.from_record and previous:
-        recorded = previous.model_copy(update={"site": site, "active": args.active})
-        _must_be_possible(site, previous.plan, previous.plan, args)
+        state = _state(previous, args.active, args.expires or previous.expired)
+        recorded = previous.model_copy(update={"site": site, **state})
+        admission.must_be_admitted(recorded, previous)
+        _must_be_possible(site, previous.plan, previous.plan, args.active)
     else:
         api_key = next_api_key(args.api_key or os.environ.get(API_KEY_VARIABLE), previous)
         origin = (args.file and path_in_git(args.file)) or (previous.origin if previous else None)
-        plan = _Preflight(site, previous).run(args, platform, api_key)
-        measured = previous.measured if previous else None
-        recorded = Recorded(plan=plan, site=site, active=args.active, api_key=api_key, origin=origin, measured=measured)
+        recorded = _Preflight(site, previous).run(args, platform, api_key).model_copy(update={"origin": origin})
     progress.send(progress.Message(kind="plan", data={"plan": recorded.plan.model_dump(mode="json")}))
     return recorded
+
+
+def _state(previous: Recorded | None, active: bool, expired: bool) -> dict[str, Any]:
+    since = previous.inactive_since if previous and not previous.active else time.time()
+    return {"active": active, "inactive_since": None if active else since, "expired": expired and not active}
 
 
 def hub_token(args: SubmissionArgs) -> str | None:
@@ -67,8 +72,8 @@ def _must_be_usable(name: str, args: SubmissionArgs) -> None:
     refuse(f"The Submission {name}", problems)
 
 
-def _must_be_possible(site: Site, plan: Plan, previous: Plan | None, args: SubmissionArgs) -> None:
-    host_of(site).must_allow_update(site, plan, previous, args.active, pulumi.runtime.is_dry_run())
+def _must_be_possible(site: Site, plan: Plan, previous: Plan | None, active: bool) -> None:
+    host_of(site).must_allow_update(site, plan, previous, active, pulumi.runtime.is_dry_run())
 
 
 def _identifier(name: str, args: SubmissionArgs) -> str:
@@ -88,6 +93,8 @@ def _previous(identifier: str) -> Recorded | None:
     outputs = last_outputs(stack)
     if record := outputs.get(record_key(stack, identifier)):
         return read_record(record).must_be_understood()
+    if identifier == stack and CHANNEL_RECORD in outputs:
+        raise RefusedError(f"{stack} is a channel's stack, which a submission would replace. Choose another id.")
     if identifier == stack and {"cluster", "namespace", "models_bucket", "rewards_bucket"} <= outputs.keys():
         raise RefusedError(f"{stack} is a platform's stack, which a submission would replace. Choose another id.")
     return None
@@ -115,19 +122,30 @@ class _Preflight:
     """Makes a plan, and tells the user and the journal how that went."""
 
     def __init__(self, site: Site, previous: Recorded | None) -> None:
-        self.site, self.previous = site, previous.plan if previous else None
+        self.site, self.record, self.previous = site, previous, previous.plan if previous else None
         self.spec: Spec | None = None
         self.started = time.time()
 
-    def run(self, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Plan:
+    def run(self, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Recorded:
+        site, before = self.site, self.record
         with self._journaling_failure():
             self.spec = _spec(args, platform)
+        if before is None:
+            admission.must_not_have_expired(site, self.spec, platform)
+        expired = before is not None and admission.stays_expired(before, self.spec, platform)
+        if expired:
+            tell("note", admission.expired_text(site.submission_id))
+        state = _state(before, args.active and not expired, expired)
+        with self._journaling_failure():
             planner = Planner(platform, self.previous, hub_token(args), args.update_source)
             plan = planner.plan(self.spec, self.site.submission_id, api_key)
-            _must_be_possible(self.site, plan, self.previous, args)
+            measured = before.measured if before else None
+            recorded = Recorded(plan=plan, site=site, api_key=api_key, measured=measured, **state)
+            admission.must_be_admitted(recorded, before)
+            _must_be_possible(site, plan, self.previous, recorded.active)
         if plan != self.previous:
             self._announce(plan)
-        return plan
+        return recorded
 
     @contextmanager
     def _journaling_failure(self) -> Iterator[None]:

@@ -16,6 +16,11 @@ from submission.plan import PLAN_FORMAT, Plan
 from submission.stored import restore
 from targets.site import Site
 
+# The stack output that holds a channel's record, which has no secret.
+CHANNEL_RECORD = "channel_record"
+# Settings that are no part of any one stack.
+_OF_THE_FLEET = ("backend", "secrets_provider", "capacity", "lifetimes")
+
 
 class Measured(Model):
     """The quality of a revision that passed the gate, which the next is held against."""
@@ -34,6 +39,9 @@ class Recorded(Model):
     # The last file in a git repository that it was deployed from, as a path in that repository.
     origin: str | None = None
     measured: Measured | None = omitted_if(None)
+    # Of an inactive one: since when, and whether `slipway expire` made it so.
+    inactive_since: float | None = omitted_if(None)
+    expired: bool = omitted_if(False)
 
     @property
     def quality_before(self) -> float | None:
@@ -89,7 +97,7 @@ def shown_fields(recorded: Recorded) -> dict[str, Any]:
     """The record's inputs: plain fields, which `pulumi preview --diff` compares one by one."""
     plan = recorded.plan
     settings = plan.platform.model_dump(
-        mode="json", exclude_none=True, exclude={"backend", "secrets_provider", *plan.platform.unused_sections}
+        mode="json", exclude_none=True, exclude={*_OF_THE_FLEET, *plan.platform.unused_sections}
     )
     # Left out, these would read as `auto`.
     settings["gate"] |= {name: "off" for name in QUALITY_RULES if getattr(plan.platform.gate, name) is None}

@@ -48,6 +48,16 @@ def last_outputs(stack: str) -> dict[str, Any]:
     return {key: reveal(value) for key, value in ((result or {}).get("outputs") or {}).items()}
 
 
+def outputs_if_any(stack: str) -> dict[str, Any]:
+    """Of another stack of this project. Empty where there is none."""
+    try:
+        return last_outputs(stack)
+    except Exception as error:  # the engine's error has no type
+        if "unknown stack" not in str(error):
+            raise
+        return {}
+
+
 def backend_url() -> str:
     """Pulumi does not tell a program, so it is found as the CLI finds it."""
     for folder in (Path.cwd(), *Path.cwd().parents):

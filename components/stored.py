@@ -12,6 +12,7 @@ from components.lifecycle import Lifecycle, Properties
 
 _FAMILIES = {
     "shared": "components.providers",
+    "channel": "components.channels.providers",
     "local": "components.local.providers",
     "kubernetes": "components.kubernetes.providers",
     "platform": "components.platform.providers",

@@ -13,7 +13,7 @@ from pulumi import Output, Resource, ResourceOptions
 
 from components import providers
 from components.args import SubmissionArgs
-from components.dynamic import declare
+from components.dynamic import declare, once
 from components.preparation import hub_token, prepare
 from components.record import record_key, shown_fields
 from components.runtime import explained
@@ -110,7 +110,12 @@ class Submission(pulumi.ComponentResource):
         if recorded.active:
             live, after = self._serve(target, after, timings, recorded.quality_before)
 
-        inputs = {**shown_fields(recorded), "url": live["url"]}
+        inputs = {
+            **shown_fields(recorded),
+            "url": live["url"],
+            "inactive_since": recorded.inactive_since,
+            "expired": recorded.expired or None,
+        }
         record = declare(providers.Record, f"{name}-record", site, inputs, self._child(after))
         values = {
             "submission_id": plan.submission_id,
@@ -121,7 +126,7 @@ class Submission(pulumi.ComponentResource):
             "timings": timings,
             **live,
         }
-        public = {key: _once(record.id, value) for key, value in values.items()}
+        public = {key: once(record.id, value) for key, value in values.items()}
         vars(self).update(public)
         self.register_outputs(public)
         text = public["stress"].apply(lambda summary: recorded.after_check(summary).model_dump_json())
@@ -163,10 +168,6 @@ def _must_be_the_only(identifier: str) -> None:
             f"Two submissions have the id {identifier}, so each would undo the other. Give each its own."
         )
     declared.add(identifier)
-
-
-def _once(ready: Output[Any], value: Any) -> Output[Any]:
-    return Output.all(ready, value).apply(lambda both: both[1])
 
 
 def _target(deployment: Deployment, parent: Resource, claim: Resource) -> Target:

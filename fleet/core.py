@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from components.admission import own_digest, stays_expired
 from components.progress import INTERRUPTED, Message
 from components.prose import StackBusyError, read_whole
 from components.record import Recorded, record_key
@@ -21,10 +22,10 @@ from fleet.login import Login, backend_url, log_in
 from fleet.state import StackState
 from fleet.workspace import Listener, Workspace, ignore
 from storage.journal import Event, Journal
-from submission.errors import RefusedError
+from submission.errors import RefusedError, SlipwayError
 from submission.names import PLATFORM_STACK, check_id
 from submission.problems import near_miss
-from submission.reading import read_platform
+from submission.reading import SubmissionFile, read_platform
 from targets.backend import fingerprint
 from targets.home import Home
 from targets.hosts import host_of
@@ -149,6 +150,7 @@ class Fleet:
         state = self.state(identifier)
         if state and state.record:
             return state.record, state.outputs
+        must_be_no_channel(identifier, state)
         held = self.known(identifier).held
         if held and held.holding.checked:
             state = self.backend.state(held.stack, show_secrets=True) or StackState({})
@@ -161,6 +163,26 @@ class Fleet:
         deployed = Deployed(*self.deployed(identifier))
         with deployed.endpoint() as endpoint:
             yield endpoint, deployed.record
+
+    def is_channel(self, name: str) -> bool:
+        with suppress(SlipwayError):
+            return bool((state := self.backend.state(name)) and state.is_channel)
+        return False
+
+    def has_expired(self, file: SubmissionFile) -> bool:
+        """Whether it was destroyed as expired, and its file is as it was then. For one that has no record."""
+        identifier = file.submission_id
+        marks = self.site(identifier).journal().expired_as(identifier)
+        return bool(marks) and own_digest(file.spec, identifier, self.platform) in marks
+
+    def gets_no_endpoint(self, entry: Entry | None, file: SubmissionFile) -> bool:
+        """Whether an `up` of the file leaves it without one."""
+        checked = entry.held.holding.checked if entry and entry.held else None
+        if checked is None:
+            return self.platform.lifetimes.destroy_inactive is not None and self.has_expired(file)
+        if checked.expired and (state := self.state(file.submission_id)) and state.record:
+            return stays_expired(state.record, file.spec, self.platform)
+        return not checked.url
 
     def not_deployed(self, identifier: str) -> RefusedError:
         entry = self.entry(identifier)
@@ -182,6 +204,11 @@ def must_be_managed(identifier: str, state: StackState | None) -> None:
             f"The stack {identifier} is a platform's, or another program's: it holds more than a submission, and "
             "slipway leaves it alone. Choose another submission_id, or use plain `pulumi` on it."
         )
+
+
+def must_be_no_channel(identifier: str, state: StackState | None) -> None:
+    if state and state.is_channel:
+        raise RefusedError(f"{identifier} is a channel, and this needs a submission. Name a member, or another id.")
 
 
 def of_another_program(identifier: str, stack: str) -> RefusedError:

@@ -11,13 +11,15 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from components.record import path_in_git
+from submission.channel import ChannelSpec
 from submission.documents import read_text
 from submission.errors import RefusedError
 from submission.names import submission_id, version_of
-from submission.reading import SubmissionFile, parse_submission, read_submission
+from submission.reading import SubmissionFile, parse_file, read_file
 from submission.spec import Spec
 from submission.unforeseen import as_error
 
@@ -32,10 +34,18 @@ class File:
     error: str = ""
     # What had this id at the commit that changes are counted from.
     earlier: Spec | None = None
+    # A channel's file has these in place of `content` and `earlier`.
+    channel: ChannelSpec | None = None
+    earlier_channel: ChannelSpec | None = None
+
+    @property
+    def stack(self) -> str | None:
+        """None if the file cannot be read."""
+        return self.content.submission_id if self.content else self.channel.channel if self.channel else None
 
     @property
     def name(self) -> str:
-        return self.content.submission_id if self.content else shown(self.path)
+        return self.stack or shown(self.path)
 
 
 @dataclass(frozen=True)
@@ -51,9 +61,28 @@ class Removed:
 
 
 @dataclass(frozen=True)
+class RemovedChannel:
+    path: Path
+    spec: ChannelSpec
+    # Each file that had the name.
+    paths: tuple[Path, ...] = ()
+
+    def why_not_of(self, origin: str | None, deployed: ChannelSpec) -> str | None:
+        """None if the stack came from one of these files. One that knows of no file is judged by its shares."""
+        if origin and origin not in map(path_in_git, self.paths):
+            return f"it was deployed from {origin}, not from {shown(self.path)}"
+        return None if origin or deployed.traffic == self.spec.traffic else "it was deployed with other shares"
+
+
+@dataclass(frozen=True)
 class Selection:
+    """A merge takes them in this order: `files`, `channels`, `removed_channels`, `removed`."""
+
+    # Of submissions, and those that cannot be read.
     files: list[File]
     removed: list[Removed]
+    channels: list[File] = field(default_factory=list)
+    removed_channels: list[RemovedChannel] = field(default_factory=list)
 
 
 def select(paths: list[Path], since: str | None, platform_file: Path | None) -> Selection:
@@ -70,12 +99,17 @@ def select(paths: list[Path], since: str | None, platform_file: Path | None) -> 
             # A file in error counts though it did not change: its id is wanted by another, or is not known.
             chosen = [file for file in files if file.error or history.touches(file.path)]
     misspelt = [_read(path) for path, versions in missing.items() if not versions]
-    old = [Removed(path, was) for path, blob in old_versions if scope.holds(path) and (was := _read_blob(path, blob))]
+    earlier = [(path, _read_blob(path, blob)) for path, blob in old_versions if scope.holds(path)]
+    old = [Removed(path, was) for path, was in earlier if isinstance(was, SubmissionFile)]
+    old_channels = [RemovedChannel(path, was) for path, was in earlier if isinstance(was, ChannelSpec)]
+    first = {version.spec.channel: version.spec for version in old_channels}
+    channels = [replace(file, earlier_channel=first.get(file.name)) for file in chosen if file.channel]
+    chosen = [file for file in chosen if not file.channel]
     oldest = {version.content.submission_id: version.content.spec for version in old}
     chosen = [
         replace(file, earlier=oldest.get(file.content.submission_id)) if file.content else file for file in chosen
     ]
-    return Selection(chosen + misspelt, _abandoned(old, files, chosen))
+    return Selection(chosen + misspelt, _abandoned(old, files, chosen), channels, _closed(old_channels, files))
 
 
 def shown(path: Path) -> str:
@@ -138,7 +172,8 @@ class _History:
 
 def _read(path: Path) -> File:
     try:
-        return File(path, read_submission(Path(shown(path))))
+        found = read_file(Path(shown(path)))
+        return File(path, channel=found) if isinstance(found, ChannelSpec) else File(path, found)
     except Exception as error:
         return File(path, error=str(error) if isinstance(error, RefusedError) else f"{shown(path)}: {as_error(error)}")
 
@@ -146,8 +181,8 @@ def _read(path: Path) -> File:
 def _with_clashes(files: list[File]) -> list[File]:
     holders = defaultdict(list)
     for file in files:
-        if file.content:
-            holders[file.content.submission_id].append(file.path)
+        if file.stack:
+            holders[file.stack].append(file.path)
     errors = {
         path: f"{' and '.join(map(shown, paths))} have the same id, {identifier}, so each would undo the other. "
         "Give each a submission_id of its own."
@@ -161,7 +196,7 @@ def _with_clashes(files: list[File]) -> list[File]:
 def _abandoned(old: list[Removed], files: list[File], changed: list[File]) -> list[Removed]:
     """A file that cannot be read may still mean the id that it had."""
     held = {file.content.submission_id for file in files if file.content}
-    unreadable = {file.path for file in files if file.content is None}
+    unreadable = {file.path for file in files if file.stack is None}
     by_id = defaultdict(list)
     for version in old:
         by_id[version.content.submission_id].append(version)
@@ -171,6 +206,16 @@ def _abandoned(old: list[Removed], files: list[File], changed: list[File]) -> li
         if identifier not in held and not any(each.path in unreadable for each in found)
     ]
     return [replace(each, successors=_successors(each, changed)) for each in removed]
+
+
+def _closed(old: list[RemovedChannel], files: list[File]) -> list[RemovedChannel]:
+    held = {file.name for file in files if file.channel}
+    held |= {each.spec.channel for each in old for file in files if file.stack is None and file.path == each.path}
+    newest = {each.spec.channel: each for each in reversed(old) if each.spec.channel not in held}
+    return [
+        replace(each, paths=tuple(other.path for other in old if other.spec.channel == name))
+        for name, each in newest.items()
+    ]
 
 
 def _successors(removed: Removed, changed: list[File]) -> tuple[File, ...]:
@@ -201,13 +246,13 @@ def _series(name: str) -> str:
     return re.sub(r"[-_.]v\d+$", "", name)
 
 
-def _read_blob(path: Path, blob: str) -> SubmissionFile | None:
+def _read_blob(path: Path, blob: str) -> SubmissionFile | ChannelSpec | None:
     """None for a version that was not valid, and so was never deployed."""
     with tempfile.NamedTemporaryFile() as copy:
         copy.write(os.fsencode(_git(_root(path), "cat-file", "blob", blob)))
         copy.flush()
         try:
-            return parse_submission(read_text(Path(copy.name)), path)
+            return parse_file(read_text(Path(copy.name)), path)
         except Exception:
             return None
 

@@ -14,6 +14,7 @@ from storage.journal import CHECKED, of_backend, retell
 from submission.errors import SlipwayError
 from targets import engine_watch, ownership, scratch, stack
 from targets.backend import backend_of
+from targets.channels import membership, must_be_free, names_holding
 from targets.host import Leftover
 from targets.hosts import host_of
 from targets.site import Site
@@ -72,6 +73,11 @@ def _unheld(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, str]]:
 def _collect(fleet: Fleet, site: Site, leftovers: list[Leftover], remove: bool, is_named: bool) -> Orphan | None:
     has_address = any(leftover.is_address for leftover in leftovers)
     orphan = Orphan(site.submission_id, [leftover.description for leftover in leftovers])
+    tables = host_of(site).tables(site)
+    if remove and is_named:
+        must_be_free(site, tables, "collected")
+    if names := names_holding(tables, site.submission_id, site.backend):
+        return replace(orphan, doubt=f"it is {membership(names)}")
     if not remove:
         return replace(orphan, doubt=_doubt(fleet, site, has_address))
     with fleet.exclusive(site.submission_id) as workspace:

@@ -37,6 +37,11 @@ class Entry:
     # None where the backend holds nothing of it.
     held: Held | None
 
+    @property
+    def traffic(self) -> dict[str, int]:
+        """Empty unless it is a channel."""
+        return self.held.holding.checked.traffic if self.held and self.held.holding.checked else {}
+
     def probe(self) -> str | None:
         """Why its `url` does not answer, or None."""
         if not (self.held and (checked := self.held.holding.checked) and checked.url):
@@ -49,7 +54,7 @@ class Entry:
 
     def replicas(self) -> tuple[int, int] | None:
         """How many are ready and how many are wanted. None on one machine, and where the cluster does not say."""
-        if self.held and (checked := self.held.holding.checked) and checked.url:
+        if self.held and (checked := self.held.holding.checked) and checked.url and not self.traffic:
             with suppress(SlipwayError):
                 return host_of(self.held.holding.site).replicas(self.held.holding.site, checked.revision)
         return None

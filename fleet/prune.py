@@ -1,18 +1,18 @@
 """Tearing down the stacks that git no longer has a file for."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from components.admission import in_any_clone
 from components.planning import as_deployed
 from components.record import Recorded, path_in_git
 from fleet.core import Fleet
-from fleet.files import File, Removed, shown
+from fleet.files import File, Removed, RemovedChannel, shown
 from fleet.listing import Entry
 from fleet.state import StackState
 from fleet.teardown import Teardown, destroy
 from fleet.workspace import Listener, ignore
 from submission.errors import SlipwayError
 from submission.reading import completed
-from submission.sources import is_folder
 from submission.spec import Spec
 
 
@@ -32,7 +32,19 @@ def prune(fleet: Fleet, removed: Removed, listener: Listener = ignore) -> Teardo
             return f"nothing shows that it came from {shown(removed.path)}"
         return None
 
-    return destroy(fleet, identifier, listener, if_exists=True, objection=objection)
+    done = destroy(fleet, identifier, listener, if_exists=True, objection=objection)
+    if done.status != "kept":  # a file that comes back is a changed file
+        fleet.site(identifier).journal().forget_expiry(identifier)
+    return done
+
+
+def prune_channel(fleet: Fleet, removed: RemovedChannel, listener: Listener = ignore) -> Teardown:
+    def objection(entry: Entry, state: StackState | None) -> str | None:
+        if state and state.resources and not state.is_channel:
+            return "it is no channel"
+        return removed.why_not_of(state.channel.origin, state.channel.spec) if state and state.channel else None
+
+    return destroy(fleet, removed.spec.channel, listener, if_exists=True, objection=objection)
 
 
 def why_not_from(record: Recorded, versions: tuple[tuple[Path, Spec], ...]) -> str | None:
@@ -45,12 +57,8 @@ def why_not_from(record: Recorded, versions: tuple[tuple[Path, Spec], ...]) -> s
     if record.origin:
         is_ours = any(path_in_git(path) == record.origin for path, _ in own)
         return None if is_ours else f"it was deployed from {record.origin}, not from {name}"
-    is_ours = any(_in_any_clone(spec) == _in_any_clone(plan.spec) for _, spec in own)
+    is_ours = any(in_any_clone(spec) == in_any_clone(plan.spec) for _, spec in own)
     return None if is_ours else f"it was deployed with other settings than {name} had"
-
-
-def _in_any_clone(spec: Spec) -> Spec:
-    return spec.model_copy(update={key: PurePosixPath(at).name for key, at in spec.sources.items() if is_folder(at)})
 
 
 def _must_be_replaced(fleet: Fleet, removed: Removed) -> None:

@@ -6,15 +6,17 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from components.record import Recorded, read_record
+from components.channels.record import ChannelRecord
+from components.record import CHANNEL_RECORD, Recorded, read_record
 from submission.stored import restore
 from targets.backend import backend_of
 from targets.site import Site
 
 # Pulumi's mark on an object that stands for a secret.
 _SIGNATURE = "4dabf18193072939515e22adb298388d"
+_RECORDS = ("record", CHANNEL_RECORD)
 _DYNAMIC = "pulumi-python:dynamic/slipway:"
-_SUBMISSION = "slipway:index:Submission$"
+_SUBMISSION, _CHANNEL = "slipway:index:Submission$", "slipway:index:Channel$"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Checked:
     developer_uid: str
     # Its check's `stress` output.
     stress: dict[str, Any] = field(default_factory=dict, compare=False)
+    # When its endpoint was deployed or, of an inactive one, removed. 0 where the state does not say.
+    since: float = field(default=0, compare=False)
+    # Whether `slipway expire` deactivated it.
+    expired: bool = False
+    # Of a channel, which has no revision, repo or developer.
+    traffic: dict[str, int] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -85,13 +93,29 @@ class StackState:
     def is_one_submission(self) -> bool:
         """Whether the `slipway` command may change it: it holds nothing but what Slipway's own program makes."""
         marks = [holding.site.backend for holding in self.holdings]
-        return all(_SUBMISSION in r["urn"] for r in self.resources) and all(m == backend_of(m) for m in marks)
+        is_ours = self.is_channel or all(_SUBMISSION in r["urn"] for r in self.resources)
+        return is_ours and all(m == backend_of(m) for m in marks)
+
+    @property
+    def is_channel(self) -> bool:
+        return bool(self.resources) and all(_CHANNEL in r["urn"] for r in self.resources)
+
+    @property
+    def is_expired(self) -> bool:
+        return any(holding.checked and holding.checked.expired for holding in self.holdings)
+
+    @cached_property
+    def channel(self) -> ChannelRecord | None:
+        """None until an update of a channel has succeeded."""
+        text = self._all_outputs.get(CHANNEL_RECORD)
+        return ChannelRecord.read(text) if text else None
 
     @property
     def outputs(self) -> dict[str, Any]:
         """The public outputs. Pulumi drops those that are None."""
         absent = dict.fromkeys(("url", "reward_uri", "stress")) if self.has_record else {}
-        return {name: value for name, value in (absent | self._all_outputs).items() if name != "record"}
+        absent |= {"replicas": None} if CHANNEL_RECORD in self._all_outputs else {}
+        return {key: value for key, value in (absent | self._all_outputs).items() if key not in _RECORDS}
 
     @cached_property
     def record(self) -> Recorded | None:
@@ -110,7 +134,7 @@ class StackState:
     @cached_property
     def holdings(self) -> list[Holding]:
         """One for each submission: another's program may declare several."""
-        records = {_id_in(record): record for record in self._of("Record")}
+        records = {_id_in(record): record for kind in ("Record", "Shares") for record in self._of(kind)}
         return [self._holding(claim, records.get(_id_in(claim))) for claim in self._of("Claim")]
 
     @cached_property
@@ -147,13 +171,20 @@ class StackState:
         site, created = restore(Site, claim["outputs"]["site"]), _time(claim, "created")
         if record is None:
             return Holding(site, None, created, max(_time(resource, "modified") for resource in self.resources))
+        if traffic := record["outputs"].get("traffic"):
+            routed = Checked("", record["outputs"]["url"], "", "", traffic={key: int(n) for key, n in traffic.items()})
+            return Holding(site, routed, created, _time(record, "modified"))
         outputs, spec = record["outputs"], record["outputs"]["spec"]
         revision, identifier = outputs["revision"], site.submission_id
-        checks = (
+        checks = [
             c for c in self._of("StressCheck") if c["outputs"]["revision"] == revision and _id_in(c) == identifier
-        )
+        ]
         stress = next(((_revealed(check["outputs"].get("result")) or {}).get("summary") for check in checks), None)
-        checked = Checked(revision, outputs.get("url"), spec["model_repo"], spec.get("developer_uid", ""), stress or {})
+        url, developer = outputs.get("url"), spec.get("developer_uid", "")
+        since = _time(checks[0], "created") if url and checks else outputs.get("inactive_since", 0)
+        checked = Checked(
+            revision, url, spec["model_repo"], developer, stress or {}, since, bool(outputs.get("expired"))
+        )
         return Holding(site, checked, created, _time(record, "modified"))
 
     @cached_property

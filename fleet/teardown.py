@@ -13,6 +13,7 @@ from fleet.state import StackState
 from fleet.workspace import PATIENCE, Listener, ignore
 from storage.journal import CHECKED
 from submission.errors import SlipwayError
+from targets.channels import membership
 from targets.hosts import host_of
 
 # Given the submission as it is now, and its stack's state: why it must stay, or None.
@@ -36,12 +37,19 @@ class Selector:
     older_than: float | None = None
 
     def select(self, fleet: Fleet, listener: Listener = ignore) -> list[str]:
-        return [entry.status.submission_id for entry in fleet.entries(listener) if self.objection(entry, None) is None]
+        entries = fleet.entries(listener)
+        chosen = [entry.status.submission_id for entry in entries if self.objection(entry, None) is None]
+        channels = {name: [each.status.submission_id for each in entries if name in each.traffic] for name in chosen}
+        for name in filter(channels.get, chosen):
+            listener(Message(kind="note", text=f"{name} is kept: it is {membership(channels[name])}."))
+        return [name for name in chosen if not channels[name]]
 
     def objection(self, entry: Entry, _state: StackState | None) -> str | None:
         status = entry.status
         if entry.held and not entry.held.is_managed:
             return f"it is part of the Pulumi stack {entry.held.stack}"
+        if entry.traffic:
+            return "it is a channel"
         if status.state != "failed" and (self.failed or status.state not in CHECKED):
             return f"it is {status.state} now"
         if self.older_than is not None and time.time() - status.updated <= self.older_than:
@@ -91,6 +99,7 @@ def _without_resources(fleet: Fleet, identifier: str, is_named: bool) -> None:
     """Removes what a lost state has left on this machine, and refuses to call gone what may be serving."""
     site = fleet.site(identifier)
     if site.folder.exists():
+        host_of(site).must_allow_removal(site)
         gc.remove_unowned(fleet, site, on_my_word=is_named)
     told = site.journal().status(identifier) or fleet.journal.status(identifier)
     if site.folder.exists() or (told and told.state in CHECKED):

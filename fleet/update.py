@@ -5,13 +5,16 @@ from pathlib import Path
 
 from components.progress import Message
 from components.prose import StackBusyError
-from fleet.core import Deployed, Fleet, must_be_managed
+from fleet.core import Deployed, Fleet, must_be_managed, must_be_no_channel, valid_id
 from fleet.state import StackState
+from fleet.teardown import Objection
+from fleet.versions import last_spec
 from fleet.workspace import Config, Listener, Workspace, ignore
 from storage.folder_source import digesting
 from submission.errors import RefusedError, SlipwayError
-from submission.reading import read_submission
+from submission.reading import read_submission, to_yaml
 from submission.sources import is_folder
+from targets import scratch
 
 
 def update(
@@ -27,6 +30,7 @@ def update(
     with fleet.exclusive(identifier, listener) as workspace:
         before = workspace.prepare()
         must_be_managed(identifier, before)
+        must_be_no_channel(identifier, before)
         config = workspace.config(file, fleet.platform_file, before, update_source)
         # A refresh would take the old way to the stack's place, which may be closed.
         refresh = before.site is not None and fleet.site(identifier).is_reached_as(before.site)
@@ -48,6 +52,36 @@ def set_active(
     return _from_record(fleet, identifier, active, listener, keep_failed)
 
 
+def deactivate_expired(fleet: Fleet, identifier: str, objection: Objection, listener: Listener = ignore) -> str | None:
+    """As `set_active`, but a changed file brings it back. Returns the objection, if there is one under the lock."""
+    with fleet.exclusive(identifier, listener) as workspace:
+        before = workspace.state(show_secrets=False)
+        entry = fleet.listing.one(identifier, before)
+        if reason := objection(entry, before) if before and entry else "it is gone":
+            return reason
+        assert before
+        _update(workspace, before, {"fromRecord": True, "active": False, "expires": True}, True, keep_failed=False)
+    return None
+
+
+def revive(fleet: Fleet, identifier: str, file: Path | None = None, listener: Listener = ignore) -> Deployed:
+    """Restores an endpoint. One that was destroyed as expired is deployed anew, from its file or else its journal."""
+    journal = fleet.site(identifier).journal()
+    state = fleet.backend.state(valid_id(identifier))
+    if (state and (state.has_record or state.is_channel)) or not (marks := journal.expired_as(identifier)):
+        return set_active(fleet, identifier, True, listener)
+    with scratch.folder(fleet.home) as folder:
+        if file is None:
+            (file := folder / f"{identifier}.yaml").write_text(to_yaml(last_spec(fleet, identifier)), encoding="utf-8")
+        journal.forget_expiry(identifier)
+        try:
+            return update(fleet, identifier, file, listener)
+        except SlipwayError:
+            for digest in marks:
+                journal.mark_expired(identifier, digest)
+            raise
+
+
 def roll_back(fleet: Fleet, identifier: str, listener: Listener = ignore) -> Deployed:
     """Goes back to the last good spec and settings, and removes what a failed update has left."""
     return _from_record(fleet, identifier, None, listener, keep_failed=False)
@@ -57,6 +91,7 @@ def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: L
     with fleet.exclusive(identifier, listener) as workspace:
         before = workspace.state(show_secrets=False)
         must_be_managed(identifier, before)
+        must_be_no_channel(identifier, before)
         if before is None or not before.has_record:
             raise fleet.not_deployed(identifier)
         config = {"fromRecord": True, "active": not before.is_inactive if active is None else active}

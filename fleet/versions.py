@@ -21,7 +21,7 @@ def next_version(
     fleet: Fleet, source: str, destination: Path | None, listener: Listener = ignore
 ) -> Iterator[tuple[str, Path]]:
     """Takes the id, and yields it with its file. `destination` may be a folder; without one the file is temporary."""
-    spec = _spec_of_file(fleet, Path(source), listener) if _is_file(source) else _spec_of_id(fleet, valid_id(source))
+    spec = _spec_of_file(fleet, Path(source), listener) if _is_file(source) else last_spec(fleet, valid_id(source))
     if destination and destination.is_file() and not (_is_file(source) and destination.samefile(source)):
         raise RefusedError(f"{destination} exists. Name a new file, or a folder.")
     if destination and not destination.absolute().parent.is_dir():
@@ -47,7 +47,7 @@ def _spec_of_file(fleet: Fleet, path: Path, listener: Listener) -> Spec:
     return file.spec
 
 
-def _spec_of_id(fleet: Fleet, identifier: str) -> Spec:
+def last_spec(fleet: Fleet, identifier: str) -> Spec:
     state = fleet.state(identifier)
     if state and state.record:
         return state.record.must_be_understood().plan.spec
@@ -55,7 +55,9 @@ def _spec_of_id(fleet: Fleet, identifier: str) -> Spec:
         if "spec" in event.data:
             return restore(Spec, event.data["spec"]).model_copy(update={"submission_id": identifier})
     if identifier in fleet.journal.ids():
-        raise RefusedError(f"The journal no longer holds the settings of {identifier}. Submit its file.")
+        raise RefusedError(
+            f"The journal no longer holds the settings of {identifier}. Give its file in place of the id."
+        )
     raise fleet.unknown(identifier)
 
 

@@ -83,8 +83,8 @@ class Workspace:
         return state or StackState({})
 
     def config(self, file: Path, platform_file: Path | None, state: StackState | None, update_source: bool) -> Config:
-        """For deploying a file. An inactive stack stays so."""
-        active = not (state and state.is_inactive)
+        """For deploying a file. An inactive stack stays so; of an expired one, the program decides."""
+        active = not (state and state.is_inactive and not state.is_expired)
         return {"submission": file, "platform": platform_file, "updateSource": update_source, "active": active}
 
     def up(self, config: Config, *, refresh: bool = False, interruptible: bool = True) -> None:

@@ -29,7 +29,7 @@ CHECKED = ("deployed", "inactive")
 BEGAN, CLAIMED, FAILED, REMOVING, REMOVED = "began", "claimed", "update failed", "removing", "removed"
 
 _Document = TypeVar("_Document", bound=BaseModel)
-_TAKEN = "taken"
+_TAKEN, _EXPIRED = "taken", "expired/"
 _LAST_EXPIRY = "last-expiry"
 _STATUS = "status.json"
 _ABOUT = ("model_repo", "developer_uid", "url")
@@ -128,6 +128,19 @@ class Journal:
     def take(self, identifier: str) -> bool:
         """Marks the id as used for good. True for exactly one caller."""
         return self.store.put_new(f"{identifier}/{_TAKEN}", b"")
+
+    def mark_expired(self, identifier: str, digest: str) -> None:
+        """Before it is destroyed, with the digest of its file's settings. Like `taken`, this never expires."""
+        self.store.put(f"{identifier}/{_EXPIRED}{self.backend}.{digest}", b"")
+
+    def expired_as(self, identifier: str) -> list[str]:
+        marks = (
+            entry.key.rpartition("/")[2].partition(".") for entry in self.store.entries(f"{identifier}/{_EXPIRED}")
+        )
+        return [digest for backend, _, digest in marks if backend == self.backend]
+
+    def forget_expiry(self, identifier: str) -> None:
+        self.store.delete([f"{identifier}/{_EXPIRED}{self.backend}.{digest}" for digest in self.expired_as(identifier)])
 
     def ids(self) -> list[str]:
         return self.store.folders()

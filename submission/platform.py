@@ -8,7 +8,8 @@ from pydantic import Field, field_validator, model_validator
 from submission.cluster import Cluster, RouteSettings
 from submission.errors import RefusedError
 from submission.gate import LOCAL_DEFAULTS, Gate
-from submission.model import Model, Whole
+from submission.lifetimes import Capacity, Lifetimes
+from submission.model import Model, Whole, omitted_if
 from submission.names import MAX_NAMESPACE
 from submission.placement import DEFAULT_CLASSES, ServingClass
 from submission.serving import Serving
@@ -64,6 +65,8 @@ class Platform(Model):
     secrets_provider: str | None = Field(None, description="How Pulumi encrypts secrets in new stacks.")
     s3: S3Settings | None = Field(None, description="Default: a private MinIO on the local target, AWS on a cluster.")
     limits: Limits = Limits()
+    capacity: Capacity = omitted_if(Capacity())
+    lifetimes: Lifetimes = omitted_if(Lifetimes())
     default_reward: DefaultReward | None = None
     gate: Gate = Gate()
     serving: Serving = Serving()
@@ -114,6 +117,13 @@ class Platform(Model):
                 "needs. This is for a cluster, so give --platform a file that has `target: kubernetes`."
             )
         return self
+
+    def objections_to_channels(self) -> list[str]:
+        if self.target == "local" or self.route.gateway:
+            return []
+        if self.cluster.mode == "knative":
+            return ["a channel is an HTTPRoute over its members' Services, so it needs cluster.mode: standard"]
+        return ["a channel is an HTTPRoute, so the platform file needs route.gateway"]
 
     def objections(self, spec: Spec) -> list[str]:
         """What `spec` asks for beyond this platform's limits."""

@@ -20,6 +20,7 @@ _short.maxstring, _short.maxlevel = 80, 2
 _RULES = {
     "missing": "is required",
     "model_type": "must be a section of `key: value` fields",
+    "dict_type": "must be `key: value` pairs, such as {a: 1, b: 2}",
     "tuple_type": "must be a list, such as [a, b]",
     "string_type": "must be text",
     "string_unicode": "must be valid Unicode text",
@@ -46,7 +47,7 @@ def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
 
 
 def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
-    location = detail["loc"]
+    location = [part for part in detail["loc"] if part != "[key]"]
     field = visible("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
     if detail["type"] == "extra_forbidden":
         known = _fields_at(model, location[:-1])

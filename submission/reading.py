@@ -9,8 +9,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from submission.bare import NONE, Bare, Word, interpret
+from submission.channel import ChannelSpec, is_channel
 from submission.documents import parse_as_typed, read_text
-from submission.errors import refuse
+from submission.errors import RefusedError, refuse
 from submission.names import submission_id
 from submission.platform import Platform
 from submission.problems import MOST_PROBLEMS, describe, near_miss
@@ -51,8 +52,28 @@ def read_submission(path: Path, platform: Platform | None = None) -> SubmissionF
 
 def parse_submission(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile:
     """As `read_submission`, for `text` that would lie at `path`."""
+    found = parse_file(text, path, platform)
+    if isinstance(found, ChannelSpec):
+        raise RefusedError(f"{path} is a channel's file, and a submission's is needed here.")
+    return found
+
+
+def read_channel(path: Path) -> ChannelSpec:
+    found = read_file(path)
+    if not isinstance(found, ChannelSpec):
+        raise RefusedError(f"{path} is a submission's file, and a channel's is needed here.")
+    return found
+
+
+def read_file(path: Path, platform: Platform | None = None) -> SubmissionFile | ChannelSpec:
+    return parse_file(read_text(path), path, platform)
+
+
+def parse_file(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile | ChannelSpec:
     problems: list[str] = []
     typed = parse_as_typed(text, str(path), problems)
+    if is_channel(typed):
+        return _validate(ChannelSpec, _without_empty(interpret(typed, ChannelSpec)), path, problems)
     data = {key: _without_empty(value) for key, value in _without_empty(interpret(typed, Spec)).items()}
     ignored = _set_aside_unknown(data, problems)
     _take_revisions_from_urls(data, problems)

@@ -15,6 +15,7 @@ FOLLOW_VARIABLE = "SLIPWAY_FOLLOW_BUILD"
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
 # Of a prediction's winner: `<its log-probability>;tokens=<how many>`.
 LOGPROB_HEADER = "X-Slipway-Logprob"
+LAST_USE_METRIC = "slipway_idle_seconds"
 REVISION_HEADER = "X-Slipway-Revision"
 # Of each GPU. A reward model that leaves vLLM less is refused, by preflight and by the predictor.
 SMALLEST_VLLM_SHARE = 0.1

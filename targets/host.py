@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from submission.errors import SlipwayError
 from submission.plan import Plan
 from submission.platform import Platform
 from submission.spec import Role
+from targets.channels import Board, Table
 from targets.home import Home
 from targets.site import Site
+
+if TYPE_CHECKING:
+    from targets.usage import Usage
 
 # A check's name, whether it passed, and what was found or what to do.
 Diagnosis = tuple[str, bool, str]
@@ -78,6 +82,21 @@ class Host(Protocol):
 
     def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
         """How many are ready and how many are wanted, where an endpoint has replicas."""
+
+    def board(self, site: Site) -> Board:
+        """The route of the channel at `site`."""
+
+    def channel_url(self, site: Site, table: Table) -> str | None:
+        """Where that follows from the settings."""
+
+    def tables(self, site: Site) -> list[Table]:
+        """Of every channel in the same place."""
+
+    def occupants(self, site: Site) -> list[str]:
+        """The submissions that have an endpoint in the same place."""
+
+    def usage(self, site: Site, revision: str) -> dict[str, "Usage"]:
+        """Of each of the revision's processes. It raises if one cannot be asked, and wakes none."""
 
     def logs(self, site: Site, follow: bool) -> Iterator[str]: ...
 

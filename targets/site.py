@@ -106,6 +106,15 @@ class Site(Model):
             return Journal(open_store(str(self.local_home.journal)), self.backend)
         return Journal(self.store(self.models_bucket, HISTORY_PREFIX), self.backend)
 
+    def of_another(self, submission_id: str, backend: str) -> "Site":
+        """Another stack in the same place."""
+        return self.model_copy(update={"submission_id": submission_id, "backend": backend})
+
+    def shares_a_place_with(self, other: "Site") -> bool:
+        """What is not known is no difference."""
+        pairs = ((getattr(self, key), getattr(other, key)) for key in ("target", "home", "cluster", "namespace"))
+        return all(own == theirs or not (own and theirs) for own, theirs in pairs)
+
     def is_reached_as(self, other: "Site") -> bool:
         return (self.s3, self.context, self.reach) == (other.s3, other.context, other.reach)
 

@@ -3,6 +3,7 @@
 from submission.errors import RefusedError
 from submission.spec import Role
 from targets import ownership
+from targets.channels import must_be_free
 from targets.hosts import host_of
 from targets.site import Site
 
@@ -29,6 +30,7 @@ def remove_artifact(site: Site, role: Role, digest: str) -> None:
 def remove_stack(site: Site) -> None:
     """Removes everything of the stack's but its journal: first what might still write, then what was written."""
     host = host_of(site)
+    must_be_free(site, host.tables(site), "destroyed")
     host.sweep(site)
     for role in ownership.ROLES:
         ownership.release(site, role)

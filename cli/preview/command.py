@@ -8,13 +8,16 @@ from typing import Annotated
 
 import typer
 
+from cli.arguments import file_of
 from cli.options import JsonOption, PlatformOption, say, say_json
 from fleet.preview.result import Preview
 from submission.errors import RefusedError, refuse
 
 CHANGES_EXIT_CODE = 3
 
-Paths = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Submission files, or folders of them.")]
+Paths = Annotated[
+    list[Path], typer.Argument(metavar="FILE...", help="Submissions' and channels' files, or folders of them.")
+]
 Since = Annotated[
     str | None,
     typer.Option(metavar="COMMIT", help="Take only what has been added, edited or deleted in git since this commit."),
@@ -45,6 +48,7 @@ def preview(
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want standard output. Choose one.")
     try:
+        files = [file_of(file, platform) for file in files]
         results = Comparison(Fleet(platform), update_source, engine).run(select(files, since, platform))
     except RefusedError as error:
         if markdown:  # a broken platform file belongs in the comment too
@@ -72,12 +76,16 @@ def changes(
     """List the files to give to up, and the ids that prune would consider. It asks git alone."""
     from fleet.files import select, shown
 
-    selection = select(files, since, platform)
+    selection = select([file_of(file, platform) for file in files], since, platform)
+    present = [*selection.files, *selection.channels]
     if only != Part.FILES:  # while a file's id is unknown, a stack that looks abandoned may be that file's
-        refuse("The list of changes", list(dict.fromkeys(file.error for file in selection.files if file.error)))
+        refuse("The list of changes", list(dict.fromkeys(file.error for file in present if file.error)))
     found = {
-        Part.FILES: [shown(file.path) for file in selection.files],
-        Part.REMOVED: [removed.content.submission_id for removed in selection.removed],
+        Part.FILES: [shown(file.path) for file in present],
+        Part.REMOVED: [
+            *(removed.spec.channel for removed in selection.removed_channels),
+            *(removed.content.submission_id for removed in selection.removed),
+        ],
     }
     if as_json:
         say_json(found[only] if only else found)

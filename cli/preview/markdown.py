@@ -64,7 +64,16 @@ def _brief(preview: Preview) -> list[str]:
     follows = [f"**What follows:** {preview.consequence}"] if preview.consequence else []
     if preview.replaced_by:
         follows.append(f"Its successor is {' or '.join(map(code, preview.replaced_by[:3]))}.")
+    follows += [_shares(*preview.shares)] if preview.shares else []
     return [f"### {title}: {preview.outcome}", *([file] if preview.submission_id else []), *follows]
+
+
+def _shares(before: dict[str, int], after: dict[str, int]) -> str:
+    def row(name: str) -> str:
+        cells = (f"{shares[name]}%" if name in shares else "–" for shares in (before, after))
+        return f"| {code(name)} | {' | '.join(cells)} |"
+
+    return "\n".join(["| member | before | after |", "|---|--:|--:|", *map(row, before | after)])
 
 
 def _details(preview: Preview, said: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from components.target import Built, Deployment, Routed, Served
 from storage.manifest import damage
 from submission.plan import ArtifactPlan
 from submission.serving import API_KEY_VARIABLE
-from targets.kubernetes import accounts, build, endpoint, gateway, rollout, route, scaling
+from targets.kubernetes import accounts, build, channel, endpoint, gateway, rollout, route, scaling
 from targets.kubernetes.api import Api
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Manifest, Owner
@@ -24,8 +24,9 @@ from targets.kubernetes.naming import Manifest, Owner
 class KubernetesTarget:
     def __init__(self, deployment: Deployment, parent: Resource, claim: Resource) -> None:
         self.deployment = deployment
-        self.plan, self.site = deployment.plan, deployment.site
+        self.site = deployment.site
         self.owner, self.claim = Owner.of(self.site), claim
+        self.plan = scaling.within(deployment.plan, channel.replicas_of(self.api, self.owner))
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
         self.reservation = declare(providers.Reservation, f"{name}-reservation", self.site, {}, options)

@@ -7,20 +7,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from checks import preflight
+from components.admission import expired_text, stays_expired
 from components.planning import Planner, Sources, source_of
 from components.prose import EmptyBackendError, NoCredentialsError
 from components.record import Recorded, next_api_key
-from fleet.core import Fleet, must_be_managed
-from fleet.files import File, Removed, Selection, shown
+from fleet import capacity
+from fleet.core import Fleet, must_be_managed, must_be_no_channel
+from fleet.files import File, Removed, RemovedChannel, Selection, shown
 from fleet.preview import effects
+from fleet.preview.channels import channels_after, compare_channel, preview_removal
 from fleet.preview.result import Effect, Moved, Preview, differences
 from fleet.prune import why_not_from
 from fleet.state import StackState
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse
 from submission.plan import Plan
+from submission.reading import SubmissionFile
 from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
 from submission.unforeseen import as_error
+from targets.channels import membership
 from targets.hosts import host_of
 from targets.site import Site
 
@@ -39,6 +44,8 @@ class Comparison:
     _anonymous: bool = False
     # The backend's stacks, where they have been listed.
     _existing: set[str] | None = None
+    # The record that each submission would have after its `up`.
+    _after: dict[str, Recorded] = field(default_factory=dict)
     _sources: Sources = field(default_factory=Sources)
 
     def run(self, selection: Selection) -> list[Preview]:
@@ -50,7 +57,71 @@ class Comparison:
             with suppress(SlipwayError):  # each submission then meets the fault, and reports it
                 self._existing = set(self.fleet.backend.stacks())
         with ThreadPoolExecutor(_AT_A_TIME) as pool:
-            return [*pool.map(self._file, selection.files), *pool.map(self._removed, selection.removed)]
+            files = list(pool.map(self._file, selection.files))
+            self._hand_out_places(selection, files)
+            channels = list(pool.map(lambda file: self._channel(file, selection), selection.channels))
+            closed = list(pool.map(self._removed_channel, selection.removed_channels))
+            removed = list(pool.map(self._removed, selection.removed))
+        self._spare_members(selection, removed)
+        return [*files, *channels, *closed, *removed]
+
+    def _hand_out_places(self, selection: Selection, results: list[Preview]) -> None:
+        sound = {r.submission_id: r for r in results if r.compared and not r.error}
+        files = [file.content for file in selection.files if file.content and file.name in sound]
+        try:
+            refused = capacity.refusals(self.fleet, files) if files else {}
+        except SlipwayError as error:
+            refused = {}
+            for result in sound.values():
+                result.unchecked.append(f"Whether the platform has room: {error}")
+        for name, text in refused.items():
+            sound[name].error = RefusedError(text)
+            self._after.pop(name, None)
+
+    def _channel(self, file: File, selection: Selection) -> Preview:
+        result = Preview(shown(file.path), file.name)
+        assert file.channel
+        try:
+            refuse(result.file, [file.error] if file.error else [])
+            state = self._state(result)
+            gone = {each.content.submission_id for each in selection.removed}
+            members = {name: self._record_after(name) for name in file.channel.traffic if result.compared}
+            compare_channel(self.fleet, result, file, state, members)
+            refuse(
+                result.file,
+                [f"the file of its member {name} is deleted" for name in file.channel.traffic if name in gone],
+            )
+        except Exception as error:
+            result.error = as_error(error)
+        return result
+
+    def _record_after(self, name: str) -> Recorded | None:
+        if name in self._after:
+            return self._after[name]
+        state = self._state(Preview("", name))
+        return state.record if state else None
+
+    def _removed_channel(self, removed: RemovedChannel) -> Preview:
+        result = Preview(shown(removed.path), removed.spec.channel, removed=True)
+        try:
+            preview_removal(result, removed, self._state(result))
+        except Exception as error:
+            result.error = as_error(error)
+        return result
+
+    def _spare_members(self, selection: Selection, removed: list[Preview]) -> None:
+        doomed = [result for result in removed if result.effects and not result.error]
+        deployed = {}
+        if doomed and not self._anonymous:
+            with suppress(SlipwayError):  # `prune` meets the channel itself
+                states = self.fleet.backend.states(self.fleet.backend.stacks()).items()
+                deployed = {name: s.channel.spec for name, s in states if isinstance(s, StackState) and s.channel}
+        channels = channels_after(selection, deployed)
+        for result in doomed:
+            if names := sorted(name for name, spec in channels.items() if result.submission_id in spec.traffic):
+                result.error = RefusedError(
+                    f"{result.submission_id} cannot be torn down: it is {membership(names)}. Take it out of there too."
+                )
 
     def _file(self, file: File) -> Preview:
         result = Preview(shown(file.path), file.content.submission_id if file.content else "")
@@ -60,6 +131,9 @@ class Comparison:
         result.warnings += [*file.content.warnings, *file.content.notes]
         try:
             state = self._state(result)
+            must_be_no_channel(result.submission_id, state)
+            if result.compared and result.is_new and self._has_expired(result, file.content):
+                return result
             if not result.compared and file.earlier:
                 result.changes = differences(*(s.model_dump(mode="json") for s in (file.earlier, file.content.spec)))
             refuse(result.file, self.fleet.platform.objections(file.content.spec))
@@ -73,6 +147,16 @@ class Comparison:
             is_refusal = isinstance(error, RefusedError) and not result.error
             result.error = RefusedError(both) if is_refusal else SlipwayError(both)
         return result
+
+    def _has_expired(self, result: Preview, file: SubmissionFile) -> bool:
+        """The journal is asked only where the platform has such a rule, since a preview may have no right to it."""
+        try:
+            has_expired = self.fleet.gets_no_endpoint(None, file)
+        except SlipwayError as error:
+            result.unchecked.append(f"Whether it has expired: {error}")
+            return False
+        result.warnings += [expired_text(result.submission_id)] * has_expired
+        return has_expired
 
     def _removed(self, removed: Removed) -> Preview:
         result = Preview(shown(removed.path), removed.content.submission_id, removed=True)
@@ -115,6 +199,9 @@ class Comparison:
         site = self._site(result, state)
         api_key = next_api_key(os.environ.get(API_KEY_VARIABLE), before)
         previous = before.plan if before else None
+        active = (
+            not before or before.active or (before.expired and not stays_expired(before, spec, self.fleet.platform))
+        )
         planner = Planner(self.fleet.platform, previous, _token(), self.update_source, self._sources)
         try:
             plan = planner.plan(spec, result.submission_id, api_key if state else None)  # hashing a key is slow
@@ -127,13 +214,16 @@ class Comparison:
         result.findings = preflight.describe(plan.model.facts, reward, plan.findings)
         result.warnings += plan.findings.warnings
         if result.compared:
-            after = Recorded(plan=plan, site=site, active=before.active if before else True, api_key=api_key)
+            after = Recorded(plan=plan, site=site, active=active, api_key=api_key)
+            self._after[result.submission_id] = after
             result.changes = effects.changed_fields(before, after)
             result.effects = effects.effects(state or StackState({}), after)
         if any(effect.kind == "endpoint" for effect in result.effects):
             place = before.site if before else site
             result.findings += filter(None, [host_of(site).cost(place, plan, previous)])
-        if before and not before.active:
+        if before and not active and before.expired:
+            result.warnings.append(expired_text(result.submission_id))
+        elif not active:
             result.warnings.append(f"It is inactive, and stays so until `slipway redeploy {result.submission_id}`.")
         if before and not self.update_source:
             self._look_upstream(result, before.plan, plan)

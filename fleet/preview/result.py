@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from submission.errors import SlipwayError
 
-EffectKind = Literal["teardown", "build", "endpoint", "check", "settings", "cleanup"]
+EffectKind = Literal["teardown", "build", "endpoint", "check", "settings", "cleanup", "traffic"]
 
 _LONGEST_VALUE = 240
 
@@ -78,6 +78,8 @@ class Preview:
     replaced_by: list[str] = field(default_factory=list)
     # Why a removed one stays all the same.
     kept: str = ""
+    # Of a channel, before and after.
+    shares: tuple[dict[str, int], dict[str, int]] | None = None
 
     @property
     def may_change(self) -> bool:
@@ -121,6 +123,7 @@ class Preview:
             "moved": [vars(moved) for moved in self.moved],
             "unchecked": self.unchecked,
             "steps": self.steps,
+            **({"shares": dict(zip(("before", "after"), self.shares, strict=True))} if self.shares else {}),
             "error": str(self.error) if self.error else None,
         }
 

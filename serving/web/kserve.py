@@ -58,19 +58,20 @@ class _Score(Model):
 def add_routes(app: FastAPI, service: Service) -> None:
     async def models(request: Request) -> JSONResponse:
         """KServe's clients read `models`, and OpenAI's `data`."""
-        return JSONResponse({"models": service.names, "object": "list", "data": list(map(_listed, service.names))})
+        names = service.names_for(request)
+        return JSONResponse({"models": names, "object": "list", "data": list(map(_listed, names))})
 
     async def ready(request: Request) -> JSONResponse:
         name = request.path_params["name"]
         if name.endswith((":predict", ":score")):
             raise HTTPException(405, headers={"Allow": "POST"})
-        service.check_name(name)
+        service.check_name(name, request)
         if obstacle := service.obstacle():
             return JSONResponse({"name": name, "ready": False, "error": obstacle}, 503)
         return JSONResponse({"name": name, "ready": True, **_listed(name)})
 
     async def predict(request: Request) -> JSONResponse:
-        service.check_name(request.path_params["name"])
+        service.check_name(request.path_params["name"], request)
         body = await service.read(request, _Predict)
         asked = body.parameters or _Parameters()
         params = asked.applied_to(service.config.generation_params)
@@ -88,7 +89,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return JSONResponse({"predictions": written}, headers=server_timing(predictions) | {LOGPROB_HEADER: logprobs})
 
     async def score(request: Request) -> JSONResponse:
-        service.check_name(request.path_params["name"])
+        service.check_name(request.path_params["name"], request)
         body = await service.read(request, _Score)
 
         def work(predictor: "Predictor") -> Awaitable[dict[str, Any]]:

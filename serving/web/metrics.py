@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
-from submission.serving import PredictorConfig
+from submission.serving import LAST_USE_METRIC, PredictorConfig
 
 if TYPE_CHECKING:
     from serving.predictor import Prediction
@@ -21,6 +21,7 @@ class Metrics:
         Info("slipway_predictor", "What is served.", registry=registry).info(identity)
         Gauge("slipway_ready", "1 while it takes requests.", registry=registry).set_function(ready)
         Gauge("slipway_requests_in_flight", "Running or queued.", registry=registry).set_function(admitted)
+        self.idle = Gauge(LAST_USE_METRIC, "Since its last request, or its start.", registry=registry)
         self._requests = Counter("slipway_requests", "Finished requests.", ["route", "status"], registry=registry)
         self._latency = Histogram(
             "slipway_request_seconds", "Of successful requests.", ["route"], buckets=_SECONDS, registry=registry

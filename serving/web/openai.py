@@ -133,20 +133,20 @@ def add_routes(app: FastAPI, service: Service) -> None:
         live = Live(work if answer.count == 1 and not details else lambda _: work(), answer.form.shown)
         return answer.streamed(request, live) if await live.has_begun() else answer.at_once(live.task.result())
 
-    def about(body: _Completion) -> tuple[str, int, bool]:
-        service.check_name(name := body.model or service.config.name)
+    def about(request: Request, body: _Completion) -> tuple[str, int, bool]:
+        service.check_name(name := body.model or service.names_for(request)[0], request)
         return name, body.n or 1, bool((body.stream_options or {}).get("include_usage"))
 
     async def chat(request: Request) -> Response:
         body = await service.read(request, _Chat)
-        return await complete(request, body, [body.conversation()], Answer(CHAT, *about(body)), None)
+        return await complete(request, body, [body.conversation()], Answer(CHAT, *about(request, body)), None)
 
     async def text(request: Request) -> Response:
         body = await service.read(request, _Text)
         if body.logprobs is None and not body.echo:
-            return await complete(request, body, body.prompt, Answer(TEXT, *about(body)), None)
+            return await complete(request, body, body.prompt, Answer(TEXT, *about(request, body)), None)
         details = Details(body.logprobs, bool(body.echo))
-        answer = Detailed(*about(body), details, body.max_tokens != 0, service.token_text)
+        answer = Detailed(*about(request, body), details, body.max_tokens != 0, service.token_text)
         return await complete(request, body, body.prompt, answer, details)
 
     app.add_route("/v1/chat/completions", chat, ["POST"])

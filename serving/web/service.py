@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ from serving.asking import Details, Instance
 from serving.pace import Work
 from serving.web.errors import CLIENT_GONE, HttpError, describe
 from serving.web.metrics import Metrics
+from submission.headers import CHANNEL_HEADER
 from submission.intake import MOST_BYTES, Intake
 from submission.serving import PredictorConfig
 from submission.spec import GenerationParams
@@ -36,6 +38,8 @@ class Service:
         self.intake = Intake(max(MOST_BYTES, 2 * config.serving.max_body_bytes))
         self._admitted: list[Work] = []
         self.metrics = Metrics(config, ready=lambda: self.obstacle() is None, admitted=lambda: len(self._admitted))
+        self._last_use = time.monotonic()
+        self.metrics.idle.set_function(lambda: 0 if self._admitted else time.monotonic() - self._last_use)
 
     def fault(self) -> str | None:
         return self.predictor.engine.fault() if self.predictor else None
@@ -46,10 +50,16 @@ class Service:
             return "The predictor is shutting down."
         return self.fault() if self.predictor else _LOADING
 
-    def check_name(self, name: str) -> None:
+    def names_for(self, request: Request | None) -> list[str]:
+        """Through a channel it goes by the channel's name, which stays when its members change."""
+        channel = request.headers.get(CHANNEL_HEADER) if request else None
+        return [channel, *(name for name in self.config.serving.aliases if name != channel)] if channel else self.names
+
+    def check_name(self, name: str, request: Request | None = None) -> None:
         """The submission's id has `_` where its name has `-`."""
-        if name not in self.names and name.replace("_", "-") != self.config.name:
-            raise HttpError(404, f"No model here is named {name[:100]!r}. This one answers to {', '.join(self.names)}.")
+        names = self.names_for(request)
+        if name not in names and name.replace("_", "-") != self.config.name:
+            raise HttpError(404, f"No model here is named {name[:100]!r}. This one answers to {', '.join(names)}.")
 
     def token_text(self, token: int) -> str:
         assert self.predictor
@@ -104,6 +114,7 @@ class Service:
             return await _while_connected(request, work(self.predictor))
         finally:
             self._admitted.remove(size)
+            self._last_use = time.monotonic()
 
     def _must_have_room(self, predictor: "Predictor") -> None:
         """However slow the model is, one request may wait for each that runs."""

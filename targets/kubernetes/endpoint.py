@@ -79,10 +79,13 @@ def disruption_budgets(owner: Owner, plan: Plan) -> list[Manifest]:
     """A drain takes one replica at a time. With a single one, a budget would block it for good."""
     if plan.platform.cluster.replicas.min < 2:
         return []
-    name = owner.endpoint_name(plan)
-    spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": _pods_of(name)}
-    metadata = owner.metadata(name, "predictor", plan.revision)
-    return [{"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec}]
+    return [disruption_budget(owner, owner.endpoint_name(plan), plan.revision)]
+
+
+def disruption_budget(owner: Owner, service: str, revision: str) -> Manifest:
+    spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": _pods_of(service)}
+    metadata = owner.metadata(service, "predictor", revision)
+    return {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec}
 
 
 def _pods_of(service: str) -> Manifest:

@@ -7,7 +7,7 @@ from submission.errors import SlipwayError
 from targets.kubernetes import pods
 from targets.kubernetes.api import KINDS, Api
 from targets.kubernetes.naming import Manifest, Owner
-from targets.kubernetes.reporting import Reporter
+from targets.reporting import Reporter
 
 # On the readiness route's replies. It tells a gateway's answer from that of an Ingress with the same host.
 _MARK = "X-Slipway-Gateway"
@@ -20,11 +20,14 @@ _REMEDIES = {
 }
 
 
+def parent(route: RouteSettings) -> Manifest:
+    assert route.gateway
+    named = route.gateway
+    return pods.without_empty(name=named.name, namespace=named.namespace, sectionName=named.listener)
+
+
 def http_route(route: RouteSettings, metadata: Manifest, host: str, service: str, ready_path: str) -> Manifest:
     assert route.gateway
-    parent = pods.without_empty(
-        name=route.gateway.name, namespace=route.gateway.namespace, sectionName=route.gateway.listener
-    )
     # Envoy's own default is 15 s.
     common = {"backendRefs": [{"name": service, "port": 80}], "timeouts": {"request": f"{route.timeout_seconds}s"}}
     mark = {"set": [{"name": _MARK, "value": route.gateway.name}]}
@@ -37,7 +40,7 @@ def http_route(route: RouteSettings, metadata: Manifest, host: str, service: str
             **common,
         },
     ]
-    spec = {"parentRefs": [parent], "hostnames": [host], "rules": rules}
+    spec = {"parentRefs": [parent(route)], "hostnames": [host], "rules": rules}
     return {"apiVersion": KINDS["HTTPRoute"][0], "kind": "HTTPRoute", "metadata": metadata, "spec": spec}
 
 
@@ -60,8 +63,8 @@ def await_acceptance(api: Api, name: str, seconds: float, reporter: Reporter) ->
 def _refusal(route: Manifest) -> str | None:
     """Empty once it is accepted, and None until its present form has been judged."""
     verdicts = [
-        [each for each in parent["conditions"] if _is_current(each, route)]
-        for parent in route.get("status", {}).get("parents") or []
+        [each for each in status["conditions"] if _is_current(each, route)]
+        for status in route.get("status", {}).get("parents") or []
     ]
     objections = [[each for each in verdict if each["status"] != "True"] for verdict in verdicts if verdict]
     if not objections or not all(objections):  # some controllers judge it once for each listener

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING
 
 from submission.errors import RefusedError, SlipwayError
 from submission.names import PLATFORM_STACK
@@ -12,15 +13,30 @@ from submission.platform import Platform
 from submission.spec import Role
 from targets import ownership as prefixes
 from targets.backend import PASSPHRASE, PASSPHRASE_FILE
+from targets.channels import Board, Table, must_be_free
 from targets.home import Home
 from targets.host import Diagnosis, Leftover, outcome
-from targets.kubernetes import doctor, endpoint, logs, ownership, prerequisites, reach, rollout, scaling
-from targets.kubernetes.identity import cluster_identity, connect
-from targets.kubernetes.naming import Owner
+from targets.kubernetes import (
+    channel,
+    diagnosis,
+    doctor,
+    endpoint,
+    logs,
+    ownership,
+    prerequisites,
+    reach,
+    rollout,
+    scaling,
+)
+from targets.kubernetes.identity import cluster_identity, connect, connect_to_remove
+from targets.kubernetes.naming import MANAGED, SUBMISSION, Owner
 from targets.kubernetes.rehearsal import Rehearsal
 from targets.site import Site
 
-_ADDRESSES = ("Service", "Route")
+if TYPE_CHECKING:
+    from targets.usage import Usage
+
+_ADDRESSES = ("Service", "Route", "HTTPRoute")
 _PROBE_SECONDS = 5
 
 
@@ -55,10 +71,15 @@ class KubernetesHost:
         prerequisites.must_allow_update(site, plan, previous, active, dry_run)
 
     def must_allow_removal(self, site: Site) -> None:
+        must_be_free(site, self.tables(site), "destroyed")
         prerequisites.must_allow_removal(site)
 
     def cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
-        owner, replicas = Owner.of(site), plan.platform.cluster.replicas
+        owner = Owner.of(site)
+        if previous and plan.platform.route.gateway:
+            with suppress(SlipwayError):
+                plan = scaling.within(plan, channel.replicas_of(connect(site), owner))
+        replicas = plan.platform.cluster.replicas
         if previous is None or previous.revision == plan.revision:
             return scaling.cost_of_update(plan, [])
         serving = None
@@ -93,6 +114,31 @@ class KubernetesHost:
 
     def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
         return rollout.replicas(connect(site), Owner.of(site), revision)
+
+    def board(self, site: Site) -> Board:
+        return channel.GatewayBoard(site)
+
+    def channel_url(self, site: Site, table: Table) -> str | None:
+        return channel.url_of(Owner.of(site), table)
+
+    def tables(self, site: Site) -> list[Table]:
+        api = connect_to_remove(site)
+        return channel.tables(api) if api else []
+
+    def occupants(self, site: Site) -> list[str]:
+        services = connect(site).find("InferenceService", f"{MANAGED}=slipway,{SUBMISSION}")
+        return sorted({each["metadata"]["labels"][SUBMISSION] for each in services})
+
+    def usage(self, site: Site, revision: str) -> "dict[str, Usage]":
+        from targets.usage import scrape
+
+        api, found = connect(site), {}
+        for pod in filter(diagnosis.is_living, api.find("Pod", Owner.of(site).selector(part=revision))):
+            if not diagnosis.is_ready(pod):
+                raise SlipwayError("one of its pods is not ready")
+            with reach.reach_pod(api, pod["metadata"]["name"], endpoint.PORT) as origin:
+                found[pod["metadata"]["name"]] = scrape(origin)
+        return found
 
     def logs(self, site: Site, follow: bool) -> Iterator[str]:
         return logs.logs(site, follow)

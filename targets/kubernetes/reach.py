@@ -34,10 +34,23 @@ def reach(site: Site, url: str) -> Iterator[str]:
         yield url
         return
     api = connect(site)
-    with _Forwarder(api, host if internal else _service_behind(api, Owner.of(site), host)) as forwarder:
+    with _serving(_Forwarder(api, host if internal else _service_behind(api, Owner.of(site), host))) as address:
+        yield parts._replace(scheme="http", netloc=address).geturl()
+
+
+@contextmanager
+def reach_pod(api: Api, pod: str, port: int) -> Iterator[str]:
+    """The origin of that very pod, past any Service."""
+    with _serving(_Forwarder(api, pod, _Backend(api.namespace, pod, port))) as address:
+        yield f"http://{address}"
+
+
+@contextmanager
+def _serving(forwarder: "_Forwarder") -> Iterator[str]:
+    with forwarder:
         threading.Thread(target=forwarder.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            yield parts._replace(scheme="http", netloc=f"127.0.0.1:{forwarder.server_address[1]}").geturl()
+            yield f"127.0.0.1:{forwarder.server_address[1]}"
         finally:
             forwarder.shutdown()
 
@@ -125,8 +138,8 @@ class _Forwarder(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, api: Api, host: str) -> None:
-        self.api, self.host, self._turns = api, host, count()
+    def __init__(self, api: Api, host: str, only: _Backend | None = None) -> None:
+        self.api, self.host, self._only, self._turns = api, host, only, count()
         self._known = self._look_up()
         self.tunnel().close()  # a missing permission is an error here, not a failed request
         super().__init__(("127.0.0.1", 0), _Connection)
@@ -139,7 +152,7 @@ class _Forwarder(socketserver.ThreadingTCPServer):
         return self._known[turn % len(self._known)].open(self.api)
 
     def _look_up(self) -> list[_Backend]:
-        if found := _backends(self.api, self.host):
+        if found := [self._only] if self._only else _backends(self.api, self.host):
             return found
         raise SlipwayError(f"No pod behind {self.host} is ready.")
 

@@ -2,10 +2,12 @@
 
 import yaml
 
+from submission.channel import Bounds, ChannelSpec
 from submission.plan import Plan
 from submission.platform import Platform
 from submission.serving import API_KEY_VARIABLE
-from targets.kubernetes import accounts, build, endpoint, isolation, monitoring, route
+from targets.channels import Member, Table
+from targets.kubernetes import accounts, build, channel, endpoint, isolation, monitoring, route
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner
 
 MASK = "[secret]"
@@ -22,6 +24,13 @@ def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
     service = endpoint.inference_service(owner, plan)
     made += [service, *endpoint.disruption_budgets(owner, plan)]
     return [*made, *route.candidate_objects(owner, plan), *route.route_objects(owner, plan)]
+
+
+def channel_objects(owner: Owner, spec: ChannelSpec, platform: Platform) -> list[Manifest]:
+    own = Bounds(min=platform.cluster.replicas.at_start, max=platform.cluster.replicas.at_most)
+    members = {name: Member(share=share, backend=owner.backend, own=own) for name, share in spec.traffic.items()}
+    table = Table(channel=spec.channel, members=members, replicas=spec.replicas, route=platform.route)
+    return [channel.http_route(owner, table)]
 
 
 def platform_objects(platform: Platform) -> list[Manifest]:

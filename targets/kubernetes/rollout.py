@@ -6,7 +6,9 @@ from http import HTTPStatus
 
 from storage.manifest import damage
 from storage.store import Store
+from submission.channel import Bounds
 from submission.errors import SlipwayError
+from submission.headers import CHANNEL_HEADER
 from submission.serving import REVISION_HEADER
 from targets.builds import fingerprint
 from targets.kubernetes import diagnosis, scaling
@@ -14,8 +16,8 @@ from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.naming import PART, Manifest, Owner
 from targets.kubernetes.ownership import remove_object
 from targets.kubernetes.reach import reach
-from targets.kubernetes.reporting import Reporter
 from targets.kubernetes.waiting import Watched, await_job
+from targets.reporting import Reporter
 from targets.site import Site
 
 # On a Job: the fingerprint of what it built.
@@ -131,6 +133,11 @@ def settle(service: Watched, minimum: int, seconds: float, reporter: Reporter) -
     _set_minimum(service, minimum)
 
 
+def set_bounds(service: Watched, bounds: Bounds) -> None:
+    predictor = {"minReplicas": bounds.min, "maxReplicas": bounds.at_most}
+    service.api.patch(service.kind, service.name, {"spec": {"predictor": predictor}})
+
+
 def _set_minimum(service: Watched, replicas: int) -> None:
     service.api.patch(service.kind, service.name, {"spec": {"predictor": {"minReplicas": replicas}}})
 
@@ -167,13 +174,15 @@ def await_switch(site: Site, url: str, revision: str, seconds: float, reporter: 
 
 
 def probe(site: Site, url: str, revision: str, seconds: float = 30) -> str | None:
-    """What is wrong with the answer, over a new connection."""
+    """What is wrong with the answer, over a new connection. A channel has no `revision`."""
     import requests  # every command on a cluster loads this module, and few need it
 
     try:
         with reach(site, url) as address, requests.Session() as session:
             session.trust_env = address == url  # a proxy of the user's cannot reach our end of a tunnel
-            response = session.get(address.removesuffix(":predict"), timeout=seconds, allow_redirects=False)
+            headers = {} if revision else {CHANNEL_HEADER: site.submission_id}
+            ready = address.removesuffix(":predict")
+            response = session.get(ready, headers=headers, timeout=seconds, allow_redirects=False)
     except requests.RequestException as error:
         return f"it cannot be reached ({type(error).__name__})"
     except SlipwayError as error:
@@ -183,4 +192,4 @@ def probe(site: Site, url: str, revision: str, seconds: float = 30) -> str | Non
     if response.status_code != HTTPStatus.OK:
         return f"it answers {response.status_code}"
     found = response.headers.get(REVISION_HEADER)
-    return None if found == revision else f"it is answered by revision {found or 'none'}"
+    return None if revision in (found, "") else f"it is answered by revision {found or 'none'}"

@@ -1,5 +1,6 @@
 """The stable address of a submission, and the address at which a revision is checked before it gets traffic."""
 
+from submission.cluster import RouteSettings
 from submission.errors import RefusedError
 from submission.names import kubernetes_name
 from submission.plan import Plan
@@ -56,8 +57,12 @@ def _route_name(owner: Owner, platform: Platform) -> str:
     return kubernetes_name(owner.submission_id, owner.namespace, "kn") if knative else owner.name
 
 
+def host_name(route: RouteSettings, namespace: str, name: str) -> str:
+    return str(route.host).replace("{name}", name).replace("{namespace}", namespace)
+
+
 def _host(platform: Platform, name: str) -> str:
-    return str(platform.route.host).replace("{name}", name).replace("{namespace}", platform.namespace)
+    return host_name(platform.route, platform.namespace, name)
 
 
 def outside(platform: Platform, name: str) -> str:

@@ -1,5 +1,6 @@
 """How many replicas a revision has, what makes that change, and what an update asks of the cluster's GPUs."""
 
+from submission.channel import Bounds
 from submission.plan import Plan
 from targets.kubernetes.naming import Manifest, Owner, predictor_name
 
@@ -20,6 +21,16 @@ def settings(owner: Owner, plan: Plan) -> Manifest:
     if replicas.target:
         bounds |= {"scaleMetric": "concurrency" if cluster.mode == "knative" else "cpu", "scaleTarget": replicas.target}
     return bounds
+
+
+def within(plan: Plan, bounds: Bounds | None) -> Plan:
+    """With the replicas that its channels set, if they do. Its revision stays."""
+    if bounds is None:
+        return plan
+    cluster = plan.platform.cluster
+    replicas = cluster.replicas.model_copy(update={"min": bounds.min, "max": bounds.at_most})
+    platform = plan.platform.model_copy(update={"cluster": cluster.model_copy(update={"replicas": replicas})})
+    return plan.model_copy(update={"platform": platform})
 
 
 def is_knative(service: Manifest) -> bool:

@@ -10,7 +10,7 @@ from targets.kubernetes import diagnosis, endpoint
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.diagnosis import Finding, Log
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest
-from targets.kubernetes.reporting import Reporter
+from targets.reporting import Reporter
 
 _POLL_SECONDS = 0.5
 _SHOWN_LINES = 20

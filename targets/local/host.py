@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from storage.folder import FolderStore
@@ -16,13 +17,17 @@ from submission.platform import Platform
 from submission.spec import Role
 from targets import ownership, processes
 from targets.backend import PASSPHRASE, PASSPHRASE_FILE
+from targets.channels import Board, Table, must_be_free
 from targets.home import Home
 from targets.host import Diagnosis, Leftover, outcome
-from targets.local import route
+from targets.local import channel, route
 from targets.local.build import builds_of
 from targets.local.probe import status_of
 from targets.local.s3_server import S3Server
 from targets.site import Site
+
+if TYPE_CHECKING:
+    from targets.usage import Usage
 
 _LEAST_DISK = 2 * 2**30
 
@@ -53,7 +58,7 @@ class LocalHost:
         """Preflight has judged this machine."""
 
     def must_allow_removal(self, site: Site) -> None:
-        """Nothing here has a say in it."""
+        must_be_free(site, self.tables(site), "destroyed")
 
     def cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
         return None
@@ -92,6 +97,26 @@ class LocalHost:
 
     def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
         return None
+
+    def board(self, site: Site) -> Board:
+        return channel.LocalBoard(site)
+
+    def channel_url(self, site: Site, table: Table) -> str | None:
+        return None
+
+    def tables(self, site: Site) -> list[Table]:
+        return channel.tables(site.local_home)
+
+    def occupants(self, site: Site) -> list[str]:
+        return sorted({_in(path.parents[1], "").submission_id for path in site.local_home.stacks.glob("*/endpoints/*")})
+
+    def usage(self, site: Site, revision: str) -> "dict[str, Usage]":
+        from targets.usage import scrape
+
+        origin = FolderStore(site.folder).get(route.upstream_file(site).name)
+        # Without its process, the port may be another's by now.
+        is_running = bool(processes.tagged(site.folder / "endpoints" / revision))
+        return {revision: scrape(origin.decode())} if origin and is_running else {}
 
     def logs(self, site: Site, follow: bool) -> Iterator[str]:
         offsets: dict[tuple[str, int], int] = {}

@@ -1,14 +1,17 @@
 """The process behind a local route: `python -m targets.local.proxy FD UPSTREAM_FILE`.
 
 The upstream is chosen for each request, not each connection, so clients that keep a connection open move too. Bodies
-and replies are passed on as they come.
+and replies are passed on as they come. The file holds a predictor's origin or, for a channel, its members as JSON.
 """
 
 import asyncio
+import json
+import random
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -16,6 +19,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from submission.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from submission.intake import Arrival, Connection, GivenUpError, Intake, allow_many_connections
 
 _PER_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
@@ -27,8 +31,28 @@ _KEEP_ALIVE_SECONDS = 3630
 _SHUTDOWN_SECONDS = 5
 
 
-def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _PER_HOP]
+@dataclass(frozen=True)
+class _Way:
+    # The file with the predictor's origin.
+    upstream: Path
+    # The headers to set on the request, and on the response.
+    asked: dict[str, str]
+    told: dict[str, str]
+
+
+def _way(upstream: Path, wanted: str | None) -> _Way:
+    if not (text := upstream.read_text()).startswith("{"):
+        return _Way(upstream, {}, {})
+    table = json.loads(text)
+    members = table["members"]
+    name = wanted if wanted in members else random.choices(list(members), [share for share, _ in members.values()])[0]
+    told = {SUBMISSION_HEADER: str(name), TABLE_HEADER: table["mark"]}
+    return _Way(Path(members[name][1]), {CHANNEL_HEADER: table["channel"]}, told)
+
+
+def _passed_on(headers: Mapping[str, str], own: dict[str, str]) -> list[tuple[str, str]]:
+    dropped = _PER_HOP | {name.lower() for name in own}
+    return [*((name, value) for name, value in headers.items() if name.lower() not in dropped), *own.items()]
 
 
 async def _chunks(request: web.BaseRequest, arrival: Arrival) -> AsyncIterator[bytes]:
@@ -46,22 +70,24 @@ class Proxy:
         if connection:
             connection.begun()
         try:
-            return await self._forward(request)
+            way = _way(self._upstream, request.headers.get(SUBMISSION_HEADER))
+            return await self._forward(request, way)
         except GivenUpError as error:
-            return _closing(web.json_response({"error": str(error)}, status=error.status, headers=error.headers))
+            headers = error.headers | way.told
+            return _closing(web.json_response({"error": str(error)}, status=error.status, headers=headers))
         finally:
             # Otherwise aiohttp passes over the rest of the body for a while, and then closes the connection.
             if connection and request.content.is_eof():
                 connection.ended()
 
-    async def _forward(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _forward(self, request: web.BaseRequest, way: _Way) -> web.StreamResponse:
         try:
-            reply = await self._ask(request, self._upstream.read_text())
-        except aiohttp.ClientError:
+            reply = await self._ask(request, way)
+        except (aiohttp.ClientError, FileNotFoundError):
             text = "The predictor does not answer. `slipway logs` may say why."
-            return _closing(web.json_response({"error": text}, status=502))
+            return _closing(web.json_response({"error": text}, status=502, headers=way.told))
         async with reply:
-            response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
+            response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers, way.told))
             if not request.content.is_eof():
                 response.force_close()
             await response.prepare(request)
@@ -69,8 +95,9 @@ class Proxy:
                 await response.write(chunk)
             return response
 
-    async def _ask(self, request: web.BaseRequest, origin: str) -> aiohttp.ClientResponse:
-        url, headers = URL(origin + request.rel_url.raw_path_qs, encoded=True), _passed_on(request.headers)
+    async def _ask(self, request: web.BaseRequest, way: _Way) -> aiohttp.ClientResponse:
+        url = URL(way.upstream.read_text() + request.rel_url.raw_path_qs, encoded=True)
+        headers = _passed_on(request.headers, way.asked)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         async with self.intake.body() as arrival:

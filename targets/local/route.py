@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,17 +18,32 @@ _START_SECONDS = 60
 
 def point(site: Site, upstream: str) -> int:
     """Sends new requests to the server of `upstream`, and returns the route's port, which is kept where possible."""
+    return _serve(site, _origin(upstream), lambda status: status == 200, may_move=True)
+
+
+def share_out(site: Site, table: bytes) -> int:
+    """The same for a channel, whose port is kept for good. Its members are probed by the caller."""
+    return _serve(site, table, lambda status: status is not None, may_move=False)
+
+
+def upstream_file(site: Site) -> Path:
+    return site.folder / "route.upstream"
+
+
+def _serve(site: Site, upstream: bytes, is_up: Callable[[int | None], bool], may_move: bool) -> int:
     files, tag = FolderStore(site.folder), site.folder / "route"
-    files.put("route.upstream", _origin(upstream))
+    files.put(upstream_file(site).name, upstream)
     port = int(files.get("route.port") or 0)
     if not processes.tagged(tag):
         with processes.listen(port) as listener:
+            if port and not may_move and listener.getsockname()[1] != port:
+                raise SlipwayError(f"The channel's port, {port}, is taken by another program. End that, and try again.")
             port = listener.getsockname()[1]
             files.put("route.port", str(port).encode())
-            arguments = [str(listener.fileno()), str(site.folder / "route.upstream")]
+            arguments = [str(listener.fileno()), str(upstream_file(site))]
             supervised.start(tag, [sys.executable, "-m", "targets.local.proxy", *arguments], {}, listener)
     deadline = time.monotonic() + _START_SECONDS
-    while status_of(port, "/healthz", timeout=10) != 200:
+    while not is_up(status_of(port, "/healthz", timeout=10)):
         if time.monotonic() > deadline or not processes.tagged(tag):
             raise SlipwayError(f"The route on port {port} does not answer. {processes.log_tail(tag, 1000)}")
         time.sleep(0.05)
@@ -41,8 +57,12 @@ def was_made(folder: Path) -> bool:
 
 
 def points_at(site: Site, upstream: str) -> bool:
+    return follows(site, _origin(upstream))
+
+
+def follows(site: Site, upstream: bytes) -> bool:
     running = bool(processes.tagged(site.folder / "route"))
-    return running and FolderStore(site.folder).get("route.upstream") == _origin(upstream)
+    return running and FolderStore(site.folder).get(upstream_file(site).name) == upstream
 
 
 def stop(site: Site) -> None:

@@ -13,6 +13,7 @@ import json
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -127,10 +128,16 @@ class Handler(BaseHTTPRequestHandler):
         self.begin(status, len(data), headers)
         self.wfile.write(data)
 
+    @property
+    def name(self):
+        return self.headers.get("X-Slipway-Channel", self.server.name)
+
     def do_GET(self):
-        name, ready = self.server.name, self.server.script[0] != "never_ready"
+        name, ready = self.name, self.server.script[0] != "never_ready"
         if self.path == "/v1/models":
             self.send(200, {"models": [name]})
+        elif self.path == "/metrics":
+            self.send(200, f"slipway_idle_seconds {time.monotonic() - self.server.last_use}\n".encode())
         elif self.path == f"/v1/models/{name}":
             self.send(200 if ready else 503, {"name": name, "ready": ready})
         else:
@@ -143,7 +150,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == f"/v1/models/{server.name}:score" and server.scores:
             server.scored.append(request["text"])
             self.send(200, {"perplexity": server.perplexity, "tokens": len(request["text"].split())})
-        elif self.path == f"/v1/models/{server.name}:predict":
+        elif self.path == f"/v1/models/{self.name}:predict":
             behaviour, *arguments = server.next_behaviour(request, self.headers).split(":", 1)
             try:
                 getattr(Reply(self, request), f"do_{behaviour}")(*arguments)
@@ -167,6 +174,7 @@ class FakePredictor(ThreadingHTTPServer):
         self.perplexity = 48_000.0 if self.script[0] == "scrambled" else 12.5
         self.scores, self.body = True, b""
         self.requests, self.request_headers, self.scored = [], [], []
+        self.last_use = time.monotonic()
         self.in_flight = self.most_in_flight = 0
         self.lock, self.engine, self.closing = threading.Lock(), threading.Lock(), threading.Event()
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/v1/models/{name}:predict"
@@ -175,7 +183,7 @@ class FakePredictor(ThreadingHTTPServer):
         with self.lock:
             self.requests.append(request)
             self.request_headers.append(headers)
-            self.in_flight += 1
+            self.in_flight, self.last_use = self.in_flight + 1, time.monotonic()
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
             return self.script[min(len(self.requests), len(self.script)) - 1]
 

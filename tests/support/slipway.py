@@ -81,6 +81,11 @@ class Slipway:
         path.write_text(yaml.safe_dump({**spec, "generation_params": {**QUICK, **dict(generation_params)}}))
         return path
 
+    def channel(self, name="prod", replicas=None, **traffic):
+        path = self.folder / f"{name}.yaml"
+        path.write_text(yaml.safe_dump({"channel": name, "traffic": traffic, "replicas": replicas}))
+        return path
+
     def stand_in_predictor(self, behaviour="healthy", hold=""):
         """From now on `python -m serving` starts the stand-in, which is quick and can misbehave or be held."""
         package = self.folder / "stand-in" / "serving"

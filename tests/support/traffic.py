@@ -7,7 +7,7 @@ import requests
 
 
 @contextmanager
-def traffic(ask, clients=1):
+def traffic(ask, clients=1, header="X-Slipway-Revision"):
     """Calls `ask` without end. It yields the revision that answered each call, or what went wrong."""
     answers, done = [], threading.Event()
 
@@ -15,7 +15,7 @@ def traffic(ask, clients=1):
         while not done.is_set():
             try:
                 reply = ask()
-                answers.append(reply.headers["X-Slipway-Revision"] if reply.ok else reply.status_code)
+                answers.append(reply.headers[header] if reply.ok else reply.status_code)
             except requests.RequestException as error:
                 answers.append(repr(error))
             done.wait(0.1)

@@ -1,0 +1,47 @@
+"""Arguments that may be given in two ways: a stack by its file, and a channel's file by its name."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from submission.errors import RefusedError, SlipwayError
+
+
+def name_of(argument: str) -> str:
+    """Of the submission or the channel that a file holds; anything else is taken for a name."""
+    if "." not in argument or not os.path.isfile(argument):  # noqa: PTH113 (it takes any length)
+        return argument
+    from submission.channel import ChannelSpec
+    from submission.reading import read_file
+
+    found = read_file(Path(argument))
+    return found.channel if isinstance(found, ChannelSpec) else found.submission_id
+
+
+def file_of(argument: Path, platform: Path | None) -> Path:
+    """A path that does not exist, and is a deployed channel's name, stands for that channel's file."""
+    if os.path.lexists(argument):
+        return argument
+    from submission.names import check_id
+
+    record = None
+    with suppress(ValueError, SlipwayError):
+        name = check_id(str(argument))
+        from fleet import channels
+        from fleet.core import Fleet
+
+        record = channels.routed(Fleet(platform), name).record
+    if record is None:
+        return argument
+    if file := channels.file_of(record):
+        return file
+    raise RefusedError(f"The file of the channel {argument} is not here. Give its path in place of the name.")
+
+
+def seconds_in(option: str, age: str) -> float:
+    from submission.lifetimes import seconds_of
+
+    try:
+        return seconds_of(age)
+    except ValueError as error:
+        raise RefusedError(f"{option} is {age!r}: {error}.") from None

@@ -1,0 +1,86 @@
+"""What the rest of the platform has to say to a submission's update: its channels, its expiry, and the caps."""
+
+import hashlib
+from pathlib import PurePosixPath
+
+import pulumi
+
+from components.planning import as_deployed
+from components.record import Recorded, read_record
+from components.runtime import outputs_if_any
+from submission.errors import RefusedError
+from submission.platform import Platform
+from submission.sources import is_folder
+from submission.spec import Spec
+from targets.channels import membership, must_be_free, names_holding
+from targets.hosts import host_of
+from targets.site import Site
+
+
+def own_digest(spec: Spec, identifier: str, platform: Platform) -> str:
+    """Of what the submission's file says: the same in any clone, and whatever the platform adds."""
+    spec, default = as_deployed(spec, identifier, platform), platform.default_reward
+    is_platforms = default is not None and spec.reward_repo == default.repo
+    added = {"reward_repo", "reward_revision", *(["reward_formatter"] if default and default.formatter else [])}
+    text = in_any_clone(spec).model_dump_json(exclude_defaults=True, exclude=added if is_platforms else None)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def in_any_clone(spec: Spec) -> Spec:
+    return spec.model_copy(update={key: PurePosixPath(at).name for key, at in spec.sources.items() if is_folder(at)})
+
+
+def stays_expired(previous: Recorded, spec: Spec, platform: Platform) -> bool:
+    """Whether an update from a file with `spec` leaves it without an endpoint."""
+    plan = previous.plan
+    digests = own_digest(plan.spec, plan.submission_id, plan.platform), own_digest(spec, plan.submission_id, platform)
+    return previous.expired and digests[0] == digests[1]
+
+
+def expired_text(identifier: str) -> str:
+    return f"{identifier} has expired, and stays so until its file changes or `slipway redeploy {identifier}` is run."
+
+
+def must_be_admitted(recorded: Recorded, previous: Recorded | None) -> None:
+    site, plan = recorded.site, recorded.plan
+    if previous and previous.active:
+        _must_suit_its_channels(recorded, previous)
+    elif recorded.active and plan.platform.capacity.is_limited:
+        live = {name: _developer(site, name) for name in host_of(site).occupants(site)}
+        if problem := plan.platform.capacity.objection(site.submission_id, plan.spec.developer_uid or "", live):
+            raise RefusedError(problem)
+
+
+def must_not_have_expired(site: Site, spec: Spec, platform: Platform) -> None:
+    """Of a submission that has no stack, or no record in it."""
+    journal, identifier = site.journal(), site.submission_id
+    if marks := journal.expired_as(identifier):
+        if own_digest(spec, identifier, platform) in marks:
+            raise RefusedError(expired_text(identifier))
+        if not pulumi.runtime.is_dry_run():
+            journal.forget_expiry(identifier)
+
+
+def _must_suit_its_channels(recorded: Recorded, previous: Recorded) -> None:
+    site, plan = recorded.site, recorded.plan
+    is_rekeyed = recorded.api_key != previous.api_key
+    changes_mode = plan.serving_class and plan.platform.cluster.mode != previous.plan.platform.cluster.mode
+    if recorded.active and not (is_rekeyed or changes_mode):
+        return
+    tables = host_of(site).tables(site)
+    if changes_mode or not recorded.active:
+        must_be_free(site, tables, "given another cluster.mode" if recorded.active else "deactivated")
+    shared = [table for table in tables if len(table.members) > 1]
+    if names := names_holding(shared, site.submission_id, site.backend):
+        raise RefusedError(
+            f"{site.submission_id} cannot get another API key: it is {membership(names)}, whose members share one. "
+            "Leave it as the channel's only member first."
+        )
+
+
+def _developer(site: Site, identifier: str) -> str:
+    told = site.model_copy(update={"backend": ""}).journal().status(identifier)
+    if told and told.developer_uid:
+        return told.developer_uid
+    record = outputs_if_any(identifier).get("record")
+    return (read_record(record).plan.spec.developer_uid or "") if record else ""

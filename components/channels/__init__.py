@@ -1,0 +1,1 @@
+"""A channel as a stack: one address over several submissions."""

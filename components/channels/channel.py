@@ -1,0 +1,115 @@
+"""The resource graph of one channel."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi import Output, ResourceOptions
+
+from components import providers as shared
+from components.channels import providers
+from components.channels.record import ChannelRecord, must_be_possible, problems_with, table_of
+from components.dynamic import declare, once
+from components.record import CHANNEL_RECORD, path_in_git, read_record
+from components.runtime import backend_url, explained, last_outputs, outputs_if_any, tell
+from submission.channel import ChannelSpec, Shares
+from submission.errors import RefusedError, refuse
+from submission.platform import PLATFORM_VARIABLE, Platform
+from submission.reading import read_channel, read_platform
+from targets import engine_watch
+from targets.backend import mark
+from targets.channels import Table
+from targets.hosts import host_of
+
+
+@dataclass(frozen=True)
+class ChannelArgs:
+    # Without one, the stack's last record is deployed again, with the shares below if there are any.
+    file: Path | None
+    platform: Path | None = None
+    traffic: Shares | None = None
+    # What a rollback is to restore afterwards. Default: the shares that this update replaces.
+    before: Shares | None = None
+
+    @classmethod
+    @explained()
+    def from_config(cls, config: pulumi.Config) -> "ChannelArgs":
+        file, shares = config.get("channel"), config.get("channelShares")
+        if config.get("submission"):
+            raise RefusedError("The stack's config names both a channel and a submission. Remove one of them.")
+        platform = config.get("platform") or os.environ.get(PLATFORM_VARIABLE)
+        return cls(Path(file) if file else None, Path(platform) if platform else None, **json.loads(shares or "{}"))
+
+
+class Channel(pulumi.ComponentResource):
+    """One address over submissions of the same project. No output changes until the whole update has succeeded."""
+
+    url: Output[str]
+    outputs: dict[str, Output[Any]]
+
+    @explained()
+    def __init__(self, name: str, args: ChannelArgs, opts: ResourceOptions | None = None) -> None:
+        engine_watch.watch()
+        platform, own = read_platform(args.platform), last_outputs(name)
+        record = _next_record(name, args, platform, own)
+        spec, site = record.spec, record.site
+        for warning in must_be_possible(spec, platform):
+            tell("warning", warning)
+        found = {member: outputs_if_any(member) for member in spec.traffic}
+        members = {key: read_record(outputs["record"]) for key, outputs in found.items() if outputs.get("record")}
+        refuse(f"The channel {name}", problems_with(site, {member: members.get(member) for member in found}))
+        table = table_of(spec, platform, members)
+        _must_keep_its_url(record, table, own.get("url"))
+        key = next(iter(members.values())).api_key
+
+        super().__init__("slipway:index:Channel", name, None, opts)
+        claim = declare(shared.Claim, f"{name}-claim", site, {}, ResourceOptions(parent=self))
+        inputs = {
+            "table": table.model_dump_json(),
+            "urls": {member: outputs["url"] for member, outputs in found.items()},
+            "api_key": Output.secret(key) if key else None,
+            "timeout": platform.gate.timeout,
+        }
+        options = ResourceOptions(parent=self, depends_on=[claim])
+        traffic = declare(providers.Traffic, f"{name}-traffic", site, inputs, options)
+        values = spec.model_dump(mode="json") | {"url": traffic.result["url"]}
+        options = ResourceOptions(parent=self, depends_on=[claim, traffic])
+        shares = declare(providers.Shares, f"{name}-shares", site, values, options)
+        values[CHANNEL_RECORD] = record.model_dump_json()
+        self.outputs = {key: once(shares.id, value) for key, value in values.items()}
+        self.url = self.outputs["url"]
+        self.register_outputs(self.outputs)
+
+
+def _next_record(name: str, args: ChannelArgs, platform: Platform, own: dict[str, Any]) -> ChannelRecord:
+    if own and CHANNEL_RECORD not in own:
+        raise RefusedError(f"The stack {name} is not a channel's, and a channel would replace it. Choose another name.")
+    previous = ChannelRecord.read(own[CHANNEL_RECORD]) if own else None
+    backend = previous.site.backend if previous else mark(backend_url(), pulumi.get_project(), name, name)
+    site = host_of(platform).locate(platform, name, backend)
+    if previous:
+        site.must_stay_at(previous.site)
+    if args.file:
+        spec, origin = read_channel(args.file), path_in_git(args.file)
+        if spec.channel != name:
+            raise RefusedError(f"The file's channel is {spec.channel}, but the stack is {name}. Make them one.")
+        file = str(args.file.absolute()) if site.home else None
+    elif previous:
+        spec = ChannelSpec.model_validate(dict(previous.spec) | ({"traffic": args.traffic} if args.traffic else {}))
+        origin, file = previous.origin, previous.file
+    else:
+        raise RefusedError(f"The channel {name} has never been deployed, so it has no record to deploy from.")
+    replaced = previous and (previous.before if spec.traffic == previous.spec.traffic else previous.spec.traffic)
+    before = replaced if args.before is None else args.before
+    return ChannelRecord(spec=spec, before=before or None, site=site, origin=origin, file=file)
+
+
+def _must_keep_its_url(record: ChannelRecord, table: Table, url: str | None) -> None:
+    if url and (new := host_of(record.site).channel_url(record.site, table)) and new != url:
+        raise RefusedError(
+            f"The address of the channel {table.channel} never changes, but these settings would move it from {url} to "
+            f"{new}. Keep route.host and route.scheme, or destroy the channel first."
+        )

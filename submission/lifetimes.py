@@ -1,0 +1,70 @@
+"""How long submissions live, and how many may at once: the platform's rules, as pure functions."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from submission.model import Model, Whole
+
+_UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+_SHOWN_HOLDERS = 30
+
+
+def seconds_of(age: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", age)):
+        raise ValueError("give a number and a unit (s, m, h, d or w), such as 30d")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def age_text(seconds: float) -> str:
+    unit = next(unit for unit in "dhms" if seconds >= _UNITS[unit] or unit == "s")
+    return f"{int(seconds // _UNITS[unit])}{unit}"
+
+
+def _checked(age: str) -> str:
+    seconds_of(age)
+    return age
+
+
+Age = Annotated[str, BeforeValidator(str), AfterValidator(_checked)]
+
+
+class Lifetimes(Model):
+    """What `slipway expire` does. Nothing expires by default."""
+
+    deactivate_idle: Age | None = Field(None, description="After so long without a request, such as 3d.")
+    deactivate_after: Age | None = Field(None, description="So long after its version was deployed, even if in use.")
+    destroy_inactive: Age | None = Field(None, description="After it has been inactive for so long.")
+    protected: tuple[str, ...] = Field((), description="Ids that never expire; * is a wildcard.")
+
+    def protects(self, identifier: str) -> bool:
+        return any(fnmatchcase(identifier, pattern) for pattern in self.protected)
+
+
+class Capacity(Model):
+    """The most live endpoints. One that is already live may always be updated."""
+
+    endpoints: Whole | None = Field(None, ge=0, description="In all.")
+    endpoints_per_developer: Whole | None = Field(None, ge=0, description="Of each developer_uid.")
+
+    @property
+    def is_limited(self) -> bool:
+        return (self.endpoints, self.endpoints_per_developer) != (None, None)
+
+    def objection(self, identifier: str, developer: str, live: Mapping[str, str]) -> str | None:
+        """`live` is the developer of each submission that holds a place."""
+        if identifier in live:
+            return None
+        own = [name for name, uid in live.items() if uid == developer]
+        for key, whose, holders in (("endpoints_per_developer", f" for {developer}", own), ("endpoints", "", [*live])):
+            if (most := getattr(self, key)) is not None and len(holders) >= most:
+                more = f" and {len(holders) - _SHOWN_HOLDERS} more" if len(holders) > _SHOWN_HOLDERS else ""
+                held = ", ".join(sorted(holders)[:_SHOWN_HOLDERS]) + more
+                remedy = f" The places are held by {held}. Deactivate or destroy one first." if holders else ""
+                return (
+                    f"{identifier} needs an endpoint, and this platform allows {most}{whose} (capacity.{key}).{remedy}"
+                )
+        return None

@@ -1,0 +1,68 @@
+"""What an endpoint's predictors say of their own use, from their metrics."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from submission.errors import SlipwayError
+from submission.serving import LAST_USE_METRIC
+
+_SECONDS = 10
+_GENERATING = ("predict", "chat", "text")
+
+
+@dataclass
+class Usage:
+    """Of one process."""
+
+    # A process that has had no request gives its start. None from a predictor that does not say.
+    last_request: float | None = None
+    # Predictions by status, and the successful ones by the seconds that they took at most.
+    statuses: Counter[int] = field(default_factory=Counter)
+    within: Counter[float] = field(default_factory=Counter)
+
+
+def scrape(origin: str) -> Usage:
+    connection = HTTPConnection(urlsplit(origin).netloc, timeout=_SECONDS)
+    try:
+        connection.request("GET", "/metrics")
+        response = connection.getresponse()
+        text = response.read().decode() if response.status == 200 else ""
+        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    except (OSError, HTTPException, ValueError):
+        raise SlipwayError("its predictor does not answer") from None
+    finally:
+        connection.close()
+    usage, plain = Usage(), {sample.name: sample.value for sample in samples if not sample.labels}
+    if LAST_USE_METRIC in plain:  # it is an age, so the two clocks need not agree
+        usage.last_request = time.time() - plain[LAST_USE_METRIC]
+    for sample in (sample for sample in samples if sample.labels.get("route") in _GENERATING):
+        if sample.name == "slipway_requests_total":
+            usage.statuses[int(sample.labels["status"])] += int(sample.value)
+        elif sample.name == "slipway_request_seconds_bucket":
+            usage.within[float(sample.labels["le"])] += int(sample.value)
+    return usage
+
+
+def last_request(processes: Iterable[Usage]) -> float:
+    times = [usage.last_request for usage in processes]
+    if not times or None in times:
+        raise SlipwayError("its predictor is from an older release" if times else "no predictor is running")
+    return max(filter(None, times))
+
+
+def since(before: dict[str, Usage], after: dict[str, Usage]) -> Usage:
+    """What all processes have done in between. One that was restarted has counted from zero."""
+    total = Usage()
+    for name, now in after.items():
+        then = before.get(name, Usage())
+        then = then if then.within[math.inf] <= now.within[math.inf] else Usage()
+        total.statuses += now.statuses - then.statuses
+        total.within.update({bound: count - then.within[bound] for bound, count in now.within.items()})
+    return total

@@ -1,0 +1,131 @@
+"""A channel on the real API server, behind a real Traefik. The tests run in order, on real predictors."""
+
+import json
+from collections import Counter
+
+import pytest
+import requests
+import yaml
+
+from tests.cluster.rig.client import path_to
+from tests.cluster.rig.cluster import Operator
+from tests.cluster.rig.traefik import HOSTS, PUBLIC
+from tests.support.minio import wait_until
+from tests.support.slipway import PULUMI_FAILED
+from tests.support.traffic import traffic
+
+pytestmark = pytest.mark.slow
+WHO = "X-Slipway-Submission"
+
+
+@pytest.fixture(scope="module")
+def operator(cluster, tiny_hub, tmp_path_factory):
+    settings = cluster.settings() | {"route": HOSTS | {"gateway": PUBLIC}, "image": "serve:real"}
+    settings["serving_classes"] = [{"name": "one", "gpus": 0, "cpus": 0.1}]
+    settings["cluster"]["deadlines"] |= {"drain": 3, "settle": 1, "start": 60, "per_gib": 0}
+    cluster.prepare(settings)
+    with Operator(tmp_path_factory.mktemp("channels"), cluster, settings, tiny_hub) as made:
+        files = [made.submission("acme/tiny", name) for name in ("a_v1", "a_v2")]
+        made.url = made.json("up", *files, made.channel(a_v1=100))[-1]["url"]
+        yield made
+
+
+def call(operator, path, body=None, **headers):
+    address = f"http://127.0.0.1:{operator.cluster.network.proxy_port}{path}"
+    headers = {"Host": operator.url.split("/")[2], **headers}
+    return requests.request("POST" if body else "GET", address, json=body, headers=headers, timeout=120)
+
+
+def who(operator, wanted):
+    return operator.cluster.ask(operator.url, **{WHO: wanted}).headers[WHO]
+
+
+def load(operator):
+    return traffic(lambda: operator.cluster.ask(operator.url), header=WHO)
+
+
+def route(operator):
+    routes = operator.cluster.admin.items("gateway.networking.k8s.io/v1", "HTTPRoute", operator.namespace)
+    return next(each for each in routes if each["metadata"]["name"] == "prod")
+
+
+def minimums(operator):
+    services = operator.cluster.services(operator.namespace)
+    return {s["metadata"]["labels"]["slipway/submission"]: s["spec"]["predictor"]["minReplicas"] for s in services}
+
+
+def test_a_canary_is_an_httproute_with_weights_and_loses_no_request(operator):
+    assert operator.url == f"http://prod.{operator.namespace}.test/v1/models/prod:predict"
+    with load(operator) as answers:
+        assert operator.json("up", operator.channel(a_v1=75, a_v2=25))["url"] == operator.url
+    assert set(answers) <= {"a_v1", "a_v2"}
+    counts = Counter(call(operator, "/v1/models/prod", **{WHO: "gone_v1"}).headers[WHO] for _ in range(200))
+    assert 25 < counts["a_v2"] < 75 and {who(operator, "a_v2") for _ in range(8)} == {"a_v2"}
+    assert yaml.safe_load(operator.run("render", "prod").stdout)["spec"] == route(operator)["spec"]
+    assert operator.json("status", "prod")["answers"]
+
+
+def test_openais_routes_go_by_the_channels_name_and_stream(operator):
+    assert [each["id"] for each in call(operator, "/v1/models").json()["data"]] == ["prod"]
+    body = {"model": "prod", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "temperature": 0}
+    reply = call(operator, "/v1/chat/completions", body)
+    *events, last = (line.removeprefix("data: ") for line in reply.text.splitlines() if line)
+    assert (last, {json.loads(event)["model"] for event in events}) == ("[DONE]", {"prod"}) and reply.headers[WHO]
+
+
+def test_a_member_cannot_be_taken_away(operator, cluster):
+    before = cluster.contents(operator.namespace)
+    for command in (("destroy", "a_v2"), ("deactivate", "a_v2")):
+        assert "a member of the channel prod" in operator.run(*command, code=2).text
+    assert "the channel prod" in operator.pulumi("destroy", "-s", "a_v2", "--yes", code=PULUMI_FAILED).text
+    assert cluster.contents(operator.namespace) == before
+
+
+def test_drift_is_repaired_and_a_route_that_the_gateway_refuses_is_taken_back(operator, cluster):
+    declared = route(operator)
+    cluster.admin.merge(path_to(declared), {"spec": {"rules": declared["spec"]["rules"][1:2]}})
+    operator.run("up", "prod")
+    assert route(operator)["spec"] == declared["spec"]
+    operator.platform(route=HOSTS | {"gateway": PUBLIC | {"listener": "absent"}, "probe_seconds": 10})
+    text = operator.run("up", operator.channel(a_v2=100), code=1).text
+    assert "Its shares are still a_v1 75%, a_v2 25%" in text and route(operator)["spec"] == declared["spec"]
+    operator.platform(route=HOSTS | {"gateway": PUBLIC, "host": "{name}.other.test"})
+    assert "never changes" in operator.run("up", "prod", code=2).text
+    operator.platform(route=HOSTS)
+    assert "needs route.gateway" in operator.run("up", "prod", code=2).text
+    operator.platform()
+
+
+def test_its_replicas_reach_its_members_outlast_their_updates_and_end_with_membership(operator, cluster):
+    operator.run("up", operator.channel(replicas={"min": 2}, a_v1=100))
+    assert minimums(operator) == {"a_v1": 2, "a_v2": 1}
+    assert operator.json("status", "a_v1")["replicas"] == {"ready": 2, "wanted": 2}
+    with load(operator) as answers:
+        operator.run("up", operator.submission("acme/tiny", "a_v1", {"top_k": 3}))
+        assert minimums(operator) == {"a_v1": 2, "a_v2": 1}
+        operator.run("promote", "prod", "a_v2", "--steps", "50,100", "--hold", "1s")
+    assert set(answers) == {"a_v1", "a_v2"} and minimums(operator) == {"a_v1": 1, "a_v2": 2}
+    (budget,) = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
+    assert budget["metadata"]["labels"]["slipway/submission"] == "a_v2"
+
+
+def test_where_only_pods_can_be_reached_members_are_probed_there(operator):
+    operator.platform(cluster={"reach": "port-forward"})
+    assert operator.json("up", operator.channel(a_v2=100))["replicas"] is None
+    assert operator.json("status", "prod")["answers"] and minimums(operator) == {"a_v1": 1, "a_v2": 1}
+    operator.platform()
+
+
+def test_expiry_asks_the_pods_and_a_cap_counts_the_services(operator):
+    operator.platform(capacity={"endpoints": 2}, lifetimes={"deactivate_idle": "1s"})
+    operator.stack("b_v1", operator.submission("acme/tiny", "b_v1"))
+    assert "held by a_v1, a_v2." in operator.pulumi("preview", code=PULUMI_FAILED).text
+    wait_until(lambda: not any("cannot be learnt" in (each["spared"] or "") for each in operator.json("expire")))
+    outcomes = {each["submission_id"]: each["spared"] or each["done"] for each in operator.json("expire", "--yes")}
+    assert outcomes == {"a_v1": True, "a_v2": "it is a member of the channel prod"}
+    assert "a_v1 is inactive" in operator.run("up", operator.channel(a_v1=100), code=2).text
+
+
+def test_destroy_leaves_nothing(operator):
+    operator.run("destroy", "a_v1", "a_v2", "prod")
+    operator.assert_only_the_journal_is_left()
