@@ -57,6 +57,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.predictor $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP))
 	$(BIN)/python -m benchmarks.harness
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.channel
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.real_size

@@ -108,8 +108,7 @@ def _build(source: Source, destination: Destination, progress: Progress, stop: t
     identity = destination.identity
     profile: Profile = "none" if identity.role == "reward" else identity.profile
     layout = lay_out(read_checkpoint(source, identity.role, thorough=True, to_quantize=profile != "none"), profile)
-    kept = destination.begin(layout.names)
-    destination.announce(layout.outline)
+    kept = destination.begin(layout.names, layout.outline)
     written = {s.name: kept[s.name] for s in layout.shards if s.name in kept and kept[s.name].record.size == s.size}
     left, resumed = [shard for shard in layout.shards if shard.name not in written], len(written)
     progress.start(layout.source_bytes, layout.source_bytes - sum(shard.source_bytes for shard in left))

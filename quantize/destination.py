@@ -19,7 +19,6 @@ from storage.folder import FolderStore
 from storage.manifest import (
     CLAIM,
     MANIFEST,
-    OUTLINE,
     WORK,
     Claim,
     FileRecord,
@@ -80,7 +79,7 @@ class Destination:
     def finished(self) -> bool:
         return self.manifest is not None and len(self._intact) == len(self.manifest.files)
 
-    def begin(self, names: list[str]) -> dict[str, Written]:
+    def begin(self, names: list[str], outline: Outline | None = None) -> dict[str, Written]:
         """Makes way for these files, and gives those that an earlier build has already finished."""
         owned = self._owned(names)
         if foreign := [name for name in (*names, _SHADOW) if name in self.entries and name not in owned]:
@@ -89,7 +88,7 @@ class Destination:
                 "Choose an empty destination."
             )
         claimed = sorted(owned | set(names))
-        self.store.put(CLAIM, Claim(names=claimed).model_dump_json().encode())
+        self.store.put(CLAIM, Claim(names=claimed, outline=outline).model_dump_json().encode())
         kept = {name: written for name in names if (written := self._finished_before(name))}
         for name in kept.keys() & self._intact.keys():
             self.record(name, kept[name])
@@ -97,10 +96,6 @@ class Destination:
         self.store.delete([name for name in owned if name in self.entries and name not in kept])
         self._abandon(claimed)
         return kept
-
-    def announce(self, outline: Outline) -> None:
-        if self._bucket:
-            self.store.put(OUTLINE, outline.model_dump_json().encode())
 
     def record(self, name: str, written: Written) -> None:
         if entry := self.store.entry(name):

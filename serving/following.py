@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from storage import page_cache
-from storage.manifest import MANIFEST, OUTLINE, WORK, FileRecord, Manifest, Outline, parse_manifest
+from storage.manifest import CLAIM, MANIFEST, WORK, Claim, FileRecord, Manifest, Outline, parse_manifest
 from storage.store import Store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import ARTIFACT_FORMAT
@@ -49,7 +49,7 @@ class Following:
             while (data := store.get(MANIFEST)) or self._waits:
                 manifest = parse_manifest(data) if data else None
                 notes = set() if data else {entry.key for entry in store.entries(WORK)}
-                if not self.outline.done() and (manifest or OUTLINE in notes):
+                if not self.outline.done() and (manifest or CLAIM in notes):
                     with suppress(*_LEFT_FOR_LATER):
                         self.outline.set_result(_outline(store, manifest))
                 for name in self._shards():
@@ -108,7 +108,7 @@ def _receipt(store: Store, name: str) -> FileRecord:
 
 def _outline(store: Store, manifest: Manifest | None) -> Outline | None:
     if manifest is None:
-        return Outline.model_validate_json(store.get(OUTLINE) or b"")
+        return Claim.model_validate_json(store.get(CLAIM) or b"").outline
     config, index = (store.get(name) or b"" for name in (_CONFIG, _INDEX))
     is_sound = (FileRecord.of(config), FileRecord.of(index)) == (manifest.files[_CONFIG], manifest.files[_INDEX])
     if not is_sound or manifest.format > ARTIFACT_FORMAT or manifest.role != "model":

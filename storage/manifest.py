@@ -16,18 +16,11 @@ MANIFEST = "slipway-manifest.json"
 # A running build's own notes, and among them its `Claim`.
 WORK = ".slipway-build/"
 CLAIM = f"{WORK}claim.json"
-OUTLINE = f"{WORK}outline.json"
 
 # Readers join these names to a folder of their own, so none may leave it.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 _BLOCK = 2**18
-
-
-class Claim(BaseModel):
-    """The files that a build may write, stored before the first of them."""
-
-    names: list[FileName]
 
 
 class Outline(BaseModel):
@@ -37,6 +30,13 @@ class Outline(BaseModel):
     config: str
     shards: dict[str, FileName]
     size: int
+
+
+class Claim(BaseModel):
+    """The files that a build may write, stored before the first of them."""
+
+    names: list[FileName]
+    outline: Outline | None = omitted_if(None)
 
 
 def claimed_names(store: Store) -> list[str]:

@@ -1,4 +1,4 @@
-# Deploys the submissions that a merge added or changed, posts the gate's verdicts, and destroys those that it removed.
+# Deploys the submissions and then the channels that a merge changed, posts the verdicts, and destroys what it removed.
 # Copy it to .github/workflows/ under this name, and fill in `env`.
 name: Slipway deploy
 

@@ -123,14 +123,14 @@ def kinds(preview):
 def test_actionlint_accepts_every_workflow(root):
     files = [*WORKFLOWS.glob("*.yml"), *root.glob(".github/workflows/*.yml")]
     done = subprocess.run([find_tool("actionlint", "actionlint"), *files], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, len(files)) == (0, "", 4)
+    assert (done.returncode, done.stdout, len(files)) == (0, "", 5)
 
 
 @pytest.mark.parametrize("path", sorted(WORKFLOWS.glob("*.yml")), ids=lambda path: path.name)
 def test_nothing_is_interpolated_into_a_shell_and_forks_get_no_secrets(path):
     workflow = yaml.safe_load(path.read_text())
     assert [step for job in workflow["jobs"].values() for step in job["steps"] if "${{" in step.get("run", "")] == []
-    assert set(workflow[True]) <= {"pull_request", "push", "workflow_dispatch"}  # YAML reads `on` as true
+    assert set(workflow[True]) <= {"pull_request", "push", "schedule", "workflow_dispatch"}  # YAML reads `on` as true
     assert workflow["permissions"] == {}
 
 

@@ -216,7 +216,8 @@ def test_only_the_downloader_of_a_new_revision_gets_the_iam_role_and_an_old_one_
     assert "kserve-container" in skipped and "storage-initializer" not in skipped
     spread = after["spec"]["predictor"].pop("topologySpreadConstraints")
     assert [each["topologyKey"] for each in spread] == ["kubernetes.io/hostname", "topology.kubernetes.io/zone"]
-    assert before == after
+    graces = [each["spec"]["predictor"].pop("terminationGracePeriodSeconds") for each in (before, after)]
+    assert before == after and graces == [40, 315]
 
 
 def test_scaling_on_requests_is_what_kserves_keda_support_takes():
