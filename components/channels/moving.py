@@ -132,7 +132,7 @@ class Move:
         if reply.status_code not in (HTTPStatus.OK, HTTPStatus.TOO_MANY_REQUESTS):
             return f"HTTP {reply.status_code} ({one_line(reply.text[:1000])})"
         if SUBMISSION_HEADER in endpoint.headers and (who := reply.headers.get(SUBMISSION_HEADER)) != name:
-            return f"the answer is {who}'s" if who else "the gateway does not apply a backend's header filters"
+            return f"the answer is {who}'s" if who else "the gateway does not apply the route's header filters"
         return None
 
 

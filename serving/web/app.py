@@ -15,6 +15,8 @@ from serving.web import kserve, openai
 from serving.web.errors import LATE_STATUS, HttpError, explained
 from serving.web.exchange import Exchange
 from serving.web.service import Service
+from submission.headers import MEMBERS_HEADER, SUBMISSION_HEADER
+from submission.names import s3_name
 from submission.serving import REVISION_HEADER
 
 log = logging.getLogger(__name__)
@@ -47,17 +49,16 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
 
 
 class _Frame:
-    """Checks the key, stamps the revision, turns failures into replies, and counts. Only POST routes do any work."""
+    """Checks the key, says who answers, turns failures into replies, and counts. Only POST routes do any work."""
 
     def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
         self._app, self._service, self._key = app, service, api_key
-        self._stamp = (REVISION_HEADER.lower().encode(), service.config.revision.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.perf_counter()
-        with Exchange(scope, receive, send, self._stamp, self._service.intake.seconds) as exchange:
+        started, request = time.perf_counter(), Request(scope)
+        with Exchange(scope, receive, send, self._stamps(request), self._service.intake.seconds) as exchange:
             try:
-                self._authorize(Request(scope))
+                self._authorize(request)
                 await self._app(scope, exchange.receive, exchange.send)
             # uvicorn cancels the requests that outlast the time to drain.
             except (Exception, asyncio.CancelledError) as error:
@@ -68,6 +69,11 @@ class _Frame:
             status = scope.get(LATE_STATUS, exchange.status)
             self._service.metrics.count_request(route, status, seconds)
             log.info("%s %d in %.3f s", route, status, seconds)
+
+    def _stamps(self, request: Request) -> dict[str, str]:
+        config, members = self._service.config, request.headers.get(MEMBERS_HEADER, "").split(",")
+        own = next((member for member in members if s3_name(member) == config.name), None)
+        return {REVISION_HEADER: config.revision} | ({SUBMISSION_HEADER: own} if own else {})
 
     def _authorize(self, request: Request) -> None:
         if not self._key or request.method != "POST":

@@ -13,9 +13,10 @@ CONNECTION = "slipway.connection"
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, stamp: tuple[bytes, bytes], seconds: float) -> None:
-        """`stamp` is added to the response's headers. The body may take `seconds` to arrive."""
-        self._receive, self._send, self._stamp = receive, send, stamp
+    def __init__(self, scope: Scope, receive: Receive, send: Send, stamps: dict[str, str], seconds: float) -> None:
+        """`stamps` are added to the response's headers. The body may take `seconds` to arrive."""
+        self._receive, self._send = receive, send
+        self._stamps = [(name.lower().encode(), value.encode()) for name, value in stamps.items()]
         self._connection: Connection | None = scope.get("state", {}).get(CONNECTION)
         self._deadline = asyncio.get_running_loop().time() + seconds
         self._has_arrived = False
@@ -38,7 +39,7 @@ class Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [*message["headers"], self._stamp]
+            message["headers"] = [*message["headers"], *self._stamps]
         elif not message.get("more_body") and not self._has_arrived:
             # A connection that is closed on a client who still sends is reset, and the answer is lost with it.
             await self._send({**message, "more_body": True})

@@ -2,7 +2,7 @@
 
 from submission.channel import Bounds
 from submission.errors import SlipwayError
-from submission.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
+from submission.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from submission.stored import restore
 from targets.channels import Member, Table
 from targets.kubernetes import endpoint, gateway, ownership, rollout, route
@@ -24,12 +24,14 @@ def http_route(owner: Owner, table: Table) -> Manifest:
 
     def backend(name: str, weight: int) -> Manifest:
         service = Owner(name, owner.namespace, "").name
-        who = [_setting("Response", SUBMISSION_HEADER, name)]
+        # For the gateway's own errors. Predictors name themselves, since Traefik 3.7 can lose a backend's filter.
+        who = [_setting("Response", {SUBMISSION_HEADER: name})]
         return {"group": "", "kind": "Service", "name": service, "port": 80, "weight": weight, "filters": who}
 
     def rule(match: Manifest, backends: list[Manifest]) -> Manifest:
         # A gateway cannot rewrite the model's name in a body, so the predictor is told the channel's.
-        filters = [_setting("Request", CHANNEL_HEADER, table.channel), _setting("Response", TABLE_HEADER, table.mark)]
+        told = {CHANNEL_HEADER: table.channel, MEMBERS_HEADER: ",".join(sorted(table.members))}
+        filters = [_setting("Request", told), _setting("Response", {TABLE_HEADER: table.mark})]
         return {
             "matches": [{"path": {"type": "PathPrefix", "value": "/"}, **match}],
             "filters": filters,
@@ -135,8 +137,9 @@ def _resize(api: Api, owner: Owner, service: Manifest, bounds: Bounds) -> bool:
     return bool(bounds.min > predictor["minReplicas"])
 
 
-def _setting(side: str, name: str, value: str) -> Manifest:
-    return {"type": f"{side}HeaderModifier", f"{side.lower()}HeaderModifier": {"set": [{"name": name, "value": value}]}}
+def _setting(side: str, headers: dict[str, str]) -> Manifest:
+    pairs = [{"name": name, "value": value} for name, value in headers.items()]
+    return {"type": f"{side}HeaderModifier", f"{side.lower()}HeaderModifier": {"set": pairs}}
 
 
 def _host(owner: Owner, table: Table) -> str:

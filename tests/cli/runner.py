@@ -30,7 +30,7 @@ class Run:
         (self.temp / "gh").chmod(0o755)
         document = yaml.safe_load((WORKFLOWS / workflow).read_text())
         [job] = document["jobs"].values()
-        depth = job["steps"][0]["with"]["fetch-depth"]
+        depth = job["steps"][0]["with"].get("fetch-depth", 1)
         git(folder, "clone", *([f"--depth={depth}"] if depth else []), f"file://{repository}", checkout)
         variables = {
             **environment,

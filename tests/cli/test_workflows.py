@@ -321,6 +321,38 @@ def test_a_replaced_version_goes_only_after_its_successor_has_passed(team):
     assert serving() == {"tiny_v1"}
 
 
+@pytest.mark.slow
+def test_a_channel_goes_through_pull_requests_and_merges(team):
+    def channel(**traffic):
+        return {"submissions/a.yaml": yaml.safe_dump({"channel": "prod", "traffic": traffic})}
+
+    def merge(files):
+        last = git(team.repository, "rev-parse", "HEAD")
+        commit(team.repository, files)
+        run = team.deploy_workflow(last)
+        assert run.passed, run.log
+        return {row["submission_id"] for row in team.operator.json("ls", "--check") if row["answers"]}
+
+    # The channel's file sorts before its member's.
+    assert merge(channel(c_v1=100) | {"submissions/c1.yaml": submission(name="c_v1")}) == {"tiny_v1", "c_v1", "prod"}
+    canary = {"submissions/c2.yaml": submission(name="c_v2")}
+    run = team.preview_workflow(canary | channel(c_v1=90, c_v2=10))
+    assert run.passed and "| `c_v1` | 100% | 90% |" in run.summary and "| 10% |" in run.summary, run.summary
+    assert "c_v3" in team.preview(channel(c_v3=100), "--since", "HEAD^1", code=2)["prod"]["error"]
+    gone = {"submissions/c1.yaml": None}
+    assert "the channel prod" in team.preview(gone, "--since", "HEAD^1", code=2)["c_v1"]["error"]
+
+    assert team.preview(canary | gone | channel(c_v2=100), "--since", "HEAD^1")["c_v1"]["outcome"] == "teardown"
+    assert merge(canary | gone | channel(c_v2=100)) == {"tiny_v1", "c_v2", "prod"}
+
+    lifetimes = {"deactivate_idle": "1s", "protected": ["tiny_*"]}
+    commit(team.repository, {"platform.yaml": team.platform(lifetimes=lifetimes)})
+    run = Run("slipway-expire.yml", team.repository, team.runner({})[0], team.operator.environment)
+    assert run.passed and "a member of the channel prod" in run.summary, run.log
+    commit(team.repository, {"platform.yaml": team.platform()})
+    assert merge({"submissions/a.yaml": None, "submissions/c2.yaml": None}) == {"tiny_v1"}
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [({"developer_uid": "another"}, "it belongs to the developer acme"), ({}, "not from other/thief.yaml")],
