@@ -100,9 +100,12 @@ class Move:
             return
         seconds = table.route.probe_seconds if table.route else _LOCAL_SECONDS
         deadline, good = time.monotonic() + (seconds if must_arrive else min(seconds, _LOCAL_SECONDS)), 0
+        # A member that is leaving may be doing so because it hangs.
+        staying = min(table.members, key=lambda name: name not in self.table.members)
+        endpoint = Endpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: staying})
         while good < _ANSWERS_IN_A_ROW:
             try:
-                reply = _call("GET", Endpoint(url.removesuffix(":predict"), None), 10)
+                reply = _call("GET", endpoint, 10)
                 problem = None if reply.headers.get(TABLE_HEADER) == table.mark else f"it answers {reply.status_code}"
             except requests.RequestException as error:
                 problem = f"it cannot be reached ({type(error).__name__})"

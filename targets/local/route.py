@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,19 +17,28 @@ _START_SECONDS = 60
 
 def point(site: Site, upstream: str) -> int:
     """Sends new requests to the server of `upstream`, and returns the route's port, which is kept where possible."""
-    return _serve(site, _origin(upstream), lambda status: status == 200, may_move=True)
+    tag, port = site.folder / "route", _serve(site, _origin(upstream), may_move=True)
+    deadline = time.monotonic() + _START_SECONDS
+    while status_of(port, "/healthz", timeout=10) != 200:
+        if time.monotonic() > deadline or not processes.tagged(tag):
+            raise SlipwayError(f"The route on port {port} does not answer. {processes.log_tail(tag, 1000)}")
+        time.sleep(0.05)
+    supervised.keep(tag)
+    return port
 
 
 def share_out(site: Site, table: bytes) -> int:
-    """The same for a channel, whose port is kept for good. Its members are probed by the caller."""
-    return _serve(site, table, lambda status: status is not None, may_move=False)
+    """The same for a channel, whose port is kept for good. The caller knows which members have to answer."""
+    port = _serve(site, table, may_move=False)
+    supervised.keep(site.folder / "route")
+    return port
 
 
 def upstream_file(site: Site) -> Path:
     return site.folder / "route.upstream"
 
 
-def _serve(site: Site, upstream: bytes, is_up: Callable[[int | None], bool], may_move: bool) -> int:
+def _serve(site: Site, upstream: bytes, may_move: bool) -> int:
     files, tag = FolderStore(site.folder), site.folder / "route"
     files.put(upstream_file(site).name, upstream)
     port = int(files.get("route.port") or 0)
@@ -42,12 +50,6 @@ def _serve(site: Site, upstream: bytes, is_up: Callable[[int | None], bool], may
             files.put("route.port", str(port).encode())
             arguments = [str(listener.fileno()), str(upstream_file(site))]
             supervised.start(tag, [sys.executable, "-m", "targets.local.proxy", *arguments], {}, listener)
-    deadline = time.monotonic() + _START_SECONDS
-    while not is_up(status_of(port, "/healthz", timeout=10)):
-        if time.monotonic() > deadline or not processes.tagged(tag):
-            raise SlipwayError(f"The route on port {port} does not answer. {processes.log_tail(tag, 1000)}")
-        time.sleep(0.05)
-    supervised.keep(tag)
     return port
 
 

@@ -87,10 +87,12 @@ def test_a_killed_promotion_leaves_the_file_true_and_either_command_restores_it(
 
 def test_a_rollback_does_not_need_the_member_that_it_leaves(slipway, url):
     slipway.run("promote", "prod", "a_v2", "--steps", "100")
-    newcomer(slipway).suspend()
-    slipway.run("rollback", "prod")
-    newcomer(slipway).resume()
-    assert answering(url) == {"a_v1"}
+    (held := newcomer(slipway)).suspend()
+    try:
+        slipway.run("rollback", "prod")
+        assert answering(url) == {"a_v1"}
+    finally:
+        held.resume()
 
 
 def test_a_channel_whose_port_was_taken_says_so_and_keeps_its_url(slipway, url):
