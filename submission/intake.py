@@ -12,6 +12,8 @@ MOST_BYTES = 32 * 2**20
 
 # By then the server has parsed what it was given, so bytes that belong to a body are not taken for headers.
 _PARSED_SECONDS = 0.05
+# All connections are read before any is counted, and asyncio would take 256 KiB from each.
+_READ_BYTES = 2**14
 
 
 def allow_many_connections() -> None:
@@ -60,6 +62,8 @@ class Arrival:
 class Intake:
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self.seconds, self.most_bytes, self.size = SECONDS, most_bytes, 0
+        # Every connection is read into it, one at a time.
+        self.buffer = bytearray(_READ_BYTES)
         # The oldest first.
         self.arrivals: dict[Arrival, None] = {}
 
@@ -83,7 +87,7 @@ class Intake:
             raise (causes[0] if causes else error) from None
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     """Stands before an HTTP server's protocol, and closes a connection whose headers do not come.
 
     The application says when a request has `begun`, and when it has `ended`, after which the connection may idle.
@@ -106,7 +110,11 @@ class Connection(asyncio.Protocol):
         self._waiting()
         self._inner.connection_made(transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return self._intake.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = bytes(self._intake.buffer[:nbytes])
         if not self._requests:
             asyncio.get_running_loop().call_later(_PARSED_SECONDS, self._waiting().add, len(data))
         self._inner.data_received(data)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
 
 from serving.asking import Details, Instance
 from serving.pace import Work
@@ -73,11 +74,12 @@ class Service:
         body = bytearray()
         try:
             async with self.intake.body() as arrival:
-                async for chunk in request.stream():
-                    body += chunk
+                has_more = True
+                while has_more:
+                    size, has_more = await _take_chunk(request, body)
                     if len(body) > limit:
                         raise too_large
-                    arrival.add(len(chunk))
+                    arrival.add(size)
             return shape.model_validate_json(body, context=self.config.serving)
         except ValidationError as error:
             raise HttpError(400, describe(error)) from None
@@ -144,3 +146,12 @@ async def _while_connected(request: Request, work: Awaitable[T]) -> T:
     finally:
         task.cancel()
         gone.cancel()
+
+
+async def _take_chunk(request: Request, body: bytearray) -> tuple[int, bool]:
+    """Its size, and whether more follow. `Request.stream` would hold each chunk, uncounted, until the next comes."""
+    message = await request.receive()
+    if message["type"] == "http.disconnect":
+        raise ClientDisconnect
+    body += message.get("body", b"")
+    return len(message.get("body", b"")), message.get("more_body", False)
