@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from checks.stress import Endpoint, run_gate
+from serving.web.streaming import Live
 from submission.gate import Gate
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, stand_in_python, started
@@ -75,3 +76,16 @@ def test_the_gate_budgets_the_first_token(server):
     assert passed.passed and passed.summary()["first_token"]["p90"] > 0 and "first token p90" in passed.text
     assert "The first token is too late" in verdict(1e-6, best_of=1).text
     assert verdict(1e-6, best_of=4).notes == ["Note: with best_of 4 nothing streams, so first_token is not judged."]
+
+
+def test_a_model_that_outruns_its_reader_still_sends_each_piece(run):
+    async def work(tell):
+        for text in ("a", "ab", "ab", "abc"):
+            tell(text)
+
+    async def read():
+        live = Live(work, str)
+        await live.task
+        return await live.has_begun(), [piece async for piece in live.pieces()], live.rest_of("abcd")
+
+    assert run(read()) == (True, ["a", "b", "c"], "d")
