@@ -5,7 +5,7 @@ from tests.support.slipway import Slipway
 # The first reading of the stack's outputs meets the empty file, as it does by chance once in some hundred runs.
 PROGRAM = """
 import os, pathlib, pulumi
-from components.program import _last_record
+from components.runtime import last_outputs
 
 attributes = pathlib.Path(os.environ["SLIPWAY_HOME"], "state/.pulumi/stacks/slipway/other.json.attrs")
 whole, invoke, calls = attributes.read_bytes(), pulumi.runtime.invoke, []
@@ -16,7 +16,7 @@ def torn_once(*arguments):
     return invoke(*arguments)
 
 pulumi.runtime.invoke = torn_once
-pulumi.export("outcome", f"{_last_record('other')} after {len(calls)} readings")
+pulumi.export("outcome", f"{last_outputs('other')} after {len(calls)} readings")
 """
 
 
@@ -25,7 +25,7 @@ def test_the_program_reads_its_record_again(tmp_path):
         slipway.pulumi("stack", "init", "other")
         slipway.pulumi("stack", "init", "m_v1")
         (tmp_path / "project" / "__main__.py").write_text(PROGRAM)
-        assert "None after 2 readings" in slipway.pulumi("up", "--yes", "--skip-preview").text
+        assert "{} after 2 readings" in slipway.pulumi("up", "--yes", "--skip-preview").text
 
 
 def test_a_stack_whose_engine_was_killed_at_that_moment_can_be_destroyed(tmp_path):
