@@ -65,8 +65,10 @@ def test_a_killed_update_leaves_no_process_and_no_folder(slipway, file, tmp_path
     running = slipway.start("up", slipway.submission("acme/tiny", generation_params={"top_k": 3}))
     wait_until(slipway.predictor_is_held)
     if victim == "every watcher too":
+        # Stopped first, so that the engine cannot tidy up after them.
+        os.killpg(running.pid, signal.SIGSTOP)
         for watcher in slipway.processes("pulumi.dynamic") + slipway.processes("pulumi-language-python-exec"):
-            watcher.suspend()
+            watcher.kill()
     if victim == "the engine":
         next(each for each in slipway.processes() if each.name() == "pulumi").kill()
     else:
