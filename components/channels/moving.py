@@ -99,20 +99,24 @@ class Move:
         if self.site.reach == "port-forward":
             return
         seconds = table.route.probe_seconds if table.route else _LOCAL_SECONDS
-        deadline, good = time.monotonic() + (seconds if must_arrive else min(seconds, _LOCAL_SECONDS)), 0
-        # A member that is leaving may be doing so because it hangs.
-        staying = min(table.members, key=lambda name: name not in self.table.members)
-        endpoint = Endpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: staying})
+        deadline = time.monotonic() + (seconds if must_arrive else min(seconds, _LOCAL_SECONDS))
+        # Any member's answer bears the mark, and any may hang: above all one that is leaving.
+        names = sorted(table.members, key=lambda name: name not in self.table.members)
+        good = misses = 0
         while good < _ANSWERS_IN_A_ROW:
+            name, hangs = names[misses % len(names)], False
             try:
-                reply = _call("GET", endpoint, 10)
+                reply = _call("GET", Endpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: name}), 10)
                 problem = None if reply.headers.get(TABLE_HEADER) == table.mark else f"it answers {reply.status_code}"
             except requests.RequestException as error:
                 problem = f"it cannot be reached ({type(error).__name__})"
-            good = 0 if problem else good + 1
-            if problem and time.monotonic() > deadline:
+                hangs = isinstance(error, requests.ReadTimeout)
+            good, misses = (0, misses + 1) if problem else (good + 1, misses)
+            if problem and misses >= len(names) and time.monotonic() > deadline:
                 if not must_arrive:
                     return
+                if hangs:
+                    raise SlipwayError(f"{name} does not answer through the channel {table.channel}: {problem}.")
                 raise SlipwayError(
                     f"{url} did not take the new shares within {seconds:g} s: {problem}. Check the host's DNS and "
                     "certificate. If only the cluster can reach it, set cluster.reach: port-forward."

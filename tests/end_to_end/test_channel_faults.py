@@ -73,6 +73,15 @@ def test_a_newcomer_that_does_not_answer_changes_nothing(slipway, url):
     assert slipway.json("status", "prod")["traffic"] == {"a_v1": 100}
 
 
+def test_a_new_channel_whose_only_member_hangs_names_it(slipway, url):
+    slipway.run("destroy", "prod")
+    (held := newcomer(slipway)).suspend()
+    text = slipway.run("up", slipway.channel(a_v2=100), code=1).text
+    held.resume()
+    assert "a_v2 does not answer through the channel prod" in text
+    assert answering(slipway.json("up", "prod.yaml")["url"]) == {"a_v2"}
+
+
 @pytest.mark.parametrize("remedy", ["up", "rollback"])
 def test_a_killed_promotion_leaves_the_file_true_and_either_command_restores_it(slipway, url, remedy):
     running = slipway.start("promote", "prod", "a_v2", "--steps", "50,100", "--hold", "1h")
