@@ -6,6 +6,7 @@ Its three routes are asked directly: huggingface_hub downloads only whole files,
 import os
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -56,6 +57,8 @@ class HubRepo:
             info, _ = self._json(f"{self._api}/revision/{quote(revision, safe='')}", revision)
         except _AmbiguousError:
             self._json(self._api, None)
+            if COMMIT.fullmatch(revision) and (main := self._main_at(revision)):
+                return main
             raise self._no_revision(revision) from None
         if not isinstance(info, dict) or not COMMIT.fullmatch(str(info.get("sha"))):
             raise self._not_a_hub()
@@ -63,7 +66,16 @@ class HubRepo:
 
     def at(self, revision: str) -> "HubSource":
         commit = revision if COMMIT.fullmatch(revision) else self.info(revision).commit
-        return HubSource(self, commit, self._tree(commit))
+        try:
+            files = self._tree(commit)
+        except _AmbiguousError:
+            if not self._main_at(commit):
+                raise
+            files = self._tree("main")
+            # A push may have come between.
+            if not self._main_at(commit):
+                raise
+        return HubSource(self, commit, files)
 
     def refusal(self, response: requests.Response, revision: str | None, name: str | None = None) -> SlipwayError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
@@ -86,13 +98,20 @@ class HubRepo:
         why = f": {message}" if message else ""
         return SlipwayError(f"The Hub answers HTTP {status} for {name or 'the listing'} of {self.repo}{why}.")
 
-    def _tree(self, commit: str) -> dict[str, int]:
+    def _main_at(self, commit: str) -> RepoInfo | None:
+        """Some mirrors describe a commit only under the name of the branch that is at it."""
+        with suppress(RefusedError):
+            if (main := self.info("main")).commit == commit:
+                return main
+        return None
+
+    def _tree(self, revision: str) -> dict[str, int]:
         files: dict[str, int] = {}
-        url: str | None = f"{self._api}/tree/{commit}"
+        url: str | None = f"{self._api}/tree/{revision}"
         for _ in range(_TREE_PAGES):
             if url is None:
                 return files
-            entries, url = self._json(url, commit)
+            entries, url = self._json(url, revision)
             try:
                 files |= {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
             except (TypeError, KeyError, ValueError):

@@ -1,5 +1,6 @@
 """Commits, access to repos, and what is remembered."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 
 from checks.preflight import inspect, resolve
 from storage import folder_source
-from storage.source import open_source, read_whole
+from storage.source import open_source, read_range, read_whole
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
 from submission.facts import ModelFacts
 from submission.platform import Limits
@@ -85,6 +86,19 @@ def test_a_mirror_that_gives_no_reason_for_its_404(hub, llama):
     hub.fail(404, times=2)
     with pytest.raises(HiddenRepoError, match="is not on the Hub"):
         resolve("acme/m", "main", None)
+
+
+def test_a_mirror_that_describes_only_the_main_branch(hub, llama):
+    old, new = hub.publish("acme/m", llama), hub.publish("acme/m", llama)
+    for commit in (old, new):
+        for route in ("revision", "tree"):
+            hub.fail(404, f"/{route}/{commit}", times=math.inf)
+    assert resolve("acme/m", new, None) == new
+    source = open_source("acme/m", new, None)
+    assert source.commit == new and read_range(source, "config.json", 0, 1) == b"{"
+    for ask in (resolve, open_source):
+        with pytest.raises(RefusedError, match=f"has no revision {old}"):
+            ask("acme/m", old, None)
 
 
 def test_a_private_repo_outside_the_allowlist_looks_missing_and_sees_no_token(hub, llama, facts_of):
