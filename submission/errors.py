@@ -5,12 +5,21 @@ class SlipwayError(Exception):
     """Something failed for a reason that the message explains."""
 
     exit_code = 1
+    # Programs branch on the code, so it never changes. docs/errors.md lists them all.
+    code = "failed"
+    # Whether the same call can succeed later, with no change to its input.
+    retryable = True
+
+    def as_json(self) -> dict[str, str | bool]:
+        return {"error": str(self), "code": self.code, "retryable": self.retryable}
 
 
 class RefusedError(SlipwayError):
-    """The input cannot work, so trying again is pointless."""
+    """The input was refused before anything was changed."""
 
     exit_code = 2
+    code = "invalid_input"
+    retryable = False
 
 
 class _RepoError(RefusedError):
@@ -22,9 +31,82 @@ class _RepoError(RefusedError):
 class GatedRepoError(_RepoError):
     """The repo's terms were not accepted with the token in use, or there is no token."""
 
+    code = "repo_gated"
+
 
 class HiddenRepoError(_RepoError):
     """The repo is missing or private. Which of the two is not told."""
+
+    code = "repo_not_found"
+
+
+class UnknownSubmissionError(RefusedError):
+    code = "not_found"
+
+
+class ExpiredError(RefusedError):
+    code = "expired"
+
+
+class CapacityError(RefusedError):
+    """The platform, or the developer's share of it, is full."""
+
+    code = "capacity"
+    retryable = True
+
+
+class IdempotencyError(RefusedError):
+    """An idempotency key was used before for another submission."""
+
+    code = "idempotency_conflict"
+
+
+class CheckFailedError(SlipwayError):
+    """The endpoint started, and did not pass the gate."""
+
+    code = "check_failed"
+    retryable = False
+
+
+class BusyError(SlipwayError):
+    """Another update holds the stack."""
+
+    code = "busy"
+
+
+class DiskFullError(SlipwayError):
+    code = "disk_full"
+
+
+class InternalError(SlipwayError):
+    """A fault in Slipway itself."""
+
+    code = "internal"
+    retryable = False
+
+
+ERRORS: dict[str, type[SlipwayError]] = {
+    error.code: error
+    for error in (
+        SlipwayError,
+        RefusedError,
+        GatedRepoError,
+        HiddenRepoError,
+        UnknownSubmissionError,
+        ExpiredError,
+        CapacityError,
+        IdempotencyError,
+        CheckFailedError,
+        BusyError,
+        DiskFullError,
+        InternalError,
+    )
+}
+
+
+def error_with_code(code: str, message: str) -> SlipwayError:
+    """Rebuilds an error that another process reported, or that the journal kept."""
+    return ERRORS.get(code, SlipwayError)(message)
 
 
 def refuse(subject: str, problems: list[str]) -> None:
