@@ -37,6 +37,8 @@ class Checkpoint:
     slots: dict[str, Slot] = field(default_factory=dict)
     # The name and the rows of its embeddings.
     embedding: tuple[str, int] = ("", 0)
+    # 2 for an adapter that the first version of the merge got wrong, so that its artifact is never reused.
+    merge_version: int = 1
 
     @property
     def parameters(self) -> int:
