@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from submission.sources import is_folder
@@ -12,6 +13,7 @@ MAX_NAMESPACE = 32
 _ID_LENGTH = 32
 _ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 _VERSIONED = re.compile(r".*_v([1-9][0-9]*)")
+_BRACKETS_OR_SEPARATORS = re.compile(r"\[(?P<members>[^\[\]]+)\]|[-_]+")
 # KServe joins name, "-predictor-" and namespace into one DNS label, and appends 16 characters to the name for Knative.
 _NAME_AND_NAMESPACE = 52
 _NAME_LENGTH = 47
@@ -45,6 +47,26 @@ def version_of(identifier: str) -> int:
 def s3_name(identifier: str) -> str:
     """Two ids can share this name (`a_v1`, `a-v1`); the first to deploy claims it."""
     return re.sub(r"[-_]+", "-", identifier)
+
+
+def canonical_id(text: str) -> str:
+    """Returns the one spelling in which ids are compared: `a_v1`, `a-v1` and `A_V1` all give `a-v1`."""
+    return s3_name(text.lower())
+
+
+def matches_pattern(identifier: str, pattern: str) -> bool:
+    """Returns whether a shell-style pattern, or a plain id, matches the id in either spelling and any case."""
+
+    def respell(match: re.Match[str]) -> str:
+        members = match["members"]
+        if members is None:
+            return "-"
+        # Inside brackets a dash marks a range, so it stays. Only at the end does it stand for itself.
+        return f"[{members}-]" if "_" in members and not members.endswith("-") else match[0]
+
+    pattern = pattern.lower()
+    respelled = _BRACKETS_OR_SEPARATORS.sub(respell, pattern)
+    return fnmatchcase(identifier.lower(), pattern) or fnmatchcase(canonical_id(identifier), respelled)
 
 
 def kubernetes_name(identifier: str, namespace: str, suffix: str = "") -> str:

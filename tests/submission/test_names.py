@@ -4,7 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from submission.names import MAX_NAMESPACE, check_id, kubernetes_name, s3_name, submission_id, version_of
+from submission.names import (
+    MAX_NAMESPACE,
+    canonical_id,
+    check_id,
+    kubernetes_name,
+    matches_pattern,
+    s3_name,
+    submission_id,
+    version_of,
+)
 from submission.plan import stack_prefix
 
 repos = st.from_regex(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,30}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,60}", fullmatch=True)
@@ -65,3 +74,32 @@ def test_ids_share_a_kubernetes_name_only_if_they_share_the_s3_name_that_one_of_
 def test_invalid_ids(text):
     with pytest.raises(ValueError, match=r"must be|platform"):
         check_id(text)
+
+
+@pytest.mark.parametrize(
+    ("identifier", "pattern", "matches"),
+    [
+        ("baseline_v1", "baseline-v1", True),
+        ("baseline_v1", "Baseline_*", True),
+        ("baseline-v1", "BASELINE_V?", True),
+        ("acme-long-_3473_v3", "acme-long-3473-v3", True),
+        ("acme-long-_3473_v3", "acme-long??3473_*", True),
+        ("a_v5", "a-v[1-9]", True),
+        ("a-v5", "a_v[1-9]", True),
+        ("a-v5", "a[_]v5", True),
+        ("a_v5", "a[-]v5", True),
+        ("a_v5", "a[!_]v5", False),
+        ("a_v5", "a-v[1-4]", False),
+        ("baseline_v10", "baseline-v1", False),
+        ("baselinev1", "baseline-v1", False),
+    ],
+)
+def test_a_pattern_matches_both_spellings_in_any_case(identifier, pattern, matches):
+    assert matches_pattern(identifier, pattern) is matches
+
+
+@given(ids)
+def test_every_spelling_of_an_id_has_one_canonical_form(identifier):
+    spellings = [identifier, identifier.upper(), s3_name(identifier), identifier.replace("-", "_")]
+    assert {canonical_id(each) for each in spellings} == {s3_name(identifier)}
+    assert all(matches_pattern(identifier, each) for each in spellings)
