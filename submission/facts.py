@@ -80,6 +80,10 @@ class ModelFacts(Model):
     base_commit: str | None = omitted_if(None)
     # Only where the submission uses the chat template.
     template: TemplateTrial | None = omitted_if(None)
+    # None in records older than this field.
+    has_chat_template: bool | None = omitted_if(None)
+    # Above 1, an earlier release built other weights from this commit, so the artifact has another digest.
+    merge_version: int = omitted_if(1)
 
 
 class Findings(Model):

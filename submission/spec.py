@@ -106,6 +106,16 @@ class Formatter(Model):
         return template
 
 
+def default_formatter(has_chat_template: bool) -> Formatter:
+    """Returns the formatter for a model whose submission gives none."""
+    return Formatter(chat_template=True) if has_chat_template else Formatter()
+
+
+def default_stopping_words(formatter: Formatter) -> tuple[str, ...]:
+    """A turn of the five templates is one line. Under a chat template, the model ends its own turn."""
+    return () if formatter.chat_template else ("\n",)
+
+
 class GenerationParams(Model):
     """Sampling, by vLLM's definitions."""
 
