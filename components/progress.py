@@ -6,10 +6,11 @@ appended there as JSON lines, and a file there asks slow work to stop. Under pla
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from submission.errors import SlipwayError
 
@@ -23,7 +24,8 @@ class Message(BaseModel):
     stage: str = ""
     text: str = ""
     fraction: float | None = None
-    refused: bool = False
+    # The `code` of an error.
+    code: str = ""
     data: dict[str, Any] = {}
 
 
@@ -34,9 +36,10 @@ class Channel:
         self._offset = 0
 
     def send(self, message: Message) -> None:
-        if self._messages.parent.is_dir():
-            with self._messages.open("ab", buffering=0) as file:
-                file.write(message.model_dump_json().encode() + b"\n")
+        """A message that cannot be written is dropped: Pulumi's own output still carries an error."""
+        with suppress(OSError), self._messages.open("ab", buffering=0) as file:
+            # The first line break ends a message that a full disk has cut short.
+            file.write(b"\n" + message.model_dump_json().encode() + b"\n")
 
     def receive(self) -> Iterator[Message]:
         """What has been sent since the last call."""
@@ -46,10 +49,15 @@ class Channel:
                 for line in file:
                     if line.endswith(b"\n"):
                         self._offset += len(line)
-                        yield Message.model_validate_json(line)
+                        try:
+                            message = Message.model_validate_json(line)
+                        except ValidationError:
+                            continue
+                        yield message
 
     def interrupt(self) -> None:
-        self._interrupt.touch()
+        with suppress(OSError):  # the caller asks again until the update has ended
+            self._interrupt.touch()
 
     @property
     def interrupted(self) -> bool:
@@ -67,7 +75,7 @@ def send(message: Message) -> None:
 
 
 def send_error(error: SlipwayError, stage: str = "") -> None:
-    send(Message(kind="error", stage=stage, text=str(error), refused=error.exit_code == 2))
+    send(Message(kind="error", stage=stage, text=str(error), code=error.code))
 
 
 def stop_if_interrupted() -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
-from submission.errors import SlipwayError
+from submission.errors import BusyError, SlipwayError
 
 _Result = TypeVar("_Result")
 
@@ -16,7 +16,7 @@ class NoSuchStackError(SlipwayError):
     pass
 
 
-class StackBusyError(SlipwayError):
+class StackBusyError(BusyError):
     """Another update holds the stack, so this one has changed nothing."""
 
 

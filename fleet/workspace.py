@@ -17,7 +17,7 @@ from fleet.engine import Engine, pulumi_command
 from fleet.layout import drop_empty_attributes, remove_backups
 from fleet.recovery import end_leftover_work, holders_are_dead
 from fleet.state import StackState
-from submission.errors import RefusedError, SlipwayError
+from submission.errors import SlipwayError, error_with_code
 from submission.platform import PLATFORM_VARIABLE
 from targets.backend import PROJECT
 from targets.engine_watch import end_strays, providers_are_gone, stray_plugins
@@ -205,8 +205,7 @@ class Workspace:
             providers_are_gone(self.site, patience=10)
             end_strays(self.site.local_home)
         if running.exception() and errors:
-            kind = RefusedError if errors[0].refused else SlipwayError
-            raise kind("\n".join(dict.fromkeys(error.text for error in errors)))
+            raise error_with_code(errors[0].code, "\n".join(dict.fromkeys(error.text for error in errors)))
         if running.exception() and interruptible and interrupts.requested.is_set():
             raise SlipwayError(progress.INTERRUPTED)
         return running.result()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from storage.objects import Entry, Write, copy_out
+from submission.disk import disk_full_error, is_out_of_space
 from submission.errors import SlipwayError
 
 _UNFINISHED = ".unfinished"
@@ -108,4 +109,6 @@ class FolderStore:
         try:
             yield
         except OSError as error:
+            if is_out_of_space(error):
+                raise disk_full_error(self.root) from None
             raise SlipwayError(f"Cannot use {error.filename or self.root}: {error.strerror}.") from None

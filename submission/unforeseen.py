@@ -3,16 +3,23 @@
 import traceback
 from pathlib import Path
 
-from submission.errors import SlipwayError
+from submission.disk import disk_full_error, is_out_of_space, mentions_no_space
+from submission.errors import DiskFullError, InternalError, SlipwayError
 
 
 def as_error(cause: Exception) -> SlipwayError:
+    if type(cause) is SlipwayError and mentions_no_space(str(cause)):
+        return DiskFullError(str(cause))
     if isinstance(cause, SlipwayError):
         return cause
+    if isinstance(cause, OSError) and is_out_of_space(cause):
+        if isinstance(cause.filename, str | Path):
+            return disk_full_error(Path(cause.filename))
+        return DiskFullError(f"A disk is full ({cause.strerror}). `df` shows which. Make room on it, and try again.")
     if isinstance(cause, OSError):
         return SlipwayError(str(cause))
     places = [f"{'/'.join(Path(f.filename).parts[-2:])}:{f.lineno}" for f in traceback.extract_tb(cause.__traceback__)]
-    return SlipwayError(
+    return InternalError(
         f"Slipway did not foresee this: {type(cause).__name__}: {str(cause)[:500]} (at {' > '.join(places[-3:])}). "
         "Please report it."
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from storage.folder import FolderStore
+from submission.disk import writing_to
 from submission.errors import SlipwayError
 
 
@@ -48,8 +49,9 @@ class Home:
     def make(self, folder: Path) -> Path:
         """Creates a folder in the home, which is the user's alone."""
         try:
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with writing_to(folder):
+                self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise SlipwayError(
                 f"Cannot create {folder}: {error.strerror}. Set SLIPWAY_HOME to another folder."
