@@ -41,9 +41,13 @@ def ignore(_: Message) -> None:
 class Workspace:
     """`site` is where the stack would live if it were new; its state knows better."""
 
-    def __init__(self, engine: Engine, site: Site, secrets_provider: str | None, listener: Listener) -> None:
+    def __init__(
+        self, engine: Engine, site: Site, secrets_provider: str | None, listener: Listener, stack: str | None = None
+    ) -> None:
         self.engine, self.site, self.listener = engine, site, listener
         self.name = site.submission_id
+        # The name that Pulumi is given. On Pulumi Cloud it includes the organization.
+        self._stack = stack or self.name
         # Whether `prepare` has made the stack.
         self.is_new = False
         self._secrets_provider = secrets_provider
@@ -163,7 +167,7 @@ class Workspace:
         self._settings_file.write_text(json.dumps({**self._secrets_settings, "config": values}, ensure_ascii=False))
 
     def _pulumi(self, *arguments: str, **environment: str) -> str:
-        return self.engine.run(*arguments, "--stack", self.name, **environment)
+        return self.engine.run(*arguments, "--stack", self._stack, **environment)
 
     def _unlocked(self, operation: Callable[[], object], patience: float = 0) -> None:
         deadline = time.monotonic() + patience

@@ -1,10 +1,11 @@
 """A folder as a store. Writes are atomic: a reader sees a whole file or none."""
 
+import fcntl
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -35,6 +36,17 @@ class FolderStore:
             os.link(staged, self.root / key)
             return True
         return False
+
+    def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        with self._explained():
+            self.root.mkdir(parents=True, exist_ok=True)
+            folder = os.open(self.root, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            if (data := change(self.get(key))) is not None:
+                self.put(key, data)
+        finally:
+            os.close(folder)
 
     def download(self, key: str, path: Path) -> str:
         return copy_out(self, key, path)
