@@ -23,15 +23,15 @@ def render(
     file: Annotated[Path, typer.Argument(metavar="FILE")], platform: PlatformOption = None, as_json: JsonOption = False
 ) -> None:
     """Print a submission's or a channel's Kubernetes objects as YAML, with secrets masked. It asks no cluster."""
+    from components.api_keys import choose_key
     from components.channels.record import must_be_possible
     from components.planning import Planner
-    from components.record import next_api_key
     from submission.channel import ChannelSpec
     from submission.reading import read_file, read_platform
-    from submission.serving import API_KEY_VARIABLE
     from targets.backend import current_backend, fingerprint
     from targets.kubernetes.naming import Owner
     from targets.kubernetes.render import channel_objects, objects
+    from targets.site import Site
 
     settings = read_platform(platform).of_a_cluster()
     submission = read_file(file_of(file, platform), settings)
@@ -40,8 +40,9 @@ def render(
         must_be_possible(submission, settings)
         _print(channel_objects(Owner(submission.channel, settings.namespace, backend), submission, settings), as_json)
         return
-    identifier, token, key = submission.submission_id, os.environ.get("HF_TOKEN"), os.environ.get(API_KEY_VARIABLE)
-    plan = Planner(settings, token=token).plan(submission.spec, identifier, next_api_key(key, None))
+    identifier, token = submission.submission_id, os.environ.get("HF_TOKEN")
+    key = choose_key(None, settings, Site.of(settings, identifier, backend), None, mode="offline")
+    plan = Planner(settings, token=token).plan(submission.spec, identifier, key)
     for warning in (*submission.warnings, *plan.findings.warnings):
         tell(f"warning: {warning}")
     owner = Owner(identifier, settings.namespace, backend)
@@ -51,7 +52,7 @@ def render(
 @platform_app.command(cls=Command)
 @explained
 def up(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
-    """Create or update the buckets, the namespace, the pods' accounts and the roles."""
+    """Create or update the buckets, the namespace, the pods' accounts, the roles and the API key."""
     from fleet import platform as stack
 
     with _progress() as listener:
@@ -60,6 +61,26 @@ def up(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
         say_json(outputs)
     else:
         say("\n  ".join(["The platform is up.", *(f"{name}: {value}" for name, value in outputs.items() if value)]))
+        say("`slipway platform key` prints the API key that its endpoints require.")
+
+
+@platform_app.command(cls=Command)
+@explained
+def key(
+    rotate: Annotated[bool, typer.Option("--rotate", help="Replace the key, and print the new one.")] = False,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the API key that the platform's submissions and channels share."""
+    from fleet import platform as stack
+
+    value = stack.api_key(_fleet(platform), rotate=rotate)
+    if as_json:
+        say_json({"api_key": value})
+    else:
+        say(value)
+    if rotate:
+        tell("Each endpoint keeps the old key until its next `slipway up`. `slipway doctor` lists those that remain.")
 
 
 @platform_app.command(cls=Command)

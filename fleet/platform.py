@@ -7,6 +7,8 @@ from fleet.core import Fleet
 from fleet.workspace import Listener, ignore
 from submission.names import PLATFORM_STACK
 from targets.hosts import host_of
+from targets.kubernetes import platform_key
+from targets.kubernetes.identity import api_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ def up(fleet: Fleet, listener: Listener = ignore) -> dict[str, Any]:
             if after and not after.resources and workspace.is_new:
                 workspace.destroy(patience=0)
     return after.outputs if after else {}
+
+
+def api_key(fleet: Fleet, *, rotate: bool = False) -> str:
+    """Returns the key that the endpoints share. It needs a deployer's role in the cluster, and no backend."""
+    api = api_of(fleet.platform.of_a_cluster())
+    return (platform_key.rotate(api) if rotate else platform_key.ensure(api)).value
 
 
 def preview(fleet: Fleet) -> list[tuple[str, str, str]]:

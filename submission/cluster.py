@@ -4,9 +4,10 @@ import ipaddress
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from submission.model import Model, Real, Whole
+from submission.model import Model, Real, Whole, omitted_if
+from submission.names import matches_pattern
 from submission.placement import LABEL, ObjectName, Placement
 
 _LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?$")]
@@ -21,6 +22,18 @@ def _network(text: str) -> str:
 
 
 Cidrs = tuple[Annotated[str, AfterValidator(_network)], ...]
+
+
+def _kms_key(text: str) -> str:
+    if not re.fullmatch(r"arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:(key/[\w-]+|alias/[\w/-]+)", text):
+        raise ValueError("must be the ARN of a KMS key or of its alias, such as arn:aws:kms:REGION:ACCOUNT:key/ID")
+    return text
+
+
+def _patterns(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError('must be a list of ids or patterns, such as [demo_v1], or ["*"] for every endpoint')
+    return value
 
 
 class Gateway(Model):
@@ -113,7 +126,9 @@ class Deadlines(Model):
 
 class Buckets(Model):
     existing: bool = Field(False, description="Use the buckets as they are; the platform stack never changes them.")
-    kms_key: str | None = Field(None, pattern=r"^arn:\S+$", description="The ARN of their key. Default: S3's own.")
+    kms_key: Annotated[str, AfterValidator(_kms_key)] | None = Field(
+        None, description="The ARN of their key, or of its alias. Default: S3's own."
+    )
     force_destroy: bool = Field(False, description="Destroying the platform deletes them, journal and all.")
 
 
@@ -168,12 +183,19 @@ class Cluster(Model):
     )
     deployers: tuple[str, ...] = Field((), description="Kubernetes groups that may deploy and destroy submissions.")
     viewers: tuple[str, ...] = Field((), description="Kubernetes groups that may preview and read logs.")
+    open_endpoints: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = omitted_if(
+        (), 'Ids or patterns of the submissions and channels that need no API key. ["*"] opens every one.'
+    )
     monitoring: Monitoring = Monitoring()
     network_policy: NetworkPolicy | None = None
 
     @property
     def uses_keda(self) -> bool:
         return self.mode == "standard" and self.replicas.metric == "requests"
+
+    def is_open(self, name: str) -> bool:
+        """Whether the operator has written that this submission or channel needs no API key."""
+        return any(matches_pattern(name, pattern) for pattern in self.open_endpoints)
 
     @model_validator(mode="after")
     def _replicas_fit_the_mode(self) -> Self:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -16,7 +17,7 @@ _VERSIONED = re.compile(r".*_v([1-9][0-9]*)")
 _BRACKETS_OR_SEPARATORS = re.compile(r"\[(?P<members>[^\[\]]+)\]|[-_]+")
 # KServe joins name, "-predictor-" and namespace into one DNS label, and appends 16 characters to the name for Knative.
 _NAME_AND_NAMESPACE = 52
-_NAME_LENGTH = 47
+MAX_NAME = 47
 
 
 def check_id(text: str) -> str:
@@ -54,6 +55,13 @@ def canonical_id(text: str) -> str:
     return s3_name(text.lower())
 
 
+def find_spelling(text: str, ids: Iterable[str]) -> str:
+    """Returns the one of `ids` that `text` names, preferring its own spelling; without one, `text` in lower case."""
+    own = text.lower()
+    found = [each for each in ids if canonical_id(each) == canonical_id(text)]
+    return own if own in found or not found else found[0]
+
+
 def matches_pattern(identifier: str, pattern: str) -> bool:
     """Returns whether a shell-style pattern, or a plain id, matches the id in either spelling and any case."""
 
@@ -69,10 +77,10 @@ def matches_pattern(identifier: str, pattern: str) -> bool:
     return fnmatchcase(identifier.lower(), pattern) or fnmatchcase(canonical_id(identifier), respelled)
 
 
-def kubernetes_name(identifier: str, namespace: str, suffix: str = "") -> str:
+def kubernetes_name(identifier: str, namespace: str, suffix: str = "", max_length: int = MAX_NAME) -> str:
     """A name that KServe can serve in `namespace`, ending in `-suffix`."""
     tail = f"-{suffix}" if suffix else ""
-    room = min(_NAME_LENGTH, _NAME_AND_NAMESPACE - len(namespace)) - len(tail)
+    room = min(max_length, _NAME_AND_NAMESPACE - len(namespace)) - len(tail)
     name = s3_name(identifier)
     if name[0].isalpha() and len(name) <= room:
         return name + tail

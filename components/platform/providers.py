@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pydantic import Json
 
 from components.provider import Provider, Result
-from targets.kubernetes import shared
+from targets.kubernetes import platform_key, shared
 from targets.kubernetes.identity import connect, connect_to_remove
 
 
@@ -33,6 +33,19 @@ class Guard(Provider):
             shared.must_be_vacant(api)
             if self.removes:
                 shared.sweep(api, self.makes_namespace)
+
+
+class ApiKey(Provider):
+    """Generates the endpoints' key once, straight into its Secret. The first guard removes that with the rest."""
+
+    kind = "platform:ApiKey"
+
+    def apply(self) -> Result:
+        platform_key.ensure(connect(self.site))
+        return {}
+
+    def holds(self, result: Result) -> bool:
+        return platform_key.read(connect(self.site)) is not None
 
 
 class StoreBucket(Provider):

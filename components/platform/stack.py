@@ -1,4 +1,4 @@
-"""The resource graph of the platform: buckets, the namespace, the pods' accounts, permissions and monitoring."""
+"""The resource graph of the platform: buckets, the namespace, the pods' accounts, the API key, roles and monitoring."""
 
 import json
 import os
@@ -48,6 +48,7 @@ class PlatformStack(pulumi.ComponentResource):
         for account in (BUILDER, PREDICTOR):
             made += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
         made += [self._object(manifest) for manifest in (*accounts.permissions(platform), *optional)]
+        made.append(declare(providers.ApiKey, f"{name}-api-key", self._site, {}, self._child()))
         self._after += made
         self._guard("last", makes_namespace=False)
 

@@ -22,6 +22,8 @@ BACKEND = "slipway/backend"
 PART = "slipway/part"
 SERVICE_LABEL = "serving.kserve.io/inferenceservice"
 
+# KEDA's webhook refuses a ScaledObject whose HPA, keda-hpa-<name>-predictor, has more than 63 characters.
+_MAX_NAME_WITH_KEDA = 63 - len("keda-hpa-") - len("-predictor")
 # The shapes of the names that revisions have, and that KServe and Knative derive from those.
 _LIKE_A_REVISION = re.compile(r"-predictor(-|$)|-[0-9a-f]{8}$")
 
@@ -74,6 +76,9 @@ class Owner:
         return kubernetes_name(self.submission_id, self.namespace, _hash(self.submission_id + artifact.digest, 10))
 
     def endpoint_name(self, plan: Plan) -> str:
+        # A revision that began before pod format 3 keeps its longer name, which older KEDA releases accept.
+        if plan.platform.cluster.uses_keda and plan.pod_format > 2:
+            return kubernetes_name(self.submission_id, self.namespace, plan.revision, _MAX_NAME_WITH_KEDA)
         return kubernetes_name(self.submission_id, self.namespace, plan.revision)
 
 

@@ -61,8 +61,9 @@ def access_policy(platform: Platform, account: str) -> Document:
     """The builder may write and the predictor may only read. Neither sees the journal, which holds conversations."""
     on_buckets, on_objects, on_key = ["s3:ListBucket"], ["s3:GetObject"], ["kms:Decrypt"]
     if account == BUILDER:
-        on_buckets += ["s3:ListBucketMultipartUploads"]
+        on_buckets += ["s3:ListBucketMultipartUploads", "s3:ListBucketVersions"]
         on_objects += ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
+        on_objects += ["s3:DeleteObjectVersion"]
         on_key += ["kms:GenerateDataKey"]
     buckets = [_arn(platform, name) for name in bucket_names(platform)]
     key = platform.cluster.buckets.kms_key
@@ -70,8 +71,17 @@ def access_policy(platform: Platform, account: str) -> Document:
         _statement("Allow", on_buckets, buckets),
         _statement("Allow", on_objects, [f"{arn}/*" for arn in buckets]),
         _statement("Deny", on_objects, [f"{buckets[0]}/{HISTORY_PREFIX}*"]),
-        *([_statement("Allow", on_key, [key])] if key else []),
+        *([_key_statement(on_key, key)] if key else []),
     )
+
+
+def _key_statement(actions: list[str], arn: str) -> Document:
+    """IAM does not follow an alias in `Resource`, so the key behind an alias is named by a condition."""
+    account, _, resource = arn.rpartition(":")
+    if not resource.startswith("alias/"):
+        return _statement("Allow", actions, [arn])
+    has_alias = {"ForAnyValue:StringEquals": {"kms:ResourceAliases": resource}}
+    return _statement("Allow", actions, [f"{account}:key/*"]) | {"Condition": has_alias}
 
 
 def _arn(platform: Platform, bucket: str) -> str:

@@ -7,7 +7,7 @@ from submission.plan import Plan
 from submission.platform import Platform
 from submission.serving import API_KEY_VARIABLE
 from targets.channels import Member, Table
-from targets.kubernetes import accounts, build, channel, endpoint, isolation, monitoring, route
+from targets.kubernetes import accounts, build, channel, endpoint, isolation, monitoring, platform_key, route
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner
 
 MASK = "[secret]"
@@ -42,6 +42,7 @@ def platform_objects(platform: Platform) -> list[Manifest]:
         else:
             keys = dict.fromkeys(build.KEY_VARIABLES, MASK)
             made += [accounts.keys_secret(platform, name, keys), accounts.key_account(platform, name)]
+    made.append(platform_key.manifest(platform.namespace, {API_KEY_VARIABLE: MASK}))
     return [*made, *accounts.permissions(platform), *isolation.policies(platform), *monitoring.objects(platform)]
 
 
