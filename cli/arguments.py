@@ -3,14 +3,22 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from submission.errors import RefusedError, SlipwayError
 
+if TYPE_CHECKING:
+    from fleet.core import Fleet
 
-def name_of(argument: str) -> str:
-    """Of the submission or the channel that a file holds; anything else is taken for a name."""
-    if "." not in argument or not os.path.isfile(argument):  # noqa: PTH113 (it takes any length)
-        return argument
+
+def is_file(argument: str) -> bool:
+    return "." in argument and os.path.isfile(argument)  # noqa: PTH113 (it takes any length)
+
+
+def name_of(argument: str, fleet: "Fleet | None" = None) -> str:
+    """The name in a submission's or channel's file. Other text is a name, which `fleet` finds in any spelling."""
+    if not is_file(argument):
+        return fleet.find_id(argument) if fleet else argument
     from submission.channel import ChannelSpec
     from submission.reading import read_file
 
@@ -26,11 +34,12 @@ def file_of(argument: Path, platform: Path | None) -> Path:
 
     record = None
     with suppress(ValueError, SlipwayError):
-        name = check_id(str(argument))
+        name = check_id(str(argument).lower())
         from fleet import channels
         from fleet.core import Fleet
 
-        record = channels.routed(Fleet(platform), name).record
+        fleet = Fleet(platform)
+        record = channels.routed(fleet, fleet.find_id(name)).record
     if record is None:
         return argument
     if file := channels.file_of(record):

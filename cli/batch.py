@@ -47,7 +47,7 @@ def conclude(
     for name, result in results.items():
         if isinstance(result, SlipwayError):
             tell(f"error: {name}: {result}" if as_list and name not in str(result) else f"error: {result}")
-            documents.append({"submission_id": name, "error": str(result)})
+            documents.append({"submission_id": name, **result.as_json()})
         else:
             documents.append(result)
             if not as_json:

@@ -39,7 +39,8 @@ def chat(
     if bot_name == user_name:
         raise RefusedError(f"--bot-name and --user-name are both {bot_name}, so the model could not tell who spoke.")
     scene = {"memory": memory, "prompt": prompt, "bot_name": bot_name, "user_name": user_name}
-    with Fleet(platform).endpoint(identifier) as (endpoint, _):
+    fleet = Fleet(platform)
+    with fleet.endpoint(fleet.find_id(identifier)) as (endpoint, _):
         # Any revision will do, so that a chat goes on through an update.
         talk = _Talk(replace(endpoint, revision=None), scene, show_prompt, candidates)
         if as_json:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cli.arguments import file_of, name_of
+from cli.arguments import file_of, is_file, name_of
 from cli.channels import say_shares
-from cli.options import JsonOption, PlatformOption, say, tell, tell_message
-from submission.errors import RefusedError, SlipwayError
+from cli.options import JsonOption, PlatformOption, say
+from submission.errors import CapacityError, RefusedError, SlipwayError
 
 if TYPE_CHECKING:
     from cli.batch import Job
@@ -59,7 +59,7 @@ def up(
     refused |= {shown(file.path): RefusedError(file.error) for file in (*chosen.files, *chosen.channels) if file.error}
     sound = {file.name: (file.path, file.content) for file in chosen.files if file.content and not file.error}
     over = capacity.refusals(updates.fleet, [content for _, content in sound.values()])
-    refused |= {name: RefusedError(text) for name, text in over.items()}
+    refused |= {name: CapacityError(text) for name, text in over.items()}
     jobs = {name: updates.job(name, *file) for name, file in sound.items() if name not in over}
     channels = {file.name: updates.channel_job(file.path) for file in chosen.channels if not file.error}
     if not (jobs or channels or refused):
@@ -76,17 +76,28 @@ def submit(
     keep_failed: KeepFailed = False,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="A repeat with the same key returns the first submission.")
+    ] = None,
 ) -> None:
     """Deploy a file, or an earlier submission again, as the next free version."""
     from cli.batch import conclude, run_all
+    from fleet import submit as submitting
     from fleet.core import Fleet
-    from fleet.versions import next_version
 
     updates = _Updates(Fleet(platform), keep_failed)
-    with next_version(updates.fleet, source, write, tell_message) as (identifier, file):
-        tell(f"Submitting as {identifier}" + (f", saved in {file}" if write else ""))
-        results = run_all({identifier: updates.job(identifier, file)}, 1)
-    conclude(results, updates.summary, as_json, as_list=False)
+
+    def job(listener: "Listener") -> dict[str, Any]:
+        deployed = submitting.submit(
+            updates.fleet, source, listener, idempotency_key=idempotency_key, keep_failed=keep_failed, write=write
+        )
+        return updates.finish(deployed)
+
+    (result,) = run_all({source: job}, 1).values()
+    if isinstance(result, SlipwayError) and result.submission_id is None:
+        raise result
+    identifier = result.submission_id if isinstance(result, SlipwayError) else result["submission_id"]
+    conclude({str(identifier): result}, updates.summary, as_json, as_list=False)
 
 
 def deactivate(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
@@ -94,24 +105,35 @@ def deactivate(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None
     _set_active(ids, False, parallel, platform, as_json)
 
 
-def redeploy(ids: Ids, parallel: Parallel = 2, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
+def redeploy(
+    ids: Ids,
+    parallel: Parallel = 2,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+    update_source: Annotated[
+        bool, typer.Option("--update-source", help="Give one that was destroyed as expired the present commits.")
+    ] = False,
+) -> None:
     """Restore the endpoint from the stack's record, with no file and no rebuild. It also undoes an expiry."""
-    _set_active(ids, True, parallel, platform, as_json)
+    _set_active(ids, True, parallel, platform, as_json, update_source)
 
 
-def _set_active(ids: list[str], active: bool, parallel: int, platform: Path | None, as_json: bool) -> None:
+def _set_active(
+    ids: list[str], active: bool, parallel: int, platform: Path | None, as_json: bool, update_source: bool = False
+) -> None:
     from cli.batch import conclude, run_all
     from fleet.core import Fleet
     from fleet.update import revive, set_active
 
-    fleet, given = Fleet(platform), {name_of(argument): argument for argument in ids}
+    fleet = Fleet(platform)
+    files = {name_of(argument, fleet): Path(argument) if is_file(argument) else None for argument in ids}
 
     def change(name: str, listener: "Listener") -> dict[str, Any]:
         if active:
-            return revive(fleet, name, None if given[name] == name else Path(given[name]), listener).outputs
+            return revive(fleet, name, files[name], listener, update_source=update_source).outputs
         return set_active(fleet, name, False, listener).outputs
 
-    results = run_all({name: partial(change, name) for name in given}, parallel)
+    results = run_all({name: partial(change, name) for name in files}, parallel)
     conclude(results, _one_line, as_json, as_list=len(ids) > 1)
 
 
@@ -141,10 +163,14 @@ class _Updates:
             if content and self._has_expired(content):
                 return {"submission_id": name, "url": None, "expired": True}
             options = {"keep_failed": self.keep_failed, "update_source": self.update_source}
-            self._done[name] = update(self.fleet, name, file, listener, **options)
-            return self._done[name].outputs
+            return self.finish(update(self.fleet, name, file, listener, **options))
 
         return run
+
+    def finish(self, deployed: "Deployed") -> dict[str, Any]:
+        """Keeps the submission for its summary, and returns its outputs."""
+        self._done[deployed.record.plan.submission_id] = deployed
+        return deployed.outputs
 
     def channel_job(self, file: Path) -> "Job":
         from fleet.channels import update_channel

@@ -3,7 +3,6 @@
 import time
 from datetime import UTC, datetime
 from enum import StrEnum
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,10 +11,13 @@ from cli.arguments import name_of
 from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, tell, tell_message
 
 if TYPE_CHECKING:
+    from fleet.core import Fleet
     from fleet.listing import Entry
     from storage.journal import Status
 
-StateName = StrEnum("StateName", ["pending", "deployed", "failed", "inactive", "torndown"])
+StateName = StrEnum("StateName", ["pending", "deployed", "stopped", "failed", "inactive", "torndown"])
+
+_SHOWN_APART = ("stress", "timings", "reason", "retryable", "expired", "problem", "p90", "bits_per_byte")
 
 
 def ls(
@@ -30,11 +32,13 @@ def ls(
     from concurrent.futures import ThreadPoolExecutor
 
     from fleet.core import Fleet
+    from submission.names import matches_pattern
 
     def is_chosen(status: "Status") -> bool:
         texts = (status.submission_id, status.model_repo)
-        matches = any(fnmatchcase(text.lower(), f"*{pattern.lower()}*") for text in texts)
-        return matches and (not states or status.state in states) and developer in (None, status.developer_uid)
+        matches = any(matches_pattern(text, f"*{pattern}*") for text in texts)
+        is_theirs = developer is None or developer.casefold() == status.developer_uid.casefold()
+        return matches and (not states or status.state in states) and is_theirs
 
     pattern, entries = name_of(pattern), Fleet(platform).entries(tell_message)
     chosen = [entry for entry in entries if is_chosen(entry.status)]
@@ -59,10 +63,12 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     """Show a submission or a channel: its status, why it failed, what is serving, and whether it answers."""
     from checks.stress_table import table
     from fleet.core import Fleet
+    from storage.journal import CHECKED
 
-    entry = Fleet(platform).known(name_of(identifier))
+    fleet = Fleet(platform)
+    entry = fleet.known(name_of(identifier, fleet))
     found, outputs = entry.status, entry.held.outputs if entry.held else {}
-    document: dict[str, Any] = _checked(entry) | outputs | {"url": found.url or None}
+    document: dict[str, Any] = _checked(entry) | _base(fleet, entry) | outputs | {"url": found.url or None}
     if replicas := entry.replicas():
         document["replicas"] = dict(zip(("ready", "wanted"), replicas, strict=True))
     if as_json:
@@ -82,14 +88,16 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
             say(f"{'replicas:':15}{value['ready']} of {value['wanted']} ready")
         elif name == "submission_id" and entry.traffic:
             continue
-        elif value and name not in ("stress", "timings", "reason", "problem", "p90", "bits_per_byte"):
+        elif value and name not in _SHOWN_APART:
             say(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):
         say(f"{'timings:':15}" + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in timings.items()))
     if outputs.get("stress"):
         say("\n" + "\n".join(table(outputs["stress"])))
     if found.reason:
-        say(f"\n{'Its last update failed' if found.state in ('deployed', 'inactive') else 'Reason'}: {found.reason}")
+        say(f"\n{'Its last update failed' if found.state in CHECKED else 'Reason'}: {found.reason}")
+    if remark := _remark(entry):
+        say(f"\n{remark}")
 
 
 def logs(
@@ -102,7 +110,7 @@ def logs(
     from targets.hosts import host_of
 
     fleet = Fleet(platform)
-    entry = fleet.known(identifier)
+    entry = fleet.known(name_of(identifier, fleet))
     if entry.held:
         site = entry.held.holding.site
         for line in host_of(site).logs(site, follow):
@@ -114,12 +122,35 @@ def logs(
                 say(f"[{event.name}] {line}")
 
 
+def _base(fleet: "Fleet", entry: "Entry") -> dict[str, Any]:
+    """Finds a LoRA's base in the journal, for a submission that has no outputs to name it."""
+    checked = entry.held.holding.checked if entry.held else None
+    if checked and entry.held and (not checked.base_commit or "base_repo" in entry.held.outputs):
+        return {}
+    known = {"base_commit": checked.base_commit} if checked else {}
+    for event in reversed(fleet.events(entry)):
+        facts = event.data.get("model", {}).get("facts", {}) if event.kind == "plan" else None
+        if facts is not None and (not checked or facts.get("base_commit") == checked.base_commit):
+            return {key: facts[key] for key in ("base_repo", "base_commit") if key in facts}
+    return known
+
+
+def _remark(entry: "Entry") -> str:
+    name = entry.status.submission_id
+    if entry.status.state == "stopped":
+        command = f"up {name}" if entry.traffic else f"redeploy {name}"
+        return f"Its processes are not running, as after a reboot. `slipway {command}` starts them."
+    return f"It has expired. `slipway redeploy {name}` brings it back." if entry.status.expired else ""
+
+
 def _checked(entry: "Entry") -> dict[str, Any]:
     problem = entry.probe() if entry.status.url else None
     return _document(entry) | {"answers": problem is None if entry.status.url else None, "problem": problem}
 
 
 def _document(entry: "Entry") -> dict[str, Any]:
+    from submission.errors import error_with_code
+
     status, checked = entry.status, entry.held.holding.checked if entry.held else None
     stress = checked.stress if checked else {}
     return {
@@ -134,7 +165,8 @@ def _document(entry: "Entry") -> dict[str, Any]:
         "p90": stress.get("percentiles", {}).get("p90"),
         "bits_per_byte": stress.get("bits_per_byte"),
         **({"traffic": entry.traffic} if entry.traffic else {}),
-        **({"expired": True} if checked and checked.expired else {}),
+        **({"expired": True} if status.expired else {}),
+        **({"code": status.code, "retryable": error_with_code(status.code, "").retryable} if status.code else {}),
         **({"stack": entry.held.stack} if entry.held and not entry.held.is_managed else {}),
     }
 
@@ -150,9 +182,12 @@ def _timestamp(seconds: float) -> str:
 
 
 def _row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
+    from storage.journal import CHECKED
+
     status, answers = entry.status, {True: "yes", False: "no", None: ""}[document.get("answers")]
     reason = status.reason.partition("\n")[0]
-    reason = f"last update failed: {reason}" if reason and status.state in ("deployed", "inactive") else reason
+    reason = f"last update failed: {reason}" if reason and status.state in CHECKED else reason
+    reason = reason or ("expired" if status.expired else "")
     age = max(0, time.time() - status.updated)
     size, unit = next((s, u) for s, u in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if age >= s or s == 1)
     shortened = reason if len(reason) <= 70 else reason[:69] + "…"

@@ -4,11 +4,13 @@ import functools
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import typer
 
+from submission.disk import is_out_of_space
 from submission.text import visible
 from submission.unforeseen import as_error
 
@@ -39,8 +41,12 @@ def say(text: str = "") -> None:
 
 def tell(text: str) -> None:
     """Progress, a note or an error, on standard error."""
-    sys.stderr.write(plain(text) + "\n")
-    sys.stderr.flush()
+    try:
+        sys.stderr.write(plain(text) + "\n")
+        sys.stderr.flush()
+    except OSError as error:
+        if not is_out_of_space(error):  # a log on a full disk must not end an update before its clean-up
+            raise
 
 
 def tell_message(message: "Message") -> None:
@@ -65,7 +71,8 @@ def explained(command: Callable[_Parameters, None]) -> Callable[_Parameters, Non
             error = as_error(cause)
             tell(f"error: {error}")
             if kwargs.get("as_json"):
-                say_json({"error": str(error)})
+                with suppress(OSError):
+                    say_json(error.as_json())
             raise typer.Exit(error.exit_code) from None
 
     return run

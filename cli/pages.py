@@ -5,6 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from checks import explain
+from submission.disk import write_file
 
 
 def environment() -> Environment:
@@ -21,4 +22,4 @@ def environment() -> Environment:
 
 def save(path: Path, page: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8", errors="replace")
+    write_file(path, page.encode(errors="replace"))

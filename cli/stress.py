@@ -29,7 +29,7 @@ def stress(
     if rate is not None and (sweep or concurrency is not None):
         raise RefusedError("--rate waits for no reply, so it goes with neither --concurrency nor --sweep.")
     fleet = Fleet(platform)
-    with fleet.endpoint(identifier) as (endpoint, record):
+    with fleet.endpoint(fleet.find_id(identifier)) as (endpoint, record):
         gate = fleet.platform.gate if platform else record.plan.platform.gate
         if sweep:
             highest = _changed(gate, None, 64 if concurrency is None else concurrency, None).concurrency

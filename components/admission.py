@@ -1,6 +1,7 @@
 """What the rest of the platform has to say to a submission's update: its channels, its expiry, and the caps."""
 
 import hashlib
+from functools import partial
 from pathlib import PurePosixPath
 
 import pulumi
@@ -8,10 +9,11 @@ import pulumi
 from components.planning import as_deployed
 from components.record import Recorded, read_record
 from components.runtime import outputs_if_any
-from submission.errors import RefusedError
+from submission.errors import ExpiredError, RefusedError
 from submission.platform import Platform
 from submission.sources import is_folder
 from submission.spec import Spec
+from targets import capacity
 from targets.channels import membership, must_be_free, names_holding
 from targets.hosts import host_of
 from targets.site import Site
@@ -46,19 +48,25 @@ def must_be_admitted(recorded: Recorded, previous: Recorded | None) -> None:
     if previous and previous.active:
         _must_suit_its_channels(recorded, previous)
     elif recorded.active and plan.platform.capacity.is_limited:
-        live = {name: _developer(site, name) for name in host_of(site).occupants(site)}
-        if problem := plan.platform.capacity.objection(site.submission_id, plan.spec.developer_uid or "", live):
-            raise RefusedError(problem)
+        capacity.check(site, plan.platform.capacity, plan.spec.developer_uid or "", partial(_developer, site))
+
+
+def reserve_place(recorded: Recorded, previous: Recorded | None) -> None:
+    """Takes one of a capped platform's places. It comes after every refusal, so that a refused update holds none."""
+    site, caps = recorded.site, recorded.plan.platform.capacity
+    developer = recorded.plan.spec.developer_uid or ""
+    if pulumi.runtime.is_dry_run() or not (recorded.active and caps.is_limited):
+        return
+    if previous and previous.active:
+        capacity.register(site, developer)
+    else:
+        capacity.reserve(site, caps, developer, partial(_developer, site))
 
 
 def must_not_have_expired(site: Site, spec: Spec, platform: Platform) -> None:
-    """Of a submission that has no stack, or no record in it."""
-    journal, identifier = site.journal(), site.submission_id
-    if marks := journal.expired_as(identifier):
-        if own_digest(spec, identifier, platform) in marks:
-            raise RefusedError(expired_text(identifier))
-        if not pulumi.runtime.is_dry_run():
-            journal.forget_expiry(identifier)
+    """Refuses a submission that was destroyed as expired, unless its file has changed since."""
+    if own_digest(spec, site.submission_id, platform) in site.journal().expired_as(site.submission_id):
+        raise ExpiredError(expired_text(site.submission_id))
 
 
 def _must_suit_its_channels(recorded: Recorded, previous: Recorded) -> None:

@@ -36,6 +36,8 @@ class SubmissionArgs:
     update_source: bool = False
     # With `from_record` and not `active`: it stays so until its file changes.
     expires: bool = False
+    # Deploys a submission that was destroyed as expired, though its file is unchanged.
+    revives: bool = False
 
     @classmethod
     def from_file(
@@ -79,5 +81,6 @@ class SubmissionArgs:
             api_key=pulumi.runtime.get_config(config.full_key("apiKey")),
             active=config.get_bool("active") is not False,
             expires=bool(config.get_bool("expires")),
+            revives=bool(config.get_bool("revives")),
             update_source=bool(config.get_bool("updateSource")),
         )

@@ -109,4 +109,4 @@ def _journal(site: Site, stage: Event | None, error: SlipwayError | None) -> Non
         if stage:
             journal.write(site.submission_id, stage)
         if error:
-            journal.fail(site.submission_id, str(error), refused=error.exit_code == 2)
+            journal.fail(site.submission_id, str(error), refused=error.exit_code == 2, code=error.code)

@@ -10,22 +10,22 @@ from typing import Any
 import pulumi
 
 from checks import preflight
-from components import admission, progress
+from components import admission, progress, revival
 from components.args import SubmissionArgs
 from components.planning import Planner
 from components.record import CHANNEL_RECORD, Recorded, next_api_key, path_in_git, read_record, record_key
-from components.runtime import backend_url, last_outputs, tell
-from storage.journal import Event
+from components.runtime import last_outputs, stack_mark, tell
+from storage.journal import Event, about_spec
 from submission.errors import RefusedError, SlipwayError, refuse
+from submission.lifetimes import Capacity
 from submission.names import check_id
 from submission.plan import Plan
 from submission.platform import PLATFORM_VARIABLE, Platform
-from submission.reading import read_platform, read_submission
+from submission.reading import completed, read_platform, read_submission
 from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
 from submission.unforeseen import as_error
 from targets import engine_watch
-from targets.backend import mark
 from targets.hosts import host_of
 from targets.site import Site
 
@@ -42,8 +42,11 @@ def prepare(name: str, args: SubmissionArgs) -> Recorded:
     if args.from_record and previous:
         state = _state(previous, args.active, args.expires or previous.expired)
         recorded = previous.model_copy(update={"site": site, **state})
+        if args.active and not previous.active and _platform_source(args):
+            recorded = _with_capacity(recorded, _platform(args).capacity)
         admission.must_be_admitted(recorded, previous)
         _must_be_possible(site, previous.plan, previous.plan, args.active)
+        admission.reserve_place(recorded, previous)
     else:
         api_key = next_api_key(args.api_key or os.environ.get(API_KEY_VARIABLE), previous)
         origin = (args.file and path_in_git(args.file)) or (previous.origin if previous else None)
@@ -100,17 +103,24 @@ def _previous(identifier: str) -> Recorded | None:
     return None
 
 
+def _platform_source(args: SubmissionArgs) -> Platform | Path | str | None:
+    return args.platform or os.environ.get(PLATFORM_VARIABLE)
+
+
 def _platform(args: SubmissionArgs) -> Platform:
-    if isinstance(args.platform, Platform):
-        return args.platform
-    file = args.platform or os.environ.get(PLATFORM_VARIABLE)
-    return read_platform(Path(file) if file else None)
+    source = _platform_source(args)
+    return source if isinstance(source, Platform) else read_platform(Path(source) if source else None)
+
+
+def _with_capacity(recorded: Recorded, capacity: Capacity) -> Recorded:
+    """Today's caps apply to a stack that comes back from its record, not those of its last update."""
+    platform = recorded.plan.platform.model_copy(update={"capacity": capacity})
+    return recorded.model_copy(update={"plan": recorded.plan.model_copy(update={"platform": platform})})
 
 
 def _site(platform: Platform, identifier: str, previous: Recorded | None) -> Site:
     if previous is None:
-        own = mark(backend_url(), pulumi.get_project(), pulumi.get_stack(), identifier)
-        return host_of(platform).locate(platform, identifier, own)
+        return host_of(platform).locate(platform, identifier, stack_mark(platform, identifier))
     # A stack that is exported to another backend keeps the mark that its things carry.
     Site.of(platform, identifier, previous.site.backend).must_stay_at(previous.site)
     site = host_of(platform).locate(platform, identifier, previous.site.backend)
@@ -129,23 +139,40 @@ class _Preflight:
     def run(self, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Recorded:
         site, before = self.site, self.record
         with self._journaling_failure():
+            self.spec = _spec_as_written(args)
             self.spec = _spec(args, platform)
-        if before is None:
+        is_revived = before is None and bool(site.journal().expired_as(site.submission_id))
+        if is_revived and not args.revives:
             admission.must_not_have_expired(site, self.spec, platform)
         expired = before is not None and admission.stays_expired(before, self.spec, platform)
         if expired:
             tell("note", admission.expired_text(site.submission_id))
         state = _state(before, args.active and not expired, expired)
         with self._journaling_failure():
-            planner = Planner(platform, self.previous, hub_token(args), args.update_source)
-            plan = planner.plan(self.spec, self.site.submission_id, api_key)
+            if is_revived:
+                plan = self._plan_revival(self.spec, args, platform, api_key)
+            else:
+                planner = Planner(platform, self.previous, hub_token(args), args.update_source)
+                plan = planner.plan(self.spec, site.submission_id, api_key)
             measured = before.measured if before else None
             recorded = Recorded(plan=plan, site=site, api_key=api_key, measured=measured, **state)
             admission.must_be_admitted(recorded, before)
             _must_be_possible(site, plan, self.previous, recorded.active)
+            admission.reserve_place(recorded, before)
         if plan != self.previous:
             self._announce(plan)
         return recorded
+
+    def _plan_revival(self, spec: Spec, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Plan:
+        site, expired = self.site, revival.expired_plan(self.site)
+        developer = completed(spec, site.submission_id).developer_uid
+        pinned = expired if expired and expired.spec.developer_uid == developer else None
+        plan = Planner(platform, pinned, hub_token(args), args.update_source).plan(spec, site.submission_id, api_key)
+        for warning in revival.check_revival(
+            site, expired, plan, bool(args.api_key or os.environ.get(API_KEY_VARIABLE))
+        ):
+            tell("warning", warning)
+        return plan
 
     @contextmanager
     def _journaling_failure(self) -> Iterator[None]:
@@ -155,11 +182,14 @@ class _Preflight:
             error = as_error(cause)
             if not pulumi.runtime.is_dry_run():
                 data = {"spec": self.spec.model_dump(mode="json")} if self.spec else {}
-                about = {"model_repo": self.spec.model_repo} if self.spec and not self.previous else {}
+                identifier = self.site.submission_id
+                about = about_spec(completed(self.spec, identifier)) if self.spec and not self.previous else {}
                 with suppress(SlipwayError):
-                    journal, identifier = self.site.journal(), self.site.submission_id
+                    journal = self.site.journal()
                     journal.write(identifier, self._stage(ok=False, text=str(error), data=data))
-                    journal.fail(identifier, str(error), refused=isinstance(error, RefusedError), **about)
+                    journal.fail(
+                        identifier, str(error), refused=isinstance(error, RefusedError), code=error.code, **about
+                    )
             raise error from None
 
     def _announce(self, plan: Plan) -> None:
@@ -179,6 +209,13 @@ class _Preflight:
 
     def _stage(self, **more: Any) -> Event:
         return Event(kind="stage", name="preflight", seconds=round(time.time() - self.started, 2), **more)
+
+
+def _spec_as_written(args: SubmissionArgs) -> Spec | None:
+    """The spec before the platform's limits are applied, so that the journal knows whose submission they refuse."""
+    with suppress(RefusedError):
+        return read_submission(args.file).spec if args.file else args.spec
+    return None
 
 
 def _spec(args: SubmissionArgs, platform: Platform) -> Spec:

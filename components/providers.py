@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from components.progress import stop_if_interrupted
 from components.provider import Provider, Result
 from storage.journal import Event
-from submission.errors import SlipwayError
+from submission.errors import CheckFailedError, SlipwayError
 from submission.gate import Gate
 from submission.platform import Platform
 from submission.spec import GenerationParams, Role, Spec
 from submission.stored import lenient, restore
-from targets import stack
+from targets import capacity, stack
 from targets.hosts import host_of
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class StressCheck(Provider):
         data = verdict.model_dump(mode="json")
         journal.write(identifier, Event(kind="verdict", ok=verdict.passed, text=verdict.text, data=data))
         if not verdict.passed:
-            raise SlipwayError(verdict.text)
+            raise CheckFailedError(verdict.text)
         self.say(verdict.text.removesuffix("".join(f"\n{note}" for note in verdict.notes)))
         for kind, _, text in (note.partition(": ") for note in verdict.notes):
             self.tell("warning" if kind == "Warning" else "note", text)
@@ -107,7 +107,10 @@ class Record(Provider):
         return value
 
     def apply(self) -> Result:
-        self.site.journal().succeed(self.site.submission_id, self.spec, self.url)
+        journal = self.site.journal()
+        (capacity.confirm if self.url else capacity.release)(self.site)
+        journal.forget_expiry(self.site.submission_id)
+        journal.succeed(self.site.submission_id, self.spec, self.url)
         return {}
 
     def remove(self, result: Result) -> None:

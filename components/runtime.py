@@ -11,8 +11,9 @@ import yaml
 from components import progress
 from components.prose import read_whole
 from submission.errors import RefusedError, SlipwayError
+from submission.platform import Platform
 from submission.unforeseen import as_error
-from targets.backend import current_backend
+from targets.backend import current_backend, has_organizations, mark
 
 
 class _ProgramError(pulumi.RunError, SlipwayError):
@@ -32,7 +33,9 @@ def explained() -> Iterator[None]:
     except Exception as cause:
         error = as_error(cause)
         progress.send_error(error, "preflight")
-        raise (_ProgramRefusedError if isinstance(error, RefusedError) else _ProgramError)(str(error)) from None
+        shown = (_ProgramRefusedError if isinstance(error, RefusedError) else _ProgramError)(str(error))
+        shown.code, shown.retryable = error.code, error.retryable
+        raise shown from None
 
 
 def tell(kind: Literal["note", "warning"], text: str) -> None:
@@ -56,6 +59,18 @@ def outputs_if_any(stack: str) -> dict[str, Any]:
         if "unknown stack" not in str(error):
             raise
         return {}
+
+
+def stack_mark(platform: Platform, identifier: str) -> str:
+    """The ownership mark of a new submission or channel in this stack."""
+    url, organization, stack = backend_url(), pulumi.get_organization(), pulumi.get_stack()
+    wanted = platform.organization
+    if wanted and has_organizations(url) and wanted.lower() != organization.lower():
+        raise RefusedError(
+            f"The stack {stack} is in the organization {organization}, but the platform's is {wanted}. "
+            f"Make it with `pulumi stack init {wanted}/{stack}`."
+        )
+    return mark(url, pulumi.get_project(), stack, identifier, organization)
 
 
 def backend_url() -> str:

@@ -78,6 +78,9 @@ class Submission(pulumi.ComponentResource):
     model_uri: Output[str]
     reward_uri: Output[str | None]
     model_commit: Output[str]
+    # The model that a LoRA is merged into. Both are None for a whole model.
+    base_repo: Output[str | None]
+    base_commit: Output[str | None]
     revision: Output[str]
     stress: Output[dict[str, Any] | None]
     timings: Output[dict[str, float]]
@@ -126,8 +129,10 @@ class Submission(pulumi.ComponentResource):
             "timings": timings,
             **live,
         }
-        public = {key: once(record.id, value) for key, value in values.items()}
-        vars(self).update(public)
+        base = {"base_repo": plan.model.facts.base_repo, "base_commit": plan.model.facts.base_commit}
+        every = {key: once(record.id, value) for key, value in (values | base).items()}
+        vars(self).update(every)
+        public = {key: output for key, output in every.items() if key in values or base[key]}
         self.register_outputs(public)
         text = public["stress"].apply(lambda summary: recorded.after_check(summary).model_dump_json())
         secret: Output[Any] = Output.secret(text)

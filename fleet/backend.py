@@ -29,8 +29,11 @@ _READERS = 8
 class Backend:
     """A stack of Slipway's own project goes by its bare name, and any other by `organization/project/name`."""
 
-    def __init__(self, url: str, log_in: Callable[[], Login], may_be_absent: bool = False) -> None:
-        """`may_be_absent` is for a folder that is made on first use."""
+    def __init__(
+        self, url: str, log_in: Callable[[], Login], may_be_absent: bool = False, organization: str | None = None
+    ) -> None:
+        """`may_be_absent` is for a folder that is made on first use, and `organization` for Pulumi Cloud."""
+        self.organization = organization
         self.url, self._log_in, self._may_be_absent = url, log_in, may_be_absent
         # The stacks of which the last listing said that an update is running. Only Pulumi's service says so.
         self.busy: set[str] = set()
@@ -39,9 +42,25 @@ class Backend:
         """Those of Slipway's own project, unless `everywhere`."""
         if (listed := self._checkpoints("" if everywhere else f"{PROJECT}/")) is not None:
             return listed
-        summaries = json.loads(self._pulumi("stack", "ls", "--json", *(["--all"] if everywhere else [])))
-        self.busy = {summary["name"] for summary in summaries if summary.get("updateInProgress")}
-        return [summary["name"] for summary in summaries if everywhere or is_own(summary["name"])]
+        summaries = self.summaries(everywhere)
+        self.busy = {name for name, summary in summaries.items() if summary.get("updateInProgress")}
+        return list(summaries)
+
+    def summaries(self, everywhere: bool = False) -> dict[str, dict[str, Any]]:
+        """Pulumi's own summary of each stack, by name."""
+        flags = ["--all"] if everywhere else []
+        if self.organization:
+            flags += ["--organization", self.organization, "--fully-qualify-stack-names"]
+        own = self.full_name("").lower()
+        found = {}
+        for summary in json.loads(self._pulumi("stack", "ls", "--json", *flags)):
+            name = summary["name"]
+            found[name[len(own) :] if name.lower().startswith(own) else name] = summary
+        return {name: summary for name, summary in found.items() if everywhere or is_own(name)}
+
+    def full_name(self, stack: str) -> str:
+        """The name to give Pulumi, which would look for a bare one in each user's own default organization."""
+        return f"{self.organization}/{PROJECT}/{stack}" if self.organization and is_own(stack) else stack
 
     def state(self, stack: str, *, show_secrets: bool = False) -> StackState | None:
         """None where there is no such stack."""
@@ -52,8 +71,9 @@ class Backend:
                     return StackState(_deployment_in(data))
                 if (listed := self._checkpoints(f"{project}/")) is not None and stack not in listed:
                     return None
+        flags = ["--show-secrets"] if show_secrets else []
         try:
-            exported = self._pulumi("stack", "export", "--stack", stack, *(["--show-secrets"] if show_secrets else []))
+            exported = self._pulumi("stack", "export", "--stack", self.full_name(stack), *flags)
         except NoSuchStackError:
             return None
         return StackState(json.loads(exported).get("deployment") or {})

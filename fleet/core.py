@@ -1,6 +1,5 @@
 """All the submissions of one platform: its backend says what exists, and its journal what happened."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,23 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from components.admission import own_digest, stays_expired
+from components.admission import expired_text, own_digest, stays_expired
 from components.progress import INTERRUPTED, Message
-from components.prose import StackBusyError, read_whole
+from components.prose import StackBusyError
 from components.record import Recorded, record_key
 from fleet import interrupts
 from fleet.backend import Backend
 from fleet.engine import open_engine
 from fleet.listing import Entry, Listing
-from fleet.login import Login, backend_url, log_in
+from fleet.login import Login, backend_url, default_organization, log_in
 from fleet.state import StackState
 from fleet.workspace import Listener, Workspace, ignore
 from storage.journal import Event, Journal
-from submission.errors import RefusedError, SlipwayError
-from submission.names import PLATFORM_STACK, check_id
+from submission.errors import ExpiredError, RefusedError, SlipwayError, UnknownSubmissionError
+from submission.names import PLATFORM_STACK, canonical_id, check_id
 from submission.problems import near_miss
 from submission.reading import SubmissionFile, read_platform
-from targets.backend import fingerprint
+from targets.backend import fingerprint, has_organizations
 from targets.home import Home
 from targets.hosts import host_of
 from targets.site import Site
@@ -49,6 +48,8 @@ class Deployed:
         from checks.client import Endpoint
 
         record, identifier = self.record, self.record.plan.submission_id
+        if record.expired:
+            raise ExpiredError(expired_text(identifier))
         if not record.active:
             raise RefusedError(f"{identifier} is inactive. `slipway redeploy {identifier}` starts it again.")
         with host_of(record.site).reach(record.site, self.outputs["url"]) as url:
@@ -68,16 +69,33 @@ class Fleet:
     @cached_property
     def backend(self) -> Backend:
         url = backend_url(self.platform, self.home)
-        return Backend(url, lambda: self.login, may_be_absent=url == self.home.backend)
+        return Backend(url, lambda: self.login, url == self.home.backend, self.organization)
+
+    @cached_property
+    def organization(self) -> str | None:
+        """The organization on Pulumi Cloud that holds the stacks. Other backends have none."""
+        if not has_organizations(backend_url(self.platform, self.home)):
+            return None
+        return self.platform.organization or default_organization(self.login)
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(backend_url(self.platform, self.home))
+        return fingerprint(backend_url(self.platform, self.home), self.organization)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Every fingerprint that this backend's stacks may carry."""
+        return self.listing.fingerprints
 
     @cached_property
     def journal(self) -> Journal:
         """With the events of every backend that shares it."""
         return Site.shared(self.platform).journal()
+
+    @cached_property
+    def own_journal(self) -> Journal:
+        """With the events of this backend alone."""
+        return Journal(self.journal.store, self.fingerprint)
 
     @cached_property
     def listing(self) -> Listing:
@@ -94,6 +112,22 @@ class Fleet:
     def entry(self, identifier: str) -> Entry | None:
         return self.listing.one(valid_id(identifier), self.backend.state(identifier))
 
+    def find_id(self, text: str) -> str:
+        """The id that a person means by `text`, which may have capitals, or `-` for `_`. An exact match comes first."""
+        text = text.lower()
+        with suppress(ValueError, SlipwayError):  # the command that follows meets the same fault, and explains it
+            if not self.backend.state(check_id(text)):
+                for known in (self.journal.ids, self.backend.stacks):
+                    if matches := [each for each in known() if canonical_id(each) == canonical_id(text)]:
+                        return self._best_match(text, matches)
+        return text
+
+    def _best_match(self, text: str, matches: list[str]) -> str:
+        """Of two spellings that were both submitted, only one can have a stack."""
+        if text in matches:
+            return text
+        return next((each for each in matches if self.backend.state(each)), matches[0])
+
     def known(self, identifier: str) -> Entry:
         """Refuses an id of which neither the backend nor the journal knows."""
         if entry := self.entry(identifier):
@@ -105,9 +139,7 @@ class Fleet:
 
     def stacks(self) -> dict[str, dict[str, Any]]:
         """Pulumi's own summary of each submission's stack."""
-        with open_engine(self.login.environment) as engine:
-            listed = json.loads(read_whole(lambda: engine.run("stack", "ls", "--json")))
-        summaries = {summary["name"].rpartition("/")[2]: summary for summary in listed}
+        summaries = self.backend.summaries()
         summaries.pop(PLATFORM_STACK, None)
         return summaries
 
@@ -117,11 +149,11 @@ class Fleet:
         if identifier != PLATFORM_STACK:
             valid_id(identifier)
         with open_engine(self.login.environment) as engine:
-            provider = self.login.secrets_provider
+            provider, stack = self.login.secrets_provider, self.backend.full_name(identifier)
             if scratch:
                 own = {"PULUMI_BACKEND_URL": f"file://{engine.folder}", "PULUMI_CONFIG_PASSPHRASE": "scratch"}
-                engine, provider = replace(engine, environment={**engine.environment, **own}), None
-            yield Workspace(engine, self.site(identifier), provider, listener)
+                engine, provider, stack = replace(engine, environment={**engine.environment, **own}), None, identifier
+            yield Workspace(engine, self.site(identifier), provider, listener, stack)
 
     @contextmanager
     def exclusive(self, identifier: str, listener: Listener = ignore) -> Iterator[Workspace]:
@@ -172,7 +204,7 @@ class Fleet:
     def has_expired(self, file: SubmissionFile) -> bool:
         """Whether it was destroyed as expired, and its file is as it was then. For one that has no record."""
         identifier = file.submission_id
-        marks = self.site(identifier).journal().expired_as(identifier)
+        marks = self.own_journal.expired_as(identifier)
         return bool(marks) and own_digest(file.spec, identifier, self.platform) in marks
 
     def gets_no_endpoint(self, entry: Entry | None, file: SubmissionFile) -> bool:
@@ -190,12 +222,16 @@ class Fleet:
             return self.unknown(identifier)
         if entry.held and entry.held.holding.checked and not entry.held.is_managed:
             return of_another_program(identifier, entry.held.stack)
+        if entry.status.expired:
+            return ExpiredError(expired_text(identifier))
         return RefusedError(f"{identifier} is {entry.status.state}, not deployed. See `slipway status {identifier}`.")
 
     def unknown(self, identifier: str) -> RefusedError:
+        if self.own_journal.expired_as(identifier):
+            return ExpiredError(expired_text(identifier))
         guess = near_miss(identifier, [known for known in self.journal.ids() if known != identifier])
         hint = f"Did you mean {guess}?" if guess else "`slipway ls` lists them; is --platform right?"
-        return RefusedError(f"There is no submission {identifier}. {hint}")
+        return UnknownSubmissionError(f"There is no submission {identifier}. {hint}")
 
 
 def must_be_managed(identifier: str, state: StackState | None) -> None:

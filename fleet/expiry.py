@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from components.admission import own_digest
+from components import revival
 from fleet.core import Fleet
 from fleet.listing import Entry
 from fleet.state import Holding, StackState
@@ -47,8 +47,7 @@ def expire(fleet: Fleet, selected: Due, listener: Listener = ignore) -> Due:
         if now is None or now.action != selected.action or now.spared:
             return now.spared if now and now.spared else "it is no longer due"
         if now.action == "destroy" and state and (record := state.record):
-            plan = record.plan
-            record.site.journal().mark_expired(identifier, own_digest(plan.spec, identifier, plan.platform))
+            revival.remember(record)
         return None
 
     if selected.action == "destroy":

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fleet.backend import Backend, is_own
@@ -16,6 +16,7 @@ from submission.unforeseen import as_error
 from targets.backend import backend_of, fingerprint
 from targets.engine_watch import providers_are_gone
 from targets.hosts import host_of
+from targets.local.liveness import Liveness
 from targets.site import Site
 
 
@@ -76,7 +77,8 @@ class Listing:
         latest = self.journal.all_latest(sorted({*held, *self.journal.ids()} - unreadable.keys()))
         if any(name not in held and self._points_elsewhere(events) for name, events in latest.items()):
             held = _by_id(self._other_projects()) | held
-        entries = (self._entry(name, held.get(name), events) for name, events in latest.items())
+        liveness = Liveness()
+        entries = (self._entry(name, held.get(name), events, liveness) for name, events in latest.items())
         return sorted(filter(None, entries), key=lambda entry: entry.status.updated, reverse=True)
 
     def one(self, identifier: str, state: StackState | None) -> Entry | None:
@@ -85,7 +87,8 @@ class Listing:
         held = _by_id({identifier: state}).get(identifier) if state else None
         if held is None and (not events or self._points_elsewhere(events)):
             held = _by_id(self.backend.states(self.backend.stacks(everywhere=True))).get(identifier)
-        return self._entry(identifier, held, events)
+        entry = self._entry(identifier, held, events, Liveness())
+        return entry if held or (entry and entry.status.expired) else self._with_expiry_marks(identifier, entry)
 
     def is_at_work(self, site: Site, events: Sequence[Event]) -> bool:
         if site.submission_id in self.backend.busy:
@@ -95,29 +98,41 @@ class Listing:
         return time.time() - events[-1].time < host_of(site).silence or not providers_are_gone(site, patience=0)
 
     @property
-    def _own_mark(self) -> str:
-        return fingerprint(self.backend.url)
+    def fingerprints(self) -> list[str]:
+        """The mark of new stacks and, on Pulumi Cloud, that of the stacks whose mark has no organization in it."""
+        url = self.backend.url
+        return list(dict.fromkeys([fingerprint(url, self.backend.organization), fingerprint(url)]))
 
-    def _entry(self, identifier: str, held: Held | None, events: list[Event]) -> Entry | None:
+    def _entry(self, identifier: str, held: Held | None, events: list[Event], liveness: Liveness) -> Entry | None:
         holding = held.holding if held else None
         mark = holding.site.backend if holding else self._mark_in(events)
         own = of_backend(events, mark)
         at_work = bool(own or holding) and not (holding and holding.checked)
         at_work = at_work and self.is_at_work(Site.of(self.platform, identifier, mark), own)
-        status = status_of(identifier, holding, own, at_work)
-        return Entry(status, mark, held) if status else None
+        if not (status := status_of(identifier, holding, own, at_work)):
+            return None
+        entry = Entry(status, mark, held)
+        if holding and status.state == "deployed" and liveness.has_stopped(holding.site, not entry.traffic):
+            return replace(entry, status=status.model_copy(update={"state": "stopped"}))
+        return entry
+
+    def _with_expiry_marks(self, identifier: str, entry: Entry | None) -> Entry | None:
+        """The marks outlast the events, but reading them costs a request for each submission."""
+        if entry and Journal(self.journal.store, entry.mark).expired_as(identifier):
+            return replace(entry, status=entry.status.model_copy(update={"expired": True}))
+        return entry
 
     def _mark_in(self, events: list[Event]) -> str:
         """Of this backend's stacks, the one that last had the id."""
-        own = self._own_mark
-        return next((event.backend for event in reversed(events) if backend_of(event.backend) == own), own)
+        own = self.fingerprints
+        return next((event.backend for event in reversed(events) if backend_of(event.backend) in own), own[0])
 
     def _points_elsewhere(self, events: list[Event]) -> bool:
         """Other projects can be many and large, so they are read only where one may hold a submission."""
-        own = self._own_mark
-        marks = {event.backend or own for event in events if backend_of(event.backend) in ("", own)}
+        own = self.fingerprints
+        marks = {event.backend or own[0] for event in events if backend_of(event.backend) in ("", *own)}
         told = ((mark, retell("", of_backend(events, mark))) for mark in marks)
-        return any(s and (s.state in CHECKED if mark == own else s.state != "torndown") for mark, s in told)
+        return any(s and (s.state in CHECKED if mark in own else s.state != "torndown") for mark, s in told)
 
     def _other_projects(self) -> dict[str, StackState | SlipwayError]:
         return self.backend.states(stack for stack in self.backend.stacks(everywhere=True) if not is_own(stack))

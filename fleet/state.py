@@ -36,6 +36,8 @@ class Checked:
     expired: bool = False
     # Of a channel, which has no revision, repo or developer.
     traffic: dict[str, int] = field(default_factory=dict, hash=False)
+    # The commit of a LoRA's base.
+    base_commit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -182,8 +184,9 @@ class StackState:
         stress = next(((_revealed(check["outputs"].get("result")) or {}).get("summary") for check in checks), None)
         url, developer = outputs.get("url"), spec.get("developer_uid", "")
         since = _time(checks[0], "created") if url and checks else outputs.get("inactive_since", 0)
+        expired, base_commit = bool(outputs.get("expired")), outputs.get("commits", {}).get("base")
         checked = Checked(
-            revision, url, spec["model_repo"], developer, stress or {}, since, bool(outputs.get("expired"))
+            revision, url, spec["model_repo"], developer, stress or {}, since, expired, base_commit=base_commit
         )
         return Holding(site, checked, created, _time(record, "modified"))
 

@@ -25,6 +25,8 @@ def status_of(identifier: str, holding: Holding | None, events: Sequence[Event],
         changes = {
             "state": "deployed" if checked.url else "inactive",
             "reason": status.reason if is_news else "",
+            "code": status.code if is_news else "",
+            "expired": checked.expired,
             "url": checked.url or "",
             "model_repo": checked.model_repo,
             "developer_uid": checked.developer_uid,

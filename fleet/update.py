@@ -5,16 +5,18 @@ from pathlib import Path
 
 from components.progress import Message
 from components.prose import StackBusyError
+from components.revival import expired_plan
 from fleet.core import Deployed, Fleet, must_be_managed, must_be_no_channel, valid_id
 from fleet.state import StackState
 from fleet.teardown import Objection
 from fleet.versions import last_spec
 from fleet.workspace import Config, Listener, Workspace, ignore
 from storage.folder_source import digesting
-from submission.errors import RefusedError, SlipwayError
+from submission.disk import write_file
+from submission.errors import DiskFullError, RefusedError, SlipwayError
 from submission.reading import read_submission, to_yaml
 from submission.sources import is_folder
-from targets import scratch
+from targets import capacity, scratch
 
 
 def update(
@@ -28,15 +30,28 @@ def update(
 ) -> Deployed:
     """Creates, updates or repairs. After a failure, what served still serves, and what this began is gone."""
     with fleet.exclusive(identifier, listener) as workspace:
-        before = workspace.prepare()
-        must_be_managed(identifier, before)
-        must_be_no_channel(identifier, before)
-        config = workspace.config(file, fleet.platform_file, before, update_source)
-        # A refresh would take the old way to the stack's place, which may be closed.
-        refresh = before.site is not None and fleet.site(identifier).is_reached_as(before.site)
-        # Pulumi's start leaves a core idle for seconds.
-        with digesting(_folders(file) if update_source or not before.has_record else []):
-            return _update(workspace, before, config, refresh, keep_failed)
+        return deploy_file(fleet, workspace, file, keep_failed=keep_failed, update_source=update_source)
+
+
+def deploy_file(
+    fleet: Fleet,
+    workspace: Workspace,
+    file: Path,
+    *,
+    keep_failed: bool = False,
+    update_source: bool = False,
+    revives: bool = False,
+) -> Deployed:
+    """Does what `update` does, for a caller who holds the stack's lock."""
+    identifier, before = workspace.name, workspace.prepare()
+    must_be_managed(identifier, before)
+    must_be_no_channel(identifier, before)
+    config = {**workspace.config(file, fleet.platform_file, before, update_source), "revives": revives or None}
+    # A refresh would take the old way to the stack's place, which may be closed.
+    refresh = before.site is not None and fleet.site(identifier).is_reached_as(before.site)
+    # Pulumi's start leaves a core idle for seconds.
+    with digesting(_folders(file) if update_source or not before.has_record else []):
+        return _update(workspace, before, config, refresh, keep_failed)
 
 
 def _folders(file: Path) -> list[str]:
@@ -64,22 +79,26 @@ def deactivate_expired(fleet: Fleet, identifier: str, objection: Objection, list
     return None
 
 
-def revive(fleet: Fleet, identifier: str, file: Path | None = None, listener: Listener = ignore) -> Deployed:
-    """Restores an endpoint. One that was destroyed as expired is deployed anew, from its file or else its journal."""
-    journal = fleet.site(identifier).journal()
+def revive(
+    fleet: Fleet, identifier: str, file: Path | None = None, listener: Listener = ignore, *, update_source: bool = False
+) -> Deployed:
+    """Restores an endpoint. One that was destroyed as expired is built again, from its file or else its journal.
+
+    It gets the commits that it had, unless `update_source` is set.
+    """
     state = fleet.backend.state(valid_id(identifier))
-    if (state and (state.has_record or state.is_channel)) or not (marks := journal.expired_as(identifier)):
+    if (state and (state.has_record or state.is_channel)) or not fleet.own_journal.expired_as(identifier):
+        if update_source and state:
+            raise RefusedError(
+                f"{identifier} still has its stack. `slipway up FILE --update-source` moves its commits."
+            )
         return set_active(fleet, identifier, True, listener)
-    with scratch.folder(fleet.home) as folder:
+    with fleet.exclusive(identifier, listener) as workspace, scratch.folder(fleet.home) as folder:
         if file is None:
-            (file := folder / f"{identifier}.yaml").write_text(to_yaml(last_spec(fleet, identifier)), encoding="utf-8")
-        journal.forget_expiry(identifier)
-        try:
-            return update(fleet, identifier, file, listener)
-        except SlipwayError:
-            for digest in marks:
-                journal.mark_expired(identifier, digest)
-            raise
+            plan = expired_plan(workspace.site)
+            spec = plan.spec if plan else last_spec(fleet, identifier)
+            write_file(file := folder / f"{identifier}.yaml", to_yaml(spec).encode())
+        return deploy_file(fleet, workspace, file, update_source=update_source, revives=True)
 
 
 def roll_back(fleet: Fleet, identifier: str, listener: Listener = ignore) -> Deployed:
@@ -94,7 +113,8 @@ def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: L
         must_be_no_channel(identifier, before)
         if before is None or not before.has_record:
             raise fleet.not_deployed(identifier)
-        config = {"fromRecord": True, "active": not before.is_inactive if active is None else active}
+        active = not before.is_inactive if active is None else active
+        config: Config = {"fromRecord": True, "active": active, "platform": fleet.platform_file}
         return _update(workspace, before, config, refresh=True, keep_failed=keep_failed)
 
 
@@ -108,7 +128,8 @@ def _update(workspace: Workspace, before: StackState, config: Config, refresh: b
     after, journal = workspace.state(), workspace.site.journal()
     assert after and after.record
     if (told := journal.status(workspace.name)) and told.reason:  # an update with no change has no step to say so
-        journal.succeed(workspace.name, after.record.plan.spec, after.outputs["url"])
+        with suppress(DiskFullError):
+            journal.succeed(workspace.name, after.record.plan.spec, after.outputs["url"])
     return Deployed(after.record, after.outputs)
 
 
@@ -120,7 +141,12 @@ def _after_failure(workspace: Workspace, before: StackState, error: SlipwayError
         try:
             return _clean_up(workspace, before, after, keep_failed)
         finally:
-            workspace.site.journal().fail(name, str(error), isinstance(error, RefusedError))
+            with suppress(DiskFullError):
+                workspace.site.journal().fail(name, str(error), isinstance(error, RefusedError), code=error.code)
+                capacity.cancel(workspace.site)
+    except DiskFullError as second:
+        cause = "" if isinstance(error, DiskFullError) else f" {second}\n"
+        return f"There was no room to clean up.{cause} The next `slipway up` or `slipway destroy {name}` does that."
     except SlipwayError as second:
         also = "" if str(second) in str(error) else f" {second}\n"
         return f"Cleaning up failed too.{also} Mend that, then run `slipway up` or `slipway destroy {name}`."

@@ -1,50 +1,19 @@
 """Choosing a submission's next version. No version is ever used twice, also when many are submitted at once."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import count
-from pathlib import Path
 
-from components.progress import Message
 from fleet.core import Fleet, valid_id
-from fleet.workspace import Listener, ignore
 from submission.errors import RefusedError
 from submission.names import submission_id, version_of
-from submission.reading import read_submission, to_yaml
 from submission.spec import Spec
 from submission.stored import restore
-from targets import scratch
 
 
-@contextmanager
-def next_version(
-    fleet: Fleet, source: str, destination: Path | None, listener: Listener = ignore
-) -> Iterator[tuple[str, Path]]:
-    """Takes the id, and yields it with its file. `destination` may be a folder; without one the file is temporary."""
-    spec = _spec_of_file(fleet, Path(source), listener) if _is_file(source) else last_spec(fleet, valid_id(source))
-    if destination and destination.is_file() and not (_is_file(source) and destination.samefile(source)):
-        raise RefusedError(f"{destination} exists. Name a new file, or a folder.")
-    if destination and not destination.absolute().parent.is_dir():
-        raise RefusedError(f"The folder {destination.parent} does not exist.")
-    identifier = _take(fleet, spec)
+def as_version(spec: Spec, identifier: str) -> Spec:
+    """The spec under its new id. A `model_name` that only repeated the old id follows the new one."""
     name = None if spec.model_name == spec.submission_id else spec.model_name
-    spec = spec.model_copy(update={"submission_id": identifier, "model_name": name})
-    with scratch.folder(fleet.home) as folder:
-        file = destination or folder
-        file = file / f"{identifier}.yaml" if file.is_dir() else file
-        file.write_text(to_yaml(spec), encoding="utf-8")
-        yield identifier, file
-
-
-def _is_file(source: str) -> bool:
-    return "." in source or "/" in source or Path(source[:255]).is_file()
-
-
-def _spec_of_file(fleet: Fleet, path: Path, listener: Listener) -> Spec:
-    file = read_submission(path, fleet.platform)
-    for note in file.notes:
-        listener(Message(kind="note", text=note))
-    return file.spec
+    return spec.model_copy(update={"submission_id": identifier, "model_name": name})
 
 
 def last_spec(fleet: Fleet, identifier: str) -> Spec:
@@ -61,7 +30,8 @@ def last_spec(fleet: Fleet, identifier: str) -> Spec:
     raise fleet.unknown(identifier)
 
 
-def _take(fleet: Fleet, spec: Spec) -> str:
+def take_version(fleet: Fleet, spec: Spec) -> str:
+    """Returns the id of the next free version, which no other caller will get."""
     name_of = _series(spec)
     used = [
         version_of(name)

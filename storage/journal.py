@@ -5,6 +5,8 @@ and `status.json`, which repeats the latest status events so that a listing take
 happened; `retell` says what that comes to.
 """
 
+import hashlib
+import re
 import threading
 import time
 import uuid
@@ -19,17 +21,24 @@ from submission.spec import Spec
 
 HISTORY_PREFIX = "_history/"
 KEPT_DAYS = 90
+# In the mark of a stack on Pulumi Cloud, this comes before a hash of its organization.
+ORGANIZATION_MARK = "org"
 TEARDOWN = "Its teardown has not finished"
 
-State = Literal["pending", "deployed", "failed", "inactive", "torndown"]
+# `stopped` is never written: a listing finds it out.
+State = Literal["pending", "deployed", "stopped", "failed", "inactive", "torndown"]
 # The states of a submission that has a checked version.
-CHECKED = ("deployed", "inactive")
+CHECKED = ("deployed", "stopped", "inactive")
 
 # The names of the status events that are not states.
 BEGAN, CLAIMED, FAILED, REMOVING, REMOVED = "began", "claimed", "update failed", "removing", "removed"
+EXPIRED = "expired"
 
 _Document = TypeVar("_Document", bound=BaseModel)
 _TAKEN, _EXPIRED = "taken", "expired/"
+# Among the marks of an expiry, this one says that the endpoint had no API key.
+_WAS_OPEN = "open"
+_IDEMPOTENCY_KEYS = "_keys/"
 _LAST_EXPIRY = "last-expiry"
 _STATUS = "status.json"
 _ABOUT = ("model_repo", "developer_uid", "url")
@@ -47,12 +56,13 @@ class Event(BaseModel):
       no plan, and keeps the submission in `data["spec"]`.
     - `attempt`: one attempt of the stress check, in `data`.
     - `verdict`: the stress check's Verdict, in `data`.
+    - `expiry`: the submission is about to be destroyed as expired; `data` is the Plan that it last served.
     - `log`: the end of the log called `name`, in `text`.
     - `status`: `name` is the state that an update ended in, or a step: a first deployment began, claimed its place, an
-      update failed for the reason in `text`, or a teardown began or ended.
+      update failed for the reason in `text`, a teardown began or ended, or that teardown was an expiry.
     """
 
-    kind: Literal["plan", "stage", "attempt", "verdict", "log", "status"]
+    kind: Literal["plan", "stage", "attempt", "verdict", "expiry", "log", "status"]
     time: float = Field(default_factory=time.time)
     name: str = ""
     ok: bool = True
@@ -69,11 +79,24 @@ class Status(BaseModel):
     # Why the last update failed. A deployed stack has one too when its update failed and the old version serves.
     reason: str = ""
     refused: bool = False
+    # The code of the error that `reason` tells of.
+    code: str = ""
+    # Whether `slipway expire` deactivated or destroyed it.
+    expired: bool = False
     created: float = Field(default_factory=time.time)
     updated: float = Field(default_factory=time.time)
     model_repo: str = ""
     developer_uid: str = ""
     url: str = ""
+
+
+class KeyedSubmission(BaseModel):
+    """The submission that an idempotency key stands for."""
+
+    submission_id: str
+    # A digest of what was submitted.
+    request: str
+    time: float = Field(default_factory=time.time)
 
 
 class _Latest(Status):
@@ -86,10 +109,12 @@ def retell(identifier: str, events: Sequence[Event]) -> Status | None:
     """What the status events alone come to. The backend knows better wherever it holds the stack."""
     if not events:
         return None
-    state, reason = "pending", ""
+    state, reason, code, expired = "pending", "", "", False
     about: dict[str, Any] = {}
     for event in events:
         about |= {key: event.data[key] for key in _ABOUT if key in event.data}
+        code = event.data.get("code", "") if event.name == FAILED else code
+        expired = event.name == EXPIRED or (expired and event.name not in CHECKED)
         if event.name in get_args(State):
             state, reason = event.name, event.text
         elif event.name in (BEGAN, CLAIMED) and (state not in CHECKED or event.name == CLAIMED):
@@ -109,6 +134,8 @@ def retell(identifier: str, events: Sequence[Event]) -> Status | None:
             "state": state,
             "reason": reason,
             "refused": bool(events[-1].data.get("refused")),
+            "code": code if reason else "",
+            "expired": expired,
             "created": events[0].time,
             "updated": events[-1].time,
         }
@@ -116,7 +143,13 @@ def retell(identifier: str, events: Sequence[Event]) -> Status | None:
 
 
 def of_backend(events: Sequence[Event], backend: str) -> list[Event]:
-    return [event for event in events if not backend or event.backend in ("", backend)]
+    marks = ("", *_own_marks(backend))
+    return [event for event in events if not backend or event.backend in marks]
+
+
+def _own_marks(backend: str) -> tuple[str, str]:
+    """A stack's history includes what was written before marks held an organization."""
+    return backend, re.sub(f"{ORGANIZATION_MARK}[0-9a-f]+", "", backend)
 
 
 class Journal:
@@ -129,21 +162,46 @@ class Journal:
         """Marks the id as used for good. True for exactly one caller."""
         return self.store.put_new(f"{identifier}/{_TAKEN}", b"")
 
-    def mark_expired(self, identifier: str, digest: str) -> None:
-        """Before it is destroyed, with the digest of its file's settings. Like `taken`, this never expires."""
-        self.store.put(f"{identifier}/{_EXPIRED}{self.backend}.{digest}", b"")
+    def mark_expired(self, identifier: str, digest: str, was_open: bool = False) -> None:
+        """Marks a submission that is about to be destroyed. Like `taken`, the marks never expire.
+
+        `digest` is that of its file's settings.
+        """
+        for mark in [*([_WAS_OPEN] if was_open else []), digest]:
+            self.store.put(f"{identifier}/{_EXPIRED}{self.backend}.{mark}", b"")
+
+    def note_expiry(self, identifier: str) -> None:
+        self._note(identifier, EXPIRED)
 
     def expired_as(self, identifier: str) -> list[str]:
-        marks = (
-            entry.key.rpartition("/")[2].partition(".") for entry in self.store.entries(f"{identifier}/{_EXPIRED}")
-        )
-        return [digest for backend, _, digest in marks if backend == self.backend]
+        return [mark for mark in self._expiry_marks(identifier).values() if mark != _WAS_OPEN]
+
+    def expired_without_key(self, identifier: str) -> bool:
+        return _WAS_OPEN in self._expiry_marks(identifier).values()
 
     def forget_expiry(self, identifier: str) -> None:
-        self.store.delete([f"{identifier}/{_EXPIRED}{self.backend}.{digest}" for digest in self.expired_as(identifier)])
+        self.store.delete(list(self._expiry_marks(identifier)))
+
+    def _expiry_marks(self, identifier: str) -> dict[str, str]:
+        """By their objects' keys."""
+        keys = (entry.key for entry in self.store.entries(f"{identifier}/{_EXPIRED}"))
+        marks = {key: key.rpartition("/")[2].partition(".") for key in keys}
+        return {key: mark for key, (backend, _, mark) in marks.items() if backend in _own_marks(self.backend)}
+
+    def keyed(self, idempotency_key: str) -> KeyedSubmission | None:
+        return _parse(KeyedSubmission, self.store.get(self._path_of_key(idempotency_key)))
+
+    def put_keyed(self, idempotency_key: str, submission: KeyedSubmission) -> KeyedSubmission:
+        """Stores `submission` unless another caller came first, and returns the one that holds the key."""
+        self.store.put_new(self._path_of_key(idempotency_key), submission.model_dump_json().encode())
+        return self.keyed(idempotency_key) or submission
+
+    def _path_of_key(self, idempotency_key: str) -> str:
+        digest = hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()[:32]
+        return f"{_IDEMPOTENCY_KEYS}{self.backend}.{digest}"
 
     def ids(self) -> list[str]:
-        return self.store.folders()
+        return [name for name in self.store.folders() if f"{name}/" != _IDEMPOTENCY_KEYS]
 
     def write(self, identifier: str, event: Event) -> None:
         key = f"{identifier}/events/{event.time:017.6f}-{uuid.uuid4().hex[:8]}.json"
@@ -186,14 +244,14 @@ class Journal:
 
     def begin(self, identifier: str, spec: Spec) -> None:
         """An update of a submission that has no checked version."""
-        self._note(identifier, BEGAN, **_about(spec))
+        self._note(identifier, BEGAN, **about_spec(spec))
 
     def claim(self, identifier: str) -> None:
         """From here on, whatever carries this id and mark was made by this stack."""
         self._note(identifier, CLAIMED)
 
     def succeed(self, identifier: str, spec: Spec, url: str | None) -> None:
-        self.set_status(identifier, "deployed" if url else "inactive", "", False, url=url or "", **_about(spec))
+        self.set_status(identifier, "deployed" if url else "inactive", "", False, url=url or "", **about_spec(spec))
 
     def fail(self, identifier: str, reason: str, refused: bool, **more: str) -> None:
         self._note(identifier, FAILED, reason, refused=refused, **more)
@@ -213,6 +271,9 @@ class Journal:
         oldest = time.time() - KEPT_DAYS * 86_400
         events = [entry.key for entry in self.store.entries() if "/events/" in entry.key]
         stale = [key for key in events if key.rpartition("/")[2] < f"{oldest:017.6f}"]
+        for entry in self.store.entries(_IDEMPOTENCY_KEYS):
+            if (keyed := _parse(KeyedSubmission, self.store.get(entry.key))) and keyed.time < oldest:
+                stale.append(entry.key)
         latest = self.all_latest(self.ids())
         self.store.delete([*stale, *(f"{name}/{_STATUS}" for name, e in latest.items() if e and e[-1].time < oldest)])
 
@@ -228,7 +289,7 @@ class Journal:
         self.write(identifier, event)
 
 
-def _about(spec: Spec) -> dict[str, str]:
+def about_spec(spec: Spec) -> dict[str, str]:
     return {"model_repo": spec.model_repo, "developer_uid": spec.developer_uid or ""}
 
 

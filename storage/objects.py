@@ -56,6 +56,12 @@ class Store(Protocol):
     def put_new(self, key: str, data: bytes) -> bool:
         """Write only if `key` is absent. Of several writers at once, exactly one gets True."""
 
+    def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        """Replaces an object atomically with what `change` makes of it. If that is None, nothing is written.
+
+        `change` is called again whenever another writer came first, so it must be safe to repeat.
+        """
+
     def download(self, key: str, path: Path) -> str:
         """Replaces `path` in one step, and gives the XXH3-128 of what it wrote."""
 

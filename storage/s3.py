@@ -1,29 +1,40 @@
 """An S3 prefix as a store. The prefix always ends in `/`, so `m-v1` never reaches into `m-v10`."""
 
+import base64
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import boto3
 from boto3.s3.transfer import TransferConfig
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_random
 
 from storage.objects import Entry, S3Access, Write, copy_out, is_loopback
 from storage.upload import Upload
-from submission.errors import SlipwayError
+from submission.errors import BusyError, SlipwayError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import ObjectIdentifierTypeDef
 
 _DELETE_PAGE = 1000
 _DOWNLOAD_TRIES = 3
 _COPY_PART = 256 * 2**20
 _NOTE = "slipway-note"
 _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
+_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
+_UPDATE_SECONDS = 60
+# The credentials or an object lock protect old versions, or the store has no versioning.
+_NO_VERSIONS = ("AccessDenied", "NotImplemented", "MethodNotAllowed", "InvalidRequest")
+# boto3 sends these a CRC32 in place of the Content-MD5 that older stores require.
+_NEED_MD5 = ("DeleteObjects", "PutBucketLifecycleConfiguration", "PutBucketPolicy", "PutBucketTagging")
 
 
 def client(access: S3Access) -> "S3Client":
@@ -43,7 +54,15 @@ def _client(access: S3Access, _variables: frozenset[tuple[str, str]]) -> "S3Clie
         response_checksum_validation="when_required",
     )
     session = boto3.Session(access.access_key, access.secret_key, region_name=access.region)
-    return session.client("s3", endpoint_url=access.endpoint, config=config)
+    s3 = session.client("s3", endpoint_url=access.endpoint, config=config)
+    for operation in _NEED_MD5:
+        s3.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
+    return s3
+
+
+def _add_content_md5(request: AWSRequest, **_: Any) -> None:
+    digest = hashlib.md5(cast(bytes, request.body), usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 class S3Store:
@@ -90,8 +109,32 @@ class S3Store:
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data)
 
     def put_new(self, key: str, data: bytes) -> bool:
-        with self.explained(f"write {key} to", "PreconditionFailed", "ConditionalRequestConflict"):
+        with self.explained(f"write {key} to", *_LOST_RACE):
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, IfNoneMatch="*")
+            return True
+        return False
+
+    def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        until_written = Retrying(
+            retry=retry_if_result(lambda written: not written),
+            stop=stop_after_delay(_UPDATE_SECONDS),
+            wait=wait_random(0, 0.2),
+            retry_error_callback=lambda _: False,
+        )
+        if not until_written(self._update_once, key, change):
+            raise BusyError(f"Others kept changing {self.uri}{key} for {_UPDATE_SECONDS} s. Try again.")
+
+    def _update_once(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bool:
+        before, version = None, None
+        with self.explained(f"read {key} in", *_ABSENT):
+            reply = self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)
+            before, version = reply["Body"].read(), reply["ETag"]
+        if (data := change(before)) is None:
+            return True
+        if version is None:
+            return self.put_new(key, data)
+        with self.explained(f"write {key} to", *_LOST_RACE, "NoSuchKey"):
+            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, IfMatch=version)
             return True
         return False
 
@@ -187,18 +230,44 @@ class S3Store:
         return []
 
     def delete(self, keys: list[str]) -> None:
-        for start in range(0, len(keys), _DELETE_PAGE):
-            page = keys[start : start + _DELETE_PAGE]
+        self._delete([{"Key": self.prefix + key} for key in keys], *_ABSENT)
+
+    def purge(self, prefix: str = "") -> None:
+        """Removes what a versioned bucket keeps, and bills, of deleted objects whose keys start with `prefix`.
+
+        An operator who withholds the permission to do so has chosen to keep them.
+        """
+        with self.explained("list the versions in", *_ABSENT, *_NO_VERSIONS):
+            pages = self.client.get_paginator("list_object_versions").paginate(
+                Bucket=self.bucket, Prefix=self.prefix + prefix
+            )
+            versions: list[ObjectIdentifierTypeDef] = []
+            markers: list[ObjectIdentifierTypeDef] = []
+            for page in pages:
+                old = (each for each in page.get("Versions", []) if not each["IsLatest"])
+                versions += [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in old]
+                markers += [
+                    {"Key": each["Key"], "VersionId": each["VersionId"]} for each in page.get("DeleteMarkers", [])
+                ]
+            # Without its marker, a version that could not be removed would be the object again.
+            kept = self._delete(versions, *_ABSENT, *_NO_VERSIONS)
+            self._delete([marker for marker in markers if marker["Key"] not in kept], *_ABSENT, *_NO_VERSIONS)
+
+    def _delete(self, objects: list["ObjectIdentifierTypeDef"], *harmless: str) -> set[str]:
+        """Returns the keys that S3 did not delete, for a reason that is `harmless`."""
+        kept: set[str] = set()
+        for start in range(0, len(objects), _DELETE_PAGE):
+            page = objects[start : start + _DELETE_PAGE]
             with self.explained("delete from", *_ABSENT):
-                reply = self.client.delete_objects(
-                    Bucket=self.bucket, Delete={"Objects": [{"Key": self.prefix + key} for key in page], "Quiet": True}
-                )
-                if errors := [error for error in reply.get("Errors", []) if error["Code"] not in _ABSENT]:
+                reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": page, "Quiet": True})
+                kept |= {error["Key"] for error in reply.get("Errors", [])}
+                if errors := [error for error in reply.get("Errors", []) if error["Code"] not in harmless]:
                     first = errors[0]
                     raise SlipwayError(
                         f"S3 would not delete {len(errors)} of the objects under {self.uri}, among them "
                         f"{first['Key']}: {first['Code']} ({first.get('Message', 'no reason given')})."
                     )
+        return kept
 
     def abandon(self, keys: list[str]) -> None:
         """It asks for each key by name: after a restart, that is the only way in which MinIO lists an upload."""
@@ -209,6 +278,7 @@ class S3Store:
         self.delete([entry.key for entry in self.entries()])
         if left := next(self.entries(), None):
             raise SlipwayError(f"{self.uri}{left.key} appeared during the deletion. Stop what writes there, and retry.")
+        self.purge()
 
     def _has_upload(self, key: str, upload: str) -> bool:
         try:

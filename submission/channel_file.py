@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from submission.channel import ChannelSpec, Shares
+from submission.disk import write_file
 from submission.documents import read_text
-from submission.errors import RefusedError, SlipwayError
+from submission.errors import DiskFullError, RefusedError, SlipwayError
 from submission.reading import parse_file
 
 
@@ -23,7 +24,11 @@ def rewrite(path: Path, wanted: ChannelSpec) -> None:
         if parse_file(edited := _edited(text, wanted.traffic), path) == wanted:
             written = edited
     try:
-        path.write_text(written, encoding="utf-8", newline="\r\n" if b"\r\n" in path.read_bytes() else "\n")
+        write_file(path, written.replace("\n", "\r\n" if b"\r\n" in path.read_bytes() else "\n").encode())
+    except DiskFullError:
+        raise DiskFullError(
+            f"The disk that holds {path} is full, so the file is unchanged. Make room, and put the new shares into it."
+        ) from None
     except OSError as error:
         raise SlipwayError(f"Cannot write {path}: {error.strerror}. Put the new shares into it yourself.") from None
 

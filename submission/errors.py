@@ -9,6 +9,8 @@ class SlipwayError(Exception):
     code = "failed"
     # Whether the same call can succeed later, with no change to its input.
     retryable = True
+    # `submit` chooses the id itself, and sets it here.
+    submission_id: str | None = None
 
     def as_json(self) -> dict[str, str | bool]:
         return {"error": str(self), "code": self.code, "retryable": self.retryable}

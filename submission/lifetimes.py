@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from submission.model import Model, Whole
+from submission.names import matches_pattern
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _SHOWN_HOLDERS = 30
@@ -41,7 +41,7 @@ class Lifetimes(Model):
     protected: tuple[str, ...] = Field((), description="Ids that never expire; * is a wildcard.")
 
     def protects(self, identifier: str) -> bool:
-        return any(fnmatchcase(identifier, pattern) for pattern in self.protected)
+        return any(matches_pattern(identifier, pattern.strip()) for pattern in self.protected)
 
 
 class Capacity(Model):
@@ -58,7 +58,7 @@ class Capacity(Model):
         """`live` is the developer of each submission that holds a place."""
         if identifier in live:
             return None
-        own = [name for name, uid in live.items() if uid == developer]
+        own = [name for name, uid in live.items() if uid.casefold() == developer.casefold()]
         for key, whose, holders in (("endpoints_per_developer", f" for {developer}", own), ("endpoints", "", [*live])):
             if (most := getattr(self, key)) is not None and len(holders) >= most:
                 more = f" and {len(holders) - _SHOWN_HOLDERS} more" if len(holders) > _SHOWN_HOLDERS else ""

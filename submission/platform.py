@@ -20,6 +20,7 @@ PLATFORM_VARIABLE = "SLIPWAY_PLATFORM"
 
 Target = Literal["local", "kubernetes"]
 Bucket = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")]
+Organization = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 Url = Annotated[str, Field(pattern=r"^https?://[^\s/@]+/?$")]
 
 
@@ -62,6 +63,7 @@ class Platform(Model):
     models_bucket: Bucket = "slipway-models"
     rewards_bucket: Bucket = "slipway-rewards"
     backend: str | None = Field(None, description="Where Pulumi keeps state. Default: your Pulumi login.")
+    organization: Organization | None = omitted_if(None, "Holds the stacks on Pulumi Cloud. Default: your default one.")
     secrets_provider: str | None = Field(None, description="How Pulumi encrypts secrets in new stacks.")
     s3: S3Settings | None = Field(None, description="Default: a private MinIO on the local target, AWS on a cluster.")
     limits: Limits = Limits()

@@ -7,6 +7,8 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from storage.journal import ORGANIZATION_MARK
+
 # The Pulumi project of the `slipway` command's stacks.
 PROJECT = "slipway"
 PASSPHRASE, PASSPHRASE_FILE = "PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRASE_FILE"
@@ -28,19 +30,28 @@ def folder_of(url: str) -> Path | None:
     return Path(url.removeprefix("file://").partition("?")[0]).expanduser() if url.startswith("file://") else None
 
 
-def fingerprint(url: str) -> str:
-    """The same for everyone who shares the backend, whatever their connection options."""
+def has_organizations(url: str) -> bool:
+    """Whether the backend is Pulumi Cloud or a self-hosted copy of it."""
+    return url.startswith(("https://", "http://"))
+
+
+def fingerprint(url: str, organization: str | None = None) -> str:
+    """The same for everyone who shares the backend's stacks, whatever their connection options."""
     place = url.partition("?")[0].rstrip("/")
     if folder := folder_of(place):
         place = f"{socket.gethostname()}:{folder.resolve()}"
-    return hashlib.sha256(place.encode()).hexdigest()[:12]
+    of_url = hashlib.sha256(place.encode()).hexdigest()[:12]
+    if organization and has_organizations(url):
+        return f"{of_url}{ORGANIZATION_MARK}{hashlib.sha256(organization.lower().encode()).hexdigest()[:8]}"
+    return of_url
 
 
-def mark(url: str, project: str, stack: str, submission_id: str) -> str:
+def mark(url: str, project: str, stack: str, submission_id: str, organization: str | None = None) -> str:
     """The backend's fingerprint. Where the id does not name the stack, it also says which stack is meant."""
+    backend = fingerprint(url, organization)
     if (project, stack) == (PROJECT, submission_id):
-        return fingerprint(url)
-    return f"{fingerprint(url)}-{hashlib.sha256(f'{project}/{stack}'.encode()).hexdigest()[:8]}"
+        return backend
+    return f"{backend}-{hashlib.sha256(f'{project}/{stack}'.encode()).hexdigest()[:8]}"
 
 
 def backend_of(stack_mark: str) -> str:

@@ -63,6 +63,7 @@ def release(site: Site, role: Role) -> None:
         for folder in _artifacts(store):
             remove_artifact(store.at(f"{store.prefix}{folder}/"))
         store.delete([MARKER])
+        store.purge(MARKER)
 
 
 def clear_artifact(site: Site, role: Role, digest: str) -> None:

@@ -55,16 +55,17 @@ def compare(
     from cli.compare import page, text
     from cli.display import stages
     from fleet.core import Deployed, Fleet
+    from submission.names import canonical_id
 
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want the standard output. Choose one.")
-    if not 2 <= len(ids) <= _MOST_SUBMISSIONS or len(set(ids)) < len(ids):
+    if not 2 <= len(ids) <= _MOST_SUBMISSIONS or len(set(map(canonical_id, ids))) < len(ids):
         raise RefusedError(f"Name 2 to {_MOST_SUBMISSIONS} different submissions. `slipway ls` lists them.")
     if html and html.is_dir():
         raise RefusedError(f"{html} is a folder. Give --html the name of a file.")
     own, fleet, seed = _read(file), Fleet(platform), random.randrange(10**6) if seed is None else seed
     with ThreadPoolExecutor(4) as pool:
-        stacks = [Deployed(*found) for found in pool.map(fleet.deployed, ids)]
+        stacks = [Deployed(*found) for found in pool.map(fleet.deployed, map(fleet.find_id, ids))]
     settings = fleet.platform if platform else stacks[0].record.plan.platform
     conversations = _conversations(own or settings.gate.conversations, stacks, requests, seed)
     with ExitStack() as opened, stages() as progress:

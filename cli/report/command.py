@@ -20,6 +20,7 @@ def report(
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
+    identifier = fleet.find_id(identifier)
     if entry := fleet.entry(identifier):
         text = page(entry.status, fleet.events(entry))
     elif told := fleet.journal.status(identifier):  # it is another backend's

@@ -1,12 +1,14 @@
 """Lifetimes and caps on real stacks. The first story has real predictors; the others have the stand-in."""
 
+import json
 import shutil
 import signal
 import time
 
 import pytest
 
-from tests.support.slipway import PULUMI_FAILED, ask
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.slipway import PULUMI_FAILED, ask, finish
 from tests.support.traffic import traffic
 
 
@@ -84,3 +86,42 @@ def test_a_submission_over_a_cap_is_refused_with_those_that_hold_the_places(slip
     slipway.run("deactivate", "a_v1")
     slipway.run("up", *files[:3])
     assert "held by a_v2." in slipway.run("redeploy", "a_v1", code=2).text
+
+
+@pytest.mark.slow
+def test_of_two_commands_at_once_one_gets_the_last_place(slipway):
+    slipway.stand_in_predictor()
+    slipway.platform(capacity={"endpoints": 1})
+    running = [slipway.start("up", slipway.submission("acme/tiny", name), "--json") for name in ("a_v1", "b_v1")]
+    results = [json.loads(finish(process, code=(0, 2)).stdout) for process in running]
+    assert sorted(result.get("code", "") for result in results) == ["", "capacity"]
+
+    winner, loser = (result["submission_id"] for result in sorted(results, key=lambda result: "code" in result))
+    slipway.run("deactivate", winner)
+    slipway.stand_in_predictor("status:500")
+    slipway.run("redeploy", winner, code=1)
+    slipway.stand_in_predictor()
+    assert slipway.json("up", slipway.folder / f"{loser}.yaml")["url"], "a failed update must hold no place"
+
+
+@pytest.mark.slow
+def test_what_expiry_destroyed_comes_back_with_its_commit_and_never_without_a_key(slipway, hub, tmp_path):
+    slipway.stand_in_predictor()
+    slipway.platform(lifetimes={"deactivate_after": "0s", "destroy_inactive": "0s"})
+    slipway.environment["SLIPWAY_API_KEY"] = "the key"
+    before = slipway.json("up", slipway.submission("acme/tiny"))
+    del slipway.environment["SLIPWAY_API_KEY"]
+    for state in ("inactive", "torndown"):
+        due(slipway, "--yes")
+        assert [(row["status"], row["expired"]) for row in slipway.json("ls")] == [(state, True)]
+        assert "expired" in slipway.run("ls").stdout and "It has expired" in slipway.run("status", "m_v1").stdout
+        assert slipway.json("chat", "m_v1", "-m", "Hello", code=2)["code"] == "expired"
+    hub.publish("acme/tiny", tiny_checkpoint(tmp_path / "moved on", seed=1))
+
+    changed = slipway.submission("acme/tiny", generation_params={"top_k": 3})
+    for command in (("redeploy", "m_v1"), ("up", changed)):
+        assert "had an API key when it expired" in slipway.json(*command, code=2)["error"]
+    slipway.environment["SLIPWAY_API_KEY"] = "the key"
+    after = slipway.json("redeploy", "m_v1")
+    assert (after["model_commit"], after["revision"]) == (before["model_commit"], before["revision"])
+    assert "expired" not in slipway.json("status", "m_v1")

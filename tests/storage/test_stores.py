@@ -1,5 +1,7 @@
 """One contract for a folder and for a prefix in a real MinIO; then what is particular to S3."""
 
+import base64
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -166,3 +168,48 @@ def test_keys_that_are_set_after_a_first_use_are_taken(minio, bucket, monkeypatc
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", minio.access_key)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", minio.secret_key)
     assert open_store(f"s3://{bucket}", by_variables).get("key") is None
+
+
+def test_no_concurrent_update_is_lost(store):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: store.update("count", lambda old: (old or b"") + b"%x" % number), range(16)))
+    assert sorted(store.get("count")) == list(b"0123456789abcdef")
+    store.update("count", lambda _: None)
+    store.update("absent", lambda _: None)
+    assert keys(store) == ["count"] and len(store.get("count")) == 16
+
+
+def test_a_deletion_carries_the_md5_that_older_stores_require(minio, bucket):
+    store, sent = open_store(f"s3://{bucket}/m-v1", minio), []
+
+    def record(request, **_):
+        sent.append((request.headers["Content-MD5"], request.body))
+
+    store.put("a", b"1")
+    store.client.meta.events.register("before-send.s3.DeleteObjects", record)
+    store.delete(["a"])
+    store.client.meta.events.unregister("before-send.s3.DeleteObjects", record)
+    ((header, body),) = sent
+    assert base64.b64decode(header) == hashlib.md5(body).digest() and keys(store) == []
+
+
+def test_clearing_a_versioned_bucket_leaves_no_version_under_the_prefix(minio, bucket):
+    store, neighbour = (open_store(f"s3://{bucket}/{name}", minio) for name in ("m-v1", "m-v10"))
+    store.put("from before versioning", b"0")
+    store.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    for place in (store, neighbour):
+        for key, data in (("weights", b"1"), ("weights", b"2"), ("deleted", b"3")):
+            place.put(key, data)
+        place.delete(["deleted"])
+    store.clear()
+    left = store.client.list_object_versions(Bucket=bucket)
+    assert sorted(each["Key"] for each in left["Versions"]) == ["m-v10/deleted", "m-v10/weights", "m-v10/weights"]
+    assert [each["Key"] for each in left["DeleteMarkers"]] == ["m-v10/deleted"]
+
+
+def test_versions_that_a_lock_protects_stay_deleted_and_stop_no_teardown(minio, bucket):
+    store = open_store(f"s3://{bucket}-locked/m-v1", minio)
+    store.client.create_bucket(Bucket=store.bucket, ObjectLockEnabledForBucket=True)
+    store.client.put_object(Bucket=store.bucket, Key="m-v1/weights", Body=b"1", ObjectLockLegalHoldStatus="ON")
+    store.clear()
+    assert keys(store) == [] and len(store.client.list_object_versions(Bucket=store.bucket)["Versions"]) == 1

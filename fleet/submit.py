@@ -1,0 +1,111 @@
+"""Submitting a model as a new version: the call that a platform's backend makes."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from components.admission import in_any_clone
+from components.progress import Message
+from fleet.core import Deployed, Fleet, valid_id
+from fleet.update import deploy_file
+from fleet.versions import as_version, last_spec, take_version
+from fleet.workspace import Listener, ignore
+from storage.journal import CHECKED, KeyedSubmission, of_backend
+from submission.disk import write_file
+from submission.errors import IdempotencyError, RefusedError, refuse
+from submission.reading import read_submission, to_yaml
+from submission.spec import Spec
+from submission.unforeseen import as_error
+from targets import scratch
+
+_KEY_LENGTH = 255
+
+
+def submit(
+    fleet: Fleet,
+    source: Spec | str | os.PathLike[str],
+    listener: Listener = ignore,
+    *,
+    idempotency_key: str | None = None,
+    keep_failed: bool = False,
+    write: Path | None = None,
+) -> Deployed:
+    """Deploys a spec, a file or an earlier submission's id as the next free version.
+
+    A call that repeats an `idempotency_key` starts no second endpoint. It returns the first call's submission, after
+    waiting for it or, if that failed, deploying it again under the same id. `write` is a file or a folder in which to
+    save the new version's file. An error has the `submission_id`, once one was chosen.
+    """
+    if idempotency_key is not None and not 0 < len(idempotency_key.strip()) <= _KEY_LENGTH:
+        raise RefusedError(f"An idempotency key has 1 to {_KEY_LENGTH} characters.")
+    spec, request = _read(fleet, source, listener)
+    known = fleet.own_journal.keyed(idempotency_key) if idempotency_key else None
+    if write and not known:
+        _check_destination(write, source)
+    identifier = known.submission_id if known else take_version(fleet, spec)
+    if idempotency_key:
+        ours = KeyedSubmission(submission_id=identifier, request=request)
+        known = known or fleet.own_journal.put_keyed(idempotency_key, ours)
+        identifier = known.submission_id
+    try:
+        if known and known.request != request:
+            raise IdempotencyError(
+                f"The idempotency key was used for {identifier}, which has other settings. Give this one a new key."
+            )
+        return _deploy(fleet, as_version(spec, identifier), identifier, listener, keep_failed, write)
+    except Exception as cause:
+        error = as_error(cause)
+        error.submission_id = identifier
+        raise error from None
+
+
+def _read(fleet: Fleet, source: Spec | str | os.PathLike[str], listener: Listener) -> tuple[Spec, str]:
+    """Returns the spec, and a digest by which a repeated request is recognized."""
+    if isinstance(source, Spec):
+        refuse(source.model_repo, fleet.platform.objections(source))
+        spec = source
+    elif _is_file(source):
+        file = read_submission(Path(source), fleet.platform)
+        for note in file.notes:
+            listener(Message(kind="note", text=note))
+        spec = file.spec
+    else:
+        identifier = valid_id(fleet.find_id(str(source)))
+        return last_spec(fleet, identifier), _digest(identifier)
+    return spec, _digest(in_any_clone(spec).model_dump_json(exclude_defaults=True))
+
+
+def _is_file(source: str | os.PathLike[str]) -> bool:
+    return not isinstance(source, str) or "." in source or "/" in source or Path(source[:255]).is_file()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _check_destination(destination: Path, source: Spec | str | os.PathLike[str]) -> None:
+    if destination.is_file() and (isinstance(source, Spec) or not (_is_file(source) and destination.samefile(source))):
+        raise RefusedError(f"{destination} exists. Name a new file, or a folder.")
+    if not destination.absolute().parent.is_dir():
+        raise RefusedError(f"The folder {destination.parent} does not exist.")
+
+
+def _deploy(
+    fleet: Fleet, spec: Spec, identifier: str, listener: Listener, keep_failed: bool, write: Path | None
+) -> Deployed:
+    with fleet.exclusive(identifier, listener) as workspace, scratch.folder(fleet.home) as folder:
+        events = of_backend(fleet.journal.latest(identifier), fleet.fingerprint)
+        state = workspace.state() if events else None
+        if state and state.record:
+            listener(Message(kind="note", text=f"This was already submitted, as {identifier}."))
+            return Deployed(state.record, state.outputs)
+        if any(event.name in CHECKED for event in events):
+            raise IdempotencyError(
+                f"The idempotency key was used for {identifier}, which has since been torn down. "
+                "Submit it again with a new key."
+            )
+        file = write or folder
+        file = file / f"{identifier}.yaml" if file.is_dir() else file
+        write_file(file, to_yaml(spec).encode())
+        listener(Message(kind="note", text=f"Submitting as {identifier}" + (f", saved in {file}" if write else "")))
+        return deploy_file(fleet, workspace, file, keep_failed=keep_failed)

@@ -1,0 +1,154 @@
+"""Reservations of the places that the platform's `capacity` allows.
+
+An endpoint appears long after its update was admitted, so counting endpoints would let two updates take the last place.
+Each update therefore first reserves its place in one shared document, with a conditional write.
+"""
+
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+from pydantic import BaseModel, ValidationError
+
+from storage.journal import HISTORY_PREFIX
+from storage.store import Store
+from submission.errors import CapacityError, DiskFullError
+from submission.lifetimes import Capacity
+from targets.engine_watch import providers_are_gone
+from targets.hosts import host_of
+from targets.site import Site
+
+# Nothing shows whether another machine's update is alive, so its reservation lasts longer than any build.
+_REMOTE_SECONDS = 6 * 3600
+
+
+class Reservation(BaseModel):
+    submission_id: str
+    developer_uid: str
+    # The machine and home of a local stack. It is empty on a cluster, whose endpoints every machine can see.
+    machine: str
+    time: float
+    # Whether the update has succeeded.
+    confirmed: bool = False
+
+
+class _Document(BaseModel):
+    # S3 compares content, so this keeps a document that has changed and changed back from looking untouched.
+    nonce: str = ""
+    reservations: dict[str, Reservation] = {}
+
+
+def check(site: Site, capacity: Capacity, developer: str, developer_of: Callable[[str], str]) -> None:
+    """Raises if the platform has no place for the submission. It writes nothing."""
+    reservations = _parse(_store(site).get(_document_name(site))).reservations
+    _check(site, capacity, developer, developer_of, reservations)
+
+
+def reserve(site: Site, capacity: Capacity, developer: str, developer_of: Callable[[str], str]) -> None:
+    """Takes a place, or raises. `developer_of` gives the developer of a submission that has an endpoint."""
+
+    def add(reservations: dict[str, Reservation]) -> dict[str, Reservation]:
+        _check(site, capacity, developer, developer_of, reservations)
+        pending = {key: each for key, each in reservations.items() if each.confirmed or _holds_a_place(each, site)}
+        return pending | {_key(site): _reservation(site, developer)}
+
+    if not site.has_own_s3_server:
+        site.store(site.models_bucket).ensure_bucket()
+    _update(site, add)
+
+
+def confirm(site: Site) -> None:
+    """Marks the reservation, if there is one, as that of a running endpoint."""
+
+    def settle(reservations: dict[str, Reservation]) -> dict[str, Reservation]:
+        own = reservations.get(_key(site))
+        return reservations | {_key(site): own.model_copy(update={"confirmed": True})} if own else reservations
+
+    _update(site, settle)
+
+
+def register(site: Site, developer: str) -> None:
+    """Tells other machines of an endpoint that was deployed before there was a cap."""
+    _update(site, lambda found: {_key(site): _reservation(site, developer, confirmed=True)} | found)
+
+
+def cancel(site: Site) -> None:
+    """Gives up the reservation of an update that has failed. An endpoint that was serving keeps its place."""
+    _update(site, lambda found: {key: each for key, each in found.items() if key != _key(site) or each.confirmed})
+
+
+def release(site: Site) -> None:
+    # A teardown must be able to make room. A reservation that stays on this disk holds no place without its endpoint.
+    with suppress(DiskFullError):
+        _update(site, lambda found: {key: each for key, each in found.items() if key != _key(site)})
+
+
+def _check(
+    site: Site,
+    capacity: Capacity,
+    developer: str,
+    developer_of: Callable[[str], str],
+    reservations: dict[str, Reservation],
+) -> None:
+    # The endpoints are listed after the document was read, so an update that ends in between is in one of the two.
+    live = {each.submission_id: each.developer_uid for each in reservations.values() if _holds_a_place(each, site)}
+    live |= {name: developer_of(name) for name in host_of(site).occupants(site) if name not in live}
+    if problem := capacity.objection(site.submission_id, developer, live):
+        raise CapacityError(problem)
+
+
+def _holds_a_place(reservation: Reservation, site: Site) -> bool:
+    """Where the endpoints can be seen, they replace confirmed reservations, so a stale one can block nothing."""
+    age = time.time() - reservation.time
+    if reservation.machine != _machine(site):
+        return reservation.confirmed or age < _REMOTE_SECONDS
+    if reservation.confirmed:
+        return False
+    holder = site.of_another(reservation.submission_id, site.backend)
+    return age < host_of(site).silence or not providers_are_gone(holder, patience=0)
+
+
+def _update(site: Site, change: Callable[[dict[str, Reservation]], dict[str, Reservation]]) -> None:
+    def rewrite(data: bytes | None) -> bytes | None:
+        before = _parse(data).reservations
+        if (after := change(before)) == before:
+            return None
+        return _Document(nonce=uuid.uuid4().hex, reservations=after).model_dump_json().encode()
+
+    _store(site).update(_document_name(site), rewrite)
+
+
+def _parse(data: bytes | None) -> _Document:
+    try:
+        return _Document.model_validate_json(data or b"")
+    except ValidationError:
+        return _Document()
+
+
+def _store(site: Site) -> Store:
+    """Machines that share a bucket share the cap, on the local target too."""
+    return site.journal().store if site.has_own_s3_server else site.store(site.models_bucket, HISTORY_PREFIX)
+
+
+def _document_name(site: Site) -> str:
+    return ".".join(filter(None, ["capacity", site.namespace, "json"]))
+
+
+def _key(site: Site) -> str:
+    return f"{site.submission_id}.{site.backend}"
+
+
+def _machine(site: Site) -> str:
+    return f"{socket.gethostname()}:{site.home}" if site.home else ""
+
+
+def _reservation(site: Site, developer: str, confirmed: bool = False) -> Reservation:
+    return Reservation(
+        submission_id=site.submission_id,
+        developer_uid=developer,
+        machine=_machine(site),
+        time=time.time(),
+        confirmed=confirmed,
+    )
