@@ -1,21 +1,28 @@
 """A checkpoint's tokenizer: its files, and the tokens that it can produce."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from quantize.documents import encode, parse_object, parse_settings
 from quantize.tensors import shown
+from submission.chat.controls import MARKER
 from submission.errors import RefusedError
 
 _SENTENCEPIECE = ("tokenizer.model", "spm.model", "sentencepiece.bpe.model")
 _SETTINGS = "tokenizer_config.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
 VOCABULARY_FILES = ("tokenizer.json", *_SENTENCEPIECE, "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
     *(*VOCABULARY_FILES, "merges.txt"),
-    *(_SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *(_SETTINGS, _SPECIAL_TOKENS, "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
+
+RESIZE = "Call resize_token_embeddings before saving, or upload the tokenizer that the model was trained with."
 
 # Google's text-only Gemma 3 has this token just past its embeddings.
 _TOLERATED = "<image_soft_token>"
+# Loading takes time that grows with the square of a token's length. The longest real ones have about 1,000 characters.
+_LONGEST_TOKEN = 4096
 _COPY = "Copy the tokenizer files from the base model."
 
 
@@ -26,9 +33,11 @@ class Tokenizer:
         self._settings = parse_settings(label, _SETTINGS, files.get(_SETTINGS, b"{}"))
         self._drop_remote_code()
         self._drop_paths()
-        self._object("special_tokens_map.json")
+        self._added: set[str] = set()
+        self._special = {_TOLERATED, *_named_tokens(self._settings), *_named_tokens(self._object(_SPECIAL_TOKENS))}
         self.ids = self._vocabulary()
         self._add(self._added_elsewhere())
+        self._check_lengths()
 
     @property
     def chat_template(self) -> str:
@@ -36,16 +45,27 @@ class Tokenizer:
             self._settings.get("chat_template") or ""
         )
 
-    def check_fits(self, embedding: str, rows: int, ids: dict[str, int] | None = None) -> None:
-        """`ids` stand in for those that the files list."""
+    def check_fits(self, embedding: str, rows: int) -> None:
+        """Refuse a token of ordinary text that has no embedding.
+
+        Trainers often add a pad token and leave the embeddings as they are. The predictor spells such a token as text.
+        """
         beyond = sorted(
-            (number, token) for token, number in (ids or self.ids).items() if number >= rows and token != _TOLERATED
+            (number, token)
+            for token, number in self.ids.items()
+            if number >= rows and token not in self._special and not (token in self._added and MARKER.fullmatch(token))
         )
         if beyond:
             raise RefusedError(
                 f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} "
-                f"rows, so {shown(beyond[0][1])} has no embedding. Call resize_token_embeddings before saving, or "
-                "upload the tokenizer that the model was trained with."
+                f"rows, so {shown(beyond[0][1])} has no embedding. {RESIZE}"
+            )
+
+    def _check_lengths(self) -> None:
+        if len(longest := max((*self.ids, *self._special), key=len)) > _LONGEST_TOKEN:
+            raise RefusedError(
+                f"{self._label}: its tokenizer has a token of {len(longest):,} characters ({shown(longest)}), and the "
+                f"limit is {_LONGEST_TOKEN:,}. {_COPY}"
             )
 
     def _drop_remote_code(self) -> None:
@@ -88,6 +108,8 @@ class Tokenizer:
             if isinstance(vocabulary, list):
                 vocabulary = {entry[0]: number for number, entry in enumerate(vocabulary)}
             added = {token["content"]: token["id"] for token in document.get("added_tokens") or []}
+            self._added |= set(added)
+            self._special |= _marked_special(document.get("added_tokens") or [])
             return self._checked("tokenizer.json", vocabulary | added)
         except (LookupError, TypeError):
             raise self._unreadable("tokenizer.json") from None
@@ -107,6 +129,7 @@ class Tokenizer:
         try:
             listed = self._settings.get("added_tokens_decoder") or {}
             added = {token["content"]: int(number) for number, token in listed.items()}
+            self._special |= _marked_special(listed.values())
         except (LookupError, TypeError, ValueError, AttributeError):
             raise self._unreadable(_SETTINGS) from None
         if not added and (legacy := self._object("added_tokens.json")):
@@ -114,6 +137,7 @@ class Tokenizer:
         return sorted((token for token in added if isinstance(token, str)), key=added.__getitem__)
 
     def _add(self, tokens: list[str]) -> None:
+        self._added |= set(tokens)
         new = [token for token in tokens if token not in self.ids]
         self.ids |= {token: number for number, token in enumerate(new, max(self.ids.values()) + 1)}
 
@@ -127,3 +151,22 @@ class Tokenizer:
 
     def _unreadable(self, name: str) -> RefusedError:
         return RefusedError(f"{self._label}: {name} holds no vocabulary that can be read. {_COPY}")
+
+
+def token_text(token: Any) -> str | None:
+    """Return the text of a token that a settings file gives as a string or as an object."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _named_tokens(settings: dict[str, Any]) -> Iterator[str]:
+    """Yield the tokens under keys such as `pad_token` and `additional_special_tokens`."""
+    for key, value in settings.items():
+        if key.endswith("_token"):
+            yield from filter(None, [token_text(value)])
+        elif key.endswith("_special_tokens") and isinstance(value, list | dict):
+            yield from filter(None, map(token_text, value.values() if isinstance(value, dict) else value))
+
+
+def _marked_special(tokens: Iterable[dict[str, Any]]) -> set[str]:
+    return {text for token in tokens if token.get("special") and (text := token_text(token))}

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 from quantize.documents import check_not_a_pointer, parse_object, read_files
@@ -13,13 +14,27 @@ from submission.sources import ADAPTER_CONFIG, has_weights
 
 _PIN = "Upload it, or pin the revision to a complete commit."
 # In the order in which transformers looks for them.
-_FORMATS = (("model", "safetensors"), ("pytorch_model", "bin"))
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_INDEX = ".index.json"
 _MOST_PROBLEMS = 8
+_LONGEST_NAME = 512
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Tensor]
+    # Whether earlier releases chose other tensors from these files, so that their artifact must not be reused.
+    was_misread: bool = False
 
 
 def check_has_weights(source: Source) -> None:
     """Explains, from the names alone, a repo that holds something else than a whole checkpoint."""
-    if has_weights(source.files):
+    if has_weights(source.files) or _named_in_config(source):
         return
     if adapters := [name for name in source.files if name.startswith("adapter_")]:
         lacks = "" if ADAPTER_CONFIG in source.files else f", without its {ADAPTER_CONFIG}"
@@ -36,14 +51,18 @@ def check_has_weights(source: Source) -> None:
 
 
 def find_tensors(source: Source) -> dict[str, Tensor]:
-    for stem, ending in _FORMATS:
-        single, index = f"{stem}.{ending}", f"{stem}.{ending}.index.json"
-        if single in source.files:
-            return _merged(source, [single])
-        if index in source.files:
-            return _indexed(source, index)
-        if shards := _shard_set(source, stem, ending):
-            return _merged(source, shards)
+    return find_weights(source).tensors
+
+
+def find_weights(source: Source) -> Weights:
+    """Choose as `from_pretrained` does. Where it would find nothing, a complete set of shards needs no index."""
+    usual = next((name for name in _ENTRY_FILES if name in source.files), None)
+    if entry := _named_in_config(source) or usual:
+        weights = _indexed(source, entry) if entry.endswith(_INDEX) else Weights(_merged(source, [entry]))
+        hides_shards = entry.startswith("pytorch_model.") and bool(_shard_sets(source, "model", "safetensors"))
+        return Weights(weights.tensors, weights.was_misread or entry != usual or hides_shards)
+    if shards := _shard_set(source, "model", "safetensors") or _shard_set(source, "pytorch_model", "bin"):
+        return Weights(_merged(source, shards))
     found = [name for name in source.files if name.endswith((".safetensors", ".bin"))]
     raise RefusedError(
         f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says which "
@@ -55,12 +74,31 @@ def tensors_in(source: Source, file: str) -> dict[str, Tensor]:
     return _merged(source, [file])
 
 
-def _shard_set(source: Source, stem: str, ending: str) -> list[str]:
-    """The one complete set of numbered shards."""
+def _named_in_config(source: Source) -> str | None:
+    """Return the file that config.json names as `transformers_weights`, which overrides the usual names."""
+    config = parse_object(source.label, "config.json", read_files(source, ("config.json",)).get("config.json", b"{}"))
+    if (name := config.get("transformers_weights")) is None:
+        return None
+    found = f"{source.label}: config.json gives transformers_weights as {shown(name)}"
+    if not isinstance(name, str) or not name.endswith((".safetensors", f".safetensors{_INDEX}")):
+        raise RefusedError(f"{found}, which is neither a safetensors file nor an index of them. Remove the key.")
+    if name not in source.files:
+        raise RefusedError(f"{found}, but there is no such file beside it. Upload the file, or remove the key.")
+    return name
+
+
+def _shard_sets(source: Source, stem: str, ending: str) -> dict[int, dict[int, str]]:
+    """Group the numbered shards by the total that their names state."""
     sets: dict[int, dict[int, str]] = {}
     for name in source.files:
         if match := re.fullmatch(rf"{stem}-([0-9]{{1,5}})-of-([0-9]{{1,6}})\.{ending}", name):
             sets.setdefault(int(match[2]), {})[int(match[1])] = name
+    return sets
+
+
+def _shard_set(source: Source, stem: str, ending: str) -> list[str]:
+    """Return the one complete set of numbered shards."""
+    sets = _shard_sets(source, stem, ending)
     complete = [shards for count, shards in sets.items() if len(shards) >= count]
     if len(complete) > 1:
         raise RefusedError(
@@ -74,7 +112,8 @@ def _shard_set(source: Source, stem: str, ending: str) -> list[str]:
     return sorted(complete[0].values()) if complete else []
 
 
-def _indexed(source: Source, index: str) -> dict[str, Tensor]:
+def _indexed(source: Source, index: str) -> Weights:
+    """As in transformers, the index only names the shards. A tensor that several hold comes from the last."""
     places = parse_object(source.label, index, read_files(source, (index,))[index]).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(file, str) for file in places.values()):
         raise RefusedError(f"{source.label}: {index} has no weight_map from tensors to files. Save the model again.")
@@ -88,13 +127,9 @@ def _indexed(source: Source, index: str) -> dict[str, Tensor]:
     if foreign := [file for file in files if not file.endswith((".safetensors", ".bin"))]:
         raise RefusedError(f"{source.label}: {index} names {some(foreign)}, which is no shard. Save the model again.")
     headers = _headers(source, files)
-    if lost := [name for name, file in places.items() if name not in headers[file]]:
-        raise RefusedError(
-            f"{source.label}: {index} lists {some(lost)}, but {shown(places[lost[0]])} does not hold "
-            f"{'it' if len(lost) == 1 else 'the first'}. Upload the index and the shards of one and the same save."
-        )
-    unlisted = {name: tensor for header in headers.values() for name, tensor in header.items()}
-    return unlisted | {name: headers[file][name] for name, file in places.items()}
+    tensors = {name: tensor for file in files for name, tensor in headers[file].items()}
+    is_consistent = all(name in headers[file] for name, file in places.items())
+    return Weights(tensors, is_consistent and any(tensors[name].file != file for name, file in places.items()))
 
 
 def _merged(source: Source, files: list[str]) -> dict[str, Tensor]:
@@ -123,10 +158,14 @@ def _header(source: Source, file: str) -> dict[str, Tensor] | str:
     try:
         check_not_a_pointer(start)
         if file.endswith(".safetensors"):
-            return read_header(file, size, start, read)
-        from quantize.pickles import read_pickled
+            tensors = read_header(file, size, start, read)
+        else:
+            from quantize.pickles import read_pickled
 
-        return read_pickled(file, size, start, read)
+            tensors = read_pickled(file, size, start, read)
+        if len(longest := max(tensors, key=len, default="")) > _LONGEST_NAME:
+            raise MalformedError(f"has a tensor name of {len(longest):,} characters, and the limit is {_LONGEST_NAME}")
+        return tensors
     except MalformedError as error:
         remedy = "Upload it again." if file.endswith(".safetensors") else "Upload the weights again, as safetensors."
         return f"{shown(file)} {error}. {remedy}"

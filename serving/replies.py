@@ -77,11 +77,12 @@ class ReplyReader:
         return max(len(word.encode()) for word in self.stop_words) + _SILENT_TOKENS
 
     def stop_tokens(self) -> list[int]:
-        """The tokens that end a reply by themselves. Inside a thought, a stop word stops nothing."""
+        """List the tokens that end a reply by themselves, end-of-text tokens first. No stop word ends a thought."""
         if self.thoughts and self.thoughts.pairs:
             return sorted(self.end_tokens)
         holding_a_stop = (i for i, text in self.tokenizer.special.items() if self._first_stop(text) is not None)
-        return sorted({*self.end_tokens, *holding_a_stop})
+        embedded = {index for index in holding_a_stop if index < self.tokenizer.size}
+        return [*sorted(self.end_tokens), *sorted(embedded.difference(self.end_tokens))]
 
     def read_text(self, text: str, tokens: int, stopped: bool, early: int = 0) -> Reply:
         """For a server that returns text without its tokens. The first `min_tokens` made `early` characters."""

@@ -10,7 +10,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
+from quantize.architectures.families import text_settings
 from quantize.reference.loaded import FILES, Loaded, load_tokenizer
+from quantize.tokenizer import token_text
 from serving.checkpoint import read_json
 from submission.chat.controls import is_control
 from submission.errors import RefusedError
@@ -26,7 +28,7 @@ _FIRST_ALIAS, _ALIAS_FILLER = 0x100000, "\U0010fffd"
 class ModelTokenizer:
     """With `closed`, a text also gets the tokens that end a sequence, such as [SEP]. A prompt must stay open.
 
-    `size` is the number of the model's embeddings. A control token beyond them (Gemma 3 has one) is only ever text.
+    `size` is the number of the model's embeddings. An added token beyond them, often a pad token, is only text.
     `templates` are those in use, whose markup counts as control tokens.
     """
 
@@ -50,11 +52,20 @@ class ModelTokenizer:
         self.special = {index: token.content for index, token in added.items() if token.special}
         self.added = frozenset(token.content for token in added.values())
         written = (*templates, chat_template)
-        self._control = {i: t.content for i, t in added.items() if is_control(t.content, t.special, written)}
+        self._control = {
+            index: token.content
+            for index, token in added.items()
+            if index >= self.size or is_control(token.content, token.special, written)
+        }
         self._opening, closing = _frame(backend)
         if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
             self._opening = [bos_id]
         self._closing = closing if closed else []
+        if (largest := max([0, *self._opening, *self._closing])) >= self.size:
+            raise RefusedError(
+                f"The tokenizer adds the token id {largest:,} to every text, but the model has only {self.size:,} "
+                "embeddings. Upload the tokenizer that the model was trained with."
+            )
         self._anchor = self._plain("a").ids
         self._anchor_length = len(backend.decode(self._anchor))
 
@@ -67,7 +78,7 @@ class ModelTokenizer:
         except Exception as error:  # tokenizers raises nothing more specific
             raise RefusedError(f"The tokenizer in {folder} cannot be read: {error}") from None
         backend.encode_special_tokens = loaded.splits_special_tokens
-        size = read_json(folder / "config.json").get("vocab_size")
+        size = text_settings(read_json(folder / "config.json")).get("vocab_size")
         named, own = loaded.special_tokens, loaded.chat_template
         return cls(
             backend,
@@ -170,7 +181,7 @@ class ModelTokenizer:
     def _unknown(self) -> int | None:
         """The token for characters that the vocabulary lacks, which ordinary text can produce."""
         ids = self._plain("\U000f0000 \U00013000").ids
-        return next((index for index in ids if index in self._control), None)
+        return next((index for index in ids if index in self._control and index < self.size), None)
 
     @cached_property
     def _twin(self) -> tuple[Tokenizer, dict[int, str], dict[int, int]]:
@@ -188,12 +199,6 @@ class ModelTokenizer:
         twin.add_tokens([_added_token(token) for token in added])
         real = {token["content"]: token["id"] for token in added}
         return twin, aliases, {index: real[token.content] for index, token in twin.get_added_tokens_decoder().items()}
-
-
-def token_text(token: Any) -> str | None:
-    """A token as tokenizer_config.json names it: a string, or an object."""
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
 
 
 def _added_token(token: dict[str, Any]) -> AddedToken:

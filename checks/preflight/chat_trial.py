@@ -9,7 +9,9 @@ from tokenizers import Tokenizer
 
 from quantize.checkpoint import CONFIG, read_config
 from quantize.documents import encode, read_files
+from quantize.reference.asking import ask
 from quantize.reference.loaded import load_tokenizer
+from quantize.tensors import shown
 from quantize.tokenizer import TOKENIZER_FILES
 from quantize.tokenizer import Tokenizer as StoredTokenizer
 from storage.source import Source
@@ -21,6 +23,8 @@ from submission.facts import TemplateTrial
 from submission.prompt import Conversation, Message
 from submission.spec import Role
 
+# For the whole trial. Real templates take a few tenths of a second.
+_CPU_SECONDS = 4.0
 _MEMORY, _NEWEST = "The guide knows the old town.", "Where should we start?"
 
 
@@ -49,11 +53,13 @@ class Tried:
     # It would not reason with `enable_thinking: false`.
     can_stop_reasoning: bool
     notes: tuple[str, ...]
+    # What it wrote for the shorter conversations, which shows the tokens that it uses.
+    texts: tuple[str, ...]
 
 
 def try_template(source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any], role: Role) -> Tried:
     """Raises `TemplateError`."""
-    with Template(source, special_tokens) as template:
+    with Template(source, special_tokens, _CPU_SECONDS) as template:
         formatter, texts = ChatFormatter(template, arguments, ()), {}
         for name, chat in _CHATS.items():
             try:
@@ -65,13 +71,14 @@ def try_template(source: str, special_tokens: Mapping[str, str], arguments: Mapp
             texts[name] = text.string
         forgets = _MEMORY.lower() not in texts["a chat with a memory"].lower()
         notes = ("Its chat template leaves out system messages, so it never sees the memory.",) if forgets else ()
+        samples = (texts["one message"], texts["a chat of several turns"])
         if role == "reward":
-            return Tried("", False, False, notes)
+            return Tried("", False, False, notes, samples)
         shortest = formatter.text(_chat("", newest="a")).string
         on, off = (_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
         thoughts = Thoughts.of(source, ()).after(shortest)
         reasons = thoughts.always or len(shortest) == on != off
-        return Tried(shortest, reasons, reasons and on != off, notes)
+        return Tried(shortest, reasons, reasons and on != off, notes, samples)
 
 
 def _length(formatter: ChatFormatter, arguments: Mapping[str, Any]) -> int:
@@ -85,8 +92,10 @@ def _length(formatter: ChatFormatter, arguments: Mapping[str, Any]) -> int:
 def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
     """`arguments` are JSON."""
     files = read_files(source, TOKENIZER_FILES)
-    config = encode(read_config(source, role).document)
-    loaded = load_tokenizer(source.label, StoredTokenizer(source.label, files).files | {CONFIG: config})
+    config = read_config(source, role)
+    loaded = load_tokenizer(
+        source.label, StoredTokenizer(source.label, files).files | {CONFIG: encode(config.document)}
+    )
     key = "formatter" if role == "model" else "reward_formatter"
     if not loaded.chat_template:
         raise RefusedError(
@@ -98,12 +107,17 @@ def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
         raise RefusedError(
             f"{source.label}: its chat template {error}. Repair it, or give {key} the five templates instead."
         ) from None
-    tokenizer = Tokenizer.from_str(loaded.backend)
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    *_, shortest = rows = ask("encoding", source.label, backend=loaded.backend, texts=[*tried.texts, tried.shortest])
+    if (largest := max(index for ids in rows for index in (0, *ids))) >= (size := config.size("vocab_size")) > 0:
+        token = Tokenizer.from_str(loaded.backend).id_to_token(largest)
+        raise RefusedError(
+            f"{source.label}: its chat template writes the token {shown(token)} (id {largest:,}), but the model has "
+            f"only {size:,} embeddings. Call resize_token_embeddings before training and saving, or give {key} the "
+            "five templates instead."
+        )
     return TemplateTrial(
         arguments=arguments,
-        shortest_prompt=len(tokenizer.encode(tried.shortest, add_special_tokens=False)),
+        shortest_prompt=len(shortest),
         reasons=tried.reasons,
         notes=tried.notes,
     )

@@ -2,16 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenizers import Tokenizer
-
 from checks.preflight.control_tokens import known_control_tokens
+from checks.preflight.vocabulary import check_vocabulary
 from quantize.architectures import architecture_of, prequantized, vllm
 from quantize.architectures.decoders import ANY_LENGTH, native_context, shared_context
 from quantize.architectures.description import Architecture
 from quantize.checkpoint import CONFIG, Checkpoint, read_checkpoint
 from quantize.documents import parse_object
 from quantize.layout import Item, lay_out
-from quantize.reference.loaded import Loaded, load_tokenizer
+from quantize.reference.loaded import load_tokenizer
 from quantize.tensors import FLOATS, some
 from storage.source import Source
 from submission.facts import ModelFacts, Split
@@ -36,7 +35,7 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         raise config.refusal(
             f"is refused by transformers ({tokenizer.config_problem}). Correct it, or copy it from the base model"
         )
-    ids = _checked_ids(checkpoint, tokenizer)
+    vocabulary = check_vocabulary(checkpoint, tokenizer)
     items = [item for shard in layout.shards for item in shard.items]
     has_heads, shared = not config.is_encoder, shared_context(served)
     return ModelFacts(
@@ -65,8 +64,8 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         else None,
         prequantized=prequantized.label_of(config.quantization) if config.quantization else None,
         needs_transformers=not config.listed,
-        control_tokens=known_control_tokens(ids, tokenizer.chat_template),
-        notes=(*checkpoint.notes, *_on_the_profile(checkpoint, profile)),
+        control_tokens=known_control_tokens(vocabulary.embedded, tokenizer.chat_template),
+        notes=(*checkpoint.notes, *vocabulary.notes, *_on_the_profile(checkpoint, profile)),
     )
 
 
@@ -85,18 +84,6 @@ def _tried(checkpoint: Checkpoint) -> Architecture:
                 f"calls for another {some(unmet)} than the weights have. Upload the one that is theirs"
             )
     return described
-
-
-def _checked_ids(checkpoint: Checkpoint, loaded: Loaded) -> dict[str, int]:
-    """A special token that transformers adds beyond the embeddings is only ever text, unless it frames every prompt."""
-    tokenizer = Tokenizer.from_str(loaded.backend)
-    ids: dict[str, int] = tokenizer.get_vocab()
-    framing = tokenizer.encode("").ids
-    unused = {t.content for n, t in tokenizer.get_added_tokens_decoder().items() if t.special and n not in framing}
-    checkpoint.tokenizer.check_fits(
-        *checkpoint.embedding, {token: n for token, n in ids.items() if token not in unused}
-    )
-    return ids
 
 
 def _latent_size(described: Architecture | None) -> int:

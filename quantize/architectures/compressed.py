@@ -13,10 +13,12 @@ from compressed_tensors.utils.match import is_match, match_targets
 from quantize.architectures.description import Architecture, Slot
 from quantize.architectures.prequantized import ORIGINAL
 from quantize.reference.blame import blamed
+from quantize.reference.limits import cpu_budget
 from quantize.tensors import Shape
 from submission.errors import RefusedError
 
 _DTYPES = {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3"}
+_CPU_SECONDS, _SECONDS_PER_SLOT = 5, 0.002
 _NOT_OF_THE_SCHEME = ("sparsity_config", "transform_config", "version")
 
 
@@ -59,7 +61,10 @@ def as_compressed(architecture: Architecture, model: Any, settings: dict[str, An
                 "config.json has a quantization_config whose weights were not compressed. Save the model with "
                 "save_compressed=True, or remove the quantization_config."
             )
-        return tuple(_slots(architecture, dict(model.named_modules(remove_duplicate=False)), schemes))
+        modules = dict(model.named_modules(remove_duplicate=False))
+        slow = "config.json has a quantization_config whose ignore or targets patterns take too long to match."
+        with cpu_budget(_CPU_SECONDS + len(architecture.slots) * _SECONDS_PER_SLOT, f"{slow} Simplify them."):
+            return tuple(_slots(architecture, modules, schemes))
 
 
 def _slots(architecture: Architecture, modules: dict[str, Any], schemes: Schemes) -> Iterator[Slot]:

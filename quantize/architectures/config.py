@@ -19,9 +19,13 @@ from submission.spec import Role
 __all__ = ["DECODERS", "DROPPED", "ENCODERS", "Config", "Family"]
 
 _COUNTS = ("num_hidden_layers", "num_local_experts")
+_COUNTED = {
+    *(key for count in _COUNTS for key in (count, *SPELLINGS[count])),
+    *("num_layers", "encoder_layers", "decoder_layers", "num_decoder_layers", "depth", "num_labels"),
+}
 _MOST_LAYERS = 1024
 # transformers would give such a checkpoint the embeddings as its head, if they are tied, though it was not trained so.
-_OTHER_HEAD = re.compile(r".*For(?!CausalLM|ConditionalGeneration|Causal)[A-Z].*")
+_OTHER_HEAD = re.compile(r"For(?!ConditionalGeneration|Causal)[A-Z]")
 
 
 class Config:
@@ -31,6 +35,7 @@ class Config:
         self.label, self.role = label, role
         self.notes: list[str] = []
         self.document = dict(document)
+        self._check_counts(self.document)
         # How the weights are stored, if they are already quantized.
         self.quantization = quantization_of(self.document, role, self.refusal)
         is_quantized = bool(self._compressed) if self.quantization else to_quantize
@@ -115,6 +120,16 @@ class Config:
     def _compressed(self) -> dict[str, Any] | None:
         return self.quantization if self.quantization.get("quant_method") == "compressed-tensors" else None
 
+    def _check_counts(self, settings: dict[str, Any], place: str = "") -> None:
+        """transformers makes an object for each layer, expert and label, also in a nested config."""
+        for key, value in settings.items():
+            if isinstance(value, dict):
+                self._check_counts(value, f"{place}{key}.")
+            elif key in _COUNTED and type(value) is int and value > _MOST_LAYERS:
+                raise self.refusal(
+                    f"gives {shown(place + key)} as {shown(value)}, and at most {_MOST_LAYERS:,} can be served"
+                )
+
     def _named_class(self) -> str | None:
         listed = self.document.get("architectures")
         named = listed[0] if isinstance(listed, list) and listed and isinstance(listed[0], str) else None
@@ -123,7 +138,7 @@ class Config:
                 f"describes {shown(named or self.document.get('model_type'))}, which is no sequence classifier. "
                 "A reward model must be a …ForSequenceClassification checkpoint"
             )
-        if self.role == "model" and named and _OTHER_HEAD.fullmatch(named):
+        if self.role == "model" and named and _OTHER_HEAD.search(named):
             raise self.refusal(
                 f"describes {shown(named)}, which has no head that can be served. Submit a …ForCausalLM checkpoint"
             )
@@ -133,9 +148,6 @@ class Config:
         return (named or "") if self.is_encoder else stock_class(self.model_type, self.role == "reward")
 
     def _describe(self, named: str | None, remote: Any) -> str:
-        for key in (key for count in _COUNTS for key in (count, *SPELLINGS[count])):
-            if type(count := self.document.get(key)) is int and count > _MOST_LAYERS:
-                raise self.refusal(f"gives {key} as {shown(count)}, and at most {_MOST_LAYERS:,} can be served")
         self.document.pop("architectures", None)
         try:
             described = self.described

@@ -68,9 +68,14 @@ def stock_class(model_type: str, reward: bool) -> str:
     return "GPT2LMHeadModel" if stem == "GPT2" else f"{stem}ForCausalLM"
 
 
+def text_settings(document: dict[str, Any]) -> dict[str, Any]:
+    """Return a config's settings, with those of its language model on top where that is nested in it."""
+    nested = document.get("text_config")
+    return document | nested if isinstance(nested, dict) else document
+
+
 def context_of(document: dict[str, Any]) -> int | None:
     """The most tokens that a config allows, if it says."""
-    nested = document.get("text_config")
-    settings = document | nested if isinstance(nested, dict) else document
+    settings = text_settings(document)
     keys = ("max_position_embeddings", *SPELLINGS["max_position_embeddings"], "max_seq_len")
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), None)

@@ -6,12 +6,14 @@ In a process of its own: the asker never imports torch, and files that take all 
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from xxhash import xxh3_128
@@ -20,13 +22,13 @@ from storage.cache import cache_folder
 from storage.folder import FolderStore
 from submission.errors import RefusedError, SlipwayError
 
-Question = Literal["model", "tokenizer"]
+Question = Literal["model", "tokenizer", "encoding"]
 
 _WALL_SECONDS = 600
 _REMEMBERED_BYTES = 2**28
 _LIBRARIES = ("transformers", "tokenizers", "compressed-tensors")
 # No token or key is among them.
-_INHERITED = ("PATH", "HOME", "TMPDIR", "USER", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
+_INHERITED = ("PATH", "HOME", "USER", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
 _SET = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 _START = "import sys; sys.path[:] = sys.argv[2:]; from quantize.reference.answering import main; main(sys.argv[1])"
 
@@ -52,13 +54,18 @@ def in_a_child(question: Question, job: bytes) -> bytes:
     variables = {name: os.environ[name] for name in _INHERITED if name in os.environ} | _SET
     command = [sys.executable, "-P", "-c", _START, question, str(Path(__file__).parents[2]), *filter(None, sys.path)]
     try:
-        done = subprocess.run(command, input=job, capture_output=True, timeout=_WALL_SECONDS, env=variables)
+        # A child that is killed at its limit cannot remove its own files.
+        with TemporaryDirectory(prefix="slipway-") as scratch:
+            variables["TMPDIR"] = scratch
+            done = subprocess.run(command, input=job, capture_output=True, timeout=_WALL_SECONDS, env=variables)
     except subprocess.TimeoutExpired:
         raise SlipwayError(f"transformers did not describe the {question} in {_WALL_SECONDS} s. Try again.") from None
-    if done.returncode:
+    # Rust aborts when it is refused memory.
+    hit_a_limit = bool(done.stdout) and -done.returncode in (signal.SIGPROF, signal.SIGABRT)
+    if done.returncode and not hit_a_limit:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or f"status {done.returncode}"
         raise SlipwayError(f"transformers is needed to describe this {question}, and its process failed: {last}")
-    return done.stdout
+    return done.stdout.rstrip().rpartition(b"\n")[2]
 
 
 @cache

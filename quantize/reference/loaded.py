@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, as `AutoTokenizer` loads it."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -25,6 +26,10 @@ class Loaded:
     config_problem: str | None = None
     # A token to put before each text, where `backend` puts none.
     opens_with: str | None = None
+    # The id and the text of each token that it puts before or after every text.
+    framing: Sequence[tuple[int, str]] = ()
+    # The ids that it gave to some ordinary texts, among them that for unknown characters.
+    sampled: Sequence[int] = ()
 
 
 def load_tokenizer(label: str, files: dict[str, bytes]) -> Loaded:

@@ -7,34 +7,55 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from quantize.reference.blame import blamed, cause_of
+from quantize.reference.encoding import COPY, encode_all
+from quantize.reference.limits import cpu_budget
 from submission.errors import RefusedError
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
-# Some tokenizers fail only on what their vocabulary lacks.
-_SAMPLE = "A b, é 猫 🙂 \U00013000\n"
-_COPY = "Copy the tokenizer files from the base model."
+# Some tokenizers fail only on what their vocabulary lacks, and a bad pattern only on a long run of one kind.
+_SAMPLES = (
+    "A b, é 猫 🙂 \U00013000 \U000f0000\n",
+    "User: Once upon a time, there was a river, and it ran through the old town to the sea.\nBot: Where's it now? " * 4,
+    *(f"{run * 64}{end}" for run in ("a", "A", "ab", "a ", " ", "\n", "1", "!", "猫") for end in "!a"),
+)
+# For loading, and as much again for every so many bytes. Real tokenizers take less than a third of that.
+_CPU_SECONDS, _BYTES = 8, 2**22
 
 
 def answer(files: dict[str, bytes]) -> dict[str, Any]:
-    """The fields of `loaded.Loaded`."""
+    """Return the fields of `loaded.Loaded`."""
+    seconds = _CPU_SECONDS * (1 + sum(map(len, files.values())) / _BYTES)
+    slow = f"transformers needs too much time or memory to load its tokenizer. {COPY}"
     with TemporaryDirectory(prefix="slipway-") as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        config, problem = _config(folder)
-        with blamed("transformers cannot load its tokenizer", _COPY):
+        with cpu_budget(_CPU_SECONDS, "transformers needs too much time or memory to read config.json. Correct it."):
+            config, problem = _config(folder)
+        with cpu_budget(seconds, slow), blamed("transformers cannot load its tokenizer", COPY):
             tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, **_LOCAL)
             if not hasattr(tokenizer, "backend_tokenizer"):
                 tokenizer = _as_saved(folder, type(tokenizer).__name__)
-            tokenizer.decode(tokenizer.encode(_SAMPLE))
-            template = tokenizer.chat_template
+            backend, template = tokenizer.backend_tokenizer, tokenizer.chat_template
+            backend.no_truncation()
+            backend.no_padding()
+            sampled = {index for ids in encode_all(backend, _SAMPLES) for index in ids}
+            tokenizer.decode(tokenizer.encode(_SAMPLES[0]))
             template = template.get("default") if isinstance(template, dict) else template
             return {
-                "backend": tokenizer.backend_tokenizer.to_str(),
+                "backend": backend.to_str(),
                 "special_tokens": {key: str(token) for key, token in tokenizer.special_tokens_map.items()},
                 "chat_template": template if isinstance(template, str) else "",
                 "splits_special_tokens": bool(tokenizer.split_special_tokens),
                 "config_problem": problem,
+                "framing": _framing(backend),
+                "sampled": sorted(sampled),
             }
+
+
+def _framing(backend: Any) -> list[tuple[int, str]]:
+    encoding = backend.encode("a")
+    places = zip(encoding.ids, encoding.tokens, encoding.sequence_ids, strict=True)
+    return [(index, token) for index, token, sequence in places if sequence is None]
 
 
 def _config(folder: str) -> tuple[Any, str | None]:

@@ -21,6 +21,8 @@ from submission.prompt_text import Text
 
 # OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
 _SENT_STOP_WORDS = 4
+# With min_tokens, more than 128 end vLLM's engine, and it adds the model's own to those sent.
+_SENT_STOP_TOKENS = 100
 # How many of the likeliest tokens vLLM names by default.
 USUAL_LOGPROBS = 20
 _ID = "token_id:"
@@ -166,7 +168,7 @@ def completion_request(job: Job, reader: ReplyReader) -> dict[str, Any]:
         "seed": params.seed,
         "ignore_eos": job.ignore_eos,
         "stop": [] if may_reason else list(params.stopping_words[:_SENT_STOP_WORDS]),
-        "stop_token_ids": reader.stop_tokens(),
+        "stop_token_ids": reader.stop_tokens()[:_SENT_STOP_TOKENS],
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
         "logprobs": job.likeliest or 0,

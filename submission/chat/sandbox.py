@@ -5,6 +5,7 @@ process with limits and none of our variables, which is replaced when it has run
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -36,12 +37,12 @@ class RejectionError(TemplateError):
 
 
 class Template:
-    """`variables` are given to every rendering, such as `eos_token`."""
+    """`variables` are given to every rendering, such as `eos_token`. All renderings share `total_seconds`."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any], total_seconds: float = math.inf) -> None:
         if len(source) > LONGEST_TEMPLATE:
             raise TemplateError(f"has {len(source):,} characters, and the limit is {LONGEST_TEMPLATE:,}")
-        self.source = source
+        self.source, self._seconds_left = source, total_seconds
         self._variables = {"tools": None, "documents": None, **variables}
         self._worker: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
@@ -64,10 +65,12 @@ class Template:
 
         def render(variables: Mapping[str, Any]) -> str:
             nonlocal seconds
+            seconds = min(seconds, self._seconds_left)
             outcome = self._run({**self._variables, **variables}, seconds) if seconds > 0 else None
             if outcome is None:
                 raise TemplateError("takes too much time or memory to render")
             seconds -= outcome["seconds"]
+            self._seconds_left -= outcome["seconds"]
             if "excess" in outcome:
                 raise TemplateError(outcome["excess"])
             if "error" in outcome:

@@ -69,6 +69,11 @@ def index_entry(name, file):
     return change
 
 
+def listed_but_absent(folder):
+    without(UP)(folder)
+    index_entry(UP, "model-00001-of-00003.safetensors")(folder)
+
+
 def lost_shard(index):
     return lambda folder: split_in_shards(folder, index=index)[1].unlink()
 
@@ -102,7 +107,7 @@ CASES = {
     "incomplete set": (lost_shard(False), "has 2 of 3 shards, and lacks model-00002-of-00003.safetensors. Upload"),
     "two sets": (two_sets, "2 complete sets of shards .* Delete the stale set"),
     "tensor twice": (tensor_twice, f"{UP} is in both"),
-    "absent tensor": (index_entry("x.weight", "model-00001-of-00003.safetensors"), "lists x.weight, but model-00001"),
+    "listed but absent": (listed_but_absent, f"the weights lack {UP}. Save"),
     "parent folder": (index_entry(UP, "../m.safetensors"), r"names \.\./m.safetensors, outside its own folder"),
     "absolute name": (index_entry(UP, "/data/m.safetensors"), "names /data/m.safetensors, outside its own folder"),
     "no shard": (index_entry(UP, "config.json"), "names config.json, which is no shard"),

@@ -1,0 +1,42 @@
+"""Holds the tokenizer that transformers loads against the model's embeddings."""
+
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from quantize.checkpoint import Checkpoint
+from quantize.reference.loaded import Loaded
+from quantize.tensors import shown, some
+from quantize.tokenizer import RESIZE
+from submission.errors import RefusedError
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    # The tokens that have an embedding.
+    embedded: list[str]
+    notes: tuple[str, ...]
+
+
+def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> Vocabulary:
+    """An added token beyond the embeddings is only ever text, unless the tokenizer itself puts it into prompts."""
+    name, rows = checkpoint.embedding
+
+    def refusal(token: str, index: int, use: str) -> RefusedError:
+        return RefusedError(
+            f"{checkpoint.config.label}: its tokenizer {use} {shown(token)} (id {index:,}), but {name} has only "
+            f"{rows:,} rows, so that token has no embedding. {RESIZE}"
+        )
+
+    for index, token in loaded.framing:
+        if index >= rows:
+            raise refusal(token, index, "adds to every text the token")
+    tokenizer = Tokenizer.from_str(loaded.backend)
+    ids: dict[str, int] = tokenizer.get_vocab()
+    added = tokenizer.get_added_tokens_decoder()
+    beyond = sorted((index, token) for token, index in ids.items() if index >= rows)
+    for index, token in beyond:
+        if index not in added or index in loaded.sampled:
+            raise refusal(token, index, "reads ordinary text as the token")
+    note = f"No embedding exists for {some([token for _, token in beyond])}, which will be read as plain text."
+    return Vocabulary([token for token, index in ids.items() if index < rows], (note,) if beyond else ())

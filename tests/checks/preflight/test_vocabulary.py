@@ -1,0 +1,98 @@
+"""A token that has no embedding is read as text, or refused where prompts cannot do without it."""
+
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, models, processors
+from transformers import AutoTokenizer
+
+from checks.preflight import try_chat_template
+from serving.replies import ReplyReader
+from serving.tokenizer import ModelTokenizer
+from submission.errors import RefusedError
+from submission.prompt_text import Text
+from tests.support.checkpoints import edited_json
+
+
+@pytest.fixture
+def full(pristine, tmp_path):
+    """A checkpoint whose tokenizer uses every row of its embeddings."""
+    size = len(AutoTokenizer.from_pretrained(pristine("llama")))
+    return shutil.copytree(pristine("llama", vocab_size=size), tmp_path / "full")
+
+
+def add_special(folder, **tokens):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens(tokens)
+    tokenizer.save_pretrained(folder)
+
+
+def name_only(folder):
+    with edited_json(folder / "tokenizer_config.json") as settings:
+        settings["pad_token"] = "<|new|>"
+
+
+def add_as_a_word(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<|new|>"])
+    tokenizer.save_pretrained(folder)
+
+
+def pad_everywhere(folder):
+    add_special(folder, pad_token="<|new|>")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding(pad_id=tokenizer.token_to_id("<|new|>"), pad_token="<|new|>", length=32)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with edited_json(folder / "config.json") as config:
+        config["pad_token_id"] = config["vocab_size"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda folder: add_special(folder, pad_token="<|new|>"), id="pad"),
+        pytest.param(lambda folder: add_special(folder, eos_token="<|new|>", unk_token="[UNK]"), id="eos and unk"),
+        pytest.param(lambda folder: add_special(folder, extra_special_tokens=["<|new|>"]), id="extra"),
+        name_only,
+        add_as_a_word,
+        pad_everywhere,
+    ],
+)
+def test_an_added_token_with_no_embedding_is_spelt_as_the_base_model_would(change, full, accepted):
+    text = "the <|new|> river<|new|>"
+    expected = AutoTokenizer.from_pretrained(full)(text).input_ids
+    change(full)
+    facts, artifact = accepted(full)
+    assert "<|new|>" in facts.notes[-1] and "<|new|>" not in facts.control_tokens
+    tokenizer = ModelTokenizer.load(artifact)
+    assert tokenizer.encode(Text.typed(text)).ids == tokenizer.encode(Text.trusted(text)).ids == expected
+    # vLLM refuses a stop token that it has no embedding for.
+    assert ReplyReader(tokenizer, ["<|"], ()).stop_tokens() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("single", ["<s> $A", "$A <s>"])
+def test_a_token_that_frames_every_text_needs_an_embedding(single, llama, accepted):
+    tokenizer = Tokenizer.from_file(str(llama / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(single=single, special_tokens=[("<s>", 128000)])
+    tokenizer.save(str(llama / "tokenizer.json"))
+    with pytest.raises(RefusedError, match=r"adds to every text the token <s> \(id 128,000\).* only 512 rows"):
+        accepted(llama)
+    with pytest.raises(RefusedError, match="adds the token id 128,000 to every text"):
+        ModelTokenizer.load(llama, closed=True)
+
+
+def test_the_token_for_unknown_characters_needs_an_embedding(llama, accepted):
+    vocabulary = {f"w{number}": number for number in range(512)} | {"[UNK]": 512}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.add_special_tokens(["[UNK]"])
+    tokenizer.save(str(llama / "tokenizer.json"))
+    with pytest.raises(RefusedError, match=r"reads ordinary text as the token \[UNK\] \(id 512\)"):
+        accepted(llama)
+
+
+def test_a_chat_template_that_writes_a_token_with_no_embedding_is_refused(full, accepted, tmp_path):
+    add_special(full, extra_special_tokens=["<|new|>"])
+    (full / "chat_template.jinja").write_text("{% for m in messages %}<|new|>{{ m.content }}{% endfor %}")
+    facts, _ = accepted(full)
+    with pytest.raises(RefusedError, match=r"chat template writes the token <\|new\|>.* resize_token_embeddings"):
+        try_chat_template(str(full), facts, {}, role="model", token=None, cache=tmp_path)
