@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import get_token
+from xxhash import xxh3_128_hexdigest
 
 from quantize.build import build
 from serving.formatting import formatting_for
@@ -27,7 +28,7 @@ class Judge:
     def __init__(self, source: str, revision: str, formatter: dict[str, Any] | None) -> None:
         """Without a `formatter`, it takes the model's own template if there is one."""
         commit = open_source(source, revision, get_token()).commit
-        folder = cache_folder() / "judges" / commit
+        folder = cache_folder() / "judges" / xxh3_128_hexdigest(f"{source}@{commit}".encode())
         with FileLock(folder.with_suffix(".lock")):
             build(source, str(folder), revision=commit, role="reward", token=get_token())
         from serving.reward import RewardModel

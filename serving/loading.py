@@ -16,7 +16,7 @@ from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.prompt import Conversation, Message
 from submission.serving import PredictorConfig
-from submission.spec import GenerationParams
+from submission.spec import GenerationParams, default_formatter, default_stopping_words
 
 if TYPE_CHECKING:
     from serving.reward import RewardModel
@@ -48,6 +48,7 @@ async def load(
     context = window + config.generation_params.max_output_tokens
     engine, tokenizer = await _start_engine(config, checkpoint, loading, context, reward_model)
     cleanup.push_async_callback(engine.close)
+    config = _with_defaults(config, tokenizer, reward_model)
     predictor = Predictor(config, engine, tokenizer, window, reward_model)
     cleanup.callback(predictor.close)
     await _first_words(predictor)
@@ -62,7 +63,20 @@ def end_tokens(checkpoint: Checkpoint, tokenizer: ModelTokenizer) -> frozenset[i
         value = settings.get("eos_token_id")
         named += value if isinstance(value, list) else [value]
     size = checkpoint.config.get("vocab_size", float("inf"))
-    return frozenset(token for token in named if isinstance(token, int) and 0 <= token < size)
+    return frozenset(token for token in named if type(token) is int and 0 <= token < size)
+
+
+def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: "RewardModel | None") -> PredictorConfig:
+    """Give a predictor that was started by hand a submission's defaults. A stack has resolved its own."""
+    if "revision" in config.model_fields_set:
+        return config
+    templates = {"formatter": tokenizer.chat_template, "reward_formatter": reward and reward.tokenizer.chat_template}
+    unset = templates.keys() - config.model_fields_set
+    config = config.model_copy(update={key: default_formatter(bool(templates[key])) for key in unset})
+    if "stopping_words" in config.generation_params.model_fields_set:
+        return config
+    params = config.generation_params.model_copy(update={"stopping_words": default_stopping_words(config.formatter)})
+    return config.model_copy(update={"generation_params": params})
 
 
 def _window(checkpoint: Checkpoint, params: GenerationParams) -> int:

@@ -100,6 +100,7 @@ async def _load(
     # Imported off the event loop, which answers health meanwhile.
     loading = await asyncio.to_thread(importlib.import_module, "serving.loading")
     folders = asyncio.wrap_future(model), asyncio.wrap_future(reward) if reward else None
-    service.predictor = predictor = await loading.load(service.config, *folders, cleanup, following)
+    predictor = await loading.load(service.config, *folders, cleanup, following)
+    service.config, service.predictor = predictor.config, predictor
     seconds = time.perf_counter() - started
     log.info("%s is ready on %s, after %.1f s.", service.config.name, predictor.engine.description, seconds)

@@ -63,6 +63,8 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         if role == "model"
         else None,
         prequantized=prequantized.label_of(config.quantization) if config.quantization else None,
+        has_chat_template=bool(tokenizer.chat_template),
+        merge_version=checkpoint.merge_version,
         needs_transformers=not config.listed,
         control_tokens=known_control_tokens(vocabulary.embedded, tokenizer.chat_template),
         notes=(*checkpoint.notes, *vocabulary.notes, *_on_the_profile(checkpoint, profile)),
