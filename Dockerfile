@@ -32,13 +32,16 @@ CMD ["python", "-m", "quantize", "--help"]
 
 
 FROM ${VLLM_IMAGE} AS serving
-# No constraints and no --upgrade: vLLM's own torch, transformers and compressed-tensors stay as they are.
-ARG SERVING_PACKAGES="accelerate aiohttp boto3 fastapi platformdirs prometheus-client psutil sentencepiece tenacity uvicorn xxhash"
+ARG SERVING_PACKAGES="aiohttp boto3 fastapi platformdirs prometheus-client psutil sentencepiece tenacity uvicorn xxhash"
+# These require torch. vLLM's image has a later NCCL than its torch pins, and resolving them would put the older one back.
+ARG TORCH_PACKAGES="accelerate"
+# The constraints hold every package of the image at its version, so a conflict fails the build.
 RUN --mount=from=source,target=/source,rw \
-    python3 -m pip install --no-cache-dir ${SERVING_PACKAGES} \
-    && python3 -m pip install --no-cache-dir --no-deps /source \
+    python3 -m pip list --format=freeze > /source/installed.txt \
+    && python3 -m pip install --no-cache-dir --constraint /source/installed.txt ${SERVING_PACKAGES} \
+    && python3 -m pip install --no-cache-dir --no-deps ${TORCH_PACKAGES} /source \
     && (command -v python || ln -s "$(command -v python3)" /usr/local/bin/python) \
-    && python -c "import serving.server, quantize.build"
+    && python -c "import accelerate, serving.server, quantize.build"
 ENV VLLM_NO_USAGE_STATS=1 HF_HUB_DISABLE_TELEMETRY=1
 WORKDIR /
 USER 1000:1000

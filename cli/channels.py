@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cli.arguments import name_of, seconds_in
+from cli.arguments import is_file, name_of, seconds_in
 from cli.options import JsonOption, PlatformOption, say
 from submission.errors import RefusedError
 
@@ -33,7 +33,8 @@ def promote(
     if not re.fullmatch(r"\s*[0-9]{1,3}%?(\s*,\s*[0-9]{1,3}%?)*\s*", steps):
         raise RefusedError(f"--steps is {steps!r}: give percentages, such as 10,50,100.")
     shares, seconds = [int(step) for step in re.findall(r"[0-9]+", steps)], seconds_in("--hold", hold)
-    fleet, name, newcomer, file = Fleet(platform), name_of(channel), name_of(member), _file(channel)
+    fleet = Fleet(platform)
+    name, newcomer, file = name_of(channel, fleet), name_of(member, fleet), _file(channel)
     _run(
         name,
         lambda tell: promotion.promote(fleet, name, newcomer, shares, tell, file=file, hold=seconds).outputs,
@@ -46,7 +47,8 @@ def rollback(channel: Channel, platform: PlatformOption = None, as_json: JsonOpt
     from fleet import promotion
     from fleet.core import Fleet
 
-    fleet, name = Fleet(platform), name_of(channel)
+    fleet = Fleet(platform)
+    name = name_of(channel, fleet)
     _run(name, lambda tell: promotion.roll_back_channel(fleet, name, tell, file=_file(channel)).outputs, as_json)
 
 
@@ -57,7 +59,7 @@ def say_shares(outputs: dict[str, Any]) -> None:
 
 
 def _file(argument: str) -> Path | None:
-    return None if name_of(argument) == argument else Path(argument)
+    return Path(argument) if is_file(argument) else None
 
 
 def _run(name: str, job: "Job", as_json: bool) -> None:

@@ -56,6 +56,7 @@ def choose_key(
                 f"Unset {API_KEY_VARIABLE} and apiKey, or give the key that `slipway platform key` prints."
             )
         return given
+    kept = kept if kept and kept.strip() else None  # a predictor takes a blank key for none
     if kept and not given:
         return _replacement(kept, site, mode) or kept
     if platform.cluster.is_open(site.submission_id):
@@ -127,8 +128,7 @@ def check_member_key_change(recorded: Recorded, tables: Iterable[Table]) -> None
 def check_channel_key(name: str, platform: Platform, shared: str | None, configured: str | None = None) -> None:
     """A channel has no key of its own: its members enforce the one that they share."""
     given = given_key(configured)
-    is_unknown = shared == platform_key.PLACEHOLDER
-    if given and not is_unknown and (None if given == NO_KEY else given) != shared:
+    if given and (None if given == NO_KEY else given) != shared:
         found = "have no key" if shared is None else "require a key" if given == NO_KEY else "require another key"
         raise RefusedError(
             f"The channel {name} cannot take the API key that was given: its members check the key, and they {found}. "

@@ -2,12 +2,14 @@
 
 import json
 import os
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from components.channels.record import ChannelRecord, must_be_possible, problems_with
+from components.api_keys import check_channel_key
+from components.channels.record import ChannelRecord, must_be_possible, problems_with, resolve_members, shared_key
 from components.progress import Message
 from components.prose import StackBusyError
 from fleet.core import Fleet, must_be_managed
@@ -15,7 +17,7 @@ from fleet.files import SUFFIXES
 from fleet.state import StackState
 from fleet.workspace import Config, Listener, Workspace, ignore
 from submission.channel import ChannelSpec, Shares, shares_text
-from submission.errors import RefusedError, SlipwayError, refuse
+from submission.errors import DiskFullError, RefusedError, SlipwayError, refuse
 from submission.reading import read_channel
 from targets.hosts import host_of
 
@@ -31,7 +33,7 @@ class Routed:
 
 def update_channel(fleet: Fleet, file: Path, listener: Listener = ignore) -> Routed:
     """Creates, updates or repairs."""
-    spec = read_channel(file)
+    spec = with_deployed_ids(fleet, read_channel(file))
     with fleet.exclusive(spec.channel, listener) as workspace:
         return _update(fleet, workspace, spec.traffic, {"channel": file})
 
@@ -42,6 +44,15 @@ def set_shares(
     """With no file, under the channel's lock. `before` overrides what a rollback is then to restore."""
     config = {"channelShares": json.dumps({"traffic": traffic, "before": before})}
     return _update(fleet, workspace, traffic, config, interruptible)
+
+
+def with_deployed_ids(fleet: Fleet, spec: ChannelSpec, expected: Collection[str] = ()) -> ChannelSpec:
+    """Returns the spec with each member under its stack's own id. The `expected` ids count as deployed."""
+
+    def is_deployed(name: str) -> bool:
+        return name in expected or bool((state := fleet.backend.state(name)) and state.has_record)
+
+    return resolve_members(spec, fleet.site(spec.channel), is_deployed)
 
 
 def routed(fleet: Fleet, name: str) -> Routed:
@@ -71,9 +82,11 @@ def check(fleet: Fleet, spec: ChannelSpec) -> list[str]:
     """Refuses what `up` would refuse now. Returns the warnings."""
     warnings = must_be_possible(spec, fleet.platform)
     must_be_a_channel(spec.channel, fleet.backend.state(spec.channel))
+    spec = with_deployed_ids(fleet, spec)
     states = {name: fleet.state(name) if fleet.backend.state(name) else None for name in spec.traffic}
     members = {name: state.record if state else None for name, state in states.items()}
     refuse(f"The channel {spec.channel}", problems_with(fleet.site(spec.channel), members))
+    check_channel_key(spec.channel, fleet.platform, shared_key(members))
     return warnings
 
 
@@ -102,7 +115,8 @@ def _update(fleet: Fleet, workspace: Workspace, traffic: Shares, config: Config,
     after = workspace.state(show_secrets=False)
     assert after and after.channel
     if (told := workspace.site.journal().status(name)) and told.reason:
-        workspace.site.journal().set_status(name, "deployed", url=after.outputs["url"])
+        with suppress(DiskFullError):
+            workspace.site.journal().set_status(name, "deployed", url=after.outputs["url"])
     return Routed(after.channel, after.outputs)
 
 
@@ -122,7 +136,8 @@ def _after_failure(fleet: Fleet, workspace: Workspace, error: SlipwayError) -> s
         else:
             workspace.destroy(patience=0)
             outcome = ""
-        workspace.site.journal().fail(workspace.name, str(error), isinstance(error, RefusedError))
+        with suppress(DiskFullError):
+            workspace.site.journal().fail(workspace.name, str(error), isinstance(error, RefusedError), code=error.code)
         return outcome
     except SlipwayError as second:
         return f"Cleaning up failed too. {second}\nMend that, then run `slipway up` again."

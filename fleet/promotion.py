@@ -18,6 +18,7 @@ from fleet.files import shown
 from fleet.workspace import Listener, ignore
 from submission.channel import MOST_MEMBERS, WHOLE, ChannelSpec, shares_text, with_share
 from submission.channel_file import rewrite
+from submission.disk import require_room
 from submission.errors import RefusedError, SlipwayError
 from submission.gate import QUALITY_RULES
 from submission.reading import read_channel
@@ -91,13 +92,14 @@ def _in_step_with(channel: Routed, file: Path | None) -> Path:
     spec = channel.record.spec
     if not (file := file or file_of(channel.record)):
         raise RefusedError(f"The file of {spec.channel} is not here. Give its path in place of the channel's name.")
-    if (written := read_channel(file).traffic) != spec.traffic:
+    if (written := read_channel(file).respelled(spec.traffic).traffic) != spec.traffic:
         raise RefusedError(
             f"{shown(file)} says {shares_text(written)}, but {shares_text(spec.traffic)} is in force. "
             f"Pull the latest file, or run `slipway up {shown(file)}`."
         )
     if not os.access(file, os.W_OK):
         raise RefusedError(f"{shown(file)} is to get the new shares, but cannot be written.")
+    require_room(file)
     return file
 
 
@@ -108,7 +110,8 @@ def _write_down(channel: Routed, file: Path | None, listener: Listener) -> None:
         listener(Message(kind="warning", text=text))
         return
     written = read_channel(file)
-    rewrite(file, ChannelSpec.model_validate(written.model_dump(exclude_unset=True) | {"traffic": spec.traffic}))
+    traffic = spec.respelled(written.traffic).traffic  # the file keeps its own spellings
+    rewrite(file, ChannelSpec.model_validate(written.model_dump(exclude_unset=True) | {"traffic": traffic}))
     listener(Message(kind="note", text=f"{shown(file)} has the new shares. Commit it, or the next merge undoes them."))
 
 

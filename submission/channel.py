@@ -1,12 +1,12 @@
 """A channel: one address whose traffic is shared among submissions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from submission.model import Model, Whole
-from submission.names import check_id
+from submission.names import canonical_id, check_id, find_spelling
 
 WHOLE = 100
 # An HTTPRoute has at most 16 rules. Each member takes one, and during a change so does each that leaves.
@@ -41,6 +41,17 @@ class ChannelSpec(Model):
     traffic: dict[Id, Share] = Field(description="Each member's percentage. With 0 it answers only when asked for.")
     replicas: Bounds | None = Field(None, description="Of each member, in place of the platform's. On a cluster only.")
 
+    @field_validator("traffic", mode="before")
+    @classmethod
+    def _one_spelling_of_each_member(cls, traffic: Any) -> Any:
+        if not isinstance(traffic, dict) or not all(isinstance(name, str) for name in traffic):
+            return traffic
+        seen: dict[str, str] = {}
+        for name in traffic:
+            if (first := seen.setdefault(canonical_id(name), name)) != name:
+                raise ValueError(f"has {first} and {name}, which name one submission")
+        return {name.lower(): share for name, share in traffic.items()}
+
     @field_validator("traffic")
     @classmethod
     def _all_of_it(cls, traffic: Shares) -> Shares:
@@ -55,6 +66,14 @@ class ChannelSpec(Model):
         if self.channel in self.traffic:
             raise ValueError(f"{self.channel} cannot be a member of itself")
         return self
+
+    def has_member(self, identifier: str) -> bool:
+        return canonical_id(identifier) in map(canonical_id, self.traffic)
+
+    def respelled(self, ids: Collection[str]) -> Self:
+        """Returns the spec with each member that is one of `ids` spelt as it is there."""
+        traffic = {find_spelling(name, ids): share for name, share in self.traffic.items()}
+        return self.model_copy(update={"traffic": traffic})
 
 
 def is_channel(fields: Mapping[str, Any]) -> bool:

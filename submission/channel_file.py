@@ -43,7 +43,8 @@ def _edited(text: str, traffic: Shares) -> str:
     lines, left = f"{text.rstrip()}\n".splitlines(keepends=True), dict(traffic)
     for key, value in node.value:
         line, start, end = value.start_mark.line, value.start_mark.column, value.end_mark.column
-        share = re.sub(r"\d+", str(left.pop(key.value)), lines[line][start:end]) if key.value in left else None
+        name = key.value.lower()
+        share = re.sub(r"\d+", str(left.pop(name)), lines[line][start:end]) if name in left else None
         lines[line] = "" if share is None else lines[line][:start] + share + lines[line][end:]
     lines[line] += "".join(f"{' ' * key.start_mark.column}{name}: {share}\n" for name, share in left.items())
     return "".join(lines)

@@ -31,7 +31,7 @@ def _kms_key(text: str) -> str:
 
 
 def _patterns(value: object) -> object:
-    if isinstance(value, str):
+    if isinstance(value, str | bool):
         raise ValueError('must be a list of ids or patterns, such as [demo_v1], or ["*"] for every endpoint')
     return value
 

@@ -2,27 +2,38 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pulumi
 from pulumi import Output, ResourceOptions
 
+from components import api_keys
 from components import providers as shared
 from components.channels import providers
-from components.channels.record import ChannelRecord, must_be_possible, problems_with, table_of
+from components.channels.record import (
+    ChannelRecord,
+    must_be_possible,
+    problems_with,
+    resolve_members,
+    shared_key,
+    table_of,
+)
 from components.dynamic import declare, once
 from components.record import CHANNEL_RECORD, path_in_git, read_record
-from components.runtime import backend_url, explained, last_outputs, outputs_if_any, tell
+from components.runtime import explained, last_outputs, outputs_if_any, stack_mark, tell
 from submission.channel import ChannelSpec, Shares
 from submission.errors import RefusedError, refuse
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import read_channel, read_platform
 from targets import engine_watch
-from targets.backend import mark
 from targets.channels import Table
 from targets.hosts import host_of
+
+_Outputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,8 @@ class ChannelArgs:
     traffic: Shares | None = None
     # What a rollback is to restore afterwards. Default: the shares that this update replaces.
     before: Shares | None = None
+    # Default: SLIPWAY_API_KEY. The members check the key, so any other than theirs is refused.
+    api_key: str | None = field(default=None, repr=False)
 
     @classmethod
     @explained()
@@ -41,7 +54,12 @@ class ChannelArgs:
         if config.get("submission"):
             raise RefusedError("The stack's config names both a channel and a submission. Remove one of them.")
         platform = config.get("platform") or os.environ.get(PLATFORM_VARIABLE)
-        return cls(Path(file) if file else None, Path(platform) if platform else None, **json.loads(shares or "{}"))
+        return cls(
+            Path(file) if file else None,
+            Path(platform) if platform else None,
+            api_key=pulumi.runtime.get_config(config.full_key("apiKey")),
+            **json.loads(shares or "{}"),
+        )
 
 
 class Channel(pulumi.ComponentResource):
@@ -54,16 +72,21 @@ class Channel(pulumi.ComponentResource):
     def __init__(self, name: str, args: ChannelArgs, opts: ResourceOptions | None = None) -> None:
         engine_watch.watch()
         platform, own = read_platform(args.platform), last_outputs(name)
-        record = _next_record(name, args, platform, own)
+        outputs_of = cache(outputs_if_any)
+        record = _next_record(name, args, platform, own, outputs_of)
         spec, site = record.spec, record.site
         for warning in must_be_possible(spec, platform):
             tell("warning", warning)
-        found = {member: outputs_if_any(member) for member in spec.traffic}
+        found = {member: outputs_of(member) for member in spec.traffic}
         members = {key: read_record(outputs["record"]) for key, outputs in found.items() if outputs.get("record")}
         refuse(f"The channel {name}", problems_with(site, {member: members.get(member) for member in found}))
         table = table_of(spec, platform, members)
         _must_keep_its_url(record, table, own.get("url"))
-        key = next(iter(members.values())).api_key
+        key = shared_key(members)
+        if args.file:
+            api_keys.check_channel_key(name, platform, key, args.api_key)
+        elif key is None and not _is_open_now(own, outputs_of):  # a rollback always works, unless it drops the key
+            api_keys.check_open_channel(name, platform)
 
         super().__init__("slipway:index:Channel", name, None, opts)
         claim = declare(shared.Claim, f"{name}-claim", site, {}, ResourceOptions(parent=self))
@@ -84,11 +107,18 @@ class Channel(pulumi.ComponentResource):
         self.register_outputs(self.outputs)
 
 
-def _next_record(name: str, args: ChannelArgs, platform: Platform, own: dict[str, Any]) -> ChannelRecord:
+def _is_open_now(own: _Outputs, outputs_of: Callable[[str], _Outputs]) -> bool:
+    records = (outputs_of(member).get("record") for member in ChannelRecord.read(own[CHANNEL_RECORD]).spec.traffic)
+    return any(read_record(record).api_key is None for record in records if record)
+
+
+def _next_record(
+    name: str, args: ChannelArgs, platform: Platform, own: _Outputs, outputs_of: Callable[[str], _Outputs]
+) -> ChannelRecord:
     if own and CHANNEL_RECORD not in own:
         raise RefusedError(f"The stack {name} is not a channel's, and a channel would replace it. Choose another name.")
     previous = ChannelRecord.read(own[CHANNEL_RECORD]) if own else None
-    backend = previous.site.backend if previous else mark(backend_url(), pulumi.get_project(), name, name)
+    backend = previous.site.backend if previous else stack_mark(platform, name)
     site = host_of(platform).locate(platform, name, backend)
     if previous:
         site.must_stay_at(previous.site)
@@ -102,6 +132,7 @@ def _next_record(name: str, args: ChannelArgs, platform: Platform, own: dict[str
         origin, file = previous.origin, previous.file
     else:
         raise RefusedError(f"The channel {name} has never been deployed, so it has no record to deploy from.")
+    spec = resolve_members(spec, site, lambda member: bool(outputs_of(member).get("record")))
     replaced = previous and (previous.before if spec.traffic == previous.spec.traffic else previous.spec.traffic)
     before = replaced if args.before is None else args.before
     return ChannelRecord(spec=spec, before=before or None, site=site, origin=origin, file=file)

@@ -1,14 +1,17 @@
 """What a channel's stack remembers, and the rules on who may be a member."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from components.record import Recorded
 from submission.channel import Bounds, ChannelSpec, Shares
 from submission.errors import RefusedError, refuse
 from submission.model import Model
+from submission.names import canonical_id
 from submission.platform import Platform
+from submission.serving import API_KEY_VARIABLE
 from submission.stored import restore
 from targets.channels import Member, Table
+from targets.kubernetes.platform_key import PLACEHOLDER, looks_generated
 from targets.site import Site
 
 _FORMAT = 1
@@ -40,6 +43,14 @@ def must_be_possible(spec: ChannelSpec, platform: Platform) -> list[str]:
     return []
 
 
+def resolve_members(spec: ChannelSpec, site: Site, is_deployed: Callable[[str], bool]) -> ChannelSpec:
+    """Returns the spec with each member under its stack's own id, however the file spells it."""
+    missing = {canonical_id(name) for name in spec.traffic if not is_deployed(name)}
+    # A program cannot list the stacks, but the journal knows every id that was ever deployed.
+    spellings = [name for name in site.journal().ids() if canonical_id(name) in missing] if missing else []
+    return spec.respelled(list(filter(is_deployed, spellings)))
+
+
 def problems_with(site: Site, members: Mapping[str, Recorded | None]) -> list[str]:
     """`members` are their stacks' records."""
     problems, keys = [], {}
@@ -54,11 +65,23 @@ def problems_with(site: Site, members: Mapping[str, Recorded | None]) -> list[st
             problems.append(f"{name} was deployed with cluster.mode: knative")
         else:
             keys[name] = record.api_key
+    # In a preview, a new member's placeholder stands for the platform's key, which the others may have already.
+    generated = next((key for key in keys.values() if looks_generated(key) and key != PLACEHOLDER), PLACEHOLDER)
+    keys = {name: generated if key == PLACEHOLDER else key for name, key in keys.items()}
     if len(set(keys.values())) > 1:
         groups = ([name for name in keys if keys[name] == key] for key in dict.fromkeys(keys.values()))
         told = [f"{' and '.join(names)}: {'a key' if keys[names[0]] else 'no key'}" for names in groups]
-        problems.append(f"its members must share one API key, but they differ ({'; '.join(told)})")
+        problems.append(
+            f"its members must share one API key, but they differ ({'; '.join(told)}). "
+            f"Run `slipway up` on them with the same {API_KEY_VARIABLE}"
+        )
     return problems
+
+
+def shared_key(members: Mapping[str, Recorded | None]) -> str | None:
+    """Returns the key of members in which `problems_with` has found no fault."""
+    keys = [record.api_key for record in members.values() if record]
+    return next((key for key in keys if key != PLACEHOLDER), PLACEHOLDER)
 
 
 def table_of(spec: ChannelSpec, platform: Platform, members: Mapping[str, Recorded]) -> Table:

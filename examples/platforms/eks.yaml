@@ -48,6 +48,7 @@ serving_classes:
     tolerations: *gpu-nodes
 
 # An ingress controller that runs in the cluster, with a wildcard DNS record and a wildcard certificate.
+# Clients send the key that `slipway platform key` prints.
 route:
   host: "{name}.models.example.com"
   ingress_class: traefik

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from components.channels.record import must_be_possible, problems_with
+from components.api_keys import check_channel_key
+from components.channels.record import must_be_possible, problems_with, shared_key
 from components.record import Recorded
 from fleet.channels import must_be_a_channel
 from fleet.core import Fleet
@@ -20,6 +21,7 @@ def compare_channel(
     spec = file.channel
     assert spec
     before = (state.channel.spec if state and state.channel else None) if result.compared else file.earlier_channel
+    before = before and before.respelled(spec.traffic)
     result.is_new = before is None
     result.changes = _changes(before, spec)
     result.shares = (before.traffic if before else {}, spec.traffic)
@@ -27,6 +29,8 @@ def compare_channel(
     result.warnings += must_be_possible(spec, fleet.platform)
     site = fleet.site(spec.channel).model_copy(update={"home": None})
     refuse(f"The channel {spec.channel}", problems_with(site, members))
+    if members:
+        check_channel_key(spec.channel, fleet.platform, shared_key(members))
     if result.compared and result.changes:
         moves = before is None or before.traffic != spec.traffic
         text = "a new address" if before is None else "a move of traffic" if moves else "a change of replicas"

@@ -3,6 +3,7 @@
 from submission.channel import Bounds
 from submission.errors import SlipwayError
 from submission.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
+from submission.names import spellings_regex
 from submission.stored import restore
 from targets.channels import Member, Table
 from targets.kubernetes import endpoint, gateway, ownership, rollout, route
@@ -40,10 +41,7 @@ def http_route(owner: Owner, table: Table) -> Manifest:
         }
 
     weighted = rule({}, [backend(name, share) for name, share in sorted(table.shares.items()) if share])
-    asked_for = [
-        rule({"headers": [{"type": "Exact", "name": SUBMISSION_HEADER, "value": name}]}, [backend(name, 1)])
-        for name in sorted(table.members)
-    ]
+    asked_for = [rule({"headers": [_pin(name)]}, [backend(name, 1)]) for name in sorted(table.members)]
     parent = {"group": KINDS["HTTPRoute"][0].partition("/")[0], "kind": "Gateway", **gateway.parent(settings)}
     spec = {"parentRefs": [parent], "hostnames": [_host(owner, table)], "rules": [weighted, *asked_for]}
     metadata = owner.metadata(owner.name, _COMPONENT, "", settings.annotations | {_TABLE: table.model_dump_json()})
@@ -135,6 +133,10 @@ def _resize(api: Api, owner: Owner, service: Manifest, bounds: Bounds) -> bool:
     elif bounds.min == 1 and budget:
         api.delete(budget)
     return bool(bounds.min > predictor["minReplicas"])
+
+
+def _pin(member: str) -> Manifest:
+    return {"type": "RegularExpression", "name": SUBMISSION_HEADER, "value": spellings_regex(member)}
 
 
 def _setting(side: str, headers: dict[str, str]) -> Manifest:

@@ -6,10 +6,11 @@ from functools import partial
 from submission.errors import SlipwayError
 from submission.platform import Platform
 from targets.host import Diagnosis, outcome
-from targets.kubernetes import accounts, entrance, kserve, monitoring, nodes, prerequisites
+from targets.kubernetes import accounts, entrance, kserve, monitoring, nodes, platform_key, prerequisites, scaling
 from targets.kubernetes.api import KINDS, Api, if_permitted
 from targets.kubernetes.identity import api_of, identity_of
 from targets.kubernetes.kserve import OLDEST_KSERVE
+from targets.kubernetes.naming import COMPONENT, MANAGED, SUBMISSION, Manifest, selector
 from targets.kubernetes.ownership import LATER_KINDS
 from targets.kubernetes.prerequisites import PLATFORM_UP, Check
 
@@ -28,6 +29,7 @@ def diagnose(platform: Platform) -> list[Diagnosis]:
         "namespace": prerequisites.namespace,
         "accounts": prerequisites.pod_accounts,
         "permissions": _permissions,
+        "API key": _api_key,
         "KServe": _kserve,
         **prerequisites.needed_by(platform),
         **({"route": entrance.check} if platform.route.host else {}),
@@ -77,6 +79,39 @@ def _may(api: Api, group: str, resource: str, verb: str) -> bool:
         "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review | {"spec": {"resourceAttributes": asked}}
     )
     return bool(answer["status"]["allowed"])
+
+
+def _api_key(api: Api, platform: Platform) -> str:
+    """Fails for an endpoint that still takes a retired key, or that is published without one and not declared open."""
+    current, predictors = platform_key.read(api), selector({MANAGED: "slipway", COMPONENT: "predictor"})
+    keys = {each["metadata"]["name"]: platform_key.key_in(each) for each in api.find("Secret", predictors)}
+    routes = (each for kind in ("Ingress", "HTTPRoute", "DomainMapping") for each in _routes(api, kind))
+    published = {each["metadata"]["labels"][SUBMISSION] for each in routes}
+    keyless, retired = set(), set()
+    for service in api.find("InferenceService", predictors):
+        labels, key = service["metadata"]["labels"], keys.get(service["metadata"]["name"])
+        if not key and not platform.cluster.is_open(labels[SUBMISSION]):
+            keyless.add(labels[SUBMISSION])
+        if key and current and current.has_replaced(key):
+            retired.add(labels[SUBMISSION])
+        # Knative gives a service that lacks this label a public address of its own.
+        if scaling.is_knative(service) and "networking.knative.dev/visibility" not in labels:
+            published.add(labels[SUBMISSION])
+    problems = []
+    if exposed := sorted(keyless & published):
+        problems.append(f"Published with no API key: {', '.join(exposed)}. `slipway up` on each says what to do.")
+    if retired:
+        problems.append(f"Still on a retired API key: {', '.join(sorted(retired))}. Run `slipway up` on each.")
+    if problems:
+        raise SlipwayError(" ".join(problems))
+    found = "`slipway platform key` prints it" if current else "the next `slipway platform up` generates it"
+    return found + (f"; open inside the cluster: {', '.join(sorted(keyless))}" if keyless else "")
+
+
+def _routes(api: Api, kind: str) -> list[Manifest]:
+    with if_permitted():
+        return api.find(kind, f"{MANAGED}=slipway,{SUBMISSION}")
+    return []
 
 
 def _kserve(api: Api, _platform: Platform) -> str:

@@ -61,9 +61,8 @@ def access_policy(platform: Platform, account: str) -> Document:
     """The builder may write and the predictor may only read. Neither sees the journal, which holds conversations."""
     on_buckets, on_objects, on_key = ["s3:ListBucket"], ["s3:GetObject"], ["kms:Decrypt"]
     if account == BUILDER:
-        on_buckets += ["s3:ListBucketMultipartUploads", "s3:ListBucketVersions"]
+        on_buckets += ["s3:ListBucketMultipartUploads"]
         on_objects += ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
-        on_objects += ["s3:DeleteObjectVersion"]
         on_key += ["kms:GenerateDataKey"]
     buckets = [_arn(platform, name) for name in bucket_names(platform)]
     key = platform.cluster.buckets.kms_key

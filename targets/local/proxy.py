@@ -21,6 +21,7 @@ from yarl import URL
 
 from submission.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from submission.intake import Arrival, Connection, GivenUpError, Intake, allow_many_connections
+from submission.names import find_spelling
 
 _PER_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
 # About the most that a body on its way holds here, when the predictor does not take it.
@@ -45,8 +46,10 @@ def _way(upstream: Path, wanted: str | None) -> _Way:
         return _Way(upstream, {}, {})
     table = json.loads(text)
     members = table["members"]
-    name = wanted if wanted in members else random.choices(list(members), [share for share, _ in members.values()])[0]
-    told = {SUBMISSION_HEADER: str(name), TABLE_HEADER: table["mark"]}
+    name = find_spelling(wanted or "", members)
+    if name not in members:
+        name = random.choices(list(members), [share for share, _ in members.values()])[0]
+    told = {SUBMISSION_HEADER: name, TABLE_HEADER: table["mark"]}
     return _Way(Path(members[name][1]), {CHANNEL_HEADER: table["channel"]}, told)
 
 

@@ -32,7 +32,7 @@ def operator(cluster, tiny_hub, tmp_path_factory):
 
 def call(operator, path, body=None, **headers):
     address = f"http://127.0.0.1:{operator.cluster.network.proxy_port}{path}"
-    headers = {"Host": operator.url.split("/")[2], **headers}
+    headers = {"Host": operator.url.split("/")[2], **operator.cluster.authorization(operator.namespace), **headers}
     return requests.request("POST" if body else "GET", address, json=body, headers=headers, timeout=120)
 
 
@@ -63,6 +63,20 @@ def test_a_canary_is_an_httproute_with_weights_and_loses_no_request(operator):
     assert 25 < counts["a_v2"] < 75 and {who(operator, "a_v2") for _ in range(8)} == {"a_v2"}
     assert yaml.safe_load(operator.run("render", "prod").stdout)["spec"] == route(operator)["spec"]
     assert operator.json("status", "prod")["answers"]
+
+
+def test_it_requires_the_platforms_key_and_refuses_another(operator, cluster):
+    assert cluster.ask(operator.url, Authorization=None).status_code == 401
+    assert cluster.ask(operator.url, Authorization=f"Bearer {operator.json('platform', 'key')['api_key']}").ok
+    operator.pulumi("stack", "select", "prod")
+    files = f"--plaintext=channel={operator.folder}/prod.yaml", f"--plaintext=platform={operator.platform_file}"
+    operator.pulumi("config", "set-all", *files, "--secret=apiKey=another")
+    assert "they require another key" in operator.pulumi("up", "--yes", code=PULUMI_FAILED).text
+
+
+def test_a_member_is_asked_for_in_any_spelling(operator):
+    assert {who(operator, spelling) for spelling in ("a-v2", "A_V2", "A-v2") for _ in range(4)} == {"a_v2"}
+    assert "a_v1" in {call(operator, "/v1/models/prod", **{WHO: "a_v22"}).headers[WHO] for _ in range(20)}
 
 
 def test_openais_routes_go_by_the_channels_name_and_stream(operator):

@@ -17,8 +17,6 @@ from tests.support.hub import TOKEN
 from tests.support.slipway import finish
 from tests.support.traffic import traffic
 
-API_KEY = "key-of-the-endpoint-41c7"
-AUTHORIZED = {"Authorization": f"Bearer {API_KEY}"}
 # Text that Kubernetes, Go templates or a shell would take for their own.
 TEMPLATE = "$(SLIPWAY_API_KEY) $$ {{ .Name }} ${bot_name}: {memory}\n"
 
@@ -32,8 +30,7 @@ def story(cluster, tiny_hub, tmp_path_factory):
         Operator(folder / "teammate", cluster, settings, tiny_hub, context="another-name") as teammate,
     ):
         admin.give_pod_keys()
-        first.environment.update(HF_TOKEN=TOKEN, SLIPWAY_API_KEY=API_KEY)
-        teammate.environment.update(SLIPWAY_API_KEY=API_KEY)
+        first.environment.update(HF_TOKEN=TOKEN)
         yield SimpleNamespace(admin=admin, first=first, teammate=teammate, namespace=first.namespace, said="")
 
 
@@ -46,7 +43,7 @@ def job_uids(cluster, namespace):
 
 
 def load(cluster, url):
-    return traffic(lambda: cluster.ask(url, **AUTHORIZED))
+    return traffic(lambda: cluster.ask(url))
 
 
 def test_the_platform_comes_up(story, cluster):
@@ -58,6 +55,8 @@ def test_the_platform_comes_up(story, cluster):
     bucket = story.admin.objects()
     rules = bucket.client.get_bucket_lifecycle_configuration(Bucket=bucket.bucket)["Rules"]
     assert [rule["Expiration"] for rule in rules if rule["ID"] == "old-journals"] == [{"Days": 90}]
+    assert cluster.admin.get(path_of("v1", "Secret", story.namespace, "slipway.api-key"))
+    (story.key,) = story.first.run("platform", "key").stdout.splitlines()
 
 
 def test_the_job_quantizes_and_the_service_answers(story, cluster):
@@ -71,8 +70,8 @@ def test_the_job_quantizes_and_the_service_answers(story, cluster):
     assert "build model: " in result.stderr and "endpoint: waiting: " in result.stderr
     assert cluster.network.forwarded, "a laptop reaches the pod through the API server"
 
-    assert cluster.ask(outputs["url"]).status_code == 401
-    prompt = cluster.ask(outputs["url"], **AUTHORIZED).json()["predictions"][0]["model_input"]
+    assert cluster.ask(outputs["url"], Authorization=None).status_code == 401
+    prompt = cluster.ask(outputs["url"], Authorization=f"Bearer {story.key}").json()["predictions"][0]["model_input"]
     assert prompt.startswith("$(SLIPWAY_API_KEY)")
 
 
@@ -126,7 +125,7 @@ def test_up_repairs_a_deleted_service_and_an_altered_artifact(story, cluster):
     story.said += result.text
     assert artifact.get("config.json") == whole
     assert "stress check: done" in result.stderr
-    assert cluster.ask(story.outputs["url"], **AUTHORIZED).headers["X-Slipway-Revision"] == story.outputs["revision"]
+    assert cluster.ask(story.outputs["url"]).headers["X-Slipway-Revision"] == story.outputs["revision"]
 
 
 def test_secrets_and_paths_are_nowhere_to_be_read(story, cluster):
@@ -135,7 +134,7 @@ def test_secrets_and_paths_are_nowhere_to_be_read(story, cluster):
     journal = b"".join(story.first.objects().get(entry.key) for entry in story.first.objects().entries("_history/"))
     declared = json.dumps([cluster.services(story.namespace), cluster.admin.items("v1", "Pod", story.namespace)])
     assert "InferenceService" in stored and "ServiceAccount" in stored
-    for secret in (TOKEN, API_KEY, cluster.store.secret_key, cluster.plane.tokens["deployer"]):
+    for secret in (TOKEN, story.key, cluster.store.secret_key, cluster.plane.tokens["deployer"]):
         for form in (secret, base64.b64encode(secret.encode()).decode()):
             for text in (story.said, stored, journal.decode(), declared):
                 assert form not in text

@@ -5,9 +5,12 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import packages_distributions
+import venv
+import zipfile
+from importlib.metadata import packages_distributions, requires
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -52,3 +55,55 @@ def test_a_family_of_the_table_builds_without_what_the_build_image_lacks(tmp_pat
     environment = os.environ | {"PYTHONPATH": str(lacking), "SLIPWAY_CACHE": str(tmp_path / "cache")}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def listed_in(root, argument):
+    return re.search(rf'{argument}="(.*)"', (root / "Dockerfile").read_text())[1].split()
+
+
+def required_by(package):
+    found = map(Requirement, requires(package) or [])
+    return {each.name.lower().replace("-", "_") for each in found if not each.marker or each.marker.evaluate()}
+
+
+def test_only_packages_whose_requirements_the_image_has_are_installed_without_them(root):
+    resolved = listed_in(root, "SERVING_PACKAGES")
+    assert [package for package in resolved if "torch" in required_by(package)] == []
+    for package in listed_in(root, "TORCH_PACKAGES"):
+        assert required_by(package) <= {*IN_VLLM_IMAGE, *resolved, "pyyaml", "packaging"}
+
+
+def wheel(folder, name, version="1", requirement=None):
+    """An empty stand-in for a package."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{stem}.dist-info/METADATA", metadata + f"Requires-Dist: {requirement}\n" * bool(requirement))
+        archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{stem}.dist-info/RECORD", "")
+    return path
+
+
+@pytest.mark.slow
+def test_the_serving_stage_keeps_an_nccl_that_is_later_than_torch_pins(root, tmp_path):
+    """The real pip runs the Dockerfile's own commands, on stand-ins with the versions of vLLM's image."""
+    venv.create(tmp_path / "image", with_pip=True)
+    lists = {name: listed_in(root, name) for name in ("SERVING_PACKAGES", "TORCH_PACKAGES")}
+    environment = {name: " ".join(packages) for name, packages in lists.items()}
+    environment |= {"PATH": f"{tmp_path}/image/bin:{os.defpath}", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+
+    def run(script):
+        subprocess.run(["sh", "-ec", script], env=environment | {"PIP_CONFIG_FILE": os.devnull}, check=True)
+        return {path.name.removesuffix(".dist-info") for path in tmp_path.glob("image/lib/*/site-packages/*.dist-info")}
+
+    for name, packages in lists.items():
+        for package in packages:
+            wheel(tmp_path, package, requirement="torch" if name == "TORCH_PACKAGES" else None)
+    _, later = (wheel(tmp_path, "nvidia-nccl-cu13", version) for version in ("2.29.7", "2.30.7"))
+    torch = wheel(tmp_path, "torch", "2.13.0+cu130", "nvidia-nccl-cu13==2.29.7")
+    before = run(f"python3 -m pip install --no-deps {torch} {later}")
+
+    commands = "\n".join(re.findall(r"python3 -m pip .*(?= \\)", (root / "Dockerfile").read_text()))
+    after = run(commands.replace("/source/", f"{tmp_path}/").replace("/source", str(wheel(tmp_path, "slipway"))))
+    assert before | {"accelerate-1", "boto3-1", "slipway-1"} <= after
+    assert "nvidia_nccl_cu13-2.29.7" in run("python3 -m pip install accelerate"), "a plain install downgrades it"

@@ -144,6 +144,25 @@ def test_every_name_is_one_that_kserve_can_serve(identifier, namespace):
         assert len(name) <= 47 and len(name + namespace) <= 52
 
 
+KEDA = {"replicas": {"max": 2, "metric": "requests"}, "monitoring": {"prometheus": "http://p:9090"}}
+
+
+@given(IDS | st.integers(30, 63).map("a".__mul__), st.sampled_from(["a", "slipway", "n" * 32]))
+def test_every_name_that_kserve_and_keda_derive_fits_a_label(identifier, namespace):
+    plan = make_plan(platform(namespace=namespace, cluster=KEDA), identifier)
+    service = predictor_name(Owner(identifier, namespace, "b").endpoint_name(plan))
+    assert max(map(len, [f"keda-hpa-{service}", f"isvc.{service}", f"{service}-{namespace}"])) <= 63
+    # The query finds pods by this prefix, and Kubernetes keeps 58 characters of a generated name's.
+    assert len(f"{service}-") <= 58
+
+
+def test_a_revision_keeps_its_longer_name_if_it_began_with_it_or_has_no_keda():
+    owner, new = Owner("a" * 36, "slipway", "b"), make_plan(platform(cluster=KEDA), "a" * 36)
+    for plan in (new.model_copy(update={"pod_format": 2}), make_plan(platform(), "a" * 36)):
+        assert owner.endpoint_name(plan) == f"{'a' * 36}-{plan.revision}"
+    assert len(owner.endpoint_name(new)) == 44
+
+
 def test_no_id_gives_the_name_of_another_submissions_revision():
     revision = OWNER.endpoint_name(make_plan(platform()))
     for taken in (revision, predictor_name(revision), f"{predictor_name(revision)}-00001"):
@@ -188,6 +207,10 @@ def test_quantities(size, text):
         ({"route": {"host": "models.example.com"}}, "must contain {name}"),
         ({"route": {"host": "https://{name}.example.com"}}, "without scheme or port"),
         ({"route": {"host": "{name}.{tenant}.example.com"}}, "lower-case host name"),
+        ({"cluster": {"buckets": {"kms_key": "alias/models"}}}, "the ARN of a KMS key or of its alias"),
+        ({"cluster": {"buckets": {"kms_key": "arn:aws:s3:::models"}}}, "the ARN of a KMS key or of its alias"),
+        ({"cluster": {"open_endpoints": "true"}}, "must be a list of ids or patterns"),
+        ({"cluster": {"open_endpoints": True}}, "must be a list of ids or patterns"),
         ({"cluster": {"replicas": {"min": 0}}}, "only mode: knative"),
         ({"cluster": {"replicas": {"min": 3, "max": 2}}}, "below min"),
         ({"cluster": {"replicas": {"target": 150}}}, "at most 100"),

@@ -100,6 +100,17 @@ def test_the_builder_may_write_and_the_predictor_only_read(declared):
     assert allowed(of(declared["forced"], "RolePolicy")[1]) == allowed(predictor) | {"kms:Decrypt"}
 
 
+def test_a_key_named_by_its_alias_is_granted_by_a_condition():
+    """IAM applies a statement whose resource is an alias to the alias alone, and never to its key."""
+    settings = BASICS | {"cluster": {"buckets": {"kms_key": KEY.replace("key/k", "alias/team/models")}}}
+    assert policies.access_policy(Platform.model_validate(settings), "slipway-builder")["Statement"][-1] == {
+        "Effect": "Allow",
+        "Action": ["kms:Decrypt", "kms:GenerateDataKey"],
+        "Resource": ["arn:aws:kms:eu-west-1:123456789012:key/*"],
+        "Condition": {"ForAnyValue:StringEquals": {"kms:ResourceAliases": "alias/team/models"}},
+    }
+
+
 def test_force_destroy_and_a_key_of_ones_own(declared):
     made = declared["forced"]
     assert [(each["forceDestroy"], each["retained"]) for each in of(made, "Bucket")] == [(True, False)] * 2

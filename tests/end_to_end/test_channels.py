@@ -53,6 +53,7 @@ def test_the_weights_decide_unless_a_member_is_asked_for(slipway):
     counts = Counter(requests.get(ready, headers={WHO: "gone_v1"}).headers[WHO] for _ in range(600))
     assert 25 < counts["a_v2"] < 105 and counts.total() == counts["a_v1"] + counts["a_v2"]
     assert {who(slipway, "a_v2") for _ in range(10)} == {"a_v2"}
+    assert {who(slipway, spelling) for spelling in ("a-v2", "A_V2") for _ in range(3)} == {"a_v2"}
     refused = ask(slipway.url, headers={WHO: "a_v1"})
     assert (refused.status_code, refused.headers[WHO]) == (401, "a_v1")
 
@@ -74,6 +75,23 @@ def test_each_command_takes_its_file_or_its_name(slipway):
     assert "channel: a_v1 90%, a_v2 10%" in slipway.run("ls").stdout
     assert slipway.json("ls", "a_v2")[0]["channels"] == ["prod"] and slipway.json("status", "prod")["answers"]
     assert "is a channel" in slipway.run("deactivate", "prod", code=2).text
+
+
+def test_a_key_that_its_members_do_not_check_is_refused(slipway, monkeypatch):
+    monkeypatch.setitem(slipway.environment, "SLIPWAY_API_KEY", "another")
+    assert "they require another key" in slipway.run("up", "prod", code=2).text
+    assert who(slipway)
+
+
+@pytest.mark.slow
+def test_its_file_and_the_commands_take_any_spelling(slipway):
+    slipway.channel(**{"a-v1": 90, "A_V2": 10})
+    assert slipway.json("preview", slipway.file)[0]["outcome"] == "no changes"
+    assert slipway.json("up", slipway.file) == slipway.outputs
+    assert slipway.json("promote", "PROD", "A-V2", "--steps", "20")["traffic"] == {"a_v1": 80, "a_v2": 20}
+    assert read_channel(slipway.file).traffic == {"a-v1": 80, "a_v2": 20}
+    assert slipway.json("rollback", "Prod")["traffic"] == {"a_v1": 90, "a_v2": 10}
+    slipway.channel(a_v1=90, a_v2=10)
 
 
 def test_a_member_cannot_be_taken_away(slipway):

@@ -28,6 +28,8 @@ class LiveUser(Slipway):
             "secrets_provider": None,
         }
         cluster = given.get("cluster", {}) | {"existing_namespace": False, "deployers": [], "viewers": []}
+        # The API server's proxy strips the Authorization header, so without a host the endpoint has to be open.
+        cluster["open_endpoints"] = [] if given.get("route", {}).get("host") else [self.name]
         cluster["replicas"] = cluster.get("replicas", {}) | {"min": 1, "max": None}
         cluster["strategy"] = "surge"
         if not cluster.get("buckets", {}).get("existing"):
@@ -55,11 +57,15 @@ class LiveUser(Slipway):
         file.write_text(yaml.safe_dump(self.spec | {"submission_id": self.name, "generation_params": params}))
         return self.json("up", file, code=code)
 
+    @property
+    def is_published(self):
+        return bool(self.settings.get("route", {}).get("host"))
+
     def ask(self, url):
         """By its host, or without one through the API server, which also picks a ready pod for each request."""
         body = {"instances": [CONVERSATION]}
-        if self.settings.get("route", {}).get("host"):
-            return requests.post(url, json=body, timeout=300)
+        if self.is_published:
+            return requests.post(url, json=body, headers={"Authorization": f"Bearer {self.key}"}, timeout=300)
         _, _, host, path = url.split("/", 3)
         return self.call("POST", f"{self.api.path('Service', host.partition('.')[0])}:80/proxy/{path}", body)
 

@@ -1,6 +1,7 @@
 """A cluster's story on a real cluster, through the command alone. The tests run in order."""
 
 import pytest
+import requests
 
 from submission.reading import read_platform
 from targets.kubernetes.diagnosis import is_living, is_ready
@@ -31,6 +32,9 @@ def assert_answered_by(answers, *revisions):
 
 def test_the_platform_comes_up_and_the_doctor_proves_it(user):
     assert user.json("platform", "up")["namespace"] == user.namespace
+    user.key = user.json("platform", "key")["api_key"]
+    user.run("platform", "up")
+    assert user.run("platform", "key").stdout == f"{user.key}\n"
     found = user.json("doctor", "--deep", code=None)
     assert [each for each in found if not each["ok"]] == []
     assert [each["check"] for each in found[-2:]] == ["url", "clean-up"]
@@ -42,6 +46,12 @@ def test_a_model_is_deployed_with_its_reward_model(user):
     assert prediction["model_output"] and prediction["reward_input"]
     before = uids(user)
     assert user.up()["revision"] == user.outputs["revision"] and uids(user) == before
+
+
+def test_a_request_without_the_key_is_refused(user):
+    if not user.is_published:
+        pytest.skip("the platform file has no route.host, so the endpoint is declared open")
+    assert requests.post(user.outputs["url"], json={"instances": ["Hi"]}, timeout=60).status_code == 401
 
 
 def test_an_update_under_load_loses_no_request(user):

@@ -134,9 +134,10 @@ def test_its_logs_and_report_are_whole(operator, released):
     assert all(words in page for words in ("deployed", "acme/reward", "dev-1", "build model", "p90"))
 
 
-def test_previews_find_nothing_to_change_but_the_roles(admin, operator):
+def test_previews_find_nothing_to_change_but_the_roles_and_the_key(admin, operator):
     steps = sorted((step["op"], step["type"].rpartition(":")[2]) for step in admin.json("platform", "preview"))
-    assert steps == [("update", kind) for kind in ("ClusterRole", "Role", "Role", "ServiceAccount")]
+    updated = [("update", kind) for kind in ("ClusterRole", "Role", "Role", "ServiceAccount")]
+    assert steps == [("create", "ApiKey"), *updated]
     upgrade.assert_previews_are_empty(operator, "m_v1", submission(operator))
 
 
@@ -170,7 +171,7 @@ def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, rel
 
     reply = cluster.ask(after["url"], **AUTHORIZED)
     assert reply.headers["X-Slipway-Revision"] == after["revision"] != released.outputs["revision"]
-    assert cluster.ask(after["url"]).status_code == 401
+    assert cluster.ask(after["url"], Authorization=None).status_code == 401
 
 
 @pytest.mark.slow

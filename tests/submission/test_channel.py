@@ -47,6 +47,7 @@ def test_every_way_of_writing_a_channel_reads_the_same_and_can_be_rewritten(save
         ("channel: prod\ntraffic: {a: 0.9, b: 0.1}", "traffic.a is '0.9': must be a whole number"),
         ("channel: prod\ntraffic: {a: 110, b: -10}", "traffic.b is '-10'"),
         ("channel: prod\ntraffic: {a: 50, a: 50}", "a is given twice"),
+        ("channel: prod\ntraffic: {a_v1: 50, A-V1: 50}", "has a_v1 and A-V1, which name one submission"),
         ("channel: prod\ntraffic: {A/b: 100}", "lower-case letters"),
         ("channel: prod\ntraffic: [a, b]", "must be `key: value` pairs"),
         ("channel: prod\ntraffic: {prod: 100}", "cannot be a member of itself"),
@@ -61,6 +62,15 @@ def test_a_wrong_channel_names_the_cause(saved, text, cause):
     with pytest.raises(RefusedError) as caught:
         read_channel(saved(text))
     assert cause in str(caught.value)
+
+
+def test_members_are_found_in_any_spelling_and_a_rewrite_keeps_the_files_own(saved):
+    file = saved("channel: prod\ntraffic:\n  A-V1: 90  # the old one\n  b_v1: 10\n")
+    spec = read_channel(file)
+    assert spec.respelled(["a_v1", "b-v1", "b_v1", "a_v10"]).traffic == {"a_v1": 90, "b_v1": 10}
+    assert spec.has_member("a_v1") and not spec.has_member("a_v10")
+    rewrite(file, ChannelSpec(channel="prod", traffic={"a_v1": 40, "b_v1": 60}).respelled(spec.traffic))
+    assert file.read_text() == "channel: prod\ntraffic:\n  A-V1: 40  # the old one\n  b_v1: 60\n"
 
 
 def test_a_submission_with_a_field_called_channel_is_still_a_submission(saved):

@@ -11,6 +11,7 @@ from submission.names import (
     kubernetes_name,
     matches_pattern,
     s3_name,
+    spellings_regex,
     submission_id,
     version_of,
 )
@@ -103,3 +104,5 @@ def test_every_spelling_of_an_id_has_one_canonical_form(identifier):
     spellings = [identifier, identifier.upper(), s3_name(identifier), identifier.replace("-", "_")]
     assert {canonical_id(each) for each in spellings} == {s3_name(identifier)}
     assert all(matches_pattern(identifier, each) for each in spellings)
+    assert all(re.search(spellings_regex(identifier), each) for each in spellings)
+    assert not any(re.search(spellings_regex(identifier), other) for other in (f"{identifier}0", f"x{identifier}"))

@@ -9,7 +9,7 @@ import requests
 
 from storage.store import open_store
 from submission.platform import Platform
-from targets.kubernetes import accounts, isolation, pods
+from targets.kubernetes import accounts, isolation, platform_key, pods
 from targets.kubernetes.naming import BUILDER, PREDICTOR
 from tests.cluster.rig import kinds, kserve, plugin
 from tests.cluster.rig.client import Rejected, path_of, path_to
@@ -56,6 +56,7 @@ class Cluster:
     def __init__(self, plane, kubelet, network, controller, traefik, store):
         self.plane, self.kubelet, self.network, self.kserve, self.store = plane, kubelet, network, controller, store
         self.admin, self.traefik = plane.client(), traefik
+        self._keys = {}
         self.plugins = plugin.install(plane.folder / "plugins")
         self._install_gateway()
 
@@ -113,12 +114,25 @@ class Cluster:
         wait_until(lambda: not self.admin.get(path_to(found)), what="a deletion")
 
     def ask(self, url, session=None, **headers):
-        """As a client would that is inside the cluster, or in front of its ingress."""
+        """As a client would that is inside the cluster, or in front of its ingress, and has the platform's key.
+
+        `Authorization=None` sends no key.
+        """
         _, _, host, path = url.split("/", 3)
+        if "Authorization" not in headers:
+            headers |= self.authorization(host.split(".")[1])
         session = session or requests.Session()
         session.trust_env = False
         address = f"http://127.0.0.1:{self.network.proxy_port}/{path}"
         return session.post(address, json={"instances": [CONVERSATION]}, headers={"Host": host, **headers}, timeout=300)
+
+    def authorization(self, namespace):
+        """The header with the platform's key, as it was when first asked for. Empty while there is no key."""
+        if namespace not in self._keys:
+            if not (secret := self.admin.get(path_of("v1", "Secret", namespace, platform_key.SECRET_NAME))):
+                return {}
+            self._keys[namespace] = platform_key.key_in(secret)
+        return {"Authorization": f"Bearer {self._keys[namespace]}"}
 
     def _has_roles(self, platform):
         asked = [
