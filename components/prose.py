@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
-from submission.errors import BusyError, SlipwayError
+from submission.disk import mentions_no_space
+from submission.errors import BusyError, DiskFullError, SlipwayError
 
 _Result = TypeVar("_Result")
 
@@ -57,7 +58,8 @@ def classify(output: str, command: str) -> SlipwayError:
     """The error of `pulumi <command>`, from all that it printed."""
     own_words = output.rpartition("\n stderr: ")[2]  # its standard output can quote a submission
     kind = next((kind for words, kind in _KINDS.items() if re.search(words, own_words)), SlipwayError)
-    return kind(_cause(output, command))
+    cause = _cause(output, command)
+    return DiskFullError(cause) if mentions_no_space(cause) else kind(cause)
 
 
 def lock_holders(message: str) -> list[LockHolder]:

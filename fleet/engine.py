@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from components.prose import EngineCrashedError, NoSuchStackError, StackBusyError, classify
+from fleet.checkpoints import repair_stacks
+from fleet.space import make_room_for_workspace
+from submission.disk import writing_to
 from targets import scratch
 from targets.backend import PROJECT
 from targets.home import Home
@@ -42,9 +45,14 @@ class Engine:
     environment: Mapping[str, str]
 
     def run(self, *arguments: str, **environment: str) -> str:
-        """Returns standard output."""
+        """Returns standard output. It first repairs what a full disk or a kill has left in a folder backend."""
         from pulumi.automation import CommandError
 
+        url = self.environment.get("PULUMI_BACKEND_URL", "")
+        if "--stack" in arguments:
+            repair_stacks(url, arguments[arguments.index("--stack") + 1])
+        elif arguments[:2] == ("stack", "ls"):
+            repair_stacks(url, None)
         try:
             return pulumi_command().run(list(arguments), str(self.folder), {**self.environment, **environment}).stdout
         except CommandError as error:
@@ -53,7 +61,9 @@ class Engine:
 
 @contextmanager
 def open_engine(environment: Mapping[str, str]) -> Iterator[Engine]:
+    make_room_for_workspace(environment.get("PULUMI_BACKEND_URL", ""))
     with scratch.folder(Home.default()) as folder:
-        (folder / "Pulumi.yaml").write_text(json.dumps({"name": PROJECT, "runtime": "python"}))
-        (folder / "__main__.py").write_text(_PROGRAM)
+        with writing_to(folder.parent):
+            (folder / "Pulumi.yaml").write_text(json.dumps({"name": PROJECT, "runtime": "python"}))
+            (folder / "__main__.py").write_text(_PROGRAM)
         yield Engine(folder, environment)

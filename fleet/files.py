@@ -16,6 +16,7 @@ from pathlib import Path
 
 from components.record import path_in_git
 from submission.channel import ChannelSpec
+from submission.disk import writing_to
 from submission.documents import read_text
 from submission.errors import RefusedError
 from submission.names import submission_id, version_of
@@ -248,7 +249,7 @@ def _series(name: str) -> str:
 
 def _read_blob(path: Path, blob: str) -> SubmissionFile | ChannelSpec | None:
     """None for a version that was not valid, and so was never deployed."""
-    with tempfile.NamedTemporaryFile() as copy:
+    with writing_to(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as copy:
         copy.write(os.fsencode(_git(_root(path), "cat-file", "blob", blob)))
         copy.flush()
         try:

@@ -12,6 +12,7 @@ from fleet.core import Fleet
 from fleet.status import cannot_be_in_use
 from storage.journal import CHECKED, of_backend, retell
 from submission.errors import SlipwayError
+from submission.names import canonical_id
 from targets import engine_watch, ownership, scratch, stack
 from targets.backend import backend_of
 from targets.channels import membership, must_be_free, names_holding
@@ -34,9 +35,8 @@ def collect(fleet: Fleet, remove: bool = False, named: Collection[str] = ()) -> 
     """With `named`, only those submissions, and they are removed on the caller's word."""
     host, made = host_of(fleet.platform), defaultdict(list)
     try:
-        for leftover in host.leftovers(fleet.platform):
-            if backend_of(leftover.backend) == fleet.fingerprint and (not named or leftover.submission_id in named):
-                made[leftover.submission_id, leftover.backend].append(leftover)
+        for leftover in _select(fleet, host.leftovers(fleet.platform), named):
+            made[leftover.submission_id, leftover.backend].append(leftover)
         # The stacks are read second: one that has made something by now has recorded its claim before.
         orphans = [
             _collect(fleet, host.locate(fleet.platform, *key), made[key], remove, bool(named))
@@ -51,6 +51,16 @@ def remove_unowned(fleet: Fleet, site: Site, on_my_word: bool) -> None:
     """For a caller who holds the id's lock."""
     if _unheld(fleet, {(site.submission_id, site.backend)}) and (on_my_word or not _doubt(fleet, site, True)):
         stack.remove_stack(site)
+
+
+def _select(fleet: Fleet, leftovers: list[Leftover], named: Collection[str]) -> list[Leftover]:
+    """Those of this backend, and of the named ids in either spelling."""
+    if not named:
+        # An older mark of Pulumi Cloud has no organization, so what carries it may be a teammate's.
+        return [each for each in leftovers if backend_of(each.backend) == fleet.fingerprint]
+    ours = [each for each in leftovers if backend_of(each.backend) in fleet.fingerprints]
+    respelled = {canonical_id(name) for name in set(named) - {each.submission_id for each in ours}}
+    return [each for each in ours if each.submission_id in named or canonical_id(each.submission_id) in respelled]
 
 
 def _unheld(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, str]]:

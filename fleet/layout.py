@@ -38,12 +38,3 @@ def remove_backups(url: str, stack: str) -> None:
     if folder := folder_of(url):
         with suppress(OSError):
             (folder / ".pulumi" / "backups" / PROJECT / stack).rmdir()
-
-
-def drop_empty_attributes(url: str, stack: str) -> None:
-    """A folder backend rewrites them in place. Left empty they make the stack unreadable, while absent they do not."""
-    if folder := folder_of(url):
-        for path in folder.glob(f".pulumi/stacks/{PROJECT}/{stack}.json*.attrs"):
-            with suppress(OSError):
-                if not path.stat().st_size:
-                    path.unlink()

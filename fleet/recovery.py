@@ -5,7 +5,7 @@ from datetime import datetime
 
 import psutil
 
-from components.prose import StackBusyError, lock_holders
+from components.prose import LockHolder, StackBusyError, lock_holders
 from targets import processes
 from targets.engine_watch import end_strays, providers_are_gone
 from targets.hosts import host_of
@@ -16,11 +16,13 @@ _CLOCK_SLACK = 2
 
 
 def holders_are_dead(lock_message: str) -> bool:
-    """Nothing can be proved of a process on another machine."""
     holders = lock_holders(lock_message)
-    return bool(holders) and all(
-        holder.host == socket.gethostname() and not _still_runs(holder.pid, holder.since) for holder in holders
-    )
+    return bool(holders) and all(map(is_dead, holders))
+
+
+def is_dead(holder: LockHolder) -> bool:
+    """Nothing can be proved of a process on another machine."""
+    return holder.host == socket.gethostname() and not _still_runs(holder.pid, holder.since)
 
 
 def _still_runs(pid: int, locked_at: str) -> bool:

@@ -13,6 +13,7 @@ from fleet.state import StackState
 from fleet.workspace import PATIENCE, Listener, ignore
 from storage.journal import CHECKED
 from submission.errors import SlipwayError
+from targets import capacity
 from targets.channels import membership
 from targets.hosts import host_of
 
@@ -78,6 +79,7 @@ def destroy(
             raise of_another_program(identifier, entry.held.stack)
         if not is_held:
             _without_resources(fleet, identifier, is_named=not (if_exists or objection))
+            capacity.release(fleet.site(identifier))  # it may have been killed before it had a resource
         if state is None and entry is None and fleet.site(identifier).journal().status(identifier) is None:
             if if_exists:
                 return Teardown(identifier, "absent")

@@ -13,15 +13,19 @@ from components import progress
 from components.progress import Channel, Message
 from components.prose import EngineCrashedError, NoSuchStackError, StackBusyError, TornStateError, read_whole
 from fleet import interrupts
+from fleet.checkpoints import StackFiles
 from fleet.engine import Engine, pulumi_command
-from fleet.layout import drop_empty_attributes, remove_backups
+from fleet.layout import remove_backups
 from fleet.recovery import end_leftover_work, holders_are_dead
+from fleet.space import DiskSpace
 from fleet.state import StackState
-from submission.errors import SlipwayError, error_with_code
+from submission.disk import writing_to
+from submission.errors import DiskFullError, SlipwayError, error_with_code
 from submission.platform import PLATFORM_VARIABLE
 from targets.backend import PROJECT
 from targets.engine_watch import end_strays, providers_are_gone, stray_plugins
 from targets.site import Site
+from targets.stack import RESTORED_VARIABLE
 
 Listener = Callable[[Message], None]
 Config = Mapping[str, str | bool | Path | None]
@@ -53,22 +57,18 @@ class Workspace:
         self._secrets_provider = secrets_provider
         self._secrets_settings: dict[str, str] = {}
         self._has_pending_operations = self._is_asked_again = False
+        self._backend_url = engine.environment["PULUMI_BACKEND_URL"]
+        self._files = StackFiles.of(self._backend_url, self.name)
+        self._space = DiskSpace(self._backend_url, site, engine.folder.parent)
 
     def state(self, show_secrets: bool = True) -> StackState | None:
         """None where the backend has no such stack. Secrets cost a call to KMS, or a million rounds of hashing."""
         flags = ["--show-secrets"] if show_secrets else []
         try:
-            exported = read_whole(lambda: self._export(flags))
+            exported = read_whole(lambda: self._pulumi("stack", "export", *flags))
         except NoSuchStackError:
             return None
         return self._learn(StackState(json.loads(exported).get("deployment") or {}))
-
-    def _export(self, flags: list[str]) -> str:
-        try:
-            return self._pulumi("stack", "export", *flags)
-        except TornStateError:
-            drop_empty_attributes(self.engine.environment["PULUMI_BACKEND_URL"], self.name)
-            raise
 
     def _learn(self, state: StackState) -> StackState:
         self.site = state.site or self.site
@@ -92,6 +92,11 @@ class Workspace:
         return {"submission": file, "platform": platform_file, "updateSource": update_source, "active": active}
 
     def up(self, config: Config, *, refresh: bool = False, interruptible: bool = True) -> None:
+        """An update that is not `interruptible` undoes another, so it is tried however full the disks are."""
+        if interruptible:
+            self._space.require_for_update()
+        if self._files and self._files.was_restored:
+            self.listener(Message(kind="note", text="Its state had been cut short, and was restored from a copy."))
         self._configure(config)
         if self._has_pending_operations:
             self._unlocked(self._clear_pending_operations)
@@ -101,12 +106,14 @@ class Workspace:
         if self._is_asked_again:
             self._configure({**config, "updateSource": False})
             self._unlocked(lambda: self._observed("up", *_UNATTENDED, interruptible=interruptible))
+        if self._files:
+            self._files.forget_restore()
 
     def preview(self, config: Config) -> list[tuple[str, str, str]]:
         """The operation, type and name of each step that would change something real."""
         self._configure(config)
         changes = []
-        for step in json.loads(self._observed("preview", "--json")).get("steps") or []:
+        for step in json.loads(self._relayed("preview", "--json", interruptible=True)).get("steps") or []:
             *_, types, name = step["urn"].split("::")
             kind = types.rpartition("$")[2]
             if step["op"] != "same" and not kind.startswith(("slipway:", "pulumi:")):
@@ -134,9 +141,12 @@ class Workspace:
         self.remove_backups()
 
     def remove_backups(self) -> None:
-        """Once the stack is gone."""
+        """Called once the stack is gone."""
+        if self._files:
+            self._files.remove_copies()
+        self._space.remove_unused_reserve()
         try:
-            remove_backups(self.engine.environment["PULUMI_BACKEND_URL"], self.name)
+            remove_backups(self._backend_url, self.name)
         except SlipwayError as error:
             self.listener(Message(kind="warning", text=f"Backups of its state are left. {error}"))
 
@@ -147,6 +157,7 @@ class Workspace:
         self._unlocked(lambda: self._observed("destroy", *_UNATTENDED, *targets, interruptible=False))
 
     def _create(self) -> None:
+        self._space.require_for_update()
         provider = ("--secrets-provider", self._secrets_provider) if self._secrets_provider else ()
         self._pulumi("stack", "init", "--no-select", *provider)
         self.is_new = True
@@ -164,7 +175,9 @@ class Workspace:
 
     def _configure(self, config: Config) -> None:
         values = {f"{PROJECT}:{key}": _config_text(value) for key, value in config.items() if value is not None}
-        self._settings_file.write_text(json.dumps({**self._secrets_settings, "config": values}, ensure_ascii=False))
+        settings = json.dumps({**self._secrets_settings, "config": values}, ensure_ascii=False)
+        with writing_to(self.engine.folder.parent):
+            self._settings_file.write_text(settings)
 
     def _pulumi(self, *arguments: str, **environment: str) -> str:
         return self.engine.run(*arguments, "--stack", self._stack, **environment)
@@ -187,16 +200,42 @@ class Workspace:
                     raise
 
     def _observed(self, *arguments: str, interruptible: bool = True) -> str:
+        """Runs an operation that changes the stack, so that a full disk cannot destroy its checkpoint."""
+        self._space.begin()
+        self._protect_state()
+        try:
+            return self._relayed(*arguments, interruptible=interruptible, on_poll=self._protect_state)
+        except SlipwayError as error:
+            explained = self._space.explain(error)
+            if self._files and isinstance(explained, DiskFullError):
+                self._files.remove_truncated_history()
+            raise explained from None
+        finally:
+            if self._files:
+                self._files.drop_copy()
+
+    def _protect_state(self) -> None:
+        if self._files:
+            self._files.keep_copy()
+        self._space.watch()
+
+    def _relayed(self, *arguments: str, interruptible: bool, on_poll: Callable[[], None] = lambda: None) -> str:
         """Runs an operation while passing on its messages. The error is a provider's own, where there is one."""
         errors = []
+        is_restored = self._files and self._files.was_restored
         with tempfile.TemporaryDirectory(dir=self.engine.folder) as folder, ThreadPoolExecutor(1) as pool:
             channel = Channel(Path(folder))
             # The platform is the config's, also where that is none.
-            variables = {progress.VARIABLE: folder, PLATFORM_VARIABLE: ""}
+            variables = {
+                progress.VARIABLE: folder,
+                PLATFORM_VARIABLE: "",
+                RESTORED_VARIABLE: "1" if is_restored else "",
+            }
             running = pool.submit(self._pulumi, *arguments, **variables)
             finished = False
             while not finished:
                 finished = bool(wait([running], timeout=0.05).done)
+                on_poll()
                 if interruptible and interrupts.requested.is_set():
                     channel.interrupt()
                 for message in channel.receive():

@@ -16,6 +16,7 @@ MIN_FREE_BYTES = 512 * 2**10
 _MIN_FREE_INODES = 32
 # The wording of the C library, of Go and of MinIO.
 _NO_SPACE = re.compile(r"no space left on device|dis[ck] quota exceeded|XMinioStorageFull", re.IGNORECASE)
+_NAMED = "is full (no space left on device, mounted at"
 
 
 def is_out_of_space(error: BaseException) -> bool:
@@ -25,6 +26,11 @@ def is_out_of_space(error: BaseException) -> bool:
 def mentions_no_space(text: str) -> bool:
     """Whether another program's output reports a full disk."""
     return _NO_SPACE.search(text) is not None
+
+
+def names_full_disk(text: str) -> bool:
+    """Whether the text already holds the message of `disk_full_error`."""
+    return _NAMED in text
 
 
 def is_full(path: Path, min_free_bytes: int = MIN_FREE_BYTES) -> bool:
@@ -38,12 +44,16 @@ def is_full(path: Path, min_free_bytes: int = MIN_FREE_BYTES) -> bool:
     return lacks_blocks or (disk.f_files > 0 and disk.f_favail < _MIN_FREE_INODES)
 
 
+def preferred_temp_folder() -> Path:
+    """`tempfile.gettempdir` passes over a folder that is full, and fails if all are."""
+    return Path(os.environ.get("TMPDIR") or "/tmp")
+
+
 def disk_full_error(path: Path, detail: str = "") -> DiskFullError:
     existing = _nearest_existing(path)
     mount = next((folder for folder in (existing, *existing.parents) if os.path.ismount(folder)), existing.anchor)
     return DiskFullError(
-        f"The disk that holds {path} is full (no space left on the device mounted at {mount}). "
-        f"Make room on it, and run the command again.\n{detail}".strip()
+        f"The disk that holds {path} {_NAMED} {mount}). Make room on it, and run the command again.\n{detail}".strip()
     )
 
 

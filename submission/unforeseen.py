@@ -3,7 +3,7 @@
 import traceback
 from pathlib import Path
 
-from submission.disk import disk_full_error, is_out_of_space, mentions_no_space
+from submission.disk import disk_full_error, is_full, is_out_of_space, mentions_no_space, preferred_temp_folder
 from submission.errors import DiskFullError, InternalError, SlipwayError
 
 
@@ -16,6 +16,9 @@ def as_error(cause: Exception) -> SlipwayError:
         if isinstance(cause.filename, str | Path):
             return disk_full_error(Path(cause.filename))
         return DiskFullError(f"A disk is full ({cause.strerror}). `df` shows which. Make room on it, and try again.")
+    if isinstance(cause, FileNotFoundError) and "No usable temporary directory" in str(cause):
+        folder = preferred_temp_folder()
+        return disk_full_error(folder) if is_full(folder) else SlipwayError(str(cause))
     if isinstance(cause, OSError):
         return SlipwayError(str(cause))
     places = [f"{'/'.join(Path(f.filename).parts[-2:])}:{f.lineno}" for f in traceback.extract_tb(cause.__traceback__)]

@@ -23,7 +23,7 @@ LOOPBACK = "127.0.0.1"
 # Below the range from which kernels number outgoing connections, so that a remembered port tends to stay free.
 _PORTS = range(20_000, 32_000)
 _KILL_SECONDS = 30
-_NOT_INHERITED = ("PULUMI_", "SLIPWAY_PROGRESS", "SLIPWAY_API_KEY", "HF_TOKEN=")
+_NOT_INHERITED = ("PULUMI_", "SLIPWAY_PROGRESS", "SLIPWAY_STATE_RESTORED", "SLIPWAY_API_KEY", "HF_TOKEN=")
 
 
 def start(

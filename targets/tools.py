@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from storage.cache import cache_folder
+from submission.disk import disk_full_error, is_full, mentions_no_space
 from submission.errors import SlipwayError
 
 # The releases that the tests run.
@@ -40,19 +41,25 @@ def _holds(prefix: Path, packages: tuple[str, ...]) -> bool:
 def _fetch(program: str, packages: tuple[str, ...], prefix: Path) -> None:
     from rattler import Gateway, VirtualPackage, install, solve
 
+    downloads = prefix.with_name(f"{prefix.name}.downloads")
+
     async def fetch() -> None:
-        downloads = prefix.with_name(f"{prefix.name}.downloads")
         gateway = Gateway(cache_dir=downloads / "index")
         records = await solve(["conda-forge"], list(packages), gateway, virtual_packages=VirtualPackage.detect())
         # Only the programs themselves, which are static. Their dependencies include a Python, which would hide ours.
         wanted = {package.split()[0] for package in packages}
         programs = [record for record in records if record.name.normalized in wanted]
         await install(programs, prefix, cache_dir=downloads / "packages", show_progress=False)
-        shutil.rmtree(downloads, ignore_errors=True)
 
     print(f"Fetching {program} from conda-forge into {prefix} (only this once)", file=sys.stderr, flush=True)
     shutil.rmtree(prefix, ignore_errors=True)
     try:
         asyncio.run(fetch())
     except Exception as error:  # rattler's errors share no base class
+        is_out_of_space = is_full(prefix) or mentions_no_space(str(error))
+        shutil.rmtree(prefix, ignore_errors=True)
+        if is_out_of_space:
+            raise disk_full_error(prefix, f"{program} could not be fetched into it.") from None
         raise SlipwayError(f"{program} is not on PATH, and conda-forge's could not be fetched: {error}") from None
+    finally:
+        shutil.rmtree(downloads, ignore_errors=True)

@@ -1,10 +1,13 @@
 """The local target's dynamic providers."""
 
 import uuid
+from contextlib import suppress
 from typing import Annotated, ClassVar
 
 from components.provider import Provider, Result
+from storage.manifest import MANIFEST
 from storage.store import open_store
+from submission.errors import DiskFullError, SlipwayError
 from submission.serving import PredictorConfig
 from submission.spec import Role
 from submission.stored import lenient, restore
@@ -30,7 +33,11 @@ class Build(Provider):
     def apply(self) -> Result:
         self.say("starting", 0)
         stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
-        build.run(self.site, self.digest, self.arguments, self.token, self.say, self.pause)
+        try:
+            build.run(self.site, self.digest, self.arguments, self.token, self.say, self.pause)
+        except DiskFullError:
+            self._discard()
+            raise
         return {"objects": self._objects()}
 
     def for_the_journal(self) -> Result:
@@ -38,6 +45,13 @@ class Build(Provider):
 
     def holds(self, result: Result) -> bool:
         return bool(result["objects"] == self._objects())
+
+    def _discard(self) -> None:
+        """Frees an unfinished build's space at once. Until then Pulumi may have no room even to record the failure."""
+        with suppress(SlipwayError):
+            predictor.abandon(self.site)
+            if open_store(self.uri, self.site.access()).entry(MANIFEST) is None:
+                stack.remove_artifact(self.site, self.role, self.digest)
 
     def _objects(self) -> str:
         return fingerprint(open_store(self.uri, self.site.access()))

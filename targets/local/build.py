@@ -8,13 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from submission.errors import RefusedError, SlipwayError
+from submission.disk import disk_full_error, is_full, mentions_no_space, writing_to
+from submission.errors import DiskFullError, RefusedError, SlipwayError
 from targets import processes
 from targets.builds import progress_in
 from targets.engine_watch import ending_with_the_engine
 from targets.site import Site
 
 _PROGRESS = "progress: "
+# MinIO frees the parts that it was receiving when its disk fills, so this much can be free again by the time we look.
+_PARTS_IN_FLIGHT_BYTES = 2**29
 
 
 def builds_of(site: Site) -> Path:
@@ -37,7 +40,7 @@ def run(
     child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)
     assert child.stdout
     try:
-        with ending_with_the_engine(tag), processes.log_of(tag).open("a", buffering=1) as log:
+        with ending_with_the_engine(tag), writing_to(site.folder), processes.log_of(tag).open("a", buffering=1) as log:
             for line in _lines(child.stdout, pause):
                 if progress := progress_in(line):
                     log.write(f"{_PROGRESS}{progress[0]}\n")
@@ -46,14 +49,27 @@ def run(
     finally:
         processes.stop(tag, grace=2)
         log_text = processes.log_tail(tag)
-        site.journal().write_log(site.submission_id, "build", log_text)
+        with suppress(DiskFullError):
+            site.journal().write_log(site.submission_id, "build", log_text)
     if code:
         message = "\n".join(line for line in log_text.splitlines() if not line.startswith(_PROGRESS))[-2000:]
         if code == RefusedError.exit_code:
             raise RefusedError(message)
+        if folder := _full_folder(site, message):
+            raise disk_full_error(folder, message)
         raise SlipwayError(
             message if code == 1 and message else f"The build {processes.describe_exit(code)}. {message}"
         )
+
+
+def _full_folder(site: Site, message: str) -> Path | None:
+    """The folder whose disk the build has filled. MinIO may blame the request, and the build's log may be empty."""
+    if site.has_own_s3_server:
+        store = site.local_home.s3
+        was_cut_off = "IncompleteBody" in message and is_full(store, _PARTS_IN_FLIGHT_BYTES)
+        if was_cut_off or is_full(store) or (mentions_no_space(message) and "s3://" in message):
+            return store
+    return site.folder if is_full(site.folder) else None
 
 
 def _lines(stream: IO[bytes], pause: Callable[[float], None]) -> Iterator[bytes]:

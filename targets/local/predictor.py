@@ -4,10 +4,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from storage.folder import FolderStore
-from submission.errors import SlipwayError
+from submission.disk import disk_full_error, mentions_no_space
+from submission.errors import DiskFullError, SlipwayError
 from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig, Serving
 from submission.spec import Role
 from targets import processes
@@ -31,6 +33,13 @@ def _tag(site: Site, revision: str) -> Path:
 def begin(site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None) -> None:
     """Starts it beside the builds, for `start` to take over. If this process ends first, so does the predictor."""
     _begun[_tag(site, config.revision)] = _launch(site, config, artifacts, api_key, {FOLLOW_VARIABLE: "1"})
+
+
+def abandon(site: Site) -> None:
+    """Ends the stack's predictors that are still waiting for a build, so that they fetch nothing more."""
+    for tag in [tag for tag in _begun if tag.is_relative_to(site.folder)]:
+        _begun.pop(tag, None)
+        processes.stop(tag, grace=0)
 
 
 def _launch(
@@ -68,7 +77,8 @@ def start(
             if code is not None or time.monotonic() > deadline:
                 outcome = f"was not ready after {_READY_SECONDS} s" if code is None else processes.describe_exit(code)
                 last_lines = "\n".join(processes.log_tail(tag).splitlines()[-8:])
-                raise SlipwayError(f"The predictor {outcome}. Its log ends:\n{last_lines}")
+                text = f"The predictor {outcome}. Its log ends:\n{last_lines}"
+                raise disk_full_error(site.folder, text) if mentions_no_space(last_lines) else SlipwayError(text)
             pause(0.1)
     supervised.keep(tag)
     return port
@@ -95,5 +105,6 @@ def stop(site: Site, revision: str, serving: Serving | None = None) -> None:
 def remove(site: Site, revision: str) -> None:
     tag = _tag(site, revision)
     processes.stop(tag, grace=2)
-    site.journal().write_log(site.submission_id, f"predictor {revision}", processes.log_tail(tag))
+    with suppress(DiskFullError):  # a full disk must not stop the deletions that would make room
+        site.journal().write_log(site.submission_id, f"predictor {revision}", processes.log_tail(tag))
     FolderStore(tag.parent).clear()

@@ -1,11 +1,13 @@
 """The local target's MinIO: started on demand, shared by a home's stacks, stopped with the last of them."""
 
+import shutil
 import time
 
 from filelock import FileLock
 
 from storage.folder import FolderStore
 from storage.store import S3Access
+from submission.disk import require_room
 from submission.errors import SlipwayError
 from targets import processes
 from targets.home import Home
@@ -43,6 +45,7 @@ class S3Server:
                 if self._comes_up(port):
                     return self._access(port)
             processes.stop(self.tag, grace=0)
+            require_room(self.home.s3)
             raise SlipwayError(
                 f"The local S3 server does not start. Its log ends:\n{processes.log_tail(self.tag, 1000)}"
             )
@@ -51,8 +54,15 @@ class S3Server:
         with self._lock():
             if not any(self.home.stacks.glob("*")):
                 processes.stop(self.tag)
-                # MinIO only moves deleted objects here, and would empty it minutes later.
                 FolderStore(self.home.s3 / "data" / ".minio.sys" / "tmp").clear()
+
+    def empty_trash(self) -> None:
+        """MinIO only moves deleted objects and aborted uploads here, and would free their space minutes later."""
+        for path in self.home.s3.glob("data/.minio.sys/tmp/.trash/*"):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
 
     def _start(self, port: int) -> None:
         access = self._access(port)

@@ -2,19 +2,21 @@
 
 The engine, MinIO, the providers and the quantizer are real; the Hub and the predictor are stand-ins that can hold a
 stage open until the signal has been sent. The cases in `SAMPLE` run in `make test`, the rest in `make test-faults`.
+A full disk is a real tmpfs, so those cases are skipped where mounting is not permitted.
 """
 
 import json
 import os
 import signal
 import socket
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.disks import small_disk
 from tests.support.minio import wait_until
 from tests.support.s3_proxy import running_s3_proxy
 from tests.support.slipway import PULUMI_FAILED, ask, finish
@@ -251,3 +253,151 @@ def test_the_submission_file_is_deleted(slipway, file):
     slipway.pulumi("destroy", "--yes", "--skip-preview")
     slipway.assert_nothing_left()
     assert json.loads(slipway.pulumi("stack", "output", "--json").stdout) == {}
+
+
+# Each folder that can be on a disk of its own. "all" is the usual machine, with one disk for everything.
+DISKS = ["all", "state", "journal", "stacks", "secrets", "locks", "s3", "cache", "tmp"]
+
+
+@contextmanager
+def on_a_small_disk(slipway, name, megabytes=64):
+    own = {"all": slipway.home.root, "cache": slipway.cache, "tmp": slipway.folder / "tmp"}
+    tools = (slipway.cache / "tools").resolve()
+    with small_disk(own.get(name, slipway.home.root / name), megabytes) as disk:
+        if name == "all":
+            slipway.cache = disk.folder / "cache"
+            slipway.environment.update(SLIPWAY_CACHE=str(slipway.cache), PULUMI_HOME=str(disk.folder / "pulumi"))
+        if name in ("all", "cache"):
+            slipway.cache.mkdir(exist_ok=True)
+            (slipway.cache / "tools").symlink_to(tools)
+        if name in ("all", "tmp"):
+            (disk.folder / "tmp").mkdir()
+            slipway.environment["TMPDIR"] = str(disk.folder / "tmp")
+        try:
+            yield disk
+        finally:
+            slipway.reboot()
+
+
+def succeeds_or_names(disk, running):
+    """A command may do without the disk. If it fails, it says which disk is full."""
+    done = finish(running, code=(0, 1))
+    print(running.args[1:], done.returncode, done.stderr)
+    if done.returncode:
+        error = json.loads(done.stdout)
+        assert error["code"] == "disk_full" and f"mounted at {disk.folder})" in error["error"], error
+    return done.returncode == 0
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("name", DISKS)
+def test_a_disk_is_full_before_a_command(slipway, file, name):
+    def on_the_full_disk(*arguments):
+        disk.fill()
+        try:
+            return succeeds_or_names(disk, slipway.start(*arguments, "--json"))
+        finally:
+            disk.free()
+
+    with on_a_small_disk(slipway, name) as disk:
+        on_the_full_disk("up", file)
+        before = converges(slipway, file)
+        slipway.submission("acme/tiny", profile="w8a8")
+        has_moved = on_the_full_disk("up", file)
+        assert (ask(before["url"]).headers["X-Slipway-Revision"] != before["revision"]) == has_moved
+        on_the_full_disk("destroy", "m_v1")
+        tears_down(slipway)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("name", ["all", "journal"])
+def test_the_other_commands_on_a_disk_that_stays_full(slipway, file, name):
+    def on_the_full_disk(*arguments):
+        with disk.kept_full():
+            succeeds_or_names(disk, slipway.start(*arguments, "--json"))
+            assert ask(url).ok
+
+    with on_a_small_disk(slipway, name) as disk:
+        url = converges(slipway, file)["url"]
+        channel = slipway.channel(m_v1=100)
+        for arguments in (["deactivate", "m_v1"], ["redeploy", "m_v1"], ["submit", file], ["up", channel], ["gc"]):
+            on_the_full_disk(*arguments)
+        assert ask(slipway.json("up", channel)["url"]).ok
+        slipway.run("destroy", "prod")
+        tears_down(slipway)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("name", "stage", "stays_full"),
+    [
+        *(("all", stage, False) for stage in ("ready", "predict", "exit")),
+        *((name, "predict", True) for name in ("all", "state", "journal", "stacks", "tmp")),
+        ("state", "exit", True),
+    ],
+)
+def test_a_disk_fills_during_an_update(slipway, file, name, stage, stays_full):
+    with on_a_small_disk(slipway, name) as disk:
+        before = converges(slipway, file)
+        slipway.submission("acme/tiny", generation_params={"top_k": 3})
+        slipway.stand_in_predictor(hold=stage)
+        running = slipway.start("up", file, "--json")
+        wait_until(slipway.predictor_is_held, what=stage)
+        disk.fill()
+        with disk.kept_full() if stays_full else nullcontext():
+            slipway.stand_in_predictor()
+            succeeds_or_names(disk, running)
+            assert ask(before["url"]).ok
+        disk.free()
+        assert slipway.json("status", "m_v1")["status"] == "deployed"
+        after = converges(slipway, file)
+        assert after["url"] == before["url"] and after["revision"] != before["revision"]
+        tears_down(slipway)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("command", ["up", "destroy"])
+def test_the_disk_fills_during_a_first_up_or_a_destroy(slipway, file, command):
+    with on_a_small_disk(slipway, "all") as disk:
+        if command == "destroy":
+            converges(slipway, file)
+        slipway.stand_in_predictor(hold="predict" if command == "up" else "exit")
+        running = slipway.start(command, file, "--json")
+        wait_until(slipway.predictor_is_held, what="the predictor")
+        with disk.kept_full():
+            slipway.stand_in_predictor()
+            succeeds_or_names(disk, running)
+        converges(slipway, file)
+        tears_down(slipway)
+
+
+@pytest.mark.faults
+def test_plain_pulumi_truncates_a_checkpoint_on_a_full_disk(slipway, file):
+    with on_a_small_disk(slipway, "state") as disk:
+        plain_stack(slipway, file)
+        url = converges(slipway, file)["url"]
+        slipway.submission("acme/tiny", generation_params={"top_k": 3})
+        slipway.stand_in_predictor(hold="predict")
+        running = slipway.start_pulumi("up", "--yes", "--skip-preview")
+        wait_until(slipway.predictor_is_held, what="the check")
+        with disk.kept_full():
+            slipway.stand_in_predictor()
+            finish(running, code=PULUMI_FAILED)
+        assert "unexpected end of JSON input" in slipway.pulumi("stack", "export", code=PULUMI_FAILED).text
+        assert slipway.json("status", "m_v1")["status"] == "deployed" and ask(url).ok
+        assert converges(slipway, file)["url"] == url
+        slipway.pulumi("stack", "history")
+        tears_down(slipway)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("name", ["all", "s3"])
+def test_a_build_that_does_not_fit_leaves_nothing(slipway, hub, wide, file, name):
+    hub.publish("acme/wide", wide, copy=False)
+    with on_a_small_disk(slipway, name, megabytes=40) as disk:
+        url, used = converges(slipway, file)["url"], disk.used
+        assert not succeeds_or_names(disk, slipway.start("up", slipway.submission("acme/wide", "wide_v1"), "--json"))
+        assert disk.used < used + 2**20
+        assert [path.name.partition(".")[0] for path in slipway.home.stacks.iterdir()] == ["m_v1"]
+        assert ask(url).ok
+        tears_down(slipway)

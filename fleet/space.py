@@ -1,0 +1,86 @@
+"""Disk space for Pulumi's operations: a reserve in a folder backend, and a watch on the disks that they use."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from components.progress import INTERRUPTED
+from fleet.checkpoints import OWN_FOLDER
+from storage.folder import FolderStore
+from submission.disk import (
+    MIN_FREE_BYTES,
+    disk_full_error,
+    is_full,
+    names_full_disk,
+    preferred_temp_folder,
+    require_room,
+)
+from submission.errors import BusyError, CheckFailedError, RefusedError, SlipwayError
+from targets.backend import PROJECT, folder_of
+from targets.site import Site
+
+_RESERVE = f".pulumi/{OWN_FOLDER}/reserve"
+_RESERVE_BYTES = 4 * MIN_FREE_BYTES
+
+
+class DiskSpace:
+    """The reserve is a file that is deleted when the backend's disk fills.
+
+    That lets Pulumi finish its checkpoints, lets a failed update be undone, and lets `destroy` run on a full disk.
+    """
+
+    def __init__(self, backend_url: str, site: Site, scratch: Path) -> None:
+        folder, home = folder_of(backend_url), site.local_home
+        self._backend = folder if folder and folder.is_absolute() else None
+        local = [home.stacks, home.journal] if site.target == "local" else []
+        self._needed = [*filter(None, [self._backend]), *local, home.locks, scratch]
+        self._watched = [*self._needed, *([home.s3] if site.has_own_s3_server else [])]
+        self._seen_full: Path | None = None
+
+    def require_for_update(self) -> None:
+        """An update does not start on a full disk, where it could only fail part-way."""
+        require_room(*self._needed)
+
+    def begin(self) -> None:
+        """Called before Pulumi changes the backend."""
+        self._seen_full = None
+        if self._backend is None:
+            return
+        if is_full(self._backend):
+            self._release_reserve()
+            require_room(self._backend)
+        elif not (self._backend / _RESERVE).exists() and not is_full(self._backend, 2 * _RESERVE_BYTES):
+            with suppress(SlipwayError):
+                # A compressing file system would store zeros in no space.
+                FolderStore(self._backend).put(_RESERVE, os.urandom(_RESERVE_BYTES))
+
+    def watch(self) -> None:
+        """Called all through an operation, since a failed writer may free its space before its error is read."""
+        full = list(filter(is_full, self._watched))
+        self._seen_full = self._seen_full or next(iter(full), None)
+        if self._backend in full:
+            self._release_reserve()
+
+    def explain(self, error: SlipwayError) -> SlipwayError:
+        """Names the full disk as the cause of a failure. A process that cannot write its log cannot say so itself."""
+        has_other_cause = isinstance(error, RefusedError | BusyError | CheckFailedError) or str(error) == INTERRUPTED
+        if self._seen_full is None or has_other_cause:
+            return error
+        return error if names_full_disk(str(error)) else disk_full_error(self._seen_full, str(error))
+
+    def remove_unused_reserve(self) -> None:
+        if self._backend and not any(self._backend.glob(f".pulumi/stacks/{PROJECT}/*.json*")):
+            self._release_reserve()
+
+    def _release_reserve(self) -> None:
+        if self._backend:
+            with suppress(OSError):
+                (self._backend / _RESERVE).unlink()
+
+
+def make_room_for_workspace(backend_url: str) -> None:
+    """Releases the reserve if the temporary folder is on the same disk and full, since Pulumi could not even start."""
+    if (backend := folder_of(backend_url)) and is_full(temp := preferred_temp_folder()):
+        with suppress(OSError):
+            if backend.stat().st_dev == temp.stat().st_dev:
+                (backend / _RESERVE).unlink()
