@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli.arguments import name_of, seconds_in
+from cli.baseline import BaselineName, Since, starting_point
 from cli.deploy import Parallel
 from cli.options import JsonOption, PlatformOption, say, say_json, tell, tell_message
-from cli.preview.command import Paths, Since
+from cli.preview.command import Paths
 from submission.errors import RefusedError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def destroy(
     from fleet.core import Fleet, valid_id
 
     fleet, selector = Fleet(platform), None
-    names = [valid_id(name_of(argument)) for argument in ids or []]
+    names = [valid_id(name_of(argument, fleet)) for argument in ids or []]
     if failed or older_than is not None:
         selector = teardown.Selector(failed, None if older_than is None else seconds_in("--older-than", older_than))
         names = [name for name in selector.select(fleet, tell_message) if not names or name in names]
@@ -58,6 +59,7 @@ def prune(
     parallel: Parallel = 4,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    baseline: BaselineName = None,
 ) -> None:
     """Tear down the stacks whose files git knows were deleted. A replaced one stays until its successor serves."""
     from cli.batch import conclude, run_in_turns
@@ -65,7 +67,7 @@ def prune(
     from fleet.core import Fleet
     from fleet.files import select
 
-    fleet, selection = Fleet(platform), select(files, since, platform)
+    fleet, selection = Fleet(platform), select(files, starting_point(since, baseline, platform), platform)
     if misspelt := [file.error for file in selection.files if not os.path.lexists(file.path)]:
         raise RefusedError(misspelt[0])
     jobs = {each.content.submission_id: _job(partial(prune.prune, fleet, each)) for each in selection.removed}
@@ -89,7 +91,7 @@ def gc(
     from fleet.core import Fleet, valid_id
     from fleet.gc import collect
 
-    orphans = collect(Fleet(platform), remove, [valid_id(name) for name in ids or []])
+    orphans = collect(Fleet(platform), remove, [valid_id(name.lower()) for name in ids or []])
     if as_json:
         say_json([vars(orphan) | {"doubt": orphan.doubt or None} for orphan in orphans])
         return

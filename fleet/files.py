@@ -6,15 +6,13 @@ id tears the old stack down, once the new one has passed its check.
 
 import os
 import re
-import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from components.record import path_in_git
+from fleet.history import Baseline, History, last_versions, read_blob
 from submission.channel import ChannelSpec
 from submission.disk import writing_to
 from submission.documents import read_text
@@ -25,7 +23,6 @@ from submission.spec import Spec
 from submission.unforeseen import as_error
 
 SUFFIXES = (".yaml", ".yml", ".json")
-_REGULAR_FILE = "100"
 
 
 @dataclass(frozen=True)
@@ -86,17 +83,17 @@ class Selection:
     removed_channels: list[RemovedChannel] = field(default_factory=list)
 
 
-def select(paths: list[Path], since: str | None, platform_file: Path | None) -> Selection:
+def select(paths: list[Path], since: str | Baseline | None, platform_file: Path | None) -> Selection:
     """`paths` are files and folders. With `since`, files that no commit from there on has touched are left out."""
     scope = _Scope([Path(os.path.abspath(path)) for path in paths], platform_file)  # noqa: PTH100 (keeps links)
     files = _with_clashes([_read(path) for path in scope.present()])
-    missing = {path: _last_versions(path) for path in scope.paths if not os.path.lexists(path)}
+    missing = {path: last_versions(path) for path in scope.paths if not os.path.lexists(path)}
     old_versions = [version for versions in missing.values() for version in versions]
     chosen = files
     if since:
-        history = _History.since(since, scope.paths[0])
+        history = History.since(since, scope.paths[0])
         old_versions = history.old_versions
-        if not history.touches_settings(platform_file):
+        if history.has_known_start and not history.touches_settings(platform_file):
             # A file in error counts though it did not change: its id is wanted by another, or is not known.
             chosen = [file for file in files if file.error or history.touches(file.path)]
     misspelt = [_read(path) for path, versions in missing.items() if not versions]
@@ -137,38 +134,6 @@ class _Scope:
         return [
             path for path in dict.fromkeys(found) if os.path.lexists(path) and not path.is_dir() and self.holds(path)
         ]
-
-
-@dataclass(frozen=True)
-class _History:
-    touched: set[Path]
-    # The path and the blob of what touched files held before, the newest first.
-    old_versions: list[tuple[Path, str]]
-
-    @classmethod
-    def since(cls, revision: str, near: Path) -> "_History":
-        """Every commit in between counts, because a run that failed part-way may have deployed any of them."""
-        root = _root(near)
-        try:
-            base = _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
-        except RefusedError:
-            raise RefusedError(
-                f"git knows no commit {revision} here. In a shallow clone, fetch more of the history."
-            ) from None
-        commits = [*_git(root, "rev-list", "--first-parent", f"{base}..HEAD").split(), base]
-        differences = [each for commit in commits for each in _differences(root, commit)]
-        untracked = _git(root, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
-        touched = {path for path, _ in differences} | {root / name for name in untracked}
-        return cls(touched, list(dict.fromkeys((path, blob) for path, blob in differences if blob)))
-
-    def touches(self, path: Path) -> bool:
-        return path in self.touched or Path(os.path.realpath(path)) in self.touched
-
-    def touches_settings(self, platform_file: Path | None) -> bool:
-        """The platform file, or the gate's conversations, concern every submission."""
-        if platform_file is None:
-            return False
-        return self.touches(platform_file.absolute()) or any(path.suffix == ".jsonl" for path in self.touched)
 
 
 def _read(path: Path) -> File:
@@ -250,43 +215,9 @@ def _series(name: str) -> str:
 def _read_blob(path: Path, blob: str) -> SubmissionFile | ChannelSpec | None:
     """None for a version that was not valid, and so was never deployed."""
     with writing_to(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as copy:
-        copy.write(os.fsencode(_git(_root(path), "cat-file", "blob", blob)))
+        copy.write(read_blob(path, blob))
         copy.flush()
         try:
             return parse_file(read_text(Path(copy.name)), path)
         except Exception:
             return None
-
-
-def _last_versions(path: Path) -> list[tuple[Path, str]]:
-    """What a missing path held before it was deleted, in the working tree or by a commit."""
-    with suppress(RefusedError):  # no git, no repository, or no such path in it
-        root = _root(path)
-        deleting = _git(root, "rev-list", "-1", "HEAD", "--", str(path)).strip()
-        for commit in ("HEAD", f"{deleting}^"):
-            if found := [(was, blob) for was, blob in _differences(root, commit) if blob and was.is_relative_to(path)]:
-                return found
-    return []
-
-
-def _differences(root: Path, commit: str) -> Iterator[tuple[Path, str]]:
-    """Each path that differs between `commit` and the working tree, with its blob there, if it was a file."""
-    entries = _git(root, "diff", "--raw", "-z", "--no-renames", "--no-abbrev", commit, "--").split("\0")
-    for header, name in zip(entries[::2], entries[1::2], strict=False):
-        mode, _, blob, *_ = header.lstrip(":").split()
-        yield root / name, blob if mode.startswith(_REGULAR_FILE) else ""
-
-
-def _root(path: Path) -> Path:
-    folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    return Path(os.path.normpath(folder / _git(folder, "rev-parse", "--show-cdup").rstrip("\n")))
-
-
-def _git(folder: Path, *arguments: str) -> str:
-    try:
-        done = subprocess.run(["git", "--literal-pathspecs", *arguments], cwd=folder, capture_output=True)
-    except OSError as error:
-        raise RefusedError(f"Earlier versions of files are read with git, which cannot be run: {error}") from None
-    if done.returncode:
-        raise RefusedError(f"git cannot read the history of {folder}: {done.stderr.decode(errors='replace').strip()}")
-    return os.fsdecode(done.stdout)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from cli.arguments import file_of
+from cli.baseline import BaselineName, Since, starting_point
 from cli.options import JsonOption, PlatformOption, say, say_json
 from fleet.preview.result import Preview
 from submission.errors import RefusedError, refuse
@@ -17,10 +18,6 @@ CHANGES_EXIT_CODE = 3
 
 Paths = Annotated[
     list[Path], typer.Argument(metavar="FILE...", help="Submissions' and channels' files, or folders of them.")
-]
-Since = Annotated[
-    str | None,
-    typer.Option(metavar="COMMIT", help="Take only what has been added, edited or deleted in git since this commit."),
 ]
 
 
@@ -38,6 +35,7 @@ def preview(
     engine: Annotated[bool, typer.Option("--engine", help="Also list Pulumi's steps; this needs the target.")] = False,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    baseline: BaselineName = None,
 ) -> None:
     """Show what up would change. A file that git knows was deleted shows as a teardown."""
     from cli.preview.markdown import comment
@@ -49,7 +47,8 @@ def preview(
         raise RefusedError("--markdown and --json both want standard output. Choose one.")
     try:
         files = [file_of(file, platform) for file in files]
-        results = Comparison(Fleet(platform), update_source, engine).run(select(files, since, platform))
+        selection = select(files, starting_point(since, baseline, platform), platform)
+        results = Comparison(Fleet(platform), update_source, engine).run(selection)
     except RefusedError as error:
         if markdown:  # a broken platform file belongs in the comment too
             say(comment([Preview(" ".join(map(str, files)), error=error)]).rstrip())
@@ -72,11 +71,12 @@ def changes(
     only: Annotated[Part | None, typer.Option(help="Print just these, each ended by a NUL, for xargs -0.")] = None,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
+    baseline: BaselineName = None,
 ) -> None:
-    """List the files to give to up, and the ids that prune would consider. It asks git alone."""
+    """List the files to give to up, and the ids that prune would consider. It reads no stack."""
     from fleet.files import select, shown
 
-    selection = select([file_of(file, platform) for file in files], since, platform)
+    selection = select([file_of(file, platform) for file in files], starting_point(since, baseline, platform), platform)
     present = [*selection.files, *selection.channels]
     if only != Part.FILES:  # while a file's id is unknown, a stack that looks abandoned may be that file's
         refuse("The list of changes", list(dict.fromkeys(file.error for file in present if file.error)))
