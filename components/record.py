@@ -13,13 +13,14 @@ from submission.errors import RefusedError
 from submission.gate import QUALITY_RULES
 from submission.model import Model, omitted_if
 from submission.plan import PLAN_FORMAT, Plan
+from submission.spec import BASE_PREFIX
 from submission.stored import restore
 from targets.site import Site
 
 # The stack output that holds a channel's record, which has no secret.
 CHANNEL_RECORD = "channel_record"
 # Settings that are no part of any one stack.
-_OF_THE_FLEET = ("backend", "secrets_provider", "capacity", "lifetimes")
+_OF_THE_FLEET = ("backend", "organization", "secrets_provider", "capacity", "lifetimes")
 
 
 class Measured(Model):
@@ -104,10 +105,10 @@ def shown_fields(recorded: Recorded) -> dict[str, Any]:
     if conversations := settings["gate"].get("conversations"):
         digest = hashlib.sha256(json.dumps(conversations).encode()).hexdigest()[:12]
         settings["gate"]["conversations"] = f"{len(conversations)} conversations ({digest})"
-    base = {"base": plan.model.facts.base_commit} if plan.model.facts.base_commit else {}
+    bases = {BASE_PREFIX[each.role]: each.facts.base_commit for each in plan.artifacts if each.facts.base_commit}
     return {
-        "spec": plan.spec.model_dump(mode="json", exclude_none=True),
-        "commits": {artifact.role: artifact.facts.commit for artifact in plan.artifacts} | base,
+        "spec": plan.resolved_spec.model_dump(mode="json", exclude_none=True),
+        "commits": {artifact.role: artifact.facts.commit for artifact in plan.artifacts} | bases,
         "settings": settings,
         "revision": plan.revision,
         "active": recorded.active,

@@ -3,16 +3,16 @@
 import re
 import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
 
 from quantize.adapters.source import Merged, open_model
 from quantize.checkpoint import read_checkpoint
 from quantize.destination import Destination, Identity
-from quantize.layout import Shard, lay_out
+from quantize.layout import Layout, Shard, lay_out
 from quantize.progress import Progress, size_text, time_text
 from quantize.reading import TensorReader
 from quantize.shards import ShardWriter, Written, worst
@@ -20,8 +20,9 @@ from quantize.workers import run_all
 from storage.manifest import FileRecord, Manifest
 from storage.source import Source
 from storage.store import S3Access, open_store
-from submission.errors import RefusedError, SlipwayError
-from submission.sources import is_folder
+from submission.errors import DiskFullError, RefusedError, SlipwayError
+from submission.plan import BUILDER_VERSION
+from submission.sources import is_folder, split_subfolder
 from submission.spec import Profile, Role
 
 # Each holds two parts of an upload, so this bounds memory.
@@ -48,30 +49,43 @@ def build(
     progress: Progress | None = None,
     base: str | None = None,
     base_revision: str = "main",
+    merge_version: int | None = None,
 ) -> Result:
     """`source` is a repo id or an absolute folder; `dest` an S3 prefix or a folder. Rewards are never quantized.
 
-    An adapter is merged into `base`, or else into the model that it names.
+    An adapter is merged into `base`, or else into the model that it names. `merge_version` is what preflight found.
     """
     progress, stop = progress or Progress(), threading.Event()
     _check_apart(dest, source, base)
-    open_it = partial(open_model, source, revision, token, base, base_revision, stop)
+    open_it = partial(open_model, source, revision, token, base, base_revision, stop, role=role)
+    identify = partial(Identity, profile=profile, role=role, subfolder=split_subfolder(source)[1])
     # With the commits in hand, a finished artifact or a sibling needs no Hub at all.
     if _is_pinned(source, revision) and (base is None or _is_pinned(base, base_revision)):
-        opened, identity = None, Identity(revision, profile, role, base and base_revision)
+        opened, identity = None, identify(revision, **_base_identity(base, base_revision))
     else:
         opened = open_it()
-        identity = _identity(opened, profile, role)
-    store = open_store(dest, access)
-    destination = Destination(store, identity)
-    if result := _reuse(destination, copy_siblings and dest.startswith("s3://"), progress):
+        identity = identify(opened.commit, **_base_identity(*_base_of(opened)))
+    store, copy_siblings = open_store(dest, access), copy_siblings and dest.startswith("s3://")
+    if result := _reuse(Destination(store, replace(identity, merge_version=merge_version)), copy_siblings, progress):
         return result
     opened = opened or open_it()
-    if isinstance(opened, Merged):
-        _check_apart(dest, opened.base_repo)
-    if copy_siblings or identity != _identity(opened, profile, role):
-        destination = Destination(store, _identity(opened, profile, role))
-    return _reuse(destination, False, progress) or _build(opened, destination, progress, stop)
+    _check_apart(dest, _base_of(opened)[0])
+    profile = "none" if role == "reward" else profile
+    checkpoint = read_checkpoint(opened, role, thorough=True, to_quantize=profile != "none")
+    if merge_version not in (None, checkpoint.merge_version):
+        raise RefusedError(
+            f"The plan is for merge version {merge_version}, but this Slipway builds {opened.label} with version "
+            f"{checkpoint.merge_version}. Use the same release for the command and for the build image."
+        )
+    identity = identify(opened.commit, merge_version=checkpoint.merge_version, **_base_identity(*_base_of(opened)))
+    destination = Destination(store, identity)
+    try:
+        # What an earlier release built can be judged only now.
+        reused = _reuse(destination, copy_siblings and merge_version is None, progress)
+        return reused or _build(opened, lay_out(checkpoint, profile), destination, progress, stop)
+    except DiskFullError:
+        destination.discard()
+        raise
 
 
 def _check_apart(dest: str, *sources: str | None) -> None:
@@ -83,8 +97,12 @@ def _is_pinned(source: str, revision: str) -> bool:
     return not is_folder(source) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
-def _identity(source: Source, profile: Profile, role: Role) -> Identity:
-    return Identity(source.commit, profile, role, source.base.commit if isinstance(source, Merged) else None)
+def _base_of(source: Source) -> tuple[str | None, str]:
+    return (source.base_repo, source.base.commit) if isinstance(source, Merged) else (None, "")
+
+
+def _base_identity(base: str | None, commit: str) -> dict[str, Any]:
+    return {"base_commit": commit, "base_subfolder": split_subfolder(base)[1]} if base else {}
 
 
 def _reuse(destination: Destination, copy_siblings: bool, progress: Progress) -> Result | None:
@@ -104,10 +122,9 @@ def _reuse(destination: Destination, copy_siblings: bool, progress: Progress) ->
     return None
 
 
-def _build(source: Source, destination: Destination, progress: Progress, stop: threading.Event) -> Result:
-    identity = destination.identity
-    profile: Profile = "none" if identity.role == "reward" else identity.profile
-    layout = lay_out(read_checkpoint(source, identity.role, thorough=True, to_quantize=profile != "none"), profile)
+def _build(
+    source: Source, layout: Layout, destination: Destination, progress: Progress, stop: threading.Event
+) -> Result:
     kept = destination.begin(layout.names, layout.outline)
     written = {s.name: kept[s.name] for s in layout.shards if s.name in kept and kept[s.name].record.size == s.size}
     left, resumed = [shard for shard in layout.shards if shard.name not in written], len(written)
@@ -118,10 +135,8 @@ def _build(source: Source, destination: Destination, progress: Progress, stop: t
         written[name] = Written(record=FileRecord.of(data))
     source.confirm()
     manifest = Manifest(
-        commit=identity.commit,
-        profile=identity.profile,
-        role=identity.role,
-        base_commit=identity.base_commit,
+        **asdict(destination.identity),
+        builder_version=BUILDER_VERSION,
         worst_error=worst([file.worst_error for file in written.values()]),
         files={name: written[name].record for name in sorted(written)},
     )

@@ -17,6 +17,7 @@ from quantize.workers import GRACE_SECONDS
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, is_folder, parse_source, split_url
 from submission.spec import Profile, Role
+from submission.unforeseen import as_error
 
 _STOPPED = "The build was stopped. The same command goes on from the shards that are finished."
 
@@ -41,6 +42,9 @@ def main(arguments: list[str]) -> int:
         return 1
     except BrokenPipeError:
         print("The build was stopped, since nothing reads its progress any more.", file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(as_error(error), file=sys.stderr)
         return 1
     return 0
 
@@ -69,13 +73,16 @@ def _parser() -> argparse.ArgumentParser:
         epilog="S3 is reached by the usual AWS variables, and the Hub by HF_TOKEN and HF_ENDPOINT.",
     )
     parser.add_argument(
-        "source", metavar="SOURCE", help="a Hugging Face repo id, its URL, or a folder; a model or a LoRA"
+        "source",
+        metavar="SOURCE",
+        help="a Hugging Face repo id, its URL, owner/name//subfolder, or a folder; a model or a LoRA",
     )
     parser.add_argument("dest", metavar="DEST", help="s3://bucket/prefix/, or a folder")
     parser.add_argument("--profile", choices=get_args(Profile), default="w8a16", help="default: %(default)s")
     parser.add_argument("--revision", help="a branch, tag or commit; for a folder, the digest that it must have")
     parser.add_argument("--base", help="for a LoRA adapter: the model to merge it into; default: the one that it names")
     parser.add_argument("--base-revision", help="as --revision, of the base")
+    parser.add_argument("--merge-version", type=int, help="what preflight found; the build refuses any other")
     parser.add_argument("--role", choices=get_args(Role), default="model", help="a reward model is not quantized")
     parser.add_argument(
         "--copy-siblings",
@@ -101,6 +108,7 @@ def _run(options: argparse.Namespace, progress: Progress) -> None:
         progress=progress,
         base=base or None,
         base_revision=options.base_revision or split_url(options.base or "")[1] or "main",
+        merge_version=options.merge_version,
     )
 
 

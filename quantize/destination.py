@@ -7,8 +7,8 @@ import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING, Self, cast
 
 from pydantic import BaseModel, ValidationError
 
@@ -29,7 +29,7 @@ from storage.manifest import (
 )
 from storage.store import Entry, Store
 from submission.errors import RefusedError, SlipwayError
-from submission.plan import ARTIFACT_FORMAT, build_digest
+from submission.plan import ARTIFACT_FORMAT, BUILDER_VERSION, build_digest
 from submission.spec import Profile, Role
 
 if TYPE_CHECKING:
@@ -48,13 +48,24 @@ class Identity:
     profile: Profile
     role: Role
     base_commit: str | None = None
+    subfolder: str = ""
+    base_subfolder: str = ""
+    # None until the checkpoint has been read.
+    merge_version: int | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(**{field.name: getattr(manifest, field.name) for field in fields(cls)})
 
     @property
     def digest(self) -> str:
-        return build_digest(self.commit, self.profile, self.role, self.base_commit)
+        return build_digest(**asdict(replace(self, merge_version=self.merge_version or 1)))
 
     def describes(self, manifest: Manifest) -> bool:
-        found = Identity(manifest.commit, manifest.profile, manifest.role, manifest.base_commit)
+        """Whether an earlier release built an artifact rightly is known only once the checkpoint has been read."""
+        found = self.of(manifest)
+        if self.merge_version is None and manifest.builder_version >= BUILDER_VERSION:
+            found = replace(found, merge_version=None)
         return manifest.format == ARTIFACT_FORMAT and found == self
 
 
@@ -115,6 +126,14 @@ class Destination:
             self._bucket.put_noted(MANIFEST, data, _seal(manifest, entries))
         else:
             self.store.put(MANIFEST, data)
+        self.tidy()
+
+    def discard(self) -> None:
+        """Removes the files of an unfinished build, and no others."""
+        names = claimed_names(self.store)
+        if self.store.entry(MANIFEST) is None:
+            self.store.delete(names)
+            self._abandon(names)
         self.tidy()
 
     def tidy(self) -> None:

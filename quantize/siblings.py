@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from quantize.destination import Destination
+from quantize.destination import Destination, Identity
 from quantize.progress import Progress
 from quantize.shards import Written
 from quantize.workers import run_all
@@ -56,7 +56,7 @@ def _has_manifest(store: S3Store) -> bool:
 
 
 def _copy(sibling: S3Store, origin: Destination, manifest: Manifest, store: S3Store, progress: Progress) -> None:
-    destination = Destination(store, origin.identity)
+    destination = Destination(store, Identity.of(manifest))
     kept = destination.begin(list(manifest.files))
     progress.start(manifest.size, sum(written.record.size for written in kept.values()))
 

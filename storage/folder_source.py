@@ -7,9 +7,10 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 
 from xxhash import xxh3_128
@@ -17,15 +18,17 @@ from xxhash import xxh3_128
 from storage import page_cache
 from storage.folder import FolderStore
 from submission.errors import RefusedError, SlipwayError
-from submission.sources import ADAPTER_CONFIG, is_adapter
+from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_adapter
 
 # What can be part of a checkpoint. A README or a submission file beside it does not change its commit.
 _CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|bin|model|jinja|index\.json)|(generation_|tokenizer_)?config\.json|merges\.txt"
     r"|vocab\.(json|txt)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
 )
+_VERSIONED_FILE = re.compile(r"(config|tokenizer)\.[0-9.]+\.json")
 _SEGMENT = 64 * 2**20
 _BLOCK = 2**18
+_MOST_NESTED_FILES = 1000
 _FORGOTTEN_AT_ONCE, _LARGEST_FOLIO = 2**24, 2**21
 # A file written within the file system's clock tick can change again and keep its times.
 _SETTLED_SECONDS = 2
@@ -85,8 +88,8 @@ class FolderSource:
         self.files = {name: stat.st_size for name, stat in stats.items()}
         self._state = _state(stats)
         self._commit = ""
-        if revision != "main" and not (len(revision) >= 7 and self.commit.startswith(revision)):
-            raise RefusedError(
+        if revision != "main" and not (len(revision) >= 7 and self._holds(revision)):
+            raise UnavailableError(
                 f"{folder} does not hold revision {revision}: its content is now {self.commit}. A folder has no "
                 "other revisions, so restore its files, or deploy them as they are with --update-source."
             )
@@ -108,9 +111,26 @@ class FolderSource:
     def open(self, name: str) -> FileReader:
         return FileReader(self._root / name, page_cache.crowds_memory(sum(self.files.values())))
 
+    def nested_files(self) -> list[str]:
+        paths = chain.from_iterable(self._root.glob(pattern) for pattern in ("*/*", "*/*/*", "*/*/*/*"))
+        with _explained(self._root):
+            return [str(path.relative_to(self._root)) for path in islice(paths, _MOST_NESTED_FILES)]
+
+    def quantized_from(self) -> str | None:
+        """A folder has no model card that the Hub has read."""
+        return None
+
     def confirm(self) -> None:
         if _state(self._list()) != self._state:
-            raise RefusedError(f"{self.label} changed while it was read. Let the folder settle, and retry.")
+            raise UnavailableError(f"{self.label} changed while it was read. Let the folder settle, and retry.")
+
+    def _holds(self, revision: str) -> bool:
+        """Stacks of earlier releases pin a digest that leaves out the files which those releases did not read."""
+        if self.commit.startswith(revision):
+            return True
+        unread = [name for name in self._state if _VERSIONED_FILE.fullmatch(name)]
+        unread += [ADAPTER_CONFIG] if ADAPTER_CONFIG in self._state and has_weights(self.files) else []
+        return bool(unread) and self._digest(without=unread).startswith(revision)
 
     def _list(self) -> dict[str, os.stat_result]:
         with _explained(self._root):
@@ -129,8 +149,9 @@ class FolderSource:
                 cache.put(key, digest.encode())
         return digest
 
-    def _digest(self) -> str:
-        segments = [(name, start) for name in self._state for start in range(0, self.files[name] or 1, _SEGMENT)]
+    def _digest(self, without: Collection[str] = ()) -> str:
+        names = [name for name in self._state if name not in without]
+        segments = [(name, start) for name in names for start in range(0, self.files[name] or 1, _SEGMENT)]
         with ThreadPoolExecutor(self.streams) as pool:
             hashes = list(pool.map(lambda segment: self._hash(*segment), segments))
         self.confirm()
@@ -187,7 +208,9 @@ def _state(stats: dict[str, os.stat_result]) -> dict[str, tuple[int, ...]]:
     return {
         name: (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         for name, stat in stats.items()
-        if _CHECKPOINT_FILE.fullmatch(name) or (name == ADAPTER_CONFIG and is_adapter(stats))
+        if _CHECKPOINT_FILE.fullmatch(name)
+        or _VERSIONED_FILE.fullmatch(name)
+        or (name == ADAPTER_CONFIG and is_adapter(stats))
     }
 
 
@@ -200,4 +223,4 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RefusedError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+        raise UnavailableError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None

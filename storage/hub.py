@@ -16,6 +16,7 @@ import requests
 from storage.folder_source import cores
 from storage.transport import RangeReader, TransientError, Transport, network_fault
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
+from submission.sources import UnavailableError, join_subfolder, model_folders
 from submission.text import visible
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -24,6 +25,8 @@ _CONNECTIONS = 8
 _TREE_PAGES = 100
 # It has no code of its own, so huggingface_hub too knows it by these words.
 _DISABLED = "Access to this resource is disabled"
+# The Hub's words, again with no code, for a fine-grained token that lacks the permission for gated repos.
+_NO_GATED_SCOPE = "access to public gated repositories"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class RepoInfo:
     commit: str
     private: bool
     gated: bool
+    # The model that its card names as the one it was quantized from. The Hub only guesses this relation.
+    quantized_from: str | None = None
 
 
 def not_found(repo: str, detail: str = "") -> HiddenRepoError:
@@ -46,7 +51,7 @@ class HubRepo:
     def __init__(self, repo: str, token: str | None, stop: threading.Event | None = None) -> None:
         token = (token or "").strip()
         if not re.fullmatch(r"[!-~]*", token):
-            raise RefusedError("The Hub token holds spaces or characters that no token has. Copy it again.")
+            raise UnavailableError("The Hub token holds spaces or characters that no token has. Copy it again.")
         self.repo = repo
         self.transport = Transport((os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"), token, stop)
         self._has_token = bool(token)
@@ -62,33 +67,53 @@ class HubRepo:
             raise self._no_revision(revision) from None
         if not isinstance(info, dict) or not COMMIT.fullmatch(str(info.get("sha"))):
             raise self._not_a_hub()
-        return RepoInfo(info["sha"], bool(info.get("private")), bool(info.get("gated")))
+        return RepoInfo(info["sha"], bool(info.get("private")), bool(info.get("gated")), _quantized_from(info))
 
-    def at(self, revision: str) -> "HubSource":
+    def at(self, revision: str, subfolder: str = "") -> "HubSource":
         commit = revision if COMMIT.fullmatch(revision) else self.info(revision).commit
         try:
-            files = self._tree(commit)
+            return HubSource(self, commit, self.files(commit, subfolder), subfolder)
+        except (_AmbiguousError, _MissingEntryError):
+            if not subfolder:
+                raise
+        top = self.at(commit)
+        found = model_folders(top.nested_files())
+        hint = f"Models are in {visible(', '.join(found[:5]))}" if found else "Check its spelling and its case"
+        raise RefusedError(f"{top.label} has no folder {subfolder}. {hint}.")
+
+    def files(self, commit: str, subfolder: str, recursive: bool = False) -> dict[str, int]:
+        """Returns the size of each file, by its path within `subfolder`. A recursive listing ends after one page."""
+        try:
+            return self._tree(commit, subfolder, recursive)
         except _AmbiguousError:
             if not self._main_at(commit):
                 raise
-            files = self._tree("main")
+            files = self._tree("main", subfolder, recursive)
             # A push may have come between.
             if not self._main_at(commit):
                 raise
-        return HubSource(self, commit, files)
+            return files
 
     def refusal(self, response: requests.Response, revision: str | None, name: str | None = None) -> SlipwayError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         message = visible(response.headers.get("X-Error-Message", "")[:300]).rstrip(".")
         if message == _DISABLED:
-            return RefusedError(f"The Hub says of {self.repo}: {message}. Submit another repo.")
+            return UnavailableError(f"The Hub says of {self.repo}: {message}. Submit another repo.")
         if code == "GatedRepo":
             remedy = "with the account of the token in use" if self._has_token else "and set HF_TOKEN"
             return GatedRepoError(f"{self.repo} is gated. Accept its terms on its Hub page, {remedy}.", self.repo)
+        if status == 403 and _NO_GATED_SCOPE in f"{message} {_error_in_body(response)}":
+            return GatedRepoError(
+                f"{self.repo} is gated, and the fine-grained token in use may not read gated repos. In the token's "
+                "settings on the Hub, enable read access to public gated repos, or use a token of the Read type.",
+                self.repo,
+            )
         if code == "RevisionNotFound" and revision:
             return self._no_revision(revision)
         if status == 404 and name and code != "RepoNotFound":
-            return RefusedError(f"{self.repo} lists {name}, but the Hub does not have it. Upload it again.")
+            return UnavailableError(f"{self.repo} lists {name}, but the Hub does not have it. Upload it again.")
+        if code == "EntryNotFound":
+            return _MissingEntryError(f"The Hub has no files for {self.repo}. Upload the model.")
         if status == 404 and revision and not code:
             return _AmbiguousError(f"{self.repo} is not on the Hub, or has no revision {revision}. Check both.")
         if status == 401 and self._has_token:
@@ -105,17 +130,20 @@ class HubRepo:
                 return main
         return None
 
-    def _tree(self, revision: str) -> dict[str, int]:
+    def _tree(self, revision: str, subfolder: str, recursive: bool) -> dict[str, int]:
         files: dict[str, int] = {}
-        url: str | None = f"{self._api}/tree/{revision}"
+        route = f"{self._api}/tree/{revision}/{quote(subfolder)}".rstrip("/")
+        url = f"{route}?recursive=true" if recursive else route
         for _ in range(_TREE_PAGES):
-            if url is None:
-                return files
-            entries, url = self._json(url, revision)
+            entries, following = self._json(url, revision)
             try:
-                files |= {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
+                sizes = {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
             except (TypeError, KeyError, ValueError):
                 raise self._not_a_hub() from None
+            files |= {path.removeprefix(f"{subfolder}/"): size for path, size in sizes.items()}
+            if following is None or recursive:
+                return files
+            url = following
         raise RefusedError(f"{self.repo} has too many files to be one checkpoint. Give it a repo of its own.")
 
     def _json(self, url: str, revision: str | None) -> tuple[Any, str | None]:
@@ -135,18 +163,18 @@ class HubRepo:
         return self.transport.retrying(self.repo, once)
 
     def _no_revision(self, revision: str) -> RefusedError:
-        return RefusedError(f"{self.repo} has no revision {revision}. Name one of its branches, tags or commits.")
+        return UnavailableError(f"{self.repo} has no revision {revision}. Name one of its branches, tags or commits.")
 
     def _not_a_hub(self) -> SlipwayError:
         return SlipwayError(f"The answer about {self.repo} is not one that a Hub gives. Check HF_ENDPOINT.")
 
 
 class HubSource:
-    def __init__(self, repo: HubRepo, commit: str, files: dict[str, int]) -> None:
-        self.label = f"{repo.repo}@{commit[:7]}"
+    def __init__(self, repo: HubRepo, commit: str, files: dict[str, int], subfolder: str = "") -> None:
+        self.label = f"{join_subfolder(repo.repo, subfolder)}@{commit[:7]}"
         self.commit = commit
         self.files = files
-        self._repo = repo
+        self._repo, self._subfolder = repo, subfolder
 
     @property
     def streams(self) -> int:
@@ -154,19 +182,46 @@ class HubSource:
         return 1 if self._repo.transport.ignores_ranges else min(max(_CONNECTIONS, cores()), 2 * _CONNECTIONS)
 
     def open(self, name: str) -> RangeReader:
-        transport = self._repo.transport
-        url = f"{transport.endpoint}/{quote(self._repo.repo)}/resolve/{self.commit}/{quote(name)}"
+        transport, path = self._repo.transport, f"{self._subfolder}/{name}".lstrip("/")
+        url = f"{transport.endpoint}/{quote(self._repo.repo)}/resolve/{self.commit}/{quote(path)}"
         return RangeReader(
             transport,
             url,
             f"{name} of {self.label}",
             self.files[name],
-            lambda response: self._repo.refusal(response, self.commit, name),
+            lambda response: self._repo.refusal(response, self.commit, path),
         )
+
+    def nested_files(self) -> list[str]:
+        return [path for path in self._repo.files(self.commit, self._subfolder, recursive=True) if "/" in path]
+
+    def quantized_from(self) -> str | None:
+        return None if self._subfolder else self._repo.info(self.commit).quantized_from
 
     def confirm(self) -> None:
         """A commit never changes."""
 
 
-class _AmbiguousError(RefusedError):
+class _AmbiguousError(UnavailableError):
     """A mirror's bare 404, which does not say whether the repo or the revision is missing."""
+
+
+class _MissingEntryError(RefusedError):
+    """The commit exists, but the folder does not."""
+
+
+def _error_in_body(response: requests.Response) -> str:
+    with suppress(requests.RequestException):
+        return next(response.iter_content(1024), b"").decode(errors="replace")
+    return ""
+
+
+def _quantized_from(info: dict[str, Any]) -> str | None:
+    """Reads the tags that the Hub derives from a model card, or else the card's own fields."""
+    tags, card = info.get("tags"), info.get("cardData")
+    links = [str(tag).split(":") for tag in tags] if isinstance(tags, list) else []
+    links = [link[1:] for link in links if len(link) == 3 and link[0] == "base_model"]
+    if not links and isinstance(card, dict) and (named := card.get("base_model")):
+        relation = card.get("base_model_relation") or "quantized"
+        links = [[str(relation), str(name)] for name in (named if isinstance(named, list) else [named])]
+    return links[0][1] if len(links) == 1 and links[0][0] == "quantized" else None

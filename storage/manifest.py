@@ -84,6 +84,11 @@ class Manifest(BaseModel):
     role: Role = "model"
     # Where `commit` is an adapter's: that of the model which it is merged into.
     base_commit: str | None = omitted_if(None)
+    subfolder: str = omitted_if("")
+    base_subfolder: str = omitted_if("")
+    # As in `ModelFacts`.
+    merge_version: int = omitted_if(1)
+    builder_version: int = omitted_if(1)
     # None where nothing was quantized.
     worst_error: TensorError | None = None
     files: dict[FileName, FileRecord]

@@ -4,7 +4,7 @@ import threading
 from typing import Protocol
 
 from submission.errors import RefusedError
-from submission.sources import is_folder
+from submission.sources import is_folder, split_subfolder
 
 SMALL_FILE_LIMIT = 128 * 2**20
 
@@ -36,6 +36,12 @@ class Source(Protocol):
 
     def open(self, name: str) -> Reader: ...
 
+    def nested_files(self) -> list[str]:
+        """Returns the paths of files in its subfolders, or of the first of them where there are very many."""
+
+    def quantized_from(self) -> str | None:
+        """Returns the repo that the Hub says this one is a quantization of."""
+
     def confirm(self) -> None:
         """Refuses if the files are no longer those of `commit`."""
 
@@ -48,7 +54,8 @@ def open_source(source: str, revision: str, token: str | None, stop: threading.E
         return FolderSource(source, revision)
     from storage.hub import HubRepo  # requests takes a tenth of a second to import
 
-    return HubRepo(source, token, stop).at(revision)
+    repo, subfolder = split_subfolder(source)
+    return HubRepo(repo, token, stop).at(revision, subfolder)
 
 
 def read_range(source: Source, name: str, offset: int, size: int) -> bytes:

@@ -74,7 +74,7 @@ class ModelFacts(Model):
     prequantized: str | None = omitted_if(None)
     # Its build asks transformers, which the build image lacks.
     needs_transformers: bool = omitted_if(False)
-    # Of an adapter: the model that it is merged into.
+    # The model that an adapter is merged into, with its subfolder.
     base_repo: str | None = omitted_if(None)
     base_revision: str = omitted_if("main")
     base_commit: str | None = omitted_if(None)
@@ -84,6 +84,8 @@ class ModelFacts(Model):
     has_chat_template: bool | None = omitted_if(None)
     # Above 1, an earlier release built other weights from this commit, so the artifact has another digest.
     merge_version: int = omitted_if(1)
+    # The `BUILDER_VERSION` that found `merge_version`. Facts from an earlier one are reviewed before they are used.
+    builder_version: int = omitted_if(1)
 
 
 class Findings(Model):
@@ -95,3 +97,5 @@ class Findings(Model):
     cache_bytes: int = 0
     serving_class: str | None = None
     warnings: tuple[str, ...] = ()
+    # Lines that say which prompt and stop words are used.
+    prompts: tuple[str, ...] = omitted_if(())

@@ -4,30 +4,56 @@ import hashlib
 import json
 from typing import Any
 
+from submission.defaults import PromptDefaults
 from submission.facts import Findings, ModelFacts
-from submission.model import Model
+from submission.model import Model, omitted_if
 from submission.names import s3_name
 from submission.placement import ServingClass
 from submission.platform import Platform
 from submission.serving import PredictorConfig
-from submission.spec import Profile, Role, Spec
+from submission.sources import split_subfolder
+from submission.spec import GenerationParams, Profile, Role, Spec
 
 ARTIFACT_FORMAT = 1
-# Raise it when an earlier release would misread a plan, and migrate in `components.record.read_record`.
-PLAN_FORMAT = 3
-# Of a plan with no chat template, adapter, repetition_penalty or min_tokens.
-PLAIN_PLAN_FORMAT = 2
+# The highest merge version that this release builds. Raise it when a fix changes the weights of some artifacts.
+BUILDER_VERSION = 2
+# Raise it when an earlier release would misread a plan, and extend `Plan.oldest_format`.
+PLAN_FORMAT = 4
 # Raise it with any change to the predictor's pod. A revision keeps the one that it began with, so no pod restarts.
-POD_FORMAT = 2
+POD_FORMAT = 3
 
 
 def _digest(value: Any, length: int) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def build_digest(commit: str, profile: Profile, role: Role, base_commit: str | None = None) -> str:
+def build_digest(
+    commit: str,
+    profile: Profile,
+    role: Role,
+    base_commit: str | None = None,
+    *,
+    subfolder: str = "",
+    base_subfolder: str = "",
+    merge_version: int = 1,
+) -> str:
     """Names an artifact's content. It is long, because stacks copy each other's artifacts by it."""
-    return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit])], 24)
+    # Parts at their defaults are left out, so that an artifact keeps the digest that an earlier release gave it.
+    later = {"subfolder": subfolder, "base_subfolder": base_subfolder, "merge_version": merge_version}
+    later = {name: value for name, value in later.items() if value not in ("", 1)}
+    return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit, later])], 24)
+
+
+def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role) -> str:
+    return build_digest(
+        facts.commit,
+        profile,
+        role,
+        facts.base_commit,
+        subfolder=split_subfolder(source)[1],
+        base_subfolder=split_subfolder(facts.base_repo or "")[1],
+        merge_version=facts.merge_version,
+    )
 
 
 def stack_prefix(identifier: str, role: Role) -> str:
@@ -53,13 +79,18 @@ class ArtifactPlan(Model):
         options = ["--profile", self.profile, "--revision", self.facts.commit, "--role", self.role]
         if self.facts.base_repo and self.facts.base_commit:
             options += ["--base", self.facts.base_repo, "--base-revision", self.facts.base_commit]
+        if self.facts.merge_version > 1:  # an older build image refuses this, where it would build the wrong weights
+            options += ["--merge-version", str(self.facts.merge_version)]
         return ["-m", "quantize", self.source, self.uri, *options, "--copy-siblings", "--progress", "json"]
 
 
 class Plan(Model):
-    format: int = PLAIN_PLAN_FORMAT
+    format: int = 2
     submission_id: str
+    # As it was submitted.
     spec: Spec
+    # The values of what `spec` leaves out. None in the plans of earlier releases, whose spec has every field.
+    defaults: PromptDefaults | None = omitted_if(None)
     platform: Platform
     model: ArtifactPlan
     reward: ArtifactPlan | None = None
@@ -69,6 +100,32 @@ class Plan(Model):
     # What this revision's pods were told, where an earlier release wrote it in another way.
     pinned_config: str | None = None
     pod_format: int = 1
+
+    @property
+    def resolved_spec(self) -> Spec:
+        """The spec with the formatters and the stop words that are served."""
+        return self.defaults.apply(self.spec) if self.defaults else self.spec
+
+    @property
+    def generation_params(self) -> GenerationParams:
+        return self.resolved_spec.generation_params
+
+    @property
+    def oldest_format(self) -> int:
+        """The oldest format that can hold this plan, so that an earlier release refuses only what it would misread."""
+        spec, model, reward = self.resolved_spec, self.model.facts, self.reward and self.reward.facts
+        sources = [source or "" for each in self.artifacts for source in (each.source, each.facts.base_repo)]
+        if (
+            spec != self.spec
+            or any(split_subfolder(source)[1] for source in sources)
+            or any((spec.model_subfolder, spec.base_subfolder, spec.reward_subfolder))
+            or any(each.facts.merge_version > 1 for each in self.artifacts)
+            or (reward and reward.base_commit)
+        ):
+            return 4
+        has_template = any(each.facts.template for each in self.artifacts)
+        params = spec.generation_params
+        return 3 if has_template or model.base_commit or params.repetition_penalty != 1 or params.min_tokens else 2
 
     @property
     def artifacts(self) -> list[ArtifactPlan]:
@@ -109,15 +166,15 @@ class Plan(Model):
         return f"/v1/models/{s3_name(self.submission_id)}:predict"
 
     def _predictor(self, revision: str) -> PredictorConfig:
-        serving = self.platform.serving
+        spec, serving = self.resolved_spec, self.platform.serving
         # Only preflight reads these, so listing one restarts nothing.
         vllm = serving.vllm.model_copy(update={"architectures": ()}) if serving.vllm.architectures else serving.vllm
         return PredictorConfig(
             name=s3_name(self.submission_id),
-            model_name=self.spec.model_name or self.submission_id,
+            model_name=spec.model_name or self.submission_id,
             revision=revision,
-            formatter=self.spec.formatter,
-            reward_formatter=self.spec.reward_formatter,
-            generation_params=self.spec.generation_params,
+            formatter=spec.formatter,
+            reward_formatter=spec.reward_formatter,
+            generation_params=spec.generation_params,
             serving=serving.model_copy(update={"vllm": vllm}),
         )

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -12,11 +13,12 @@ from submission.bare import NONE, Bare, Word, interpret
 from submission.channel import ChannelSpec, is_channel
 from submission.documents import parse_as_typed, read_text
 from submission.errors import RefusedError, refuse
+from submission.gate import Gate
 from submission.names import submission_id
 from submission.platform import Platform
-from submission.problems import MOST_PROBLEMS, describe, near_miss
-from submission.sources import is_folder, split_url
-from submission.spec import Formatter, GenerationParams, Spec
+from submission.problems import MOST_PROBLEMS, describe, model_in, near_miss
+from submission.sources import is_folder
+from submission.spec import SOURCE_PREFIXES, Formatter, GenerationParams, Spec, expand_urls
 from submission.synonyms import our_name
 from submission.text import visible
 
@@ -34,7 +36,7 @@ class SubmissionFile:
 
     @property
     def submission_id(self) -> str:
-        return self.spec.submission_id or submission_id(self.spec.model_repo)
+        return self.spec.submission_id or submission_id(self.spec.model_source)
 
 
 def read_platform(path: Path | None) -> Platform:
@@ -42,7 +44,7 @@ def read_platform(path: Path | None) -> Platform:
         return Platform()
     problems: list[str] = []
     data = interpret(parse_as_typed(read_text(path), str(path), problems), Platform)
-    return _validate(Platform, _without_empty(data), path, problems)
+    return _validate(Platform, _with_defaults(_without_empty(data), Platform), path, problems)
 
 
 def read_submission(path: Path, platform: Platform | None = None) -> SubmissionFile:
@@ -73,10 +75,12 @@ def parse_file(text: str, path: Path, platform: Platform | None = None) -> Submi
     problems: list[str] = []
     typed = parse_as_typed(text, str(path), problems)
     if is_channel(typed):
-        return _validate(ChannelSpec, _without_empty(interpret(typed, ChannelSpec)), path, problems)
+        fields = _without_empty(interpret(typed, ChannelSpec))
+        return _validate(ChannelSpec, _with_defaults(fields, ChannelSpec), path, problems)
     data = {key: _without_empty(value) for key, value in _without_empty(interpret(typed, Spec)).items()}
     ignored = _set_aside_unknown(data, problems)
-    _take_revisions_from_urls(data, problems)
+    data, conflicts = expand_urls(data)
+    problems += conflicts
     if platform:
         problems += platform.objections(_valid_part(data, path))
     spec = _validate(Spec, data, path, problems)
@@ -122,9 +126,7 @@ def _valid_part(data: dict[str, Any], path: Path) -> Spec:
     """The fields that the platform has limits for, less those that are wrong anyway."""
     kept: dict[str, Any] = {"model_repo": "any/model", "generation_params": {}}
     params = data.get("generation_params")
-    trials: list[dict[str, Any]] = [
-        {key: data[key]} for key in ("model_repo", "base_repo", "reward_repo") if key in data
-    ]
+    trials: list[dict[str, Any]] = [{key: data[key]} for prefix in SOURCE_PREFIXES if (key := f"{prefix}_repo") in data]
     trials += [{"generation_params": {k: v}} for k, v in (params.items() if isinstance(params, dict) else ())][:50]
     spec = Spec.model_validate(kept)
     for trial in trials:
@@ -139,6 +141,28 @@ def _valid_part(data: dict[str, Any], path: Path) -> Spec:
 def _without_empty(value: Any) -> Any:
     """A key with nothing after it means the default."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def _with_defaults(value: Any, model: type[BaseModel] | None) -> Any:
+    """Drops the empty settings at every depth, so that they take their defaults. Free maps stay as they are."""
+    if model and isinstance(value, list):
+        return [_with_defaults(item, model) for item in value]
+    if model is None or not isinstance(value, dict):
+        return value
+    fields = model.model_fields
+    return {
+        key: _with_defaults(item, model_in(fields[key].annotation)) if key in fields else item
+        for key, item in value.items()
+        if item is not None or key not in fields or _can_be_turned_off(model, key)
+    }
+
+
+def _can_be_turned_off(model: type[BaseModel], key: str) -> bool:
+    """The gate's latency budgets and quality rules are on by default, and null turns one off."""
+    field = model.model_fields[key]
+    return model is Gate and (
+        key == "latency" or (field.default is not None and NoneType in get_args(field.annotation))
+    )
 
 
 def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
@@ -172,14 +196,6 @@ def _gist(value: Any) -> int | float | str | None:
     except ValueError:
         text = re.sub(r"""[\\'"]|(?<=,) """, "", str(value))
         return text.lower() if text in ("True", "False") else text
-
-
-def _take_revisions_from_urls(data: dict[str, Any], problems: list[str]) -> None:
-    for role in ("model", "base", "reward"):
-        source, key = data.get(f"{role}_repo"), f"{role}_revision"
-        revision = split_url(source)[1] if isinstance(source, str) else None
-        if revision and data.setdefault(key, revision) != revision:
-            problems.append(f"{role}_repo names the revision {revision}, but {key} is {data[key]!r:.100}: keep one")
 
 
 def _escape_warnings(spec: Spec) -> list[str]:

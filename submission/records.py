@@ -28,7 +28,7 @@ _FIELD = re.compile(r"""(["']?)(?P<key>[a-z][a-z0-9_]*+|<<)\1 *+:(?:[ \t\xa0]++(
 # A setting, however it is mistyped.
 _SETTING = re.compile(
     r"""
-    ["']? (?: [\w-]{0,40} (?:formatter|[_-]params|[_-]repo|[_-]revision|profile)
+    ["']? (?: [\w-]{0,40} (?:formatter|[_-]params|[_-]repo|[_-]revision|subfolder|profile)
             | (?P<label>submission_id|model_name|developer_uid) ) ["']?
     (?: \s*+[:=] | \s++\S++$ )                               # then a colon, an equals sign or one last word
     | (?:formatter|reward_formatter|generation_params)$      # or a section's name alone

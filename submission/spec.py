@@ -2,16 +2,31 @@
 
 import json
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from submission.model import Model, Real, Whole, omitted_if
 from submission.names import check_id
-from submission.sources import normalize_source
+from submission.sources import check_subfolder, join_subfolder, normalize_source, split_subfolder, split_url
 
 Profile = Literal["w8a16", "w8a8", "fp8", "w4a16", "none"]
 Role = Literal["model", "reward"]
+# Each is the start of three fields' names: `_repo`, `_revision` and `_subfolder`.
+SOURCE_PREFIXES = ("model", "base", "reward", "reward_base")
+BASE_PREFIX: dict[Role, str] = {"model": "base", "reward": "reward_base"}
+FORMATTER_FIELD: dict[Role, str] = {"model": "formatter", "reward": "reward_formatter"}
+ROLE_NAME: dict[Role, str] = {"model": "model", "reward": "reward model"}
 
 # The whole template language: `{name}` is substituted, and every other brace is text.
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
@@ -50,9 +65,15 @@ def _check_arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return arguments
 
 
+def _without_default(schema: dict[str, Any]) -> None:
+    """Keeps an editor from offering one default where it depends on the model."""
+    schema.pop("default", None)
+
+
 Arguments = Annotated[dict[str, JsonValue], AfterValidator(_check_arguments)]
 Source = Annotated[str, AfterValidator(normalize_source)]
 Revision = Annotated[str, AfterValidator(check_revision)]
+Subfolder = Annotated[str, AfterValidator(check_subfolder)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_check_label)]
 Template = Annotated[str, Field(max_length=4096)]
 StopWord = Annotated[str, Field(min_length=1, max_length=200)]
@@ -126,7 +147,12 @@ class GenerationParams(Model):
     presence_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken once from a token already in the reply.")
     frequency_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken for each time a token is in the reply.")
     repetition_penalty: Real = omitted_if(1.0, "Above 1, lowers the tokens of the prompt and the reply.", gt=0)
-    stopping_words: tuple[StopWord, ...] = Field(("\n",), max_length=64, description="The reply ends before these.")
+    stopping_words: tuple[StopWord, ...] = Field(
+        ("\n",),
+        max_length=64,
+        description="The reply ends before these. Default: a newline, or none under a chat template.",
+        json_schema_extra=_without_default,
+    )
     max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is cut to this many tokens.")
     best_of: Whole = Field(8, ge=1, description="Candidates made for each reply; latency grows with it.")
     max_output_tokens: Whole = Field(64, ge=1, description="The longest reply.")
@@ -148,14 +174,27 @@ class Spec(Model):
 
     model_repo: Source = Field(description="A Hugging Face repo id, its URL, or (on the local target) a folder.")
     model_revision: Revision = Field("main", description="Resolved to a commit, which the first good deployment pins.")
+    model_subfolder: Subfolder = omitted_if("", "The folder within the repo that holds the model.")
     base_repo: Source | None = omitted_if(None, "For a LoRA: the model to merge it into. Default: the one it names.")
     base_revision: Revision = omitted_if("main", "As model_revision.")
+    base_subfolder: Subfolder = omitted_if("", "As model_subfolder.")
     reward_repo: Source | None = Field(None, description="A sequence classifier that picks among the candidates.")
     reward_revision: Revision = Field("main", description="As model_revision.")
+    reward_subfolder: Subfolder = omitted_if("", "As model_subfolder.")
+    reward_base_repo: Source | None = omitted_if(None, "As base_repo, for a reward model that is a LoRA.")
+    reward_base_revision: Revision = omitted_if("main", "As model_revision.")
+    reward_base_subfolder: Subfolder = omitted_if("", "As model_subfolder.")
     profile: Profile = Field("w8a16", description="How the weights are quantized; a change rebuilds the artifact.")
-    formatter: Formatter = Formatter()
-    reward_formatter: Formatter = Formatter()
-    generation_params: GenerationParams = GenerationParams()
+    # Where the formatters or the stop words are not given, only `Plan.resolved_spec` has the values that are served.
+    formatter: Formatter = Field(
+        Formatter(),
+        description="Default: the model's own chat template if it has one, or else the five templates.",
+        json_schema_extra=_without_default,
+    )
+    reward_formatter: Formatter = Field(
+        Formatter(), description="As formatter, for the reward model.", json_schema_extra=_without_default
+    )
+    generation_params: GenerationParams = Field(GenerationParams(), json_schema_extra=_without_default)
     submission_id: Annotated[str, AfterValidator(check_id)] | None = Field(
         None, description="The stack's name. Default: made from model_repo."
     )
@@ -165,10 +204,69 @@ class Spec(Model):
     @property
     def sources(self) -> dict[str, str]:
         """The repos and folders that it names, by their fields."""
-        return {key: source for key in ("model_repo", "base_repo", "reward_repo") if (source := getattr(self, key))}
+        return {f"{prefix}_repo": repo for prefix in SOURCE_PREFIXES if (repo := getattr(self, f"{prefix}_repo"))}
+
+    @property
+    def model_source(self) -> str:
+        """The model's repo with its subfolder, from which the default id is made."""
+        return join_subfolder(self.model_repo, self.model_subfolder)
+
+    def source(self, prefix: str) -> tuple[str | None, str]:
+        """Returns the repo with its subfolder, and the revision, for one of `SOURCE_PREFIXES`."""
+        repo, subfolder = getattr(self, f"{prefix}_repo"), getattr(self, f"{prefix}_subfolder")
+        return repo and join_subfolder(repo, subfolder), getattr(self, f"{prefix}_revision")
+
+    def gives(self, field: str) -> bool:
+        """Returns whether a field, or one of `generation_params`, was given and not left to its default."""
+        return field in self.model_fields_set or field in self.generation_params.model_fields_set
+
+    @model_serializer(mode="wrap")
+    def _omit_what_depends_on_the_model(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Writing these defaults out would turn them into the submitter's choice when the document is read again."""
+        document = serialize(self)
+        for field in ("formatter", "reward_formatter"):
+            if not self.gives(field):
+                document.pop(field, None)
+        if not self.gives("stopping_words"):
+            document.get("generation_params", {}).pop("stopping_words", None)
+        return document
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_urls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        expanded, conflicts = expand_urls(data)
+        if conflicts:
+            raise ValueError(conflicts[0])
+        return expanded
 
     @model_validator(mode="after")
-    def _reward_revision_has_a_repo(self) -> Self:
-        if self.reward_repo is None and self.reward_revision != "main":
-            raise ValueError("reward_revision is set, but reward_repo is not")
+    def _details_have_a_repo(self) -> Self:
+        needs = {"base_subfolder": "base_repo", "reward_base_subfolder": "reward_base_repo"}
+        of_the_reward = ("reward_revision", "reward_subfolder", "reward_base_repo", "reward_base_revision")
+        for field, repo in (needs | dict.fromkeys(of_the_reward, "reward_repo")).items():
+            if getattr(self, repo) is None and getattr(self, field) != type(self).model_fields[field].default:
+                raise ValueError(f"{field} is set, but {repo} is not")
         return self
+
+
+def expand_urls(data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Moves the revision and the subfolder of each Hub URL into their own fields. Also returns the conflicts."""
+    data, conflicts = dict(data), []
+    for prefix in SOURCE_PREFIXES:
+        text = data.get(f"{prefix}_repo")
+        if not isinstance(text, str):
+            continue
+        source, revision = split_url(text)
+        repo, subfolder = split_subfolder(source)
+        if not (revision or subfolder) or source.startswith((".", "~")) or repo.endswith(":"):
+            continue
+        data[f"{prefix}_repo"] = repo
+        for part, value in (("revision", revision), ("subfolder", subfolder)):
+            key = f"{prefix}_{part}"
+            if value and str(data.setdefault(key, value)).strip("/") != value:
+                conflicts.append(
+                    f"{prefix}_repo names the {part} {value:.100}, but {key} is {data[key]!r:.100}: keep one"
+                )
+    return data, conflicts

@@ -4,6 +4,8 @@ import re
 
 _SYNONYMS = {
     r"(\w+_)?quant(s|i[sz]\w+)?(_\w+)?|(\w+_)?(dtype|precision|bits)|load_in_\dbit|fp8|int[48]|awq|gptq": "profile",
+    r"reward_(model_)?base(_model\w*)?": "reward_base_repo, for a reward model that is a LoRA",
+    r"(model_)?sub_?(folder|dir(ectory)?)": "model_subfolder",
     r"(\w+_)?base(_model\w*)?": "base_repo, for a LoRA",
     r"(\w+_)?(adapter|q?lora|peft)s?(_\w+)?": "model_repo, which takes a LoRA, with base_repo for its base",
     r"(hf_|pretrained_)?(model|repo)(_(id|path|url|uri|name_or_path))?|checkpoint": "model_repo",

@@ -13,17 +13,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from storage.folder import FolderStore
-from storage.source import open_source, read_range
+from storage.source import Source, open_source, read_range
 from submission.errors import SlipwayError
 from submission.facts import ModelFacts, TemplateTrial
 from submission.model import Model
-from submission.plan import ARTIFACT_FORMAT
+from submission.plan import ARTIFACT_FORMAT, BUILDER_VERSION
 from submission.platform import Limits
-from submission.sources import ADAPTER_CONFIG, is_folder
+from submission.sources import ADAPTER_CONFIG, UnavailableError, is_adapter, is_folder, split_subfolder
 from submission.spec import Profile, Role
 
 # Raise it when a rule or a fact is added, so that what is remembered is inspected again.
-_RULES = 4
+_RULES = 5
 
 
 class _Remembered(Model):
@@ -53,41 +53,56 @@ def inspect(
     """An adapter is inspected as merged into `base`, or else into the model that it names."""
     # With the repo in the key, knowing a private repo's commit does not get its facts, or its artifact, under another
     # name. A folder's commit is its content.
-    subject = ["" if is_folder(source) else source, commit, profile, role]
+    subject: list[Any] = ["" if is_folder(source) else source, commit, profile, role]
     if not base and base_revision == "main" and (known := _recall(cache, subject, source, limits)):
         return known
     from checks.preflight.survey import survey
-    from quantize.adapters.source import Merged, base_of
+    from quantize.adapters.source import Merged, open_model
+
+    def open_base(repo: str, revision: str) -> Source:
+        return open_source(repo, resolve(repo, revision, token, limits), token)
 
     private = not is_folder(source) and _admit(source, commit, token, limits)[1]
-    opened, of_the_base = open_source(source, commit, token), {}
-    if named := base_of(opened, source, base, base_revision):
-        base, base_commit = named[0], resolve(*named, token, limits)
-        subject += [*named, base_commit]
-        of_the_base = {"base_repo": base, "base_revision": named[1], "base_commit": base_commit}
+    opened = open_model(source, commit, token, base, base_revision, role=role, open_base=open_base)
+    more: dict[str, Any] = {"builder_version": BUILDER_VERSION}
+    notes: tuple[str, ...] = ()
+    if isinstance(opened, Merged):
+        more |= {
+            "base_repo": opened.base_repo,
+            "base_revision": opened.base_revision,
+            "base_commit": opened.base.commit,
+        }
+        notes = opened.notes
+        subject += [opened.commit, more, notes]
         if known := _recall(cache, subject, source, limits):
             return known
-        opened = Merged(opened, open_source(base, base_commit, token), base)
-    facts = survey(opened, profile, role).model_copy(update=of_the_base)
+    facts = survey(opened, profile, role)
+    facts = facts.model_copy(update={**more, "notes": (*notes, *facts.notes)})
     with suppress(SlipwayError):
         FolderStore(cache).put(_key(subject), _Remembered(private=private, facts=facts).model_dump_json().encode())
     return facts
 
 
+def holds_adapter(source: str, commit: str, token: str | None) -> bool:
+    return is_adapter(open_source(source, commit, token).files)
+
+
 def try_chat_template(
     source: str, facts: ModelFacts, arguments: Mapping[str, Any], *, role: Role, token: str | None, cache: Path
 ) -> TemplateTrial:
-    """Of a source that `inspect` has admitted."""
+    """Tries the template of a source that `inspect` has admitted."""
     text = json.dumps(arguments, sort_keys=True)
     if facts.template and facts.template.arguments == text:
         return facts.template
-    store, key = FolderStore(cache), _key(["template", facts.commit, facts.base_commit, role, text])
+    subfolders = [split_subfolder(each)[1] for each in (source, facts.base_repo or "")]
+    store, key = FolderStore(cache), _key(["template", facts.commit, facts.base_commit, *subfolders, role, text])
     with suppress(SlipwayError, ValidationError):
         return TemplateTrial.model_validate_json(store.get(key) or b"")
     from checks.preflight.chat_trial import trial_of
     from quantize.adapters.source import open_model
 
-    trial = trial_of(open_model(source, facts.commit, token, facts.base_repo, facts.base_commit or "main"), text, role)
+    opened = open_model(source, facts.commit, token, facts.base_repo, facts.base_commit or "main", role=role)
+    trial = trial_of(opened, text, role)
     with suppress(SlipwayError):
         store.put(key, trial.model_dump_json().encode())
     return trial
@@ -100,22 +115,28 @@ def _key(subject: list[Any]) -> str:
 def _recall(cache: Path, subject: list[Any], source: str, limits: Limits) -> ModelFacts | None:
     with suppress(SlipwayError, ValidationError):
         known = _Remembered.model_validate_json(FolderStore(cache).get(_key(subject)) or b"")
-        if not known.private or limits.allows_private(source):
+        if not known.private or limits.allows_private(split_subfolder(source)[0]):
             return known.facts
     return None
 
 
-def _admit(repo: str, revision: str, token: str | None, limits: Limits | None) -> tuple[str, bool]:
-    """The commit, and whether the repo is private."""
+def _admit(source: str, revision: str, token: str | None, limits: Limits | None) -> tuple[str, bool]:
+    """Returns the commit, and whether the repo is private."""
     from storage.hub import HubRepo, not_found
 
+    repo, subfolder = split_subfolder(source)
     # Any public repo, gated or not, describes itself to anyone. Where that is all it may be, no token is shown.
     may_be_private = limits is None or limits.allows_private(repo)
-    info = HubRepo(repo, token if may_be_private else None).info(revision)
+    try:
+        info = HubRepo(repo, token if may_be_private else None).info(revision)
+    except UnavailableError as error:
+        if subfolder:
+            error.args = (f"{error} If the branch is {revision}/{subfolder}, write its slashes as %2F in a URL.",)
+        raise
     if info.private and not may_be_private:
         raise not_found(repo)
     if info.gated:
-        source = open_source(repo, info.commit, token)
-        if name := next((name for name in ("config.json", ADAPTER_CONFIG) if source.files.get(name)), None):
-            read_range(source, name, 0, 1)
+        opened = open_source(source, info.commit, token)
+        if name := next((name for name in ("config.json", ADAPTER_CONFIG) if opened.files.get(name)), None):
+            read_range(opened, name, 0, 1)
     return info.commit, info.private

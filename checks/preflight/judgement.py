@@ -3,6 +3,7 @@
 from checks.preflight.control_tokens import unknown_markers
 from checks.preflight.fitting import Fitting
 from checks.preflight.memory import gib
+from checks.preflight.prompts import describe_prompts
 from quantize.architectures import vllm
 from quantize.progress import size_text
 from submission.chat.thoughts import ROOM_FOR_REASONING
@@ -18,20 +19,26 @@ def judge(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts 
     fit = fitting.on_a_cluster() if platform.target == "kubernetes" else fitting.on_this_machine()
     problems = (_vllm_problem(platform.serving, model), fit.problem)
     refuse(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
-    return Findings(
+    findings = Findings(
         memory_bytes=fit.need.total,
         weights_bytes=fit.need.weights,
         cache_bytes=fit.need.cache,
         serving_class=fit.serving_class,
-        warnings=tuple(_warnings(spec, model, reward)),
     )
+    return with_remarks(findings, spec, model, reward)
+
+
+def with_remarks(findings: Findings, spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> Findings:
+    """Replaces the parts of the findings that only inform."""
+    remarks = {"warnings": tuple(_warnings(spec, model, reward)), "prompts": describe_prompts(spec, model, reward)}
+    return findings.model_copy(update=remarks)
 
 
 def describe(model: ModelFacts, reward: ModelFacts | None, findings: Findings) -> list[str]:
     lines = [_line("Model", model), *([_line("Reward model", reward)] if reward else [])]
     parts = f"weights {gib(findings.weights_bytes)}, KV cache {gib(findings.cache_bytes)}"
     where = f", in serving class {findings.serving_class}" if findings.serving_class else ""
-    return [*lines, f"Serving memory: about {gib(findings.memory_bytes)} ({parts}){where}"]
+    return [*lines, *findings.prompts, f"Serving memory: about {gib(findings.memory_bytes)} ({parts}){where}"]
 
 
 def _vllm_problem(serving: Serving, model: ModelFacts) -> str | None:
@@ -87,7 +94,7 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
         warnings.append(
             "The model reasons before it replies, and a candidate that is still reasoning after max_output_tokens "
             f"({spec.generation_params.max_output_tokens}) is empty. Raise that or, if the template knows it, set "
-            "enable_thinking: false under formatter.chat_template_kwargs."
+            "formatter: {chat_template: true, chat_template_kwargs: {enable_thinking: false}}."
         )
     return warnings
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from cli.options import JsonOption, PlatformOption, say, say_json, tell
+from submission.disk import write_file
 from submission.errors import RefusedError
 
 
@@ -42,7 +43,7 @@ def init(
     written = parse_submission(text, path, settings)
     if not printing:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        write_file(path, text.encode())
     for note in suggestion.notes:
         tell(f"note: {note}")
     if as_json:
@@ -61,7 +62,7 @@ def _source(repo: str, revision: str | None) -> tuple[str, str]:
 
     fields = {"model_repo": repo, "model_revision": revision}
     spec = parse_submission(json.dumps(fields), Path("REPO")).spec
-    return spec.model_repo, spec.model_revision
+    return spec.model_source, spec.model_revision
 
 
 def _as_seen_from(file: Path, source: str) -> str:

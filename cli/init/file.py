@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel
 
 from cli.init.model import Suggestion
+from submission.sources import split_subfolder
 from submission.spec import Formatter, Profile, Spec
 from submission.text import visible
 
@@ -20,9 +21,8 @@ def submission_file(repo: str, revision: str, suggestion: Suggestion, base: tupl
     lines = [
         *_comment("A Slipway submission. `slipway check FILE` validates it, and `slipway up FILE` deploys it."),
         "",
-        *_field(Spec, "model_repo", repo),
-        *_field(Spec, "model_revision", revision),
-        *([*_field(Spec, "base_repo", base[0]), *_field(Spec, "base_revision", base[1])] if base else []),
+        *_source("model", repo, revision),
+        *(_source("base", *base) if base else []),
         *_comment(f"{Spec.model_fields['profile'].description} One of {', '.join(get_args(Profile))}."),
         f"profile: {Spec.model_fields['profile'].default}",
         "",
@@ -35,6 +35,12 @@ def submission_file(repo: str, revision: str, suggestion: Suggestion, base: tupl
         *_section("generation_params", suggestion.params),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _source(prefix: str, source: str, revision: str) -> list[str]:
+    repo, subfolder = split_subfolder(source)
+    values = {"repo": repo, "revision": revision, "subfolder": subfolder}
+    return [line for part, value in values.items() if value for line in _field(Spec, f"{prefix}_{part}", value)]
 
 
 def _formatter(formatter: Formatter) -> list[str]:

@@ -3,15 +3,19 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from checks import preflight
+from components import revival
 from components.admission import expired_text, stays_expired
-from components.planning import Planner, Sources, source_of
+from components.api_keys import Mode, choose_key, given_key
+from components.planning import Planner
 from components.prose import EmptyBackendError, NoCredentialsError
-from components.record import Recorded, next_api_key
+from components.record import Recorded
+from components.source_facts import Sources, source_of
 from fleet import capacity
+from fleet.channels import with_deployed_ids
 from fleet.core import Fleet, must_be_managed, must_be_no_channel
 from fleet.files import File, Removed, RemovedChannel, Selection, shown
 from fleet.preview import effects
@@ -19,10 +23,10 @@ from fleet.preview.channels import channels_after, compare_channel, preview_remo
 from fleet.preview.result import Effect, Moved, Preview, differences
 from fleet.prune import why_not_from
 from fleet.state import StackState
-from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse
+from submission.errors import CapacityError, GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse
 from submission.plan import Plan
-from submission.reading import SubmissionFile
-from submission.serving import API_KEY_VARIABLE
+from submission.reading import SubmissionFile, completed
+from submission.sources import split_subfolder
 from submission.spec import Spec
 from submission.unforeseen import as_error
 from targets.channels import membership
@@ -75,7 +79,7 @@ class Comparison:
             for result in sound.values():
                 result.unchecked.append(f"Whether the platform has room: {error}")
         for name, text in refused.items():
-            sound[name].error = RefusedError(text)
+            sound[name].error = CapacityError(text)
             self._after.pop(name, None)
 
     def _channel(self, file: File, selection: Selection) -> Preview:
@@ -85,12 +89,12 @@ class Comparison:
             refuse(result.file, [file.error] if file.error else [])
             state = self._state(result)
             gone = {each.content.submission_id for each in selection.removed}
-            members = {name: self._record_after(name) for name in file.channel.traffic if result.compared}
-            compare_channel(self.fleet, result, file, state, members)
-            refuse(
-                result.file,
-                [f"the file of its member {name} is deleted" for name in file.channel.traffic if name in gone],
-            )
+            known = [*self._after, *gone, *(state.channel.spec.traffic if state and state.channel else ())]
+            spec = file.channel.respelled(known)
+            spec = with_deployed_ids(self.fleet, spec, known) if result.compared else spec
+            members = {name: self._record_after(name) for name in spec.traffic if result.compared}
+            compare_channel(self.fleet, result, replace(file, channel=spec), state, members)
+            refuse(result.file, [f"the file of its member {name} is deleted" for name in spec.traffic if name in gone])
         except Exception as error:
             result.error = as_error(error)
         return result
@@ -118,7 +122,7 @@ class Comparison:
                 deployed = {name: s.channel.spec for name, s in states if isinstance(s, StackState) and s.channel}
         channels = channels_after(selection, deployed)
         for result in doomed:
-            if names := sorted(name for name, spec in channels.items() if result.submission_id in spec.traffic):
+            if names := sorted(name for name, spec in channels.items() if spec.has_member(result.submission_id)):
                 result.error = RefusedError(
                     f"{result.submission_id} cannot be torn down: it is {membership(names)}. Take it out of there too."
                 )
@@ -143,9 +147,7 @@ class Comparison:
         except Exception as cause:
             error = as_error(cause)
             # A backend that failed is not hidden by what went wrong after it.
-            both = f"{result.error}\n{error}" if result.error else str(error)
-            is_refusal = isinstance(error, RefusedError) and not result.error
-            result.error = RefusedError(both) if is_refusal else SlipwayError(both)
+            result.error = SlipwayError(f"{result.error}\n{error}") if result.error else error
         return result
 
     def _has_expired(self, result: Preview, file: SubmissionFile) -> bool:
@@ -197,14 +199,21 @@ class Comparison:
     def _compare(self, result: Preview, spec: Spec, state: StackState | None) -> None:
         before = state.record.must_be_understood() if state and state.record else None
         site = self._site(result, state)
-        api_key = next_api_key(os.environ.get(API_KEY_VARIABLE), before)
         previous = before.plan if before else None
         active = (
             not before or before.active or (before.expired and not stays_expired(before, spec, self.fleet.platform))
         )
-        planner = Planner(self.fleet.platform, previous, _token(), self.update_source, self._sources)
+        place = before.site if before else site
+        mode: Mode = "preview" if before else "offline"
+        api_key = choose_key(None, self.fleet.platform, place, before, active=active, mode=mode)
+        is_revived, expired = self._expired_plan(result)
+        developer = completed(spec, result.submission_id).developer_uid
+        pins = expired if expired and expired.spec.developer_uid == developer else previous
+        planner = Planner(self.fleet.platform, pins, _token(), self.update_source, self._sources)
         try:
-            plan = planner.plan(spec, result.submission_id, api_key if state else None)  # hashing a key is slow
+            plan = planner.plan(
+                spec, result.submission_id, api_key if state or is_revived else None
+            )  # hashing a key is slow
         except (GatedRepoError, HiddenRepoError) as error:
             if not (self._anonymous and self._needs_a_token(error)):
                 raise
@@ -213,13 +222,14 @@ class Comparison:
         reward = plan.reward.facts if plan.reward else None
         result.findings = preflight.describe(plan.model.facts, reward, plan.findings)
         result.warnings += plan.findings.warnings
+        if is_revived:
+            result.warnings += self._revival_warnings(expired, plan)
         if result.compared:
             after = Recorded(plan=plan, site=site, active=active, api_key=api_key)
             self._after[result.submission_id] = after
             result.changes = effects.changed_fields(before, after)
             result.effects = effects.effects(state or StackState({}), after)
         if any(effect.kind == "endpoint" for effect in result.effects):
-            place = before.site if before else site
             result.findings += filter(None, [host_of(site).cost(place, plan, previous)])
         if before and not active and before.expired:
             result.warnings.append(expired_text(result.submission_id))
@@ -227,6 +237,25 @@ class Comparison:
             result.warnings.append(f"It is inactive, and stays so until `slipway redeploy {result.submission_id}`.")
         if before and not self.update_source:
             self._look_upstream(result, before.plan, plan)
+
+    def _expired_plan(self, result: Preview) -> tuple[bool, Plan | None]:
+        """Returns whether the stack was destroyed as expired, and the plan that it served if the journal has that."""
+        if not (result.compared and result.is_new and self.fleet.platform.lifetimes.destroy_inactive):
+            return False, None
+        try:
+            site = self.fleet.site(result.submission_id)
+            if site.journal().expired_as(result.submission_id):
+                return True, revival.expired_plan(site)
+        except SlipwayError as error:
+            result.unchecked.append(f"Which commits it served before it expired: {error}")
+        return False, None
+
+    def _revival_warnings(self, expired: Plan | None, plan: Plan) -> list[str]:
+        """The job that deploys may have an API key that a preview lacks, so a missing one refuses nothing here."""
+        try:
+            return revival.check_revival(self.fleet.site(plan.submission_id), expired, plan, bool(given_key()))
+        except RefusedError as error:
+            return [str(error)]
 
     def _site(self, result: Preview, state: StackState | None) -> Site:
         """Refuses a move. Which machine or cluster `up` will be run against cannot be told from here."""
@@ -239,7 +268,9 @@ class Comparison:
     def _needs_a_token(self, error: GatedRepoError | HiddenRepoError) -> bool:
         """A repo that the platform may not use stays refused, since no token would help it."""
         platform = self.fleet.platform
-        is_default = platform.default_reward is not None and platform.default_reward.repo == error.repo
+        is_default = (
+            platform.default_reward is not None and split_subfolder(platform.default_reward.repo)[0] == error.repo
+        )
         is_allowed = isinstance(error, GatedRepoError) or is_default or platform.limits.allows_private(error.repo)
         return is_allowed and not _token()
 
@@ -249,9 +280,11 @@ class Comparison:
             for artifact in new.artifacts
             if source_of(old.spec, artifact.role) == source_of(new.spec, artifact.role)
         ]
-        facts = new.model.facts
-        if facts.base_repo and facts.base_commit and facts.base_commit == old.model.facts.base_commit:
-            pins.append((facts.base_repo, facts.base_revision, facts.base_commit))
+        old_bases = {artifact.facts.base_commit for artifact in old.artifacts}
+        for facts in (artifact.facts for artifact in new.artifacts):
+            if facts.base_repo and facts.base_commit and facts.base_commit in old_bases:
+                pins.append((facts.base_repo, facts.base_revision, facts.base_commit))
+        pins = list(dict.fromkeys(pins))
         for source, revision, commit in pins:
             try:
                 latest = self._sources.resolve(source, revision, _token())

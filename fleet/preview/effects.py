@@ -9,14 +9,13 @@ from components.record import Recorded, shown_fields
 from fleet.preview.result import Change, Effect, differences
 from fleet.state import Parts, StackState
 from submission.plan import ArtifactPlan
-
-_ROLES = {"model": "model", "reward": "reward model"}
+from submission.spec import ROLE_NAME
 
 
 def changed_fields(before: Recorded | None, after: Recorded) -> list[Change]:
     """For a new stack, the fields that are not at their defaults."""
     if before is None:
-        spec = after.plan.spec.model_dump(mode="json", exclude_defaults=True, exclude={"submission_id"})
+        spec = after.plan.resolved_spec.model_dump(mode="json", exclude_defaults=True, exclude={"submission_id"})
         return differences({}, spec)
     changes = differences(_fields(before), _fields(after))
     if before.api_key != after.api_key:
@@ -56,7 +55,7 @@ def _fields(recorded: Recorded) -> dict[str, Any]:
 def _build(artifact: ArtifactPlan, before: Recorded | None) -> Effect:
     is_again = before is not None and any(old.role == artifact.role for old in before.plan.artifacts)
     source, size = artifact.facts.source_bytes, artifact.facts.artifact_bytes
-    what = f"a {'rebuild' if is_again else 'build'} of the {_ROLES[artifact.role]}"
+    what = f"a {'rebuild' if is_again else 'build'} of the {ROLE_NAME[artifact.role]}"
     return Effect("build", f"{what} ({_gigabytes(source)} read, {_gigabytes(size)} written)", size)
 
 

@@ -124,7 +124,7 @@ class Preview:
             "unchecked": self.unchecked,
             "steps": self.steps,
             **({"shares": dict(zip(("before", "after"), self.shares, strict=True))} if self.shares else {}),
-            "error": str(self.error) if self.error else None,
+            **(self.error.as_json() if self.error else dict.fromkeys(("error", "code", "retryable"))),
         }
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from submission.errors import RefusedError
 from submission.names import submission_id, version_of
 from submission.platform import Platform
-from submission.reading import completed, read_platform, read_submission, to_yaml
+from submission.reading import completed, parse_submission, read_platform, read_submission, to_yaml
 from submission.spec import Spec
 
 YAML = """\
@@ -238,6 +238,8 @@ def test_what_cannot_be_read_is_refused_with_its_cause(read, content, cause):
         ("https://huggingface.co/acme/Chat/", "acme/Chat", "main"),
         ("hf.co/acme/chat?library=transformers", "acme/chat", "main"),
         ("https://huggingface.co/acme/chat/tree/refs/pr/3", "acme/chat", "refs/pr/3"),
+        ("https://huggingface.co/acme/chat/tree/refs%2Fpr%2F3/", "acme/chat", "refs/pr/3"),
+        ("https://huggingface.co/acme/chat/tree/team%2Ftry", "acme/chat", "team/try"),
         ("https://huggingface.co/gpt2/tree/v2", "gpt2", "v2"),
     ],
 )
@@ -309,3 +311,20 @@ def test_a_templates_arguments_have_the_types_that_they_look_like(tmp_path, type
     assert json.dumps(spec.formatter.chat_template_kwargs) == json.dumps(meant)
     path.write_text(to_yaml(spec))
     assert json.dumps(read_submission(path).spec.formatter.chat_template_kwargs) == json.dumps(meant)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model_repo: a/b\nmodel_subfolder: ../c", "must be a path inside the repo"),
+        ("model_repo: hf.co/a/b/tree/main/%2E%2E/c", "must be a path inside the repo"),
+        ("model_repo: hf.co/a/b/tree/main/c\nmodel_subfolder: d", "names the subfolder c, but model_subfolder is 'd'"),
+        ("model_repo: a/b\nsubfolder: c", "did you mean model_subfolder"),
+        ("model_repo: a/b\nbase_subfolder: c", "base_subfolder is set, but base_repo is not"),
+        ("model_repo: a/b\nreward_base_repo: c/d", "reward_base_repo is set, but reward_repo is not"),
+        ("model_repo: a/b\nreward_base_model: c/d", "did you mean reward_base_repo"),
+    ],
+)
+def test_a_subfolder_or_a_base_that_cannot_be_meant(tmp_path, text, message):
+    with pytest.raises(RefusedError, match=message):
+        parse_submission(text, tmp_path / "a.yaml")

@@ -24,8 +24,15 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_stand_in_token_5d1c"
+# A fine-grained token without the permission for gated repos, and the real Hub's answer to it.
+NARROW_TOKEN = "hf_stand_in_fine_grained"
+NO_GATED_SCOPE = (
+    "Please enable access to public gated repositories in your fine-grained token settings to view this repository."
+)
 
-_API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<route>revision|tree)/(?P<revision>[^/]+))?/?")
+_API = re.compile(
+    r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<route>revision|tree)/(?P<revision>[^/]+)(?:/(?P<folder>.+))?)?/?"
+)
 _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/(?P<route>resolve)/(?P<revision>[^/]+)/(?P<name>.+)")
 _PIECE = 2**18
 
@@ -65,6 +72,8 @@ class _Repo:
     gated: bool = False
     revisions: dict = field(default_factory=dict)
     commits: dict = field(default_factory=dict)
+    # More keys of its description, such as `tags` and `cardData`.
+    about: dict = field(default_factory=dict)
 
 
 class Hub:
@@ -84,12 +93,13 @@ class Hub:
         self._free_at = 0.0
         self._healed = threading.Event()
 
-    def publish(self, repo, folder, *, revision="main", private=False, gated=False, copy=True) -> str:
+    def publish(self, repo, folder, *, revision="main", private=False, gated=False, copy=True, **about) -> str:
         """Commits the folder as it is now, and gives the commit. Without `copy` it is served from where it lies."""
         entry = self.repos.setdefault(repo, _Repo())
         commit = hashlib.sha1(f"{repo} {len(entry.commits)}".encode()).hexdigest()
         entry.commits[commit] = Path(shutil.copytree(folder, self._folder / commit) if copy else folder)
         entry.revisions[revision], entry.private, entry.gated = commit, private, gated
+        entry.about = about
         return commit
 
     def fail(self, kind, path="", **options) -> Fault:
@@ -154,16 +164,21 @@ class _Handler(BaseHTTPRequestHandler):
         if commit is None:
             return self._error(404, "RevisionNotFound")
         if match["route"] == "tree":
-            return self._tree(repo.commits[commit])
+            return self._tree(repo.commits[commit], unquote(match["folder"] or ""))
         if match["route"] != "resolve":
             info = {"id": match["repo"], "sha": commit, "private": repo.private, "gated": repo.gated and "manual"}
             return self._answer(
-                200, info | {"siblings": [{"rfilename": p.name} for p in repo.commits[commit].iterdir()]}
+                200, info | repo.about | {"siblings": [{"rfilename": p.name} for p in repo.commits[commit].iterdir()]}
             )
+        return self._resolve(repo, commit, unquote(match["name"]), trusted)
+
+    def _resolve(self, repo, commit, name, trusted):
+        if repo.gated and self.record.authorization == f"Bearer {NARROW_TOKEN}":
+            return self._answer(403, {"error": NO_GATED_SCOPE}, {"X-Error-Message": NO_GATED_SCOPE})
         if repo.gated and not trusted:
             return self._error(403 if self.record.authorization else 401, "GatedRepo")
-        path = next((path for path in repo.commits[commit].iterdir() if path.name == unquote(match["name"])), None)
-        if path is None:
+        path = repo.commits[commit] / name
+        if ".." in name.split("/") or name.startswith("/") or not path.is_file():
             return self._error(404, "EntryNotFound")
         about = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(bytes(path)).hexdigest()}"'}
         if self.server.name == "hub" and path.suffix in (".safetensors", ".bin"):
@@ -171,20 +186,23 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(302, {}, about | {"Location": location, "X-Linked-Size": path.stat().st_size})
         return self._file(path, about)
 
-    def _tree(self, folder):
+    def _tree(self, root, subfolder):
+        folder, query = root / subfolder, parse_qs(urlsplit(self.path).query)
+        if not folder.is_dir():
+            return self._error(404, "EntryNotFound")
         entries = [
             {
                 "type": "file" if path.is_file() else "directory",
-                "path": path.name,
+                "path": str(path.relative_to(root)),
                 "size": path.stat().st_size,
                 "oid": "",
             }
-            for path in sorted(folder.iterdir())
+            for path in sorted(folder.rglob("*") if "recursive" in query else folder.iterdir())
         ]
-        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        start = int(query.get("cursor", [0])[0])
         end = start + self.hub.page_size
         more = {"Link": f'<{self.hub.url}{self.route}?cursor={end}>; rel="next"'} if end < len(entries) else {}
-        self._answer(200, entries[start:end], more)
+        return self._answer(200, entries[start:end], more)
 
     def _file(self, path, headers):
         size = path.stat().st_size

@@ -170,4 +170,8 @@ def test_the_description():
         == "Model: LlamaForCausalLM at 1a2b3c4, 8.0B parameters; 16.0 GB of bfloat16 make an artifact of 9.0 GB"
     )
     assert "124M parameters" in lines[1]
-    assert lines[2] == "Serving memory: about 11.6 GiB (weights 8.9 GiB, KV cache 208 MiB), in serving class small"
+    assert lines[2:4] == [
+        'Prompt: the five default templates; stop words "\\n"',
+        "Reward prompt: the five default templates",
+    ]
+    assert lines[4] == "Serving memory: about 11.6 GiB (weights 8.9 GiB, KV cache 208 MiB), in serving class small"

@@ -62,6 +62,7 @@ def test_one_that_drops_the_memory_is_warned_of(planned):
 
 
 def test_only_a_plan_that_uses_it_has_the_later_format(planned, llama):
-    assert planned(CHATML).format == 3
-    plain = Planner(Platform()).plan(Spec(model_repo=str(llama)), "a")
-    assert plain.format == 2 and "chat_template" not in plain.model_dump_json()
+    assert planned(CHATML, stopping_words=[]).format == 3
+    assert planned(CHATML).format == 4, "an earlier release would give it a stop word"
+    plain = Planner(Platform()).plan(Spec(model_repo=str(llama), formatter={}), "a")
+    assert plain.format == 2 and "chat_template" not in plain.predictor.model_dump_json()

@@ -1,0 +1,51 @@
+"""Chooses the formatters and stop words that a submission leaves out. A deployed stack keeps the ones it has."""
+
+from collections.abc import Mapping
+
+from submission.defaults import PromptDefaults
+from submission.facts import ModelFacts
+from submission.plan import Plan
+from submission.spec import FORMATTER_FIELD, Formatter, Role, Spec, default_formatter, default_stopping_words
+
+
+def choose_defaults(spec: Spec, facts: Mapping[Role, ModelFacts], previous: Plan | None) -> PromptDefaults:
+    formatters = {role: _formatter(spec, role, each, previous) for role, each in facts.items()}
+    formatter = formatters["model"] or spec.formatter
+    return PromptDefaults(
+        formatter=formatters["model"],
+        reward_formatter=formatters.get("reward"),
+        stopping_words=_stopping_words(spec, formatter, previous),
+    )
+
+
+def pinned_formatter(role: Role, previous: Plan | None) -> Formatter | None:
+    if previous is None or (role == "reward" and previous.reward is None):
+        return None
+    return _pinned(previous).formatter if role == "model" else _pinned(previous).reward_formatter
+
+
+def _pinned(previous: Plan) -> PromptDefaults:
+    return previous.defaults or PromptDefaults.inferred_from(previous.spec)
+
+
+def _formatter(spec: Spec, role: Role, facts: ModelFacts, previous: Plan | None) -> Formatter | None:
+    field, pinned = FORMATTER_FIELD[role], pinned_formatter(role, previous)
+    if spec.gives(field):
+        # A file that only spells the pinned value out, as one written from the record does, leaves the pin in place.
+        return pinned if pinned == getattr(spec, field) else None
+    default = default_formatter(bool(facts.has_chat_template))
+    if previous is None or pinned is None or pinned.chat_template:
+        return default
+    before = next(artifact for artifact in previous.artifacts if artifact.role == role)
+    # These templates stood in for a chat template that the model lacked, and the file now names another model.
+    was_a_fallback = before.facts.has_chat_template is False and before.source != spec.source(role)[0]
+    return default if was_a_fallback else pinned
+
+
+def _stopping_words(spec: Spec, formatter: Formatter, previous: Plan | None) -> tuple[str, ...] | None:
+    """Stop words suit one kind of prompt, so a change of kind releases the pin."""
+    is_same_kind = previous and previous.resolved_spec.formatter.chat_template == formatter.chat_template
+    pinned = _pinned(previous).stopping_words if previous and is_same_kind else None
+    if spec.gives("stopping_words"):
+        return pinned if pinned == spec.generation_params.stopping_words else None
+    return default_stopping_words(formatter) if pinned is None else pinned

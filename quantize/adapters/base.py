@@ -1,0 +1,179 @@
+"""Finds the model that an adapter is merged into, and explains why there is none."""
+
+import math
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from quantize.adapters.settings import Settings
+from quantize.documents import parse_settings, read_files
+from quantize.reading import TensorReader
+from quantize.tensors import FLOATS, Tensor, shown, some
+from quantize.weights import find_tensors
+from storage.source import Source
+from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
+from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_folder, model_folders, parse_source
+from submission.spec import check_revision
+
+# Opens a source at a revision.
+Opener = Callable[[str, str], Source]
+
+_CONFIG = "config.json"
+# Unsloth used to write this as the revision of every base. It names no branch.
+_UNSLOTH_REVISION = "unsloth"
+_IF_MERGED = f"If the whole weights already hold the adapter, delete {ADAPTER_CONFIG}."
+_COMPARED_NORMS = 4
+_COMPARED_VALUES = 4096
+# Allows for a conversion between bf16 and fp16.
+_NORM_TOLERANCE = 2**-7
+
+
+@dataclass(frozen=True)
+class Base:
+    repo: str
+    revision: str
+    opened: Source
+    # What the submitter should know about this choice.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BaseFinder:
+    adapter: Source
+    # The adapter's own repo or folder.
+    source: str
+    open: Opener
+    # The start of the names of the submission's fields for the base.
+    prefix: str
+
+    def find(self, given: str | None, revision: str) -> Base:
+        """Returns `given`, or else the model that transformers would load the adapter onto."""
+        settings = Settings.read(self.adapter)
+        if given:
+            base = Base(given, revision, self._open_whole(given, revision))
+            if _is_quantized(base.opened):
+                raise self._quantized(base, "")
+            return base
+        is_mixed = has_weights(self.adapter.files)
+        if is_mixed and is_folder(self.source) and _CONFIG in self.adapter.files:
+            note = "It holds an adapter beside whole weights. As in transformers, the adapter is applied to them."
+            base = Base(self.source, "main", self.adapter, (f"{note} {_IF_MERGED}",))
+        else:
+            note = "It holds an adapter beside whole weights. As in transformers, the adapter and its base are served."
+            repo, named_revision = self._named(settings, revision)
+            with self._explained(f"{self.adapter.label} names it as its base"):
+                opened = self._open_whole(repo, named_revision)
+            base = Base(repo, named_revision, opened, (f"{note} {_IF_MERGED}",) if is_mixed else ())
+        if not _is_quantized(base.opened):
+            return base
+        if revision != "main":
+            raise self._quantized(base, f", so {self.prefix}_revision cannot pin it")
+        return self._original_of(base)
+
+    def _named(self, settings: Settings, revision: str) -> tuple[str, str]:
+        named, own = settings.document.get("base_model_name_or_path"), settings.document.get("revision")
+        try:
+            repo = parse_source(named if isinstance(named, str) else "", beside=None)
+            # What an outsider uploads never gets to name a path of this machine.
+            if is_folder(repo) and not is_folder(self.source):
+                raise ValueError("a folder")
+        except ValueError:
+            name = PurePosixPath(named).name[:80] if isinstance(named, str) and named.isprintable() else ""
+            found = f"names its base as {shown(named)}, which is no repo on the Hub" if named else "names no base"
+            raise UnavailableError(
+                f"{self.adapter.label}: {ADAPTER_CONFIG} {found}. {self._remedy(name and f'owner/{name}')}"
+            ) from None
+        if revision != "main" or own in (None, "", _UNSLOTH_REVISION) or is_folder(repo):
+            return repo, revision
+        try:
+            return repo, check_revision(str(own))
+        except ValueError as error:
+            raise UnavailableError(
+                f"{self.adapter.label}: {ADAPTER_CONFIG} gives its base's revision as {shown(own)}, which {error}. "
+                f"{self._remedy()}"
+            ) from None
+
+    def _open_whole(self, repo: str, revision: str) -> Source:
+        opened = self.open(repo, revision)
+        if has_weights(opened.files):
+            return opened
+        subject = f"{opened.label}, the base of {self.adapter.label},"
+        if ADAPTER_CONFIG in opened.files:
+            raise RefusedError(f"{subject} is itself an adapter. Name a whole model with {self.prefix}_repo.")
+        if folders := model_folders(opened.nested_files()):
+            raise RefusedError(
+                f"{subject} has a model only in {some(folders)}. "
+                f"Give {self.prefix}_repo, and name the folder with {self.prefix}_subfolder."
+            )
+        raise RefusedError(f"{subject} has no weights that transformers loads. {self._remedy()}")
+
+    def _original_of(self, quantized: Base) -> Base:
+        """A QLoRA is merged into the model that its base was quantized from."""
+        try:
+            repo = parse_source(quantized.opened.quantized_from() or "", beside=None)
+        except ValueError:
+            repo = ""
+        if not repo or is_folder(repo):
+            raise self._quantized(quantized, ", and no model card says from which model")
+        with self._explained(f"It is the original of {quantized.repo}, the quantized base of {self.adapter.label}"):
+            original = self._open_whole(repo, "main")
+        if _is_quantized(original):
+            raise self._quantized(quantized, f", and so is {repo}, which its card names")
+        if name := _differing_norm(quantized.opened, original):
+            raise self._quantized(quantized, f". Its card names {repo}, but that has other weights ({shown(name)})")
+        note = (
+            f"Its base {quantized.repo} is quantized, so it is merged into {repo}, which the Hub gives as the original."
+        )
+        return Base(repo, "main", original, (*quantized.notes, note))
+
+    def _quantized(self, base: Base, detail: str) -> UnavailableError:
+        return UnavailableError(
+            f"{base.opened.label}, the base of {self.adapter.label}, is already quantized{detail}. "
+            f"Name the 16-bit original with {self.prefix}_repo (or --base)."
+        )
+
+    def _remedy(self, example: str = "") -> str:
+        remedy = f"Name the base with {self.prefix}_repo (or --base){example and f', such as {example}'}."
+        return f"{remedy} {_IF_MERGED}" if has_weights(self.adapter.files) else remedy
+
+    @contextmanager
+    def _explained(self, why: str) -> Iterator[None]:
+        """The submitter did not write this repo's name, so a refusal says where it comes from."""
+        try:
+            yield
+        except (GatedRepoError, HiddenRepoError, UnavailableError) as error:
+            error.args = (f"{error} {why}. {self._remedy()}",)
+            raise
+
+
+def _is_quantized(source: Source) -> bool:
+    data = read_files(source, (_CONFIG,)).get(_CONFIG, b"{}")
+    config = parse_settings(source.label, _CONFIG, data)
+    parts = (config, config.get("text_config"))
+    return any(isinstance(part, dict) and part.get("quantization_config") for part in parts)
+
+
+def _differing_norm(quantized: Source, original: Source) -> str | None:
+    """The Hub also calls a quantized fine-tune a quantization of its base. Quantizing leaves the norms as they are."""
+    ours, theirs = find_tensors(quantized), find_tensors(original)
+    shared = sorted(name for name in ours.keys() & theirs.keys() if name.endswith("norm.weight"))
+    for name in shared[-_COMPARED_NORMS:]:
+        one, other = ours[name], theirs[name]
+        if one.shape != other.shape:
+            return name
+        if {one.dtype, other.dtype} <= FLOATS.keys():
+            pairs = zip(_first_values(quantized, one), _first_values(original, other), strict=True)
+            if not all(math.isclose(*pair, rel_tol=_NORM_TOLERANCE, abs_tol=1e-6) for pair in pairs):
+                return name
+    return None
+
+
+def _first_values(source: Source, tensor: Tensor) -> tuple[float, ...]:
+    with TensorReader(source) as reader:
+        data = next(reader.blocks(tensor), memoryview(b"")).tobytes()
+    count = min(tensor.elements, _COMPARED_VALUES)
+    if tensor.dtype == "BF16":  # the upper half of a float32
+        data = b"".join(b"\0\0" + data[2 * index : 2 * index + 2] for index in range(count))
+    return struct.unpack_from(f"<{count}{'e' if tensor.dtype == 'F16' else 'f'}", data)
