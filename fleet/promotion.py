@@ -131,7 +131,7 @@ def _judge(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, stage
     before = counts()
     urls = newcomer.outputs["url"], channel.record.spec.channel, channel.outputs["url"]
     with through(site, *urls, record.api_key) as endpoint:
-        verdict = run_gate(endpoint, gate, plan.spec.generation_params, on_progress=say, on_waiting=_go_on)
+        verdict = run_gate(endpoint, gate, plan.generation_params, on_progress=say, on_waiting=_go_on)
     if not verdict.passed:
         raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {verdict.text}")
     say(verdict.text.partition("\n")[0])
