@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 
 from components.prose import EngineCrashedError, NoSuchStackError, StackBusyError, classify
 from fleet.checkpoints import repair_stacks
-from fleet.space import make_room_for_workspace
+from fleet.space import make_room_for_workspace, name_full_disk
 from submission.disk import writing_to
+from submission.errors import DiskFullError
 from targets import scratch
 from targets.backend import PROJECT
 from targets.home import Home
@@ -56,7 +57,8 @@ class Engine:
         try:
             return pulumi_command().run(list(arguments), str(self.folder), {**self.environment, **environment}).stdout
         except CommandError as error:
-            raise classify(str(error), arguments[0]) from None
+            failure = classify(str(error), arguments[0])
+            raise (name_full_disk(failure, url) if isinstance(failure, DiskFullError) else failure) from None
 
 
 @contextmanager

@@ -69,7 +69,8 @@ class RemovedChannel:
         """None if the stack came from one of these files. One that knows of no file is judged by its shares."""
         if origin and origin not in map(path_in_git, self.paths):
             return f"it was deployed from {origin}, not from {shown(self.path)}"
-        return None if origin or deployed.traffic == self.spec.traffic else "it was deployed with other shares"
+        has_same_shares = deployed.traffic == self.spec.respelled(deployed.traffic).traffic
+        return None if origin or has_same_shares else "it was deployed with other shares"
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,14 @@ from submission.disk import (
     preferred_temp_folder,
     require_room,
 )
-from submission.errors import BusyError, CheckFailedError, RefusedError, SlipwayError
+from submission.errors import BusyError, CheckFailedError, DiskFullError, RefusedError, SlipwayError
 from targets.backend import PROJECT, folder_of
 from targets.site import Site
 
 _RESERVE = f".pulumi/{OWN_FOLDER}/reserve"
 _RESERVE_BYTES = 4 * MIN_FREE_BYTES
+# Enough to read a stack, and too little for an update to start.
+_WORKSPACE_BYTES = MIN_FREE_BYTES // 4
 
 
 class DiskSpace:
@@ -49,10 +51,12 @@ class DiskSpace:
         if is_full(self._backend):
             self._release_reserve()
             require_room(self._backend)
-        elif not (self._backend / _RESERVE).exists() and not is_full(self._backend, 2 * _RESERVE_BYTES):
+        elif not is_full(self._backend, 2 * _RESERVE_BYTES):
             with suppress(SlipwayError):
-                # A compressing file system would store zeros in no space.
-                FolderStore(self._backend).put(_RESERVE, os.urandom(_RESERVE_BYTES))
+                store = FolderStore(self._backend)
+                if (reserve := store.entry(_RESERVE)) is None or reserve.size < _RESERVE_BYTES:
+                    # A compressing file system would store zeros in no space.
+                    store.put(_RESERVE, os.urandom(_RESERVE_BYTES))
 
     def watch(self) -> None:
         """Called all through an operation, since a failed writer may free its space before its error is read."""
@@ -78,9 +82,17 @@ class DiskSpace:
                 (self._backend / _RESERVE).unlink()
 
 
+def name_full_disk(error: DiskFullError, backend_url: str) -> DiskFullError:
+    """Pulumi's own error names one of its files, and does not say what to do."""
+    pulumi_home = Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi")
+    folders = filter(None, [folder_of(backend_url), preferred_temp_folder(), pulumi_home])
+    full = next(filter(is_full, folders), None)
+    return disk_full_error(full, str(error)) if full and not names_full_disk(str(error)) else error
+
+
 def make_room_for_workspace(backend_url: str) -> None:
-    """Releases the reserve if the temporary folder is on the same disk and full, since Pulumi could not even start."""
-    if (backend := folder_of(backend_url)) and is_full(temp := preferred_temp_folder()):
+    """Gives up a little of the reserve if the temporary folder is on the same full disk, so that Pulumi can start."""
+    if (backend := folder_of(backend_url)) and is_full(temp := preferred_temp_folder(), _WORKSPACE_BYTES // 2):
         with suppress(OSError):
-            if backend.stat().st_dev == temp.stat().st_dev:
-                (backend / _RESERVE).unlink()
+            if (reserve := (backend / _RESERVE).stat()).st_dev == temp.stat().st_dev:
+                os.truncate(backend / _RESERVE, max(0, reserve.st_size - _WORKSPACE_BYTES))

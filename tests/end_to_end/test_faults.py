@@ -284,7 +284,7 @@ def succeeds_or_names(disk, running):
     done = finish(running, code=(0, 1))
     print(running.args[1:], done.returncode, done.stderr)
     if done.returncode:
-        error = json.loads(done.stdout)
+        [error] = document if isinstance(document := json.loads(done.stdout), list) else [document]
         assert error["code"] == "disk_full" and f"mounted at {disk.folder})" in error["error"], error
     return done.returncode == 0
 
@@ -305,7 +305,9 @@ def test_a_disk_is_full_before_a_command(slipway, file, name):
         slipway.submission("acme/tiny", profile="w8a8")
         has_moved = on_the_full_disk("up", file)
         assert (ask(before["url"]).headers["X-Slipway-Revision"] != before["revision"]) == has_moved
-        on_the_full_disk("destroy", "m_v1")
+        assert has_moved == (name in ("secrets", "cache", "tmp"))  # Python takes another temporary folder
+        # The reserve lets a teardown make room on the backend's own disk.
+        assert on_the_full_disk("destroy", "m_v1") or name not in ("all", "state")
         tears_down(slipway)
 
 
@@ -322,6 +324,9 @@ def test_the_other_commands_on_a_disk_that_stays_full(slipway, file, name):
         channel = slipway.channel(m_v1=100)
         for arguments in (["deactivate", "m_v1"], ["redeploy", "m_v1"], ["submit", file], ["up", channel], ["gc"]):
             on_the_full_disk(*arguments)
+        slipway.platform(lifetimes={"deactivate_after": "1s"})
+        on_the_full_disk("expire", "--yes")
+        slipway.platform()
         assert ask(slipway.json("up", channel)["url"]).ok
         slipway.run("destroy", "prod")
         tears_down(slipway)
