@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from cli import channels, chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
+from cli.baseline import baseline
 from cli.compare.command import compare
 from cli.expire import expire
 from cli.help import Command, Group
@@ -22,7 +23,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
     "Channels": [channels.promote, channels.rollback],
     "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, compare, report],
-    "Operate": [doctor.doctor, env.env, expire, teardown.gc],
+    "Operate": [doctor.doctor, env.env, expire, teardown.gc, baseline],
 }
 
 app = typer.Typer(cls=Group, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -61,7 +61,7 @@ def _check(endpoint: "Endpoint", record: "Recorded", gate: "Gate", as_json: bool
     from cli.report.data import ON_DEMAND
     from storage.journal import Event
 
-    verdict = run_gate(endpoint, gate, record.plan.spec.generation_params, on_progress=tell)
+    verdict = run_gate(endpoint, gate, record.plan.generation_params, on_progress=tell)
     data = verdict.model_dump(mode="json")
     try:
         event = Event(kind="verdict", name=ON_DEMAND, ok=verdict.passed, text=verdict.text, data=data)
@@ -82,7 +82,7 @@ def _sweep(endpoint: "Endpoint", record: "Recorded", gate: "Gate", highest: int,
         outcome = f"{level.replies_per_second:.2f} replies/s" if level.passed else level.problems[0]
         tell(f"concurrency {level.concurrency}: {outcome}")
 
-    found = sweep(endpoint, gate, record.plan.spec.generation_params, highest, progress)
+    found = sweep(endpoint, gate, record.plan.generation_params, highest, progress)
     if as_json:
         say_json(found.model_dump(mode="json"))
     else:

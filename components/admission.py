@@ -6,15 +6,16 @@ from pathlib import PurePosixPath
 
 import pulumi
 
+from components import api_keys
 from components.planning import as_deployed
 from components.record import Recorded, read_record
 from components.runtime import outputs_if_any
-from submission.errors import ExpiredError, RefusedError
+from submission.errors import ExpiredError
 from submission.platform import Platform
 from submission.sources import is_folder
 from submission.spec import Spec
 from targets import capacity
-from targets.channels import membership, must_be_free, names_holding
+from targets.channels import must_be_free
 from targets.hosts import host_of
 from targets.site import Site
 
@@ -78,12 +79,8 @@ def _must_suit_its_channels(recorded: Recorded, previous: Recorded) -> None:
     tables = host_of(site).tables(site)
     if changes_mode or not recorded.active:
         must_be_free(site, tables, "given another cluster.mode" if recorded.active else "deactivated")
-    shared = [table for table in tables if len(table.members) > 1]
-    if names := names_holding(shared, site.submission_id, site.backend):
-        raise RefusedError(
-            f"{site.submission_id} cannot get another API key: it is {membership(names)}, whose members share one. "
-            "Leave it as the channel's only member first."
-        )
+    if is_rekeyed:
+        api_keys.check_member_key_change(recorded, tables)
 
 
 def _developer(site: Site, identifier: str) -> str:

@@ -10,19 +10,17 @@ from typing import Any
 import pulumi
 
 from checks import preflight
-from components import admission, progress, revival
+from components import admission, api_keys, progress, revival
 from components.args import SubmissionArgs
 from components.planning import Planner
-from components.record import CHANNEL_RECORD, Recorded, next_api_key, path_in_git, read_record, record_key
+from components.record import CHANNEL_RECORD, Recorded, path_in_git, read_record, record_key
 from components.runtime import last_outputs, stack_mark, tell
 from storage.journal import Event, about_spec
 from submission.errors import RefusedError, SlipwayError, refuse
-from submission.lifetimes import Capacity
 from submission.names import check_id
 from submission.plan import Plan
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import completed, read_platform, read_submission
-from submission.serving import API_KEY_VARIABLE
 from submission.spec import Spec
 from submission.unforeseen import as_error
 from targets import engine_watch
@@ -40,19 +38,39 @@ def prepare(name: str, args: SubmissionArgs) -> Recorded:
     platform = previous.plan.platform if args.from_record and previous else _platform(args)
     site = _site(platform, identifier, previous)
     if args.from_record and previous:
-        state = _state(previous, args.active, args.expires or previous.expired)
-        recorded = previous.model_copy(update={"site": site, **state})
-        if args.active and not previous.active and _platform_source(args):
-            recorded = _with_capacity(recorded, _platform(args).capacity)
-        admission.must_be_admitted(recorded, previous)
-        _must_be_possible(site, previous.plan, previous.plan, args.active)
-        admission.reserve_place(recorded, previous)
+        recorded = _from_record(args, previous, site)
     else:
-        api_key = next_api_key(args.api_key or os.environ.get(API_KEY_VARIABLE), previous)
         origin = (args.file and path_in_git(args.file)) or (previous.origin if previous else None)
-        recorded = _Preflight(site, previous).run(args, platform, api_key).model_copy(update={"origin": origin})
+        recorded = _Preflight(site, previous).run(args, platform).model_copy(update={"origin": origin})
     progress.send(progress.Message(kind="plan", data={"plan": recorded.plan.model_dump(mode="json")}))
     return recorded
+
+
+def _from_record(args: SubmissionArgs, previous: Recorded, site: Site) -> Recorded:
+    plan = previous.plan
+    if args.active and not previous.active:
+        plan = _plan_redeployment(args, previous.model_copy(update={"site": site}))
+    state = _state(previous, args.active, args.expires or previous.expired)
+    recorded = previous.model_copy(update={"site": site, "plan": plan, **state})
+    admission.must_be_admitted(recorded, previous)
+    _must_be_possible(site, plan, previous.plan, args.active)
+    admission.reserve_place(recorded, previous)
+    if plan.revision != previous.plan.revision:
+        for warning in plan.findings.warnings:
+            tell("warning", warning)
+        if not pulumi.runtime.is_dry_run():
+            site.journal().write(plan.submission_id, Event(kind="plan", data=plan.model_dump(mode="json")))
+    return recorded
+
+
+def _plan_redeployment(args: SubmissionArgs, previous: Recorded) -> Plan:
+    """An inactive stack comes back with its own settings, but under today's caps and rules for API keys."""
+    current = _platform(args) if _platform_source(args) else None
+    api_keys.check_redeploy(previous, current)
+    plan = Planner(previous.plan.platform, previous.plan, hub_token(args)).redeployment()
+    if current is None:
+        return plan
+    return plan.model_copy(update={"platform": plan.platform.model_copy(update={"capacity": current.capacity})})
 
 
 def _state(previous: Recorded | None, active: bool, expired: bool) -> dict[str, Any]:
@@ -112,12 +130,6 @@ def _platform(args: SubmissionArgs) -> Platform:
     return source if isinstance(source, Platform) else read_platform(Path(source) if source else None)
 
 
-def _with_capacity(recorded: Recorded, capacity: Capacity) -> Recorded:
-    """Today's caps apply to a stack that comes back from its record, not those of its last update."""
-    platform = recorded.plan.platform.model_copy(update={"capacity": capacity})
-    return recorded.model_copy(update={"plan": recorded.plan.model_copy(update={"platform": platform})})
-
-
 def _site(platform: Platform, identifier: str, previous: Recorded | None) -> Site:
     if previous is None:
         return host_of(platform).locate(platform, identifier, stack_mark(platform, identifier))
@@ -136,7 +148,7 @@ class _Preflight:
         self.spec: Spec | None = None
         self.started = time.time()
 
-    def run(self, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Recorded:
+    def run(self, args: SubmissionArgs, platform: Platform) -> Recorded:
         site, before = self.site, self.record
         with self._journaling_failure():
             self.spec = _spec_as_written(args)
@@ -149,6 +161,8 @@ class _Preflight:
             tell("note", admission.expired_text(site.submission_id))
         state = _state(before, args.active and not expired, expired)
         with self._journaling_failure():
+            mode: api_keys.Mode = "preview" if pulumi.runtime.is_dry_run() else "deploy"
+            api_key = api_keys.choose_key(args.api_key, platform, site, before, active=state["active"], mode=mode)
             if is_revived:
                 plan = self._plan_revival(self.spec, args, platform, api_key)
             else:
@@ -168,9 +182,7 @@ class _Preflight:
         developer = completed(spec, site.submission_id).developer_uid
         pinned = expired if expired and expired.spec.developer_uid == developer else None
         plan = Planner(platform, pinned, hub_token(args), args.update_source).plan(spec, site.submission_id, api_key)
-        for warning in revival.check_revival(
-            site, expired, plan, bool(args.api_key or os.environ.get(API_KEY_VARIABLE))
-        ):
+        for warning in revival.check_revival(site, expired, plan, bool(api_keys.given_key(args.api_key))):
             tell("warning", warning)
         return plan
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import pulumi
 from pulumi import Output, Resource, ResourceOptions
 
-from components import providers
+from components import api_keys, providers
 from components.args import SubmissionArgs
 from components.dynamic import declare, once
 from components.preparation import hub_token, prepare
@@ -90,6 +90,8 @@ class Submission(pulumi.ComponentResource):
     @explained()
     def __init__(self, name: str, args: SubmissionArgs, opts: ResourceOptions | None = None) -> None:
         recorded = args.recorded or prepare(name, args)
+        if args.recorded:
+            api_keys.check_finished_plan(recorded)
         plan, site = recorded.plan, recorded.site
         _must_be_the_only(plan.submission_id)
         super().__init__("slipway:index:Submission", name, None, opts)
@@ -151,7 +153,7 @@ class Submission(pulumi.ComponentResource):
             "instance": served.instance,
             "revision": plan.revision,
             "gate": plan.platform.gate.model_dump_json(),
-            "params": plan.spec.generation_params.model_dump_json(),
+            "params": plan.generation_params.model_dump_json(),
             "api_key": self._deployment.api_key,
             "before": before,
         }

@@ -8,6 +8,7 @@ from typing import Any
 
 from components.channels.record import ChannelRecord
 from components.record import CHANNEL_RECORD, Recorded, read_record
+from submission.sources import join_subfolder
 from submission.stored import restore
 from targets.backend import backend_of
 from targets.site import Site
@@ -185,9 +186,8 @@ class StackState:
         url, developer = outputs.get("url"), spec.get("developer_uid", "")
         since = _time(checks[0], "created") if url and checks else outputs.get("inactive_since", 0)
         expired, base_commit = bool(outputs.get("expired")), outputs.get("commits", {}).get("base")
-        checked = Checked(
-            revision, url, spec["model_repo"], developer, stress or {}, since, expired, base_commit=base_commit
-        )
+        source = join_subfolder(spec["model_repo"], spec.get("model_subfolder"))
+        checked = Checked(revision, url, source, developer, stress or {}, since, expired, base_commit=base_commit)
         return Holding(site, checked, created, _time(record, "modified"))
 
     @cached_property

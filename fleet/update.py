@@ -114,7 +114,7 @@ def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: L
         if before is None or not before.has_record:
             raise fleet.not_deployed(identifier)
         active = not before.is_inactive if active is None else active
-        config: Config = {"fromRecord": True, "active": active, "platform": fleet.platform_file}
+        config: Config = {"fromRecord": True, "active": active, "platform": fleet.platform_file if active else None}
         return _update(workspace, before, config, refresh=True, keep_failed=keep_failed)
 
 

@@ -45,7 +45,7 @@ def take_version(fleet: Fleet, spec: Spec) -> str:
 def _series(spec: Spec) -> Callable[[int], str]:
     """The id of each version: made from the repo, unless the submission has a name of its own."""
     given = spec.submission_id
-    if given is None or given == submission_id(spec.model_repo, version_of(given)):
-        return lambda version: submission_id(spec.model_repo, version)
+    if given is None or given == submission_id(spec.model_source, version_of(given)):
+        return lambda version: submission_id(spec.model_source, version)
     stem = given.removesuffix(f"_v{version_of(given)}")
     return lambda version: f"{stem}_v{version}"

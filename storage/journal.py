@@ -290,7 +290,7 @@ class Journal:
 
 
 def about_spec(spec: Spec) -> dict[str, str]:
-    return {"model_repo": spec.model_repo, "developer_uid": spec.developer_uid or ""}
+    return {"model_repo": spec.model_source, "developer_uid": spec.developer_uid or ""}
 
 
 def _parse(model: type[_Document], data: bytes | None) -> _Document | None:

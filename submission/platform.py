@@ -13,7 +13,7 @@ from submission.model import Model, Whole, omitted_if
 from submission.names import MAX_NAMESPACE
 from submission.placement import DEFAULT_CLASSES, ServingClass
 from submission.serving import Serving
-from submission.sources import is_folder
+from submission.sources import is_folder, split_url
 from submission.spec import Formatter, Revision, Source, Spec
 
 PLATFORM_VARIABLE = "SLIPWAY_PLATFORM"
@@ -51,6 +51,16 @@ class DefaultReward(Model):
     repo: Source
     revision: Revision = "main"
     formatter: Formatter | None = Field(None, description="Used unless the submission has its own reward_formatter.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_revision_from_url(cls, data: Any) -> Any:
+        repo = data.get("repo") if isinstance(data, dict) else None
+        if not (revision := split_url(repo)[1] if isinstance(repo, str) else None):
+            return data
+        if data.get("revision", revision) != revision:
+            raise ValueError(f"repo names the revision {revision:.100}, but revision is another: keep one")
+        return {**data, "revision": revision}
 
 
 class Platform(Model):

@@ -110,7 +110,7 @@ def _entrant(stack: "Deployed", opened: ExitStack) -> "Entrant":
     plan, facts = stack.record.plan, stack.record.plan.model.facts
     known = Figures(
         submission_id=plan.submission_id,
-        model_repo=plan.spec.model_repo,
+        model_repo=plan.spec.model_source,
         profile=facts.prequantized or plan.spec.profile,
         revision=plan.revision,
         artifact_bytes=facts.artifact_bytes,
