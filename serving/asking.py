@@ -14,9 +14,13 @@ IMPOSSIBLE = -9999.0
 
 @dataclass(frozen=True)
 class Details:
-    """What is wanted besides the replies."""
+    """What only OpenAI's routes can ask for."""
 
     # How many of the likeliest tokens to name at each place. None: no log-probabilities.
     likeliest: int | None = None
     # The prompt is given back too, so it must not be cut.
     echo: bool = False
+    # These end a reply as an end-of-text token does.
+    stop_token_ids: tuple[int, ...] = ()
+    # Whether a prompt that is given as text gets the tokenizer's BOS.
+    add_special_tokens: bool = True

@@ -27,9 +27,11 @@ class Job:
     on_text: Callable[[str], None] | None = None
     # How many of the likeliest tokens each candidate's `places` name. None: it has no places.
     likeliest: int | None = None
+    # These end a reply even with `ignore_eos`.
+    stop_token_ids: tuple[int, ...] = ()
 
     def reader(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyReader:
-        ends = () if self.ignore_eos else end_tokens
+        ends = {*(() if self.ignore_eos else end_tokens), *self.stop_token_ids}
         return ReplyReader(tokenizer, self.params.stopping_words, ends, self.thoughts, self.min_tokens)
 
     @property

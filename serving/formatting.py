@@ -9,7 +9,7 @@ from submission.chat.formatter import ChatFormatter
 from submission.chat.sandbox import RejectionError, Template, TemplateError
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Prompt, cut_from_left, format_prompt, write_conversation
+from submission.prompt import Conversation, Prompt, cut_from_left, ending_of, format_prompt, write_conversation
 from submission.prompt_text import Text
 from submission.spec import Formatter
 
@@ -21,7 +21,7 @@ class FiveTemplates:
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
         return format_prompt(conversation, self._formatter, self.tokenizer, window)
 
-    def thoughts(self, prompt: Prompt) -> Thoughts | None:
+    def thoughts(self, prompt: Prompt, conversation: Conversation) -> Thoughts | None:
         """These templates say nothing of reasoning, so a reply is all that is generated."""
         return None
 
@@ -53,12 +53,14 @@ class OwnTemplate:
         except TemplateError as error:
             raise _explained(error) from None
 
-    def thoughts(self, prompt: Prompt) -> Thoughts | None:
+    def thoughts(self, prompt: Prompt, conversation: Conversation) -> Thoughts | None:
+        if ending_of(conversation) == "continued":
+            return self._thoughts.within(conversation.chat_history[-1].message)
         return self._thoughts.after(prompt.text.string)
 
     def with_replies(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
         try:
-            texts = [self._formatter.with_reply(conversation, reply.strip(), window) for reply in replies]
+            texts = [self._formatter.with_reply(conversation, reply, window) for reply in replies]
         except TemplateError as error:
             raise _explained(error) from None
         return [cut_from_left(text, self.tokenizer, window) for text in texts]

@@ -100,12 +100,13 @@ class Predictor:
         """
         on_text = on_text if len(instances) * Job([], params).count == 1 else None
         arguments, details = template_arguments or {}, details or Details()
-        prompts = await asyncio.to_thread(lambda: [self._format(each, arguments, details.echo) for each in instances])
+        self._check_ids("stop_token_ids", details.stop_token_ids)
+        prompts = await asyncio.to_thread(lambda: [self._format(each, arguments, details) for each in instances])
         if details.echo and (details.likeliest or 0) * sum(len(prompt.ids) for prompt, _ in prompts) > _MOST_LOGPROBS:
             raise RefusedError(f"With echo, logprobs times the prompts' tokens may be at most {_MOST_LOGPROBS:,}.")
         tasks = []
         for instance, (prompt, thoughts) in zip(instances, prompts, strict=True):
-            job = Job(prompt.ids, params, ignore_eos, thoughts, on_text, details.likeliest)
+            job = Job(prompt.ids, params, ignore_eos, thoughts, on_text, details.likeliest, details.stop_token_ids)
             asked = prompt.text.string if isinstance(instance, list) else instance
             tasks.append(asyncio.ensure_future(self._predict(asked, prompt, job, details.echo)))
         try:
@@ -155,13 +156,15 @@ class Predictor:
         async with self._turns:
             yield time.perf_counter() - started
 
-    def _format(self, instance: Instance, arguments: Mapping[str, Any], whole: bool) -> tuple[Prompt, Thoughts | None]:
+    def _format(
+        self, instance: Instance, arguments: Mapping[str, Any], details: Details
+    ) -> tuple[Prompt, Thoughts | None]:
         if isinstance(instance, Conversation):
             prompt = self._formatting.prompt(instance, self.window, arguments)
-            thoughts = self._formatting.thoughts(prompt)
+            thoughts = self._formatting.thoughts(prompt, instance)
         else:
-            prompt, thoughts = self._finished(instance), None
-            if whole and len(prompt.text if isinstance(instance, str) else prompt.ids) < len(instance):
+            prompt, thoughts = self._finished(instance, details.add_special_tokens), None
+            if details.echo and len(prompt.text if isinstance(instance, str) else prompt.ids) < len(instance):
                 raise RefusedError(
                     f"With echo a prompt is not cut, and this one has more than {self.window:,} tokens. "
                     "Shorten it, or raise the submission's max_input_tokens."
@@ -170,15 +173,18 @@ class Predictor:
             raise RefusedError("The prompt is empty, so the model has nothing to continue.")
         return prompt, thoughts
 
-    def _finished(self, prompt: str | list[int]) -> Prompt:
+    def _finished(self, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(prompt, str):
-            return cut_from_left(Text.trusted(prompt), self.tokenizer, self.window)
-        ids = prompt[-self.window :]
+            tokenizer = self.tokenizer if add_special_tokens else self.tokenizer.unframed()
+            return cut_from_left(Text.trusted(prompt), tokenizer, self.window)
+        self._check_ids("The prompt", ids := prompt[-self.window :])
+        return Prompt(Text.trusted(self.tokenizer.decode(ids)), ids)
+
+    def _check_ids(self, holder: str, ids: Sequence[int]) -> None:
         if (largest := max(ids, default=0)) >= self.tokenizer.size:
             raise RefusedError(
-                f"The prompt has the token id {largest}, and the model's end at {self.tokenizer.size - 1}."
+                f"{holder} has the token id {largest}, and the model's end at {self.tokenizer.size - 1}."
             )
-        return Prompt(Text.trusted(self.tokenizer.decode(ids)), ids)
 
     async def _predict(self, instance: Conversation | str, prompt: Prompt, job: Job, echo: bool) -> Prediction:
         async with self._turn() as waited:

@@ -7,13 +7,28 @@ from pydantic import BeforeValidator, ConfigDict
 from submission.model import Model
 from submission.prompt import Name
 
+_TEXT_TYPES = ("text", "input_text", "output_text")
+# vLLM takes these also in a part that states no type.
+_MEDIA = ("image_url", "image_embeds", "audio_url", "audio_embeds", "input_audio", "video_url", "file")
+
 
 def _flattened(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
-    return "".join(part["text"] for part in content)
+    # vLLM too puts each part on a line of its own.
+    return "\n".join(filter(None, map(_text_of, content)))
+
+
+def _text_of(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+    if kind not in _TEXT_TYPES:
+        raise ValueError(f"only text parts are supported, and this has one of the type {str(kind)[:40]!r}")
+    media = [key for key in _MEDIA if part.get(key)]
+    if media or not isinstance(part.get("text"), str):
+        raise ValueError(f"only text parts are supported, and this has one with {media[0] if media else 'no text'}")
+    return str(part["text"])
 
 
 class ChatMessage(Model):

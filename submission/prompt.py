@@ -6,7 +6,7 @@ a window's worth of text is ever tokenized, however long the history is.
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from typing import Annotated, Literal
@@ -29,6 +29,8 @@ _NOTHING = Text()
 INSTRUCTING = ("system", "developer")
 
 Name = Annotated[str, Field(max_length=256)]
+# How a prompt ends: with the opening of the bot's next turn, after the last message, or inside that message.
+Ending = Literal["new_reply", "closed", "continued"]
 
 
 class Message(Model):
@@ -52,12 +54,21 @@ class Turn(Message):
 
     role: Literal["system", "developer", "user", "assistant"]
     name: Name | None = None
+    # What the assistant thought before this message. Only a chat template has a place for it.
+    reasoning: str | None = None
 
 
 class Chat(Conversation):
     """A conversation of `Turn`s. Its memory is the text of the leading ones that instruct."""
 
     instructions: tuple[Turn, ...] = ()
+    ending: Ending = "new_reply"
+    # Whether the request lets the model call tools.
+    offers_tools: bool = False
+
+
+def ending_of(conversation: Conversation) -> Ending:
+    return conversation.ending if isinstance(conversation, Chat) else "new_reply"
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,7 @@ class _Part:
 def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: Tokenizer, window: int) -> Prompt:
     """Memory, prompt, history and the response template, in at most `window` tokens."""
     memory, parts, response = _fill_all(conversation, formatter)
+    response = _NOTHING if ending_of(conversation) == "closed" else response
     head = _hold_memory(memory, tokenizer, window // 2)
     *older, newest = parts or [_Part(_NOTHING, _NOTHING, _NOTHING)]
     texts = _recent(older, window)
@@ -126,6 +138,8 @@ def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Part, 
     if conversation.prompt is not None:
         parts.insert(0, _fill(formatter.prompt_template, names, conversation.prompt))
     memory = _fill(formatter.memory_template, names, conversation.memory)
+    if ending_of(conversation) == "continued":
+        return memory, [*parts[:-1], replace(parts[-1], after=_NOTHING)], _NOTHING
     return memory, parts, _fill(formatter.response_template, names).whole
 
 

@@ -38,6 +38,8 @@ class Form:
 
 # The space after a template's "Name:" is no part of what was said.
 CHAT = Form("chatcmpl", "chat.completion", "chat.completion.chunk", str.strip)
+# The client appends this to its own text, so a space in front belongs to it.
+CONTINUED_CHAT = replace(CHAT, shown=str.rstrip)
 TEXT = Form("cmpl", "text_completion", "text_completion", str)
 
 
@@ -103,7 +105,7 @@ class Answer:
         self, index: int, key: str, text: str | None, ended: "Reply | None", logprobs: Json | None = None
     ) -> Json:
         content: Json = {"text": text or ""}
-        if self.form is CHAT:
+        if self.form is not TEXT:
             content = {key: {} if text is None else {"content": text}}
             # Clients join what the chunks hold, the role included.
             if text is not None and index not in self._opened:

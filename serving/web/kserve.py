@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from serving.pace import Work
+from serving.web import unsupported
 from serving.web.parameters import Overrides, at_most
 from serving.web.service import Service, server_timing
 from submission.model import Model, Whole
@@ -16,6 +17,9 @@ from submission.serving import LOGPROB_HEADER
 
 if TYPE_CHECKING:
     from serving.predictor import Prediction, Predictor
+
+
+_NEED_TEXT = {"top_logprobs": "text", "as_saved": "text"}
 
 
 class _Conversation(Conversation):
@@ -40,6 +44,16 @@ class _Predict(Model):
     instances: Annotated[list[_Instance], Field(min_length=1), at_most("max_instances", "instances")]
     parameters: _Parameters | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_misplaced(cls, data: Any) -> Any:
+        """KServe's clients add keys of their own, such as `id`. Those that ask for another answer are refused."""
+        if isinstance(data, dict):
+            if misplaced := [key for key in _Parameters.model_fields if data.get(key) is not None]:
+                raise ValueError(f"{', '.join(misplaced)} must be given under parameters")
+            unsupported.refuse_unsupported(unsupported.unsupported_in(data, unsupported.PREDICT))
+        return data
+
 
 class _Score(Model):
     text: str | None = None
@@ -52,6 +66,9 @@ class _Score(Model):
     def _one_kind(self) -> Self:
         if (self.text is None) == (not self.conversations):
             raise ValueError("give either text or conversations")
+        needs = {"chat_template": "conversations"} if self.text is not None else _NEED_TEXT
+        if idle := [key for key in needs if getattr(self, key)]:
+            raise ValueError(f"{idle[0]} applies only to {needs[idle[0]]}")
         return self
 
 
@@ -76,7 +93,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         asked = body.parameters or _Parameters()
         params = asked.applied_to(service.config.generation_params)
         predictions = await service.predict(
-            request, list(body.instances), params, asked.ignore_eos, asked.chat_template_kwargs
+            request, list(body.instances), params, bool(asked.ignore_eos), asked.chat_template_kwargs
         )
         written = [
             prediction.best.reply.text

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from serving.web.errors import HttpError, describe
 from submission.model import Model, Real, Whole
@@ -42,9 +42,17 @@ class Overrides(Model):
     min_tokens: Whole | None = None
     # Added to the submission's stop words.
     stop: Annotated[Annotated[list[StopWord], Field(max_length=64)] | None, BeforeValidator(listed)] = None
-    ignore_eos: bool = False
+    ignore_eos: bool | None = None
     # Over the submission's. The five templates have no use for them.
     chat_template_kwargs: Arguments | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
+        """`apply_chat_template` acts on these itself, so as variables they would do nothing."""
+        if taken := [key for key in ("continue_final_message", "chat_template") if (arguments or {}).get(key)]:
+            raise ValueError(f"cannot set {taken[0]}, which is no variable of a template")
+        return arguments
 
     def applied_to(self, params: GenerationParams) -> GenerationParams:
         if self.best_of and self.best_of > params.best_of:

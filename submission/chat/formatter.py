@@ -11,13 +11,15 @@ from submission.chat.messages import Messages, as_one, forms, messages_of
 from submission.chat.origins import Origins
 from submission.chat.sandbox import RejectionError, Render, Template
 from submission.errors import RefusedError
-from submission.prompt import Chat, Conversation, Prompt, overflows
+from submission.prompt import Chat, Conversation, Ending, Prompt, ending_of, overflows
 from submission.prompt_text import Text, Tokenizer
 
 # No more characters for each token of the window than this, and a chat is first tried whole. It decides speed only.
 _LIKELY_TO_FIT = 6
 # A reward model's window is filled long before this many characters for each token.
 _BEYOND_REACH = 32
+# Marks where a message that is to be continued ends. It is the tag that transformers uses.
+_END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatFormatter:
@@ -31,12 +33,21 @@ class ChatFormatter:
         self, conversation: Conversation, tokenizer: Tokenizer, window: int, arguments: Mapping[str, Any] | None = None
     ) -> Prompt:
         """`tokenizer` adds no tokens of its own. `arguments` are a request's."""
-        with self._writer(conversation, arguments or {}, opens_reply=True) as writer:
+        with self._writer(conversation, arguments or {}, ending_of(conversation)) as writer:
+            if (
+                isinstance(conversation, Chat)
+                and conversation.offers_tools
+                and writer.habits.shows_tools(writer.render)
+            ):
+                raise RefusedError(
+                    "This server does not support tools (or functions), which this model's chat template would use. "
+                    "Leave them out, or set tool_choice to none."
+                )
             return _Fitting(writer, tokenizer, window).fit(*messages_of(conversation))
 
     def text(self, conversation: Conversation, arguments: Mapping[str, Any] | None = None) -> Text:
         """The prompt, however long."""
-        with self._writer(conversation, arguments or {}, opens_reply=True) as writer:
+        with self._writer(conversation, arguments or {}, ending_of(conversation)) as writer:
             return writer.write(*messages_of(conversation))
 
     def with_reply(self, conversation: Conversation, reply: str, window: int) -> Text:
@@ -46,20 +57,23 @@ class ChatFormatter:
         while start and (room > 0 or history[start]["role"] != "user"):
             start -= 1
             room -= len(history[start]["content"]) + 1
-        with self._writer(conversation, {}, opens_reply=False) as writer:
-            return writer.write(
-                instructions, [*history[start:], {"role": "assistant", "content": reply}], alternate=True
-            )
+        if ending_of(conversation) == "continued":
+            finished = [*history[start:-1], history[-1] | {"content": history[-1]["content"] + reply.rstrip()}]
+        else:
+            finished = [*history[start:], {"role": "assistant", "content": reply.strip()}]
+        with self._writer(conversation, {}, "closed") as writer:
+            return writer.write(instructions, finished, alternate=True)
 
     @contextmanager
-    def _writer(self, conversation: Conversation, asked: Mapping[str, Any], opens_reply: bool) -> Iterator["_Writer"]:
+    def _writer(self, conversation: Conversation, asked: Mapping[str, Any], ending: Ending) -> Iterator["_Writer"]:
         with self.template.renderer() as render:
 
             def with_arguments(variables: Mapping[str, Any]) -> str:
-                return render({**self._arguments, **variables, "add_generation_prompt": opens_reply})
+                return render({**self._arguments, **variables, "add_generation_prompt": ending == "new_reply"})
 
             self._habits = self._habits or Habits.of(with_arguments)
-            yield _Writer(with_arguments, self._origins, asked, self._habits, not isinstance(conversation, Chat))
+            alternate = not isinstance(conversation, Chat)
+            yield _Writer(with_arguments, self._origins, asked, self._habits, alternate, ending == "continued")
 
 
 @dataclass(frozen=True)
@@ -70,16 +84,29 @@ class _Writer:
     habits: Habits
     # Turns may be joined. A chat that comes with roles is rather refused.
     alternate: bool
+    # The text ends where the last message's content does.
+    continues: bool
 
     def write(self, instructions: Messages, history: Messages, alternate: bool = False) -> Text:
         rejections = []
         for form in forms(instructions, history, alternate or self.alternate):
-            messages = [self.habits.suited(message) for message in form]
+            last = [message | {"content": message["content"] + _END_TAG * self.continues} for message in form[-1:]]
+            messages = [self.habits.suited(message) for message in form[:-1] + last]
             try:
-                return self.origins.rendered(self.render, {**self.asked, "messages": messages})
+                text = self.origins.rendered(self.render, {**self.asked, "messages": messages})
             except RejectionError as error:
                 rejections.append(error)
+            else:
+                return _before_end_tag(text) if self.continues else text
         raise rejections[-1]
+
+
+def _before_end_tag(text: Text) -> Text:
+    """As in transformers, a template that trims the tag's own space also trims the message's."""
+    end = text.string.rfind(_END_TAG.strip())
+    if end < 0:
+        raise RejectionError("does not write the last message as it is, so continue_final_message cannot be used")
+    return text[: end if text.string.startswith(_END_TAG, end) else len(text.string[:end].rstrip())]
 
 
 @dataclass(frozen=True)

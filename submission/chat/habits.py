@@ -20,6 +20,15 @@ class Habits:
         parts = not cls()._writes(render, "user") and cls(wants_parts=True)._writes(render, "user")
         return cls(parts, cls(parts)._writes(render, "developer"))
 
+    def shows_tools(self, render: Render) -> bool:
+        """Whether the template would tell the model of the tools that a request offers."""
+        parameters = {"type": "object", "properties": {}, "required": []}
+        tool = {"type": "function", "function": {"name": _PROBE, "description": "A tool.", "parameters": parameters}}
+        try:
+            return _PROBE in render({"messages": [self.suited({"role": "user", "content": "a"})], "tools": [tool]})
+        except RejectionError:
+            return True
+
     def suited(self, message: dict[str, str]) -> dict[str, Any]:
         role, text = message["role"], message["content"]
         role = "system" if role == "developer" and not self.knows_developer else role

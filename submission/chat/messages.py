@@ -15,9 +15,7 @@ def messages_of(conversation: Conversation) -> tuple[Messages, Messages]:
     """The leading instructions, and the rest, which is never empty."""
     if isinstance(conversation, Chat):
         turns = [turn for turn in conversation.chat_history if isinstance(turn, Turn)]
-        return [_message(t.role, t.message, t.name) for t in conversation.instructions], [
-            _message(turn.role, turn.message, turn.name) for turn in turns
-        ]
+        return list(map(_from_turn, conversation.instructions)), list(map(_from_turn, turns))
     # The default names only say that there are none.
     unnamed = (Conversation().bot_name, Conversation().user_name)
     history = [
@@ -48,6 +46,12 @@ def forms(instructions: Messages, history: Messages, alternate: bool) -> Iterato
 
 def _message(role: str, content: str, name: str | None) -> dict[str, str]:
     return {"role": role, "content": content} | ({"name": name} if name else {})
+
+
+def _from_turn(turn: Turn) -> dict[str, str]:
+    """Templates read reasoning under three names."""
+    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning) if turn.reasoning else {}
+    return _message(turn.role, turn.message, turn.name) | reasoning
 
 
 def _joined(messages: Messages) -> Messages:

@@ -51,6 +51,10 @@ class Thoughts:
         ending = prompt.rstrip().removesuffix("thought")
         return replace(self, is_open=any(ending.endswith(start) for start, _ in self.pairs))
 
+    def within(self, message: str) -> "Thoughts":
+        """Use this where the model continues `message`, in which the client may have left a thought open."""
+        return replace(self, is_open=any(message.rfind(start) > message.rfind(end) for start, end in self.pairs))
+
     def reply_in(self, text: str) -> tuple[int, int]:
         """Where the reply starts and ends in what was generated. Inside a thought it has not begun."""
         # Where nothing says that the model reasons, only a reply that opens with the usual tag is taken to.

@@ -179,3 +179,44 @@ def test_a_template_that_runs_away_on_one_chat_fails_only_that(pair, runaway):
 def test_a_template_stays_in_the_sandbox(pair, code):
     with pytest.raises(RefusedError, match="unsafe"):
         pair(f"{{{{ {code} }}}}").prompt(chat("u"))
+
+
+def chat_of(messages, **fields):
+    body = {"messages": messages, **fields}
+    return _Chat.model_validate(body, context=SimpleNamespace(max_messages=10_000)).conversation()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("last", ["Long ago, a", "Long ago, \n", "", "CONTINUE_FINAL_MESSAGE_TAG a"])
+def test_a_chat_can_end_inside_or_after_its_last_message(pair, family, last):
+    both, messages = pair(FAMILIES[family][0]), [*chat("u"), {"role": "assistant", "content": last}]
+    for fields in ({"continue_final_message": True}, {"add_generation_prompt": False}):
+        expected = both.theirs.apply_chat_template(messages, return_dict=False, **fields)
+        assert both.ours.prompt(chat_of(messages, **fields), 4096, {}).ids == expected
+
+
+def test_a_long_message_that_is_continued_keeps_its_end(pair):
+    continued = chat_of(chat("ua", "x" * 5000 + " last"), continue_final_message=True)
+    prompt = pair(CHATML).ours.prompt(continued, 100, {})
+    assert len(prompt.ids) == 100 and prompt.text.string.endswith("x last")
+
+
+def test_a_template_that_rewrites_the_last_message_cannot_continue_it(pair):
+    with pytest.raises(RefusedError, match="continue_final_message cannot be used"):
+        pair("{{ messages[-1].content | lower }}").ours.prompt(chat_of(chat("ua"), continue_final_message=True), 99, {})
+
+
+def test_a_reward_model_reads_a_continuation_as_part_of_its_message(pair):
+    both, continued = pair(CHATML), chat_of(chat("ua", "Long ago, a"), continue_final_message=True)
+    whole = [*chat("u", "Long ago, a"), *chat("a", "Long ago, a king")]
+    (prompt,) = both.ours.with_replies(continued, [" king\n"], 4096)
+    assert prompt.ids == both.theirs.apply_chat_template(whole, return_dict=False)
+
+
+@pytest.mark.parametrize(("start", "is_open"), [("<think>Let me", True), ("<think>a</think>So", False), ("So", False)])
+def test_a_continued_message_may_have_left_a_thought_open(pair, start, is_open):
+    ours, continued = (
+        pair(THINKING).ours,
+        chat_of([*chat("u", "<think>"), *chat("a", start)], continue_final_message=True),
+    )
+    assert ours.thoughts(ours.prompt(continued, 4096, {}), continued).is_open == is_open
