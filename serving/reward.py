@@ -1,13 +1,13 @@
 """A sequence classifier that scores candidates."""
 
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
+from quantize.architectures.decoders import padded_context
 from serving.checkpoint import Checkpoint
 from serving.errors import BrokenModelError
 from serving.hardware import usable_cores
@@ -33,29 +33,42 @@ class RewardModel:
         )
         if dtype != torch.float32:
             _widen_head(self._model, checkpoint)
-        pad = getattr(config, "pad_token_id", None)
-        self._pad: int | None = pad if pad is not None and 0 <= pad < config.vocab_size else None
-        # RoBERTa's positions start after its padding index.
-        reserved = getattr(getattr(self._model.base_model, "embeddings", None), "padding_idx", -1) + 1
-        self.context = checkpoint.context and checkpoint.context - reserved
+        self._longest_batch = padded_context(checkpoint.config)
+        self.context = checkpoint.context and checkpoint.context - _reserved_positions(self._model)
 
     @torch.inference_mode()
     def score(self, rows: list[list[int]]) -> list[float]:
-        """In one batch. With one label a score is its logit; with two, the probability of label 1."""
-        # A decoder is read at its last token that is not the pad token. Where the model has none (GPT-2), any token
-        # that is not in the batch will do. Padding on the right moves no position, and the mask hides it from encoders.
-        used = {token for row in rows for token in row}
-        pad = self._pad if self._pad is not None else next(token for token in count() if token not in used)
-        self._model.config.pad_token_id = pad
-        width = max(1, *map(len, rows))
-        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=self._device)
-        lengths = torch.tensor([max(1, len(row)) for row in rows], device=self._device)
-        mask = torch.arange(width, device=self._device) < lengths[:, None]
-        logits = self._model(input_ids=ids, attention_mask=mask.long()).logits.double()
+        """Score each row as transformers scores it alone: its logit or, with two labels, the probability of label 1."""
+        rows = [row or [0] for row in rows]
+        if max(map(len, rows)) <= self._longest_batch:
+            logits = self._batch_logits(rows)
+        else:
+            logits = torch.cat([self._logits([row], [len(row)]) for row in rows])
         if not logits.isfinite().all():
             raise BrokenModelError("reward model")
         scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, 1]).tolist()
         return scores
+
+    def _batch_logits(self, rows: list[list[int]]) -> torch.Tensor:
+        # A decoder is read at its last token that is not the pad token. Where the model has none (GPT-2), any token
+        # that is not in the batch will do. Padding on the right moves no position, and the mask hides it from encoders.
+        config, used = self._model.config, {token for row in rows for token in row}
+        pad = own = config.pad_token_id
+        if own is None or own < 0:
+            pad = next((token for token in range(config.vocab_size) if token not in used), None)
+        if pad is None:
+            return torch.cat([self._logits([row], [len(row)]) for row in rows])
+        config.pad_token_id, width = pad, max(map(len, rows))
+        try:
+            return self._logits([row + [pad] * (width - len(row)) for row in rows], list(map(len, rows)))
+        finally:
+            config.pad_token_id = own
+
+    def _logits(self, rows: list[list[int]], lengths: list[int]) -> torch.Tensor:
+        ids = torch.tensor(rows, device=self._device)
+        mask = torch.arange(ids.shape[1], device=self._device) < torch.tensor(lengths, device=self._device)[:, None]
+        logits: torch.Tensor = self._model(input_ids=ids, attention_mask=mask.long()).logits.double()
+        return logits
 
     def gpu_share(self, candidates: int, tokens: int) -> float:
         """The share of its GPU's memory that it takes at most, measured by scoring the largest batch."""
@@ -65,6 +78,12 @@ class RewardModel:
         # torch keeps what it has once allocated, so the peak is still held.
         free, total = torch.cuda.mem_get_info(self._device)
         return 1 - free / total
+
+
+def _reserved_positions(model: Any) -> int:
+    """The positions of RoBERTa and its relatives start after the padding index."""
+    padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    return 0 if padding is None else int(padding) + 1
 
 
 def _widen_head(model: Any, checkpoint: Checkpoint) -> None:

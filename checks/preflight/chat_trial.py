@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from checks.preflight.vocabulary import check_scorable
 from quantize.checkpoint import CONFIG, read_config
 from quantize.documents import encode, read_files
 from quantize.reference.asking import ask
@@ -115,6 +116,7 @@ def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
             f"only {size:,} embeddings. Call resize_token_embeddings before training and saving, or give {key} the "
             "five templates instead."
         )
+    check_scorable(config, rows[0], "its chat template")
     return TemplateTrial(
         arguments=arguments,
         shortest_prompt=len(shortest),

@@ -1,9 +1,12 @@
 """Holds the tokenizer that transformers loads against the model's embeddings."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from quantize.architectures.config import Config
+from quantize.architectures.families import SCORED_AT_EOS
 from quantize.checkpoint import Checkpoint
 from quantize.reference.loaded import Loaded
 from quantize.tensors import shown, some
@@ -16,6 +19,17 @@ class Vocabulary:
     # The tokens that have an embedding.
     embedded: list[str]
     notes: tuple[str, ...]
+
+
+def check_scorable(config: Config, ids: Collection[int], writer: str) -> None:
+    """Refuse a classifier that needs an end-of-text token where `ids`, which `writer` puts in each text, have none."""
+    end = config.document.get("eos_token_id")
+    ends = end if isinstance(end, list) else [end]
+    if config.role == "reward" and config.model_type in SCORED_AT_EOS and end is not None and not set(ends) & set(ids):
+        raise RefusedError(
+            f"{config.label}: a {config.architecture} scores a text at its end-of-text token (id {shown(end)}), which "
+            f"{writer} does not add. Upload the tokenizer that the model was trained with."
+        )
 
 
 def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> Vocabulary:
@@ -31,6 +45,7 @@ def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> Vocabulary:
     for index, token in loaded.framing:
         if index >= rows:
             raise refusal(token, index, "adds to every text the token")
+    check_scorable(checkpoint.config, [index for index, _ in loaded.framing], "its tokenizer")
     tokenizer = Tokenizer.from_str(loaded.backend)
     ids: dict[str, int] = tokenizer.get_vocab()
     added = tokenizer.get_added_tokens_decoder()

@@ -163,7 +163,7 @@ class Config:
     def _drop_impossible_padding(self) -> None:
         """A merge can keep one parent's added pad token and the other's embeddings, which torch cannot load."""
         pad = self.document.get("pad_token_id")
-        if type(pad) is int and pad >= self.size("vocab_size"):
+        if type(pad) is int and pad >= self.size("vocab_size") > 0:
             self.document["pad_token_id"] = None
             self.notes.append(
                 f"config.json gives pad_token_id as {shown(pad)}, which has no embedding, so it is unset."

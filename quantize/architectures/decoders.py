@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from quantize.architectures.families import DECODERS
+from quantize.architectures.families import DECODERS, ENCODERS
 from quantize.architectures.prequantized import is_plain
 
 # Of the native kernels.
@@ -85,6 +85,14 @@ def shared_context(config: dict[str, Any]) -> int:
         limit = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
         return limit if type(limit) is int else 0
     return ANY_LENGTH
+
+
+def padded_context(config: dict[str, Any]) -> int:
+    """Return the most tokens for which padding changes no score of a classifier, so that texts can share a batch.
+
+    In other families it can: some pool or convolve over the padding, or look for the pad token in a nested config.
+    """
+    return ANY_LENGTH if config.get("model_type") in ENCODERS else shared_context(config)
 
 
 def head_width_of(config: dict[str, Any]) -> int:

@@ -48,6 +48,9 @@ ENCODERS = {
     "modernbert": "model",
 }
 
+# Their classifiers read a text at its end-of-text token, and fail on a text that has none.
+SCORED_AT_EOS = ("bart", "bigbird_pegasus", "mbart", "mt5", "mvp", "plbart", "t5", "umt5")
+
 # Their attention obeys `sliding_window`. In the others it is a leftover, which transformers' forward pass ignores.
 SLIDING = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3")
 

@@ -25,7 +25,12 @@ def settled_config(document: dict[str, Any]) -> Any:
     kept = {key: _SWITCHES.get(key, value) for key, value in document.items() if key.lstrip("_") not in _UNHEEDED}
     kind = type(config := _auto_config(kept))
     strays = [key for key in _OF_THE_CACHE if key in kept and not hasattr(kind, key) and key not in kind.attribute_map]
-    return _auto_config({key: value for key, value in kept.items() if key not in strays}) if strays else config
+    if not strays:
+        return config
+    # Some configs work such a setting out themselves, and their model does read it.
+    bare = _auto_config({key: value for key, value in kept.items() if key not in strays})
+    strays = [key for key in strays if getattr(bare, key, None) is None]
+    return _auto_config({key: value for key, value in kept.items() if key not in strays})
 
 
 def _auto_config(document: dict[str, Any]) -> Any:

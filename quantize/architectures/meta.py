@@ -1,7 +1,9 @@
 """transformers' own description of a config: its model, built on the meta device. This runs in the child process."""
 
 import json
+import math
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +17,12 @@ from quantize.architectures.description import LAYER, MOST_EXPERTS, Architecture
 from quantize.architectures.families import SPELLINGS
 from quantize.architectures.llama4 import experts_apart
 from quantize.architectures.loading import attention_for, settled_config
-from quantize.architectures.trial import check_numbers, try_out
+from quantize.architectures.trial import check_buffers, check_numbers, try_out
 from quantize.architectures.vllm import stays_unquantized
 from quantize.reference.blame import blamed
 from quantize.tensors import shown
 from submission.errors import RefusedError
+from submission.serving import SMALL_REWARD_PARAMETERS
 from submission.spec import Role
 
 _SIZES = (
@@ -40,16 +43,25 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
         served, config = _served(document, role, classes)
         check_numbers(config)
         kind = classes[type(config)]
+        # A classifier keeps its wrapper, but its sizes are those of its language model.
+        sizes = _sizes(config.get_text_config()) | _sizes(config)
         pad = getattr(config, "pad_token_id", None)
-        if isinstance(pad, int) and pad >= config.vocab_size:
+        if isinstance(pad, int) and pad >= sizes.get("vocab_size", math.inf):
             served, config.pad_token_id = served | {"pad_token_id": pad}, None
-        sizes = _sizes(config)
         if sizes.get("num_local_experts", 0) * sizes.get("num_hidden_layers", 0) > MOST_EXPERTS:
             raise RefusedError(f"config.json describes more than {MOST_EXPERTS:,} experts in all. Correct it.")
     with blamed(f"transformers cannot make a {kind.__name__} from config.json", _REMEDY):
         with torch.device("meta"):
             model = kind._from_config(config, dtype=torch.bfloat16, **attention_for(config)).eval()
+        check_buffers(model)
         architecture = _architecture(model, role, sizes, apart)
+    if not architecture.embedding:
+        raise RefusedError(
+            f"config.json describes a {kind.__name__}, which has no embeddings of tokens. Submit another."
+        )
+    # A small reward model is served in fp32, which is all that some families run in. Experts are tried only in bf16.
+    if role == "reward" and model.num_parameters() <= SMALL_REWARD_PARAMETERS and "num_local_experts" not in sizes:
+        model.float()
     with blamed(f"the {kind.__name__} that config.json describes cannot run", _REMEDY):
         cache = try_out(model, role)
     if compressed:
@@ -144,7 +156,10 @@ def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) ->
     def weight_of(wanted: Any) -> str:
         return next((names.get(f"{name}.weight", "") for name, each in modules.items() if each is wanted), "")
 
-    embedding, head = weight_of(model.get_input_embeddings()), weight_of(model.get_output_embeddings())
+    embedding = ""
+    with suppress(NotImplementedError):
+        embedding = weight_of(model.get_input_embeddings())
+    head = weight_of(model.get_output_embeddings())
     is_tied = any(names[target] == head for target in tied) if role == "model" else False
     slots = [replace(slot, optional=False) if slot.name in (embedding, head) else slot for slot in slots]
     slots = list(experts_apart(slots)) if apart else slots

@@ -15,6 +15,7 @@ from submission.facts import CacheLayers
 from submission.spec import Role
 
 _TOKENS = 3
+_MOST_BUFFER_BYTES = 2**33
 # Without values no NaN shows, so these are judged by their names. The first are divided by, or raised to a power.
 _POSITIVE = re.compile(r"(.*_)?(theta|softcapping)|factor|(low|high)_freq_factor|logits_scaling")
 _NOT_NEGATIVE = re.compile(r"(.*_)?(eps|epsilon|sliding_window)")
@@ -38,6 +39,17 @@ def _check(settings: Any, key: str) -> None:
             raise RefusedError(
                 f"config.json gives {key[:80]} as {settings}, which would make the model's replies noise."
             )
+
+
+def check_buffers(model: Any) -> None:
+    """Some families compute a table or a mask for every position as they load, which no stored tensor vouches for."""
+    sizes = {name: buffer.numel() * buffer.element_size() for name, buffer in model.named_buffers()}
+    stored = model.state_dict().keys()
+    if (total := sum(size for name, size in sizes.items() if name not in stored)) > _MOST_BUFFER_BYTES:
+        raise RefusedError(
+            f"config.json calls for {total >> 30:,} GiB of tables that are computed for every position. "
+            "Lower max_position_embeddings to what the model was trained with."
+        )
 
 
 class _Guessing(TorchDispatchMode):
