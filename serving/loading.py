@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serving.checkpoint import ArrivingCheckpoint, Checkpoint, read_json
+from serving.checkpoint import ArrivingCheckpoint, Checkpoint
+from serving.end_tokens import end_tokens
 from serving.engine import Engine
 from serving.following import Following
 from serving.gpus import check_gpus
@@ -53,17 +54,6 @@ async def load(
     cleanup.callback(predictor.close)
     await _first_words(predictor)
     return predictor
-
-
-def end_tokens(checkpoint: Checkpoint, tokenizer: ModelTokenizer) -> frozenset[int]:
-    """Fine-tunes often change only one of the files that name them."""
-    name = tokenizer.named_tokens.get("eos_token")
-    named = [tokenizer.token_id(name)] if name else []
-    for settings in (checkpoint.config, read_json(checkpoint.folder / "generation_config.json")):
-        value = settings.get("eos_token_id")
-        named += value if isinstance(value, list) else [value]
-    size = checkpoint.config.get("vocab_size", float("inf"))
-    return frozenset(token for token in named if type(token) is int and 0 <= token < size)
 
 
 def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: "RewardModel | None") -> PredictorConfig:

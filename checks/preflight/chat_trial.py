@@ -11,9 +11,8 @@ from checks.preflight.vocabulary import check_scorable
 from quantize.checkpoint import CONFIG, read_config
 from quantize.documents import encode, read_files
 from quantize.reference.asking import ask
-from quantize.reference.loaded import load_tokenizer
+from quantize.reference.loaded import FILES, load_tokenizer
 from quantize.tensors import shown
-from quantize.tokenizer import TOKENIZER_FILES
 from quantize.tokenizer import Tokenizer as StoredTokenizer
 from storage.source import Source
 from submission.chat.formatter import ChatFormatter
@@ -92,10 +91,10 @@ def _length(formatter: ChatFormatter, arguments: Mapping[str, Any]) -> int:
 
 def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
     """`arguments` are JSON."""
-    files = read_files(source, TOKENIZER_FILES)
+    files = read_files(source, FILES)
     config = read_config(source, role)
     loaded = load_tokenizer(
-        source.label, StoredTokenizer(source.label, files).files | {CONFIG: encode(config.document)}
+        source.label, files | StoredTokenizer(source.label, files).files | {CONFIG: encode(config.document)}
     )
     key = "formatter" if role == "model" else "reward_formatter"
     if not loaded.chat_template:

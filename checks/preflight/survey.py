@@ -10,7 +10,7 @@ from quantize.architectures.description import Architecture
 from quantize.checkpoint import CONFIG, Checkpoint, read_checkpoint
 from quantize.documents import parse_object
 from quantize.layout import Item, lay_out
-from quantize.reference.loaded import load_tokenizer
+from quantize.reference.loaded import Loaded, load_tokenizer
 from quantize.tensors import FLOATS, some
 from storage.source import Source
 from submission.facts import ModelFacts, Split
@@ -59,9 +59,7 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         vocabulary=checkpoint.embedding[1],
         experts=config.size("num_local_experts") if any(".experts." in name for name in checkpoint.tensors) else 0,
         splits=_splits(checkpoint, items) if role == "model" else (),
-        vllm_obstacle=vllm.obstacle(config, has_own_head=architecture_of(config).head in checkpoint.tensors)
-        if role == "model"
-        else None,
+        vllm_obstacle=_vllm_obstacle(checkpoint, tokenizer) if role == "model" else None,
         prequantized=prequantized.label_of(config.quantization) if config.quantization else None,
         has_chat_template=bool(tokenizer.chat_template),
         merge_version=checkpoint.merge_version,
@@ -86,6 +84,13 @@ def _tried(checkpoint: Checkpoint) -> Architecture:
                 f"calls for another {some(unmet)} than the weights have. Upload the one that is theirs"
             )
     return described
+
+
+def _vllm_obstacle(checkpoint: Checkpoint, tokenizer: Loaded) -> str | None:
+    if tokenizer.generation_problem:
+        return f"vLLM cannot use its generation_config.json ({tokenizer.generation_problem})"
+    config = checkpoint.config
+    return vllm.obstacle(config, has_own_head=architecture_of(config).head in checkpoint.tensors)
 
 
 def _latent_size(described: Architecture | None) -> int:

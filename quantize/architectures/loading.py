@@ -8,6 +8,8 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from submission.disk import writing_to
+
 # Left on after training, these make a forward pass return, or fail for lack of, what serving has no use for.
 _SWITCHES = {
     "output_router_logits": False,
@@ -36,7 +38,8 @@ def settled_config(document: dict[str, Any]) -> Any:
 def _auto_config(document: dict[str, Any]) -> Any:
     """From a file, since the class can depend on more than `model_type`."""
     with TemporaryDirectory(prefix="slipway-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(document))
+        with writing_to(Path(folder).parent):
+            Path(folder, "config.json").write_text(json.dumps(document))
         return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from quantize.reference import limits
-from submission.errors import RefusedError
+from submission.errors import DiskFullError, RefusedError
 
 _MODULES = {
     "model": "quantize.architectures.meta",
@@ -32,6 +32,8 @@ def answer(question: str, job: bytes) -> bytes:
             outcome = {"answer": function(**pickle.loads(job))}
     except RefusedError as error:
         outcome = {"refusal": str(error)}
+    except DiskFullError:
+        outcome = {"disk_full": True}
     except MemoryError:
         outcome = {"refusal": too_costly}
     return json.dumps(outcome).encode()

@@ -20,6 +20,7 @@ from xxhash import xxh3_128
 
 from storage.cache import cache_folder
 from storage.folder import FolderStore
+from submission.disk import disk_full_error, preferred_temp_folder, writing_to
 from submission.errors import RefusedError, SlipwayError
 
 Question = Literal["model", "tokenizer", "encoding"]
@@ -42,6 +43,8 @@ def ask(question: Question, label: str, **arguments: Any) -> Any:
         return json.loads(FolderStore(folder).get(key) or b"")["answer"]
     said = in_a_child(question, pickle.dumps(arguments))
     outcome = json.loads(said)
+    if "disk_full" in outcome:
+        raise disk_full_error(preferred_temp_folder())
     if "refusal" in outcome:
         raise RefusedError(f"{label}: {outcome['refusal']}")
     with suppress(SlipwayError, OSError):
@@ -55,7 +58,7 @@ def in_a_child(question: Question, job: bytes) -> bytes:
     command = [sys.executable, "-P", "-c", _START, question, str(Path(__file__).parents[2]), *filter(None, sys.path)]
     try:
         # A child that is killed at its limit cannot remove its own files.
-        with TemporaryDirectory(prefix="slipway-") as scratch:
+        with writing_to(preferred_temp_folder()), TemporaryDirectory(prefix="slipway-") as scratch:
             variables["TMPDIR"] = scratch
             done = subprocess.run(command, input=job, capture_output=True, timeout=_WALL_SECONDS, env=variables)
     except subprocess.TimeoutExpired:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from submission.errors import RefusedError
+from submission.errors import DiskFullError, RefusedError
 from submission.text import visible
 
 _LONGEST = 300
@@ -13,7 +13,7 @@ _LONGEST = 300
 def blamed(finding: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (RefusedError, MemoryError):
+    except (RefusedError, DiskFullError, MemoryError):
         raise
     except BaseException as error:
         # A panic in the Rust of `tokenizers` is no Exception.

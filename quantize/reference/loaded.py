@@ -9,7 +9,7 @@ from quantize.documents import DROPPED, encode, parse_object
 from quantize.reference.asking import ask
 from quantize.tokenizer import TOKENIZER_FILES
 
-FILES = (*TOKENIZER_FILES, "config.json")
+FILES = (*TOKENIZER_FILES, "config.json", "generation_config.json")
 
 _OF_THE_BUILD = (*DROPPED, "quantization_config", "dtype", "torch_dtype", "auto_map")
 
@@ -24,6 +24,8 @@ class Loaded:
     splits_special_tokens: bool = False
     # Why `AutoConfig` refuses config.json, if it does.
     config_problem: str | None = None
+    # Why generation_config.json cannot be used, if it cannot.
+    generation_problem: str | None = None
     # A token to put before each text, where `backend` puts none.
     opens_with: str | None = None
     # The id and the text of each token that it puts before or after every text.

@@ -4,11 +4,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from quantize.reference.blame import blamed, cause_of
 from quantize.reference.encoding import COPY, encode_all
 from quantize.reference.limits import cpu_budget
+from submission.disk import writing_to
 from submission.errors import RefusedError
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -27,8 +28,9 @@ def answer(files: dict[str, bytes]) -> dict[str, Any]:
     seconds = _CPU_SECONDS * (1 + sum(map(len, files.values())) / _BYTES)
     slow = f"transformers needs too much time or memory to load its tokenizer. {COPY}"
     with TemporaryDirectory(prefix="slipway-") as folder:
-        for name, data in files.items():
-            Path(folder, name).write_bytes(data)
+        with writing_to(Path(folder).parent):
+            for name, data in files.items():
+                Path(folder, name).write_bytes(data)
         with cpu_budget(_CPU_SECONDS, "transformers needs too much time or memory to read config.json. Correct it."):
             config, problem = _config(folder)
         with cpu_budget(seconds, slow), blamed("transformers cannot load its tokenizer", COPY):
@@ -47,6 +49,7 @@ def answer(files: dict[str, bytes]) -> dict[str, Any]:
                 "chat_template": template if isinstance(template, str) else "",
                 "splits_special_tokens": bool(tokenizer.split_special_tokens),
                 "config_problem": problem,
+                "generation_problem": _generation_problem(folder) if "generation_config.json" in files else None,
                 "framing": _framing(backend),
                 "sampled": sorted(sampled),
             }
@@ -64,6 +67,15 @@ def _config(folder: str) -> tuple[Any, str | None]:
         return AutoConfig.from_pretrained(folder, **_LOCAL), None
     except Exception as error:
         return None, cause_of(error)
+
+
+def _generation_problem(folder: str) -> str | None:
+    try:
+        ends = GenerationConfig.from_pretrained(folder, local_files_only=True).eos_token_id
+    except Exception as error:
+        return cause_of(error)
+    is_whole = ends is None or all(isinstance(each, int) for each in (ends if isinstance(ends, list) else [ends]))
+    return None if is_whole else "eos_token_id is neither a whole number nor a list of them"
 
 
 def _as_saved(folder: str, name: str) -> Any:

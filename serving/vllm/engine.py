@@ -21,7 +21,8 @@ from submission.prompt_text import Text
 
 # OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
 _SENT_STOP_WORDS = 4
-# With min_tokens, more than 128 end vLLM's engine, and it adds the model's own to those sent.
+# With min_tokens, more than this end vLLM's engine, and it adds the model's own to those sent.
+_MOST_STOP_TOKENS = 128
 _SENT_STOP_TOKENS = 100
 # How many of the likeliest tokens vLLM names by default.
 USUAL_LOGPROBS = 20
@@ -92,13 +93,23 @@ class VllmEngine:
         end_tokens: Collection[int],
         concurrency: int,
         most_logprobs: int = USUAL_LOGPROBS,
+        named_end_tokens: Collection[int] = (),
     ) -> None:
+        """vLLM reads `named_end_tokens` from the artifact's files by itself, and does not check them."""
+        self._can_mask_ends = len(named_end_tokens) <= _MOST_STOP_TOKENS - _SENT_STOP_TOKENS and all(
+            token in end_tokens for token in named_end_tokens
+        )
         self.description = f"vLLM at {server.url}"
         self.concurrency, self._most_logprobs = concurrency, most_logprobs
         self._server, self._tokenizer, self._end_tokens = server, tokenizer, end_tokens
 
     async def generate(self, job: Job) -> Generation:
         """It streams, to see where prefill ends."""
+        if job.min_tokens and not self._can_mask_ends:
+            raise RefusedError(
+                "min_tokens cannot be used on vLLM with this model, whose files name too many end-of-text tokens, or "
+                "one that has no embedding. Leave min_tokens out, or correct the model's eos_token_id and eos_token."
+            )
         reader = job.reader(self._tokenizer, self._end_tokens)
         choices = [_Choice(reader) for _ in range(job.count)]
         started, prefilled, cached = time.perf_counter(), 0.0, 0

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from quantize.architectures.vllm import overrides
 from serving.checkpoint import Checkpoint
+from serving.end_tokens import named_end_tokens
 from serving.gpus import usable_capabilities
 from serving.hardware import gpu_count
 from serving.tokenizer import ModelTokenizer
@@ -94,7 +95,8 @@ async def start_vllm(
     except BaseException:
         await server.close()
         raise
-    return VllmEngine(server, tokenizer, end_tokens, settings.concurrency, most_logprobs)
+    named = named_end_tokens(checkpoint, tokenizer)
+    return VllmEngine(server, tokenizer, end_tokens, settings.concurrency, most_logprobs, named)
 
 
 def command(

@@ -8,7 +8,7 @@ from typing import Any
 
 Neutral = Mapping[str, tuple[Any, ...]]
 
-_EMPTY = ("", [], {}, False)
+_EMPTY: tuple[Any, ...] = ("", [], {}, False)
 
 COMMON: Neutral = {
     # Constraints on what is generated. vLLM had the guided_ ones before structured_outputs.

@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from serving.checkpoint import Checkpoint
+from serving.end_tokens import end_tokens
 from serving.engine import Candidate, Generation
 from serving.errors import BrokenModelError
-from serving.loading import end_tokens
 from serving.predictor import Predictor
 from serving.replies import Reply
 from serving.reward import RewardModel
