@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import combinations
 
 from quantize.architectures.config import Config
 from quantize.architectures.description import Slot
@@ -15,14 +16,14 @@ def fp8_slots(config: Config, wanted: dict[str, Slot], found: dict[str, Tensor])
     block = counts(given)
     if given is not None and not (block and len(block) == 2 and all(block)):
         raise config.refusal(f"gives weight_block_size as {shown(given)}, not two whole numbers. Correct it")
-    slots, plain = dict(wanted), []
+    slots, plain, skipped = dict(wanted), [], _skipped_modules(config)
     for name, slot in wanted.items():
         if name not in found or not (name.endswith(".weight") and len(slot.shape) == 2):
             continue
         if found[name].dtype == _FP8:
             slots[name] = replace(slot, dtype=_FP8)
             slots |= {each.name: each for each in _scales(config, slot, block, found)}
-        elif slot.linear and not _is_skipped(config, slot):
+        elif slot.linear and not _is_skipped(skipped, slot):
             plain.append(name)
     if plain:
         raise config.refusal(
@@ -44,7 +45,12 @@ def _scales(config: Config, weight: Slot, block: Shape | None, found: dict[str, 
     return slots
 
 
-def _is_skipped(config: Config, slot: Slot) -> bool:
+def _skipped_modules(config: Config) -> set[str]:
     lists = (config.quantization.get(key) for key in ("modules_to_not_convert", "ignored_layers"))
-    skipped = [name for names in lists if isinstance(names, list) for name in names if isinstance(name, str)]
-    return any(f".{name}." in f".{own}" for name in skipped for own in (slot.name, (slot.origin or slot).name))
+    return {name for names in lists if isinstance(names, list) for name in names if isinstance(name, str)}
+
+
+def _is_skipped(skipped: set[str], slot: Slot) -> bool:
+    """A listed name may be any run of whole words in the name of the slot's module."""
+    modules = (name.split(".")[:-1] for name in (slot.name, (slot.origin or slot).name))
+    return any(".".join(words[a:b]) in skipped for words in modules for a, b in combinations(range(len(words) + 1), 2))

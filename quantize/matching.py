@@ -72,8 +72,7 @@ def _decoder(config: Config, stored: dict[str, Tensor]) -> Matched:
     architecture = architecture_of(config)
     wanted = {slot.name: slot for slot in architecture.slots}
     found = Names(architecture, config.multimodal).place(stored)
-    unwanted = re.compile("|".join([_BUFFER.pattern + "$", *architecture.droppable]))
-    found = {name: tensor for name, tensor in found.items() if name in wanted or not unwanted.search(name)}
+    found = {name: tensor for name, tensor in found.items() if name in wanted or not _is_droppable(architecture, name)}
     if config.quantization.get("quant_method") == "fp8":
         wanted = fp8_slots(config, wanted, found)
     if config.quantization:
@@ -95,6 +94,10 @@ def _decoder(config: Config, stored: dict[str, Tensor]) -> Matched:
     notes = [f"{some(extra)} is no part of a {config.architecture} with this config, and is left out."] if extra else []
     linear = set() if config.quantization else {name for name, slot in wanted.items() if slot.linear}
     return Matched({name: found[name] for name in wanted}, embedding, linear, notes, wanted, architecture)
+
+
+def _is_droppable(architecture: Architecture, name: str) -> bool:
+    return bool(_BUFFER.fullmatch(name)) or any(re.search(pattern, name) for pattern in architecture.droppable)
 
 
 def _encoder(config: Config, stored: dict[str, Tensor]) -> Matched:

@@ -1,9 +1,9 @@
 """adapter_config.json."""
 
-import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 from quantize.documents import parse_settings, read_files
 from quantize.tensors import shown
@@ -11,18 +11,17 @@ from storage.source import Source
 from submission.errors import RefusedError
 from submission.sources import ADAPTER_CONFIG
 
-MERGE_IT = "Call merge_and_unload(), and submit the result."
+MERGE_IT = "Call merge_and_unload(), and submit the result"
 
-# With any of these, the merged weight is not the base's plus a product of two matrices, or there is none.
-_UNMERGEABLE = (
-    *("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "lora_bias", "use_qalora"),
-    *("use_bdlora", "arrow_config", "kasa_config", "megatron_config"),
-)
-# The other ways to start an adapter also change its base, in a way that is not saved.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-# PEFT takes a pattern as a regular expression. One with a repeated group or many wildcards could match for hours.
-_COSTLY = re.compile(r"\)[*+{]|([*+{].*){4}|([?|].*){65}|\)\?.*\)\?.*\)\?|(\(.*){5}")
-_LONGEST_PATTERN = 300
+_UNMERGEABLE = {
+    "alora_invocation_tokens": "An aLoRA acts only after those tokens, so it has no merged form. Train a plain LoRA",
+    "arrow_config": "Arrow chooses among adapters for each token, so it has no merged form. Submit one of them",
+    "megatron_config": f"Megatron's layers cannot be merged here. {MERGE_IT}",
+}
+# These leave the base as it is.
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# These change the base by data, chance or a quantizer, and the adapter does not record how.
+_UNREPEATABLE_INITS = re.compile(r"pissa_niter_.*|corda.*|astra.*|loftq|lora_ga")
 
 
 @dataclass(frozen=True)
@@ -37,62 +36,80 @@ class Settings:
         settings._check()
         return settings
 
-    def scale(self, module: str, rank: int) -> float:
-        """What the product of a module's matrices, which have this rank, is multiplied by."""
-        if (expected := self._number("r", "rank_pattern", module)) != rank:
-            raise self.refusal(
-                f"gives {shown(module)} the rank {expected:g}, but its matrices have {rank}. Save both again"
-            )
-        alpha = self._number("lora_alpha", "alpha_pattern", module)
-        return alpha / (math.sqrt(rank) if self.document.get("use_rslora") else rank)
+    def flag(self, key: str) -> bool:
+        return bool(self.document.get(key))
 
-    def saves_whole(self, module: str) -> bool:
-        """Whether the adapter has its own copy of a module, which is then tied to no other."""
-        listed = self.document.get("modules_to_save")
-        return isinstance(listed, list) and any(isinstance(name, str) and module.endswith(name) for name in listed)
+    def names(self, key: str) -> list[str]:
+        value = self.document.get(key) or []
+        if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+            raise self.wrong_type(key, "a list of names")
+        return value
+
+    def patterns(self, key: str) -> dict[str, Any]:
+        if not isinstance(patterns := self.document.get(key) or {}, dict):
+            raise self.wrong_type(key, "a map from modules to numbers")
+        return patterns
+
+    def number(self, key: str, value: Any) -> float:
+        if type(value) not in (int, float) or not abs(value) < 2**31:
+            raise self.refusal(f"gives {key} as {shown(value)}, not a number. Correct it")
+        return float(value)
+
+    def integers(self, key: str, value: Any) -> tuple[int, ...]:
+        if not isinstance(value, list) or not all(type(number) is int for number in value):
+            raise self.wrong_type(key, "whole numbers")
+        return tuple(value)
+
+    @cached_property
+    def reduction(self) -> Literal["pissa", "olora", "kasa"] | None:
+        """How PEFT changes each targeted weight before it loads the adapter's matrices."""
+        init = str(self.document.get("init_lora_weights")).lower()
+        return "pissa" if init == "pissa" else "olora" if init == "olora" else "kasa" if self.is_kasa else None
+
+    @property
+    def is_kasa(self) -> bool:
+        return self.document.get("kasa_config") is not None
+
+    def groups_experts(self, parameter: str) -> bool:
+        """Whether Unsloth recorded that it keeps each expert's columns of lora_B together, which PEFT does not."""
+        record: Any = self.document
+        for key in ("unsloth_fused_expert_lora", "parameters", parameter, "lora_B_layout"):
+            record = record.get(key) if isinstance(record, dict) else None
+        layout = record or self.document.get("lora_B_layout") or "rank_major"
+        if layout not in ("rank_major", "grouped_by_expert"):
+            raise self.refusal(f"has the unknown lora_B_layout {shown(layout)}. Merge the adapter with Unsloth")
+        return bool(layout == "grouped_by_expert")
+
+    @property
+    def peft_version(self) -> tuple[int, int] | None:
+        match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", str(self.document.get("peft_version")))
+        return (int(match[1]), int(match[2])) if match else None
 
     def refusal(self, text: str) -> RefusedError:
         return RefusedError(f"{self.label}: {ADAPTER_CONFIG} {text}.")
 
+    def wrong_type(self, key: str, wanted: str) -> RefusedError:
+        return self.refusal(f"gives {key} as {shown(self.document.get(key))}, not as {wanted}. Correct it")
+
+    def adapter_refusal(self, text: str) -> RefusedError:
+        return RefusedError(f"{self.label}: the adapter {text}.")
+
     def _check(self) -> None:
         if (kind := self.document.get("peft_type")) != "LORA":
-            raise self.refusal(f"has the peft_type {shown(kind)}, and only LORA can be merged. {MERGE_IT[:-1]}")
-        if used := [key for key in _UNMERGEABLE if self.document.get(key)]:
-            raise self.refusal(f"sets {used[0]}, which cannot be merged here. {MERGE_IT[:-1]}")
-        if (start := self.document.get("init_lora_weights")) not in _PLAIN_STARTS:
+            raise self.refusal(f"has the peft_type {shown(kind)}, and only LORA can be merged. {MERGE_IT}")
+        for key, reason in _UNMERGEABLE.items():
+            if self.flag(key):
+                raise self.refusal(f"sets {key}. {reason}")
+        init = self.document.get("init_lora_weights")
+        if init in (True, False, None):
+            return
+        if _UNREPEATABLE_INITS.fullmatch(str(init)):
             raise self.refusal(
-                f"has init_lora_weights {shown(start)}, which changes the base model. Save it as a plain LoRA "
-                "(path_initial_model_for_weight_conversion), or merge it with merge_and_unload()"
+                f"has init_lora_weights {shown(init)}, which changes the base model in a way that cannot be repeated. "
+                "Save it as a plain LoRA (path_initial_model_for_weight_conversion), or call merge_and_unload() on "
+                "the trained model and submit the result"
             )
-        for key in ("rank_pattern", "alpha_pattern"):
-            patterns = self.document.get(key) or {}
-            if not isinstance(patterns, dict):
-                raise self.refusal(
-                    f"gives {key} as {shown(patterns)}, not as a map from modules to numbers. Correct it"
-                )
-            for pattern in patterns:
-                self._check_pattern(key, pattern)
-
-    def _check_pattern(self, key: str, pattern: str) -> None:
-        try:
-            is_usable = len(pattern) <= _LONGEST_PATTERN and not _COSTLY.search(pattern) and _compiled(pattern)
-        except re.error:
-            is_usable = False
-        if not is_usable:
-            raise self.refusal(f"has {shown(pattern)} in {key}, which is no simple pattern. Name the modules plainly")
-
-    def _number(self, key: str, patterns_key: str, module: str) -> float:
-        patterns = self.document.get(patterns_key) or {}
-        # A plain name can match only where the module's name ends with its last word, which spares compiling most.
-        likely = (p for p in patterns if not re.fullmatch(r"[\w.]+", p) or module.endswith(p.rpartition(".")[2]))
-        match = next((pattern for pattern in likely if _compiled(pattern).match(module)), None)
-        value = self.document.get(key, 8) if match is None else patterns[match]
-        if type(value) not in (int, float) or not abs(value) < 2**31:
-            raise self.refusal(
-                f"gives {key if match is None else patterns_key} as {shown(value)}, not a number. Correct it"
-            )
-        return float(value)
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(.*\.)?({pattern})$")
+        if str(init).lower() not in (*_PLAIN_INITS, "pissa", "olora"):
+            raise self.refusal(f"has the unknown init_lora_weights {shown(init)}. {MERGE_IT}")
+        if self.is_kasa and self.reduction != "kasa":
+            raise self.refusal(f"combines kasa_config with init_lora_weights {shown(init)}. {MERGE_IT}")

@@ -1,4 +1,4 @@
-"""A LoRA is merged as PEFT's `merge_and_unload` merges it."""
+"""A LoRA passes preflight, is built, and is served as `PeftModel` computes it."""
 
 import json
 import shutil
@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from checks.preflight import inspect, resolve
@@ -15,40 +14,18 @@ from quantize.build import build
 from submission.errors import RefusedError
 from submission.platform import Limits, Platform
 from submission.spec import Spec
+from tests.quantize.lora import CAUSAL, SETTINGS, WEIGHTS, adapter, loaded_by_peft, logits
 from tests.quantize.test_families import wrapper
 from tests.support.checkpoints import VOCABULARY, edited_json, load_tensors
 from tests.support.families import tiny_family
 from tests.support.hub import TOKEN
-from tests.support.reference import IDS, distance, served
+from tests.support.reference import distance, served
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied embeddings
 
-SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-CAUSAL = transformers.AutoModelForCausalLM
-
-
-def adapter(folder, base, *, rows=None, loader=CAUSAL, save=None, **settings):
-    """As if trained: all that can learn has moved."""
-    torch.manual_seed(1)
-    model = loader.from_pretrained(base)
-    if rows:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings))
-    for parameter in model.parameters():
-        parameter.data += parameter.requires_grad * 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder, **save or {})
-    return folder
-
-
-def merged_by_peft(folder, base, rows=None, loader=CAUSAL):
-    model = loader.from_pretrained(base, dtype="auto")
-    if rows:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    return PeftModel.from_pretrained(model, folder).merge_and_unload().eval()
-
 
 def assert_merges(accepted, folder, base, **options):
-    expected = merged_by_peft(folder, base, **options).float()(torch.tensor([IDS])).logits[0].detach().numpy()
+    expected = logits(loaded_by_peft(folder, base, **options))
     artifact = accepted(folder, "none")[1]
     assert distance(served(artifact), expected) < 1e-4
     return artifact
@@ -109,7 +86,7 @@ def test_of_a_multimodal_model(tmp_path, accepted):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_weights_are_pefts_to_a_rounding(tmp_path, pristine, accepted, dtype):
     base = pristine("llama", dtype=dtype)
-    expected = merged_by_peft(folder := adapter(tmp_path, base), base).state_dict()
+    expected = loaded_by_peft(folder := adapter(tmp_path, base), base).merge_and_unload().state_dict()
     ours = load_tensors(accepted(folder, "none")[1])
     assert ours.keys() == expected.keys()
     for name, tensor in ours.items():
@@ -134,11 +111,11 @@ def test_its_own_tokenizer_and_grown_embeddings_are_used(tmp_path, pristine, acc
     ("changes", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type IA3, and only LORA"),
-        ({"init_lora_weights": "pissa"}, "pissa, which changes the base model"),
-        ({"trainable_token_indices": [1]}, "sets trainable_token_indices"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4, which changes the base model"),
+        ({"trainable_token_indices": [1]}, "no trainable_tokens_delta of the shape"),
         ({"r": 5}, "the rank 5, but its matrices have 4"),
         ({"lora_alpha": "6"}, "gives lora_alpha as 6, not a number"),
-        ({"alpha_pattern": {"(a+)+b": 1}}, "no simple pattern"),
+        ({"alpha_pattern": {"(q_proj": 1}}, "invalid regular expression in alpha_pattern"),
         ({"use_dora": True}, "use_dora disagree"),
         ({"base_model_name_or_path": None}, "names its base as None.*base_repo"),
         ({"base_model_name_or_path": "/content/drive/base"}, "/content/drive/base"),

@@ -1,0 +1,33 @@
+"""The part of a base weight that PiSSA, OLoRA and KaSA remove, as the product of two thin matrices."""
+
+import numpy as np
+
+from quantize.adapters.changes import Reduction
+from quantize.portable import Floats
+
+# The rows that are widened to float64 at a time.
+_STEP = 1024
+
+
+def removed_part(weight: Floats, reduction: Reduction) -> tuple[Floats, Floats]:
+    """Return `left` and `right` such that `weight + left @ right` is the weight that PEFT leaves.
+
+    Each method projects the weight on a subspace, so the signs that a decomposition chooses make no difference.
+    """
+    if reduction.method == "olora":
+        is_flipped, scale = reduction.transposed, reduction.scale
+        matrix = weight.T if is_flipped else weight
+        basis = np.linalg.qr(matrix[:, : reduction.rank].astype(np.float64))[0]
+    else:
+        is_flipped, scale = weight.shape[0] > weight.shape[1], 1.0
+        matrix = weight.T if is_flipped else weight
+        gram = np.zeros((len(matrix), len(matrix)))
+        for start in range(0, matrix.shape[1], _STEP):
+            part = matrix[:, start : start + _STEP].astype(np.float64)
+            gram += part @ part.T
+        # The singular vectors, from the smallest value to the largest.
+        vectors = np.linalg.eigh(gram)[1]
+        basis = vectors[:, -reduction.rank :] if reduction.method == "pissa" else vectors[:, : reduction.rank]
+    parts = [basis.T @ matrix[:, start : start + _STEP] for start in range(0, matrix.shape[1], _STEP)]
+    left, right = (-scale * basis).astype(np.float32), np.concatenate(parts, axis=1).astype(np.float32)
+    return (right.T, left.T) if is_flipped else (left, right)

@@ -1,0 +1,135 @@
+"""Reward models whose head is not where transformers' sequence classifier has it: in an adapter, or OpenRLHF's."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from quantize.adapters.contents import Contents
+from quantize.adapters.settings import Settings
+from quantize.architectures import architecture_of
+from quantize.architectures.config import Config
+from quantize.architectures.families import DECODERS, ENCODERS
+from quantize.naming import Names
+from quantize.tensors import Tensor, shown, some
+
+_CLASSIFIER = "ForSequenceClassification"
+# The last layer of each kind of head, whose rows are the labels.
+_LAST_LAYERS = ("score.weight", "classifier.out_proj.weight", "classifier.weight")
+# The classes that OpenRLHF makes around a bare model, and its usual names for their head.
+_OPENRLHF_CLASSES = ("RewardModel", "LLMForSequenceRegression")
+_OPENRLHF_HEADS = ("score", "value_head")
+# For each encoder, the start of its class names and the modules between its last layer and the score.
+_TWO_LAYERS = ("classifier.dense", "classifier.out_proj")
+_ENCODER_HEADS = {
+    "bert": ("Bert", ("bert.pooler.dense", "classifier")),
+    "roberta": ("Roberta", _TWO_LAYERS),
+    "xlm-roberta": ("XLMRoberta", _TWO_LAYERS),
+    "electra": ("Electra", _TWO_LAYERS),
+    "distilbert": ("DistilBert", ("pre_classifier", "classifier")),
+    "deberta-v2": ("DebertaV2", ("pooler.dense", "classifier")),
+    "modernbert": ("ModernBert", ("head.dense", "head.norm", "classifier")),
+}
+
+
+def from_openrlhf(
+    document: dict[str, Any], stored: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor], list[str]]:
+    """Return OpenRLHF's reward model as a sequence classifier, with notes, and any other checkpoint as it is."""
+    named, prefix = _class_name(document), document.get("value_head_prefix")
+    heads = [prefix] if isinstance(prefix, str) else _OPENRLHF_HEADS
+    head = next((name for each in heads if (name := f"{each}.weight") in stored), None)
+    is_classifier = named.endswith(_CLASSIFIER)
+    if not head or stored[head].shape[:1] != (1,) or head.replace(".weight", ".bias") in stored:
+        return document, stored, []
+    if not (prefix or is_classifier or named in _OPENRLHF_CLASSES):
+        return document, stored, []
+    if is_classifier and "score.weight" in stored and (not prefix or _labels(document) == 1):
+        return document, stored, []
+    notes = [f"It is an OpenRLHF reward model, and is served as a sequence classifier whose head is {shown(head)}."]
+    if document.get("normalize_reward") and "mean" in document:
+        notes.append("Its scores are not normalized by the mean and std in config.json, which changes no ranking.")
+    renamed = {name: tensor for name, tensor in stored.items() if name != head} | {"score.weight": stored[head]}
+    # OpenRLHF reads the last token, even where that is the pad token.
+    return _as_classifier(document, 1) | {"pad_token_id": None}, renamed, notes
+
+
+def classifier_document(document: dict[str, Any], settings: Settings, contents: Contents) -> dict[str, Any]:
+    """Return the config of a reward adapter's base as a sequence classifier, with as many labels as its head has."""
+    is_classifier = _class_name(document).endswith(_CLASSIFIER)
+    if not is_classifier:
+        contents.copies = [
+            replace(copy, name="score.weight") if copy.name == "value_head.weight" else copy for copy in contents.copies
+        ]
+    copies = {copy.name: copy.tensor for copy in contents.copies if copy.holder != "original_module"}
+    name = next((name for name in _LAST_LAYERS if name in copies), None)
+    if name is None and is_classifier:
+        return document
+    if name is None:
+        raise settings.adapter_refusal(
+            "has no classifier head (score.weight or classifier.weight), and its base has none, so the head that it "
+            "was trained with is not there. Train it with task_type SEQ_CLS, which saves the head, or call "
+            "merge_and_unload() on the trained model and submit the result"
+        )
+    if len(shape := copies[name].shape) != 2 or shape[0] not in (1, 2):
+        raise settings.adapter_refusal(
+            f"has {name} with the shape {list(shape)}. A reward model gives one score, or two (bad and good)"
+        )
+    return document if is_classifier and _labels(document) == shape[0] else _as_classifier(document, shape[0])
+
+
+def with_adapter_head(
+    config: Config, stored: dict[str, Tensor], settings: Settings, contents: Contents
+) -> dict[str, Tensor]:
+    """Return the base's tensors without the head of another task, and with the classifier head of the adapter."""
+    copies = {copy.name: copy.tensor for copy in contents.copies if copy.holder != "original_module"}
+    if config.is_encoder:
+        modules = _ENCODER_HEADS[config.model_type][1]
+        kept = _encoder_tensors(config, stored, modules)
+        own = {name: tensor for name, tensor in copies.items() if name.rpartition(".")[0] in modules}
+        missing = [name for module in modules if (name := f"{module}.weight") not in kept and name not in own]
+    else:
+        architecture = architecture_of(config)
+        kept = {name: tensor for name, tensor in stored.items() if not re.search(r"(^|\.)(lm_head|embed_out)\.", name)}
+        found = Names(architecture, config.multimodal).place(kept)
+        head = [slot for slot in architecture.slots if not slot.name.startswith(architecture.prefix)]
+        own = {slot.name: copies[slot.name] for slot in head if slot.name in copies}
+        missing = [slot.name for slot in head if slot.name not in own and slot.name not in found and not slot.optional]
+    if missing:
+        raise settings.adapter_refusal(
+            f"lacks {some(missing)}, and so does its base, so it was trained with random weights there that were not "
+            "saved. Add that module to modules_to_save and train it again, or submit the merged model"
+        )
+    return kept | own
+
+
+def _encoder_tensors(config: Config, stored: dict[str, Tensor], modules: tuple[str, ...]) -> dict[str, Tensor]:
+    """A pretrained encoder may be saved without its prefix, with the old names of its norms, or with another head."""
+    prefix, kept = f"{ENCODERS[config.model_type]}.", {}
+    is_bare = not any(name.startswith(prefix) for name in stored)
+    for name, tensor in stored.items():
+        name = (prefix if is_bare else "") + name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        if name.rpartition(".")[0] in modules or (name.startswith(prefix) and ".pooler." not in name):
+            kept[name] = tensor
+    return kept
+
+
+def _as_classifier(document: dict[str, Any], labels: int) -> dict[str, Any]:
+    kind, names = str(document.get("model_type")), [f"LABEL_{number}" for number in range(labels)]
+    # The config of a decoder finds its own class.
+    stem = _ENCODER_HEADS[kind][0] if kind in ENCODERS else ""
+    dropped = ("num_labels", "problem_type", *(("auto_map",) if kind in DECODERS else ()))
+    return {key: value for key, value in document.items() if key not in dropped} | {
+        "architectures": [stem + _CLASSIFIER],
+        "id2label": {str(number): name for number, name in enumerate(names)},
+        "label2id": {name: number for number, name in enumerate(names)},
+    }
+
+
+def _class_name(document: dict[str, Any]) -> str:
+    listed = document.get("architectures")
+    return str(listed[0]) if isinstance(listed, list) and listed else ""
+
+
+def _labels(document: dict[str, Any]) -> object:
+    names = document.get("id2label")
+    return len(names) if isinstance(names, dict) and names else document.get("num_labels", 2)
