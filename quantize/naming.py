@@ -22,7 +22,7 @@ class Names:
     def whole(self, name: str) -> str | None:
         """As the whole language model has it. None for a tensor of another part of a multimodal model."""
         short = _LANGUAGE_MODEL.sub("", name)
-        for option in (short, self._prefix + short):
+        for option in (name, short, self._prefix + short):
             if option in self._saved or option in self._parts:
                 return option
         if short.startswith(("layers.", "h.")):

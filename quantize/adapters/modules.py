@@ -33,7 +33,7 @@ class BaseModules:
 
     def find(self, name: str) -> str | None:
         """Return the name under which the base knows a tensor, or None if it has no such tensor."""
-        whole = name if self.names.slots_of(name) else self.names.whole(name)
+        whole = self.names.whole(name)
         return whole if whole and self.slots(whole) else None
 
     def slots(self, whole: str) -> list[Slot]:

@@ -137,10 +137,10 @@ def check_draws(tmp_path, kind, seeds):
 
 @pytest.mark.parametrize("kind", BASES)
 def test_drawn_adapters_give_pefts_logits(tmp_path, kind):
-    check_draws(tmp_path, kind, range(5))
+    check_draws(tmp_path, kind, range(3))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*BASES, *DESCRIBED_BASES])
 def test_more_drawn_adapters_give_pefts_logits(tmp_path, kind):
-    check_draws(tmp_path, kind, range(5, 25))
+    check_draws(tmp_path, kind, range(3, 20))

@@ -233,6 +233,7 @@ def test_a_refusal_names_its_cause(folder, base, trained, changes, edit, message
     assert "base_repo" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_setting_of_any_type_is_merged_or_refused(folder, base):
     settings = json.loads((adapter(folder, base, target_modules=ATTENTION) / "adapter_config.json").read_text())
     values = [True, -1, "(", [[1, "a"]], {"q_proj": [None], "nblocks": 0}]

@@ -117,7 +117,7 @@ def test_its_own_tokenizer_and_grown_embeddings_are_used(tmp_path, pristine, acc
         ({"lora_alpha": "6"}, "gives lora_alpha as 6, not a number"),
         ({"alpha_pattern": {"(q_proj": 1}}, "invalid regular expression in alpha_pattern"),
         ({"use_dora": True}, "use_dora disagree"),
-        ({"base_model_name_or_path": None}, "names its base as None.*base_repo"),
+        ({"base_model_name_or_path": None}, "names no base.*base_repo"),
         ({"base_model_name_or_path": "/content/drive/base"}, "/content/drive/base"),
     ],
 )
