@@ -1,4 +1,4 @@
-"""The release that wrote format 1, taken from git's history and made runnable beside this checkout."""
+"""An earlier release, taken from git's history and made runnable beside this checkout."""
 
 import compileall
 import io
@@ -10,7 +10,9 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+# The first release wrote plans of format 1, and the second those of formats 2 and 3.
 COMMIT = "512e3f201215aef5c484057cab1313ba69d1f659"
+SECOND_COMMIT = "ed58b89e6dc3fd0c340ad87199a59b0c90d711b1"
 ROOT = Path(__file__).parents[2]
 
 
@@ -25,10 +27,10 @@ class Release:
     command: Path
 
 
-def install_release(folder):
+def install_release(folder, commit=COMMIT):
     """Without its native kernels, which are optional."""
     tree, environment = Path(folder).resolve() / "tree", Path(folder).resolve() / "environment"
-    with tarfile.open(fileobj=io.BytesIO(_archive())) as archive:
+    with tarfile.open(fileobj=io.BytesIO(_archive(commit))) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tree, [member for member in archive if not member.name.startswith("tests")])
     compileall.compile_dir(tree, quiet=1)
@@ -48,11 +50,11 @@ def install_release(folder):
     return release
 
 
-def _archive():
+def _archive(commit):
     try:
-        return subprocess.run(["git", "archive", COMMIT], cwd=ROOT, check=True, capture_output=True).stdout
+        return subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
     except (FileNotFoundError, subprocess.CalledProcessError) as error:
         raise NotInHistoryError(
-            f"git cannot read the released commit {COMMIT[:7]} here. "
+            f"git cannot read the released commit {commit[:7]} here. "
             "It needs a clone with the whole history (`git fetch --unshallow`)."
         ) from error

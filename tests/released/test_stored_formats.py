@@ -121,6 +121,12 @@ def sized(release):
     return {name: (read_record(line).plan, json.loads(line)["revision"]) for name, line in records}
 
 
+@pytest.fixture(autouse=True)
+def _hub_without_their_repos(monkeypatch, tiny_hub):
+    """A plan that is made in this process asks the Hub whether the release built its artifact rightly."""
+    monkeypatch.setenv("HF_ENDPOINT", tiny_hub.url)
+
+
 def replanned(previous, settings, **params):
     spec = Spec(model_repo="acme/m", generation_params=params)
     plan = Planner(Platform(**CLUSTER | settings), previous).plan(spec, "m_v1")
