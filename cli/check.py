@@ -34,7 +34,7 @@ def check(
         from components.planning import Planner
 
         plan = Planner(settings, token=os.environ.get("HF_TOKEN")).plan(submission.spec, submission.submission_id)
-        spec, warnings = plan.spec, (*warnings, *plan.findings.warnings)
+        spec, warnings = plan.resolved_spec, (*warnings, *plan.findings.warnings)
         findings = describe(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings)
     for kind, texts in (("note", submission.notes), ("warning", warnings)):
         for text in texts:

@@ -88,12 +88,6 @@ def path_in_git(file: Path) -> str | None:
     return os.fsencode(path.relative_to(root)).decode(errors="backslashreplace") if root else None
 
 
-def next_api_key(given: str | None, before: Recorded | None) -> str | None:
-    """A stack keeps its key until it is given another or `none`, so that a forgotten variable never leaves it open."""
-    key = given or (before.api_key if before else None)
-    return None if key == "none" else key
-
-
 def shown_fields(recorded: Recorded) -> dict[str, Any]:
     """The record's inputs: plain fields, which `pulumi preview --diff` compares one by one."""
     plan = recorded.plan

@@ -11,7 +11,7 @@ from quantize.adapters.settings import Settings
 from quantize.documents import parse_settings, read_files
 from quantize.reading import TensorReader
 from quantize.tensors import FLOATS, Tensor, shown, some
-from quantize.weights import find_tensors
+from quantize.weights import find_weights
 from storage.source import Source
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
 from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_folder, model_folders, parse_source
@@ -157,7 +157,7 @@ def _is_quantized(source: Source) -> bool:
 
 def _differing_norm(quantized: Source, original: Source) -> str | None:
     """The Hub also calls a quantized fine-tune a quantization of its base. Quantizing leaves the norms as they are."""
-    ours, theirs = find_tensors(quantized), find_tensors(original)
+    ours, theirs = find_weights(quantized).tensors, find_weights(original).tensors
     shared = sorted(name for name in ours.keys() & theirs.keys() if name.endswith("norm.weight"))
     for name in shared[-_COMPARED_NORMS:]:
         one, other = ours[name], theirs[name]

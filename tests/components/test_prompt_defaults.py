@@ -160,3 +160,11 @@ def test_the_record_has_the_digest_of_its_file(plan, models):
 def test_check_says_which_prompt_is_used(models, tmp_path, model, line):
     (tmp_path / "a.yaml").write_text(f"model_repo: {models / model}")
     assert line in CliRunner().invoke(app, ["check", str(tmp_path / "a.yaml")]).stdout.splitlines()
+
+
+def test_checks_json_reads_back_as_the_same_prompt(models, tmp_path, plan):
+    (file := tmp_path / "a.yaml").write_text(f"model_repo: {models / 'chat'}\nsubmission_id: a")
+    online, offline = (CliRunner().invoke(app, ["check", str(file), "--json", *more]) for more in ([], ["--offline"]))
+    assert json.loads(online.stdout)["formatter"]["chat_template"] and "formatter" not in json.loads(offline.stdout)
+    for result in (online, offline):
+        assert Planner(Platform()).plan(parse_submission(result.stdout, file).spec, "a").revision == plan().revision

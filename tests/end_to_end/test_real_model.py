@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import boto3
 import pytest
+import requests
 
 from tests.support.slipway import PULUMI_FAILED, Slipway, ask
 
@@ -46,6 +47,27 @@ def test_plain_pulumi_and_the_command_do_the_same_job(tmp_path, root):
         slipway.pulumi("destroy", "--yes", "--skip-preview")
         slipway.assert_nothing_left()
         assert [row["status"] for row in slipway.json("ls")] == ["torndown"]
+
+
+@pytest.mark.slow
+def test_a_one_line_file_gets_the_models_own_prompt_and_whole_replies(tmp_path):
+    from transformers import AutoTokenizer
+
+    repo, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "List three colours, one on each line."
+    messages = [{"role": "user", "content": question}]
+    with Slipway(tmp_path) as slipway:
+        del slipway.environment["SLIPWAY_PLATFORM"]
+        (file := tmp_path / "model.yaml").write_text(f"model_repo: {repo}\n")
+        assert "Prompt: the model's own chat template; no stop words" in slipway.run("check", file).stdout
+        instance = {"chat_history": [{"sender": "User", "message": question}]}
+        body = {"instances": [instance], "parameters": {"temperature": 0}}
+        (prediction,) = requests.post(slipway.json("up", file)["url"], json=body, timeout=300).json()["predictions"]
+        slipway.run("destroy", STACK)
+    expected = AutoTokenizer.from_pretrained(repo).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+    assert prediction["model_input"] == expected
+    assert "\n" in prediction["model_output"].strip()
 
 
 def listed_with(variables, uri):

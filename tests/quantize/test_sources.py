@@ -12,12 +12,13 @@ from components.planning import Planner
 from components.record import read_record
 from quantize.build import build
 from quantize.command import main
+from storage.cache import cache_folder
 from storage.manifest import MANIFEST
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
 from submission.platform import Platform
 from submission.reading import parse_submission
 from submission.spec import Spec
-from tests.support.checkpoints import edited_json, edited_tensors
+from tests.support.checkpoints import edited_json, edited_tensors, load_tensors
 from tests.support.hub import NARROW_TOKEN, TOKEN
 
 IDS = torch.tensor([[5, 9, 200, 31, 7]])
@@ -28,8 +29,13 @@ QUANTIZED_FROM = {"tags": ["llama", "base_model:acme/base", "base_model:quantize
 
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path_factory):
+    """The tests share transformers' answers, but no facts: the stand-in Hub uses its commits again."""
     monkeypatch.setenv("SLIPWAY_CACHE", str(tmp_path_factory.getbasetemp() / "sources-cache"))
-    shutil.rmtree(tmp_path_factory.getbasetemp() / "sources-cache" / "preflight", ignore_errors=True)
+    forget_facts()
+
+
+def forget_facts():
+    shutil.rmtree(cache_folder() / "preflight", ignore_errors=True)
 
 
 @pytest.fixture
@@ -212,6 +218,20 @@ def test_a_base_that_cannot_be_found_is_traced_to_the_adapters_config(hub, base,
         plan(model_repo="acme/lora")
 
 
+def test_the_base_of_a_reward_model_is_pinned(hub, base, other, tmp_path):
+    loader = transformers.AutoModelForSequenceClassification
+    hub.publish("acme/judge", lora(tmp_path / "judge", base, "/trained/here", loader, "SEQ_CLS"))
+    commit, fields = hub.publish("acme/base", base), {"model_repo": str(base), "reward_repo": "acme/judge"}
+    with pytest.raises(RefusedError, match="with reward_base_repo"):
+        plan(**fields)
+    first = plan(**fields, reward_base_repo="acme/base")
+    assert (first.reward.facts.base_commit, first.format) == (commit, 4)
+    hub.publish("acme/base", other)
+    assert plan(first, **fields, reward_base_repo="acme/base").reward == first.reward
+    assert plan(**fields, reward_base_repo="acme/base").reward.digest != first.reward.digest
+    assert "score.weight" in load_tensors(built(first.reward, tmp_path / "out"))
+
+
 def test_a_fine_grained_token_without_the_permission_for_gated_repos(hub, base):
     hub.publish("meta/m", base, gated=True)
     with pytest.raises(GatedRepoError, match="fine-grained token in use may not read gated repos"):
@@ -224,10 +244,10 @@ def unreviewed(planned):
     return read_record(json.dumps({"plan": document})).plan
 
 
-def test_facts_of_an_earlier_release_are_reviewed_once(hub, base, tmp_path_factory):
+def test_facts_of_an_earlier_release_are_reviewed_once(hub, base):
     hub.publish("acme/m", base)
     old = unreviewed(plan(model_repo="acme/m"))
-    shutil.rmtree(tmp_path_factory.getbasetemp() / "sources-cache" / "preflight")
+    forget_facts()
     hub.down = True
     offline = plan(old, model_repo="acme/m")
     assert offline.model == old.model and "could not be checked" in offline.findings.warnings[0]
@@ -235,8 +255,20 @@ def test_facts_of_an_earlier_release_are_reviewed_once(hub, base, tmp_path_facto
     reviewed = plan(offline, model_repo="acme/m")
     assert (reviewed.revision, reviewed.findings.warnings) == (old.revision, ())
     hub.requests.clear()
-    shutil.rmtree(tmp_path_factory.getbasetemp() / "sources-cache" / "preflight")
+    forget_facts()
     assert plan(reviewed, model_repo="acme/m") == reviewed and not hub.requests
+
+
+def test_a_deployed_adapter_that_is_refused_today_is_not_deployed_again(hub, base, tmp_path):
+    hub.publish("acme/base", base)
+    hub.publish("acme/lora", lora(tmp_path / "lora", base), copy=False)
+    old = unreviewed(plan(model_repo="acme/lora"))
+    forget_facts()
+    with edited_json(tmp_path / "lora" / SETTINGS) as settings:
+        settings["target_modules"] = ["k_proj"]
+    for attempt in (lambda: plan(old, model_repo="acme/lora"), Planner(Platform(), old).redeployment):
+        with pytest.raises(RefusedError, match="built the model wrongly, and it cannot be rebuilt"):
+            attempt()
 
 
 def test_a_finished_artifact_of_an_earlier_release_is_kept_only_if_it_is_right(hub, base, tmp_path):

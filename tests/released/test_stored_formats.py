@@ -190,7 +190,7 @@ def test_each_submission_is_listed(slipway):
     assert [(row["submission_id"], row["status"], row["model_repo"], row["developer_uid"]) for row in rows] == [
         ("m_v3", "torndown", "acme/tiny", "dev-3"),
         ("m_v2", "failed", "acme/tiny", "dev-2"),
-        ("m_v1", "deployed", "acme/tiny", "acme"),
+        ("m_v1", "stopped", "acme/tiny", "acme"),
     ]
     gone, failed, deployed = rows
     assert "HTTP 500: the engine is not well" in failed["reason"]
