@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+from contextlib import nullcontext
 from pathlib import Path
+
+from filelock import FileLock
 
 from components.admission import in_any_clone
 from components.progress import Message
@@ -39,16 +42,17 @@ def submit(
     if idempotency_key is not None and not 0 < len(idempotency_key.strip()) <= _KEY_LENGTH:
         raise RefusedError(f"An idempotency key has 1 to {_KEY_LENGTH} characters.")
     spec, request = _read(fleet, source, listener)
-    known = fleet.own_journal.keyed(idempotency_key) if idempotency_key else None
-    if write and not known:
-        _check_destination(write, source)
-    identifier = known.submission_id if known else take_version(fleet, spec)
-    if idempotency_key:
-        ours = KeyedSubmission(submission_id=identifier, request=request)
-        known = known or fleet.own_journal.put_keyed(idempotency_key, ours)
-        identifier = known.submission_id
+    # Repeats on this machine take turns, so that none uses up a version in vain.
+    with FileLock(fleet.home.lock("idempotency")) if idempotency_key else nullcontext():
+        known = fleet.own_journal.keyed(idempotency_key) if idempotency_key else None
+        if known is None:
+            if write:
+                _check_destination(write, source)
+            ours = KeyedSubmission(submission_id=take_version(fleet, spec), request=request)
+            known = fleet.own_journal.put_keyed(idempotency_key, ours) if idempotency_key else ours
+    identifier = known.submission_id
     try:
-        if known and known.request != request:
+        if known.request != request:
             raise IdempotencyError(
                 f"The idempotency key was used for {identifier}, which has other settings. Give this one a new key."
             )

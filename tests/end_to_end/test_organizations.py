@@ -25,7 +25,7 @@ def test_a_teammate_in_another_organization_cannot_sweep_an_endpoint(slipway, st
     url = slipway.json("up", file)["url"]
     assert list(stacks) == [("ann", "slipway", "m_v1")]
 
-    switch_to(slipway, "bo")
+    switch_to(slipway, "bob")
     assert slipway.json("ls") == []
     assert "belongs to m_v1 of another Pulumi backend" in slipway.json("up", file, code=2)["error"]
     slipway.run("destroy", "m_v1", code=None)
@@ -43,7 +43,7 @@ def test_teammates_share_the_stacks_of_the_platforms_organization(slipway, stack
     url = slipway.json("up", file)["url"]
     assert list(stacks) == [("acme", "slipway", "m_v1")]
 
-    switch_to(slipway, "bo")
+    switch_to(slipway, "bob")
     assert [(row["submission_id"], row["url"]) for row in slipway.json("ls")] == [("m_v1", url)]
     assert slipway.json("preview", file)[0]["outcome"] == "no changes"
     slipway.run("destroy", "m_v1")

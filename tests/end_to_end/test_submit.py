@@ -29,14 +29,13 @@ def test_a_retry_with_the_same_key_returns_the_first_submission(slipway):
     command = ("submit", file, "--idempotency-key", "request/1 ü")
     running = [slipway.start(*command, "--json") for _ in range(2)]
     first, second = (json.loads(finish(process).stdout) for process in running)
-    name = first["submission_id"]
     assert first == second == slipway.json(*command)
-    assert [row["submission_id"] for row in slipway.json("ls")] == [name]
+    assert [row["submission_id"] for row in slipway.json("ls")] == ["acme-tiny_v1"]
 
     slipway.submission("acme/tiny", name=None, generation_params={"top_k": 3})
     assert failure(slipway.json(*command, code=2)) == ("idempotency_conflict", False)
     slipway.submission("acme/tiny", name=None)
-    slipway.run("destroy", name.upper().replace("_", "-"))
+    slipway.run("destroy", "ACME-TINY-V1")
     assert "has since been torn down" in slipway.json(*command, code=2)["error"]
     slipway.assert_nothing_left()
 
