@@ -83,7 +83,10 @@ class Config:
         return value
 
     def flag(self, key: str) -> bool:
-        return bool(self.document.get(key, self._defaults.get(key)))
+        value = self.document.get(key, self._defaults.get(key))
+        if value not in (None, True, False):
+            raise self.refusal(f"gives {key} as {shown(value)}, which is neither true nor false. Correct it")
+        return bool(value)
 
     @property
     def heads(self) -> int:

@@ -1,6 +1,5 @@
 """Which of the embedded engine's decoders takes a config. Both the predictor and preflight ask here."""
 
-import math
 from typing import Any
 
 from quantize.architectures.families import DECODERS, ENCODERS
@@ -36,6 +35,8 @@ UNSUPPORTED = (
 _ROPES = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
 _OF_ANY_ROPE = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _MULTIPLE = 16
+# Well within float32. Whatever lies beyond is left to preflight's trial.
+_SMALLEST, _LARGEST = 1e-20, 1e20
 # Without these, transformers would use defaults that differ between the families.
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
@@ -127,4 +128,4 @@ def _has_plain_rope(config: dict[str, Any]) -> bool:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
+    return type(value) in (int, float) and _SMALLEST < value < _LARGEST

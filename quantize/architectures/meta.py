@@ -17,7 +17,8 @@ from quantize.architectures.description import LAYER, MOST_EXPERTS, Architecture
 from quantize.architectures.families import SPELLINGS
 from quantize.architectures.llama4 import experts_apart
 from quantize.architectures.loading import attention_for, settled_config
-from quantize.architectures.trial import check_buffers, check_numbers, try_out
+from quantize.architectures.numbers import check_numbers, check_rotary_tables, remedy_for
+from quantize.architectures.trial import check_buffers, try_out
 from quantize.architectures.vllm import stays_unquantized
 from quantize.reference.blame import blamed
 from quantize.tensors import shown
@@ -31,15 +32,14 @@ _SIZES = (
 )
 _OF_THE_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8", "bool": "BOOL", "float8_e4m3fn": "F8_E4M3"}
-_REMEDY = "Correct it, or copy it from the base model."
 
 
 def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | None, apart: bool) -> Any:
     """An `Architecture`, as JSON. `apart` asks for a Llama 4's experts one by one."""
     transformers.logging.set_verbosity_error()
     mapping = "MODEL_FOR_CAUSAL_LM_MAPPING" if role == "model" else "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
-    classes = getattr(transformers, mapping)
-    with blamed("transformers cannot read config.json", _REMEDY):
+    classes, remedy = getattr(transformers, mapping), remedy_for(document)
+    with blamed("transformers cannot read config.json", remedy):
         served, config = _served(document, role, classes)
         check_numbers(config)
         kind = classes[type(config)]
@@ -50,10 +50,11 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
             served, config.pad_token_id = served | {"pad_token_id": pad}, None
         if sizes.get("num_local_experts", 0) * sizes.get("num_hidden_layers", 0) > MOST_EXPERTS:
             raise RefusedError(f"config.json describes more than {MOST_EXPERTS:,} experts in all. Correct it.")
-    with blamed(f"transformers cannot make a {kind.__name__} from config.json", _REMEDY):
+    with blamed(f"transformers cannot make a {kind.__name__} from config.json", remedy):
         with torch.device("meta"):
             model = kind._from_config(config, dtype=torch.bfloat16, **attention_for(config)).eval()
         check_buffers(model)
+        check_rotary_tables(model)
         architecture = _architecture(model, role, sizes, apart)
     if not architecture.embedding:
         raise RefusedError(
@@ -62,7 +63,7 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
     # A small reward model is served in fp32, which is all that some families run in. Experts are tried only in bf16.
     if role == "reward" and model.num_parameters() <= SMALL_REWARD_PARAMETERS and "num_local_experts" not in sizes:
         model.float()
-    with blamed(f"the {kind.__name__} that config.json describes cannot run", _REMEDY):
+    with blamed(f"the {kind.__name__} that config.json describes cannot run", remedy):
         cache = try_out(model, role)
     if compressed:
         from quantize.architectures.compressed import as_compressed
@@ -70,7 +71,10 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
         architecture = replace(architecture, slots=as_compressed(architecture, model, compressed))
     served, wrapped = served | {"architectures": [kind.__name__]}, served["model_type"] != document["model_type"]
     architecture = replace(architecture, cache=cache, sizes=sizes, document=served, wrapped=wrapped)
-    return TypeAdapter(Architecture).dump_python(architecture, mode="json", exclude_defaults=True)
+    # pydantic would write null for infinity, which is the usual time_step_limit of Mamba layers.
+    return TypeAdapter(Architecture).dump_python(architecture, mode="json", exclude_defaults=True) | {
+        "document": served
+    }
 
 
 def _served(document: dict[str, Any], role: Role, classes: Any) -> tuple[dict[str, Any], Any]:

@@ -1,6 +1,5 @@
 """Runs a model that has no weights, to see that it can, and what it remembers. This runs in the child process."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -16,29 +15,7 @@ from submission.spec import Role
 
 _TOKENS = 3
 _MOST_BUFFER_BYTES = 2**33
-# Without values no NaN shows, so these are judged by their names. The first are divided by, or raised to a power.
-_POSITIVE = re.compile(r"(.*_)?(theta|softcapping)|factor|(low|high)_freq_factor|logits_scaling")
-_NOT_NEGATIVE = re.compile(r"(.*_)?(eps|epsilon|sliding_window)")
 _UNKNOWABLE = re.compile(r"meta tensor|Meta kernel|'Meta' backend|device meta|data-dependent|data-independent", re.I)
-
-
-def check_numbers(config: Any) -> None:
-    """Some families switch a thing off with a default of 0."""
-    for key, value in config.to_dict().items():
-        if value != getattr(type(config), key, None):
-            _check(value, key)
-
-
-def _check(settings: Any, key: str) -> None:
-    if isinstance(settings, dict):
-        for name, value in settings.items():
-            _check(value, str(name))
-    elif type(settings) in (int, float):
-        is_low = (settings <= 0 and _POSITIVE.fullmatch(key)) or (settings < 0 and _NOT_NEGATIVE.fullmatch(key))
-        if is_low or (isinstance(settings, float) and math.isnan(settings)):
-            raise RefusedError(
-                f"config.json gives {key[:80]} as {settings}, which would make the model's replies noise."
-            )
 
 
 def check_buffers(model: Any) -> None:

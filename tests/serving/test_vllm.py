@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,11 +16,14 @@ from pydantic import ValidationError
 from serving.checkpoint import Checkpoint
 from serving.engine import Job
 from serving.errors import EngineDownError
+from serving.tokenizer import ModelTokenizer
+from serving.vllm.engine import VllmEngine, completion_request
 from serving.vllm.start import Gpus, command, environment, has_int8_experts
 from submission.errors import RefusedError, SlipwayError
 from submission.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, ROOT, loaded, stand_in_python, started
+from tests.serving.vocabularies import byte_level
 from tests.support.minio import answers, free_port, wait_until
 
 SHORT = {"best_of": 2, "max_output_tokens": 8}
@@ -271,3 +275,15 @@ def test_a_server_that_dies_in_the_middle_of_a_reply_is_reported_as_down(run, ar
 
         with pytest.raises(EngineDownError):
             run(interrupted())
+
+
+def test_min_tokens_never_masks_more_tokens_than_vllm_can_or_one_with_no_embedding(run):
+    backend = byte_level()
+    backend.add_special_tokens([f"<|reserved_{number}|>" for number in range(250)])
+    tokenizer, last = ModelTokenizer(backend), backend.get_vocab_size() - 1
+    job = Job([5], GenerationParams(min_tokens=2, stopping_words=["<|"]))
+    sent = completion_request(job, job.reader(tokenizer, {last}))["stop_token_ids"]
+    assert last in sent and len(sent) < 128
+    engine = VllmEngine(SimpleNamespace(url="unused"), tokenizer, {last}, 1, named_end_tokens={last, last + 1})
+    with pytest.raises(RefusedError, match="min_tokens cannot be used on vLLM"):
+        run(engine.generate(job))

@@ -1,5 +1,6 @@
 """A token that has no embedding is read as text, or refused where prompts cannot do without it."""
 
+import json
 import shutil
 
 import pytest
@@ -96,3 +97,13 @@ def test_a_chat_template_that_writes_a_token_with_no_embedding_is_refused(full, 
     facts, _ = accepted(full)
     with pytest.raises(RefusedError, match=r"chat template writes the token <\|new\|>.* resize_token_embeddings"):
         try_chat_template(str(full), facts, {}, role="model", token=None, cache=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"max_new_tokens": -1}, "max_new_tokens"), ({"eos_token_id": "</s>"}, "eos_token_id"), ({"top_p": 0.5}, None)],
+)
+def test_a_generation_config_that_vllm_cannot_load_is_an_obstacle_to_vllm(settings, cause, llama, accepted):
+    (llama / "generation_config.json").write_text(json.dumps(settings))
+    obstacle = accepted(llama)[0].vllm_obstacle
+    assert cause in obstacle if cause else obstacle is None

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -27,6 +28,7 @@ from tests.support.reference import IDS, served, stock
 PARAMS = {"best_of": 2, "max_input_tokens": 96, "max_output_tokens": 4}
 GONE = "gone"
 ODD = [GONE, None, True, False, 0, 1, -1, 3, 16, 100_000, 0.5, "", "1e-5", "silu", [], [1, 2], {}, {"a": 1}]
+EXTREMES = [None, 0, -1, math.nan, math.inf, "x"]
 ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
 LIKELY = {
     "hidden_act": ["swiglu", "gelu"],
@@ -92,17 +94,18 @@ def check_then_serve(runner, original, edits):
         try:
             facts = inspect(str(source), resolve(str(source), "main", None), **options)
             judge(Spec(model_repo="acme/m", generation_params=PARAMS), Platform(), facts, None)
-        except RefusedError:
-            return
+        except RefusedError as error:
+            return str(error)
         build(str(source), str(artifact), "none")
         with loaded(runner.run, artifact, generation_params=PARAMS) as predictor:
             ours = predictor.tokenizer.unframed().encode(Text.trusted(text := "Hello <|im_end|> there")).ids
         try:
             theirs, expected = transformers.AutoTokenizer.from_pretrained(source), stock(source)(IDS)
         except Exception:  # more may be served than transformers takes
-            return
+            return None
         assert ours == theirs.encode(text, add_special_tokens=False)
         np.testing.assert_allclose(served(artifact), expected, atol=3e-3)
+        return None
 
 
 many = settings(max_examples=25, suppress_health_check=list(HealthCheck))
@@ -128,6 +131,48 @@ def test_any_change_of_the_config(runner, original, data):
 @example(edits=[("tokenizer_config.json", ("tokenizer_class", "LlamaTokenizer"))])
 def test_any_change_of_the_tokenizer(runner, original, edits):
     check_then_serve(runner, original, edits)
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [0.0] * 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value", "cause"),
+    [
+        ("llama", "rms_norm_eps", None, "rms_norm_eps"),
+        ("llama", "rms_norm_eps", 1e300, "rms_norm_eps as 1e+300"),
+        ("llama", "rope_parameters", {"rope_theta": 0}, "rope_theta as 0"),
+        ("llama", "rope_parameters", {"rope_theta": 1e-60}, "rope_theta as 1e-60"),
+        ("llama", "rope_parameters", {"rope_theta": None}, "rope_parameters.rope_theta is None"),
+        ("llama", "rope_parameters", {"rope_type": "novel"}, "rope_parameters.rope_type is novel"),
+        ("llama", "rope_parameters", ROPE | {"attention_factor": math.inf}, "attention_factor as inf"),
+        ("llama", "rope_parameters", {"rope_type": "linear", "factor": 1e-30, "rope_theta": 1e-30}, "no finite"),
+        ("llama", "hidden_act", "novel", "hidden_act is novel"),
+        ("llama", "attention_bias", "no", "attention_bias as no"),
+        ("phi3", "rope_parameters", LONGROPE, "long_factor as 0.0"),
+        ("mistral", "sliding_window", 0, "sliding_window is 0"),
+        ("gemma2", "final_logit_softcapping", math.inf, "final_logit_softcapping as inf"),
+        ("granite", "attention_multiplier", -1, "attention_multiplier as -1"),
+        ("gptj", "n_positions", 2**30, "tables that are computed for every position"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_setting_that_cannot_be_served_is_refused_by_name(runner, tmp_path, family, key, value, cause):
+    assert cause in check_then_serve(runner, tiny_family(tmp_path, family), [("config.json", (key, value))])
+
+
+def test_an_infinite_time_step_limit_reaches_the_artifact(runner, tmp_path):
+    edit = ("config.json", ("time_step_limit", [0.0, math.inf]))
+    assert check_then_serve(runner, tiny_family(tmp_path, "mamba2"), [edit]) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
+def test_every_extreme_value_of_every_setting(runner, tmp_path, family):
+    source = tiny_family(tmp_path, family)
+    for key in json.loads((source / "config.json").read_text()):
+        for value in EXTREMES:
+            check_then_serve(runner, source, [("config.json", (key, value))])
 
 
 @pytest.mark.parametrize("family", decoders.FAMILIES)
