@@ -205,7 +205,7 @@ def _successors(removed: Removed, changed: list[File]) -> tuple[File, ...]:
 
 def _series_of(file: SubmissionFile) -> str:
     """What all of a submission's versions have in common: the repo, unless it has a name of its own."""
-    identifier, repo = file.submission_id, file.spec.model_repo
+    identifier, repo = file.submission_id, file.spec.model_source
     return repo if identifier == submission_id(repo, version_of(identifier)) else _series(identifier)
 
 

@@ -18,6 +18,8 @@ concurrency:
 env:
   SLIPWAY_SOURCE: git+https://github.com/YOUR-ORG/slipway@COMMIT
   SLIPWAY_PLATFORM: platform.yaml
+  # The name under which the last good commit is kept. Each copy of this workflow needs its own.
+  BASELINE: ${{ github.repository }}/slipway-deploy
   ROLE: arn:aws:iam::111122223333:role/slipway-deploy
   CLUSTER: YOUR-EKS-CLUSTER
   AWS_REGION: us-east-1
@@ -74,9 +76,12 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          since=$(gh run list --workflow slipway-deploy.yml --branch main --event push --status success --limit 1 --json headSha --jq '.[].headSha')
-          slipway changes submissions ${since:+--since "$since"} --only files > "$RUNNER_TEMP/files"
-          echo "$since" > "$RUNNER_TEMP/since"
+          slipway baseline "$BASELINE" --begin > "$RUNNER_TEMP/commits"
+          # After a forced push the clone lacks commits that were deployed. Slipway warns of any that are gone for good.
+          while read -r commit; do
+            git cat-file -e "$commit" || git -c credential.helper='!gh auth git-credential' fetch --quiet origin "$commit" < /dev/null || true
+          done < "$RUNNER_TEMP/commits"
+          slipway changes submissions --baseline "$BASELINE" --only files > "$RUNNER_TEMP/files"
 
       - name: Deploy
         env:
@@ -97,9 +102,11 @@ jobs:
             xargs -r -I COMMIT gh api 'repos/{owner}/{repo}/commits/COMMIT/pulls' --jq '.[] | select(.merged_at) | .number' |
             sort -u | xargs -r -I NUMBER gh pr comment NUMBER --body-file "$RUNNER_TEMP/comment.md"
 
-      # Last, since a replaced version goes only once its successor is serving.
+      # After the deployments, since a replaced version goes only once its successor is serving.
       - name: Destroy
         if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
-        run: |
-          since=$(cat "$RUNNER_TEMP/since")
-          slipway prune submissions ${since:+--since "$since"}
+        run: slipway prune submissions --baseline "$BASELINE"
+
+      # Only if nothing has failed, so that the next run tries again whatever did.
+      - name: Move the baseline
+        run: slipway baseline "$BASELINE" --finish

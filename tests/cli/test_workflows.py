@@ -322,6 +322,22 @@ def test_a_replaced_version_goes_only_after_its_successor_has_passed(team):
 
 
 @pytest.mark.slow
+def test_a_stack_goes_when_a_forced_push_drops_the_failed_run_that_made_it(team):
+    def baseline():
+        return team.operator.json("baseline", "${{ github.repository }}/slipway-deploy")["commit"]
+
+    start, good = git(team.repository, "rev-parse", "HEAD"), baseline()
+    commit(team.repository, {"submissions/d.yaml": submission(name="d_v1"), "submissions/bad.yaml": "model_repo: []"})
+    assert not team.deploy_workflow().passed
+    assert team.operator.json("status", "d_v1")["answers"] and baseline() == good
+
+    git(team.repository, "reset", "--hard", start)
+    run = team.deploy_workflow()
+    assert run.passed and "warning" not in run.log, run.log
+    assert team.operator.json("status", "d_v1")["status"] == "torndown" and baseline() == start
+
+
+@pytest.mark.slow
 def test_a_channel_goes_through_pull_requests_and_merges(team):
     def channel(**traffic):
         return {"submissions/a.yaml": yaml.safe_dump({"channel": "prod", "traffic": traffic})}
@@ -377,7 +393,8 @@ def test_a_deleted_file_shows_as_a_teardown_and_the_merge_leaves_nothing(team):
     # Its own run was dropped from the queue, so this one never had a stack.
     commit(team.repository, {"submissions/brief.yaml": submission(name="brief_v1")})
     commit(team.repository, {FILE: None, "submissions/brief.yaml": None})
-    run = team.deploy_workflow(last_good_run=team.first_commit)
+    # GitHub has deleted every earlier run by now.
+    run = team.deploy_workflow()
     assert run.passed, run.log
     assert team.operator.processes() == []
     assert team.store.folders() == ["state"]
