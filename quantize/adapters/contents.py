@@ -11,6 +11,8 @@ from quantize.tensors import FLOATS, Tensor, shown
 from quantize.weights import tensors_in
 from submission.errors import RefusedError
 
+# Matching a name takes time that grows with the square of its parts. Real ones have about ten.
+_DEEPEST = 32
 # torch.compile, FSDP and activation checkpointing put these anywhere in a name. DDP and TRL put theirs at its start.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PREFIXES = re.compile(r"(?:(?:module|pretrained_model|base_model\.model)\.)*")
@@ -77,6 +79,10 @@ def read_contents(source: Merged, settings: Settings) -> Contents:
     contents = Contents()
     layers: dict[tuple[str, int], dict[str, Entry]] = defaultdict(dict)
     for key, tensor in stored.items():
+        if key.count(".") > _DEEPEST:
+            raise settings.adapter_refusal(
+                f"has a tensor more than {_DEEPEST} modules deep: {shown(key)}. Save it again"
+            )
         name, entry = _unwrapped(key), Entry(key, tensor)
         if match := _PART.fullmatch(name):
             parts = layers[match[1].replace(".base_layer", ""), match[1].count(".base_layer")]

@@ -45,7 +45,8 @@ def sort_copies(
     copies, keys = Copies(), dict[tuple[str, str], str]()
     # Some trainers store a saved module under both names, and PEFT reads the plain one.
     for copy in sorted(contents.copies, key=lambda copy: copy.holder == "module"):
-        whole, saved = base.find(copy.name), is_saved(copy.name)
+        whole = base.find(copy.name)
+        saved = bool(whole) and is_saved(copy.name)
         if whole and copy.holder == "original_module":
             copies.originals |= _parts(settings, base, whole, copy) if saved else {}
             continue

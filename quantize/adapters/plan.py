@@ -157,7 +157,7 @@ class _Planner:
     def _check_saved(self, saved: dict[str, Tensor]) -> None:
         present = saved.keys() | (self._pair if self._ties_saved and saved.keys() & self._pair else ())
         names = self._base.tensors if self._targets.saved else ()
-        if missing := [name for name in names if name not in present and self._is_saved(name)]:
+        if missing := [name for name in names if name not in present and self._targets.must_save(name)]:
             raise self._settings.adapter_refusal(
                 f"lacks {some(missing)}, which it trained as part of modules_to_save. Save it again"
             )

@@ -16,6 +16,7 @@ from submission.errors import RefusedError
 TRANSPOSED_EXPERTS = ("aria_text", "ergo", "gpt_oss")
 # Before this release, PEFT read every fused parameter so.
 _SWAPS_SINCE = (0, 19)
+_MOST_BLOCK_TARGETS = 1024
 
 
 class Products:
@@ -94,7 +95,7 @@ class Products:
             return 1, 1
         count = options.get("nblocks", 1) if isinstance(options, dict) else None
         lists = [options.get(f"target_modules_bd_{letter}") or [] for letter in "ab"] if count else []
-        is_valid = all(isinstance(names, list) and len(names) <= 4096 for names in lists)
+        is_valid = all(isinstance(names, list) and len(names) <= _MOST_BLOCK_TARGETS for names in lists)
         if type(count) is not int or count < 1 or not is_valid:
             raise self._settings.wrong_type("use_bdlora", "PEFT writes a BdLoraConfig")
         in_a, in_b = (any(str(name) in module for name in names) for names in lists)

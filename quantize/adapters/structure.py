@@ -43,14 +43,17 @@ def replicate_layers(
         raise settings.refusal(f"combines layer_replication with {settings.reduction}. {MERGE_IT}")
     keys = [key for key in SPELLINGS["num_hidden_layers"] if key in config.document] or ["num_hidden_layers"]
     changes = dict.fromkeys(keys, len(order)) | {key: value[:1] * len(order) for key, value in lists.items()}
+    changed = _reconfigured(config, changes, configure)
+    if not changed.is_encoder:
+        architecture_of(changed)  # It refuses too many experts before their tensors are listed.
+    places = {layer: [place for place, each in enumerate(order) if each == layer] for layer in set(order)}
     stored: dict[str, Tensor] = {}
     for name, tensor in matched.tensors.items():
         if match := LAYER.search(name):
-            places = (place for place, layer in enumerate(order) if layer == int(match[1]))
-            stored |= {f"{name[: match.start(1)]}{place}{name[match.end(1) :]}": tensor for place in places}
+            before, after = name[: match.start(1)], name[match.end(1) :]
+            stored |= {f"{before}{place}{after}": tensor for place in places.get(int(match[1]), ())}
         else:
             stored[name] = tensor
-    changed = _reconfigured(config, changes, configure)
     return changed, _rematched(changed, stored, matched)
 
 

@@ -96,10 +96,11 @@ class Targets:
 
     def saves(self, name: str) -> bool:
         """Whether a tensor lies in a module of modules_to_save, of which the adapter has a copy of its own."""
-        for words in (spelling.split(".") for spelling in self._spellings(name)):
-            if any(self.saved.intersection(endings(".".join(words[:end]))) for end in range(1, len(words))):
-                return True
-        return False
+        return any(map(self._lies_in_saved, self._spellings(name)))
+
+    def must_save(self, name: str) -> bool:
+        """Whether it does so under each of its names, whichever release of transformers the training ran on."""
+        return all(map(self._lies_in_saved, self._spellings(name)))
 
     @property
     def names_an_embedding(self) -> bool:
@@ -128,6 +129,10 @@ class Targets:
             if module.endswith(".experts"):
                 names.update(f"{module}.{leaf}" for leaf in self._old_experts)
         return sorted({spelling for name in names for spelling in self._spellings(name)})
+
+    def _lies_in_saved(self, name: str) -> bool:
+        words = name.split(".")
+        return any(self.saved.intersection(endings(".".join(words[:end]))) for end in range(1, len(words)))
 
     def _is_excluded(self, name: str) -> bool:
         is_matched = name in self._matches["exclude_modules"] or name in self._matches["modules_to_save"]

@@ -44,7 +44,7 @@ def test_fused_experts_are_merged_also_where_they_are_square(tmp_path, monkeypat
 @pytest.mark.slow
 def test_llama_4s_experts_are_merged_before_they_are_taken_apart(tmp_path):
     base, options = family_base(tmp_path / "base", "llama4_text"), {"target_parameters": ["gate_up_proj", "down_proj"]}
-    trained = train(folder := tmp_path / "adapter", base, target_modules=["q_proj"], **options)
+    trained = train(folder := tmp_path / "adapter", base, target_modules=["q_proj"], lora_alpha=2 * RANK, **options)
     assert_same_logits(merged(folder), trained)
     build(str(folder), str(tmp_path / "ours"))
     build(str(tmp_path / "adapter-artifact"), str(tmp_path / "expected"))
