@@ -79,9 +79,14 @@ def check_redeploy(previous: Recorded, current: Platform | None) -> None:
     `current` is today's platform file, where the command was given one. Without it the record's settings decide.
     """
     site, recorded = previous.site, previous.plan.platform
-    if site.target == "local" or previous.active:
-        return
     name = site.submission_id
+    if not previous.api_key and given_key() not in (None, NO_KEY):
+        raise RefusedError(
+            f"{API_KEY_VARIABLE} is set, but {name} has no key in its record and would come back open. "
+            "Run `slipway up` on its file, which records the key, and then redeploy it. Or unset the variable."
+        )
+    if site.target == "local":
+        return
     if previous.api_key:
         if _replacement(previous.api_key, site, "deploy"):
             raise RefusedError(

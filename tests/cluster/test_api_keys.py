@@ -116,6 +116,14 @@ def test_redeploy_from_a_record_is_judged_by_todays_file(key, recorded, today, i
         assert api_keys.check_redeploy(*arguments) is None
 
 
+def test_redeploy_does_not_drop_a_key_that_it_is_given(monkeypatch):
+    monkeypatch.setenv("SLIPWAY_API_KEY", "own")
+    for site in (SITE, Site.of(Platform(), "m_v1", "ourbackend")):
+        api_keys.check_redeploy(record("own", OPEN, site, active=False), None)
+        with pytest.raises(RefusedError, match="would come back open"):
+            api_keys.check_redeploy(record(None, OPEN, site, active=False), None)
+
+
 def test_a_program_with_a_finished_plan_cannot_start_an_open_endpoint(bench):
     made = bench()
     for allowed in (record("own", PUBLISHED), record(None, OPEN), record(None, active=False)):
