@@ -91,7 +91,8 @@ class S3Server:
     def _reserve_port(self) -> int:
         with processes.listen(self._port()) as listener:
             port: int = listener.getsockname()[1]
-        self.files.put("port", str(port).encode())
+        if port != self._port():  # a restart needs no space
+            self.files.put("port", str(port).encode())
         return port
 
     def _access(self, port: int) -> S3Access:
