@@ -306,3 +306,12 @@ def test_the_tables_of_families_are_pefts():
         if pattern in _MOE_TARGET_MODULE_MAPPING and family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     }
     assert {family: set(names) for family, names in CONVERTED_EXPERTS.items()} == converted
+
+
+def test_a_base_on_the_hub_can_be_read_more_than_once(hub, folder, tied):
+    """DoRA on embeddings, PiSSA and a replicated layer each go back in the base's file."""
+    hub.publish("acme/base", tied)
+    options = {"target_modules": ["embed_tokens", "q_proj"], "use_dora": True}
+    for number, more in enumerate([{"init_lora_weights": "pissa"}, {"layer_replication": [[0, 2], [0, 2]]}]):
+        trained = train(each := folder / str(number), tied, **options, **more)
+        assert_same_logits(merged(change_settings(each, base_model_name_or_path="acme/base")), trained)
