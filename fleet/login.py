@@ -24,10 +24,6 @@ class Login:
         return fingerprint(self.url)
 
 
-def home_backend(home: Home) -> str:
-    return home.backend
-
-
 def backend_url(platform: Platform, home: Home) -> str:
     """The platform file's backend, else the user's own login, else the host's default."""
     url = platform.backend or current_backend()

@@ -1,5 +1,1 @@
 """The predictor."""
-
-from submission.moved import serve_old_paths
-
-serve_old_paths()

@@ -235,10 +235,6 @@ class Journal:
         """The journal's word alone. `fleet.listing` has the status that takes the backend into account."""
         return retell(identifier, of_backend(self.latest(identifier), self.backend))
 
-    def statuses(self, identifiers: list[str]) -> dict[str, Status]:
-        told = (retell(name, of_backend(events, self.backend)) for name, events in self.all_latest(identifiers).items())
-        return {status.submission_id: status for status in told if status}
-
     def set_status(self, identifier: str, state: State, reason: str = "", refused: bool = False, **more: str) -> None:
         self._note(identifier, state, reason, refused=refused, **more)
 

@@ -9,14 +9,12 @@ import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
 
-from submission.bare import interpret
 from submission.dictionaries import DICTIONARY, PYTHON_STRING, YAML_SINGLE_QUOTED, count_values, translate_dictionary
 from submission.errors import refuse
-from submission.loader import MAX_NODES, check_size, parse_yaml
+from submission.loader import MAX_NODES
 
 _LOG_START = "Resubmit model"
 _MOST_FIELDS = 5000
@@ -91,13 +89,6 @@ def looks_like_record(text: str) -> bool:
         return False
     prose = any(":" not in line and not line.startswith(_YAML_START) for line in outer)
     return prose or any(_PRINTED_BY_PYTHON.match(match["value"] or "") for match in fields)
-
-
-def parse_record(text: str, problems: list[str]) -> dict[str, Any]:
-    name = "The record"
-    data = parse_yaml(record_as_yaml(text, name, problems), name, problems) or {}
-    check_size(data, name)
-    return dict(interpret(data))
 
 
 def record_as_yaml(text: str, name: str, problems: list[str]) -> str:

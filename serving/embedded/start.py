@@ -13,12 +13,6 @@ from serving.tokenizer import ModelTokenizer
 from submission.serving import Embedded
 
 
-def start_embedded(
-    settings: Embedded, checkpoint: Checkpoint, tokenizer: ModelTokenizer, end_tokens: Collection[int], context: int
-) -> EmbeddedEngine[Any]:
-    return engine_on(open_decoder(settings, checkpoint, context), settings, tokenizer, end_tokens)
-
-
 def engine_on(
     decoder: Decoder[Any], settings: Embedded, tokenizer: ModelTokenizer, end_tokens: Collection[int]
 ) -> EmbeddedEngine[Any]:

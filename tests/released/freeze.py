@@ -1,4 +1,4 @@
-"""`python -m tests.released.freeze names|home` has the release write its frozen files. Today's code never does."""
+"""`python -m tests.released.freeze names|home` has a release write its frozen files. Today's code never does."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from storage.store import open_store
-from tests.released.release import ROOT, install_release
+from tests.released.release import COMMIT, ROOT, SECOND_COMMIT, install_release
 from tests.released.upgrade import before_the_upgrade
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.hub import running_hub
@@ -25,7 +25,7 @@ _NOT_KEPT = re.compile(r"locks/.*|s3/minio\.log|stacks/[^/]*/cache/.*")
 
 def freeze_names(release, _folder):
     listing = subprocess.check_output([release.python, "-P", HERE / "names.py"])
-    (HERE / "format_1_names.tsv").write_bytes(listing)
+    (HERE / "documented_names.tsv").write_bytes(listing)
 
 
 def freeze_home(release, folder):
@@ -72,11 +72,11 @@ def _listing(home):
 
 
 if __name__ == "__main__":
-    writers = {"names": freeze_names, "home": freeze_home}
+    writers = {"names": (freeze_names, SECOND_COMMIT), "home": (freeze_home, COMMIT)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=writers)
-    write = writers[parser.parse_args().what]
+    write, commit = writers[parser.parse_args().what]
     import tests.conftest  # noqa: F401  (it hides the user's own cloud and Pulumi login)
 
     with tempfile.TemporaryDirectory() as scratch:
-        write(install_release(scratch), Path(scratch).resolve())
+        write(install_release(scratch, commit), Path(scratch).resolve())

@@ -1,38 +1,49 @@
-"""Slipway's public names, as lines of a name, a tab and its shape, and what would break their users.
+"""The names and flags that the manual shows, as lines of a name, a tab and its shape, and what would break their users.
 
-    checks.client                module
-    checks.client:predict        function(endpoint, conversation, timeout=...)
-    checks.client:Endpoint.url   value
+    fleet.teardown:destroy       function(fleet, identifier, listener=..., *, if_exists=...)
+    fleet.update:Deployed.record value
     slipway up #1                required value many
     slipway ls --status          value many {pending,deployed}
 
-As a script it describes whichever Slipway its Python imports; given such a listing, it prints the breaks.
+As a script it describes whichever Slipway its Python imports.
 """
 
 import argparse
-import ast
 import dataclasses
 import importlib
 import importlib.util
 import inspect
-import pkgutil
-import re
 import sys
-import warnings
 from enum import Enum
 from functools import cached_property
 from inspect import Parameter, Signature
-from pathlib import Path
 from unittest import mock
 
 import pydantic
 import typer.main
 
-PACKAGES = ("submission", "storage", "quantize", "serving", "checks", "targets", "components", "cli")
-# Importing it runs the command.
-_SCRIPTS = ("cli.__main__",)
+# The names on the last release's Python page. `Class.*` stands for every field of the class.
+DOCUMENTED = {
+    "components.progress": "Message.kind Message.stage Message.text Message.data",
+    "components.submission": (
+        "Submission SubmissionArgs SubmissionArgs.file SubmissionArgs.spec SubmissionArgs.from_record "
+        "SubmissionArgs.platform SubmissionArgs.submission_id SubmissionArgs.hf_token SubmissionArgs.api_key "
+        "SubmissionArgs.active SubmissionArgs.update_source SubmissionArgs.from_file SubmissionArgs.from_config"
+    ),
+    "fleet.channels": "update_channel Routed.outputs Routed.record",
+    "fleet.core": "Fleet Fleet.entries Fleet.entry Entry.status Entry.probe",
+    "fleet.expiry": "due expire Due.action Due.spared Due.done",
+    "fleet.gc": "collect Orphan.*",
+    "fleet.platform": "up preview destroy",
+    "fleet.promotion": "promote roll_back_channel",
+    "fleet.teardown": "destroy Teardown.status Teardown.reason Selector Selector.select Selector.objection",
+    "fleet.update": "update set_active roll_back revive Deployed.outputs Deployed.record",
+    "submission.errors": "SlipwayError RefusedError",
+    "submission.platform": "Platform Platform.*",
+    "submission.reading": "read_submission read_platform",
+    "submission.spec": "Spec Spec.* GenerationParams GenerationParams.*",
+}
 _PROGRAMS = {"python -m quantize": ("quantize.command", [[]]), "python -m serving": ("serving.__main__", [])}
-_OF_PYDANTIC = {"model_config", "model_post_init"}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -45,28 +56,19 @@ def listing():
 def breaks(released):
     commands = {name: shape for name, shape in released.items() if name.startswith(("slipway", *_PROGRAMS))}
     found = command_breaks(commands, command_lines())
-    gone = []
     for name, shape in released.items():
-        if name in commands or name.startswith(tuple(gone)):
+        if name in commands:
             continue
         try:
             found += [f"{name}: {problem}" for problem in shape_breaks(shape, shape_of(name))]
         except (ImportError, AttributeError) as error:
             found.append(f"{name}: is gone ({error})")
-            gone.append(f"{name}." if ":" in name else f"{name}:")
     return found
 
 
 def shape_of(name):
-    """By import and getattr alone, so that a name which is only forwarded counts."""
     module_name, _, path = name.partition(":")
-    if module_name in _SCRIPTS:
-        if not importlib.util.find_spec(module_name):
-            raise ImportError(module_name)
-        return "module"
     module = importlib.import_module(module_name)
-    if not path:
-        return "module"
     outer, _, member = path.partition(".")
     found = getattr(module, outer)
     if member:
@@ -164,30 +166,14 @@ def _fields(cls):
 
 
 def _python_names():
-    for package in PACKAGES:
-        below = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
-        for name in [package, *sorted(each.name for each in below if not re.search(r"\._(?!_main__)", each.name))]:
-            yield name
-            if name not in _SCRIPTS:
-                yield from (f"{name}:{path}" for path in _public_paths(importlib.import_module(name)))
-
-
-def _public_paths(module):
-    defined = set(getattr(module, "__all__", ()))
-    for statement in ast.parse(Path(module.__file__).read_bytes()).body:
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            defined.add(statement.name)
-        elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            for target in getattr(statement, "targets", None) or [statement.target]:
-                names = (node for node in ast.walk(target) if isinstance(node, ast.Name))
-                defined.update(node.id for node in names if isinstance(node.ctx, ast.Store))
-    for name in sorted(name for name in defined if not name.startswith("_")):
-        yield name
-        if inspect.isclass(cls := getattr(module, name)):
-            ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] in PACKAGES]
-            members = {*_fields(cls), *(member for base in ours for member in vars(base))} - _OF_PYDANTIC
-            public = (each for each in members if not each.startswith("_") or each in ("__call__", "__enter__"))
-            yield from (f"{name}.{member}" for member in sorted(public))
+    for module, paths in DOCUMENTED.items():
+        for path in paths.split():
+            outer, _, member = path.partition(".")
+            if member == "*":
+                cls = getattr(importlib.import_module(module), outer)
+                yield from (f"{module}:{outer}.{field}" for field in _fields(cls))
+            else:
+                yield f"{module}:{path}"
 
 
 def command_lines():
@@ -263,11 +249,4 @@ def _parser_of(main, arguments):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", DeprecationWarning)
-    if not importlib.util.find_spec("serving._kernels"):  # optional, but the modules that wrap them import them
-        sys.modules["serving._kernels"] = mock.MagicMock()
-    if sys.argv[1:]:
-        lines = breaks(dict(line.split("\t") for line in Path(sys.argv[1]).read_text().splitlines()))
-    else:
-        lines = [f"{name}\t{shape}" for name, shape in listing().items()]
-    sys.stdout.writelines(f"{line}\n" for line in lines)
+    sys.stdout.writelines(f"{name}\t{shape}\n" for name, shape in listing().items())

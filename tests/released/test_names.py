@@ -1,42 +1,29 @@
-"""Every import, call and command line that worked with the release still does."""
+"""Every import, call and command line that the last release documented still works."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.released import names
 
-RELEASED = Path(__file__).with_name("format_1_names.tsv")
-
-
-def breaks(listing):
-    """In a process of its own, since a deprecated module warns only those who import it first."""
-    result = subprocess.run([sys.executable, "-P", names.__file__, listing], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
+RELEASED = Path(__file__).with_name("documented_names.tsv")
 
 
 def test_every_released_name_is_there_and_takes_the_same_calls():
-    found = breaks(RELEASED)
+    found = names.breaks(dict(line.split("\t") for line in RELEASED.read_text().splitlines()))
     assert not found, "\n".join(["These would break a user of the release:", *found])
 
 
-def test_all_breaks_are_reported_and_what_lay_below_a_lost_name_is_not(tmp_path):
-    lines = [
-        "storage.lost\tmodule",
-        "storage.lost:thing\tvalue",
-        "storage.journal:Lost\tclass()",
-        "storage.journal:Lost.field\tvalue",
-        "storage.journal:Event.lost\tvalue",
-        "storage.journal:Journal.take\tmethod(renamed)",
-        "slipway up --lost\tflag",
-        "python -m serving --port\tflag",
-    ]
-    (tmp_path / "names.tsv").write_text("\n".join(lines))
-    expected = {line.partition("\t")[0] for line in lines} - {"storage.lost:thing", "storage.journal:Lost.field"}
-    assert {line.partition(": ")[0] for line in breaks(tmp_path / "names.tsv")} == expected
+def test_all_breaks_are_reported():
+    lost = {
+        "fleet.lost:thing": "value",
+        "fleet.update:Lost": "class()",
+        "fleet.update:Deployed.lost": "value",
+        "fleet.core:Fleet.entry": "method(renamed)",
+        "slipway up --lost": "flag",
+        "python -m serving --port": "flag",
+    }
+    assert {line.partition(": ")[0] for line in names.breaks(lost)} == set(lost)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from submission.bare import interpret
+from submission.documents import parse_as_typed
 from submission.errors import RefusedError
 from submission.reading import parse_submission, read_platform
-from submission.records import parse_record
 
 STOPS = "generation_params.stopping_words"
 # What is written, the field that it sets, and its value.
@@ -153,7 +154,8 @@ def test_a_record_needs_no_quotes(name):
 
 def test_a_records_fields_as_plain_data():
     problems = []
-    data = parse_record("title\nmodel_repo: 'a\\'b'\nformatter: {'a': '\\n'}\nResubmit model\nb: c", problems)
+    text = "title\nmodel_repo: 'a\\'b'\nformatter: {'a': '\\n'}\nResubmit model\nb: c"
+    data = interpret(parse_as_typed(text, "The record", problems))
     assert (data, problems) == ({"model_repo": "a'b", "formatter": {"a": "\n"}}, [])
 
 
