@@ -7,6 +7,7 @@ ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
 FROM scratch AS source
 COPY pyproject.toml setup.py constraints.txt README.md LICENSE* /
 COPY submission /submission
+COPY http_support /http_support
 COPY storage /storage
 COPY quantize /quantize
 COPY serving /serving

@@ -15,8 +15,8 @@ import yaml
 from serving.checkpoint import Checkpoint
 from serving.embedded.start import open_decoder
 from serving.tokenizer import ModelTokenizer
-from submission.prompt_text import Text
-from submission.serving import Embedded
+from submission.prompts.text import Text
+from submission.settings.serving import Embedded
 from tests.serving.rig import ROOT, started
 
 # Ordinary English that every Python has: the language reference.

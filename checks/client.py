@@ -22,7 +22,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from checks.results import PHASES, FailureKind
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError
-from submission.serving import LOGPROB_HEADER, REVISION_HEADER
+from submission.settings.serving import LOGPROB_HEADER, REVISION_HEADER
 from submission.text import visible
 
 _LARGEST_REPLY = 16 << 20

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
 
 # Plain prose that any English language model finds likely. Budgets are set against it, so it never changes.
 FIXED_TEXT = (

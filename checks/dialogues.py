@@ -4,7 +4,7 @@ Each reply follows from what was said before it, so a model that has stopped lis
 English is fluent. Each dialogue fits a window of 128 tokens with most templates.
 """
 
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
 
 # With what a tokenizer may lose: case, digits, punctuation, a line break, and a word that must be put together.
 ROUND_TRIP = "Mrs. Quimby said: \"It's 12,480 km - isn't it?\"\nYES, and unfathomably (!) far."

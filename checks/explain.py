@@ -17,7 +17,7 @@ from checks.results import (
     streamed,
     time_split,
 )
-from submission.gate import Gate
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 
 # A phase with less of the time than this is not worth a change.

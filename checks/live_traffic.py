@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from checks.results import rank_of
-from submission.gate import Gate
+from submission.settings.gate import Gate
 
 _TURNED_AWAY = 429
 

@@ -9,8 +9,8 @@ from checks.conversations import as_chat
 from checks.replies import LOOP_SHARE, leak_in
 from checks.results import Result, Sample
 from checks.rules import is_repetitive
-from submission.gate import Gate
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
+from submission.settings.gate import Gate
 
 _SAMPLES = 5
 _SAMPLE_CHARACTERS = 600

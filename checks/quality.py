@@ -9,7 +9,7 @@ from checks.conversations import FIXED_TEXT
 from checks.dialogues import DIALOGUES, ROUND_TRIP
 from checks.explain import Problem
 from checks.results import Quality
-from submission.gate import Gate
+from submission.settings.gate import Gate
 
 # Templates that cost this much more than the model's own get a warning.
 FAR_WORSE = 1.2

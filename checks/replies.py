@@ -7,8 +7,8 @@ from checks.client import one_line
 from checks.explain import Problem
 from checks.results import Result, bits_per_token
 from submission.chat.controls import MARKER
-from submission.gate import Gate
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 
 # Of a reply that began well, and then said one piece over and over.

@@ -3,7 +3,7 @@
 import re
 
 from checks.results import Result, latencies, percentile, rank_of
-from submission.gate import Gate
+from submission.settings.gate import Gate
 
 _RUN = re.compile(r"(.{1,24}?)\1{3,}")
 _SHORTEST_LOOP = 8

@@ -13,7 +13,7 @@ from checks.load import Load
 from checks.quality import Assessment, assess
 from checks.replies import reply_problems
 from checks.results import Attempt, Result, Verdict, latencies, pooled, streamed, time_split
-from submission.gate import QUALITY_RULES, Gate
+from submission.settings.gate import QUALITY_RULES, Gate
 from submission.spec import GenerationParams
 
 __all__ = ["Attempt", "Endpoint", "Verdict", "run_gate"]

@@ -8,7 +8,7 @@ from checks.client import Endpoint
 from checks.explain import seconds
 from checks.results import latencies, rank_of
 from checks.stress import run_gate
-from submission.gate import QUALITY_RULES, Gate
+from submission.settings.gate import QUALITY_RULES, Gate
 from submission.spec import GenerationParams
 
 # Every sender goes round this often at least, so that a level measures a steady state and not only its first wave.

@@ -48,7 +48,7 @@ def file_of(argument: Path, platform: Path | None) -> Path:
 
 
 def seconds_in(option: str, age: str) -> float:
-    from submission.lifetimes import seconds_of
+    from submission.settings.lifetimes import seconds_of
 
     try:
         return seconds_of(age)

@@ -13,7 +13,7 @@ from components.progress import INTERRUPTED
 from fleet import interrupts
 from fleet.workspace import Listener
 from submission.errors import SlipwayError
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 
 Outputs = dict[str, Any]
 Job = Callable[[Listener], Outputs]

@@ -12,7 +12,7 @@ import typer
 
 from submission.disk import is_out_of_space
 from submission.text import visible
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 
 if TYPE_CHECKING:
     from components.progress import Message

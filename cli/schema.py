@@ -23,11 +23,11 @@ def schema(
     """Print a JSON Schema for editors. A submission's includes the platform's limits."""
     from pydantic import TypeAdapter
 
+    from submission.base_model import Model
     from submission.channel import ChannelSpec
-    from submission.conversations import Messages
-    from submission.model import Model
     from submission.platform import Platform
-    from submission.prompt import Conversation
+    from submission.prompts.conversation_files import Messages
+    from submission.prompts.prompt import Conversation
     from submission.reading import read_platform
     from submission.spec import Spec
 

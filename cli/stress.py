@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from checks.client import Endpoint
     from checks.sweep import Level
     from components.record import Recorded
-    from submission.gate import Gate
+    from submission.settings.gate import Gate
 
 
 def stress(

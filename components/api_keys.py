@@ -12,7 +12,7 @@ from typing import Literal
 from components.record import Recorded
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
-from submission.serving import API_KEY_VARIABLE
+from submission.settings.serving import API_KEY_VARIABLE
 from targets.channels import Table, membership, names_holding
 from targets.kubernetes import platform_key
 from targets.kubernetes.api import ApiError, if_permitted

@@ -12,7 +12,7 @@ from storage.journal import Event
 from submission.errors import SlipwayError
 from submission.names import PLATFORM_STACK
 from submission.stored import restore
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets.engine_watch import attend, watch
 from targets.site import Site
 

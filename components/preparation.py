@@ -22,7 +22,7 @@ from submission.plan import Plan
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import completed, read_platform, read_submission
 from submission.spec import Spec
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets import engine_watch
 from targets.hosts import host_of
 from targets.site import Site

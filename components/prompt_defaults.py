@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from submission.defaults import PromptDefaults
 from submission.facts import ModelFacts
 from submission.plan import Plan
+from submission.prompt_defaults import PromptDefaults
 from submission.spec import FORMATTER_FIELD, Formatter, Role, Spec, default_formatter, default_stopping_words
 
 

@@ -7,8 +7,8 @@ from components.progress import stop_if_interrupted
 from components.provider import Provider, Result
 from storage.journal import Event
 from submission.errors import CheckFailedError, SlipwayError
-from submission.gate import Gate
 from submission.platform import Platform
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams, Role, Spec
 from submission.stored import lenient, restore
 from targets import capacity, stack

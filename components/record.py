@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from submission.base_model import Model, omitted_if
 from submission.errors import RefusedError
-from submission.gate import QUALITY_RULES
-from submission.model import Model, omitted_if
 from submission.plan import PLAN_FORMAT, Plan
+from submission.settings.gate import QUALITY_RULES
 from submission.spec import BASE_PREFIX
 from submission.stored import restore
 from targets.site import Site

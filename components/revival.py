@@ -11,7 +11,7 @@ from components.record import Recorded, read_record
 from storage.journal import CHECKED, FAILED, Event
 from submission.errors import RefusedError
 from submission.plan import Plan
-from submission.serving import API_KEY_VARIABLE
+from submission.settings.serving import API_KEY_VARIABLE
 from targets.site import Site
 
 

@@ -12,7 +12,7 @@ from components import progress
 from components.prose import read_whole
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets.backend import current_backend, has_organizations, mark
 
 

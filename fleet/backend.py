@@ -19,7 +19,7 @@ from fleet.login import Login
 from fleet.state import StackState
 from storage.store import Store
 from submission.errors import SlipwayError
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets.backend import PROJECT
 
 _CHECKPOINT = re.compile(r"(?:(?P<project>[^/]+)/)?(?P<stack>[^/]+)\.json(?P<compressed>\.gz|\.zst)?")

@@ -23,7 +23,7 @@ from fleet.workspace import Listener, Workspace, ignore
 from storage.journal import Event, Journal
 from submission.errors import ExpiredError, RefusedError, SlipwayError, UnknownSubmissionError
 from submission.names import PLATFORM_STACK, canonical_id, check_id
-from submission.problems import near_miss
+from submission.parsing.validation_messages import near_miss
 from submission.reading import SubmissionFile, read_platform
 from targets.backend import fingerprint, has_organizations
 from targets.home import Home

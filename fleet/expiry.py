@@ -13,7 +13,7 @@ from fleet.teardown import destroy
 from fleet.update import deactivate_expired
 from fleet.workspace import Listener, ignore
 from submission.errors import SlipwayError
-from submission.lifetimes import age_text, seconds_of
+from submission.settings.lifetimes import age_text, seconds_of
 from targets.channels import membership, names_holding
 from targets.hosts import host_of
 from targets.usage import last_request

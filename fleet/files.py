@@ -15,12 +15,12 @@ from components.record import path_in_git
 from fleet.history import Baseline, History, last_versions, read_blob
 from submission.channel import ChannelSpec
 from submission.disk import writing_to
-from submission.documents import read_text
 from submission.errors import RefusedError
 from submission.names import submission_id, version_of
+from submission.parsing.documents import read_text
 from submission.reading import SubmissionFile, parse_file, read_file
 from submission.spec import Spec
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 
 SUFFIXES = (".yaml", ".yml", ".json")
 

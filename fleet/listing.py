@@ -12,7 +12,7 @@ from fleet.status import is_unfinished, status_of
 from storage.journal import CHECKED, Event, Journal, Status, of_backend, retell
 from submission.errors import SlipwayError
 from submission.platform import Platform
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets.backend import backend_of, fingerprint
 from targets.engine_watch import providers_are_gone
 from targets.hosts import host_of

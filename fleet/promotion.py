@@ -12,16 +12,16 @@ from checks.stress import run_gate
 from components.channels.moving import through
 from components.progress import INTERRUPTED, Message
 from fleet import interrupts
+from fleet.channel_file import rewrite
 from fleet.channels import Routed, check, file_of, routed, set_shares
 from fleet.core import Deployed, Fleet
 from fleet.files import shown
 from fleet.workspace import Listener, ignore
 from submission.channel import MOST_MEMBERS, WHOLE, ChannelSpec, shares_text, with_share
-from submission.channel_file import rewrite
 from submission.disk import require_room
 from submission.errors import RefusedError, SlipwayError
-from submission.gate import QUALITY_RULES
 from submission.reading import read_channel
+from submission.settings.gate import QUALITY_RULES
 from targets import usage
 from targets.hosts import host_of
 

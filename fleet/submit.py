@@ -18,7 +18,7 @@ from submission.disk import write_file
 from submission.errors import IdempotencyError, RefusedError, refuse
 from submission.reading import read_submission, to_yaml
 from submission.spec import Spec
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets import scratch
 
 _KEY_LENGTH = 255

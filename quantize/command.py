@@ -17,7 +17,7 @@ from quantize.workers import GRACE_SECONDS
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, is_folder, parse_source, split_url
 from submission.spec import Profile, Role
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 
 _STOPPED = "The build was stopped. The same command goes on from the shards that are finished."
 

@@ -19,7 +19,7 @@ from serving.artifacts import cache_folder, obtain, obtain_as_built
 from serving.following import Following
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError, refuse
-from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig
+from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig
 from submission.spec import Role
 
 log = logging.getLogger("serving")

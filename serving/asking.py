@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
 
 # A chat, or a finished prompt as text or as token ids.
 Instance = Conversation | str | list[int]

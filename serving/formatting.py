@@ -9,8 +9,8 @@ from submission.chat.formatter import ChatFormatter
 from submission.chat.sandbox import RejectionError, Template, TemplateError
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Prompt, cut_from_left, ending_of, format_prompt, write_conversation
-from submission.prompt_text import Text
+from submission.prompts.prompt import Conversation, Prompt, cut_from_left, ending_of, format_prompt, write_conversation
+from submission.prompts.text import Text
 from submission.spec import Formatter
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from serving.hardware import has_gpu_device
 from submission.errors import SlipwayError
-from submission.serving import Serving
+from submission.settings.serving import Serving
 
 log = logging.getLogger(__name__)
 

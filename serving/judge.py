@@ -17,9 +17,9 @@ from serving.formatting import formatting_for
 from storage.cache import cache_folder
 from storage.source import open_source
 from submission.errors import RefusedError
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
 from submission.spec import Formatter
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 
 _LONGEST_WINDOW = 2048
 

@@ -15,8 +15,8 @@ from serving.gpus import check_gpus
 from serving.predictor import Predictor
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Message
-from submission.serving import PredictorConfig
+from submission.prompts.prompt import Conversation, Message
+from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams, default_formatter, default_stopping_words
 
 if TYPE_CHECKING:

@@ -18,9 +18,9 @@ from serving.scoring import Passage, bot_passage, likelihood, text_passage
 from serving.tokenizer import ModelTokenizer
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Prompt, cut_from_left
-from submission.prompt_text import Text
-from submission.serving import PredictorConfig
+from submission.prompts.prompt import Conversation, Prompt, cut_from_left
+from submission.prompts.text import Text
+from submission.settings.serving import PredictorConfig
 from submission.spec import Formatter, GenerationParams
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from serving.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
 from serving.torch_model import best_device, dtype_for, load_model, read_config
 from submission.errors import RefusedError
-from submission.serving import SMALL_REWARD_PARAMETERS
+from submission.settings.serving import SMALL_REWARD_PARAMETERS
 
 
 class RewardModel:

@@ -9,8 +9,8 @@ from serving.engine import Engine
 from serving.formatting import FiveTemplates, OwnTemplate
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompt import Conversation, cut_from_left
-from submission.prompt_text import Text
+from submission.prompts.prompt import Conversation, cut_from_left
+from submission.prompts.text import Text
 
 _LARGEST_EXPONENT = 700
 

@@ -14,12 +14,12 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from http_support.request_limits import Connection, allow_many_connections
 from serving.following import Following
 from serving.web.app import create_app
 from serving.web.exchange import CONNECTION
 from serving.web.service import Service
-from submission.intake import Connection, allow_many_connections
-from submission.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from quantize.tokenizer import token_text
 from serving.checkpoint import read_json
 from submission.chat.controls import is_control
 from submission.errors import RefusedError
-from submission.prompt_text import Text, Tokens
+from submission.prompts.text import Text, Tokens
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field, ValidationError
 from xxhash import xxh3_128
 
 from storage.objects import Store
+from submission.base_model import omitted_if
 from submission.errors import SlipwayError
-from submission.model import omitted_if
 from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Profile, Role
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from submission.model import Model, Whole
+from submission.base_model import Model, Whole
 from submission.names import canonical_id, check_id, find_spelling
 
 WHOLE = 100

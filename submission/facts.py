@@ -1,6 +1,6 @@
 """What preflight learns. A stack's record keeps it, so that a built stack needs no Hub."""
 
-from submission.model import Model, omitted_if
+from submission.base_model import Model, omitted_if
 
 
 class Split(Model):

@@ -4,13 +4,13 @@ import hashlib
 import json
 from typing import Any
 
-from submission.defaults import PromptDefaults
+from submission.base_model import Model, omitted_if
 from submission.facts import Findings, ModelFacts
-from submission.model import Model, omitted_if
 from submission.names import s3_name
-from submission.placement import ServingClass
 from submission.platform import Platform
-from submission.serving import PredictorConfig
+from submission.prompt_defaults import PromptDefaults
+from submission.settings.placement import ServingClass
+from submission.settings.serving import PredictorConfig
 from submission.sources import split_subfolder
 from submission.spec import GenerationParams, Profile, Role, Spec
 

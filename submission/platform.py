@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from submission.cluster import Cluster, RouteSettings
+from submission.base_model import Model, Whole, omitted_if
 from submission.errors import RefusedError
-from submission.gate import LOCAL_DEFAULTS, Gate
-from submission.lifetimes import Capacity, Lifetimes
-from submission.model import Model, Whole, omitted_if
 from submission.names import MAX_NAMESPACE
-from submission.placement import DEFAULT_CLASSES, ServingClass
-from submission.serving import Serving
+from submission.settings.cluster import Cluster, RouteSettings
+from submission.settings.gate import LOCAL_DEFAULTS, Gate
+from submission.settings.lifetimes import Capacity, Lifetimes
+from submission.settings.placement import DEFAULT_CLASSES, ServingClass
+from submission.settings.serving import Serving
 from submission.sources import is_folder, split_url
 from submission.spec import Formatter, Revision, Source, Spec
 

@@ -9,17 +9,17 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from submission.bare import NONE, Bare, Word, interpret
 from submission.channel import ChannelSpec, is_channel
-from submission.documents import parse_as_typed, read_text
 from submission.errors import RefusedError, refuse
-from submission.gate import Gate
 from submission.names import submission_id
+from submission.parsing.bare_words import NONE, Bare, Word, interpret
+from submission.parsing.documents import parse_as_typed, read_text
+from submission.parsing.synonyms import our_name
+from submission.parsing.validation_messages import MOST_PROBLEMS, describe, model_in, near_miss
 from submission.platform import Platform
-from submission.problems import MOST_PROBLEMS, describe, model_in, near_miss
+from submission.settings.gate import Gate
 from submission.sources import is_folder
 from submission.spec import SOURCE_PREFIXES, Formatter, GenerationParams, Spec, expand_urls
-from submission.synonyms import our_name
 from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)

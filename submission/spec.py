@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from submission.model import Model, Real, Whole, omitted_if
+from submission.base_model import Model, Real, Whole, omitted_if
 from submission.names import check_id
 from submission.sources import check_subfolder, join_subfolder, normalize_source, split_subfolder, split_url
 

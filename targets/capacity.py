@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from storage.journal import HISTORY_PREFIX
 from storage.store import Store
 from submission.errors import CapacityError, DiskFullError
-from submission.lifetimes import Capacity
+from submission.settings.lifetimes import Capacity
 from targets.engine_watch import providers_are_gone
 from targets.hosts import host_of
 from targets.site import Site

@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Protocol
 
+from submission.base_model import Model
 from submission.channel import Bounds, Shares
-from submission.cluster import RouteSettings
 from submission.errors import RefusedError
-from submission.model import Model
+from submission.settings.cluster import RouteSettings
 from targets.reporting import Reporter
 from targets.site import Site
 

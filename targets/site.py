@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from storage.journal import HISTORY_PREFIX, Journal
 from storage.store import S3Access, open_store
+from submission.base_model import Model
 from submission.errors import RefusedError
-from submission.model import Model
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform, S3Settings, Target
 from submission.spec import Role

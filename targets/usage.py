@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from submission.errors import SlipwayError
-from submission.serving import LAST_USE_METRIC
+from submission.settings.serving import LAST_USE_METRIC
 
 _SECONDS = 10
 _GENERATING = ("predict", "chat", "text")

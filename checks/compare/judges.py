@@ -15,7 +15,7 @@ from checks.client import Client, Endpoint, RequestError, one_line
 from checks.compare.results import Exchange
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError, SlipwayError
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
 from submission.spec import Formatter
 
 # By the numbers of two submissions: 1 if the second's reply is better, 0 if the first's is, and between for a tie.

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
 
 
 class Reply(BaseModel):

@@ -15,7 +15,7 @@ from checks.dialogues import PASSAGES
 from checks.quality import bits_per_byte
 from checks.results import percentile
 from submission.errors import SlipwayError
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
 
 _LIKELIEST = 512
 # A submission that fails this often before its first reply is not worth waiting for.

@@ -20,7 +20,7 @@ from submission.chat.sandbox import RejectionError, Template, TemplateError
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
 from submission.facts import TemplateTrial
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
 from submission.spec import Role
 
 # For the whole trial. Real templates take a few tenths of a second.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from checks.preflight import memory, splitting
 from checks.preflight.memory import Need, gib
 from submission.facts import ModelFacts
-from submission.placement import ServingClass
 from submission.platform import Platform
+from submission.settings.placement import ServingClass
 from submission.spec import Spec
 
 # With any of these the operator lays the model out, in a way that is not known here.

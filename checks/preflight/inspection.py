@@ -14,9 +14,9 @@ from pydantic import ValidationError
 
 from storage.folder import FolderStore
 from storage.source import Source, open_source, read_range
+from submission.base_model import Model
 from submission.errors import SlipwayError
 from submission.facts import ModelFacts, TemplateTrial
-from submission.model import Model
 from submission.plan import ARTIFACT_FORMAT, BUILDER_VERSION
 from submission.platform import Limits
 from submission.sources import ADAPTER_CONFIG, UnavailableError, is_adapter, is_folder, split_subfolder

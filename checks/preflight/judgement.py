@@ -10,7 +10,7 @@ from submission.chat.thoughts import ROOM_FOR_REASONING
 from submission.errors import refuse
 from submission.facts import Findings, ModelFacts
 from submission.platform import Platform
-from submission.serving import Serving
+from submission.settings.serving import Serving
 from submission.spec import Spec
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from checks.preflight.splitting import obstacle
 from quantize.architectures.decoders import FAMILIES
 from submission.facts import CacheLayers, ModelFacts
-from submission.placement import ServingClass
-from submission.serving import SMALL_REWARD_PARAMETERS, SMALLEST_VLLM_SHARE, Serving
+from submission.settings.placement import ServingClass
+from submission.settings.serving import SMALL_REWARD_PARAMETERS, SMALLEST_VLLM_SHARE, Serving
 from submission.spec import Spec
 
 GIB = 2**30

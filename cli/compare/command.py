@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from checks.compare.running import Entrant
     from fleet.core import Deployed
     from submission.platform import Platform
-    from submission.prompt import Conversation
+    from submission.prompts.prompt import Conversation
 
 JUDGE_KEY_VARIABLE = "SLIPWAY_JUDGE_API_KEY"
 _MOST_SUBMISSIONS = 32
@@ -86,7 +86,7 @@ def compare(
 
 
 def _read(file: Path | None) -> "tuple[Conversation, ...]":
-    from submission.conversations import read_conversations
+    from submission.prompts.conversation_files import read_conversations
 
     try:
         return tuple(read_conversations(file)) if file else ()

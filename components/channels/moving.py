@@ -9,11 +9,11 @@ from http import HTTPStatus
 import requests
 
 from checks.client import Endpoint, one_line
+from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from storage.store import is_loopback
 from submission.channel import shares_text
 from submission.errors import SlipwayError
-from submission.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
-from submission.serving import REVISION_HEADER
+from submission.settings.serving import REVISION_HEADER
 from targets.channels import Board, Table
 from targets.hosts import host_of
 from targets.reporting import Reporter

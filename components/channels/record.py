@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 
 from components.record import Recorded
+from submission.base_model import Model
 from submission.channel import Bounds, ChannelSpec, Shares
 from submission.errors import RefusedError, refuse
-from submission.model import Model
 from submission.names import canonical_id
 from submission.platform import Platform
-from submission.serving import API_KEY_VARIABLE
+from submission.settings.serving import API_KEY_VARIABLE
 from submission.stored import restore
 from targets.channels import Member, Table
 from targets.kubernetes.platform_key import PLACEHOLDER, looks_generated

@@ -14,7 +14,7 @@ from components.runtime import tell
 from components.target import Built, Deployment, Routed, Served
 from storage.manifest import damage
 from submission.plan import ArtifactPlan
-from submission.serving import API_KEY_VARIABLE
+from submission.settings.serving import API_KEY_VARIABLE
 from targets.kubernetes import accounts, build, channel, endpoint, gateway, rollout, route, scaling
 from targets.kubernetes.api import Api
 from targets.kubernetes.identity import connect

@@ -8,7 +8,7 @@ from components.provider import Provider, Result
 from storage.manifest import MANIFEST
 from storage.store import open_store
 from submission.errors import DiskFullError, SlipwayError
-from submission.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig
 from submission.spec import Role
 from submission.stored import lenient, restore
 from targets import stack

@@ -28,7 +28,7 @@ from submission.plan import Plan
 from submission.reading import SubmissionFile, completed
 from submission.sources import split_subfolder
 from submission.spec import Spec
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from targets.channels import membership
 from targets.hosts import host_of
 from targets.site import Site

@@ -23,7 +23,7 @@ from quantize.architectures.vllm import stays_unquantized
 from quantize.reference.blame import blamed
 from quantize.tensors import shown
 from submission.errors import RefusedError
-from submission.serving import SMALL_REWARD_PARAMETERS
+from submission.settings.serving import SMALL_REWARD_PARAMETERS
 from submission.spec import Role
 
 _SIZES = (

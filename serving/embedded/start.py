@@ -10,7 +10,7 @@ from serving.embedded.engine import EmbeddedEngine
 from serving.embedded.llama_shape import LlamaShape
 from serving.hardware import gpu_count, have_kernels, usable_cores
 from serving.tokenizer import ModelTokenizer
-from submission.serving import Embedded
+from submission.settings.serving import Embedded
 
 
 def engine_on(

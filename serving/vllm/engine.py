@@ -17,7 +17,7 @@ from serving.replies import Reply, ReplyReader
 from serving.tokenizer import ModelTokenizer
 from serving.vllm.server import Server, refusal
 from submission.errors import RefusedError, SlipwayError
-from submission.prompt_text import Text
+from submission.prompts.text import Text
 
 # OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
 _SENT_STOP_WORDS = 4

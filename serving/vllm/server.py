@@ -13,7 +13,7 @@ import aiohttp
 from serving.errors import EngineDownError
 from serving.vllm.process import VllmProcess
 from submission.errors import RefusedError, SlipwayError
-from submission.serving import ENGINE_KEY_VARIABLE
+from submission.settings.serving import ENGINE_KEY_VARIABLE
 
 log = logging.getLogger(__name__)
 

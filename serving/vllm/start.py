@@ -21,7 +21,7 @@ from serving.vllm.engine import USUAL_LOGPROBS, VllmEngine
 from serving.vllm.process import VllmProcess
 from serving.vllm.server import Server
 from submission.errors import SlipwayError
-from submission.serving import (
+from submission.settings.serving import (
     API_KEY_VARIABLE,
     CONFIG_VARIABLE,
     ENGINE_KEY_VARIABLE,

@@ -11,13 +11,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from http_support.headers import MEMBERS_HEADER, SUBMISSION_HEADER
 from serving.web import kserve, openai
 from serving.web.errors import LATE_STATUS, HttpError, explained
 from serving.web.exchange import Exchange
 from serving.web.service import Service
-from submission.headers import MEMBERS_HEADER, SUBMISSION_HEADER
 from submission.names import s3_name
-from submission.serving import REVISION_HEADER
+from submission.settings.serving import REVISION_HEADER
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
+from http_support.request_limits import GivenUpError
 from serving.errors import EngineDownError
 from submission.errors import RefusedError, SlipwayError
-from submission.intake import GivenUpError
 
 log = logging.getLogger(__name__)
 

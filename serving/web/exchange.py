@@ -6,7 +6,7 @@ from typing import Self
 
 from starlette.types import Message, Receive, Scope, Send
 
-from submission.intake import Connection
+from http_support.request_limits import Connection
 
 # The key, in a scope's state, of the request's `Connection`.
 CONNECTION = "slipway.connection"

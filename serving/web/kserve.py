@@ -11,9 +11,9 @@ from serving.pace import Work
 from serving.web import unsupported
 from serving.web.parameters import Overrides, at_most
 from serving.web.service import Service, server_timing
-from submission.model import Model, Whole
-from submission.prompt import Conversation, Message
-from submission.serving import LOGPROB_HEADER
+from submission.base_model import Model, Whole
+from submission.prompts.prompt import Conversation, Message
+from submission.settings.serving import LOGPROB_HEADER
 
 if TYPE_CHECKING:
     from serving.predictor import Prediction, Predictor

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
-from submission.serving import LAST_USE_METRIC, PredictorConfig
+from submission.settings.serving import LAST_USE_METRIC, PredictorConfig
 
 if TYPE_CHECKING:
     from serving.predictor import Prediction

@@ -16,9 +16,9 @@ from serving.web.errors import HttpError
 from serving.web.parameters import Overrides, at_most, listed
 from serving.web.service import Service
 from serving.web.streaming import Live
-from submission.messages import ChatMessage
-from submission.model import Whole
-from submission.prompt import INSTRUCTING, Chat, Conversation, Ending, Name, Turn
+from submission.base_model import Whole
+from submission.prompts.openai_messages import ChatMessage
+from submission.prompts.prompt import INSTRUCTING, Chat, Conversation, Ending, Name, Turn
 from submission.spec import GenerationParams
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from serving.web.errors import HttpError, describe
-from submission.model import Model, Real, Whole
+from submission.base_model import Model, Real, Whole
 from submission.spec import Arguments, GenerationParams, StopWord
 
 

@@ -10,13 +10,13 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
+from http_support.headers import CHANNEL_HEADER
+from http_support.request_limits import MOST_BYTES, Intake
 from serving.asking import Details, Instance
 from serving.pace import Work
 from serving.web.errors import CLIENT_GONE, HttpError, describe
 from serving.web.metrics import Metrics
-from submission.headers import CHANNEL_HEADER
-from submission.intake import MOST_BYTES, Intake
-from submission.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams
 
 if TYPE_CHECKING:

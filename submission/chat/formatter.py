@@ -11,8 +11,8 @@ from submission.chat.messages import Messages, as_one, forms, messages_of
 from submission.chat.origins import Origins
 from submission.chat.sandbox import RejectionError, Render, Template
 from submission.errors import RefusedError
-from submission.prompt import Chat, Conversation, Ending, Prompt, ending_of, overflows
-from submission.prompt_text import Text, Tokenizer
+from submission.prompts.prompt import Chat, Conversation, Ending, Prompt, ending_of, overflows
+from submission.prompts.text import Text, Tokenizer
 
 # No more characters for each token of the window than this, and a chat is first tried whole. It decides speed only.
 _LIKELY_TO_FIT = 6

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from submission.prompt import INSTRUCTING, Chat, Conversation, Turn
+from submission.prompts.prompt import INSTRUCTING, Chat, Conversation, Turn
 
 Messages = list[dict[str, str]]
 

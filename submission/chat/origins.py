@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from submission.prompt_text import Text
+from submission.prompts.text import Text
 
 # Noncharacters: before and after a whole control token, and before what may be the start of one.
 _BEFORE, _AFTER, _START = _MARKS = "\ufdd0\ufdd1\ufdd2"

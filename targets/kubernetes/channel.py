@@ -1,8 +1,8 @@
 """A channel on a cluster: one HTTPRoute over its members' stable Services, and the replicas that it sets."""
 
+from http_support.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from submission.channel import Bounds
 from submission.errors import SlipwayError
-from submission.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from submission.names import spellings_regex
 from submission.stored import restore
 from targets.channels import Member, Table

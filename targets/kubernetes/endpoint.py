@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from submission.errors import RefusedError
-from submission.placement import ServingClass
 from submission.plan import Plan
-from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE
+from submission.settings.placement import ServingClass
+from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE
 from targets.kubernetes import pods, scaling
 from targets.kubernetes.naming import PREDICTOR, SERVICE_LABEL, Manifest, Owner
 

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from urllib3.exceptions import NameResolutionError
 
-from submission.cluster import Gateway
 from submission.errors import SlipwayError
 from submission.platform import Platform
+from submission.settings.cluster import Gateway
 from targets.kubernetes import route
 from targets.kubernetes.api import KINDS, Api, if_permitted
 from targets.kubernetes.diagnosis import condition

@@ -2,8 +2,8 @@
 
 import time
 
-from submission.cluster import RouteSettings
 from submission.errors import SlipwayError
+from submission.settings.cluster import RouteSettings
 from targets.kubernetes import pods
 from targets.kubernetes.api import KINDS, Api
 from targets.kubernetes.naming import Manifest, Owner

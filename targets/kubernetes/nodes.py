@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from submission.errors import SlipwayError
-from submission.placement import ServingClass
 from submission.platform import Platform
+from submission.settings.placement import ServingClass
 from targets.kubernetes.api import Api
 from targets.kubernetes.endpoint import disk_bytes
 from targets.kubernetes.naming import Manifest

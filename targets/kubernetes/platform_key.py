@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from submission.errors import SlipwayError
-from submission.serving import API_KEY_VARIABLE
+from submission.settings.serving import API_KEY_VARIABLE
 from targets.kubernetes import pods
 from targets.kubernetes.accounts import LABELS
 from targets.kubernetes.api import Api, ApiError

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from submission.cluster import Cluster
-from submission.placement import Placement
+from submission.settings.cluster import Cluster
+from submission.settings.placement import Placement
 from targets.kubernetes.naming import Manifest
 
 GIB = 2**30

@@ -7,7 +7,7 @@ from submission.errors import SlipwayError
 from submission.facts import Findings, ModelFacts
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, stack_prefix
 from submission.platform import Platform
-from submission.serving import REVISION_HEADER
+from submission.settings.serving import REVISION_HEADER
 from submission.spec import Role, Spec
 from targets import ownership as prefixes
 from targets.host import Diagnosis, outcome

@@ -5,7 +5,7 @@ import yaml
 from submission.channel import Bounds, ChannelSpec
 from submission.plan import Plan
 from submission.platform import Platform
-from submission.serving import API_KEY_VARIABLE
+from submission.settings.serving import API_KEY_VARIABLE
 from targets.channels import Member, Table
 from targets.kubernetes import accounts, build, channel, endpoint, isolation, monitoring, platform_key, route
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner

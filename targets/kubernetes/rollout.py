@@ -4,12 +4,12 @@ import time
 from collections import Counter
 from http import HTTPStatus
 
+from http_support.headers import CHANNEL_HEADER
 from storage.manifest import damage
 from storage.store import Store
 from submission.channel import Bounds
 from submission.errors import SlipwayError
-from submission.headers import CHANNEL_HEADER
-from submission.serving import REVISION_HEADER
+from submission.settings.serving import REVISION_HEADER
 from targets.builds import fingerprint
 from targets.kubernetes import diagnosis, scaling
 from targets.kubernetes.api import Api, ApiError

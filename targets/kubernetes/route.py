@@ -1,10 +1,10 @@
 """The stable address of a submission, and the address at which a revision is checked before it gets traffic."""
 
-from submission.cluster import RouteSettings
 from submission.errors import RefusedError
 from submission.names import kubernetes_name
 from submission.plan import Plan
 from submission.platform import Platform
+from submission.settings.cluster import RouteSettings
 from targets.kubernetes import gateway, pods
 from targets.kubernetes.endpoint import PORT
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest, Owner, predictor_name

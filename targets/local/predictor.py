@@ -10,7 +10,7 @@ from pathlib import Path
 from storage.folder import FolderStore
 from submission.disk import disk_full_error, mentions_no_space
 from submission.errors import DiskFullError, SlipwayError
-from submission.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig, Serving
+from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig, Serving
 from submission.spec import Role
 from targets import processes
 from targets.engine_watch import ending_with_the_engine

@@ -19,8 +19,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from submission.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
-from submission.intake import Arrival, Connection, GivenUpError, Intake, allow_many_connections
+from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
+from http_support.request_limits import Arrival, Connection, GivenUpError, Intake, allow_many_connections
 from submission.names import find_spelling
 
 _PER_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}

@@ -10,8 +10,8 @@ from checks.quality import OLDER_PREDICTOR, assess
 from checks.replies import leak_in, reply_problems
 from checks.results import Result
 from checks.stress import Endpoint, run_gate
-from submission.gate import Gate
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 from tests.support.fake_predictor import FakePredictor
 

@@ -7,7 +7,7 @@ from checks import explain, rules
 from checks.load import schedule
 from checks.results import Attempt, Result, Verdict, percentile, time_split
 from checks.stress_table import table
-from submission.gate import Gate
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 
 SLOW = [8.11637830734253, 4.163012742996216, 1.475658655166626, 4.301113843917847, 8.979495525360107]

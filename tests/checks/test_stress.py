@@ -13,8 +13,8 @@ from checks.conversations import FIXED_TEXT, conversations
 from checks.load import Load
 from checks.stress import Endpoint, Verdict, run_gate
 from checks.sweep import Level, next_concurrency, sweep
-from submission.gate import Gate
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 from tests.support.fake_predictor import REPLY, FakePredictor
 

@@ -6,10 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 from cli.main import app
+from fleet.channel_file import rewrite
 from fleet.core import Fleet
 from quantize.build import build
 from submission.channel import ChannelSpec
-from submission.channel_file import rewrite
 from submission.errors import DiskFullError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.disks import small_disk

@@ -4,7 +4,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from cli.init import sandbox
 from cli.init.sandbox import TemplateError
 from cli.init.templates import derive
-from submission.prompt import Conversation, write_conversation
+from submission.prompts.prompt import Conversation, write_conversation
 from tests.cli.chat_templates import CHATML, FAMILIES
 
 # For each family: the role that carries the memory, and the stop words.

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from tests.support.checkpoints import tiny_checkpoint
 
-OURS = {"submission", "storage", "quantize", "serving"}
+OURS = {"submission", "http_support", "storage", "quantize", "serving"}
 # Installed with a listed package, or imported only for type checking.
 IMPLIED = {"botocore", "urllib3", "starlette", "mypy_boto3_s3"}
 IN_VLLM_IMAGE = {"torch", "transformers", "tokenizers", "safetensors", "compressed_tensors", "huggingface_hub", "numpy"}

@@ -13,7 +13,7 @@ from submission.facts import ModelFacts
 from submission.names import kubernetes_name
 from submission.platform import Platform
 from submission.reading import read_platform
-from submission.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig
 from submission.spec import Spec
 from targets.kubernetes import build, endpoint, pods, render, route, scaling
 from targets.kubernetes.naming import Owner, predictor_name

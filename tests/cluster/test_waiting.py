@@ -6,8 +6,8 @@ The deadlines are a quarter of an hour, so each error here came from the diagnos
 import pytest
 
 from components.kubernetes.providers import Readiness
-from submission.cluster import Replicas
 from submission.errors import RefusedError, SlipwayError
+from submission.settings.cluster import Replicas
 from targets.kubernetes import diagnosis, rollout
 from targets.kubernetes.waiting import await_endpoint, await_job
 from tests.cluster.rig.bench import Notes, make_plan

@@ -13,7 +13,7 @@ from components.record import read_record
 from submission.errors import RefusedError
 from submission.platform import Platform
 from submission.reading import parse_submission, to_yaml
-from submission.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig
 from submission.spec import Formatter, Spec
 from submission.stored import restore
 from tests.cli.chat_templates import CHATML

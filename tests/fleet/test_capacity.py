@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from submission.errors import CapacityError
-from submission.lifetimes import Capacity, Lifetimes
 from submission.platform import Platform
+from submission.settings.lifetimes import Capacity, Lifetimes
 from targets import capacity
 from targets.site import Site
 

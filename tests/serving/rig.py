@@ -17,7 +17,7 @@ import requests
 
 from serving.hardware import have_kernels
 from serving.loading import load
-from submission.serving import CONFIG_VARIABLE, PredictorConfig
+from submission.settings.serving import CONFIG_VARIABLE, PredictorConfig
 from tests.support.minio import wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -14,7 +14,7 @@ from serving.tokenizer import ModelTokenizer
 from serving.web.openai import _Chat
 from submission.chat.controls import MARKER
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
 from submission.spec import Formatter
 from tests.cli.chat_templates import CHATML, FAMILIES, GEMMA_2, MISTRAL, THINKING
 from tests.serving.vocabularies import byte_level, sentencepiece

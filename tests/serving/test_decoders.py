@@ -12,7 +12,7 @@ import transformers
 from serving.checkpoint import Checkpoint
 from serving.embedded.llama_shape import LlamaShape
 from serving.embedded.start import open_decoder
-from submission.serving import Embedded
+from submission.settings.serving import Embedded
 from tests.serving.rig import needs_kernels
 from tests.support.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.support.reference import CONTEXT, IDS, assert_agrees, stock

@@ -11,8 +11,8 @@ import pytest
 from serving.checkpoint import Checkpoint
 from serving.embedded.start import open_decoder
 from serving.engine import Job
-from submission.prompt_text import Text
-from submission.serving import Embedded
+from submission.prompts.text import Text
+from submission.settings.serving import Embedded
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, loaded, needs_kernels, stand_in_python
 

@@ -15,7 +15,7 @@ from serving.following import Following
 from storage.manifest import MANIFEST, read_manifest
 from storage.store import open_store
 from submission.errors import RefusedError
-from submission.serving import FOLLOW_VARIABLE, Embedded
+from submission.settings.serving import FOLLOW_VARIABLE, Embedded
 from tests.serving.rig import needs_kernels, started
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.minio import wait_until

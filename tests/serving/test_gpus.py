@@ -8,7 +8,7 @@ from serving.hardware import has_gpu_device
 from serving.reward import RewardModel
 from serving.vllm.start import Gpus, _gpus
 from submission.errors import SlipwayError
-from submission.serving import PredictorConfig, Serving
+from submission.settings.serving import PredictorConfig, Serving
 from tests.serving.rig import started
 
 VLLM = Serving(engine="vllm")

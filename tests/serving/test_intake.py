@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 import aiohttp
 import pytest
 
-from submission import intake
+from http_support import request_limits
 from targets.local import proxy
 from tests.serving.test_load import serving
 
@@ -44,7 +44,7 @@ def scene(request, run, tmp_path, monkeypatch):
                 rig.engine.release.set()
                 await scenario(rig, port if request.param == "proxy" else rig.port)
 
-        monkeypatch.setattr(intake, "SECONDS", seconds)
+        monkeypatch.setattr(request_limits, "SECONDS", seconds)
         run(whole())
 
     return play
@@ -106,8 +106,8 @@ def test_many_that_stall_hold_a_bounded_amount_and_keep_nobody_out(scene):
                 statuses.append((await reader.readline()).split()[1])
 
         stalled = [asyncio.create_task(stall()) for _ in range(100)]
-        while len(statuses) < 100 - intake.MOST_BYTES // (len(BODY) - 1):
-            assert rig.service.intake.size <= intake.MOST_BYTES
+        while len(statuses) < 100 - request_limits.MOST_BYTES // (len(BODY) - 1):
+            assert rig.service.intake.size <= request_limits.MOST_BYTES
             await asyncio.sleep(0.01)
         async with aiohttp.request("POST", f"http://127.0.0.1:{port}{PATH}", json={"instances": ["a"]}) as reply:
             assert (reply.status, set(statuses)) == (200, {b"429"})
@@ -165,7 +165,7 @@ def test_text_is_passed_on_while_the_reply_is_still_being_made(scene):
 
 
 def test_the_proxy_bounds_what_it_holds_for_a_predictor_that_reads_nothing(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(proxy, "_BODY_BYTES", intake.MOST_BYTES // 2)
+    monkeypatch.setattr(proxy, "_BODY_BYTES", request_limits.MOST_BYTES // 2)
 
     async def scenario():
         with socket.create_server(("127.0.0.1", 0)) as deaf:

@@ -14,7 +14,7 @@ from serving.replies import Reply
 from serving.server import server_of
 from serving.tokenizer import ModelTokenizer
 from serving.web.service import Service
-from submission.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig
 from tests.serving.vocabularies import byte_level
 
 LISTED = {"id": "model", "object": "model", "created": 0, "owned_by": "slipway"}

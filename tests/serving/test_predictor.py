@@ -17,8 +17,8 @@ from serving.replies import Reply
 from serving.reward import RewardModel
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Message
-from submission.serving import PredictorConfig
+from submission.prompts.prompt import Conversation, Message
+from submission.settings.serving import PredictorConfig
 from tests.serving.rig import loaded
 from tests.serving.vocabularies import byte_level
 from tests.support.checkpoints import tiny_classifier

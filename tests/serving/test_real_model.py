@@ -5,7 +5,7 @@ import transformers
 import yaml
 
 from quantize.build import build
-from submission.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, Message
 from submission.spec import Spec
 from tests.serving.rig import REAL_VLLM, ROOT, loaded
 from tests.support.slipway import Slipway, ask

@@ -9,7 +9,7 @@ from quantize.build import build
 from serving.reward import RewardModel
 from storage.source import open_source
 from submission.errors import RefusedError
-from submission.prompt_text import Text
+from submission.prompts.text import Text
 from tests.support.checkpoints import VOCABULARY, edited_json
 from tests.support.classifiers import FAMILIES, tiny_reward_model
 

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 from serving.tokenizer import ModelTokenizer
 from serving.web.openai import _Chat
-from submission.prompt import format_prompt
-from submission.serving import API_KEY_VARIABLE, REVISION_HEADER, Serving
+from submission.prompts.prompt import format_prompt
+from submission.settings.serving import API_KEY_VARIABLE, REVISION_HEADER, Serving
 from submission.spec import Formatter
 from tests.cli.chat_templates import THINKING
 from tests.serving.rig import started

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from checks.compare.statistics import divergence
 from checks.dialogues import DIALOGUES, PASSAGES
-from submission.serving import LOGPROB_HEADER
+from submission.settings.serving import LOGPROB_HEADER
 from tests.serving.conftest import SMOLLM2
 from tests.serving.rig import started
 

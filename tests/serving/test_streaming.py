@@ -5,7 +5,7 @@ import pytest
 
 from checks.stress import Endpoint, run_gate
 from serving.web.streaming import Live
-from submission.gate import Gate
+from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, stand_in_python, started
 from tests.support.gates import TINY_GATE

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Message, format_prompt
-from submission.prompt_text import Text
+from submission.prompts.prompt import Conversation, Message, format_prompt
+from submission.prompts.text import Text
 from submission.spec import Formatter
 from tests.serving.vocabularies import CHATML, byte_level, sentencepiece, wordpiece
 from tests.support.checkpoints import save_tokenizer

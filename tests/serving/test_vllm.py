@@ -20,7 +20,7 @@ from serving.tokenizer import ModelTokenizer
 from serving.vllm.engine import VllmEngine, completion_request
 from serving.vllm.start import Gpus, command, environment, has_int8_experts
 from submission.errors import RefusedError, SlipwayError
-from submission.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
+from submission.settings.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, ROOT, loaded, stand_in_python, started
 from tests.serving.vocabularies import byte_level

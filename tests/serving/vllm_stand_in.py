@@ -18,7 +18,7 @@ from serving.embedded.sampling import Sampler, log_sum_exp
 from serving.embedded.start import open_decoder
 from serving.engine import Job
 from serving.tokenizer import ModelTokenizer
-from submission.serving import Embedded
+from submission.settings.serving import Embedded
 from submission.spec import GenerationParams
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks.live_traffic import live_problems
+from fleet.channel_file import rewrite
 from submission.channel import ChannelSpec, with_share
-from submission.channel_file import rewrite
 from submission.errors import RefusedError
-from submission.gate import Gate
-from submission.lifetimes import Capacity
 from submission.reading import read_channel, read_file, read_platform
+from submission.settings.gate import Gate
+from submission.settings.lifetimes import Capacity
 from tests.submission.test_reading import SAVERS
 
 

@@ -6,7 +6,7 @@ from components.progress import Channel, Message
 from storage.folder import FolderStore
 from submission.disk import is_full, write_file
 from submission.errors import DiskFullError, RefusedError, SlipwayError
-from submission.unforeseen import as_error
+from submission.unexpected_errors import as_error
 from tests.support.disks import small_disk
 
 

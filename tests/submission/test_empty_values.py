@@ -8,10 +8,10 @@ import pytest
 
 from submission.channel import ChannelSpec
 from submission.errors import RefusedError
-from submission.gate import QUALITY_RULES
+from submission.parsing.validation_messages import model_in
 from submission.platform import Platform
-from submission.problems import model_in
 from submission.reading import read_channel, read_platform, read_submission
+from submission.settings.gate import QUALITY_RULES
 from submission.spec import Spec
 
 TURNED_OFF = {("gate", name) for name in ("latency", "max_perplexity", "max_degenerate_rate", *QUALITY_RULES)}

@@ -3,9 +3,9 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from submission.gate import Gate
 from submission.platform import Platform
 from submission.reading import read_platform
+from submission.settings.gate import Gate
 from tests.support.gates import TINY_GATE
 
 LINE = json.dumps({"chat_history": [{"sender": "User", "message": "café\u2028two"}]}, ensure_ascii=False)

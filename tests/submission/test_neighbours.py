@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from submission.bare import interpret
-from submission.documents import parse_as_typed
 from submission.errors import RefusedError
+from submission.parsing.bare_words import interpret
+from submission.parsing.documents import parse_as_typed
 from submission.reading import parse_submission, read_platform
 
 STOPS = "generation_params.stopping_words"

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submission.errors import RefusedError
-from submission.prompt import Conversation, Message, cut_from_left, format_prompt, write_conversation
-from submission.prompt_text import Text, Tokens
+from submission.prompts.prompt import Conversation, Message, cut_from_left, format_prompt, write_conversation
+from submission.prompts.text import Text, Tokens
 from submission.spec import Formatter
 
 CHATML = {

@@ -3,10 +3,10 @@ import json
 import yaml
 
 from components.providers import Record, StressCheck
-from submission.gate import Gate
 from submission.platform import Platform
 from submission.reading import read_platform
-from submission.serving import PredictorConfig
+from submission.settings.gate import Gate
+from submission.settings.serving import PredictorConfig
 from submission.spec import Spec
 from submission.stored import restore
 from tests.cluster.rig.bench import BASICS, make_plan

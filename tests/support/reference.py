@@ -7,7 +7,7 @@ import transformers
 from serving.checkpoint import Checkpoint
 from serving.embedded.decoder import Forgetful
 from serving.embedded.start import open_decoder
-from submission.serving import Embedded
+from submission.settings.serving import Embedded
 from tests.support.checkpoints import VOCABULARY
 
 CONTEXT = 200

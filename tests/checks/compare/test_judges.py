@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from checks.compare.judges import chat_judge
 from checks.compare.results import Exchange, Reply
 from submission.errors import SlipwayError
-from submission.prompt import Conversation
+from submission.prompts.prompt import Conversation
 
 
 def judged(decide, *texts, path="", key="key"):

@@ -11,8 +11,8 @@ from serving.vllm.start import Gpus, command
 from storage.source import open_source
 from submission.errors import RefusedError, SlipwayError
 from submission.facts import Split
-from submission.placement import DEFAULT_CLASSES, ServingClass
 from submission.reading import read_platform
+from submission.settings.placement import DEFAULT_CLASSES, ServingClass
 from submission.spec import Spec
 from tests.checks.preflight.test_judgement import cluster, llama, spec
 from tests.support.checkpoints import tiny_checkpoint

@@ -11,7 +11,7 @@ from checks.preflight import try_chat_template
 from serving.replies import ReplyReader
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompt_text import Text
+from submission.prompts.text import Text
 from tests.support.checkpoints import edited_json
 
 

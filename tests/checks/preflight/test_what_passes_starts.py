@@ -18,7 +18,7 @@ from quantize.architectures import decoders
 from quantize.build import build
 from submission.errors import RefusedError
 from submission.platform import Limits, Platform
-from submission.prompt_text import Text
+from submission.prompts.text import Text
 from submission.spec import Spec
 from tests.serving.rig import loaded
 from tests.support.checkpoints import edited_json

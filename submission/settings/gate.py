@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from submission.conversations import Messages, as_conversation, read_conversations
-from submission.model import Model, Real, Whole, omitted_if
-from submission.prompt import Conversation
+from submission.base_model import Model, Real, Whole, omitted_if
+from submission.prompts.conversation_files import Messages, as_conversation, read_conversations
+from submission.prompts.prompt import Conversation
 
 # Laid under the operator's own settings on the local target, where two busy cores must still pass, and soon.
 # A predictor is ready only once it has generated text, so a single process needs no further warm-up.

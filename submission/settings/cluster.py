@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from submission.model import Model, Real, Whole, omitted_if
+from submission.base_model import Model, Real, Whole, omitted_if
 from submission.names import matches_pattern
-from submission.placement import LABEL, ObjectName, Placement
+from submission.settings.placement import LABEL, ObjectName, Placement
 
 _LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?$")]
 Namespace = Annotated[str, Field(pattern=rf"^{LABEL}$")]

@@ -13,9 +13,9 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from submission.base_model import Model
 from submission.errors import RefusedError
-from submission.model import Model
-from submission.prompt_text import Text, Tokenizer
+from submission.prompts.text import Text, Tokenizer
 from submission.spec import PLACEHOLDER, Formatter
 
 # A first guess at the characters that fill a token of the window. It decides speed only.

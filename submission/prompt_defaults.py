@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from submission.model import Model, omitted_if
+from submission.base_model import Model, omitted_if
 from submission.spec import Formatter, GenerationParams, Spec
 
 

@@ -12,9 +12,15 @@ from dataclasses import dataclass
 
 import yaml
 
-from submission.dictionaries import DICTIONARY, PYTHON_STRING, YAML_SINGLE_QUOTED, count_values, translate_dictionary
 from submission.errors import refuse
-from submission.loader import MAX_NODES
+from submission.parsing.python_dicts import (
+    DICTIONARY,
+    PYTHON_STRING,
+    YAML_SINGLE_QUOTED,
+    count_values,
+    translate_dictionary,
+)
+from submission.parsing.yaml_loader import MAX_NODES
 
 _LOG_START = "Resubmit model"
 _MOST_FIELDS = 5000

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from submission.bare import interpret
 from submission.errors import RefusedError
-from submission.loader import HALF_A_CHARACTER, check_size, parse_yaml
-from submission.records import looks_like_record, record_as_yaml
+from submission.parsing.bare_words import interpret
+from submission.parsing.pasted_records import looks_like_record, record_as_yaml
+from submission.parsing.yaml_loader import HALF_A_CHARACTER, check_size, parse_yaml
 
 MAX_BYTES = 1 << 20
 _KEY = re.compile(r'^[ \xa0]*+"?\w++"?:[ \xa0]*', re.MULTILINE)

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from submission.documents import read_text
+from submission.base_model import Model
 from submission.errors import SlipwayError
-from submission.messages import ChatMessage
-from submission.model import Model
-from submission.prompt import INSTRUCTING, Conversation, Message
+from submission.parsing.documents import read_text
+from submission.prompts.openai_messages import ChatMessage
+from submission.prompts.prompt import INSTRUCTING, Conversation, Message
 
 _PROBLEMS_SHOWN = 5
 _ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(defer_build=True))

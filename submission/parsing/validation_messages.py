@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from submission.synonyms import our_name
+from submission.parsing.synonyms import our_name
 from submission.text import visible
 
 MOST_PROBLEMS = 50

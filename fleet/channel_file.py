@@ -10,8 +10,8 @@ import yaml
 
 from submission.channel import ChannelSpec, Shares
 from submission.disk import write_file
-from submission.documents import read_text
 from submission.errors import DiskFullError, RefusedError, SlipwayError
+from submission.parsing.documents import read_text
 from submission.reading import parse_file
 
 

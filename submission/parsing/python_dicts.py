@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import yaml
 
-from submission.bare import BARE_TAG, Bare
+from submission.parsing.bare_words import BARE_TAG, Bare
 
 YAML_SINGLE_QUOTED = r"'(?:[^'\n]|'')*+'"
 PYTHON_STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""

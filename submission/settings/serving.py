@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from submission.model import Model, Real, Whole, omitted_if
+from submission.base_model import Model, Real, Whole, omitted_if
 from submission.spec import Formatter, GenerationParams
 
 CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"

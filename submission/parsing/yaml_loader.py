@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import yaml
 
-from submission.bare import BARE_TAG, LONGEST_NUMBER, WORD_TAG, Bare, Word
-from submission.dictionaries import translate_dictionary
 from submission.errors import RefusedError, refuse
+from submission.parsing.bare_words import BARE_TAG, LONGEST_NUMBER, WORD_TAG, Bare, Word
+from submission.parsing.python_dicts import translate_dictionary
 from submission.text import visible
 
 _NULLS = ("", "~", "null", "Null", "NULL")

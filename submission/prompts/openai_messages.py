@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict
 
-from submission.model import Model
-from submission.prompt import Name
+from submission.base_model import Model
+from submission.prompts.prompt import Name
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 # vLLM takes these also in a part that states no type.

@@ -1,0 +1,1 @@
+"""HTTP code that the predictor and the local route share."""

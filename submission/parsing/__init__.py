@@ -1,0 +1,1 @@
+"""Parses files as people save them: YAML, JSON and pasted records."""

@@ -1,0 +1,1 @@
+"""Conversations, and the five templates that turn one into a prompt."""
