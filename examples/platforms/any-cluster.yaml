@@ -13,13 +13,13 @@ s3:
 backend: s3://slipway-state?endpoint=s3.example.com&s3ForcePathStyle=true&region=us-east-1
 
 cluster:
-  # The same store, by the address that pods have for it.
+  # The same store, at the address that pods use.
   s3_endpoint: http://minio.minio.svc.cluster.local:9000
   deployers: [slipway-deployers]
   # With no GPU to spare, an update stops the old version first.
   strategy: recreate
 
-# gpu_memory_gib is what CUDA reports, not the size on the box: an L4 has 22, an L40S 44 and an H100 79.
+# gpu_memory_gib is what CUDA reports, not the advertised size: an L4 has 22, an L40S 44 and an H100 79.
 serving_classes:
   - name: one-gpu
     gpu_memory_gib: 22

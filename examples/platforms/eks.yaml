@@ -1,4 +1,4 @@
-# An EKS cluster with KServe. Pods reach S3 through IAM roles, so the cluster holds no keys.
+# An EKS cluster with KServe. Pods reach S3 through IAM roles, so the cluster holds no S3 keys.
 # Replace the account, region, cluster id, buckets and host. docs/cluster.md explains each step.
 target: kubernetes
 namespace: slipway
@@ -15,10 +15,10 @@ secrets_provider: awskms://alias/slipway?region=eu-west-1
 
 cluster:
   oidc_provider_arn: arn:aws:iam::123456789012:oidc-provider/oidc.eks.eu-west-1.amazonaws.com/id/EXAMPLE
-  # Kubernetes groups; an EKS access entry puts an IAM role into one.
+  # Kubernetes groups; an EKS access entry maps an IAM role to a group.
   deployers: [slipway-deployers]
   viewers: [slipway-viewers]
-  # From two replicas, a drain takes one at a time. `requests` needs KEDA.
+  # With two or more replicas, a node drain evicts one at a time. `requests` needs KEDA.
   replicas: {min: 2, max: 6, metric: requests}
   monitoring:
     prometheus: http://prometheus-operated.monitoring.svc:9090

@@ -1,4 +1,4 @@
-"""Two models, one from a file and one from code, and a resource of another kind that uses their addresses."""
+"""Deploys two models, one from a file and one from code, and passes their URLs to another resource."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ class AddressFileProvider(ResourceProvider):
 
 
 class AddressFile(Resource):
-    """In place of your application's own settings, such as a ConfigMap or a DNS record."""
+    """A JSON file of URLs that stands in for your application's configuration, such as a ConfigMap."""
 
     def __init__(self, name, urls):
         super().__init__(AddressFileProvider(), name, {"path": f"{name}.json", "urls": urls})

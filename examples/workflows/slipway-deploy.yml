@@ -10,7 +10,7 @@ on:
 
 permissions: {}
 
-# One run at a time. GitHub drops all but the newest waiting run, which is why a run starts from the last good one.
+# One run at a time. GitHub drops all but the newest waiting run, so each run starts from the last deployed commit.
 concurrency:
   group: slipway-deploy
   cancel-in-progress: false
@@ -18,7 +18,7 @@ concurrency:
 env:
   SLIPWAY_SOURCE: git+https://github.com/YOUR-ORG/slipway@COMMIT
   SLIPWAY_PLATFORM: platform.yaml
-  # The name under which the last good commit is kept. Each copy of this workflow needs its own.
+  # The name under which the last deployed commit is stored. Each copy of this workflow needs its own.
   BASELINE: ${{ github.repository }}/slipway-deploy
   ROLE: arn:aws:iam::111122223333:role/slipway-deploy
   CLUSTER: YOUR-EKS-CLUSTER
@@ -33,7 +33,7 @@ jobs:
   deploy:
     if: github.ref == 'refs/heads/main'
     runs-on: ubuntu-latest
-    environment: slipway # the role trusts this environment alone
+    environment: slipway # the role trusts only this environment
     timeout-minutes: 170
     permissions:
       actions: read
@@ -43,7 +43,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          ref: main # its newest commit, so that running an old run again takes nothing back
+          ref: main # the newest commit, so that rerunning an old run reverts nothing
           fetch-depth: 0
           persist-credentials: false
 
@@ -51,7 +51,7 @@ jobs:
         with:
           python-version: "3.11"
 
-      # A runner has a Pulumi of its own, which changes with its image.
+      # Pins Pulumi, because the preinstalled version changes with the runner's image.
       - uses: pulumi/actions@v6
         with:
           pulumi-version: 3.259.0
@@ -77,7 +77,7 @@ jobs:
           GH_TOKEN: ${{ github.token }}
         run: |
           slipway baseline "$BASELINE" --begin > "$RUNNER_TEMP/commits"
-          # After a forced push the clone lacks commits that were deployed. Slipway warns of any that are gone for good.
+          # After a forced push the clone lacks commits that were deployed. Slipway warns about any that cannot be fetched.
           while read -r commit; do
             git cat-file -e "$commit" || git -c credential.helper='!gh auth git-credential' fetch --quiet origin "$commit" < /dev/null || true
           done < "$RUNNER_TEMP/commits"
@@ -89,7 +89,7 @@ jobs:
           SLIPWAY_API_KEY: ${{ secrets.SLIPWAY_API_KEY }}
         run: xargs -0 -r slipway up --markdown -- < "$RUNNER_TEMP/files" | tee "$RUNNER_TEMP/comment.md" "$GITHUB_STEP_SUMMARY"
 
-      # On each pull request that was merged since the last run that finished.
+      # Comments on each pull request that was merged since the last finished run.
       - name: Comment
         if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
         continue-on-error: true
@@ -102,11 +102,11 @@ jobs:
             xargs -r -I COMMIT gh api 'repos/{owner}/{repo}/commits/COMMIT/pulls' --jq '.[] | select(.merged_at) | .number' |
             sort -u | xargs -r -I NUMBER gh pr comment NUMBER --body-file "$RUNNER_TEMP/comment.md"
 
-      # After the deployments, since a replaced version goes only once its successor is serving.
+      # Runs after the deployments, because a replaced version is destroyed only once its successor is serving.
       - name: Destroy
         if: ${{ !cancelled() && steps.changes.outcome == 'success' }}
         run: slipway prune submissions --baseline "$BASELINE"
 
-      # Only if nothing has failed, so that the next run tries again whatever did.
+      # Runs only if nothing failed, so that the next run retries any failures.
       - name: Move the baseline
         run: slipway baseline "$BASELINE" --finish

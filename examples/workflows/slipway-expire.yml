@@ -1,4 +1,4 @@
-# Deactivates and destroys what the platform file's `lifetimes` say is due.
+# Deactivates and destroys the submissions that have expired under the platform file's `lifetimes`.
 # Copy it to .github/workflows/, and fill in `env` as in the deploy workflow.
 name: Slipway expire
 
@@ -9,7 +9,7 @@ on:
 
 permissions: {}
 
-# Not the deploy workflow's group, in which it could push a waiting deployment out of the queue.
+# Sharing the deploy workflow's group could push a waiting deployment out of the queue.
 concurrency:
   group: slipway-expire
   cancel-in-progress: false
@@ -30,7 +30,7 @@ jobs:
   expire:
     if: github.ref == 'refs/heads/main'
     runs-on: ubuntu-latest
-    environment: slipway # the role trusts this environment alone
+    environment: slipway # the role trusts only this environment
     timeout-minutes: 170
     permissions:
       contents: read
@@ -45,7 +45,7 @@ jobs:
         with:
           python-version: "3.11"
 
-      # A runner has a Pulumi of its own, which changes with its image.
+      # Pins Pulumi, because the preinstalled version changes with the runner's image.
       - uses: pulumi/actions@v6
         with:
           pulumi-version: 3.259.0

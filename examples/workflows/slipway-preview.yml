@@ -17,7 +17,7 @@ concurrency:
 env:
   SLIPWAY_SOURCE: git+https://github.com/YOUR-ORG/slipway@COMMIT
   SLIPWAY_PLATFORM: platform.yaml
-  ROLE: arn:aws:iam::111122223333:role/slipway-preview # may read, and nothing else
+  ROLE: arn:aws:iam::111122223333:role/slipway-preview # read-only
   AWS_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
 
@@ -45,7 +45,7 @@ jobs:
         with:
           python-version: "3.11"
 
-      # A runner has a Pulumi of its own, which changes with its image.
+      # Pins Pulumi, because the preinstalled version changes with the runner's image.
       - uses: pulumi/actions@v6
         with:
           pulumi-version: 3.259.0
