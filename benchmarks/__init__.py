@@ -1,1 +1,1 @@
-"""Speed and memory, measured beside peers in one run."""
+"""Benchmarks of speed, memory and accuracy. Each measures Slipway and its alternatives in the same run."""

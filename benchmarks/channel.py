@@ -1,6 +1,6 @@
-"""What a local channel adds to a request. `python -m benchmarks.channel`.
+"""The latency that a local channel adds to a request: `python -m benchmarks.channel`.
 
-A tiny model answers one token, so that little else is in the time. The three ways are taken in turns.
+A tiny model generates one token, so that routing dominates the time. The three URLs are timed in rotation.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from urllib.parse import urlsplit
 
-from benchmarks.quantizer import hardware
+from benchmarks.common import hardware
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.slipway import Slipway
 
@@ -19,19 +19,19 @@ REQUESTS, TARGET_MS = 1000, 2
 _BODY = json.dumps({"instances": ["hello"], "parameters": {"max_tokens": 1, "best_of": 1}}).encode()
 
 
-def timer(url):
-    """Times a request on a kept connection, in milliseconds."""
+def request_timer(url):
+    """Returns a function that times one request on a kept-alive connection, in milliseconds."""
     address = urlsplit(url)
     connection = HTTPConnection(address.netloc)
 
-    def once():
+    def time_request():
         began = time.perf_counter()
         connection.request("POST", address.path, _BODY)
         response = connection.getresponse()
         assert response.read() and response.status == 200
         return 1000 * (time.perf_counter() - began)
 
-    return once
+    return time_request
 
 
 def main():
@@ -40,14 +40,14 @@ def main():
         files = [slipway.submission(source, name) for name in ("a_v1", "a_v2")]
         member, _, channel = slipway.json("up", *files, slipway.channel(a_v1=90, a_v2=10))
         predictor = next(slipway.home.stacks.glob("a_v1.*/route.upstream")).read_text() + urlsplit(member["url"]).path
-        ways = {
+        urls = {
             "the predictor itself": predictor,
             "the submission's `url`": member["url"],
             "the channel": channel["url"],
         }
-        timers = {name: timer(url) for name, url in ways.items()}
-        rounds = [{name: once() for name, once in timers.items()} for _ in range(REQUESTS)]
-    times = {name: [each[name] for each in rounds] for name in ways}
+        timers = {name: request_timer(url) for name, url in urls.items()}
+        rounds = [{name: time_request() for name, time_request in timers.items()} for _ in range(REQUESTS)]
+    times = {name: [each[name] for each in rounds] for name in urls}
     print(f"{hardware()}.\n\n| to | median, ms | p99, ms |\n|---|---|---|")
     for name, values in times.items():
         print(f"| {name} | {median(values):.2f} | {quantiles(values, n=100)[-1]:.2f} |")

@@ -1,6 +1,6 @@
-"""An `up` with no change on the test cluster, in turns with the local target's: `python -m benchmarks.cluster`.
+"""The time of an `up` with no change, on the test cluster and on the local target: `python -m benchmarks.cluster`.
 
-Both run the tiny model and the stand-in predictor, neither of which such an `up` does more than ask for its health.
+Both use the tiny model and the fake predictor, since such an `up` only asks for the predictor's health.
 """
 
 import os
@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.commands import seconds
+from benchmarks.commands import time_call
 from tests.cluster.rig.cluster import Operator, description, running_cluster
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.hub import running_hub
@@ -19,19 +19,19 @@ from tests.support.slipway import Slipway
 ROUNDS = 7
 
 
-def deployed(parts, folder):
+def deploy_on_both_targets(exit_stack, folder):
     for name in ("store", "cluster", "local"):
         (folder / name).mkdir()
-    hub = parts.enter_context(running_hub())
+    hub = exit_stack.enter_context(running_hub())
     hub.publish("acme/tiny", tiny_checkpoint(folder / "tiny"))
-    cluster = parts.enter_context(
-        running_cluster(folder / "cluster", parts.enter_context(running_minio(folder / "store")))
+    cluster = exit_stack.enter_context(
+        running_cluster(folder / "cluster", exit_stack.enter_context(running_minio(folder / "store")))
     )
     settings = cluster.settings()
     cluster.prepare(settings)
-    local = parts.enter_context(Slipway(folder / "local", HF_ENDPOINT=hub.url))
+    local = exit_stack.enter_context(Slipway(folder / "local", HF_ENDPOINT=hub.url))
     local.stand_in_predictor()
-    users = {"local": local, "cluster": parts.enter_context(Operator(folder / "operator", cluster, settings, hub))}
+    users = {"local": local, "cluster": exit_stack.enter_context(Operator(folder / "operator", cluster, settings, hub))}
     for user in users.values():
         user.run("up", user.submission("acme/tiny"))
     return users
@@ -39,9 +39,9 @@ def deployed(parts, folder):
 
 def main():
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true")
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as parts:
-        users = deployed(parts, Path(folder))
-        rounds = [{name: seconds(user.run, "up", "m_v1.yaml") for name, user in users.items()} for _ in range(ROUNDS)]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as exit_stack:
+        users = deploy_on_both_targets(exit_stack, Path(folder))
+        rounds = [{name: time_call(user.run, "up", "m_v1.yaml") for name, user in users.items()} for _ in range(ROUNDS)]
     medians = {name: statistics.median(each[name] for each in rounds) for name in users}
     print("| `slipway up`, no change | seconds | range |\n|---|---|---|")
     for name, median in medians.items():

@@ -1,4 +1,4 @@
-"""Other families and adapters beside a Llama of the same weights, and the first `check` of a config."""
+"""Build times of another model family and of an adapter, against a Llama of the same weights; and a first `check`."""
 
 import json
 import shutil
@@ -11,22 +11,22 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.quantizer import GIB, MODEL, Row, Run, download, hardware, run
+from benchmarks.common import GIB, LARGE, Row, Run, download, hardware, print_rows, run
 from quantize.architectures import slots
 from quantize.architectures.config import Config
 
 RANK = 16
-MOST_BYTES = 1.5 * GIB
-_BY_PEFT = """
+MAX_PEAK_BYTES = 1.5 * GIB
+_PEFT_MERGE_SCRIPT = """
 import sys, peft, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 peft.PeftModel.from_pretrained(model, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """
-_TINY = "import sys; from tests.support.families import tiny_family; tiny_family(sys.argv[1], sys.argv[2], **{})"
+_MAKE_TINY = "import sys; from tests.support.families import tiny_family; tiny_family(sys.argv[1], sys.argv[2], **{})"
 
 
 def as_granite(source: Path, folder: Path) -> Path:
-    """Granite has Llama's tensors, but is not in the table."""
+    """Relabels a Llama as Granite, which has the same tensors but is not in the quantizer's table of families."""
     folder.mkdir()
     for path in source.iterdir():
         if path.name != "config.json":
@@ -36,12 +36,12 @@ def as_granite(source: Path, folder: Path) -> Path:
     return folder
 
 
-def adapter_for(source: Path, folder: Path) -> Path:
-    """On every Linear layer."""
-    config, chooser = Config(MODEL, json.loads((source / "config.json").read_text()), "model"), np.random.default_rng(0)
+def write_adapter(source: Path, folder: Path) -> Path:
+    """Writes a random LoRA adapter for every Linear layer."""
+    config, rng = Config(LARGE, json.loads((source / "config.json").read_text()), "model"), np.random.default_rng(0)
     tensors = {
         f"base_model.model.{slot.name.removesuffix('weight')}lora_{letter}.weight": 0.01
-        * chooser.standard_normal(shape, np.float32)
+        * rng.standard_normal(shape, np.float32)
         for slot in slots(config)
         if slot.linear
         for letter, shape in (("A", (RANK, slot.shape[1])), ("B", (slot.shape[0], RANK)))
@@ -53,38 +53,38 @@ def adapter_for(source: Path, folder: Path) -> Path:
     return folder
 
 
-def built(source: Path, scratch: Path, cache: str) -> Run:
+def run_build(source: Path, scratch: Path, cache: str) -> Run:
     try:
         return run([sys.executable, "-m", "quantize", source, scratch / "out"], SLIPWAY_CACHE=str(scratch / cache))
     finally:
         shutil.rmtree(scratch / "out", ignore_errors=True)
 
 
-def builds(source: Path, scratch: Path) -> Iterator[Row]:
-    """In turns, after a first round that leaves the folders' digests and transformers' answer remembered."""
+def time_builds(source: Path, scratch: Path) -> Iterator[Row]:
+    """Times the three builds in rotation, after a first round that caches the digests and the architecture."""
     # A child's peak memory counts its parent's too, so this process must stay small.
     with ProcessPoolExecutor(1) as pool:
-        adapter = pool.submit(adapter_for, source, scratch / "adapter").result()
+        adapter = pool.submit(write_adapter, source, scratch / "adapter").result()
     sources = [source, as_granite(source, scratch / "granite"), adapter]
-    first, *rounds = ([built(each, scratch, "cache") for each in sources] for _ in range(6))
+    first, *rounds = ([run_build(each, scratch, "cache") for each in sources] for _ in range(6))
     imports = min(run([sys.executable, "-c", "import quantize.command"]) for _ in range(3)).seconds
     llama, *others = (sorted(runs)[2] for runs in zip(*rounds, strict=True))
     yield "Llama, from the table", f"{llama.seconds:.2f} s, {llama.peak_bytes / 2**20:.0f} MiB", "", True
     for work, other in zip(("Granite, as transformers describes it", f"a merge of rank {RANK}"), others, strict=True):
         ratio = (other.seconds - imports) / (llama.seconds - imports)
         result = f"{other.seconds:.2f} s, {other.peak_bytes / 2**20:.0f} MiB: {ratio:.2f}× without imports"
-        yield work, result, "2×, 1.5 GiB", ratio <= 2 and other.peak_bytes < MOST_BYTES
+        yield work, result, "2×, 1.5 GiB", ratio <= 2 and other.peak_bytes < MAX_PEAK_BYTES
     result = f"{first[1].seconds:.2f} s, {first[1].peak_bytes / 2**20:.0f} MiB"
-    yield "Granite's first build, with torch's import", result, "1.5 GiB", first[1].peak_bytes < MOST_BYTES
-    peer = run([sys.executable, "-c", _BY_PEFT, source, sources[2], scratch / "out"])
+    yield "Granite's first build, with torch's import", result, "1.5 GiB", first[1].peak_bytes < MAX_PEAK_BYTES
+    peer = run([sys.executable, "-c", _PEFT_MERGE_SCRIPT, source, sources[2], scratch / "out"])
     yield "the merge alone, by PEFT", f"{peer.seconds:.1f} s, {peer.peak_bytes / GIB:.1f} GiB", "", True
 
 
-def checks(source: Path, scratch: Path) -> Iterator[Row]:
+def time_checks(source: Path, scratch: Path) -> Iterator[Row]:
     folders = {"the 1.7B, a Llama": source, "the same as a Granite": scratch / "granite"}
     for family, settings in (("qwen3_5_text", {"num_hidden_layers": 64}), ("glm4_moe", {"num_hidden_layers": 92})):
         folders[f"a narrow {family} of {settings['num_hidden_layers']} layers"] = folder = scratch / family
-        run([sys.executable, "-c", _TINY.format(settings | {"layer_types": None}), folder, family])
+        run([sys.executable, "-c", _MAKE_TINY.format(settings | {"layer_types": None}), folder, family])
     for number, (work, folder) in enumerate(folders.items()):
         (file := scratch / "model.yaml").write_text(json.dumps({"model_repo": str(folder)}))
         command = [Path(sys.executable).with_name("slipway"), "check", file]
@@ -93,12 +93,11 @@ def checks(source: Path, scratch: Path) -> Iterator[Row]:
 
 
 def main() -> None:
-    source = download(MODEL)
-    print(f"{MODEL} to w8a16; {hardware()}.\n\n| work | measured | target | met |\n|---|---|---|---|", flush=True)
+    source = download(LARGE)
+    print(f"{LARGE} to w8a16; {hardware()}.\n\n| work | measured | target | met |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as scratch:
-        for part in (builds, checks):
-            for work, result, target, met in part(source, Path(scratch)):
-                print(f"| {work} | {result} | {target} | {'yes' if met else 'NO'} |", flush=True)
+        for part in (time_builds, time_checks):
+            print_rows(part(source, Path(scratch)))
 
 
 if __name__ == "__main__":

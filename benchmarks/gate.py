@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gate`: what the default gate refuses of damaged submissions, and of sound ones."""
+"""How often the default gate refuses damaged submissions, and healthy ones: `python -m benchmarks.gate`."""
 
 import argparse
 import re
@@ -11,14 +11,15 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks.gate_cases import DAMAGED, SOUND, Case
+from benchmarks.gate_cases import DAMAGED, HEALTHY, Case
+from checks.client import Endpoint
 from checks.results import Verdict, bits_per_token, pooled
-from checks.stress import Endpoint, run_gate
+from checks.stress import run_gate
 from quantize.build import build
 from submission.platform import Platform
 from tests.serving.rig import started
 
-# The local target's, since the fewer the replies, the more is left to chance. Nothing here is timed.
+# The local target's gate is the hardest case: it sends the fewest requests, so chance matters most. Nothing is timed.
 GATE = Platform().gate.model_copy(update={"pause": 0})
 
 
@@ -26,7 +27,7 @@ def downloaded(repo: str) -> Path:
     return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
 
 
-def verdicts(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
+def run_gate_on_case(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
     source, spec = downloaded(case.repo), case.spec
     if case.damage:
         case.damage(source := shutil.copytree(source, scratch / "source"))
@@ -38,19 +39,19 @@ def verdicts(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
             yield run_gate(endpoint, GATE, spec.generation_params)
 
 
-def row(case: Case, found: list[Verdict]) -> str:
-    last = [verdict.attempts[-1] for verdict in found]
+def table_row(case: Case, outcomes: list[Verdict]) -> str:
+    last = [verdict.attempts[-1] for verdict in outcomes]
     quality = next((attempt.quality for attempt in last if attempt.quality), None)
     perplexity = next((attempt.perplexity for attempt in last if attempt.perplexity), None)
     bits = quality and (quality.bits_per_byte if quality.fits else quality.plain)
-    replies = [figure for verdict in found if (figure := bits_per_token(pooled(verdict.attempts)))]
+    replies = [value for verdict in outcomes if (value := bits_per_token(pooled(verdict.attempts)))]
     causes = Counter(re.split("[:.]", attempt.problems[0])[0].lower() for attempt in last if attempt.problems)
     cells = (
         case.name,
         f"{perplexity:,.1f}" if perplexity else "",
         f"{bits:.2f}{'' if quality.fits else ' (text)'}" if bits else "",
         f"{min(replies):.1f} to {max(replies):.1f}" if replies else "",
-        f"{causes.total()} of {len(found)}" + "".join(f": {cause}" for cause, _ in causes.most_common(1)),
+        f"{causes.total()} of {len(outcomes)}" + "".join(f": {cause}" for cause, _ in causes.most_common(1)),
     )
     return f"| {' | '.join(cells)} |"
 
@@ -63,18 +64,18 @@ def main() -> None:
     parser.add_argument("--verdicts", type=Path, metavar="FOLDER", help="keep every verdict there, with its replies")
     options = parser.parse_args()
     disable_progress_bars()
-    for kind, cases, runs in (("damaged", DAMAGED, options.damaged_runs), ("sound", SOUND, options.sound_runs)):
+    for kind, cases, runs in (("damaged", DAMAGED, options.damaged_runs), ("sound", HEALTHY, options.sound_runs)):
         print(f"\n| {kind} | perplexity | bits a byte | bits a token of replies | refused |\n|---|---|---|---|---|")
         refusals = []
         for case in (case for case in cases if runs and re.search(options.only, case.name)):
             with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as scratch:
-                found = list(verdicts(case, Path(scratch), runs))
+                outcomes = list(run_gate_on_case(case, Path(scratch), runs))
             if options.verdicts:
                 options.verdicts.mkdir(parents=True, exist_ok=True)
-                lines = "".join(f"{verdict.model_dump_json()}\n" for verdict in found)
+                lines = "".join(f"{verdict.model_dump_json()}\n" for verdict in outcomes)
                 (options.verdicts / f"{kind} {case.name}.jsonl").write_text(lines)
-            refusals.append([not verdict.passed for verdict in found])
-            print(row(case, found), flush=True)
+            refusals.append([not verdict.passed for verdict in outcomes])
+            print(table_row(case, outcomes), flush=True)
         always, ever = sum(map(all, refusals)), sum(map(any, refusals))
         print(f"\nOf {len(refusals)} {kind} submissions, {always} were refused in every run, and {ever} in any.")
 

@@ -1,6 +1,6 @@
 """lm-evaluation-harness on a small local task, through the predictor and through transformers.
 
-`python -m benchmarks.harness [--vllm]`. It fails if a figure differs. The questions are model-written.
+`python -m benchmarks.harness [--vllm]`. It fails if a metric differs. The questions are model-written.
 """
 
 import argparse
@@ -11,13 +11,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.common import SMALL, download
 from benchmarks.peers import peers_python
-from benchmarks.predictor import SMALL
-from benchmarks.quantizer import download
 from quantize.build import build
 from tests.serving.rig import REAL_VLLM, started
 
-# The right answer first.
+# The correct answer comes first.
 QUESTIONS = {
     "The capital of France is": ("Paris", "Rome", "Berlin"),
     "Water freezes at zero degrees": ("Celsius", "Fahrenheit", "of freedom"),
@@ -54,7 +53,7 @@ def write_tasks(folder):
         (folder / f"{kind}.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": name} for name in metrics]}))
 
 
-def figures(folder, model, arguments):
+def run_harness(folder, model, arguments):
     output = folder / model
     command = [peers_python(), "-P", "-m", "lm_eval", "--model", model, "--model_args", arguments, "--device", "cpu"]
     command += ["--tasks", ",".join(_METRICS), "--include_path", folder, "--output_path", output, "--batch_size", "4"]
@@ -77,13 +76,13 @@ def main():
         build(str(source), str(folder / "artifact"), "none")
         with started("--model", folder / "artifact", serving=serving) as server:
             address = f"base_url={server.wait_until_ready().url}/v1/completions"
-            ours = figures(folder, "local-completions", f"model=model,{address},tokenizer={source},max_length=1024")
-        theirs = figures(folder, "hf", f"pretrained={source},dtype=float32,max_length=1024")
+            ours = run_harness(folder, "local-completions", f"model=model,{address},tokenizer={source},max_length=1024")
+        theirs = run_harness(folder, "hf", f"pretrained={source},dtype=float32,max_length=1024")
     print(f"| {SMALL}, unquantized | the predictor | transformers |\n|---|---|---|")
     for name, value in ours.items():
         print(f"| {name} | {value:.5f} | {theirs[name]:.5f} |")
     if any(abs(value - theirs[name]) > _TOLERANCE * theirs[name] for name, value in ours.items()):
-        sys.exit("The figures differ.")
+        sys.exit("The metrics differ.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The same best-of-N request in llama.cpp's Q8_0, by its own benchmark, which does no sampling and has no HTTP."""
+"""llama.cpp's time for a best-of-N request at Q8_0, from its own benchmark, which has no sampling and no HTTP."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ from serving.hardware import usable_cores
 def llama_cpp_seconds(
     folder: Path, source: Path, scratch: Path, work: tuple[int, int, int], runs: int
 ) -> tuple[float, float]:
-    """Prefill and decode, with the attention and cache that suit it best. `folder` is a checkout, built in `build/`."""
+    """Returns prefill and decode seconds at its fastest settings. `folder` is a checkout that is built in `build/`."""
     model, (tokens_in, candidates, tokens_out) = scratch / "model.gguf", work
     convert = [sys.executable, folder / "convert_hf_to_gguf.py", source, "--outtype", "q8_0", "--outfile", model]
     subprocess.run(convert, check=True, capture_output=True)

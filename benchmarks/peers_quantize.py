@@ -1,4 +1,4 @@
-"""Runs in the peers' environment: the two routes of llmcompressor that need no calibration data."""
+"""A script for the peers' environment, which runs one of llmcompressor's two data-free quantization methods."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ def main(source, dest, profile, route, group):
     if profile == "w4a16":
         scheme.weights.group_size = int(group)
     elif profile == "w8a16":
-        # Some releases' preset is grouped. Like is compared with like.
+        # Some releases' preset is grouped. Slipway's is per channel, so use that for both.
         scheme.weights = preset_name_to_scheme("W8A8", ["Linear"]).weights
     if route == "oneshot":
         model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")

@@ -1,13 +1,12 @@
-"""`python -m benchmarks.predictor`: the predictor through HTTP, beside transformers' `generate` in the same run."""
+"""The predictor's speed through HTTP, against transformers' `generate`: `python -m benchmarks.predictor`."""
 
 import argparse
 import io
-import platform
 import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -15,18 +14,16 @@ from statistics import median
 import psutil
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
+from benchmarks.common import LARGE, SMALL, download, hardware
 from benchmarks.llama_cpp import llama_cpp_seconds
 from benchmarks.predictor_quality import PROSE, REWARD_EXAMPLE, memory_growth, reward_gain, top1_agreement
 from quantize.build import build
-from serving.hardware import usable_cores
 from tests.serving.rig import REAL_VLLM, Started, started
 from tests.support.checkpoints import tiny_checkpoint
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 TOKENS_IN, CANDIDATES, TOKENS_OUT = 512, 8, 64
-WORK = {"max_input_tokens": TOKENS_IN, "best_of": CANDIDATES, "max_output_tokens": TOKENS_OUT, "stopping_words": []}
+PARAMS = {"max_input_tokens": TOKENS_IN, "best_of": CANDIDATES, "max_output_tokens": TOKENS_OUT, "stopping_words": []}
 PARTS = ("speed", "torch", "agreement", "memory", "reward")
 
 Row = tuple[str, str, str]
@@ -43,11 +40,11 @@ class Timing:
 
 
 def passage(number: int) -> str:
-    """Longer than the window, and sharing no start with another once it is cut."""
+    """Returns a text that is longer than the window and, once truncated, shares no prefix with the others."""
     return PROSE[number * 1013 :][:5000]
 
 
-def timed(server: Started, instance: object, **parameters: object) -> tuple[Timing, dict[str, int]]:
+def time_request(server: Started, instance: object, **parameters: object) -> tuple[Timing, dict[str, int]]:
     began = time.perf_counter()
     response = server.predict(instance, ignore_eos=True, candidates=True, **parameters)
     total = time.perf_counter() - began
@@ -58,33 +55,35 @@ def timed(server: Started, instance: object, **parameters: object) -> tuple[Timi
     return Timing(total, stages["prefill"], stages["decode"]), response.json()["predictions"][0]["usage"]
 
 
-def full_request(server: Started, runs: int) -> Timing:
-    """The median of prompts that it has never seen."""
+def time_full_request(server: Started, runs: int) -> Timing:
+    """Returns the median timing of full-size requests whose prompts are not in the prefix cache."""
     timings = []
     for number in range(runs):
-        timing, usage = timed(server, passage(number))
+        timing, usage = time_request(server, passage(number))
         assert TOKENS_IN - usage["prompt_tokens"] in (0, 1, 2), usage
         assert usage["completion_tokens"] == CANDIDATES * TOKENS_OUT, usage
         timings.append(timing)
     return sorted(timings, key=lambda timing: timing.total)[runs // 2]
 
 
-def next_turn(server: Started, runs: int) -> tuple[float, float, int]:
-    """The prefill of one turn in a conversation that is new to the server, and in one whose last turn it served."""
+def time_next_turn(server: Started, runs: int) -> tuple[float, float, int]:
+    """Returns the prefill seconds of a turn without and with its history cached, and the prompt's tokens."""
     cold, warm = [], []
     for number in range(runs):
         messages = [passage(10 + number)[n * 110 :][:110] for n in range(13)]
         history = [{"sender": ("User", "Bot")[n % 2], "message": text} for n, text in enumerate(messages)]
-        timing, usage = timed(server, {"memory": f"{number} new", "chat_history": history}, max_tokens=1)
+        timing, usage = time_request(server, {"memory": f"{number} new", "chat_history": history}, max_tokens=1)
         assert usage["prompt_tokens"] < TOKENS_IN, usage
         cold.append(timing.prefill)
-        timed(server, {"memory": f"{number} known", "chat_history": history[:-2]}, max_tokens=1)
-        warm.append(timed(server, {"memory": f"{number} known", "chat_history": history}, max_tokens=1)[0].prefill)
+        time_request(server, {"memory": f"{number} known", "chat_history": history[:-2]}, max_tokens=1)
+        warm.append(
+            time_request(server, {"memory": f"{number} known", "chat_history": history}, max_tokens=1)[0].prefill
+        )
     return median(cold), median(warm), usage["prompt_tokens"]
 
 
 def transformers_seconds(source: Path, runs: int) -> float:
-    """The best of `runs`, on the original checkpoint, in this process and so without HTTP."""
+    """Returns the fastest of `runs` on the original checkpoint, in this process and so without HTTP."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(source).encode(passage(0))[-TOKENS_IN:]])
 
@@ -99,35 +98,33 @@ def transformers_seconds(source: Path, runs: int) -> float:
     return min(generate(ids, TOKENS_OUT) for _ in range(runs))
 
 
-class Bench:
+class PredictorBenchmark:
     def __init__(self, scratch: Path, repo: str, llama_cpp: Path | None) -> None:
         self.scratch, self.large, self.llama_cpp = scratch, repo == LARGE, llama_cpp
-        self.source = Path(
-            snapshot_download(repo, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
-        )
-        self.peer: float | None = None
+        self.source = download(repo)
+        self.transformers_time: float | None = None
 
     def artifact(self, profile: str = "w8a16", source: object = None, role: str = "model") -> Path:
         folder = self.scratch / f"{Path(str(source or 'chat')).name}-{profile}-artifact"
         build(str(source or self.source), str(folder), profile, role=role)
         return folder
 
-    def beside_peer(self, timing: Timing) -> str:
-        return f"{timing}: **{self.peer / timing.total:.1f}×**" if self.peer else str(timing)
+    def with_speedup(self, timing: Timing) -> str:
+        return f"{timing}: **{self.transformers_time / timing.total:.1f}×**" if self.transformers_time else str(timing)
 
     def transformers(self) -> Iterator[Row]:
-        self.peer = transformers_seconds(self.source, 1 if self.large else 2)
-        yield "transformers' `generate`, fp32", f"{self.peer:.1f} s", ""
+        self.transformers_time = transformers_seconds(self.source, 1 if self.large else 2)
+        yield "transformers' `generate`, fp32", f"{self.transformers_time:.1f} s", ""
 
     def speed(self) -> Iterator[Row]:
         artifact, began = self.artifact(), time.perf_counter()
-        with started("--model", artifact, generation_params=WORK) as server:
+        with started("--model", artifact, generation_params=PARAMS) as server:
             engine = re.search(r"\((.*)\)", server.wait_until_ready().log)[1]
             yield "from start to ready", f"{time.perf_counter() - began:.1f} s", ""
-            timing = full_request(server, 3 if self.large else 5)
-            yield f"embedded, w8a16, {engine}", self.beside_peer(timing), "" if self.large else "4×; the goal is 6×"
+            timing = time_full_request(server, 3 if self.large else 5)
+            yield f"embedded, w8a16, {engine}", self.with_speedup(timing), "" if self.large else "4×; the goal is 6×"
             yield "its resident memory", f"{psutil.Process(server.process.pid).memory_info().rss / 2**20:,.0f} MiB", ""
-            cold, warm, tokens = next_turn(server, 1 if self.large else 3)
+            cold, warm, tokens = time_next_turn(server, 1 if self.large else 3)
         result = f"{warm * 1000:.0f} ms against {cold * 1000:.0f} ms: **{cold / warm:.1f}×**"
         yield f"prefill of a next turn ({tokens} tokens, two new messages)", result, "3×"
         if self.llama_cpp:
@@ -138,18 +135,15 @@ class Bench:
 
     def torch(self) -> Iterator[Row]:
         serving = {"embedded": {"kernels": False}}
-        with started("--model", self.artifact(), generation_params=WORK, serving=serving) as server:
-            yield (
-                "embedded, w8a16, torch (no compiler)",
-                self.beside_peer(full_request(server.wait_until_ready(), 3)),
-                "",
-            )
+        with started("--model", self.artifact(), generation_params=PARAMS, serving=serving) as server:
+            timing = time_full_request(server.wait_until_ready(), 3)
+        yield "embedded, w8a16, torch (no compiler)", self.with_speedup(timing), ""
 
     def vllm(self) -> Iterator[Row]:
         serving = {"engine": "vllm", "vllm": {"python": REAL_VLLM}}
-        with started("--model", self.artifact("w8a8"), generation_params=WORK, serving=serving) as server:
-            timing = full_request(server.wait_until_ready(), 1 if self.large else 3)
-        yield "vLLM on the CPU, w8a8, eager", self.beside_peer(timing), ""
+        with started("--model", self.artifact("w8a8"), generation_params=PARAMS, serving=serving) as server:
+            timing = time_full_request(server.wait_until_ready(), 1 if self.large else 3)
+        yield "vLLM on the CPU, w8a8, eager", self.with_speedup(timing), ""
 
     def agreement(self) -> Iterator[Row]:
         for profile in ("w8a16", "w4a16"):
@@ -170,16 +164,6 @@ class Bench:
         yield "SST-2 score of best-of-8 against best-of-1", result, "higher"
 
 
-def hardware() -> str:
-    name = platform.machine()
-    with suppress(OSError, TypeError):
-        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-    memory, vectors = psutil.virtual_memory().total / 2**30, torch.backends.cpu.get_cpu_capability()
-    return (
-        f"{name}, {usable_cores()} cores, {vectors}, {memory:.0f} GiB; load {psutil.getloadavg()[0]:.1f} at the start"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.predictor", description=__doc__)
     parser.add_argument(
@@ -198,9 +182,10 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     repo = LARGE if options.large else SMALL
-    print(f"{repo}, {TOKENS_IN} tokens in, {CANDIDATES} × {TOKENS_OUT} out. {hardware()}.\n")
+    machine = f"{hardware()}, {torch.backends.cpu.get_cpu_capability()}; load {psutil.getloadavg()[0]:.1f} at the start"
+    print(f"{repo}, {TOKENS_IN} tokens in, {CANDIDATES} × {TOKENS_OUT} out. {machine}.\n")
     with tempfile.TemporaryDirectory(prefix="slipway-bench-") as scratch:
-        bench = Bench(Path(scratch), repo, options.llama_cpp)
+        bench = PredictorBenchmark(Path(scratch), repo, options.llama_cpp)
         print("| work | result | target |\n|---|---|---|")
         for part in parts:
             for row in getattr(bench, part)():

@@ -1,4 +1,4 @@
-"""The predictor's figures that do not depend on how busy the machine is."""
+"""The predictor's measurements that do not depend on machine load: accuracy, memory growth and reward gain."""
 
 import random
 from pathlib import Path
@@ -33,7 +33,7 @@ _OPENERS = (
 
 
 def top1_agreement(artifact: Path) -> tuple[float, int]:
-    """With stock transformers in fp32 on the same artifact, over prompt tokens and over batched decoding steps."""
+    """Returns the top-1 agreement with transformers in fp32, over prefill and batched decoding, and its tokens."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
     length = _PROMPT + _STEPS
     decoder = open_decoder(Embedded(), Checkpoint(artifact), length)
@@ -50,15 +50,15 @@ def top1_agreement(artifact: Path) -> tuple[float, int]:
 
 
 def memory_growth(artifact: Path, count: int = 2000) -> list[float]:
-    """Resident MiB after a warm-up that fills the prefix cache, and after each quarter of `count` varied requests."""
-    chooser, words = random.Random(0), PROSE.split()
+    """Returns resident MiB after a warm-up that fills the prefix cache, and after each quarter of the requests."""
+    rng, words = random.Random(0), PROSE.split()
     params = {"best_of": 4, "max_input_tokens": 256, "max_output_tokens": 8}
     with started("--model", artifact, generation_params=params) as server, requests.Session() as session:
         server.wait_until_ready()
 
         def resident_after(requests_made: int) -> float:
             for _ in range(requests_made):
-                texts = [" ".join(chooser.choices(words, k=8)) for _ in range(chooser.randint(2, 12))]
+                texts = [" ".join(rng.choices(words, k=8)) for _ in range(rng.randint(2, 12))]
                 chat = {"memory": texts[0], "chat_history": [{"sender": "User", "message": text} for text in texts[1:]]}
                 session.post(f"{server.url}/v1/models/model:predict", json={"instances": [chat]}).raise_for_status()
             return psutil.Process(server.process.pid).memory_info().rss / 2**20
@@ -67,7 +67,7 @@ def memory_growth(artifact: Path, count: int = 2000) -> list[float]:
 
 
 def reward_gain(model: Path, reward: Path) -> tuple[float, float, int, int]:
-    """The example's mean winning score at best-of-1 and best-of-8; in how many conversations 8 won, and of how many."""
+    """Returns the mean reward at best-of-1 and best-of-8, how many chats best-of-8 won, and the number of chats."""
     config = {key: REWARD_EXAMPLE[key] for key in ("formatter", "reward_formatter", "generation_params")}
     with started("--model", model, "--reward", reward, **config) as server:
         server.wait_until_ready()

@@ -1,4 +1,4 @@
-"""Each profile's accuracy beside llmcompressor's, on the real SmolLM2-135M and the same text.
+"""Each profile's accuracy against llmcompressor's, on the real SmolLM2-135M and the same text.
 
 Every artifact is loaded by stock transformers, which also quantizes activations where the profile says so.
 """
@@ -16,8 +16,9 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
+from benchmarks.common import download
 from benchmarks.peers import peer_command, peer_name
-from benchmarks.quantizer import PROFILES, download
+from benchmarks.quantizer import PROFILES
 from quantize.build import build
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +27,7 @@ WINDOW = 512
 
 @dataclass(frozen=True)
 class Scores:
-    """For each window: the mean loss, agreement with the original's likeliest token, and divergence from it."""
+    """Per-window scores: the mean loss, and top-1 agreement with and KL divergence from the original model."""
 
     loss: torch.Tensor
     agreement: torch.Tensor
@@ -34,7 +35,7 @@ class Scores:
 
 
 def windows(source: Path, count: int) -> torch.Tensor:
-    """Passages from all over Python's language reference: English by people, which every machine already has."""
+    """Returns token windows from across Python's language reference, which is English that every machine has."""
     paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
     prose = [text for text in paragraphs if len(text) > 200 and not re.search(r"::=|>>>|[-=*]{4}", text)]
     ids = torch.tensor(AutoTokenizer.from_pretrained(source)("\n\n".join(prose), verbose=False).input_ids)
@@ -65,7 +66,7 @@ def score(predicted, original: list[torch.Tensor], text: torch.Tensor) -> Scores
 
 
 def row(profile: str, ours: Scores, peers: Scores) -> str:
-    """Windows are compared in pairs, so that the verdict is not drowned by how much they differ from each other."""
+    """Formats a table row. Windows are compared in pairs, so that their own variance does not hide a difference."""
     cells = [profile]
     for name, better, text in (
         ("loss", -1, lambda value: f"{math.exp(value):.3f}"),

@@ -1,6 +1,7 @@
-"""A model of Llama 3 8B's shape, from `slipway up` to ready, beside its build alone. `python -m benchmarks.real_size`.
+"""The time from `slipway up` to ready for a model of Llama 3 8B's shape, against the time of its build alone.
 
-It needs 20 GB of disk and 16 GB of memory. The checkpoint is generated, and mostly holes: no time depends on a value.
+Run `python -m benchmarks.real_size`. It needs 20 GB of disk and 16 GB of memory. The checkpoint is a generated sparse
+file, since no timing depends on the values.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.quantizer import hardware, run
+from benchmarks.common import hardware, run
 from storage.folder import FolderStore
 from storage.journal import Journal
 from tests.support.checkpoints import generated_checkpoint
@@ -18,24 +19,24 @@ from tests.support.gates import TINY_GATE
 from tests.support.slipway import Slipway
 
 SHAPE = {"layers": 32, "hidden": 4096, "inner": 14336, "vocabulary": 128256, "heads": 32, "kv_heads": 8}
-TARGET = 1.5
+TARGET_RATIO = 1.5
 
 
-def alone(source, folder):
-    """Into the S3 server of the local target. The folder's digest is not yet known, as in a first `up`."""
+def time_build(source, folder):
+    """Times a build into the local target's S3 server, with no cached digest, as in a first `up`."""
     with Slipway(folder) as slipway:
         slipway.bucket("alone").ensure_bucket()
         variables = slipway.s3().environment() | {"XDG_CACHE_HOME": str(folder / "own-cache")}
         command = [sys.executable, "-m", "quantize", source, "s3://alone/model/", "--progress", "json"]
-        digest = run([sys.executable, "-c", _DIGEST, source], **variables).seconds
+        digest = run([sys.executable, "-c", _DIGEST_SCRIPT, source], **variables).seconds
         return {"digest": digest, "build": run(command, **variables).seconds}, None
 
 
-_DIGEST = "import sys; from storage.folder_source import FolderSource; FolderSource(sys.argv[1]).commit"
+_DIGEST_SCRIPT = "import sys; from storage.folder_source import FolderSource; FolderSource(sys.argv[1]).commit"
 
 
-def up(source, folder):
-    """With a check of one short request."""
+def time_up(source, folder):
+    """Times `slipway up`, with a stress check of one short request."""
     with Slipway(folder, XDG_CACHE_HOME=str(folder / "own-cache")) as slipway:
         slipway.platform(gate=TINY_GATE | {"requests": 1})
         file = slipway.submission(source, generation_params={"best_of": 1, "max_output_tokens": 2})
@@ -54,19 +55,20 @@ def up(source, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    runs, totals = parser.parse_args().runs, {alone: [], up: []}
+    runs, totals = parser.parse_args().runs, {time_build: [], time_up: []}
     print(f"{hardware()}.\n\n| run | seconds | of which | then the check and the route |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="slipway-benchmark-") as scratch:
         source = generated_checkpoint(Path(scratch) / "source", **SHAPE, layers_a_file=8, sparse=True)
-        time.sleep(2)  # a digest is remembered only of files that have settled
+        time.sleep(2)  # a digest is cached only for files that have not just changed
         for _ in range(runs):
-            for work, name in ((alone, "`python -m quantize`"), (up, "`slipway up`, to ready")):
+            for work, name in ((time_build, "`python -m quantize`"), (time_up, "`slipway up`, to ready")):
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
                     laps, after = work(source, Path(folder))
                 totals[work].append(sum(laps.values()))
                 parts = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in laps.items())
                 print(f"| {name} | {totals[work][-1]:.1f} | {parts} | {after or 0:.1f} |", flush=True)
-    print(f"\nThe medians' ratio is {median(totals[up]) / median(totals[alone]):.2f}; the target is at most {TARGET}.")
+    ratio = median(totals[time_up]) / median(totals[time_build])
+    print(f"\nThe medians' ratio is {ratio:.2f}; the target is at most {TARGET_RATIO}.")
 
 
 if __name__ == "__main__":
