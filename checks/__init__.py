@@ -1,1 +1,1 @@
-"""Preflight and the stress check, as plain functions that return results."""
+"""Checks of a submission: preflight before the build, the stress check of its endpoint, and comparisons."""

@@ -1,4 +1,4 @@
-"""One request to a predictor, under one deadline, with every way in which it can fail given a kind."""
+"""An HTTP client for predictors. Each request has one deadline, and each failure is a `RequestError` with a kind."""
 
 import asyncio
 import json
@@ -11,122 +11,68 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from checks.results import PHASES, FailureKind
+from checks.responses import ChatPredictBody, FailureKind, ReportedPrediction, ScoreBody, StreamedChunk, TextPredictBody
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError
 from submission.settings.serving import LOGPROB_HEADER, REVISION_HEADER
 from submission.text import visible
 
-_LARGEST_REPLY = 16 << 20
-_TIMING = re.compile(rf"(?:^|,)\s*({'|'.join(PHASES)})\s*;(?:[^,]*;)?\s*dur=(\d{{1,12}}(?:\.\d+)?)")
+_MAX_RESPONSE_BYTES = 16 << 20
+_SERVER_TIMING = re.compile(r"(?:^|,)\s*(\w+)\s*;(?:[^,]*;)?\s*dur=(\d{1,12}(?:\.\d+)?)")
 _LOGPROB = re.compile(r"(-?\d{1,12}(?:\.\d+)?);tokens=(\d{1,9})")
 _T = TypeVar("_T")
+_Body = TypeVar("_Body", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`url` is the full `:predict` address. With a `revision`, an answer from any other is a failure."""
+    """A full `:predict` URL and its credentials. If `revision` is set, a response from another revision fails."""
 
     url: str
     revision: str | None
     api_key: str | None = field(default=None, repr=False)
-    # These win over the API key's own header.
+    # These override the API key's Authorization header.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     ssl_context: ssl.SSLContext | None = None
 
 
 class RequestError(SlipwayError):
-    def __init__(self, kind: FailureKind, detail: str, retry_after: float = 0) -> None:
+    """A failed request. `status` is its HTTP status, and `dropped` says that the server broke off the connection."""
+
+    def __init__(
+        self, kind: FailureKind, detail: str, retry_after: float = 0, status: int = 0, dropped: bool = False
+    ) -> None:
         super().__init__(detail)
-        self.kind = kind
-        self.retry_after = retry_after
-
-
-class _Received(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", protected_namespaces=())
-
-
-class Usage(_Received):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-
-
-class Candidate(_Received):
-    text: str
-    score: float | None = None
-
-
-class Prediction(_Received):
-    model_output: str
-    model_input: str = ""
-    usage: Usage = Usage()
-    candidates: list[Candidate] = []
-
-
-class _Predictions(_Received):
-    predictions: list[Prediction] = Field(min_length=1, max_length=1)
-
-
-class _Completions(_Received):
-    predictions: list[str] = Field(min_length=1, max_length=1)
-
-
-Finite = Annotated[float | None, AfterValidator(lambda value: value if value and math.isfinite(value) else None)]
-
-
-class Score(_Received):
-    """Of these, a predictor of the first release gives only the perplexity."""
-
-    perplexity: Finite = None
-    bits_per_byte: Finite = None
-    whole: bool | None = None
-    characters: int = 0
-    decoded: str = ""
-    decoded_as_saved: str | None = None
-    unused_chat_template: bool = False
-    ids: list[int] = []
-    top_logprobs: list[dict[int, float]] = []
+        self.kind, self.retry_after, self.status, self.dropped = kind, retry_after, status, dropped
 
 
 @dataclass(frozen=True)
-class Answer:
-    prediction: Prediction
-    # The seconds that the predictor spent in each.
+class TimedPrediction:
+    prediction: ReportedPrediction
+    # Seconds by phase, from the Server-Timing header.
     phases: dict[str, float]
-    # What the model needs for the winner, and its tokens, if the predictor says.
+    # The reply's negative log-likelihood in bits, and its length in tokens, if the predictor reports them.
     bits: float | None = None
     tokens: int = 0
 
 
-class _Piece(_Received):
-    delta: dict[str, Any] = {}
-
-
-class _Chunk(_Received):
-    choices: list[_Piece] = []
-    error: Any = None
-
-
-_Body = TypeVar("_Body", bound=BaseModel)
-
-
-class Client:
-    """An `async with` block's connections to one endpoint."""
+class PredictorClient:
+    """The connections to one endpoint, which stay open for an `async with` block."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.headers = _headers(endpoint)
-        self.proxy = _proxy(endpoint.url)
+        self.headers = _request_headers(endpoint)
+        self.proxy = _proxy_for(endpoint.url)
 
-    async def __aenter__(self) -> "Client":
+    async def __aenter__(self) -> "PredictorClient":
         # No limit, or requests would queue here. A connection left idle may be closing at the other end, so drop it.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=self.endpoint.ssl_context or True)
         self.session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
@@ -136,56 +82,49 @@ class Client:
         await self.session.close()
 
     async def predict(
-        self, instance: Mapping[str, Any] | str, timeout: float, candidates: bool = False
-    ) -> tuple[Prediction, dict[str, float]]:
-        """The prediction, and the seconds that the predictor spent in each phase."""
-        answer = await self.ask(instance, timeout, {"candidates": True} if candidates else {})
-        return answer.prediction, answer.phases
-
-    async def ask(self, instance: Mapping[str, Any] | str, timeout: float, parameters: Mapping[str, Any]) -> Answer:
+        self, instance: Mapping[str, Any] | str, timeout: float, parameters: Mapping[str, Any]
+    ) -> TimedPrediction:
         request = {"instances": [instance], **({"parameters": parameters} if parameters else {})}
         async with self._post(self.endpoint.url, request, timeout) as response:
-            body = await _read(response)
+            body = await _read_body(response)
         if isinstance(instance, str):
-            prediction = Prediction(model_output=_parse(_Completions, body).predictions[0], model_input=instance)
+            text = _parse(TextPredictBody, body).predictions[0]
+            prediction = ReportedPrediction(model_output=text, model_input=instance)
         else:
-            prediction = _parse(_Predictions, body).predictions[0]
-        timings = _TIMING.findall(",".join(response.headers.getall("Server-Timing", [])))
+            prediction = _parse(ChatPredictBody, body).predictions[0]
+        timings = _SERVER_TIMING.findall(",".join(response.headers.getall("Server-Timing", [])))
         phases = {phase: float(milliseconds) / 1000 for phase, milliseconds in timings}
-        if said := _LOGPROB.fullmatch(response.headers.get(LOGPROB_HEADER, "")):
-            return Answer(prediction, phases, abs(float(said[1])) / math.log(2), int(said[2]))
-        return Answer(prediction, phases)
+        if logprob := _LOGPROB.fullmatch(response.headers.get(LOGPROB_HEADER, "")):
+            return TimedPrediction(prediction, phases, abs(float(logprob[1])) / math.log(2), int(logprob[2]))
+        return TimedPrediction(prediction, phases)
 
-    async def first_text(self, chat: Mapping[str, Any], timeout: float) -> float | None:
-        """Streams a reply to its end. Gives the `time.monotonic` of its first text, if it had any."""
+    async def time_of_first_token(self, chat: Mapping[str, Any], timeout: float) -> float | None:
+        """Streams a chat completion to its end. Returns the `time.monotonic` of its first text, if it had any."""
         url, first = self.endpoint.url.rpartition("/v1/models/")[0] + "/v1/chat/completions", None
         async with self._post(url, {**chat, "stream": True}, timeout) as response:
             async for line in response.content:
                 data = line.removeprefix(b"data:").strip()
                 if data == b"[DONE]":
                     return first
-                chunk = _parse(_Chunk, data) if line.startswith(b"data:") else _Chunk()
+                chunk = _parse(StreamedChunk, data) if line.startswith(b"data:") else StreamedChunk()
                 if chunk.error:
                     raise RequestError("http_status", f"in its stream: {one_line(str(chunk.error))}")
                 if first is None and any(choice.delta.get("content") for choice in chunk.choices):
                     first = time.monotonic()
-        raise RequestError("connection", "the reply broke off")
+        raise RequestError("connection", "the reply broke off", dropped=True)
 
-    async def perplexity(self, text: str, timeout: float) -> float | None:
-        return (await self.score({"text": text}, timeout)).perplexity
-
-    async def score(self, request: Mapping[str, Any], timeout: float) -> Score:
+    async def score(self, request: Mapping[str, Any], timeout: float) -> ScoreBody:
         async with self._post(self.endpoint.url.removesuffix(":predict") + ":score", request, timeout) as response:
-            return _parse(Score, await _read(response))
+            return _parse(ScoreBody, await _read_body(response))
 
-    async def post(self, request: Mapping[str, Any], shape: type[_Body], timeout: float) -> _Body:
-        """To the endpoint's very address, whatever it serves there."""
+    async def post(self, request: Mapping[str, Any], schema: type[_Body], timeout: float) -> _Body:
+        """Posts to the endpoint's URL as it is, and parses the response as `schema`."""
         async with self._post(self.endpoint.url, request, timeout) as response:
-            return _parse(shape, await _read(response))
+            return _parse(schema, await _read_body(response))
 
     @asynccontextmanager
     async def _post(self, url: str, request: object, timeout: float) -> AsyncIterator[aiohttp.ClientResponse]:
-        """The deadline holds until the block ends."""
+        """Yields a successful response. The timeout covers the whole `with` block."""
         response = None
         try:
             async with asyncio.timeout(timeout):
@@ -193,20 +132,20 @@ class Client:
                     url, json=request, headers=self.headers, proxy=self.proxy, allow_redirects=False
                 )
                 async with sent as response:
-                    self._check(response, b"" if response.status == 200 else await _read(response))
+                    self._require_success(response, b"" if response.status == 200 else await _read_body(response))
                     yield response
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             if type(error) is not TimeoutError:
-                raise RequestError("connection", _connection_problem(error)) from None
+                raise _connection_error(error) from None
             detail = "the reply began but did not end in time" if response else "no reply in time"
             raise RequestError("timeout", detail) from None
 
-    def _check(self, response: aiohttp.ClientResponse, body: bytes) -> None:
+    def _require_success(self, response: aiohttp.ClientResponse, body: bytes) -> None:
         # The status comes first: a proxy's own error page has no revision.
         if response.status != 200:
             wait = response.headers.get("Retry-After", "")
             seconds = float(wait) if re.fullmatch(r"[0-9]{1,6}", wait) else 0
-            raise RequestError("http_status", f"HTTP {response.status}: {_error_text(body)}", seconds)
+            raise RequestError("http_status", f"HTTP {response.status}: {_error_text(body)}", seconds, response.status)
         expected, found = self.endpoint.revision, response.headers.get(REVISION_HEADER)
         if expected is not None and found != expected:
             source = f"revision {one_line(found, 40)}" if found else f"a server that sends no {REVISION_HEADER}"
@@ -218,9 +157,9 @@ def predict(
 ) -> dict[str, Any]:
     """Sends one request and returns its prediction, which always has a `model_output`."""
 
-    async def send() -> Prediction:
-        async with Client(endpoint) as client:
-            return (await client.predict(instance, timeout, candidates))[0]
+    async def send() -> ReportedPrediction:
+        async with PredictorClient(endpoint) as client:
+            return (await client.predict(instance, timeout, {"candidates": True} if candidates else {})).prediction
 
     try:
         return run(send()).model_dump(exclude_unset=True)
@@ -230,7 +169,7 @@ def predict(
 
 
 def run(work: Coroutine[Any, Any, _T]) -> _T:
-    """`asyncio.run`, also for a thread that already runs a loop, as a Pulumi program's does."""
+    """Runs a coroutine like `asyncio.run`, even in a thread that has a running loop, as a Pulumi program's has."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -241,12 +180,12 @@ def run(work: Coroutine[Any, Any, _T]) -> _T:
     return asyncio.run(work)
 
 
-async def watched(work: Coroutine[Any, Any, _T], watch: Callable[[], None]) -> _T:
-    """Calls `watch` a few times a second until `work` is done. What it raises ends the work."""
+async def await_with_polling(work: Coroutine[Any, Any, _T], poll: Callable[[], None]) -> _T:
+    """Awaits `work` and calls `poll` a few times a second. An exception from `poll` cancels the work."""
     task = asyncio.create_task(work)
     try:
         while not (await asyncio.wait([task], timeout=0.2))[0]:
-            watch()
+            poll()
         return task.result()
     finally:
         task.cancel()
@@ -254,12 +193,12 @@ async def watched(work: Coroutine[Any, Any, _T], watch: Callable[[], None]) -> _
 
 
 def one_line(text: str, limit: int = 160) -> str:
-    """What a server sent, made fit for a message: short, and with nothing that a terminal would obey."""
+    """Returns a server's text as one short line, with terminal control characters escaped."""
     flat = visible(" ".join(text[: 4 * limit].split()), prose=True)
     return flat if len(flat) <= limit else flat[: limit - 1] + "…"
 
 
-def _headers(endpoint: Endpoint) -> dict[str, str]:
+def _request_headers(endpoint: Endpoint) -> dict[str, str]:
     key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     headers = key | {name.title(): value for name, value in endpoint.headers.items()}
     for name, value in headers.items():
@@ -268,31 +207,32 @@ def _headers(endpoint: Endpoint) -> dict[str, str]:
     return headers
 
 
-def _proxy(url: str) -> str | None:
-    """The usual proxy variables count, but never for loopback. (aiohttp's `trust_env` would read .netrc too.)"""
+def _proxy_for(url: str) -> str | None:
+    """Returns the proxy that the environment names, never for loopback. aiohttp's `trust_env` would read .netrc too."""
     address = urlsplit(url)
     if is_loopback(url) or proxy_bypass(address.hostname or ""):
         return None
     return getproxies().get(address.scheme)
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
-        if len(body) > _LARGEST_REPLY:
-            raise RequestError("wrong_shape", f"the reply is longer than {_LARGEST_REPLY >> 20} MiB")
+        if len(body) > _MAX_RESPONSE_BYTES:
+            raise RequestError("wrong_shape", f"the reply is longer than {_MAX_RESPONSE_BYTES >> 20} MiB")
     return bytes(body)
 
 
-def _connection_problem(error: Exception) -> str:
+def _connection_error(error: Exception) -> RequestError:
     if isinstance(error, aiohttp.ClientPayloadError):
-        return "the reply broke off"
+        return RequestError("connection", "the reply broke off", dropped=True)
     if isinstance(error, aiohttp.ServerDisconnectedError):
-        return "the server closed the connection without a reply"
+        return RequestError("connection", "the server closed the connection without a reply", dropped=True)
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionError):
-        return f"cannot connect to {error.host}:{error.port} ({os.strerror(error.errno or 0).lower()})"
-    return one_line(str(error)) or type(error).__name__
+        reason = os.strerror(error.errno or 0).lower()
+        return RequestError("connection", f"cannot connect to {error.host}:{error.port} ({reason})")
+    return RequestError("connection", one_line(str(error)) or type(error).__name__)
 
 
 def _error_text(body: bytes) -> str:
@@ -302,17 +242,17 @@ def _error_text(body: bytes) -> str:
     return one_line(text) or "no reason given"
 
 
-def _parse(shape: type[_Body], body: bytes) -> _Body:
+def _parse(schema: type[_Body], body: bytes) -> _Body:
     try:
-        return shape.model_validate_json(body)
+        return schema.model_validate_json(body)
     except ValidationError as error:
-        first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        found = one_line(body[:400].decode(errors="replace"), 60)
-        raise RequestError("wrong_shape", f"the reply is not JSON: {found or 'it has no body'}")
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
-    found = one_line(json.dumps(first["input"], ensure_ascii=False), 80)
-    if first["type"] == "missing":
-        raise RequestError("wrong_shape", f"{path} is missing from {found}")
-    rule = "should hold one prediction" if first["type"] in ("too_short", "too_long") else first["msg"]
-    raise RequestError("wrong_shape", f"{path or 'the reply'} is {found}, but {rule.removeprefix('Input ')}")
+        problem = error.errors()[0]
+    if problem["type"] == "json_invalid":
+        excerpt = one_line(body[:400].decode(errors="replace"), 60)
+        raise RequestError("wrong_shape", f"the reply is not JSON: {excerpt or 'it has no body'}")
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    excerpt = one_line(json.dumps(problem["input"], ensure_ascii=False), 80)
+    if problem["type"] == "missing":
+        raise RequestError("wrong_shape", f"{path} is missing from {excerpt}")
+    rule = "should hold one prediction" if problem["type"] in ("too_short", "too_long") else problem["msg"]
+    raise RequestError("wrong_shape", f"{path or 'the reply'} is {excerpt}, but {rule.removeprefix('Input ')}")

@@ -1,4 +1,4 @@
-"""What the stress check says to a model: short chats, chats that fill its window, and a text to score."""
+"""The conversations that the stress check and comparisons send: short chats, and chats that fill the window."""
 
 import itertools
 import random
@@ -7,15 +7,8 @@ from typing import Any
 
 from submission.prompts.prompt import Conversation, Message
 
-# Plain prose that any English language model finds likely. Budgets are set against it, so it never changes.
-FIXED_TEXT = (
-    "It rained for most of the morning, so we stayed inside and made a pot of tea. In the afternoon the sun came out, "
-    "and the children wanted to go to the park. We walked down the street, past the school and the old church, and "
-    "stopped at the shop to buy some bread. By the time we got home it was dark, and everyone was ready for dinner."
-)
-
 _USER = "Visitor"
-# A name, a memory, a prompt and what the visitor asks last.
+# Each scene has the bot's name, the memory, the prompt and the user's last message.
 _SCENES = (
     (
         "Innkeeper",
@@ -61,7 +54,7 @@ _SCENES = (
     ),
 )
 # Small talk that suits any scene, in any order.
-_EXCHANGES = (
+_SMALL_TALK = (
     ("How long have you been doing this?", "Longer than I ever planned. I came for one season and never left."),
     ("Do you ever get tired of it?", "On some mornings, yes. Then something unexpected happens and I forget to be."),
     ("What was your first day like?", "I got lost twice, broke something expensive and went to bed very happy."),
@@ -76,24 +69,26 @@ _EXCHANGES = (
     ("Where would you go if you could go anywhere?", "Somewhere with a beach, no clocks and a very good bakery."),
     ("My family thinks I travel too much.", "Write to them more often. People mind distance less than silence."),
 )
-# The words of small talk before the question, in turn; None fills the window.
-_LENGTHS = (0, None, 50, 150)
-# After so many, each scene has had each length.
-BUILT_IN = len(_SCENES) * len(_LENGTHS)
+# How many words of small talk precede the last message, used in rotation. None fills the window.
+_SMALL_TALK_WORDS = (0, None, 50, 150)
+# This many conversations combine each scene with each length.
+BUILT_IN = len(_SCENES) * len(_SMALL_TALK_WORDS)
 
 
-def conversations(own: Sequence[Conversation] | None, window: int, seed: int | None = None) -> Iterator[Conversation]:
-    """Goes round `own`, or the built-in ones, without end. No two begin alike, and each call starts somewhere new."""
+def conversations(
+    custom: Sequence[Conversation] | None, window: int, seed: int | None = None
+) -> Iterator[Conversation]:
+    """Cycles through `custom`, or else the built-in chats, forever. Each gets a unique tag, from a random start."""
     rng = random.Random(seed)
     first_tag = rng.randrange(10**6)
     for index in itertools.count():
-        conversation = own[index % len(own)] if own else _built_in(index, window, rng)
+        conversation = custom[index % len(custom)] if custom else _built_in_conversation(index, window, rng)
         # Reversed, so that the very first digit differs from one request to the next.
-        yield _tagged(conversation, f"{first_tag + index:06d}"[::-1])
+        yield _with_tag(conversation, f"{first_tag + index:06d}"[::-1])
 
 
-def as_chat(conversation: Conversation) -> dict[str, Any]:
-    """The body of a request to OpenAI's route."""
+def to_openai_request(conversation: Conversation) -> dict[str, Any]:
+    """Returns the conversation as the body of an OpenAI chat completion request."""
     system = "\n".join(filter(None, (conversation.memory, conversation.prompt)))
     messages = [
         {"role": "assistant" if turn.sender == conversation.bot_name else "user", "content": turn.message}
@@ -103,14 +98,14 @@ def as_chat(conversation: Conversation) -> dict[str, Any]:
     return {"messages": [{"role": "system", "content": system}] * bool(system) + messages, **names}
 
 
-def _built_in(index: int, window: int, rng: random.Random) -> Conversation:
+def _built_in_conversation(index: int, window: int, rng: random.Random) -> Conversation:
     bot, memory, prompt, question = _SCENES[index % len(_SCENES)]
-    length = _LENGTHS[index % len(_LENGTHS)]
+    length = _SMALL_TALK_WORDS[index % len(_SMALL_TALK_WORDS)]
     # A word is at least one token, so this many overflow the window, and the predictor cuts them to fit.
     words = window if length is None else length
     turns: list[Message] = []
     while words > 0:
-        for asked, answered in rng.sample(_EXCHANGES, len(_EXCHANGES)):
+        for asked, answered in rng.sample(_SMALL_TALK, len(_SMALL_TALK)):
             if words > 0:
                 turns += [Message(sender=_USER, message=asked), Message(sender=bot, message=answered)]
                 words -= len(asked.split()) + len(answered.split())
@@ -118,8 +113,8 @@ def _built_in(index: int, window: int, rng: random.Random) -> Conversation:
     return Conversation(memory=memory, prompt=prompt, chat_history=history, bot_name=bot, user_name=_USER)
 
 
-def _tagged(conversation: Conversation, tag: str) -> Conversation:
-    """A prefix cache helps only up to the first difference. A template may omit the memory, so tag the prompt too."""
+def _with_tag(conversation: Conversation, tag: str) -> Conversation:
+    """Prefixes the tag to defeat prefix caching. A template may omit the memory, so the prompt is tagged too."""
     label = f"(Chat {tag})"
     texts = {"memory": conversation.memory, "prompt": conversation.prompt}
     changes = {key: f"{label} {text}" for key, text in texts.items() if text is not None}

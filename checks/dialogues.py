@@ -1,17 +1,24 @@
-"""The texts that a model is scored on. Budgets and stored figures are set against them, so they never change.
+"""The fixed texts that models are scored on. Budgets and stored scores depend on them, so they must never change.
 
-Each reply follows from what was said before it, so a model that has stopped listening does badly even where its
-English is fluent. Each dialogue fits a window of 128 tokens with most templates.
+In the dialogues each reply follows from the earlier messages, so a model that ignores its context scores badly even
+if its English is fluent. Each dialogue fits a window of 128 tokens with most templates.
 """
 
 from submission.prompts.prompt import Conversation, Message
 
-# With what a tokenizer may lose: case, digits, punctuation, a line break, and a word that must be put together.
-ROUND_TRIP = "Mrs. Quimby said: \"It's 12,480 km - isn't it?\"\nYES, and unfathomably (!) far."
+# Plain prose that any English language model finds likely. The perplexity is measured on it.
+PERPLEXITY_TEXT = (
+    "It rained for most of the morning, so we stayed inside and made a pot of tea. In the afternoon the sun came out, "
+    "and the children wanted to go to the park. We walked down the street, past the school and the old church, and "
+    "stopped at the shop to buy some bread. By the time we got home it was dark, and everyone was ready for dinner."
+)
+
+# It has all that a tokenizer may lose: case, digits, punctuation, a line break, and a word of several tokens.
+ROUND_TRIP_TEXT = "Mrs. Quimby said: \"It's 12,480 km - isn't it?\"\nYES, and unfathomably (!) far."
 
 
 def _dialogue(bot: str, user: str, memory: str, *lines: str) -> Conversation:
-    """It ends with the user's word, since some templates write the bot's last message in another way."""
+    """Builds a chat that ends with a user message, since some templates render a final bot message differently."""
     turns = (Message(sender=bot if number % 2 else user, message=line) for number, line in enumerate((*lines, "OK.")))
     return Conversation(memory=memory, prompt=None, chat_history=tuple(turns), bot_name=bot, user_name=user)
 
@@ -57,7 +64,7 @@ DIALOGUES = (
     ),
 )
 
-# Two models' predictions are compared on these. They are ordinary prose of several kinds, with nothing to copy.
+# Two models' token probabilities are compared on these. They are ordinary prose, with nothing for a model to copy.
 PASSAGES = (
     "A lighthouse keeper had to trim the wick every four hours, wind the clockwork that turned the lens, and note the "
     "weather in a log. Supplies came by boat when the sea allowed. Most stations were automated by the end of the "

@@ -1,133 +1,138 @@
-"""Judges the model and its tokenizer on fixed texts. The figures are the same every time, so a miss is final."""
+"""Checks of the model and its tokenizer on fixed texts. The scores are deterministic, so a failure is not retried."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from checks import explain
-from checks.client import Client, RequestError, Score, one_line
-from checks.conversations import FIXED_TEXT
-from checks.dialogues import DIALOGUES, ROUND_TRIP
+from checks.client import PredictorClient, RequestError, one_line
+from checks.dialogues import DIALOGUES, PERPLEXITY_TEXT, ROUND_TRIP_TEXT
 from checks.explain import Problem
-from checks.results import Quality
+from checks.responses import ScoreBody
+from checks.results import QualityScores
 from submission.settings.gate import Gate
 
-# Templates that cost this much more than the model's own get a warning.
-FAR_WORSE = 1.2
-# Plain text gives a model nothing to copy, so its budget is this much larger.
-_PLAIN_ROOM = 1.5
+# Templates get a warning if their bits per byte exceed those of the model's own template by this factor.
+_TEMPLATE_WARNING_FACTOR = 1.2
+# Plain text gives a model nothing to copy, so its budget is larger by this factor.
+_PLAIN_TEXT_BUDGET_FACTOR = 1.5
 
-OLDER_PREDICTOR = "Note: the predictor is from an older image, so only the perplexity judges its quality."
-_SMALL_WINDOW = (
+OLDER_PREDICTOR_NOTE = "Note: the predictor is from an older image, so only the perplexity judges its quality."
+_SMALL_WINDOW_NOTE = (
     "Note: the gate's dialogues do not fit max_input_tokens, or the templates alter them. So the model is judged on "
     "plain text, and not against the version before."
 )
-_WEIGHTS = (
+_WEIGHTS_ADVICE = (
     "The weights are damaged, or do not belong with this config.json or tokenizer: check the merge. "
     "If `profile: none` passes, use a milder profile."
 )
-_REPAIRED = "This version of transformers repairs that while it loads, but what else reads the file garbles text."
-_OWN_TEMPLATE = "set `formatter: {chat_template: true}`"
+_PERPLEXITY_ADVICE = (
+    "Check that the weights and the tokenizer belong together. If `profile: none` passes, use a milder profile."
+)
+_REPAIR_NOTE = "This version of transformers repairs that while it loads, but what else reads the file garbles text."
+_OWN_TEMPLATE_ADVICE = "set `formatter: {chat_template: true}`"
 
 
 @dataclass
-class Assessment:
+class ModelAssessment:
     perplexity: float | None = None
     # None from a predictor that measures only the perplexity.
-    quality: Quality | None = None
+    quality: QualityScores | None = None
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-async def assess(client: Client, gate: Gate, before: float | None) -> Assessment:
-    """`before` is the bits for each byte of the version that this one replaces. Raises `RequestError`."""
-    plain = await client.score({"text": FIXED_TEXT}, gate.timeout)
-    found = Assessment(plain.perplexity)
+async def assess_model(client: PredictorClient, gate: Gate, previous_bits: float | None) -> ModelAssessment:
+    """Scores the model. `previous_bits` is the bits per byte of the version that it replaces. Raises `RequestError`."""
+    plain = await client.score({"text": PERPLEXITY_TEXT}, gate.timeout)
+    assessment = ModelAssessment(plain.perplexity)
     if plain.whole is None:
-        found.notes += [OLDER_PREDICTOR] * gate.has_newer_rules
+        assessment.notes += [OLDER_PREDICTOR_NOTE] if gate.has_newer_rules else []
     else:
         if gate.rule("round_trip"):
-            found.problems += _round_trip(await client.score({"text": ROUND_TRIP, "as_saved": True}, gate.timeout))
-        found.quality = await _measure(client, gate.timeout, plain, before)
-        found.notes += _notes(found.quality)
-    model = _model_problems(gate, found.quality) if found.quality else []
-    if gate.max_perplexity is not None and not (plain.perplexity and plain.perplexity <= gate.max_perplexity):
-        lost = explain.perplexity(gate, plain.perplexity)
-        model = [Problem(lost.finding, ()), *model] if model else [lost]
+            assessment.problems += await _round_trip_problems(client, gate.timeout)
+        assessment.quality = await _measure(client, gate.timeout, plain, previous_bits)
+        assessment.notes += _notes(assessment.quality)
+    model_problems = _model_problems(gate, assessment.quality) if assessment.quality else []
+    if (budget := gate.max_perplexity) is not None and not (plain.perplexity and plain.perplexity <= budget):
+        shown = "not a finite number" if plain.perplexity is None else f"{plain.perplexity:,.1f}"
+        finding = f"Broken model: its perplexity on the fixed text is {shown}, and the budget is {budget:g}."
+        model_problems = [Problem(finding, () if model_problems else (_PERPLEXITY_ADVICE,)), *model_problems]
     # A tokenizer that loses text explains whatever else is wrong.
-    found.problems = found.problems or model
-    return found
+    assessment.problems = assessment.problems or model_problems
+    return assessment
 
 
-async def bits_per_byte(client: Client, timeout: float, own_template: bool = False) -> Score:
+async def score_dialogues(client: PredictorClient, timeout: float, own_template: bool = False) -> ScoreBody:
     request = {"conversations": [each.model_dump() for each in DIALOGUES], "chat_template": own_template}
     return await client.score(request, timeout)
 
 
-async def _measure(client: Client, timeout: float, plain: Score, before: float | None) -> Quality:
-    said = await bits_per_byte(client, timeout)
-    if not said.whole:
-        return Quality(fits=False, plain=plain.bits_per_byte)
-    quality = Quality(bits_per_byte=said.bits_per_byte, plain=plain.bits_per_byte, before=before)
-    if said.unused_chat_template:
-        with suppress(RequestError):  # nobody has tried that template, and nothing depends on it
-            own = await bits_per_byte(client, timeout, own_template=True)
+async def _measure(client: PredictorClient, timeout: float, plain: ScoreBody, before: float | None) -> QualityScores:
+    dialogues = await score_dialogues(client, timeout)
+    if not dialogues.whole:
+        return QualityScores(fits=False, plain=plain.bits_per_byte)
+    quality = QualityScores(bits_per_byte=dialogues.bits_per_byte, plain=plain.bits_per_byte, before=before)
+    if dialogues.unused_chat_template:
+        with suppress(RequestError):  # preflight has not tested this template, and the submission does not use it
+            own = await score_dialogues(client, timeout, own_template=True)
             quality.own_template = own.bits_per_byte if own.whole else None
     return quality
 
 
-def _round_trip(score: Score) -> list[Problem]:
-    sent = ROUND_TRIP[-score.characters :]
-    for reader, decoded, harm in (
+async def _round_trip_problems(client: PredictorClient, timeout: float) -> list[Problem]:
+    score = await client.score({"text": ROUND_TRIP_TEXT, "as_saved": True}, timeout)
+    sent = ROUND_TRIP_TEXT[-score.characters :]
+    for reader, decoded, consequence in (
         ("it", score.decoded, "Replies would be garbled in the same way."),
-        ("tokenizer.json", score.decoded_as_saved, _REPAIRED),
+        ("tokenizer.json", score.decoded_as_saved, _REPAIR_NOTE),
     ):
         if decoded is not None and sent.split() != decoded.split():
             finding = (
                 f"Broken tokenizer: {reader} turns `{one_line(sent)}` into `{one_line(decoded)}` (gate.round_trip)."
             )
-            return [Problem(finding, (harm, "Copy the tokenizer's files from the base model."))]
+            return [Problem(finding, (consequence, "Copy the tokenizer's files from the base model."))]
     return []
 
 
-def _model_problems(gate: Gate, quality: Quality) -> list[Problem]:
-    figure, before = quality.bits_per_byte if quality.fits else quality.plain, quality.before
+def _model_problems(gate: Gate, quality: QualityScores) -> list[Problem]:
+    bits, before = quality.bits_per_byte if quality.fits else quality.plain, quality.before
     budget, allowed = gate.rule("max_bits_per_byte"), gate.rule("max_quality_loss")
-    budget = budget if quality.fits or budget is None else budget * _PLAIN_ROOM
-    if budget is not None and (figure is None or figure > budget):
+    budget = budget if quality.fits or budget is None else budget * _PLAIN_TEXT_BUDGET_FACTOR
+    if budget is not None and (bits is None or bits > budget):
         finding = (
-            f"Broken model: it needs {_bits(figure)} for each byte of the fixed "
+            f"Broken model: it needs {_format_bits(bits)} for each byte of the fixed "
             f"{'dialogues' if quality.fits else 'text'}, and the budget is {budget:g} (gate.max_bits_per_byte)."
         )
-        return [Problem(finding, (_blame_templates(quality, budget) or _WEIGHTS,))]
-    if allowed is not None and before and figure and figure > (limit := before * (1 + allowed)):
+        return [Problem(finding, (_template_advice(quality, budget) or _WEIGHTS_ADVICE,))]
+    if allowed is not None and before and bits and bits > (limit := before * (1 + allowed)):
         finding = (
-            f"Worse than the version that it replaces: it needs {_bits(figure)} for each byte of the fixed dialogues, "
-            f"against {before:.3f}. That is {figure / before - 1:.0%} more, and the budget is {100 * allowed:g}% "
-            "(gate.max_quality_loss)."
+            f"Worse than the version that it replaces: it needs {_format_bits(bits)} for each byte of the fixed "
+            f"dialogues, against {before:.3f}. That is {bits / before - 1:.0%} more, and the budget is "
+            f"{100 * allowed:g}% (gate.max_quality_loss)."
         )
-        cause = _blame_templates(quality, limit) or "Check what changed: the weights, the profile or the templates."
+        cause = _template_advice(quality, limit) or "Check what changed: the weights, the profile or the templates."
         return [Problem(finding, (cause, "If the loss is meant, deploy it under a new id, as `slipway submit` does."))]
     return []
 
 
-def _blame_templates(quality: Quality, limit: float) -> str | None:
-    if quality.own_template and quality.own_template <= limit and _is_far_worse(quality):
-        return f"With the model's own template it needs {quality.own_template:.3f}, so {_OWN_TEMPLATE}."
+def _template_advice(quality: QualityScores, limit: float) -> str | None:
+    """Advises the model's own chat template, if that scores far better and would be within `limit`."""
+    if quality.own_template and quality.own_template <= limit and _own_template_is_far_better(quality):
+        return f"With the model's own template it needs {quality.own_template:.3f}, so {_OWN_TEMPLATE_ADVICE}."
     return None
 
 
-def _is_far_worse(quality: Quality) -> bool:
-    return bool(quality.own_template and (quality.bits_per_byte or 0) > FAR_WORSE * quality.own_template)
+def _own_template_is_far_better(quality: QualityScores) -> bool:
+    return bool(quality.own_template and (quality.bits_per_byte or 0) > _TEMPLATE_WARNING_FACTOR * quality.own_template)
 
 
-def _notes(quality: Quality) -> list[str]:
-    if not _is_far_worse(quality):
-        return [] if quality.fits else [_SMALL_WINDOW]
+def _notes(quality: QualityScores) -> list[str]:
+    if not _own_template_is_far_better(quality):
+        return [] if quality.fits else [_SMALL_WINDOW_NOTE]
     return [
-        f"Warning: with these templates the model needs {_bits(quality.bits_per_byte)} for each byte, and with its own "
-        f"{quality.own_template:.3f}. To use its own, {_OWN_TEMPLATE}."
+        f"Warning: with these templates the model needs {_format_bits(quality.bits_per_byte)} for each byte, and "
+        f"with its own {quality.own_template:.3f}. To use its own, {_OWN_TEMPLATE_ADVICE}."
     ]
 
 
-def _bits(figure: float | None) -> str:
-    return "no finite number of bits" if figure is None else f"{figure:.3f} bits"
+def _format_bits(bits: float | None) -> str:
+    return "no finite number of bits" if bits is None else f"{bits:.3f} bits"

@@ -1,4 +1,4 @@
-"""Judges the replies that the check got: whether the model itself finds them likely, and whether they leak or loop."""
+"""Checks of the replies that the stress check received: their likelihood under the model, leaked markup, and loops."""
 
 import re
 from collections import Counter
@@ -11,89 +11,87 @@ from submission.prompts.prompt import Conversation
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 
-# Of a reply that began well, and then said one piece over and over.
+# A reply counts as looping if one repeated fragment makes up this share of it.
 LOOP_SHARE = 0.4
 
 # How tokenizers spell a space, a line break and a byte, before decoding.
-_UNDECODED = re.compile(r"[Ġ▁][A-Za-z]{2}|ĊĊ|<0x[0-9A-F]{2}>")
-_SHORTEST_LINE = 3
-# A reply's first tokens are its least certain, so a few short replies are given the room of this many more tokens.
+_UNDECODED_TOKEN = re.compile(r"[Ġ▁][A-Za-z]{2}|ĊĊ|<0x[0-9A-F]{2}>")
+_MIN_LEAKED_LINE_LENGTH = 3
+# A reply's first tokens are its least certain, so the budget allows for this many extra tokens, to spare short replies.
 _SPARE_TOKENS = 12
 
 
-def leak_in(reply: str, prompt: str, conversation: Conversation) -> str:
-    """The first thing in a reply that only a template or a tokenizer should hold. Empty if there is none."""
-    said = "\n".join(
+def find_leaked_markup(reply: str, prompt: str, conversation: Conversation) -> str:
+    """Returns the first template or tokenizer markup in the reply that is not from the conversation, if any."""
+    chat_text = "\n".join(
         [conversation.memory, conversation.prompt or "", *(turn.message for turn in conversation.chat_history)]
     )
-    found = [match[0] for pattern in (MARKER, _UNDECODED) for match in pattern.finditer(reply)]
-    written = [line.strip() for line in MARKER.sub("\n", prompt).split("\n")]
+    markup = [match[0] for pattern in (MARKER, _UNDECODED_TOKEN) for match in pattern.finditer(reply)]
+    prompt_lines = [line.strip() for line in MARKER.sub("\n", prompt).split("\n")]
     user = f"{conversation.user_name}:"
     for line in map(str.strip, reply.split("\n")[1:]):
-        if line.startswith(user) and any(other.startswith(user) for other in written):
-            found.append(user)
-        elif len(line) >= _SHORTEST_LINE and line in written:
-            found.append(line)
-    return next((one_line(each, 60) for each in found if each not in said), "")
+        if line.startswith(user) and any(other.startswith(user) for other in prompt_lines):
+            markup.append(user)
+        elif len(line) >= _MIN_LEAKED_LINE_LENGTH and line in prompt_lines:
+            markup.append(line)
+    return next((one_line(each, 60) for each in markup if each not in chat_text), "")
 
 
 def reply_problems(gate: Gate, params: GenerationParams, results: list[Result]) -> list[Problem]:
-    """A predictor from an older image does not say how likely its replies are, and none of them is judged."""
+    """Checks the replies that come with a likelihood. Those of an older predictor have none, and are skipped."""
     replies = [result for result in results if result.bits is not None]
-    return list(
-        filter(None, (_unlikely(gate, params, replies), _leaky(gate, replies), _looping(gate, params, replies)))
-    )
+    found = _bits_problem(gate, params, replies), _leak_problem(gate, replies), _loop_problem(gate, params, replies)
+    return [problem for problem in found if problem]
 
 
-def _unlikely(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
-    budget, figure = gate.rule("max_reply_bits"), bits_per_token(replies)
+def _bits_problem(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
+    budget, bits = gate.rule("max_reply_bits"), bits_per_token(replies)
     tokens = sum(reply.reply_tokens for reply in replies)
-    if budget is None or figure is None or figure * tokens <= budget * (tokens + _SPARE_TOKENS):
+    if budget is None or bits is None or bits * tokens <= budget * (tokens + _SPARE_TOKENS):
         return None
     finding = (
-        f"Unlikely replies: the model itself needs {figure:.1f} bits for each token that it wrote, and the budget is "
+        f"Unlikely replies: the model itself needs {bits:.1f} bits for each token that it wrote, and the budget is "
         f"{budget:g} (gate.max_reply_bits)."
     )
-    changes = [f"lower temperature ({params.temperature:g})"] * (params.temperature > 1)
+    changes = [f"lower temperature ({params.temperature:g})"] if params.temperature > 1 else []
     changes += [
         f"bring {name} ({value:g}) nearer to 0"
         for name in ("presence_penalty", "frequency_penalty")
         if abs(value := getattr(params, name)) > 0.5
     ]
-    changes += [f"set top_k ({params.top_k}) to about 40, or min_p ({params.min_p:g}) to 0.05"] * (
-        not 0 < params.top_k <= 40
-    )
+    if not 0 < params.top_k <= 40:
+        changes.append(f"set top_k ({params.top_k}) to about 40, or min_p ({params.min_p:g}) to 0.05")
     advice = (
-        f"The sampling is too wild: {', or '.join(changes)}." if changes else "Check the weights and the templates."
+        f"The sampling is too random: {', or '.join(changes)}." if changes else "Check the weights and the templates."
     )
     return Problem(finding, (advice,))
 
 
-def _leaky(gate: Gate, replies: list[Result]) -> Problem | None:
+def _leak_problem(gate: Gate, replies: list[Result]) -> Problem | None:
     budget, leaks = gate.rule("max_leak_rate"), Counter(reply.leak for reply in replies if reply.leak)
     if budget is None or leaks.total() <= budget * len(replies):
         return None
-    commonest = leaks.most_common(1)[0][0]
+    most_common = leaks.most_common(1)[0][0]
     finding = (
-        f"Markup in the replies: {leaks.total()} of {len(replies)} hold the likes of `{commonest}`, and the budget is "
-        f"{100 * budget:g}% (gate.max_leak_rate)."
+        f"Markup in the replies: {leaks.total()} of {len(replies)} hold the likes of `{most_common}`, and the "
+        f"budget is {100 * budget:g}% (gate.max_leak_rate)."
     )
     advice = (
         "The tokenizer does not decode its own tokens. Copy its files from the base model."
-        if _UNDECODED.fullmatch(commonest)
+        if _UNDECODED_TOKEN.fullmatch(most_common)
         else "Add that to stopping_words, or use the templates that the model was trained with (`slipway init`)."
     )
     return Problem(finding, (advice,))
 
 
-def _looping(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
-    """A model finds a loop very likely, so `max_reply_bits` cannot see one."""
+def _loop_problem(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
+    """Checks for loops, which `max_reply_bits` misses because a model finds them very likely."""
     budget, loops = gate.rule("max_loop_rate"), sum(reply.loops for reply in replies)
     if budget is None or loops <= budget * len(replies):
         return None
     finding = (
-        f"Looping replies: {loops} of {len(replies)} say one piece over and over, and the budget is {100 * budget:g}% "
-        "(gate.max_loop_rate)."
+        f"Looping replies: {loops} of {len(replies)} repeat one fragment many times, and the budget is "
+        f"{100 * budget:g}% (gate.max_loop_rate)."
     )
     advice = (
         f"Raise frequency_penalty ({params.frequency_penalty:g}), presence_penalty ({params.presence_penalty:g}) or "

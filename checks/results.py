@@ -1,42 +1,43 @@
-"""What the stress check measures, and the arithmetic over it. These models are the journal's stored format."""
+"""The results of the stress check, and statistics over them. The models are stored in the journal, field by field."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
-FailureKind = Literal["timeout", "connection", "http_status", "wrong_shape", "wrong_revision", "empty_reply"]
+from checks.responses import FailureKind
 
 PERCENTILES = tuple(f"p{rank}" for rank in (5, *range(10, 100, 10), 95, 99))
 PHASES = ("queue", "prefill", "decode", "reward")
 
 
 class Result(BaseModel):
-    """One request."""
+    """The measurements of one request."""
 
-    # Seconds into the attempt at which it was due, and from then to its last byte or its failure.
+    # When it was scheduled, in seconds since the attempt began, and the seconds from then to its last byte or failure.
     start: float = 0
     seconds: float
     failure: FailureKind | None = None
     detail: str = ""
     retry_after: float = 0
-    # Seconds in each of PHASES, by the predictor's own account.
+    # Seconds in each of PHASES, as the predictor reports them.
     phases: dict[str, float] = {}
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    # True if the reply is almost nothing but one repeated fragment.
     repetitive: bool = False
-    # What the model itself needs for the winner's tokens. None from a predictor that does not say.
+    # The negative log-likelihood of the reply's `reply_tokens`, in bits. Older predictors do not report it.
     bits: float | None = None
     reply_tokens: int = 0
-    # Whether it fell into a loop, and the markup that it held.
+    # True if a large part of the reply repeats; and any template or tokenizer markup found in the reply.
     loops: bool = False
     leak: str = ""
 
     @property
     def is_error(self) -> bool:
-        """A sound model says nothing now and then, so an empty reply is a failure that spends no error budget."""
+        """Returns True for any failure but an empty reply, which even a healthy model gives now and then."""
         return self.failure not in (None, "empty_reply")
 
 
@@ -45,31 +46,33 @@ class Sample(BaseModel):
     reply: str
 
 
-class Quality(BaseModel):
-    """Bits for each byte. A figure that was not measured, or is not finite, is None."""
+class QualityScores(BaseModel):
+    """A model's bits per byte on the fixed texts; lower is better. None means not measured, or not finite."""
 
-    # Of the bot's words in the fixed dialogues, through the submission's formatter.
+    # The bot's messages in the fixed dialogues, rendered with the submission's formatter.
     bits_per_byte: float | None = None
-    # The same through the model's own template, if the submission does not use it; and of the version before.
+    # Those messages rendered with the model's own chat template, if the submission does not use it.
     own_template: float | None = None
+    # The `bits_per_byte` of the version that this one replaces.
     before: float | None = None
-    # Whether the dialogues fit its window.
+    # False if the dialogues do not fit the window.
     fits: bool = True
-    # Of the fixed text.
+    # The fixed plain text, with no template.
     plain: float | None = None
 
 
 class Attempt(BaseModel):
+    """One round of `planned` requests. It passed if it has no `problems`."""
+
     number: int
     planned: int
     seconds: float
     results: list[Result]
     samples: list[Sample] = []
     perplexity: float | None = None
-    quality: Quality | None = None
-    # The same requests again as streams, each with the seconds to its first token.
+    quality: QualityScores | None = None
+    # The requests repeated as streams. Their `seconds` are the time to the first token.
     streamed: list[Result] = []
-    # Why it did not pass.
     problems: list[str] = []
 
     @property
@@ -78,6 +81,8 @@ class Attempt(BaseModel):
 
 
 class Verdict(BaseModel):
+    """The outcome of a whole stress check."""
+
     passed: bool
     text: str
     revision: str | None = None
@@ -85,56 +90,62 @@ class Verdict(BaseModel):
     budgets: dict[str, float] = {}
     timeout: float
     max_perplexity: float | None = None
-    # The other budgets in force, by their settings' names.
+    # The quality budgets in force, by the name of the gate's setting.
     rules: dict[str, float] = {}
     notes: list[str] = []
-    # Mean seconds of a good reply in each phase.
+    # Mean seconds of a successful request in each phase.
     time_split: dict[str, float] = {}
     attempts: list[Attempt]
 
     def summary(self) -> dict[str, Any]:
-        """The `stress` output of a stack, over all attempts. It has no null, which Pulumi would drop."""
+        """Returns a stack's `stress` output, over all attempts. It omits nulls, which Pulumi would drop."""
         results = pooled(self.attempts)
-        good = latencies(results)
+        durations = latencies(results)
         kinds = failures_by_kind(results)
-        names = sorted({*PERCENTILES, *self.budgets}, key=rank_of)
-        quality, first = self.attempts[-1].quality, latencies(streamed(self.attempts))
+        names = sorted({*PERCENTILES, *self.budgets}, key=percentile_rank)
+        quality = self.attempts[-1].quality
         summary = {
             "passed": self.passed,
             "attempts": len(self.attempts),
             "count": len(results),
             "failures": sum(kinds.values()),
             "failures_by_kind": kinds,
-            "percentiles": {name: percentile(good, rank_of(name)) for name in names} if good else {},
-            "mean": fmean(good) if good else None,
+            "percentiles": percentiles(results, names),
+            "mean": fmean(durations) if durations else None,
             "budgets": self.budgets,
             "time_split": self.time_split,
             "perplexity": self.attempts[-1].perplexity,
             "bits_per_byte": quality.bits_per_byte if quality else None,
             "reply_bits": bits_per_token(results),
-            "first_token": {name: percentile(first, rank_of(name)) for name in ("p50", "p90")} if first else None,
+            "first_token": percentiles(all_streamed_results(self.attempts), ("p50", "p90")) or None,
             "text": self.text,
         }
         return {key: value for key, value in summary.items() if value is not None}
 
 
-def rank_of(name: str) -> float:
+def percentile_rank(name: str) -> float:
     return float(name.removeprefix("p"))
 
 
 def percentile(values: Sequence[float], rank: float) -> float:
-    """By linear interpolation between the two nearest values, which is numpy's default too."""
+    """Interpolates linearly between the two nearest values, as numpy does by default."""
     ordered = sorted(values)
     below, fraction = divmod((len(ordered) - 1) * rank / 100, 1)
     low, high = ordered[int(below)], ordered[min(int(below) + 1, len(ordered) - 1)]
     return low + (high - low) * fraction
 
 
+def percentiles(results: Iterable[Result], names: Iterable[str]) -> dict[str, float]:
+    """Returns the latency at each percentile, named like `p90`. It is empty if no request succeeded."""
+    values = latencies(results)
+    return {name: percentile(values, percentile_rank(name)) for name in names if values}
+
+
 def pooled(attempts: Iterable[Attempt]) -> list[Result]:
     return [result for attempt in attempts for result in attempt.results]
 
 
-def streamed(attempts: Iterable[Attempt]) -> list[Result]:
+def all_streamed_results(attempts: Iterable[Attempt]) -> list[Result]:
     return [result for attempt in attempts for result in attempt.streamed]
 
 
@@ -144,7 +155,7 @@ def bits_per_token(results: Sequence[Result]) -> float | None:
 
 
 def latencies(results: Iterable[Result]) -> list[float]:
-    """Failures never enter the figures: a quick refusal would flatter them, and a timeout only repeats a setting."""
+    """Returns the latencies of successes. A fast error would lower them, and a timeout only repeats a setting."""
     return [result.seconds for result in results if result.failure is None]
 
 
@@ -153,7 +164,7 @@ def failures_by_kind(results: Iterable[Result]) -> dict[str, int]:
 
 
 def time_split(results: Iterable[Result]) -> dict[str, float]:
-    """Mean seconds by phase. `other` is what the predictor did not account for, such as the network."""
+    """Returns the mean seconds by phase. `other` is time that the predictor did not report, such as the network's."""
     timed = [result for result in results if result.failure is None and result.phases]
     if not timed:
         return {}

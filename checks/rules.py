@@ -1,54 +1,50 @@
-"""The gate's rules, as pure functions of results."""
+"""The stress check's pass and fail rules for errors, latency and degenerate replies, as pure functions."""
 
 import re
 
-from checks.results import Result, latencies, percentile, rank_of
+from checks.results import Result, percentiles
 from submission.settings.gate import Gate
 
-_RUN = re.compile(r"(.{1,24}?)\1{3,}")
-_SHORTEST_LOOP = 8
+_REPEATED_FRAGMENT = re.compile(r"(.{1,24}?)\1{3,}")
+_MIN_REPEATED_CHARACTERS = 8
 
 
 def is_repetitive(reply: str, share: float = 0.8) -> bool:
-    """Whether one short piece, said four times or more in a row, makes up that share of the reply."""
+    """Returns True if one short fragment, repeated four or more times in a row, makes up `share` of the reply."""
     text = "".join(reply[:1000].split())
-    longest = max((len(run[0]) for run in _RUN.finditer(text)), default=0)
-    return longest >= max(_SHORTEST_LOOP, share * len(text))
+    longest = max((len(run[0]) for run in _REPEATED_FRAGMENT.finditer(text)), default=0)
+    return longest >= max(_MIN_REPEATED_CHARACTERS, share * len(text))
 
 
 def too_many_errors(gate: Gate, attempt: list[Result]) -> bool:
-    """Judged on one attempt, so that the next can outlive a passing fault."""
+    """Counts the errors of one attempt only, so that a later attempt can pass after a transient fault."""
     return sum(result.is_error for result in attempt) > gate.allowed_errors
 
 
-def missed_budgets(gate: Gate, results: list[Result], still_to_come: int = 0) -> dict[str, float]:
-    """The percentiles that are over budget, even if `still_to_come` more replies took no time at all."""
-    return over_budget(gate.latency, latencies(results) + [0.0] * still_to_come)
+def missed_budgets(budgets: dict[str, float], results: list[Result], remaining: int = 0) -> dict[str, float]:
+    """Returns the percentiles that are over budget even if `remaining` more requests took no time at all."""
+    measured = percentiles(results + [Result(seconds=0)] * remaining, budgets)
+    return {name: value for name, value in measured.items() if value > budgets[name]}
 
 
-def over_budget(budgets: dict[str, float], values: list[float]) -> dict[str, float]:
-    found = {name: percentile(values, rank_of(name)) for name in budgets} if values else {}
-    return {name: value for name, value in found.items() if value > budgets[name]}
-
-
-def degenerate(results: list[Result]) -> tuple[int, int, int]:
-    """How many replies were empty, how many repeated one token, and how many there were."""
+def count_degenerate(results: list[Result]) -> tuple[int, int, int]:
+    """Returns the numbers of empty replies, of repetitive replies, and of all replies."""
     replies = [result for result in results if not result.is_error]
     return sum(r.failure == "empty_reply" for r in replies), sum(r.repetitive for r in replies), len(replies)
 
 
-def too_degenerate(gate: Gate, results: list[Result], still_to_come: int = 0) -> bool:
-    """Whether too many replies are empty or repetitive, even if `still_to_come` more were sound."""
-    empty, repetitive, replies = degenerate(results)
+def too_many_degenerate(gate: Gate, results: list[Result], remaining: int = 0) -> bool:
+    """Returns True if too many replies are empty or repetitive, even if `remaining` more were good."""
+    empty, repetitive, replies = count_degenerate(results)
     if gate.max_degenerate_rate is None or not replies:
         return False
-    return (empty + repetitive) / (replies + still_to_come) > gate.max_degenerate_rate
+    return (empty + repetitive) / (replies + remaining) > gate.max_degenerate_rate
 
 
-def hopeless(gate: Gate, results: list[Result], still_to_come: int) -> bool:
-    """Whether the gate fails however well the requests that it may still send, in all its attempts, turn out.
+def cannot_pass(gate: Gate, results: list[Result], remaining: int) -> bool:
+    """Returns True if the check must fail however well the `remaining` requests of all its attempts go.
 
     Looking only to the end of one attempt would stop at the slow replies and then pool them with the next attempt's,
     which skews the percentiles.
     """
-    return bool(missed_budgets(gate, results, still_to_come)) or too_degenerate(gate, results, still_to_come)
+    return bool(missed_budgets(gate.latency, results, remaining)) or too_many_degenerate(gate, results, remaining)

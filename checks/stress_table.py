@@ -1,17 +1,17 @@
-"""A stack's `stress` output as plain lines."""
+"""The table that commands print for a stack's `stress` output."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from checks.explain import counted, kind_name, seconds, split_text
-from checks.results import rank_of
+from checks.explain import counted, format_time_split, kind_name, seconds
+from checks.results import percentile_rank
 
 _WIDTH = 80
-_LABEL = 7
+_ROW_LABELS = [label.ljust(7) for label in ("", "seconds", "budget")]
 
 
 def table(summary: Mapping[str, Any]) -> list[str]:
-    """Pulumi hands back integers as floats and keys in any order."""
+    """Formats `Verdict.summary()`, also after Pulumi has turned its integers into floats and reordered its keys."""
     kinds = summary.get("failures_by_kind") or {}
     heading = f"{counted(int(summary.get('count', 0)), 'request')}, {int(summary.get('failures', 0))} failed"
     if kinds:
@@ -26,24 +26,21 @@ def table(summary: Mapping[str, Any]) -> list[str]:
         return [heading, "no good reply, so no latencies"]
     split = summary.get("time_split") or {}
     largest_first = {phase: split[phase] for phase in sorted(split, key=lambda phase: -split[phase])}
-    mean = f"mean {seconds(summary['mean'])}" + (f": {split_text(largest_first)}" if split else "")
-    return [heading, *_grid(summary), mean]
+    mean = f"mean {seconds(summary['mean'])}" + (f": {format_time_split(largest_first)}" if split else "")
+    return [heading, *_percentile_rows(summary), mean]
 
 
-def _grid(summary: Mapping[str, Any]) -> list[str]:
+def _percentile_rows(summary: Mapping[str, Any]) -> list[str]:
     percentiles, budgets = summary["percentiles"], summary.get("budgets") or {}
-    figures = {name: percentiles[name] for name in sorted(percentiles, key=rank_of)}
-    columns = [
-        (name, _figure(value), f"{budgets[name]:g}" if name in budgets else "") for name, value in figures.items()
-    ]
-    blocks = [["".ljust(_LABEL), "seconds", "budget".ljust(_LABEL)]]
-    for column in columns:
+    blocks = [_ROW_LABELS]
+    for name in sorted(percentiles, key=percentile_rank):
+        column = (name, _format_latency(percentiles[name]), f"{budgets[name]:g}" if name in budgets else "")
         width = max(map(len, column)) + 1
         if len(blocks[-1][0]) + width > _WIDTH:
-            blocks.append(["".ljust(_LABEL), "seconds", "budget".ljust(_LABEL)])
+            blocks.append(_ROW_LABELS)
         blocks[-1] = [row + cell.rjust(width) for row, cell in zip(blocks[-1], column, strict=True)]
     return [row.rstrip() for block in blocks for row in block if row.strip() != "budget"]
 
 
-def _figure(value: float) -> str:
+def _format_latency(value: float) -> str:
     return f"{value:.{3 if value < 0.1 else 2 if value < 10 else 1 if value < 100 else 0}f}"

@@ -1,4 +1,4 @@
-"""Raises the concurrency to find the highest throughput that stays within the gate's budgets."""
+"""A concurrency sweep, which finds the highest throughput that stays within the gate's budgets."""
 
 from collections.abc import Callable
 
@@ -6,18 +6,20 @@ from pydantic import BaseModel
 
 from checks.client import Endpoint
 from checks.explain import seconds
-from checks.results import latencies, rank_of
+from checks.results import latencies, percentile_rank
 from checks.stress import run_gate
 from submission.settings.gate import QUALITY_RULES, Gate
 from submission.spec import GenerationParams
 
-# Every sender goes round this often at least, so that a level measures a steady state and not only its first wave.
-_ROUNDS = 4
-# More concurrency must bring this much more throughput to count as a gain.
-_GAIN = 1.05
+# Each concurrent sender makes at least this many requests, so that a level measures a steady state.
+_MIN_REQUESTS_PER_SENDER = 4
+# More concurrency must bring this factor of throughput to count as a gain.
+_MIN_GAIN = 1.05
 
 
 class Level(BaseModel):
+    """The measurements at one concurrency."""
+
     concurrency: int
     passed: bool
     requests: int
@@ -28,19 +30,19 @@ class Level(BaseModel):
     problems: list[str]
 
 
-class Sweep(BaseModel):
+class SweepResult(BaseModel):
     levels: list[Level]
     # The level with the highest throughput among those within budget.
     best: Level | None
 
     def table(self, budgeted: list[str]) -> list[str]:
-        names = sorted({"p50", *budgeted}, key=rank_of)
+        names = sorted({"p50", *budgeted}, key=percentile_rank)
         rows = [["concurrency", "requests", "failed", "replies/s", "tokens/s", *names, "budget"]]
         for level in self.levels:
             counts = map(str, (level.concurrency, level.requests, level.failures))
             rates = (f"{level.replies_per_second:.2f}", f"{level.tokens_per_second:.0f}")
-            figures = (seconds(level.percentiles[name]) if level.percentiles else "-" for name in names)
-            rows.append([*counts, *rates, *figures, "within" if level.passed else "missed"])
+            percentile_cells = (seconds(level.percentiles[name]) if level.percentiles else "-" for name in names)
+            rows.append([*counts, *rates, *percentile_cells, "within" if level.passed else "missed"])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         if self.best is None:
@@ -53,35 +55,39 @@ def sweep(
     endpoint: Endpoint,
     gate: Gate,
     params: GenerationParams,
-    highest: int,
+    max_concurrency: int,
     on_level: Callable[[Level], None] = lambda _: None,
-) -> Sweep:
+) -> SweepResult:
     levels: list[Level] = []
-    while concurrency := next_concurrency(levels, highest):
-        levels.append(_measure(endpoint, gate, params, concurrency, warmup=0 if levels else gate.warmup))
+    while concurrency := next_concurrency(levels, max_concurrency):
+        levels.append(_measure_level(endpoint, gate, params, concurrency, warmup=0 if levels else gate.warmup))
         on_level(levels[-1])
     best = max((level for level in levels if level.passed), key=lambda level: level.replies_per_second, default=None)
-    return Sweep(levels=sorted(levels, key=lambda level: level.concurrency), best=best)
+    return SweepResult(levels=sorted(levels, key=lambda level: level.concurrency), best=best)
 
 
-def next_concurrency(levels: list[Level], highest: int) -> int | None:
-    """Doubles until a level fails, then bisects. It ends when two levels in a row within budget gained nothing."""
+def next_concurrency(levels: list[Level], max_concurrency: int) -> int | None:
+    """Doubles until a level fails, then bisects. Returns None when done, or if two passing levels gained nothing."""
     if not levels:
         return 1
     rates = [level.replies_per_second for level in levels if level.passed]
-    if not rates or (len(rates) > 2 and max(rates[-2:]) < _GAIN * max(rates[:-2])):
+    if not rates or (len(rates) > 2 and max(rates[-2:]) < _MIN_GAIN * max(rates[:-2])):
         return None
-    good = max(level.concurrency for level in levels if level.passed)
-    bad = min((level.concurrency for level in levels if not level.passed), default=None)
-    following = min(2 * good, highest) if bad is None else (good + bad) // 2
-    return following if following > good else None
+    passed = max(level.concurrency for level in levels if level.passed)
+    failed = min((level.concurrency for level in levels if not level.passed), default=None)
+    following = min(2 * passed, max_concurrency) if failed is None else (passed + failed) // 2
+    return following if following > passed else None
 
 
-def _measure(endpoint: Endpoint, gate: Gate, params: GenerationParams, concurrency: int, warmup: int) -> Level:
-    load = {"concurrency": concurrency, "rate": None, "requests": max(gate.requests, _ROUNDS * concurrency)}
-    unscored = dict.fromkeys(("max_perplexity", *QUALITY_RULES))
-    once = gate.model_copy(update={**load, **unscored, "warmup": warmup, "attempts": 1})
-    verdict = run_gate(endpoint, once, params)
+def _measure_level(endpoint: Endpoint, gate: Gate, params: GenerationParams, concurrency: int, warmup: int) -> Level:
+    load = {
+        "concurrency": concurrency,
+        "rate": None,
+        "requests": max(gate.requests, _MIN_REQUESTS_PER_SENDER * concurrency),
+    }
+    no_quality_rules = dict.fromkeys(("max_perplexity", *QUALITY_RULES))
+    single_attempt = gate.model_copy(update={**load, **no_quality_rules, "warmup": warmup, "attempts": 1})
+    verdict = run_gate(endpoint, single_attempt, params)
     attempt, summary = verdict.attempts[0], verdict.summary()
     return Level(
         concurrency=concurrency,

@@ -1,1 +1,1 @@
-"""Evidence for choosing between submissions: the same conversations to each, one judge, and honest intervals."""
+"""Comparison of submissions: each gets the same conversations, and a judge gives win rates with their intervals."""

@@ -1,29 +1,31 @@
-"""What a comparison finds. `--json` prints it."""
+"""The results of a comparison, which `slipway compare --json` prints field by field."""
 
 from pydantic import BaseModel
 
 from submission.prompts.prompt import Conversation
 
 
-class Reply(BaseModel):
-    # None where the request failed.
+class SubmissionReply(BaseModel):
+    # None if the request failed.
     text: str | None = None
     error: str | None = None
     seconds: float = 0
-    # Of all its candidates.
+    # The tokens generated, over all best-of candidates.
     tokens: int = 0
-    # A reward model's.
+    # The judge's score, if the judge is a reward model.
     score: float | None = None
 
 
 class Exchange(BaseModel):
+    """One conversation, and each submission's reply to it."""
+
     conversation: Conversation
     # In the order of the submissions.
-    replies: list[Reply]
+    replies: list[SubmissionReply]
 
 
 class Figures(BaseModel):
-    """Of one submission. One that could not be measured is None."""
+    """The measurements of one submission. A value that could not be measured is None."""
 
     submission_id: str
     model_repo: str
@@ -31,7 +33,7 @@ class Figures(BaseModel):
     revision: str | None
     artifact_bytes: int
     failures: int = 0
-    # The mean of a reward model's scores, and of its win rates against each of the others.
+    # Its mean score from a reward model, and its mean win rate against the other submissions.
     score: float | None = None
     win_rate: float | None = None
     # The mean length of a reply.
@@ -40,13 +42,13 @@ class Figures(BaseModel):
     p90: float | None = None
     tokens_per_second: float | None = None
     bits_per_byte: float | None = None
-    # Beside the first submission, if they share a tokenizer.
+    # Measured against the first submission, if both have the same tokenizer.
     top1_agreement: float | None = None
     kl_divergence: float | None = None
 
 
-class Pair(BaseModel):
-    """How often `challenger` was better than `against`. A tie counts half."""
+class PairResult(BaseModel):
+    """The win rate of `challenger` over `against`, with its interval from `low` to `high`. A tie counts as half."""
 
     challenger: str
     against: str
@@ -54,20 +56,20 @@ class Pair(BaseModel):
     win_rate: float
     low: float
     high: float
-    # None: no clear difference.
+    # None if the interval includes 0.5.
     winner: str | None
 
     @property
     def text(self) -> str:
-        """From the side of the winner, if there is one."""
+        """Describes the result, from the winner's side if there is one."""
         flip = self.winner == self.against
         one, other = (self.against, self.challenger) if flip else (self.challenger, self.against)
         rate, low, high = (
             (1 - self.win_rate, 1 - self.high, 1 - self.low) if flip else (self.win_rate, self.low, self.high)
         )
-        figures = f"{one} wins {rate:.0%} of {self.judged} ({low:.0%} to {high:.0%})"
+        record = f"{one} wins {rate:.0%} of {self.judged} ({low:.0%} to {high:.0%})"
         return (
-            f"{one} beats {other}: {figures}." if self.winner else f"{one} and {other}: no clear difference; {figures}."
+            f"{one} beats {other}: {record}." if self.winner else f"{one} and {other}: no clear difference; {record}."
         )
 
 
@@ -75,10 +77,10 @@ class Comparison(BaseModel):
     judge: str | None
     seed: int
     submissions: list[Figures]
-    pairs: list[Pair]
+    pairs: list[PairResult]
     notes: list[str]
     exchanges: list[Exchange]
 
-    def against_the_first(self, identifier: str) -> Pair | None:
+    def against_the_first(self, identifier: str) -> PairResult | None:
         first = self.submissions[0].submission_id
         return next((pair for pair in self.pairs if (pair.challenger, pair.against) == (identifier, first)), None)

@@ -1,4 +1,4 @@
-"""Win rates and how far they can be trusted, and how far two models' predictions lie apart."""
+"""Confidence intervals for win rates, and distances between two models' token probabilities."""
 
 import math
 from collections import Counter
@@ -7,47 +7,47 @@ from statistics import fmean
 
 import numpy as np
 
-# The chance that a comparison of equals names any winner.
-RISK = 0.05
+# The chance that a comparison of equally good submissions names any winner.
+_SIGNIFICANCE = 0.05
 _RESAMPLES = 200_000
-# Without them, three wins in three would be a certainty.
-_DOUBT = (0.0, 0.0, 1.0, 1.0)
-_TINY = 1e-9
+# Two losses and two wins are added to each sample. Without them, three wins in three would be a certainty.
+_PSEUDO_OUTCOMES = (0.0, 0.0, 1.0, 1.0)
+_EPSILON = 1e-9
 
-# Each of the likeliest tokens, with its log-probability.
-Place = dict[int, float]
+# The top token ids at one position of a text, with their log-probabilities.
+TopLogprobs = dict[int, float]
 
 
-def win_interval(outcomes: Sequence[float], pairs: int = 1) -> tuple[float, float]:
-    """A paired bootstrap over the conversations, of which each is 1 for a win, 0.5 for a tie and 0 for a loss.
+def win_rate_interval(outcomes: Sequence[float], pairs: int = 1) -> tuple[float, float]:
+    """Returns a bootstrap interval for the win rate. An outcome is 1 for a win, 0.5 for a tie and 0 for a loss.
 
-    It is wide enough for all of a comparison's `pairs` to hold together.
+    The interval is widened (Bonferroni) so that those of all a comparison's `pairs` hold together.
     """
-    counts = Counter([*outcomes, *_DOUBT])
+    counts = Counter([*outcomes, *_PSEUDO_OUTCOMES])
     values = sorted(counts)
     shares = [counts[value] / counts.total() for value in values]
     means = np.random.default_rng(0).multinomial(counts.total(), shares, _RESAMPLES) @ values / counts.total()
-    tail, seen = RISK / pairs / 2, fmean(outcomes)
+    tail, observed = _SIGNIFICANCE / pairs / 2, fmean(outcomes)
     low, high = np.quantile(means, tail, method="lower"), np.quantile(means, 1 - tail, method="higher")
-    return min(float(low), seen), max(float(high), seen)
+    return min(float(low), observed), max(float(high), observed)
 
 
-def agreement(first: Sequence[Place], second: Sequence[Place]) -> float:
-    """The share of places at which both would choose the same token."""
-    return fmean(_likeliest(ours) == _likeliest(theirs) for ours, theirs in zip(first, second, strict=True))
+def top1_agreement(first: Sequence[TopLogprobs], second: Sequence[TopLogprobs]) -> float:
+    """Returns the share of positions at which both models have the same top token."""
+    return fmean(_top_token(ours) == _top_token(theirs) for ours, theirs in zip(first, second, strict=True))
 
 
-def divergence(first: Sequence[Place], second: Sequence[Place]) -> float:
-    """KL(first ‖ second) in nats a token. Tokens that either leaves out count as one, so it is a lower bound."""
+def divergence(first: Sequence[TopLogprobs], second: Sequence[TopLogprobs]) -> float:
+    """Returns a lower bound of KL(first ‖ second) in nats per token. Tokens that either omits are pooled as one."""
     return max(0.0, fmean(_divergence_at(ours, theirs) for ours, theirs in zip(first, second, strict=True)))
 
 
-def _likeliest(place: Place) -> int:
-    return max(place, key=lambda token: (place[token], -token), default=-1)
+def _top_token(logprobs: TopLogprobs) -> int:
+    return max(logprobs, key=lambda token: (logprobs[token], -token), default=-1)
 
 
-def _divergence_at(ours: Place, theirs: Place) -> float:
+def _divergence_at(ours: TopLogprobs, theirs: TopLogprobs) -> float:
     shared = ours.keys() & theirs.keys()
-    rest, their_rest = (max(_TINY, 1 - sum(math.exp(side[token]) for token in shared)) for side in (ours, theirs))
+    rest, their_rest = (max(_EPSILON, 1 - sum(math.exp(side[token]) for token in shared)) for side in (ours, theirs))
     listed = sum(math.exp(ours[token]) * (ours[token] - theirs[token]) for token in shared)
     return listed + rest * math.log(rest / their_rest)

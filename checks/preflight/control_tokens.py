@@ -1,4 +1,4 @@
-"""Markers such as <|im_start|>. A tokenizer without them spells them out, in pieces that its model never learnt."""
+"""Control tokens such as <|im_start|>. A tokenizer that lacks one splits it into pieces that the model never learnt."""
 
 import re
 from collections.abc import Iterable
@@ -7,23 +7,24 @@ from submission.chat.controls import MARKER
 from submission.facts import ModelFacts
 from submission.spec import Formatter
 
-_SPARE = re.compile(r"(reserved|placeholder|unused|extra|dummy)\D*\d")
-_BY_ROLE = re.compile(r"""<\|(["']\s*[+~]|\{\{)""")
-_MOST_KEPT = 128
+_RESERVED_TOKEN = re.compile(r"(reserved|placeholder|unused|extra|dummy)\D*\d")
+_TOKEN_BUILT_FROM_ROLE = re.compile(r"""<\|(["']\s*[+~]|\{\{)""")
+_MAX_STORED_TOKENS = 128
 
 
 def known_control_tokens(vocabulary: Iterable[str], chat_template: str) -> tuple[str, ...] | None:
-    """None where there are too many to keep in a stack's outputs."""
-    tokens = {token for token in vocabulary if MARKER.fullmatch(token) and not _SPARE.search(token)}
+    """Returns the model's control tokens, or None if there are too many to store in a stack's outputs."""
+    tokens = {token for token in vocabulary if MARKER.fullmatch(token) and not _RESERVED_TOKEN.search(token)}
     # Llama 2 was trained on [INST], and Zephyr on <|user|>, as plain text.
     tokens |= set(MARKER.findall(chat_template))
-    if _BY_ROLE.search(chat_template):
+    if _TOKEN_BUILT_FROM_ROLE.search(chat_template):
         tokens |= {"<|system|>", "<|user|>", "<|assistant|>"}
-    return tuple(sorted(tokens)) if len(tokens) <= _MOST_KEPT else None
+    return tuple(sorted(tokens)) if len(tokens) <= _MAX_STORED_TOKENS else None
 
 
-def unknown_markers(formatter: Formatter, facts: ModelFacts) -> list[str]:
+def unknown_control_tokens(formatter: Formatter, facts: ModelFacts) -> list[str]:
+    """Returns the control tokens that the formatter's templates use and the model does not know."""
     if facts.control_tokens is None:
         return []
-    used = dict.fromkeys(marker for template in formatter.templates for marker in MARKER.findall(template))
-    return [marker for marker in used if marker not in facts.control_tokens and not _SPARE.search(marker)]
+    used = dict.fromkeys(token for template in formatter.templates for token in MARKER.findall(template))
+    return [token for token in used if token not in facts.control_tokens and not _RESERVED_TOKEN.search(token)]

@@ -1,6 +1,6 @@
-"""Finds a source's commit, and learns the facts of that commit once.
+"""Access to a model's source: resolving its commit, and inspecting that commit through a cache of `ModelFacts`.
 
-Every preview comes through here, so what only a first inspection needs is imported there.
+Every preview runs this module, so what only a cache miss needs is imported lazily.
 """
 
 import hashlib
@@ -22,20 +22,20 @@ from submission.platform import Limits
 from submission.sources import ADAPTER_CONFIG, UnavailableError, is_adapter, is_folder, split_subfolder
 from submission.spec import Profile, Role
 
-# Raise it when a rule or a fact is added, so that what is remembered is inspected again.
-_RULES = 5
+# Raise it when a rule or a fact is added, to invalidate the cache.
+_CACHE_VERSION = 5
 
 
-class _Remembered(Model):
+class _CachedFacts(Model):
     private: bool
     facts: ModelFacts
 
 
 def resolve(source: str, revision: str, token: str | None, limits: Limits | None = None) -> str:
-    """The commit of a revision. With `limits`, a private repo that they do not allow looks like a missing one."""
+    """Returns the commit of a revision. A private repo that `limits` do not allow is reported as missing."""
     if is_folder(source):
         return open_source(source, revision, None).commit
-    return _admit(source, revision, token, limits)[0]
+    return _check_access(source, revision, token, limits)[0]
 
 
 def inspect(
@@ -50,36 +50,38 @@ def inspect(
     base: str | None = None,
     base_revision: str = "main",
 ) -> ModelFacts:
-    """An adapter is inspected as merged into `base`, or else into the model that it names."""
+    """Returns the facts of a commit. An adapter is inspected as merged into `base`, or else into the base it names."""
     # With the repo in the key, knowing a private repo's commit does not get its facts, or its artifact, under another
     # name. A folder's commit is its content.
-    subject: list[Any] = ["" if is_folder(source) else source, commit, profile, role]
-    if not base and base_revision == "main" and (known := _recall(cache, subject, source, limits)):
-        return known
+    identity: list[Any] = ["" if is_folder(source) else source, commit, profile, role]
+    if not base and base_revision == "main" and (cached := _read_cache(cache, identity, source, limits)):
+        return cached
     from checks.preflight.survey import survey
     from quantize.adapters.source import Merged, open_model
 
     def open_base(repo: str, revision: str) -> Source:
         return open_source(repo, resolve(repo, revision, token, limits), token)
 
-    private = not is_folder(source) and _admit(source, commit, token, limits)[1]
+    private = not is_folder(source) and _check_access(source, commit, token, limits)[1]
     opened = open_model(source, commit, token, base, base_revision, role=role, open_base=open_base)
-    more: dict[str, Any] = {"builder_version": BUILDER_VERSION}
+    extra_facts: dict[str, Any] = {"builder_version": BUILDER_VERSION}
     notes: tuple[str, ...] = ()
     if isinstance(opened, Merged):
-        more |= {
+        extra_facts |= {
             "base_repo": opened.base_repo,
             "base_revision": opened.base_revision,
             "base_commit": opened.base.commit,
         }
         notes = opened.notes
-        subject += [opened.commit, more, notes]
-        if known := _recall(cache, subject, source, limits):
-            return known
+        identity += [opened.commit, extra_facts, notes]
+        if cached := _read_cache(cache, identity, source, limits):
+            return cached
     facts = survey(opened, profile, role)
-    facts = facts.model_copy(update={**more, "notes": (*notes, *facts.notes)})
+    facts = facts.model_copy(update={**extra_facts, "notes": (*notes, *facts.notes)})
     with suppress(SlipwayError):
-        FolderStore(cache).put(_key(subject), _Remembered(private=private, facts=facts).model_dump_json().encode())
+        FolderStore(cache).put(
+            _cache_key(identity), _CachedFacts(private=private, facts=facts).model_dump_json().encode()
+        )
     return facts
 
 
@@ -90,42 +92,42 @@ def holds_adapter(source: str, commit: str, token: str | None) -> bool:
 def try_chat_template(
     source: str, facts: ModelFacts, arguments: Mapping[str, Any], *, role: Role, token: str | None, cache: Path
 ) -> TemplateTrial:
-    """Tries the template of a source that `inspect` has admitted."""
+    """Returns the cached or new trial of the chat template of a source that `inspect_model` has accepted."""
     text = json.dumps(arguments, sort_keys=True)
     if facts.template and facts.template.arguments == text:
         return facts.template
     subfolders = [split_subfolder(each)[1] for each in (source, facts.base_repo or "")]
-    store, key = FolderStore(cache), _key(["template", facts.commit, facts.base_commit, *subfolders, role, text])
+    store, key = FolderStore(cache), _cache_key(["template", facts.commit, facts.base_commit, *subfolders, role, text])
     with suppress(SlipwayError, ValidationError):
         return TemplateTrial.model_validate_json(store.get(key) or b"")
-    from checks.preflight.chat_trial import trial_of
+    from checks.preflight.template_trial import try_checkpoint_template
     from quantize.adapters.source import open_model
 
     opened = open_model(source, facts.commit, token, facts.base_repo, facts.base_commit or "main", role=role)
-    trial = trial_of(opened, text, role)
+    trial = try_checkpoint_template(opened, text, role)
     with suppress(SlipwayError):
         store.put(key, trial.model_dump_json().encode())
     return trial
 
 
-def _key(subject: list[Any]) -> str:
-    return hashlib.sha256(json.dumps([_RULES, ARTIFACT_FORMAT, *subject]).encode()).hexdigest()[:32] + ".json"
+def _cache_key(identity: list[Any]) -> str:
+    return hashlib.sha256(json.dumps([_CACHE_VERSION, ARTIFACT_FORMAT, *identity]).encode()).hexdigest()[:32] + ".json"
 
 
-def _recall(cache: Path, subject: list[Any], source: str, limits: Limits) -> ModelFacts | None:
+def _read_cache(cache: Path, identity: list[Any], source: str, limits: Limits) -> ModelFacts | None:
     with suppress(SlipwayError, ValidationError):
-        known = _Remembered.model_validate_json(FolderStore(cache).get(_key(subject)) or b"")
-        if not known.private or limits.allows_private(split_subfolder(source)[0]):
-            return known.facts
+        cached = _CachedFacts.model_validate_json(FolderStore(cache).get(_cache_key(identity)) or b"")
+        if not cached.private or limits.allows_private(split_subfolder(source)[0]):
+            return cached.facts
     return None
 
 
-def _admit(source: str, revision: str, token: str | None, limits: Limits | None) -> tuple[str, bool]:
-    """Returns the commit, and whether the repo is private."""
+def _check_access(source: str, revision: str, token: str | None, limits: Limits | None) -> tuple[str, bool]:
+    """Raises unless the repo may be read. Returns the commit, and whether the repo is private."""
     from storage.hub import HubRepo, not_found
 
     repo, subfolder = split_subfolder(source)
-    # Any public repo, gated or not, describes itself to anyone. Where that is all it may be, no token is shown.
+    # A public repo, gated or not, needs no token for its metadata. So send one only if the repo may be private.
     may_be_private = limits is None or limits.allows_private(repo)
     try:
         info = HubRepo(repo, token if may_be_private else None).info(revision)

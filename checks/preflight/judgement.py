@@ -1,11 +1,9 @@
-"""What a checkpoint's facts mean for one submission on one platform. It needs no network."""
+"""The check of a submission against its models' facts and the platform. It needs no network."""
 
-from checks.preflight.control_tokens import unknown_markers
-from checks.preflight.fitting import Fitting
-from checks.preflight.memory import gib
-from checks.preflight.prompts import describe_prompts
+from checks.preflight.control_tokens import unknown_control_tokens
+from checks.preflight.memory_fit import FitFinder
+from checks.preflight.summary import describe_prompts
 from quantize.architectures import vllm
-from quantize.progress import size_text
 from submission.chat.thoughts import ROOM_FOR_REASONING
 from submission.errors import refuse
 from submission.facts import Findings, ModelFacts
@@ -15,34 +13,28 @@ from submission.spec import Spec
 
 
 def judge(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> Findings:
-    fitting = Fitting(spec, platform, model, reward)
-    fit = fitting.on_a_cluster() if platform.target == "kubernetes" else fitting.on_this_machine()
+    """Returns the memory estimate, serving class and warnings. Raises `RefusedError` if it cannot be served."""
+    finder = FitFinder(spec, platform, model, reward)
+    fit = finder.on_a_cluster() if platform.target == "kubernetes" else finder.on_this_machine()
     problems = (_vllm_problem(platform.serving, model), fit.problem)
     refuse(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
     findings = Findings(
-        memory_bytes=fit.need.total,
-        weights_bytes=fit.need.weights,
-        cache_bytes=fit.need.cache,
+        memory_bytes=fit.estimate.total,
+        weights_bytes=fit.estimate.weights,
+        cache_bytes=fit.estimate.kv_cache,
         serving_class=fit.serving_class,
     )
     return with_remarks(findings, spec, model, reward)
 
 
 def with_remarks(findings: Findings, spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> Findings:
-    """Replaces the parts of the findings that only inform."""
-    remarks = {"warnings": tuple(_warnings(spec, model, reward)), "prompts": describe_prompts(spec, model, reward)}
-    return findings.model_copy(update=remarks)
-
-
-def describe(model: ModelFacts, reward: ModelFacts | None, findings: Findings) -> list[str]:
-    lines = [_line("Model", model), *([_line("Reward model", reward)] if reward else [])]
-    parts = f"weights {gib(findings.weights_bytes)}, KV cache {gib(findings.cache_bytes)}"
-    where = f", in serving class {findings.serving_class}" if findings.serving_class else ""
-    return [*lines, *findings.prompts, f"Serving memory: about {gib(findings.memory_bytes)} ({parts}){where}"]
+    """Returns the findings with fresh warnings and prompt descriptions, which only inform the user."""
+    updates = {"warnings": tuple(_warnings(spec, model, reward)), "prompts": describe_prompts(spec, model, reward)}
+    return findings.model_copy(update=updates)
 
 
 def _vllm_problem(serving: Serving, model: ModelFacts) -> str | None:
-    """An operator who chooses vLLM's implementation, or runs the server, knows better."""
+    """Returns the reason, if vLLM cannot load the model. An operator's own server or `--model-impl` is trusted."""
     if not serving.starts_vllm or serving.vllm.is_given("--model-impl"):
         return None
     if model.needs_transformers and model.architecture not in {*vllm.architectures(), *serving.vllm.architectures}:
@@ -56,8 +48,8 @@ def _vllm_problem(serving: Serving, model: ModelFacts) -> str | None:
 def _window_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[str]:
     params, problems = spec.generation_params, []
     if model.context and params.max_input_tokens + params.max_output_tokens > model.context:
-        room = model.context - params.max_output_tokens
-        remedy = f"Lower max_input_tokens to {room:,} or less" if room >= 16 else "Lower both"
+        max_input = model.context - params.max_output_tokens
+        remedy = f"Lower max_input_tokens to {max_input:,} or less" if max_input >= 16 else "Lower both"
         problems.append(
             f"generation_params.max_input_tokens ({params.max_input_tokens:,}) and max_output_tokens "
             f"({params.max_output_tokens:,}) together are beyond the model's context of {model.context:,} tokens "
@@ -84,10 +76,10 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
         warnings += [
             f"The {name}: {note}" for note in (*facts.notes, *(facts.template.notes if facts.template else ()))
         ]
-        if markers := unknown_markers(getattr(spec, key), facts):
+        if unknown := unknown_control_tokens(getattr(spec, key), facts):
             own = f" (it has {', '.join(facts.control_tokens[:6])})" if facts.control_tokens else ""
             warnings.append(
-                f"{key} uses {', '.join(markers)}, which the {name}'s tokenizer lacks{own} and will read as plain "
+                f"{key} uses {', '.join(unknown)}, which the {name}'s tokenizer lacks{own} and will read as plain "
                 f"text. Use the templates that the {name} was trained with."
             )
     if model.template and model.template.reasons and spec.generation_params.max_output_tokens < ROOM_FOR_REASONING:
@@ -97,18 +89,3 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
             "formatter: {chat_template: true, chat_template_kwargs: {enable_thinking: false}}."
         )
     return warnings
-
-
-def _line(title: str, facts: ModelFacts) -> str:
-    base = f", merged into {facts.base_repo} at {facts.base_commit[:7]}" if facts.base_commit else ""
-    return (
-        f"{title}: {facts.architecture} at {facts.commit[:7]}{base}, {_count(facts.parameters)} parameters; "
-        f"{size_text(facts.source_bytes)} of {facts.prequantized or facts.dtype} "
-        f"make an artifact of {size_text(facts.artifact_bytes)}"
-    )
-
-
-def _count(number: int) -> str:
-    if number >= 10**9:
-        return f"{number / 10**9:.1f}B"
-    return f"{number / 10**6:.0f}M" if number >= 10**7 else f"{number:,}"

@@ -1,4 +1,4 @@
-"""The facts of a checkpoint, from the same reading and layout that its build will use."""
+"""The `ModelFacts` of a checkpoint, computed with the same reader and layout as its build will use."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +16,8 @@ from storage.source import Source
 from submission.facts import ModelFacts, Split
 from submission.spec import Profile, Role
 
-# With more of its weights left as they are, a profile is not what it seems.
-_MOSTLY = 0.5
+# The user gets a note if fused experts, which stay unquantized, are more than this share of the weights.
+_MAX_FUSED_SHARE = 0.5
 
 
 def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
@@ -28,8 +28,8 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
     native = native_context(served) if role == "model" else 0
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load_tokenizer, source.label, layout.files)
-        # What the native kernels take, they understand, and the first check of such a model is spared importing torch.
-        described = None if native else _tried(checkpoint)
+        # A model that the native kernels support needs no description from transformers, which saves importing torch.
+        described = None if native else _verified_architecture(checkpoint)
         tokenizer = loading.result()
     if tokenizer.config_problem and native:
         raise config.refusal(
@@ -65,23 +65,24 @@ def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
         merge_version=checkpoint.merge_version,
         needs_transformers=not config.listed,
         control_tokens=known_control_tokens(vocabulary.embedded, tokenizer.chat_template),
-        notes=(*checkpoint.notes, *vocabulary.notes, *_on_the_profile(checkpoint, profile)),
+        notes=(*checkpoint.notes, *vocabulary.notes, *_profile_notes(checkpoint, profile)),
     )
 
 
-def _tried(checkpoint: Checkpoint) -> Architecture:
+def _verified_architecture(checkpoint: Checkpoint) -> Architecture:
+    """Returns the architecture as transformers describes it. Raises if the tensors' shapes do not match it."""
     config = checkpoint.config
     described, tensors = config.described, checkpoint.tensors
     if config.listed and not config.is_encoder:
-        unmet = [
+        mismatched = [
             slot.name
             for slot in described.slots
             if slot.name not in (described.head, described.embedding)
             and not (slot.name in tensors and tensors[slot.name].shape == slot.shape)
         ]
-        if unmet:
+        if mismatched:
             raise config.refusal(
-                f"calls for another {some(unmet)} than the weights have. Upload the one that is theirs"
+                f"calls for another {some(mismatched)} than the weights have. Upload the one that is theirs"
             )
     return described
 
@@ -99,25 +100,26 @@ def _latent_size(described: Architecture | None) -> int:
 
 
 def _splits(checkpoint: Checkpoint, items: list[Item]) -> tuple[Split, ...]:
-    found = set()
+    """Returns the columns and quantization group size of each layer that tensor parallelism splits by column."""
+    splits = set()
     for item in items:
-        module, _, ending = item.name.rpartition(".")
+        module, _, suffix = item.name.rpartition(".")
         layer, slot = module.rpartition(".")[2], checkpoint.slots.get(item.name)
-        if slot and layer in vllm.SPLIT_LAYERS and ending in ("weight", "weight_packed") and len(slot.shape) == 2:
+        if slot and layer in vllm.SPLIT_LAYERS and suffix in ("weight", "weight_packed") and len(slot.shape) == 2:
             columns = slot.shape[0] if slot.transposed else checkpoint.parameters_in(item.name) // slot.shape[0]
-            group = item.scheme.column_multiple if item.scheme else _stored_group(checkpoint, module, columns)
-            found.add((layer, columns, group))
-    return tuple(Split(layer=layer, columns=columns, group=group) for layer, columns, group in sorted(found))
+            group = item.scheme.column_multiple if item.scheme else _stored_group_size(checkpoint, module, columns)
+            splits.add((layer, columns, group))
+    return tuple(Split(layer=layer, columns=columns, group=group) for layer, columns, group in sorted(splits))
 
 
-def _stored_group(checkpoint: Checkpoint, module: str, columns: int) -> int:
-    """The columns that share a scale, in a weight that was already quantized."""
+def _stored_group_size(checkpoint: Checkpoint, module: str, columns: int) -> int:
+    """Returns how many columns share a scale in a weight that is already quantized."""
     scales = checkpoint.tensors.get(f"{module}.weight_scale") or checkpoint.tensors.get(f"{module}.weight_scale_inv")
     groups = scales.shape[1] if scales and len(scales.shape) == 2 else 1
     return columns // groups if groups > 1 else 1
 
 
-def _on_the_profile(checkpoint: Checkpoint, profile: Profile) -> list[str]:
+def _profile_notes(checkpoint: Checkpoint, profile: Profile) -> list[str]:
     config = checkpoint.config
     if config.quantization:
         stored = prequantized.label_of(config.quantization)
@@ -129,7 +131,7 @@ def _on_the_profile(checkpoint: Checkpoint, profile: Profile) -> list[str]:
     if profile != "none" and not checkpoint.linear:
         return [f"{config.architecture} has no Linear layers to quantize, so {profile} leaves it as it is."]
     fused = sum(tensor.elements for tensor in checkpoint.tensors.values() if len(tensor.shape) == 3)
-    if profile != "none" and fused > _MOSTLY * checkpoint.parameters:
+    if profile != "none" and fused > _MAX_FUSED_SHARE * checkpoint.parameters:
         return [
             f"transformers cannot load a {config.architecture} with quantized experts, so {profile} leaves them out."
         ]

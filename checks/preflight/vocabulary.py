@@ -1,4 +1,4 @@
-"""Holds the tokenizer that transformers loads against the model's embeddings."""
+"""Checks of a tokenizer's vocabulary against the model's embeddings."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from submission.errors import RefusedError
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class CheckedVocabulary:
     # The tokens that have an embedding.
     embedded: list[str]
     notes: tuple[str, ...]
 
 
 def check_scorable(config: Config, ids: Collection[int], writer: str) -> None:
-    """Refuse a classifier that needs an end-of-text token where `ids`, which `writer` puts in each text, have none."""
+    """Raises if a classifier scores at an end-of-text token that is not among the `ids` that `writer` adds."""
     end = config.document.get("eos_token_id")
     ends = end if isinstance(end, list) else [end]
     if config.role == "reward" and config.model_type in SCORED_AT_EOS and end is not None and not set(ends) & set(ids):
@@ -32,8 +32,8 @@ def check_scorable(config: Config, ids: Collection[int], writer: str) -> None:
         )
 
 
-def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> Vocabulary:
-    """An added token beyond the embeddings is only ever text, unless the tokenizer itself puts it into prompts."""
+def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> CheckedVocabulary:
+    """Raises if the tokenizer can emit a token without an embedding. Other such added tokens only get a note."""
     name, rows = checkpoint.embedding
 
     def refusal(token: str, index: int, use: str) -> RefusedError:
@@ -49,9 +49,9 @@ def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> Vocabulary:
     tokenizer = Tokenizer.from_str(loaded.backend)
     ids: dict[str, int] = tokenizer.get_vocab()
     added = tokenizer.get_added_tokens_decoder()
-    beyond = sorted((index, token) for token, index in ids.items() if index >= rows)
-    for index, token in beyond:
+    unembedded = sorted((index, token) for token, index in ids.items() if index >= rows)
+    for index, token in unembedded:
         if index not in added or index in loaded.sampled:
             raise refusal(token, index, "reads ordinary text as the token")
-    note = f"No embedding exists for {some([token for _, token in beyond])}, which will be read as plain text."
-    return Vocabulary([token for token, index in ids.items() if index < rows], (note,) if beyond else ())
+    note = f"No embedding exists for {some([token for _, token in unembedded])}, which will be read as plain text."
+    return CheckedVocabulary([token for token, index in ids.items() if index < rows], (note,) if unembedded else ())

@@ -1,4 +1,4 @@
-"""`slipway init`: a commented submission file for a model."""
+"""`slipway init`, which writes a commented submission file for a model."""
 
 import json
 import os
@@ -22,42 +22,42 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
-    base: Annotated[str | None, typer.Option(help="For a LoRA: its base. Default: the one that it names.")] = None,
+    base: Annotated[str | None, typer.Option(help="A LoRA adapter's base model. Default: from its config.")] = None,
 ) -> None:
     """Write a submission file, with the model's own chat template and stop words."""
-    from checks.preflight.looking import open_model
-    from cli.init.file import submission_file
-    from cli.init.model import suggest
+    from checks.preflight.suggested_settings import suggest_settings
+    from cli.init.submission_file import submission_yaml
     from submission.reading import parse_submission, read_platform
 
     settings = read_platform(platform)
-    source, revision = _source(repo, revision)
-    printing = output == Path("-")
+    source, revision = _parse_source(repo, revision)
+    to_stdout = output == Path("-")
     path = output or Path(f"{Path(source).name.lower().lstrip('.-') or 'model'}.yaml")
-    if not printing and not force and os.path.lexists(path):
+    if not to_stdout and not force and os.path.lexists(path):
         raise RefusedError(f"{path} exists. Name another file with --output, or replace it with --force.")
-    base, base_revision = _source(base, None) if base else (None, "main")
-    suggestion = suggest(open_model(source, revision, os.environ.get("HF_TOKEN"), base, base_revision), settings.limits)
-    repo, base = (each and (each if printing else _as_seen_from(path, each)) for each in (source, base or ""))
-    text = submission_file(repo, revision, suggestion, (base, base_revision) if base else None)
+    base, base_revision = _parse_source(base, None) if base else (None, "main")
+    token, limits = os.environ.get("HF_TOKEN"), settings.limits
+    suggestion = suggest_settings(source, revision, base=base, base_revision=base_revision, token=token, limits=limits)
+    repo, base = (each and (each if to_stdout else _relative_to_file(path, each)) for each in (source, base or ""))
+    text = submission_yaml(repo, revision, suggestion, (base, base_revision) if base else None)
     written = parse_submission(text, path, settings)
-    if not printing:
+    if not to_stdout:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, text.encode())
     for note in suggestion.notes:
         tell(f"note: {note}")
     if as_json:
-        file = None if printing else str(path)
+        file = None if to_stdout else str(path)
         say_json({"file": file, "submission_id": written.submission_id, "spec": written.spec.model_dump(mode="json")})
-    elif printing:
+    elif to_stdout:
         say(text.rstrip("\n"))
     else:
         option = f" --platform {shlex.quote(str(platform))}" if platform else ""
         say(f"Wrote {path}. Deploy it as {written.submission_id}: slipway up {shlex.quote(str(path))}{option}")
 
 
-def _source(repo: str, revision: str | None) -> tuple[str, str]:
-    """By the rules of a submission's own fields."""
+def _parse_source(repo: str, revision: str | None) -> tuple[str, str]:
+    """Returns the source and revision, validated and normalized as a submission's own fields are."""
     from submission.reading import parse_submission
 
     fields = {"model_repo": repo, "model_revision": revision}
@@ -65,7 +65,7 @@ def _source(repo: str, revision: str | None) -> tuple[str, str]:
     return spec.model_source, spec.model_revision
 
 
-def _as_seen_from(file: Path, source: str) -> str:
-    """A folder beside or under the file is named relatively, so that the two can move together."""
-    beside = file.absolute().parent.resolve()
-    return f"./{Path(source).relative_to(beside)}" if Path(source).is_relative_to(beside) else source
+def _relative_to_file(file: Path, source: str) -> str:
+    """Makes a folder beside or under the file relative, so that the two can be moved together."""
+    folder = file.absolute().parent.resolve()
+    return f"./{Path(source).relative_to(folder)}" if Path(source).is_relative_to(folder) else source

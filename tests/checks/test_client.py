@@ -8,7 +8,7 @@ import sys
 import pytest
 import requests
 
-from checks.client import Endpoint, RequestError, _proxy, predict
+from checks.client import Endpoint, RequestError, _proxy_for, predict
 from submission.errors import RefusedError, SlipwayError
 from tests.support.fake_predictor import REPLY, FakePredictor
 
@@ -90,7 +90,7 @@ def test_a_proxy_is_for_other_hosts_only(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://proxy.example:3128")
     monkeypatch.setenv("no_proxy", "inside.example")
     hosts = ["127.0.0.1:80", "localhost", "[::1]", "m.inside.example", "outside.example", "127.example"]
-    assert [_proxy(f"http://{host}/") for host in hosts] == [None] * 4 + ["http://proxy.example:3128"] * 2
+    assert [_proxy_for(f"http://{host}/") for host in hosts] == [None] * 4 + ["http://proxy.example:3128"] * 2
 
 
 def test_the_stand_in_takes_the_predictors_command_line(root):

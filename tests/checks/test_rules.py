@@ -14,7 +14,7 @@ SLOW = [8.11637830734253, 4.163012742996216, 1.475658655166626, 4.30111384391784
 durations = st.lists(st.floats(0, 100), min_size=1, max_size=30)
 
 
-def good(*seconds, **more):
+def results_taking(*seconds, **more):
     return [Result(seconds=value, **more) for value in seconds]
 
 
@@ -27,12 +27,12 @@ def summary(results, budgets=None):
 
 
 def test_the_figures_of_a_known_attempt():
-    found = summary(good(*SLOW))
-    assert list(found["percentiles"]) == [f"p{n}" for n in (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)]
-    assert [found["percentiles"][name] for name in ("p5", "p50", "p70", "p90", "p99")] == pytest.approx(
+    actual = summary(results_taking(*SLOW))
+    assert list(actual["percentiles"]) == [f"p{n}" for n in (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)]
+    assert [actual["percentiles"][name] for name in ("p5", "p50", "p70", "p90", "p99")] == pytest.approx(
         [2.013129472732544, 4.301113843917847, 7.353325414657592, 8.634248638153077, 8.944970836639405], rel=1e-15
     )
-    assert found["mean"] == pytest.approx(5.407131814956665, rel=1e-15)
+    assert actual["mean"] == pytest.approx(5.407131814956665, rel=1e-15)
 
 
 @given(durations, st.floats(0.001, 100))
@@ -41,22 +41,24 @@ def test_percentiles_are_numpys(values, rank):
 
 
 def test_failures_stay_out_of_the_figures():
-    found = summary(good(2.0) + good(12, 12, failure="timeout") + good(0.01, failure="empty_reply"))
-    assert (found["count"], found["failures"], found["mean"]) == (4, 3, 2.0)
-    assert found["failures_by_kind"] == {"timeout": 2, "empty_reply": 1}
-    assert set(found["percentiles"].values()) == {2.0}
+    actual = summary(
+        results_taking(2.0) + results_taking(12, 12, failure="timeout") + results_taking(0.01, failure="empty_reply")
+    )
+    assert (actual["count"], actual["failures"], actual["mean"]) == (4, 3, 2.0)
+    assert actual["failures_by_kind"] == {"timeout": 2, "empty_reply": 1}
+    assert set(actual["percentiles"].values()) == {2.0}
 
 
 @given(durations, durations, st.sampled_from(["p5", "p50", "p90", "p99.9", "p100"]))
-def test_what_is_called_hopeless_never_goes_on_to_pass(so_far, to_come, name):
+def test_cannot_pass_is_never_followed_by_a_pass(so_far, to_come, name):
     gate = Gate(latency={name: 20})
-    if rules.hopeless(gate, good(*so_far), len(to_come)):
+    if rules.cannot_pass(gate, results_taking(*so_far), len(to_come)):
         for sent in range(len(to_come) + 1):
-            assert rules.missed_budgets(gate, good(*so_far, *to_come[:sent]))
+            assert rules.missed_budgets(gate.latency, results_taking(*so_far, *to_come[:sent]))
 
 
 def test_a_figure_equal_to_its_budget_passes():
-    assert not rules.missed_budgets(Gate(), good(5.0, 5.0))
+    assert not rules.missed_budgets(Gate().latency, results_taking(5.0, 5.0))
 
 
 def test_a_schedule_is_even():
@@ -71,15 +73,15 @@ def test_repetitive_replies(reply):
 @pytest.mark.parametrize(
     "reply", ["", "...", "Hi", "No, no, no.", "Hahahaha, that is a good one!", "今天天气很好，我们去公园吧。"]
 )
-def test_sound_replies(reply):
+def test_ordinary_replies_are_not_repetitive(reply):
     assert not rules.is_repetitive(reply)
 
 
 def test_empty_and_repetitive_replies_count_together():
-    mixed = good(1, 1, 1, failure="empty_reply") + good(1, 1, repetitive=True)
-    assert rules.too_degenerate(Gate(), mixed)
-    assert not rules.too_degenerate(Gate(), mixed[1:] + good(1))
-    assert not rules.too_degenerate(Gate(max_degenerate_rate=None), mixed)
+    mixed = results_taking(1, 1, 1, failure="empty_reply") + results_taking(1, 1, repetitive=True)
+    assert rules.too_many_degenerate(Gate(), mixed)
+    assert not rules.too_many_degenerate(Gate(), mixed[1:] + results_taking(1))
+    assert not rules.too_many_degenerate(Gate(max_degenerate_rate=None), mixed)
 
 
 @pytest.mark.parametrize(
@@ -93,22 +95,26 @@ def test_empty_and_repetitive_replies_count_together():
 )
 def test_slowness_names_the_figure_the_budget_and_the_knob_of_the_largest_phase(phase, knob):
     results = [Result(seconds=value, phases={phase: 0.95 * value}) for value in SLOW]
-    problem = explain.slowness(Gate(), GenerationParams(best_of=16), results, rules.missed_budgets(Gate(), results))
+    problem = explain.latency_problem(
+        Gate(), GenerationParams(best_of=16), results, rules.missed_budgets(Gate().latency, results)
+    )
     assert problem.finding == "Too slow: p90 is 8.63 s, over its budget of 5 s (5 replies)."
     assert f"{phase} 8.12 s" in problem.advice[0]
     assert problem.advice[1] == f"To cut 43% of the time, {knob}"
 
 
 def test_a_narrow_miss_shows_enough_digits():
-    problem = explain.slowness(Gate(), GenerationParams(), good(5.001), {"p90": 5.001})
+    problem = explain.latency_problem(Gate(), GenerationParams(), results_taking(5.001), {"p90": 5.001})
     assert "p90 is 5.001 s, over its budget of 5 s" in problem.finding
 
 
 def test_the_table_reads_what_pulumi_hands_back():
-    found = summary(good(*SLOW, phases={"decode": 1.0}) + good(12, failure="timeout"), {"p90": 5.0})
-    found |= {"count": 6.0, "failures": 1.0, "failures_by_kind": {"timeout": 1.0}, "attempts": 2.0}
-    found["percentiles"] = dict(sorted(found["percentiles"].items()))
-    assert table(found) == [
+    actual = summary(
+        results_taking(*SLOW, phases={"decode": 1.0}) + results_taking(12, failure="timeout"), {"p90": 5.0}
+    )
+    actual |= {"count": 6.0, "failures": 1.0, "failures_by_kind": {"timeout": 1.0}, "attempts": 2.0}
+    actual["percentiles"] = dict(sorted(actual["percentiles"].items()))
+    assert table(actual) == [
         "6 requests, 1 failed (timeout ×1), in 2 attempts",
         "          p5  p10  p20  p30  p40  p50  p60  p70  p80  p90  p95  p99",
         "seconds 2.01 2.55 3.63 4.19 4.25 4.30 5.83 7.35 8.29 8.63 8.81 8.94",
@@ -118,7 +124,7 @@ def test_the_table_reads_what_pulumi_hands_back():
 
 
 def test_a_wide_table_wraps_and_an_empty_one_says_so():
-    lines = table(summary(good(*SLOW), {f"p99.{digit}": 9 for digit in range(1, 10)}))
+    lines = table(summary(results_taking(*SLOW), {f"p99.{digit}": 9 for digit in range(1, 10)}))
     assert max(map(len, lines)) <= 80
     assert "p99.9" in "".join(lines)
-    assert table(summary(good(12, failure="timeout")))[1] == "no good reply, so no latencies"
+    assert table(summary(results_taking(12, failure="timeout")))[1] == "no good reply, so no latencies"

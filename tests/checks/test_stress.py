@@ -1,4 +1,4 @@
-"""The gate over real sockets. The stand-in is never faster than told, so timings here are lower bounds only."""
+"""The stress check over real sockets. The fake predictor may be slower than scripted, so timings are lower bounds."""
 
 import asyncio
 import itertools
@@ -9,38 +9,43 @@ from types import SimpleNamespace
 
 import pytest
 
-from checks.conversations import FIXED_TEXT, conversations
-from checks.load import Load
-from checks.stress import Endpoint, Verdict, run_gate
+from checks.client import Endpoint
+from checks.conversations import conversations
+from checks.dialogues import PERPLEXITY_TEXT
+from checks.load import LoadGenerator
+from checks.results import Verdict
+from checks.stress import run_gate
 from checks.sweep import Level, next_concurrency, sweep
 from submission.prompts.prompt import Conversation
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 from tests.support.fake_predictor import REPLY, FakePredictor
 
-ROOMY = {"requests": 5, "warmup": 0, "timeout": 120, "pause": 0, "latency": {"p90": 120}}
+LENIENT_GATE = {"requests": 5, "warmup": 0, "timeout": 120, "pause": 0, "latency": {"p90": 120}}
 
 
-def against(server, **settings):
-    return run_gate(Endpoint(server.url, server.revision), Gate(**ROOMY | settings), GenerationParams(best_of=16))
+def run_against(server, **settings):
+    return run_gate(
+        Endpoint(server.url, server.revision), Gate(**LENIENT_GATE | settings), GenerationParams(best_of=16)
+    )
 
 
-def check(script, **settings):
+def run_script(script, **settings):
     with FakePredictor(script) as server:
-        return against(server, **settings), server
+        return run_against(server, **settings), server
 
 
 def test_a_healthy_endpoint_passes_and_its_verdict_survives_json():
     attempts, lines = [], []
     with FakePredictor() as server:
-        gate = Gate(**ROOMY | {"warmup": 2, "latency": {"p99.9": 120}})
+        gate = Gate(**LENIENT_GATE | {"warmup": 2, "latency": {"p99.9": 120}})
         verdict = run_gate(
             Endpoint(server.url, server.revision), gate, GenerationParams(), attempts.append, lines.append
         )
     summary = verdict.summary()
     assert verdict.passed
     assert (summary["count"], summary["failures"], summary["perplexity"]) == (5, 0, 12.5)
-    assert (len(server.requests), server.scored, server.most_in_flight) == (7, [FIXED_TEXT], 1)
+    assert (len(server.requests), server.scored, server.most_in_flight) == (7, [PERPLEXITY_TEXT], 1)
     assert list(summary["percentiles"])[-1] == "p99.9"
     assert attempts == verdict.attempts
     assert attempts[0].samples[0].reply == REPLY
@@ -64,7 +69,7 @@ def test_a_healthy_endpoint_passes_and_its_verdict_survives_json():
     ],
 )
 def test_each_failure_has_a_kind_and_ends_its_attempt(script, kind, words):
-    verdict, _ = check(script, timeout=0.2 if kind == "timeout" else 120)
+    verdict, _ = run_script(script, timeout=0.2 if kind == "timeout" else 120)
     summary = verdict.summary()
     assert not verdict.passed
     assert (summary["count"], summary["failures_by_kind"], summary["percentiles"]) == (3, {kind: 3}, {})
@@ -73,8 +78,8 @@ def test_each_failure_has_a_kind_and_ends_its_attempt(script, kind, words):
     assert len(verdict.text.splitlines()) == 3
 
 
-def test_a_passing_fault_costs_one_attempt_and_stays_on_record():
-    verdict, _ = check("healthy*2,status:503,healthy")
+def test_a_transient_fault_costs_one_attempt_and_is_recorded():
+    verdict, _ = run_script("healthy*2,status:503,healthy")
     assert [(attempt.passed, len(attempt.results)) for attempt in verdict.attempts] == [(False, 3), (True, 5)]
     assert "passed on attempt 2: 8 requests, HTTP status ×1" in verdict.text
 
@@ -86,18 +91,18 @@ def test_retry_after_lengthens_the_pause(monkeypatch):
         pauses.append(seconds)
 
     monkeypatch.setattr("checks.stress.asyncio", SimpleNamespace(sleep=sleep))
-    assert check("status:429,status:500,healthy", pause=0.25)[0].passed
+    assert run_script("status:429,status:500,healthy", pause=0.25)[0].passed
     assert pauses == [1, 0.25]
 
 
 @pytest.mark.parametrize(("errors", "passed"), [(2, True), (3, False)])
 def test_the_error_budget(errors, passed):
-    verdict, _ = check(f"status:500*{errors},healthy", requests=10, max_error_rate=0.2, attempts=1)
+    verdict, _ = run_script(f"status:500*{errors},healthy", requests=10, max_error_rate=0.2, attempts=1)
     assert verdict.passed is passed
 
 
 def test_every_attempt_meets_the_full_window_that_failed_the_first():
-    _, server = check("healthy*2,status:500,healthy", requests=3, warmup=1)
+    _, server = run_script("healthy*2,status:500,healthy", requests=3, warmup=1)
     full = [len(request["instances"][0]["chat_history"]) > 50 for request in server.requests]
     assert full == [False, False, True, False, True, False]
 
@@ -115,22 +120,24 @@ def test_a_callback_can_interrupt_any_wait(script, callback, settings):
         raise InterruptedError
 
     with FakePredictor(script) as server, pytest.raises(InterruptedError):
-        run_gate(Endpoint(server.url, None), Gate(**ROOMY | settings), GenerationParams(), **{callback: interrupt})
+        run_gate(
+            Endpoint(server.url, None), Gate(**LENIENT_GATE | settings), GenerationParams(), **{callback: interrupt}
+        )
 
 
 def test_a_failed_warm_up_stops_and_is_not_counted():
-    verdict, server = check("status:503,healthy", warmup=4)
+    verdict, server = run_script("status:503,healthy", warmup=4)
     assert (verdict.passed, verdict.summary()["failures"], len(server.requests)) == (True, 0, 6)
 
 
 def test_one_lucky_attempt_does_not_pass_a_slow_model():
-    verdict, _ = check("slow:0.3*2,healthy*2,slow:0.3", requests=2, latency={"p50": 0.1})
+    verdict, _ = run_script("slow:0.3*2,healthy*2,slow:0.3", requests=2, latency={"p50": 0.1})
     assert not verdict.passed
     assert "Too slow: p50" in verdict.attempts[1].problems[0]
 
 
 def test_a_slow_model_ends_the_check_as_soon_as_it_cannot_pass():
-    verdict, server = check("slow:0.05", requests=20, latency={"p90": 0.01})
+    verdict, server = run_script("slow:0.05", requests=20, latency={"p90": 0.01})
     # Seven of sixty is the first count that puts p90 among the slow ones.
     assert (verdict.passed, len(verdict.attempts), server.scored) == (False, 1, [])
     assert len(server.requests) <= 7
@@ -140,14 +147,14 @@ def test_a_slow_model_ends_the_check_as_soon_as_it_cannot_pass():
 
 @pytest.mark.parametrize(("script", "words"), [("empty", "13 empty of 13"), ("repeat", "13 repeating one token of 13")])
 def test_fast_but_degenerate_replies_fail_unless_the_rule_is_off(script, words):
-    verdict, _ = check(script)
+    verdict, _ = run_script(script)
     assert not verdict.passed
     assert words in verdict.text
-    assert check(script, max_degenerate_rate=None)[0].passed
+    assert run_script(script, max_degenerate_rate=None)[0].passed
 
 
 def test_an_occasional_empty_reply_is_counted_and_forgiven():
-    verdict, _ = check("empty,healthy")
+    verdict, _ = run_script("empty,healthy")
     assert (verdict.passed, verdict.summary()["failures_by_kind"]) == (True, {"empty_reply": 1})
 
 
@@ -155,8 +162,8 @@ def test_an_occasional_empty_reply_is_counted_and_forgiven():
 def test_a_bad_perplexity_is_final_unless_the_rule_is_off(perplexity):
     with FakePredictor() as server:
         server.perplexity = perplexity
-        verdict = against(server)
-        assert against(server, max_perplexity=None).passed
+        verdict = run_against(server)
+        assert run_against(server, max_perplexity=None).passed
     assert (verdict.passed, len(verdict.attempts), len(server.scored)) == (False, 1, 1)
     assert ("48,000.0" if perplexity == 48_000 else "not a finite number") in verdict.text
     json.dumps(verdict.summary(), allow_nan=False)
@@ -165,19 +172,19 @@ def test_a_bad_perplexity_is_final_unless_the_rule_is_off(perplexity):
 def test_a_missing_score_route_is_no_pass():
     with FakePredictor() as server:
         server.scores = False
-        verdict = against(server)
+        verdict = run_against(server)
     assert not verdict.passed
     assert "could not be measured: HTTP status (HTTP 404" in verdict.text
 
 
 def test_concurrency_keeps_that_many_in_flight_and_drops_them_when_hopeless():
-    verdict, server = check("hang*3,status:500", concurrency=4, requests=8, attempts=1)
+    verdict, server = run_script("hang*3,status:500", concurrency=4, requests=8, attempts=1)
     assert (server.most_in_flight, len(server.requests)) == (4, 4)
     assert verdict.summary()["failures_by_kind"] == {"http_status": 1}
 
 
 def test_a_fixed_rate_does_not_wait_for_replies():
-    verdict, _ = check("serial:0.1", rate=100)
+    verdict, _ = run_script("serial:0.1", rate=100)
     results = verdict.attempts[0].results
     assert [result.start for result in results] == pytest.approx([0, 0.01, 0.02, 0.03, 0.04], abs=1e-6)
     assert max(result.seconds for result in results) >= 0.45
@@ -189,18 +196,18 @@ def test_a_request_that_leaves_late_counts_from_when_it_was_due():
         return True
 
     with FakePredictor() as server:
-        load = Load(Endpoint(server.url, None), Gate(**ROOMY, rate=5), conversations(None, 64), stall)
+        load = LoadGenerator(Endpoint(server.url, None), Gate(**LENIENT_GATE, rate=5), conversations(None, 64), stall)
         asyncio.run(load.send(2))
     assert max(result.seconds for result in load.results) >= 0.3
 
 
 def test_it_runs_in_any_thread_and_inside_an_event_loop():
     async def inside_a_loop():
-        return check("healthy")[0]
+        return run_script("healthy")[0]
 
     assert asyncio.run(inside_a_loop()).passed
     with ThreadPoolExecutor(2) as pool:
-        assert [verdict.passed for verdict, _ in pool.map(check, ["healthy", "empty"])] == [True, False]
+        assert [verdict.passed for verdict, _ in pool.map(run_script, ["healthy", "empty"])] == [True, False]
 
 
 @pytest.mark.parametrize("window", [16, 1024, 8192])
@@ -215,7 +222,7 @@ def test_built_in_conversations_differ_from_their_start_and_some_fill_the_window
 
 def test_the_operators_conversations_are_sent_in_turn():
     own = [Conversation(memory="Kind.", chat_history=[{"sender": "User", "message": text}]) for text in ("one", "two")]
-    _, server = check("healthy", conversations=own)
+    _, server = run_script("healthy", conversations=own)
     instances = [request["instances"][0] for request in server.requests]
     assert [instance["chat_history"][0]["message"] for instance in instances] == ["one", "two", "one", "two", "one"]
     assert len({instance["memory"] for instance in instances}) == 5
@@ -241,12 +248,12 @@ def test_a_sweep_doubles_then_bisects_and_stops_on_a_plateau(limit, saturation, 
 
 def test_a_sweeps_best_level_is_within_budget():
     with FakePredictor("healthy*13,status:429") as server:
-        found = sweep(Endpoint(server.url, server.revision), Gate(**ROOMY, rate=1), GenerationParams(), 64)
-    assert [(level.concurrency, level.passed) for level in found.levels] == [
+        result = sweep(Endpoint(server.url, server.revision), Gate(**LENIENT_GATE, rate=1), GenerationParams(), 64)
+    assert [(level.concurrency, level.passed) for level in result.levels] == [
         (1, True),
         (2, True),
         (3, False),
         (4, False),
     ]
-    assert found.best.replies_per_second == max(level.replies_per_second for level in found.levels[:2])
-    assert "HTTP 429" in found.levels[-1].problems[0]
+    assert result.best.replies_per_second == max(level.replies_per_second for level in result.levels[:2])
+    assert "HTTP 429" in result.levels[-1].problems[0]

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.gate import verdicts
-from benchmarks.gate_cases import DAMAGED, SOUND
+from benchmarks.gate import run_gate_on_case
+from benchmarks.gate_cases import DAMAGED, HEALTHY
 
-CASES = {case.name: case for case in DAMAGED + SOUND}
+CASES = {case.name: case for case in DAMAGED + HEALTHY}
 QUICK = {"max_input_tokens": 160, "max_output_tokens": 24, "seed": 1}
 
 
-def verdict_of(name, folder):
+def run_case(name, folder):
     case = CASES[name]
-    [verdict] = verdicts(replace(case, sampling=case.sampling | QUICK), folder, 1)
+    [verdict] = run_gate_on_case(replace(case, sampling=case.sampling | QUICK), folder, 1)
     return verdict
 
 
 def test_the_coarsest_profile_passes_with_room_to_spare(tmp_path):
-    verdict = verdict_of("135M w4a16", tmp_path)
+    verdict = run_case("135M w4a16", tmp_path)
     [attempt] = verdict.attempts
     assert verdict.passed and not verdict.notes, verdict.text
     assert attempt.perplexity < verdict.max_perplexity / 5
@@ -39,8 +39,8 @@ def test_the_coarsest_profile_passes_with_room_to_spare(tmp_path):
         pytest.param("`decoder: null`, in a plain tokenizer", "round_trip", "garbled", marks=pytest.mark.slow),
     ],
 )
-def test_wreckage_that_the_perplexity_lets_through_is_refused_with_its_cause(tmp_path, name, setting, cause):
-    verdict = verdict_of(name, tmp_path)
+def test_damage_that_the_perplexity_misses_is_refused_with_its_cause(tmp_path, name, setting, cause):
+    verdict = run_case(name, tmp_path)
     assert not verdict.passed
     assert verdict.attempts[-1].perplexity < 100
     assert f"(gate.{setting})" in verdict.text and cause in verdict.text, verdict.text

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
-from cli.init.file import submission_file
-from cli.init.model import Suggestion
+from checks.preflight.suggested_settings import SuggestedSettings
+from cli.init.submission_file import submission_yaml
 from cli.main import app
 from submission.reading import parse_submission, read_submission
 from submission.spec import Formatter, GenerationParams
@@ -138,7 +138,9 @@ def test_refusals_leave_files_alone(model):
 @given(st.text(min_size=1, max_size=30).filter(lambda text: "{" not in text))
 def test_any_text_reads_back_as_it_was(text):
     formatter, params = Formatter(response_template=text), GenerationParams(stopping_words=(text, "null"))
-    spec = parse_submission(submission_file("a/b", "main", Suggestion(formatter, params, (text,))), Path("m")).spec
+    spec = parse_submission(
+        submission_yaml("a/b", "main", SuggestedSettings(formatter, params, (text,))), Path("m")
+    ).spec
     assert (spec.formatter, spec.generation_params, spec.reward_repo) == (formatter, params, None)
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-from checks.preflight.chat_trial import try_template
+from checks.preflight.template_trial import try_template
 from quantize.build import build
 from quantize.reference import asking
 from submission.chat.sandbox import TemplateError
 from submission.errors import RefusedError
-from tests.checks.preflight.test_refusals import config, facts_of, with_tensor
+from tests.checks.preflight.test_refusals import edit_config, read_facts, with_tensor
 from tests.support.checkpoints import edited_json
 
 
@@ -41,7 +41,7 @@ def slow(*values):
 def test_a_tokenizer_that_runs_away(name, part, llama, real_child):
     set_part(llama, name, part)
     with pytest.raises(RefusedError, match=r"its tokenizer (takes too much time|fails on ordinary text)"):
-        facts_of(llama)
+        read_facts(llama)
 
 
 def test_a_pattern_that_only_the_chat_templates_text_sets_off(llama, real_child):
@@ -59,11 +59,11 @@ def test_a_quantization_pattern_that_runs_away(key, llama, tmp_path, real_child)
         settings = document["quantization_config"]
         (settings if key == "ignore" else settings["config_groups"]["group_0"])[key].insert(0, "re:((.*)*)*!")
     with pytest.raises(RefusedError, match="ignore or targets patterns take too long"):
-        facts_of(source)
+        read_facts(source)
 
 
 def test_the_conversations_of_a_template_trial_share_one_budget(monkeypatch):
-    monkeypatch.setattr("checks.preflight.chat_trial._CPU_SECONDS", 0.2)
+    monkeypatch.setattr("checks.preflight.template_trial._CPU_SECONDS", 0.2)
     template = "{% for a in range(9) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{{ messages[-1].content }}"
     with pytest.raises(TemplateError, match="too much time"):
         try_template(template, {}, {}, "model")
@@ -72,20 +72,20 @@ def test_the_conversations_of_a_template_trial_share_one_budget(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (config("tokenizer_config.json", pad_token="a" * 10**6), "a token of 1,000,000 characters"),
-        (config("tokenizer_config.json", added_tokens_decoder={"9": {"content": "a" * 5000}}), "a token of 5,000"),
-        (config(architectures=["ForA" * 200_000 + "\n"]), "has no head that can be served"),
-        (config(num_labels=10**9), "gives num_labels as 1000000000"),
-        (config(text_config={"num_hidden_layers": 10**7}), "gives text_config.num_hidden_layers as 10000000"),
+        (edit_config("tokenizer_config.json", pad_token="a" * 10**6), "a token of 1,000,000 characters"),
+        (edit_config("tokenizer_config.json", added_tokens_decoder={"9": {"content": "a" * 5000}}), "a token of 5,000"),
+        (edit_config(architectures=["ForA" * 200_000 + "\n"]), "has no head that can be served"),
+        (edit_config(num_labels=10**9), "gives num_labels as 1000000000"),
+        (edit_config(text_config={"num_hidden_layers": 10**7}), "gives text_config.num_hidden_layers as 10000000"),
     ],
 )
 def test_a_setting_beyond_its_limit(change, message, llama):
     change(llama)
     with pytest.raises(RefusedError, match=message):
-        facts_of(llama)
+        read_facts(llama)
 
 
 def test_a_tensor_name_beyond_its_limit(llama):
     with_tensor("a." * 10**5, torch.ones(1))(llama)
     with pytest.raises(RefusedError, match="a tensor name of 200,000 characters"):
-        facts_of(llama)
+        read_facts(llama)

@@ -1,4 +1,4 @@
-"""What each engine can load, and the memory that it takes."""
+"""The models that each engine can load, and the memory that they take."""
 
 import json
 
@@ -8,7 +8,7 @@ from checks.preflight import judge
 from serving.embedded.batch_decoder import BatchDecoder
 from submission.errors import RefusedError
 from submission.platform import Platform
-from tests.checks.preflight.test_judgement import cluster, spec
+from tests.checks.preflight.test_findings import cluster, spec
 from tests.serving.rig import needs_kernels
 from tests.support.checkpoints import edited_json, generated_checkpoint
 from tests.support.families import tiny_family

@@ -1,4 +1,4 @@
-"""Commits, access to repos, and what is remembered."""
+"""Resolving commits, access to repos, and the cache of facts."""
 
 import math
 import os
@@ -21,41 +21,41 @@ ALLOWED = Limits(private_repos=("acme/*",))
 
 
 @pytest.fixture
-def facts_of(tmp_path):
+def read_facts(tmp_path):
     return partial(inspect, profile="w8a16", role="model", limits=Limits(), token=None, cache=tmp_path / "cache")
 
 
-def test_it_reads_headers_and_no_weights(hub, sizeable, facts_of):
+def test_it_reads_headers_and_no_weights(hub, sizeable, read_facts):
     hub.page_size = 2
     commit = hub.publish("acme/m", sizeable, copy=False)
-    facts = facts_of("acme/m", resolve("acme/m", "main", None))
+    facts = read_facts("acme/m", resolve("acme/m", "main", None))
     assert (facts.commit, facts.layers, facts.heads, facts.kv_heads, facts.head_size) == (commit, 4, 16, 16, 64)
     assert facts.parameters == facts.source_bytes // 2 == 4 * (10 * 1024**2 + 2048) + 2 * 512 * 1024 + 1024
     assert hub.weight_bytes < 200_000
     assert ModelFacts.model_validate_json(facts.model_dump_json()) == facts
 
 
-def test_a_commit_is_inspected_once_for_each_profile(hub, llama, facts_of):
+def test_a_commit_is_inspected_once_for_each_profile(hub, llama, read_facts):
     commit = hub.publish("acme/m", llama)
-    first, smaller = facts_of("acme/m", commit), facts_of("acme/m", commit, profile="w4a16")
+    first, smaller = read_facts("acme/m", commit), read_facts("acme/m", commit, profile="w4a16")
     hub.down = True
-    assert facts_of("acme/m", commit) == first
+    assert read_facts("acme/m", commit) == first
     assert smaller.artifact_bytes < first.artifact_bytes
     with pytest.raises(SlipwayError, match="after 5 tries") as failure:
-        facts_of("acme/m", commit, profile="fp8")
+        read_facts("acme/m", commit, profile="fp8")
     assert failure.value.exit_code == 1
 
 
-def test_a_damaged_or_unusable_cache_is_no_obstacle(llama, facts_of, tmp_path):
-    first = facts_of(str(llama), commit := resolve(str(llama), "main", None))
+def test_a_damaged_or_unusable_cache_is_no_obstacle(llama, read_facts, tmp_path):
+    first = read_facts(str(llama), commit := resolve(str(llama), "main", None))
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_text('{"facts"')
-    assert facts_of(str(llama), commit) == facts_of(str(llama), commit, cache=entry) == first
+    assert read_facts(str(llama), commit) == read_facts(str(llama), commit, cache=entry) == first
     assert str(tmp_path) not in first.model_dump_json()
 
 
-def test_what_is_remembered_needs_no_heavy_import(hub, llama, facts_of, tmp_path):
-    facts_of("acme/m", commit := hub.publish("acme/m", llama))
+def test_what_is_remembered_needs_no_heavy_import(hub, llama, read_facts, tmp_path):
+    read_facts("acme/m", commit := hub.publish("acme/m", llama))
     program = f"""
 import pathlib, sys
 from checks.preflight import inspect, judge
@@ -101,13 +101,13 @@ def test_a_mirror_that_describes_only_the_main_branch(hub, llama):
             ask("acme/m", old, None)
 
 
-def test_a_private_repo_outside_the_allowlist_looks_missing_and_sees_no_token(hub, llama, facts_of):
+def test_a_private_repo_outside_the_allowlist_looks_missing_and_sees_no_token(hub, llama, read_facts):
     with pytest.raises(RefusedError, match="acme/m is not on the Hub, or is private") as missing:
         resolve("acme/m", "main", TOKEN, Limits())
     commit = hub.publish("acme/m", llama, private=True)
     for attempt in (
         lambda: resolve("acme/m", "main", TOKEN, Limits()),
-        lambda: facts_of("acme/m", commit, token=TOKEN),
+        lambda: read_facts("acme/m", commit, token=TOKEN),
     ):
         with pytest.raises(RefusedError) as private:
             attempt()
@@ -115,29 +115,32 @@ def test_a_private_repo_outside_the_allowlist_looks_missing_and_sees_no_token(hu
     assert [request.authorization for request in hub.requests] == [None] * 3
 
 
-def test_what_is_remembered_of_a_private_repo_stays_behind_the_allowlist(hub, llama, facts_of):
+def test_what_is_remembered_of_a_private_repo_stays_behind_the_allowlist(hub, llama, read_facts):
     commit = hub.publish("acme/m", llama, private=True)
     hub.publish("other/m", llama)
-    assert facts_of("acme/m", resolve("acme/m", "main", TOKEN, ALLOWED), token=TOKEN, limits=ALLOWED).commit == commit
+    assert read_facts("acme/m", resolve("acme/m", "main", TOKEN, ALLOWED), token=TOKEN, limits=ALLOWED).commit == commit
     with pytest.raises(RefusedError, match="private_repos"):
-        facts_of("acme/m", commit, token=TOKEN)
+        read_facts("acme/m", commit, token=TOKEN)
     with pytest.raises(RefusedError, match="other/m has no revision"):
-        facts_of("other/m", commit, token=TOKEN)
+        read_facts("other/m", commit, token=TOKEN)
 
 
-def test_a_gated_repo_takes_the_token(hub, llama, facts_of):
+def test_a_gated_repo_takes_the_token(hub, llama, read_facts):
     commit = hub.publish("meta/m", llama, gated=True)
     for token, remedy in ((None, "and set HF_TOKEN"), ("hf_other", "account of the token")):
         with pytest.raises(RefusedError, match=f"meta/m is gated. Accept its terms.*{remedy}"):
             resolve("meta/m", "main", token, Limits())
-    assert facts_of("meta/m", resolve("meta/m", "main", f"{TOKEN}\n", Limits()), token=TOKEN).commit == commit
+    assert read_facts("meta/m", resolve("meta/m", "main", f"{TOKEN}\n", Limits()), token=TOKEN).commit == commit
 
 
 @pytest.mark.parametrize(("kind", "access"), [(GatedRepoError, "gated"), (HiddenRepoError, "private")])
 @pytest.mark.parametrize("limits", [Limits(), ALLOWED])
-def test_a_refused_access_is_known_by_its_type(hub, llama, facts_of, kind, access, limits):
+def test_a_refused_access_is_known_by_its_type(hub, llama, read_facts, kind, access, limits):
     commit = hub.publish("acme/m", llama, **{access: True})
-    for attempt in (lambda: resolve("acme/m", "main", None, limits), lambda: facts_of("acme/m", commit, limits=limits)):
+    for attempt in (
+        lambda: resolve("acme/m", "main", None, limits),
+        lambda: read_facts("acme/m", commit, limits=limits),
+    ):
         with pytest.raises(kind) as refusal:
             attempt()
         assert (refusal.value.repo, refusal.value.exit_code) == ("acme/m", 2)

@@ -1,4 +1,4 @@
-"""Each doomed checkpoint is refused from its headers, with the file or tensor at fault and a remedy."""
+"""Each broken checkpoint is refused from its headers, with the file or tensor at fault and a remedy."""
 
 import json
 import shutil
@@ -20,12 +20,12 @@ UP = "model.layers.1.mlp.up_proj.weight"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:5af571cb\nsize 269060552\n"
 
 
-def facts_of(folder, role="model"):
+def read_facts(folder, role="model"):
     commit, cache = resolve(str(folder), "main", None), folder.parent / "cache"
     return inspect(str(folder), commit, profile="w8a16", role=role, limits=Limits(), token=None, cache=cache)
 
 
-def config(file="config.json", **changes):
+def edit_config(file="config.json", **changes):
     def change(folder):
         with edited_json(folder / file) as document:
             document |= changes
@@ -33,7 +33,7 @@ def config(file="config.json", **changes):
     return change
 
 
-def without(*parts):
+def without_tensors(*parts):
     def change(folder):
         with edited_tensors(folder) as tensors:
             for name in [name for name in tensors if any(part in name for part in parts)]:
@@ -50,7 +50,7 @@ def with_tensor(name, tensor):
     return change
 
 
-def files(*removed, **written):
+def replace_files(*removed, **written):
     def change(folder):
         for name in removed:
             (folder / name).unlink()
@@ -70,7 +70,7 @@ def index_entry(name, file):
 
 
 def listed_but_absent(folder):
-    without(UP)(folder)
+    without_tensors(UP)(folder)
     index_entry(UP, "model-00001-of-00003.safetensors")(folder)
 
 
@@ -111,47 +111,62 @@ CASES = {
     "parent folder": (index_entry(UP, "../m.safetensors"), r"names \.\./m.safetensors, outside its own folder"),
     "absolute name": (index_entry(UP, "/data/m.safetensors"), "names /data/m.safetensors, outside its own folder"),
     "no shard": (index_entry(UP, "config.json"), "names config.json, which is no shard"),
-    "empty index": (files(WEIGHTS, model__safetensors__index__json="{}"), "has no weight_map"),
-    "missing layer": (without(".layers.1."), r"describes 2 layers.* nothing of layer 1 \(such as model.layers.1\."),
-    "missing tensor": (without(UP), f"the weights lack {UP}. Save"),
-    "extra layer": (config(num_hidden_layers=1), "describes 1 layers, but the weights go on to model.layers.1"),
-    "wrong width": (config(intermediate_size=96), r"gate_proj.weight in .* \[128, 64\], but .* \[96, 64\]; so it is"),
-    "wrong vocabulary": (config(vocab_size=500), r"embed_tokens.weight in .* \[512, 64\], but .* \[500, 64\]"),
-    "wrong head size": (config(head_dim=32), r"q_proj.weight in .* \[64, 64\], but .* \[128, 64\]"),
-    "uneven heads": (config(num_key_value_heads=3), "4 attention heads, no multiple of its 3"),
-    "size as text": (config(hidden_size="64"), "gives hidden_size as '64', not a whole number"),
-    "endless layers": (config(num_hidden_layers=10**9), "gives num_hidden_layers as 1000000000"),
+    "empty index": (replace_files(WEIGHTS, model__safetensors__index__json="{}"), "has no weight_map"),
+    "missing layer": (
+        without_tensors(".layers.1."),
+        r"describes 2 layers.* nothing of layer 1 \(such as model.layers.1\.",
+    ),
+    "missing tensor": (without_tensors(UP), f"the weights lack {UP}. Save"),
+    "extra layer": (edit_config(num_hidden_layers=1), "describes 1 layers, but the weights go on to model.layers.1"),
+    "wrong width": (
+        edit_config(intermediate_size=96),
+        r"gate_proj.weight in .* \[128, 64\], but .* \[96, 64\]; so it is",
+    ),
+    "wrong vocabulary": (edit_config(vocab_size=500), r"embed_tokens.weight in .* \[512, 64\], but .* \[500, 64\]"),
+    "wrong head size": (edit_config(head_dim=32), r"q_proj.weight in .* \[64, 64\], but .* \[128, 64\]"),
+    "uneven heads": (edit_config(num_key_value_heads=3), "4 attention heads, no multiple of its 3"),
+    "size as text": (edit_config(hidden_size="64"), "gives hidden_size as '64', not a whole number"),
+    "endless layers": (edit_config(num_hidden_layers=10**9), "gives num_hidden_layers as 1000000000"),
     "truncated": (truncated, f"{WEIGHTS} is truncated: it has .* Upload it again"),
-    "pointer": (files(model__safetensors=POINTER), f"{WEIGHTS} is a Git LFS pointer"),
-    "bin pointer": (files(WEIGHTS, pytorch_model__bin=POINTER), "pytorch_model.bin is a Git LFS pointer"),
-    "tokenizer pointer": (files(tokenizer__json=POINTER), "tokenizer.json is a Git LFS pointer"),
-    "not a bin": (files(WEIGHTS, pytorch_model__bin="<html>"), "pytorch_model.bin is not a PyTorch file"),
-    "adapter": (files(WEIGHTS, "config.json", adapter_model__safetensors=""), "only an adapter .* Merge it"),
+    "pointer": (replace_files(model__safetensors=POINTER), f"{WEIGHTS} is a Git LFS pointer"),
+    "bin pointer": (replace_files(WEIGHTS, pytorch_model__bin=POINTER), "pytorch_model.bin is a Git LFS pointer"),
+    "tokenizer pointer": (replace_files(tokenizer__json=POINTER), "tokenizer.json is a Git LFS pointer"),
+    "not a bin": (replace_files(WEIGHTS, pytorch_model__bin="<html>"), "pytorch_model.bin is not a PyTorch file"),
+    "adapter": (replace_files(WEIGHTS, "config.json", adapter_model__safetensors=""), "only an adapter .* Merge it"),
     "unmerged adapter": (with_tensor("q_proj.lora_A.weight", torch.ones(1)), "lora_A.weight.* merge_and_unload"),
-    "gguf": (files(WEIGHTS, "config.json", q4__gguf=""), r"only GGUF files \(q4.gguf\). Submit"),
+    "gguf": (replace_files(WEIGHTS, "config.json", q4__gguf=""), r"only GGUF files \(q4.gguf\). Submit"),
     "consolidated": (
-        files(WEIGHTS, consolidated__safetensors=""),
+        replace_files(WEIGHTS, consolidated__safetensors=""),
         r"\(consolidated.safetensors\). Use save_pretrained",
     ),
-    "no weights": (files(WEIGHTS), "has no weights"),
-    "no config": (files("config.json"), "has no config.json"),
-    "bad config": (files(config__json='{"a": 1,}'), "config.json cannot be read: .* line 1, column"),
-    "deep config": (files(config__json='{"a":' * 200 + "1" + "}" * 200), "config.json is nested too deeply"),
-    "bad generation config": (files(generation_config__json="[]"), "generation_config.json cannot be read"),
-    "quantized": (config(quantization_config={"quant_method": "awq"}), r"already quantized \(awq\). Submit"),
+    "no weights": (replace_files(WEIGHTS), "has no weights"),
+    "no config": (replace_files("config.json"), "has no config.json"),
+    "bad config": (replace_files(config__json='{"a": 1,}'), "config.json cannot be read: .* line 1, column"),
+    "deep config": (replace_files(config__json='{"a":' * 200 + "1" + "}" * 200), "config.json is nested too deeply"),
+    "bad generation config": (replace_files(generation_config__json="[]"), "generation_config.json cannot be read"),
+    "quantized": (edit_config(quantization_config={"quant_method": "awq"}), r"already quantized \(awq\). Submit"),
     "quantized tensors": (with_tensor("model.q_proj.qweight", torch.ones(1)), "already quantized: .*q_proj.qweight"),
     "int8": (with_tensor(UP, torch.ones(128, 64, dtype=torch.int8)), f"{UP} is stored as I8"),
-    "remote code": (config(auto_map={"AutoModelForCausalLM": "own.Own"}), r"remote code \(auto_map names own.Own\)"),
-    "remote type": (config(model_type="own", auto_map={"AutoConfig": "own.Config"}), "needs remote code"),
-    "architecture": (config(model_type="t5"), "model_type t5, an architecture that cannot be served as a chat model"),
-    "another head": (config(architectures=["LlamaForTokenClassification"]), "Classification, which has no head"),
-    "no head": (without("lm_head"), "no head: lm_head.weight is missing"),
-    "no tokenizer": (files("tokenizer.json"), "has no tokenizer.* Copy"),
-    "no merges": (files("tokenizer.json", vocab__json="{}"), "vocab.json but no merges.txt"),
-    "empty tokenizer": (files(tokenizer__json="{}"), "tokenizer.json holds no vocabulary"),
-    "bad sentencepiece": (files("tokenizer.json", tokenizer__model="text"), "tokenizer.model holds no vocabulary"),
+    "remote code": (
+        edit_config(auto_map={"AutoModelForCausalLM": "own.Own"}),
+        r"remote code \(auto_map names own.Own\)",
+    ),
+    "remote type": (edit_config(model_type="own", auto_map={"AutoConfig": "own.Config"}), "needs remote code"),
+    "architecture": (
+        edit_config(model_type="t5"),
+        "model_type t5, an architecture that cannot be served as a chat model",
+    ),
+    "another head": (edit_config(architectures=["LlamaForTokenClassification"]), "Classification, which has no head"),
+    "no head": (without_tensors("lm_head"), "no head: lm_head.weight is missing"),
+    "no tokenizer": (replace_files("tokenizer.json"), "has no tokenizer.* Copy"),
+    "no merges": (replace_files("tokenizer.json", vocab__json="{}"), "vocab.json but no merges.txt"),
+    "empty tokenizer": (replace_files(tokenizer__json="{}"), "tokenizer.json holds no vocabulary"),
+    "bad sentencepiece": (
+        replace_files("tokenizer.json", tokenizer__model="text"),
+        "tokenizer.model holds no vocabulary",
+    ),
     "large tokenizer": (
-        config("tokenizer_config.json", added_tokens_decoder=MANY_TOKENS),
+        edit_config("tokenizer_config.json", added_tokens_decoder=MANY_TOKENS),
         "has 520 tokens, but model.embed_tokens.weight has only 512 rows, so <extra512> has no embedding",
     ),
 }
@@ -162,7 +177,7 @@ def test_preflight_and_the_build_refuse_alike(case, llama, tmp_path):
     change, message = CASES[case]
     change(llama)
     with pytest.raises(RefusedError, match=message) as early:
-        facts_of(llama)
+        read_facts(llama)
     with pytest.raises(RefusedError) as late:
         build(str(llama), str(tmp_path / "out"))
     assert str(early.value) == str(late.value) and str(llama) in str(early.value)
@@ -172,43 +187,45 @@ def test_preflight_and_the_build_refuse_alike(case, llama, tmp_path):
 def test_a_tokenizer_that_does_not_load(llama):
     broken_merges(llama)
     with pytest.raises(RefusedError, match=r"cannot load its tokenizer .*absent"):
-        facts_of(llama)
+        read_facts(llama)
 
 
 def test_every_damaged_shard_is_named_at_once(llama):
     for path in split_in_shards(llama)[1:]:
         path.write_bytes(b"")
     with pytest.raises(RefusedError, match=r"(?s)2 problems.*00002-of.*truncated.*00003-of.*truncated"):
-        facts_of(llama)
+        read_facts(llama)
 
 
 def test_a_missing_expert(pristine, tmp_path):
-    without("layers.1.block_sparse_moe.experts.3.")(folder := shutil.copytree(pristine("mixtral"), tmp_path / "m"))
+    without_tensors("layers.1.block_sparse_moe.experts.3.")(
+        folder := shutil.copytree(pristine("mixtral"), tmp_path / "m")
+    )
     with pytest.raises(RefusedError, match=r"lack model\.layers\.1\.block_sparse_moe\.experts\.3\.w1"):
-        facts_of(folder)
+        read_facts(folder)
 
 
 def test_a_reward_repo_that_is_no_classifier(llama):
     with pytest.raises(RefusedError, match="LlamaForCausalLM, which is no sequence classifier"):
-        facts_of(llama, "reward")
+        read_facts(llama, "reward")
 
 
 @pytest.mark.parametrize(
     ("architecture", "change", "message"),
     [
-        ("gpt2", without("score"), "no classifier head: score.weight"),
-        ("bert", without("classifier"), "lack classifier.weight"),
-        ("bert", without("layer.1.output.dense.bias"), "lack bert.encoder.layer.1.output.dense.bias"),
-        ("bert", config(id2label={0: "a", 1: "b"}), r"classifier.weight in .* \[1, 64\], but .* \[2, 64\]"),
-        ("bert", config(id2label={0: "a", 1: "b", 2: "c"}), "has 3 labels"),
+        ("gpt2", without_tensors("score"), "no classifier head: score.weight"),
+        ("bert", without_tensors("classifier"), "lack classifier.weight"),
+        ("bert", without_tensors("layer.1.output.dense.bias"), "lack bert.encoder.layer.1.output.dense.bias"),
+        ("bert", edit_config(id2label={0: "a", 1: "b"}), r"classifier.weight in .* \[1, 64\], but .* \[2, 64\]"),
+        ("bert", edit_config(id2label={0: "a", 1: "b", 2: "c"}), "has 3 labels"),
     ],
 )
 def test_a_broken_reward_model(architecture, change, message, tmp_path):
     folder = tiny_classifier(tmp_path / "reward", architecture)
-    assert facts_of(folder, "reward").context == 2048
+    assert read_facts(folder, "reward").context == 2048
     change(folder)
     with pytest.raises(RefusedError, match=message):
-        facts_of(folder, "reward")
+        read_facts(folder, "reward")
 
 
 _VALUES = st.recursive(
@@ -227,6 +244,6 @@ def test_any_value_in_a_setting_gives_facts_or_a_refusal(file, llama, pristine, 
     document[data.draw(st.sampled_from([*document, *_MORE_KEYS]))] = data.draw(_VALUES)
     (llama / file).write_text(json.dumps(document))
     try:
-        assert json.loads(facts_of(llama).model_dump_json())["parameters"] > 0
+        assert json.loads(read_facts(llama).model_dump_json())["parameters"] > 0
     except RefusedError as error:
         assert str(error).replace("\n", "").isprintable() and str(error).endswith(".")

@@ -16,7 +16,7 @@ from tests.support.checkpoints import edited_json
 
 
 @pytest.fixture
-def full(pristine, tmp_path):
+def full_vocabulary(pristine, tmp_path):
     """A checkpoint whose tokenizer uses every row of its embeddings."""
     size = len(AutoTokenizer.from_pretrained(pristine("llama")))
     return shutil.copytree(pristine("llama", vocab_size=size), tmp_path / "full")
@@ -59,11 +59,11 @@ def pad_everywhere(folder):
         pad_everywhere,
     ],
 )
-def test_an_added_token_with_no_embedding_is_spelt_as_the_base_model_would(change, full, accepted):
+def test_an_added_token_with_no_embedding_is_spelt_as_the_base_model_would(change, full_vocabulary, accepted):
     text = "the <|new|> river<|new|>"
-    expected = AutoTokenizer.from_pretrained(full)(text).input_ids
-    change(full)
-    facts, artifact = accepted(full)
+    expected = AutoTokenizer.from_pretrained(full_vocabulary)(text).input_ids
+    change(full_vocabulary)
+    facts, artifact = accepted(full_vocabulary)
     assert "<|new|>" in facts.notes[-1] and "<|new|>" not in facts.control_tokens
     tokenizer = ModelTokenizer.load(artifact)
     assert tokenizer.encode(Text.typed(text)).ids == tokenizer.encode(Text.trusted(text)).ids == expected
@@ -91,12 +91,12 @@ def test_the_token_for_unknown_characters_needs_an_embedding(llama, accepted):
         accepted(llama)
 
 
-def test_a_chat_template_that_writes_a_token_with_no_embedding_is_refused(full, accepted, tmp_path):
-    add_special(full, extra_special_tokens=["<|new|>"])
-    (full / "chat_template.jinja").write_text("{% for m in messages %}<|new|>{{ m.content }}{% endfor %}")
-    facts, _ = accepted(full)
+def test_a_chat_template_that_writes_a_token_with_no_embedding_is_refused(full_vocabulary, accepted, tmp_path):
+    add_special(full_vocabulary, extra_special_tokens=["<|new|>"])
+    (full_vocabulary / "chat_template.jinja").write_text("{% for m in messages %}<|new|>{{ m.content }}{% endfor %}")
+    facts, _ = accepted(full_vocabulary)
     with pytest.raises(RefusedError, match=r"chat template writes the token <\|new\|>.* resize_token_embeddings"):
-        try_chat_template(str(full), facts, {}, role="model", token=None, cache=tmp_path)
+        try_chat_template(str(full_vocabulary), facts, {}, role="model", token=None, cache=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,11 @@ from tests.support.families import tiny_family
 from tests.support.reference import IDS, served, stock
 
 PARAMS = {"best_of": 2, "max_input_tokens": 96, "max_output_tokens": 4}
-GONE = "gone"
-ODD = [GONE, None, True, False, 0, 1, -1, 3, 16, 100_000, 0.5, "", "1e-5", "silu", [], [1, 2], {}, {"a": 1}]
+DELETE = "gone"
+ODD = [DELETE, None, True, False, 0, 1, -1, 3, 16, 100_000, 0.5, "", "1e-5", "silu", [], [1, 2], {}, {"a": 1}]
 EXTREMES = [None, 0, -1, math.nan, math.inf, "x"]
 ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
-LIKELY = {
+PLAUSIBLE_VALUES = {
     "hidden_act": ["swiglu", "gelu"],
     "layer_types": [["full_attention"] * 3, ["sliding_attention"] * 4, ["linear_attention"] * 4],
     "rope_scaling": [ROPE, {"type": "dynamic", "factor": 2.0}, {"type": "linear"}, {"rope_type": "novel"}],
@@ -40,10 +40,10 @@ LIKELY = {
     "dtype": ["int8", "auto", "bf16"],
     "attn_implementation": ["flash_attention_2"],
 }
-STRAY = ["sliding_window", "output_router_logits", "partial_rotary_factor", "rope_theta", "use_sliding_window"]
-STRAY += ["attention_chunk_size", "is_causal", "num_labels", "original_max_position_embeddings", "text_config"]
+EXTRA_KEYS = ["sliding_window", "output_router_logits", "partial_rotary_factor", "rope_theta", "use_sliding_window"]
+EXTRA_KEYS += ["attention_chunk_size", "is_causal", "num_labels", "original_max_position_embeddings", "text_config"]
 TOKENS = [{"content": "<|im_end|>"}, {"__type": "AddedToken", "content": "<new>"}, "<new>", "<|im_start|>"]
-OF_THE_TOKENIZER = {
+TOKENIZER_SETTINGS = {
     "tokenizer_config.json": {
         "tokenizer_class": ["LlamaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer", "BertTokenizer", "Novel"],
         "added_tokens_decoder": [{"511": {"content": "<new>"}}, {"9": "a"}],
@@ -89,7 +89,7 @@ def check_then_serve(runner, original, edits):
             if not (source / file).exists():
                 (source / file).write_text("{}")
             with edited_json(source / file) as document:
-                document.pop(key, None) if value == GONE else document.update({key: value})
+                document.pop(key, None) if value == DELETE else document.update({key: value})
         options = {"profile": "none", "role": "model", "limits": Limits(), "token": None, "cache": Path(name, "cache")}
         try:
             facts = inspect(str(source), resolve(str(source), "main", None), **options)
@@ -108,22 +108,22 @@ def check_then_serve(runner, original, edits):
         return None
 
 
-many = settings(max_examples=25, suppress_health_check=list(HealthCheck))
+fuzz_settings = settings(max_examples=25, suppress_health_check=list(HealthCheck))
 
 
-@many
+@fuzz_settings
 @given(data=st.data())
 def test_any_change_of_the_config(runner, original, data):
-    keys = {*json.loads((original / "config.json").read_text()), *LIKELY, *STRAY}
-    edits = data.draw(st.lists(changes(keys, LIKELY), min_size=1, max_size=2))
+    keys = {*json.loads((original / "config.json").read_text()), *PLAUSIBLE_VALUES, *EXTRA_KEYS}
+    edits = data.draw(st.lists(changes(keys, PLAUSIBLE_VALUES), min_size=1, max_size=2))
     check_then_serve(runner, original, [("config.json", edit) for edit in edits])
 
 
-@settings(many, max_examples=100)
+@settings(fuzz_settings, max_examples=100)
 @pytest.mark.parametrize("original", ["llama"], indirect=True)
 @given(
     edits=st.lists(
-        st.one_of([st.tuples(st.just(file), changes(keys, keys)) for file, keys in OF_THE_TOKENIZER.items()]),
+        st.one_of([st.tuples(st.just(file), changes(keys, keys)) for file, keys in TOKENIZER_SETTINGS.items()]),
         min_size=1,
         max_size=2,
     )
@@ -183,7 +183,7 @@ def test_every_key_that_transformers_reads_is_known_to_the_native_decoder(tmp_pa
     stock(source)(IDS)
     monkeypatch.undo()
     kind = transformers.CONFIG_MAPPING[family]
-    of_the_class = {key for key in dir(kind) if key not in kind.__dataclass_fields__}
-    keys = {key for key in read - of_the_class if not key.startswith("_")}
+    class_attributes = {key for key in dir(kind) if key not in kind.__dataclass_fields__}
+    keys = {key for key in read - class_attributes if not key.startswith("_")}
     assert len(keys) > 20
     assert keys - {*decoders.UNDERSTOOD, *decoders.WITHOUT_EFFECT, *decoders.UNSUPPORTED} == set()

@@ -1,9 +1,8 @@
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from cli.init import sandbox
-from cli.init.sandbox import TemplateError
-from cli.init.templates import derive
+from checks.preflight.derived_templates import derive_templates
+from submission.chat.sandbox import TemplateError
 from submission.prompts.prompt import Conversation, write_conversation
 from tests.cli.chat_templates import CHATML, FAMILIES
 
@@ -22,7 +21,7 @@ EXPECTED = {
 }
 
 
-def as_the_model_writes_it(family, turns):
+def render_with_jinja(family, turns):
     template, tokens = FAMILIES[family]
     template = template.replace("{% generation %}", "").replace("{% endgeneration %}", "")
     messages = [{"role": role, "content": content} for role, content in turns]
@@ -33,7 +32,7 @@ def as_the_model_writes_it(family, turns):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_formatter_writes_what_the_chat_template_would(family):
     role, stops = EXPECTED[family]
-    derived = derive(*FAMILIES[family])
+    derived = derive_templates(*FAMILIES[family])
     chat = [("user", "Hello"), ("assistant", "Good day"), ("user", "What now?")]
     opening = [("system", "Be kind"), ("system", "A garden")] if role == "system" else [("user", "Be kind")]
     if role == "user":
@@ -45,14 +44,14 @@ def test_the_formatter_writes_what_the_chat_template_would(family):
         bot_name="assistant",
     )
     written = write_conversation(conversation, derived.formatter, window=1024)
-    assert written.string == as_the_model_writes_it(family, opening + chat)
+    assert written.string == render_with_jinja(family, opening + chat)
     assert derived.stopping_words == stops
     assert ("no system turn" in "".join(derived.notes)) is (role == "user")
 
 
 def test_a_template_that_numbers_its_turns_gets_a_warning():
     template = "{% for m in messages %}<turn{{ loop.index }}>{{ m.content }}</turn>{% endfor %}"
-    assert "differently" in derive(template, {}).notes[-1]
+    assert "differently" in derive_templates(template, {}).notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +69,6 @@ def test_a_template_that_numbers_its_turns_gets_a_warning():
     ],
 )
 def test_a_template_that_cannot_be_used_says_why(template, words, monkeypatch):
-    monkeypatch.setattr(sandbox, "CPU_SECONDS", 2)
+    monkeypatch.setattr("checks.preflight.derived_templates._CPU_SECONDS", 2)
     with pytest.raises(TemplateError, match=words):
-        derive(template, {})
+        derive_templates(template, {})

@@ -14,14 +14,14 @@ from submission.facts import Split
 from submission.reading import read_platform
 from submission.settings.placement import DEFAULT_CLASSES, ServingClass
 from submission.spec import Spec
-from tests.checks.preflight.test_judgement import cluster, llama, spec
+from tests.checks.preflight.test_findings import cluster, llama, spec
 from tests.support.checkpoints import tiny_checkpoint
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "platforms"
 W4A16 = Spec(model_repo="acme/m", profile="w4a16")
 
 
-def offering(*sizes, **settings):
+def cluster_with_gpus(*sizes, **settings):
     classes = [{"name": f"{gpus}x{gib}", "gpus": gpus, "gpu_memory_gib": gib} for gpus, gib in sizes]
     return cluster(serving_classes=classes, **settings)
 
@@ -32,7 +32,7 @@ def qwen_72b(artifact_gb, group):
     return llama(72.7, artifact_bytes=artifact_gb * 10**9, layers=80, heads=64, vocabulary=152064, splits=splits)
 
 
-def facts_of(folder, architecture, profile, **config):
+def read_facts(folder, architecture, profile, **config):
     return survey(open_source(str(tiny_checkpoint(folder, architecture, **config)), "main", None), profile, "model")
 
 
@@ -46,22 +46,22 @@ def test_classes_have_the_memory_that_their_gpus_report():
 
 def test_a_reward_model_counts_against_every_gpu():
     model, reward = llama(22, artifact_bytes=22_600_000_000), llama(8, parameters=7_500_000_000)
-    assert judge(spec(), offering((2, 22)), model, None).serving_class == "2x22"
+    assert judge(spec(), cluster_with_gpus((2, 22)), model, None).serving_class == "2x22"
     with pytest.raises(RefusedError, match=r"26\.9 GiB of memory on each of 2 GPUs .* offers 19\.8 GiB\. The reward"):
-        judge(spec(), offering((2, 22)), model, reward)
+        judge(spec(), cluster_with_gpus((2, 22)), model, reward)
     # Their sum is far less than these four have together.
     with pytest.raises(RefusedError, match="on each of 4 GPUs"):
-        judge(spec(), offering((4, 22)), model, reward)
-    assert judge(spec(), offering((2, 22), (4, 22), (2, 44)), model, reward).serving_class == "2x44"
+        judge(spec(), cluster_with_gpus((4, 22)), model, reward)
+    assert judge(spec(), cluster_with_gpus((2, 22), (4, 22), (2, 44)), model, reward).serving_class == "2x44"
 
 
 @pytest.mark.parametrize(("gpus", "gib", "billions"), [(1, 22, 8), (2, 22, 22), (4, 44, 70), (1, 79, 0.1)])
 def test_preflight_accepts_just_what_the_predictors_share_leaves_room_for(gpus, gib, billions):
-    platform, model, verdicts = offering((gpus, gib)), llama(billions), set()
+    platform, model, verdicts = cluster_with_gpus((gpus, gib)), llama(billions), set()
     (size,), serving = platform.serving_classes, platform.serving
-    alone = memory.need(model, None, spec(), serving, gpus, False).total
+    alone = memory.estimate(model, None, spec(), serving, gpus, False).total
     for reward in (llama(halves / 2) for halves in range(1, 80)):
-        held = memory.need(model, reward, spec(), serving, gpus, False).total - alone
+        held = memory.estimate(model, reward, spec(), serving, gpus, False).total - alone
         try:
             words = command(serving.vllm, Path("/m"), 1088, 9000, Gpus(gpus, held / (gib * GIB)))
             loads = float(words[words.index("--gpu-memory-utilization") + 1]) * gib * GIB >= alone / gpus
@@ -83,7 +83,7 @@ def test_the_reward_models_largest_batch_counts():
 
 
 def test_beside_a_server_elsewhere_the_reward_model_has_one_gpu_and_nothing_is_split():
-    remote = offering((3, 22), serving={"vllm": {"url": "http://127.0.0.1:8000"}})
+    remote = cluster_with_gpus((3, 22), serving={"vllm": {"url": "http://127.0.0.1:8000"}})
     assert judge(spec(), remote, llama(70), llama(8)).serving_class == "3x22"
     with pytest.raises(RefusedError, match=r"offers 19\.8 GiB"):
         judge(spec(), remote, llama(70), llama(13))
@@ -100,7 +100,7 @@ def test_each_gpu_must_get_whole_groups():
 
 def test_a_class_that_cannot_split_it_is_passed_over():
     model = llama(30, splits=[{"layer": "down_proj", "columns": 14336, "group": 128}], heads=48, kv_heads=12)
-    assert judge(W4A16, offering((3, 22), (4, 22)), model, None).serving_class == "4x22"
+    assert judge(W4A16, cluster_with_gpus((3, 22), (4, 22)), model, None).serving_class == "4x22"
 
 
 @pytest.mark.parametrize(
@@ -119,15 +119,15 @@ def test_a_class_that_cannot_split_it_is_passed_over():
 )
 def test_what_else_vllm_demands_of_a_shape(gpus, shape, cause):
     if cause is None:
-        assert judge(spec(), offering((gpus, 22)), llama(**shape), None).serving_class
+        assert judge(spec(), cluster_with_gpus((gpus, 22)), llama(**shape), None).serving_class
     else:
         with pytest.raises(RefusedError, match=cause):
-            judge(spec(), offering((gpus, 22)), llama(**shape), None)
+            judge(spec(), cluster_with_gpus((gpus, 22)), llama(**shape), None)
 
 
 def test_a_layout_of_the_operators_own_is_not_judged():
     arguments = ["--tensor_parallel_size=1", "-pp", "4"]
-    platform = offering((4, 44), serving={"vllm": {"arguments": arguments}})
+    platform = cluster_with_gpus((4, 44), serving={"vllm": {"arguments": arguments}})
     assert judge(W4A16, platform, qwen_72b(42, group=128), None).serving_class == "4x44"
 
 
@@ -142,11 +142,11 @@ def test_a_layout_of_the_operators_own_is_not_judged():
     ],
 )
 def test_the_facts_have_the_columns_and_groups_of_the_artifact(tmp_path, architecture, profile, experts, splits):
-    facts = facts_of(tmp_path, architecture, profile)
+    facts = read_facts(tmp_path, architecture, profile)
     assert facts.splits == tuple(Split(layer=layer, columns=columns, group=group) for layer, columns, group in splits)
     assert (facts.experts, facts.hidden_size) == (experts, 64)
 
 
 def test_a_checkpoint_whose_o_proj_is_one_group_is_refused_on_two_gpus(tmp_path):
     with pytest.raises(RefusedError, match="64 columns of its o_proj cannot be split across 2 GPUs in whole groups"):
-        judge(W4A16, offering((2, 22)), facts_of(tmp_path, "llama", "w4a16"), None)
+        judge(W4A16, cluster_with_gpus((2, 22)), read_facts(tmp_path, "llama", "w4a16"), None)

@@ -1,4 +1,4 @@
-"""Tries a model's chat template on the kinds of conversation that it will get, as the predictor would render them."""
+"""A trial of a model's chat template, which renders typical conversations as the predictor would."""
 
 import json
 from collections.abc import Mapping
@@ -23,74 +23,77 @@ from submission.facts import TemplateTrial
 from submission.prompts.prompt import Conversation, Message
 from submission.spec import Role
 
-# For the whole trial. Real templates take a few tenths of a second.
+# The limit for the whole trial. Real templates take a few tenths of a second.
 _CPU_SECONDS = 4.0
-_MEMORY, _NEWEST = "The guide knows the old town.", "Where should we start?"
+_MEMORY, _NEWEST_MESSAGE = "The guide knows the old town.", "Where should we start?"
 
 
-def _chat(senders: str, memory: str = "", newest: str = _NEWEST) -> Conversation:
-    """Each letter is a message before the newest: `b` of the bot, and `u` of the user."""
+def _chat(senders: str, memory: str = "", newest: str = _NEWEST_MESSAGE) -> Conversation:
+    """Builds a chat. Each letter of `senders` is an earlier message: `b` from the bot, `u` from the user."""
     older = (Message(sender="Guide" if letter == "b" else "Guest", message="Good morning.") for letter in senders)
     history = (*older, Message(sender="Guest", message=newest))
     return Conversation(memory=memory, chat_history=history, bot_name="Guide", user_name="Guest")
 
 
-_CHATS = {
+_TEST_CHATS = {
     "one message": _chat(""),
     "a chat with a memory": _chat("", _MEMORY),
     "a chat of several turns": _chat("ubub", _MEMORY),
     "a chat that the bot opens": _chat("b", _MEMORY),
     "a user who writes twice": _chat("ubu"),
     "a chat of 200 messages": _chat("ub" * 100, _MEMORY),
-    "a long message": _chat("ub", newest=f'"Süß" 猫 {{x}} <b>\\\n{"and so on, " * 500}{_NEWEST}'),
+    "a long message": _chat("ub", newest=f'"Süß" 猫 {{x}} <b>\\\n{"and so on, " * 500}{_NEWEST_MESSAGE}'),
 }
 
 
 @dataclass(frozen=True)
-class Tried:
-    shortest: str
+class TemplateBehavior:
+    # The prompt for a message of one letter.
+    shortest_prompt: str
     reasons: bool
-    # It would not reason with `enable_thinking: false`.
+    # True if `enable_thinking: false` turns the reasoning off.
     can_stop_reasoning: bool
     notes: tuple[str, ...]
-    # What it wrote for the shorter conversations, which shows the tokens that it uses.
-    texts: tuple[str, ...]
+    # The prompts for two short conversations, which show the tokens that the template writes.
+    sample_prompts: tuple[str, ...]
 
 
-def try_template(source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any], role: Role) -> Tried:
-    """Raises `TemplateError`."""
+def try_template(
+    source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any], role: Role
+) -> TemplateBehavior:
+    """Renders each test chat with the Jinja `source`. Raises `TemplateError` if one fails or loses its message."""
     with Template(source, special_tokens, _CPU_SECONDS) as template:
         formatter, texts = ChatFormatter(template, arguments, ()), {}
-        for name, chat in _CHATS.items():
+        for name, chat in _TEST_CHATS.items():
             try:
                 text = formatter.text(chat) if role == "model" else formatter.with_reply(chat, "Here.", 2**20)
             except TemplateError as error:
                 raise TemplateError(f"{error} (for {name})") from None
-            if _NEWEST.lower() not in text.string.lower():
+            if _NEWEST_MESSAGE.lower() not in text.string.lower():
                 raise TemplateError(f"leaves out the newest message (of {name})")
             texts[name] = text.string
-        forgets = _MEMORY.lower() not in texts["a chat with a memory"].lower()
-        notes = ("Its chat template leaves out system messages, so it never sees the memory.",) if forgets else ()
+        drops_memory = _MEMORY.lower() not in texts["a chat with a memory"].lower()
+        notes = ("Its chat template leaves out system messages, so it never sees the memory.",) if drops_memory else ()
         samples = (texts["one message"], texts["a chat of several turns"])
         if role == "reward":
-            return Tried("", False, False, notes, samples)
+            return TemplateBehavior("", False, False, notes, samples)
         shortest = formatter.text(_chat("", newest="a")).string
-        on, off = (_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
+        on, off = (_shortest_prompt_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
         thoughts = Thoughts.of(source, ()).after(shortest)
         reasons = thoughts.always or len(shortest) == on != off
-        return Tried(shortest, reasons, reasons and on != off, notes, samples)
+        return TemplateBehavior(shortest, reasons, reasons and on != off, notes, samples)
 
 
-def _length(formatter: ChatFormatter, arguments: Mapping[str, Any]) -> int:
-    """Unlike the text, it does not depend on the time of day."""
+def _shortest_prompt_length(formatter: ChatFormatter, arguments: Mapping[str, Any]) -> int:
+    """Returns the shortest prompt's length, which unlike its text does not depend on the time of day."""
     try:
         return len(formatter.text(_chat("", newest="a"), arguments))
     except RejectionError:
         return 0
 
 
-def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
-    """`arguments` are JSON."""
+def try_checkpoint_template(source: Source, arguments: str, role: Role) -> TemplateTrial:
+    """Tries a checkpoint's template with the JSON `arguments`, and checks that its tokens have embeddings."""
     files = read_files(source, FILES)
     config = read_config(source, role)
     loaded = load_tokenizer(
@@ -102,12 +105,13 @@ def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
             f"{source.label} has no chat template, but {key}.chat_template is set. Give the five templates instead."
         )
     try:
-        tried = try_template(loaded.chat_template, loaded.special_tokens, json.loads(arguments), role)
+        behavior = try_template(loaded.chat_template, loaded.special_tokens, json.loads(arguments), role)
     except TemplateError as error:
         raise RefusedError(
             f"{source.label}: its chat template {error}. Repair it, or give {key} the five templates instead."
         ) from None
-    *_, shortest = rows = ask("encoding", source.label, backend=loaded.backend, texts=[*tried.texts, tried.shortest])
+    texts = [*behavior.sample_prompts, behavior.shortest_prompt]
+    *_, shortest = rows = ask("encoding", source.label, backend=loaded.backend, texts=texts)
     if (largest := max(index for ids in rows for index in (0, *ids))) >= (size := config.size("vocab_size")) > 0:
         token = Tokenizer.from_str(loaded.backend).id_to_token(largest)
         raise RefusedError(
@@ -117,8 +121,5 @@ def trial_of(source: Source, arguments: str, role: Role) -> TemplateTrial:
         )
     check_scorable(config, rows[0], "its chat template")
     return TemplateTrial(
-        arguments=arguments,
-        shortest_prompt=len(shortest),
-        reasons=tried.reasons,
-        notes=tried.notes,
+        arguments=arguments, shortest_prompt=len(shortest), reasons=behavior.reasons, notes=behavior.notes
     )

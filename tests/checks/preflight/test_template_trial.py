@@ -10,7 +10,7 @@ from tests.cli.chat_templates import CHATML, EARLY_PHI_3, FAMILIES, THINKING
 
 
 @pytest.fixture
-def planned(llama, tmp_path, monkeypatch):
+def plan_with_template(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("SLIPWAY_CACHE", str(tmp_path / "cache"))
 
     def plan(template, arguments=None, **params):
@@ -22,8 +22,8 @@ def planned(llama, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("thinking", "early-phi-3")])
-def test_the_usual_ones_pass_without_a_word(planned, family):
-    assert planned(FAMILIES[family][0]).findings.warnings == ()
+def test_the_usual_ones_pass_without_a_word(plan_with_template, family):
+    assert plan_with_template(FAMILIES[family][0]).findings.warnings == ()
 
 
 @pytest.mark.parametrize(
@@ -46,23 +46,23 @@ def test_the_usual_ones_pass_without_a_word(planned, family):
     ],
     ids=range(10),
 )
-def test_one_that_cannot_serve_is_refused(planned, template, message):
+def test_one_that_cannot_serve_is_refused(plan_with_template, template, message):
     with pytest.raises(RefusedError, match=message):
-        planned(template)
+        plan_with_template(template)
 
 
-def test_it_is_tried_with_the_submissions_arguments(planned):
-    assert "reasons before it replies" in planned(THINKING).findings.warnings[0]
-    assert planned(THINKING, {"enable_thinking": False}).findings.warnings == ()
-    assert planned(THINKING, max_output_tokens=512).findings.warnings == ()
+def test_it_is_tried_with_the_submissions_arguments(plan_with_template):
+    assert "reasons before it replies" in plan_with_template(THINKING).findings.warnings[0]
+    assert plan_with_template(THINKING, {"enable_thinking": False}).findings.warnings == ()
+    assert plan_with_template(THINKING, max_output_tokens=512).findings.warnings == ()
 
 
-def test_one_that_drops_the_memory_is_warned_of(planned):
-    assert "never sees the memory" in planned(EARLY_PHI_3).findings.warnings[0]
+def test_one_that_drops_the_memory_is_warned_of(plan_with_template):
+    assert "never sees the memory" in plan_with_template(EARLY_PHI_3).findings.warnings[0]
 
 
-def test_only_a_plan_that_uses_it_has_the_later_format(planned, llama):
-    assert planned(CHATML, stopping_words=[]).format == 3
-    assert planned(CHATML).format == 4, "an earlier release would give it a stop word"
+def test_only_a_plan_that_uses_it_has_the_later_format(plan_with_template, llama):
+    assert plan_with_template(CHATML, stopping_words=[]).format == 3
+    assert plan_with_template(CHATML).format == 4, "an earlier release would give it a stop word"
     plain = Planner(Platform()).plan(Spec(model_repo=str(llama), formatter={}), "a")
     assert plain.format == 2 and "chat_template" not in plain.predictor.model_dump_json()

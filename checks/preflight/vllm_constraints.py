@@ -1,6 +1,6 @@
-"""What vLLM demands of a model's shape, to load it on a number of GPUs.
+"""The constraints that vLLM puts on a model's shape, to load it on a given number of GPUs.
 
-Its kernels pad what does not fill their tiles, or give way to others, so only the experts' kernel has a rule here.
+Most of its kernels pad what does not fill their tiles, or fall back to others, so only the MoE kernel has a rule here.
 """
 
 from quantize.architectures.vllm import EXPERTS_FOR_EACH_GPU
@@ -11,8 +11,8 @@ _VOCABULARY_PADDING = 64
 _EXPERT_TILE = 128
 
 
-def obstacle(model: ModelFacts, gpus: int) -> str | None:
-    """Why tensor parallelism cannot split it."""
+def tensor_parallel_problem(model: ModelFacts, gpus: int) -> str | None:
+    """Returns the reason, if tensor parallelism cannot split the model across that many GPUs."""
     if gpus <= 1:
         return None
     across = f"cannot be split across {gpus} GPUs"
@@ -29,8 +29,8 @@ def obstacle(model: ModelFacts, gpus: int) -> str | None:
     return None
 
 
-def kernel_obstacle(model: ModelFacts, profile: Profile) -> str | None:
-    """Why no GPU can run it. Only Marlin takes int8 experts with a scale a row, and it does not pad their width."""
+def kernel_problem(model: ModelFacts, profile: Profile) -> str | None:
+    """Returns the reason, if no GPU kernel can run it. Only Marlin runs per-row int8 experts, and it does not pad."""
     stored = model.prequantized or profile
     if model.experts and stored in ("w8a16", "w8a8") and model.hidden_size % _EXPERT_TILE:
         return (
@@ -41,5 +41,5 @@ def kernel_obstacle(model: ModelFacts, profile: Profile) -> str | None:
 
 
 def without_groups(model: ModelFacts) -> ModelFacts:
-    """The same shape, under a profile that packs no columns together."""
+    """Returns the facts as they would be under a profile that has no quantization groups."""
     return model.model_copy(update={"splits": tuple(split.model_copy(update={"group": 1}) for split in model.splits)})

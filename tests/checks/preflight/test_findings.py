@@ -1,4 +1,4 @@
-"""Windows, templates and memory."""
+"""Preflight's checks of windows, templates and memory."""
 
 import pytest
 
