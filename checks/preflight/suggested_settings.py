@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from checks.preflight.derived_templates import derive_templates
+from checks.preflight.stop_words import infer_stop_words
 from checks.preflight.template_trial import try_template
 from quantize.adapters.source import open_model
 from quantize.architectures.families import context_of
@@ -64,7 +64,7 @@ def suggest_settings(
 
 def _template_stop_words(template: str, tokens: dict[str, str]) -> tuple[str, ...]:
     try:
-        return derive_templates(template, tokens).stopping_words
+        return infer_stop_words(template, tokens)
     except TemplateError:
         return ()
 
