@@ -24,9 +24,8 @@ def deploy_on_both_targets(exit_stack, folder):
         (folder / name).mkdir()
     hub = exit_stack.enter_context(running_hub())
     hub.publish("acme/tiny", tiny_checkpoint(folder / "tiny"))
-    cluster = exit_stack.enter_context(
-        running_cluster(folder / "cluster", exit_stack.enter_context(running_minio(folder / "store")))
-    )
+    minio = exit_stack.enter_context(running_minio(folder / "store"))
+    cluster = exit_stack.enter_context(running_cluster(folder / "cluster", minio))
     settings = cluster.settings()
     cluster.prepare(settings)
     local = exit_stack.enter_context(Slipway(folder / "local", HF_ENDPOINT=hub.url))

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,13 +37,15 @@ def download(repo: str) -> Path:
     return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
 
 
-def run(command: list, **variables: str) -> Run:
-    """Runs a command with extra environment variables, and measures its time and peak memory."""
+def run(command: list, remove: Path | None = None, **variables: str) -> Run:
+    """Measures a command, run with extra environment variables. The folder `remove` is deleted afterwards."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         process = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+        if remove:
+            shutil.rmtree(remove, ignore_errors=True)
         output.seek(0)
         errors.seek(0)
         if process.returncode:

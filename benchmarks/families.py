@@ -1,7 +1,6 @@
 """Build times of another model family and of an adapter, against a Llama of the same weights; and a first `check`."""
 
 import json
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -54,10 +53,8 @@ def write_adapter(source: Path, folder: Path) -> Path:
 
 
 def run_build(source: Path, scratch: Path, cache: str) -> Run:
-    try:
-        return run([sys.executable, "-m", "quantize", source, scratch / "out"], SLIPWAY_CACHE=str(scratch / cache))
-    finally:
-        shutil.rmtree(scratch / "out", ignore_errors=True)
+    command = [sys.executable, "-m", "quantize", source, scratch / "out"]
+    return run(command, scratch / "out", SLIPWAY_CACHE=str(scratch / cache))
 
 
 def time_builds(source: Path, scratch: Path) -> Iterator[Row]:

@@ -189,10 +189,7 @@ DAMAGED = [
     Case("MLPs times 1.5", damage=map_weights(lambda w: 1.5 * w, "mlp")),
     Case("rounded to 3 bits", damage=map_weights(rounded(3))),
     Case("the smaller half of the weights pruned", damage=map_weights(lambda w: w * (w.abs() > w.abs().median()))),
-    Case(
-        "q and k in GGUF's order",
-        damage=combine(map_weights(interleaved, "q_proj"), map_weights(interleaved, "k_proj")),
-    ),
+    Case("q and k in GGUF's order", damage=combine(*(map_weights(interleaved, f"{x}_proj") for x in "qk"))),
     Case("gate_proj and up_proj swapped", damage=swap_tensors("gate_proj", "up_proj")),
     Case("1 added to the norms, as for Gemma", damage=map_weights(lambda w: w + 1, "norm")),
     Case("the last norm halved", damage=map_weights(lambda w: w / 2, "model.norm")),

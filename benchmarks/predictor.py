@@ -76,9 +76,8 @@ def time_next_turn(server: Started, runs: int) -> tuple[float, float, int]:
         assert usage["prompt_tokens"] < TOKENS_IN, usage
         cold.append(timing.prefill)
         time_request(server, {"memory": f"{number} known", "chat_history": history[:-2]}, max_tokens=1)
-        warm.append(
-            time_request(server, {"memory": f"{number} known", "chat_history": history}, max_tokens=1)[0].prefill
-        )
+        timing, _ = time_request(server, {"memory": f"{number} known", "chat_history": history}, max_tokens=1)
+        warm.append(timing.prefill)
     return median(cold), median(warm), usage["prompt_tokens"]
 
 

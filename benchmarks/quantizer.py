@@ -25,18 +25,12 @@ HUB_BANDWIDTH = 200e6
 
 def run_slipway(source: Path, profile: str, scratch: Path) -> Run:
     """Quantizes with an empty cache, so that the time includes the digest of the source folder."""
-    try:
-        command = [sys.executable, "-m", "quantize", source, scratch / "out" / "artifact", "--profile", profile]
-        return run(command, XDG_CACHE_HOME=str(scratch / "out" / "cache"))
-    finally:
-        shutil.rmtree(scratch / "out", ignore_errors=True)
+    command = [sys.executable, "-m", "quantize", source, scratch / "out" / "artifact", "--profile", profile]
+    return run(command, scratch / "out", XDG_CACHE_HOME=str(scratch / "out" / "cache"))
 
 
 def run_peer(source: Path, profile: str, route: str, scratch: Path) -> Run:
-    try:
-        return run(peer_command(source, scratch / "out", profile, route), HF_HUB_OFFLINE="1")
-    finally:
-        shutil.rmtree(scratch / "out", ignore_errors=True)
+    return run(peer_command(source, scratch / "out", profile, route), scratch / "out", HF_HUB_OFFLINE="1")
 
 
 def compare_with_peer(source: Path, scratch: Path) -> Iterator[Row]:

@@ -63,7 +63,8 @@ from submission.platform import Platform
 from submission.spec import Spec
 def heavy(*names): return [name for name in ("torch", "transformers", "numpy", *names) if name in sys.modules]
 options = dict(role="model", limits=Platform().limits, token=None, cache=pathlib.Path({str(tmp_path / "cache")!r}))
-judge(Spec(model_repo="acme/m"), Platform(), inspect("acme/m", {commit!r}, profile="w8a16", **options), None)
+facts = inspect("acme/m", {commit!r}, profile="w8a16", **options)
+judge(Spec(model_repo="acme/m"), Platform(), facts, None)
 print(heavy("huggingface_hub", "requests", "tokenizers"))
 inspect("acme/m", {commit!r}, profile="fp8", **options)
 print(heavy())
