@@ -1,19 +1,25 @@
-"""The Hugging Face Hub, or the mirror that HF_ENDPOINT names, as a source.
+"""A model repo on the Hugging Face Hub, or on the mirror that HF_ENDPOINT names.
 
-Its three routes are asked directly: huggingface_hub downloads only whole files, and to disk.
+`HfApi` reads the metadata. Files are read by range requests, since huggingface_hub downloads only whole files to disk.
 """
 
 import os
 import re
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
 import requests
+from huggingface_hub import HfApi, ModelCardData, ModelInfo, RepoFile
+from huggingface_hub.errors import HFValidationError
 
 from storage.folder_source import cores
+from storage.hub_api import InvalidURL, hub_api
 from storage.transport import RangeReader, TransientError, Transport, network_fault
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
 from submission.sources import UnavailableError, join_subfolder, model_folders
@@ -22,7 +28,7 @@ from submission.text import visible
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
 _CONNECTIONS = 8
-_TREE_PAGES = 100
+_MAX_ENTRIES, _MAX_NESTED_ENTRIES = 100_000, 1000
 # It has no code of its own, so huggingface_hub too knows it by these words.
 _DISABLED = "Access to this resource is disabled"
 # The Hub's words, again with no code, for a fine-grained token that lacks the permission for gated repos.
@@ -55,19 +61,20 @@ class HubRepo:
         self.repo = repo
         self.transport = Transport((os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"), token, stop)
         self._has_token = bool(token)
-        self._api = f"{self.transport.endpoint}/api/models/{quote(repo)}"
 
     def info(self, revision: str) -> RepoInfo:
         try:
-            info, _ = self._json(f"{self._api}/revision/{quote(revision, safe='')}", revision)
+            with self._api(revision) as api:
+                info = api.model_info(self.repo, revision=revision)
         except _AmbiguousError:
-            self._json(self._api, None)
+            with self._api(None) as api:
+                api.model_info(self.repo)
             if COMMIT.fullmatch(revision) and (main := self._main_at(revision)):
                 return main
             raise self._no_revision(revision) from None
-        if not isinstance(info, dict) or not COMMIT.fullmatch(str(info.get("sha"))):
+        if not info.sha or not COMMIT.fullmatch(str(info.sha)):
             raise self._not_a_hub()
-        return RepoInfo(info["sha"], bool(info.get("private")), bool(info.get("gated")), _quantized_from(info))
+        return RepoInfo(info.sha, bool(info.private), bool(info.gated), _quantized_from(info))
 
     def at(self, revision: str, subfolder: str = "") -> "HubSource":
         commit = revision if COMMIT.fullmatch(revision) else self.info(revision).commit
@@ -82,7 +89,7 @@ class HubRepo:
         raise RefusedError(f"{top.label} has no folder {subfolder}. {hint}.")
 
     def files(self, commit: str, subfolder: str, recursive: bool = False) -> dict[str, int]:
-        """Returns the size of each file, by its path within `subfolder`. A recursive listing ends after one page."""
+        """Returns the size of each file, by its path within `subfolder`. A recursive listing is cut short."""
         try:
             return self._tree(commit, subfolder, recursive)
         except _AmbiguousError:
@@ -131,36 +138,36 @@ class HubRepo:
         return None
 
     def _tree(self, revision: str, subfolder: str, recursive: bool) -> dict[str, int]:
-        files: dict[str, int] = {}
-        route = f"{self._api}/tree/{revision}/{quote(subfolder)}".rstrip("/")
-        url = f"{route}?recursive=true" if recursive else route
-        for _ in range(_TREE_PAGES):
-            entries, following = self._json(url, revision)
-            try:
-                sizes = {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
-            except (TypeError, KeyError, ValueError):
-                raise self._not_a_hub() from None
-            files |= {path.removeprefix(f"{subfolder}/"): size for path, size in sizes.items()}
-            if following is None or recursive:
-                return files
-            url = following
-        raise RefusedError(f"{self.repo} has too many files to be one checkpoint. Give it a repo of its own.")
+        with self._api(revision) as api:
+            tree = api.list_repo_tree(self.repo, subfolder, revision=revision, recursive=recursive)
+            entries = list(islice(tree, _MAX_NESTED_ENTRIES if recursive else _MAX_ENTRIES + 1))
+            if len(entries) > _MAX_ENTRIES:
+                raise RefusedError(f"{self.repo} has too many files to be one checkpoint. Give it a repo of its own.")
+            return {e.path.removeprefix(f"{subfolder}/"): int(e.size) for e in entries if isinstance(e, RepoFile)}
 
-    def _json(self, url: str, revision: str | None) -> tuple[Any, str | None]:
-        """The document at `url`, and the address of its next page."""
+    @contextmanager
+    def _api(self, revision: str | None) -> Iterator[HfApi]:
+        """Yields an `HfApi` that has the retries of `transport` and raises Slipway's errors."""
 
-        def once() -> tuple[Any, str | None]:
+        def get_page(url: str) -> tuple[Any, str | None]:
             with self.transport.get(url) as response:
                 if not response.ok:
                     raise self.refusal(response, revision)
                 try:
-                    return response.json(), response.links.get("next", {}).get("url")
+                    return response.json(object_hook=_without_evaluations), response.links.get("next", {}).get("url")
                 except requests.JSONDecodeError:
                     raise TransientError("the answer is not JSON") from None
                 except requests.RequestException as error:
                     raise network_fault(error) from None
 
-        return self.transport.retrying(self.repo, once)
+        retrying = partial(self.transport.retrying, self.repo)
+        try:
+            with hub_api(self.transport.endpoint, lambda url: retrying(partial(get_page, url))) as api:
+                yield api
+        except HFValidationError:
+            raise not_found(self.repo) from None
+        except (TypeError, KeyError, ValueError, AttributeError, InvalidURL):
+            raise self._not_a_hub() from None
 
     def _no_revision(self, revision: str) -> RefusedError:
         return UnavailableError(f"{self.repo} has no revision {revision}. Name one of its branches, tags or commits.")
@@ -216,12 +223,17 @@ def _error_in_body(response: requests.Response) -> str:
     return ""
 
 
-def _quantized_from(info: dict[str, Any]) -> str | None:
+def _without_evaluations(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drops a model card's evaluation results, since `HfApi` warns or raises if its author wrote them wrongly."""
+    return {key: value for key, value in fields.items() if key not in ("model-index", "eval_results", "evalResults")}
+
+
+def _quantized_from(info: ModelInfo) -> str | None:
     """Reads the tags that the Hub derives from a model card, or else the card's own fields."""
-    tags, card = info.get("tags"), info.get("cardData")
+    tags, card = info.tags, info.card_data
     links = [str(tag).split(":") for tag in tags] if isinstance(tags, list) else []
     links = [link[1:] for link in links if len(link) == 3 and link[0] == "base_model"]
-    if not links and isinstance(card, dict) and (named := card.get("base_model")):
+    if not links and isinstance(card, ModelCardData) and (named := card.get("base_model")):
         relation = card.get("base_model_relation") or "quantized"
         links = [[str(relation), str(name)] for name in (named if isinstance(named, list) else [named])]
     return links[0][1] if len(links) == 1 and links[0][0] == "quantized" else None

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import requests
-import urllib3
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from storage.objects import is_loopback
@@ -30,7 +30,6 @@ _REDIRECTS = 10
 # Reading past a gap this small is quicker than a new request.
 _GAP = 2**20
 _PIECE = 2**18
-_NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 
 _Result = TypeVar("_Result")
 
@@ -93,7 +92,7 @@ class Transport:
             )
         except ValueError:
             raise SlipwayError(f"Cannot ask {_host(url)}: the address is not valid. Check HF_ENDPOINT.") from None
-        except _NETWORK_ERRORS as error:
+        except OSError as error:  # includes every error of requests
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise SlipwayError(
                     f"The certificate of {_host(url)} is not trusted. Behind a proxy, set REQUESTS_CA_BUNDLE."
@@ -125,16 +124,11 @@ class RangeReader:
         self._expected = min(end, self._size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        done = 0
-
-        def advance() -> bytes:
-            return self._read(offset + done, len(buffer) - done)
-
         # Each piece has tries of its own, so a long transfer outlasts any number of faults while it gains ground.
-        while done < len(buffer):
-            piece = self._transport.retrying(self._what, advance)
-            buffer[done : done + len(piece)] = piece
-            done += len(piece)
+        while buffer:
+            piece = self._transport.retrying(self._what, partial(self._read, offset, len(buffer)))
+            buffer[: len(piece)] = piece
+            buffer, offset = buffer[len(piece) :], offset + len(piece)
 
     def close(self) -> None:
         if self._response is not None:
@@ -152,9 +146,9 @@ class RangeReader:
 
     def _take(self, size: int) -> bytes:
         assert self._response is not None
-        try:
+        try:  # `iter_content` would discard the bytes that arrived just before a fault
             piece: bytes = self._response.raw.read(min(size, _PIECE, self._end - self._position))
-        except _NETWORK_ERRORS as error:
+        except Exception as error:  # requests does not wrap the errors of `raw`
             self.close()
             raise network_fault(error) from None
         if not piece:

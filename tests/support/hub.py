@@ -87,6 +87,8 @@ class Hub:
         # Bytes a second, over all connections together.
         self.rate: float | None = None
         self.page_size = 1000
+        # The host that a listing names for its next page, if not the Hub itself.
+        self.pages_url = ""
         self.repos: dict[str, _Repo] = {}
         self._folder = folder
         self._lock = threading.Lock()
@@ -190,6 +192,7 @@ class _Handler(BaseHTTPRequestHandler):
         folder, query = root / subfolder, parse_qs(urlsplit(self.path).query)
         if not folder.is_dir():
             return self._error(404, "EntryNotFound")
+        recursive = query.get("recursive", [""])[0].lower() == "true"
         entries = [
             {
                 "type": "file" if path.is_file() else "directory",
@@ -197,11 +200,12 @@ class _Handler(BaseHTTPRequestHandler):
                 "size": path.stat().st_size,
                 "oid": "",
             }
-            for path in sorted(folder.rglob("*") if "recursive" in query else folder.iterdir())
+            for path in sorted(folder.rglob("*") if recursive else folder.iterdir())
         ]
         start = int(query.get("cursor", [0])[0])
         end = start + self.hub.page_size
-        more = {"Link": f'<{self.hub.url}{self.route}?cursor={end}>; rel="next"'} if end < len(entries) else {}
+        next_page = f"{self.hub.pages_url or self.hub.url}{self.route}?recursive={recursive}&cursor={end}"
+        more = {"Link": f'<{next_page}>; rel="next"'} if end < len(entries) else {}
         return self._answer(200, entries[start:end], more)
 
     def _file(self, path, headers):
