@@ -20,8 +20,8 @@ Shares = dict[str, int]
 
 
 class Bounds(Model):
-    min: Whole = Field(1, ge=1)
-    max: Whole | None = Field(None, ge=1, description="Default: min.")
+    min: Whole = Field(1, ge=1, description="The fewest replicas.")
+    max: Whole | None = Field(None, ge=1, description="The most replicas; by default `min`.")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -37,9 +37,11 @@ class Bounds(Model):
 class ChannelSpec(Model):
     """A channel's file."""
 
-    channel: Id = Field(description="The stack's name, and the model's name at its address.")
-    traffic: dict[Id, Share] = Field(description="Each member's percentage. With 0 it answers only when asked for.")
-    replicas: Bounds | None = Field(None, description="Of each member, in place of the platform's. On a cluster only.")
+    channel: Id = Field(description="The stack's name, and the model's name in requests.")
+    traffic: dict[Id, Share] = Field(
+        description="Percentages of up to 7 submissions, totalling 100; one with 0 answers only by name."
+    )
+    replicas: Bounds | None = Field(None, description="Overrides `cluster.replicas` for each member.")
 
     @field_validator("traffic", mode="before")
     @classmethod

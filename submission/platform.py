@@ -17,6 +17,7 @@ from submission.sources import is_folder, split_url
 from submission.spec import Formatter, Revision, Source, Spec
 
 PLATFORM_VARIABLE = "SLIPWAY_PLATFORM"
+_LIMIT_HELP = "The most a submission may request."
 
 Target = Literal["local", "kubernetes"]
 Bucket = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")]
@@ -27,19 +28,17 @@ Url = Annotated[str, Field(pattern=r"^https?://[^\s/@]+/?$")]
 class S3Settings(Model):
     """An S3 store of your own. Its keys come from the usual AWS variables, profile or role, never from this file."""
 
-    endpoint: Url | None = Field(None, description="Default: AWS.")
-    region: str = Field("us-east-1", min_length=1)
+    endpoint: Url | None = Field(None, description="The store's URL; by default AWS.")
+    region: str = Field("us-east-1", min_length=1, description="The buckets' region.")
 
 
 class Limits(Model):
     """The most that a submission may ask for."""
 
-    best_of: Whole = Field(64, ge=1)
-    max_input_tokens: Whole = Field(8192, ge=16)
-    max_output_tokens: Whole = Field(512, ge=1)
-    private_repos: tuple[str, ...] = Field(
-        (), description="Patterns, such as acme/*, of the private repos that the operator's token may be used for."
-    )
+    best_of: Whole = Field(64, ge=1, description=_LIMIT_HELP)
+    max_input_tokens: Whole = Field(8192, ge=16, description=_LIMIT_HELP)
+    max_output_tokens: Whole = Field(512, ge=1, description=_LIMIT_HELP)
+    private_repos: tuple[str, ...] = Field((), description="Private repos that your token may open, such as `acme/*`.")
 
     def allows_private(self, repo: str) -> bool:
         return any(fnmatchcase(repo.lower(), pattern.lower()) for pattern in self.private_repos)
@@ -48,9 +47,9 @@ class Limits(Model):
 class DefaultReward(Model):
     """The reward model of submissions that name none."""
 
-    repo: Source
-    revision: Revision = "main"
-    formatter: Formatter | None = Field(None, description="Used unless the submission has its own reward_formatter.")
+    repo: Source = Field(description="Its Hub id, URL or folder.")
+    revision: Revision = Field("main", description="A branch, tag or commit.")
+    formatter: Formatter | None = Field(None, description="The default `reward_formatter`.")
 
     @model_validator(mode="before")
     @classmethod
@@ -66,25 +65,34 @@ class DefaultReward(Model):
 class Platform(Model):
     """A platform file."""
 
-    target: Target = Field("local", description="A stack keeps its target for life.")
-    namespace: str = Field("slipway", pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=MAX_NAMESPACE)
+    target: Target = Field("local", description="`kubernetes` requires `namespace`, `image` and both buckets.")
+    namespace: str = Field(
+        "slipway",
+        pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$",
+        max_length=MAX_NAMESPACE,
+        description="The Kubernetes namespace.",
+    )
     image: str | None = Field(None, pattern=r"^\S+$", description="The serving image; a change rolls each endpoint.")
-    build_image: str | None = Field(None, pattern=r"^\S+$", description="Default: image. A change rebuilds nothing.")
-    models_bucket: Bucket = "slipway-models"
-    rewards_bucket: Bucket = "slipway-rewards"
-    backend: str | None = Field(None, description="Where Pulumi keeps state. Default: your Pulumi login.")
-    organization: Organization | None = omitted_if(None, "Holds the stacks on Pulumi Cloud. Default: your default one.")
-    secrets_provider: str | None = Field(None, description="How Pulumi encrypts secrets in new stacks.")
-    s3: S3Settings | None = Field(None, description="Default: a private MinIO on the local target, AWS on a cluster.")
-    limits: Limits = Limits()
-    capacity: Capacity = omitted_if(Capacity())
-    lifetimes: Lifetimes = omitted_if(Lifetimes())
-    default_reward: DefaultReward | None = None
-    gate: Gate = Gate()
-    serving: Serving = Serving()
-    serving_classes: tuple[ServingClass, ...] = Field(DEFAULT_CLASSES, min_length=1)
-    route: RouteSettings = RouteSettings()
-    cluster: Cluster = Cluster()
+    build_image: str | None = Field(None, pattern=r"^\S+$", description="The quantizer's image; by default `image`.")
+    models_bucket: Bucket = Field("slipway-models", description="Holds models and the journal.")
+    rewards_bucket: Bucket = Field("slipway-rewards", description="Holds reward models.")
+    backend: str | None = Field(None, description="Pulumi's backend; by default your login, else (locally) a folder.")
+    organization: Organization | None = omitted_if(None, "The Pulumi Cloud organization; set it for a team.")
+    secrets_provider: str | None = Field(None, description="Encrypts new stacks' secrets; by default a passphrase.")
+    s3: S3Settings | None = Field(
+        None, description="An S3 store with conditional writes; without it, the local target runs MinIO."
+    )
+    limits: Limits = Field(Limits(), description="Limits on submissions.")
+    capacity: Capacity = omitted_if(Capacity(), "Caps on live endpoints.")
+    lifetimes: Lifetimes = omitted_if(Lifetimes(), "When submissions expire; ages end in s, m, h, d or w.")
+    default_reward: DefaultReward | None = Field(None, description="The reward model of submissions that name none.")
+    gate: Gate = Field(Gate(), description="The stress check; null turns a latency or quality rule off.")
+    serving: Serving = Field(Serving(), description="How predictors run; a change rolls each endpoint.")
+    serving_classes: tuple[ServingClass, ...] = Field(
+        DEFAULT_CLASSES, min_length=1, description="Predictor sizes; preflight picks the smallest that fits."
+    )
+    route: RouteSettings = Field(RouteSettings(), description="How endpoints are published.")
+    cluster: Cluster = Field(Cluster(), description="Settings of the Kubernetes target.")
 
     @model_validator(mode="before")
     @classmethod

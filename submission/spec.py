@@ -39,6 +39,8 @@ _CONTENT = {
 }
 _GIVEN_TO_TEMPLATES = ("messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now")
 _ARGUMENTS_BYTES = 4096
+_REVISION_HELP = "A branch, tag or commit, which the first successful `up` pins."
+_SUBFOLDER_HELP = "The model's folder within the repo."
 
 
 def check_revision(revision: str) -> str:
@@ -85,14 +87,14 @@ Seed = Annotated[
 class Formatter(Model):
     """How a chat becomes a prompt: by the model's template, or by five, which may use {bot_name} and {user_name}."""
 
-    memory_template: Template = Field("{bot_name}'s Persona: {memory}\n####\n", description="Wraps {memory}.")
-    prompt_template: Template = Field("{prompt}\n<START>\n", description="Wraps {prompt}.")
-    bot_template: Template = Field("{bot_name}: {message}\n", description="Wraps each {message} of the bot.")
-    user_template: Template = Field("{user_name}: {message}\n", description="Wraps every other {message}.")
-    response_template: Template = Field("{bot_name}:", description="Ends the prompt; the model goes on from here.")
-    truncate_by_message: bool = Field(False, description="Cut a long history by whole messages, not anywhere.")
-    chat_template: bool = omitted_if(False, "Use the model's own chat template in place of the five.")
-    chat_template_kwargs: Arguments = omitted_if({}, "Variables for the chat template, such as enable_thinking.")
+    memory_template: Template = Field("{bot_name}'s Persona: {memory}\n####\n", description="Wraps `{memory}`.")
+    prompt_template: Template = Field("{prompt}\n<START>\n", description="Wraps `{prompt}`.")
+    bot_template: Template = Field("{bot_name}: {message}\n", description="Wraps each `{message}` of the bot.")
+    user_template: Template = Field("{user_name}: {message}\n", description="Wraps every other `{message}`.")
+    response_template: Template = Field("{bot_name}:", description="Ends the prompt and opens the reply.")
+    truncate_by_message: bool = Field(False, description="Truncates a long history by whole messages.")
+    chat_template: bool = omitted_if(False, "Uses the model's chat template instead of the five templates.")
+    chat_template_kwargs: Arguments = omitted_if({}, "Chat template variables, such as `enable_thinking`; up to 4 KiB.")
 
     @property
     def templates(self) -> tuple[str, ...]:
@@ -140,25 +142,25 @@ def default_stopping_words(formatter: Formatter) -> tuple[str, ...]:
 class GenerationParams(Model):
     """Sampling, by vLLM's definitions."""
 
-    temperature: Real = Field(1.0, ge=0, description="0 is greedy.")
-    top_p: Real = Field(1.0, gt=0, le=1, description="Keeps the likeliest tokens that hold this much probability.")
-    min_p: Real = Field(0.0, ge=0, le=1, description="Drops tokens below this share of the likeliest one.")
+    temperature: Real = Field(1.0, ge=0, description="Sampling temperature; 0 is greedy.")
+    top_p: Real = Field(1.0, gt=0, le=1, description="Keeps the top tokens with this total probability.")
+    min_p: Real = Field(0.0, ge=0, le=1, description="Drops tokens below this fraction of the top one.")
     top_k: Whole = Field(40, ge=-1, le=1_000_000, description="Keeps this many tokens; 0 and -1 keep all.")
-    presence_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken once from a token already in the reply.")
-    frequency_penalty: Real = Field(0.0, ge=-2, le=2, description="Taken for each time a token is in the reply.")
-    repetition_penalty: Real = omitted_if(1.0, "Above 1, lowers the tokens of the prompt and the reply.", gt=0)
+    presence_penalty: Real = Field(0.0, ge=-2, le=2, description="Penalizes a reply's tokens once each.")
+    frequency_penalty: Real = Field(0.0, ge=-2, le=2, description="Penalizes a reply's tokens per occurrence.")
+    repetition_penalty: Real = omitted_if(1.0, "Above 1, penalizes tokens of the prompt and reply.", gt=0)
     stopping_words: tuple[StopWord, ...] = Field(
         ("\n",),
         max_length=64,
-        description="The reply ends before these. Default: a newline, or none under a chat template.",
         json_schema_extra=_without_default,
+        description="Texts that end the reply; by default a newline, or none under a chat template.",
     )
-    max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is cut to this many tokens.")
-    best_of: Whole = Field(8, ge=1, description="Candidates made for each reply; latency grows with it.")
+    max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is truncated to this length.")
+    best_of: Whole = Field(8, ge=1, description="Candidates generated per reply; latency grows with it.")
     max_output_tokens: Whole = Field(64, ge=1, description="The longest reply.")
-    min_tokens: Whole = omitted_if(0, "Nothing ends a reply within this many tokens.", ge=0)
+    min_tokens: Whole = omitted_if(0, "The shortest reply, up to `max_output_tokens`.", ge=0)
     reward_max_token_input: Whole = Field(256, ge=1, description="The reward model reads this many last tokens.")
-    seed: Seed = Field(None, description="Makes replies repeatable; -1 is none.")
+    seed: Seed = Field(None, description="Makes replies repeatable; -1 means no seed.")
 
     @model_validator(mode="after")
     def _room_for_min_tokens(self) -> Self:
@@ -172,34 +174,40 @@ class GenerationParams(Model):
 class Spec(Model):
     """A submission."""
 
-    model_repo: Source = Field(description="A Hugging Face repo id, its URL, or (on the local target) a folder.")
-    model_revision: Revision = Field("main", description="Resolved to a commit, which the first good deployment pins.")
-    model_subfolder: Subfolder = omitted_if("", "The folder within the repo that holds the model.")
-    base_repo: Source | None = omitted_if(None, "For a LoRA: the model to merge it into. Default: the one it names.")
-    base_revision: Revision = omitted_if("main", "As model_revision.")
-    base_subfolder: Subfolder = omitted_if("", "As model_subfolder.")
-    reward_repo: Source | None = Field(None, description="A sequence classifier that picks among the candidates.")
-    reward_revision: Revision = Field("main", description="As model_revision.")
-    reward_subfolder: Subfolder = omitted_if("", "As model_subfolder.")
-    reward_base_repo: Source | None = omitted_if(None, "As base_repo, for a reward model that is a LoRA.")
-    reward_base_revision: Revision = omitted_if("main", "As model_revision.")
-    reward_base_subfolder: Subfolder = omitted_if("", "As model_subfolder.")
-    profile: Profile = Field("w8a16", description="How the weights are quantized; a change rebuilds the artifact.")
+    model_repo: Source = Field(description="A model or LoRA: its Hub id, URL or, locally, a relative folder.")
+    model_revision: Revision = Field("main", description=_REVISION_HELP)
+    model_subfolder: Subfolder = omitted_if("", _SUBFOLDER_HELP)
+    base_repo: Source | None = omitted_if(None, "The model that a LoRA is merged into; by default the one it names.")
+    base_revision: Revision = omitted_if("main", _REVISION_HELP)
+    base_subfolder: Subfolder = omitted_if("", _SUBFOLDER_HELP)
+    reward_repo: Source | None = Field(
+        None, description="A sequence classifier that picks the best candidate; by default `default_reward`."
+    )
+    reward_revision: Revision = Field("main", description=_REVISION_HELP)
+    reward_subfolder: Subfolder = omitted_if("", _SUBFOLDER_HELP)
+    reward_base_repo: Source | None = omitted_if(None, "The base of a reward model that is a LoRA.")
+    reward_base_revision: Revision = omitted_if("main", _REVISION_HELP)
+    reward_base_subfolder: Subfolder = omitted_if("", _SUBFOLDER_HELP)
+    profile: Profile = Field("w8a16", description="How the weights are quantized.")
     # Where the formatters or the stop words are not given, only `Plan.resolved_spec` has the values that are served.
     formatter: Formatter = Field(
         Formatter(),
-        description="Default: the model's own chat template if it has one, or else the five templates.",
         json_schema_extra=_without_default,
+        description="Builds the prompt; by default the model's chat template, if any, else the five templates.",
     )
     reward_formatter: Formatter = Field(
-        Formatter(), description="As formatter, for the reward model.", json_schema_extra=_without_default
+        Formatter(),
+        json_schema_extra=_without_default,
+        description="Builds the reward model's prompt, with the keys of `formatter`.",
     )
-    generation_params: GenerationParams = Field(GenerationParams(), json_schema_extra=_without_default)
+    generation_params: GenerationParams = Field(
+        GenerationParams(), json_schema_extra=_without_default, description="Sampling settings, as vLLM defines them."
+    )
     submission_id: Annotated[str, AfterValidator(check_id)] | None = Field(
-        None, description="The stack's name. Default: made from model_repo."
+        None, description="The stack's name, up to 63 of `a-z0-9_-`; by default derived from the repo."
     )
-    model_name: Label | None = Field(None, description="Reported with each prediction. Default: the id.")
-    developer_uid: Label | None = Field(None, description="Who submitted it. Default: the repo's owner.")
+    model_name: Label | None = Field(None, description="Reported with each prediction; by default the id.")
+    developer_uid: Label | None = Field(None, description="Who may update it; by default the repo's owner.")
 
     @property
     def sources(self) -> dict[str, str]:

@@ -39,22 +39,22 @@ def _patterns(value: object) -> object:
 class Gateway(Model):
     """A Gateway of yours, which holds the certificate. It must allow routes from Slipway's namespace."""
 
-    name: ObjectName
-    namespace: Namespace | None = Field(None, description="Default: Slipway's own.")
-    listener: ObjectName | None = Field(None, description="Default: every listener that takes the host.")
+    name: ObjectName = Field(description="The Gateway's name.")
+    namespace: Namespace | None = Field(None, description="Its namespace; by default Slipway's.")
+    listener: ObjectName | None = Field(None, description="Its listener; by default any.")
 
 
 class RouteSettings(Model):
     """The stable address. Without `host` it can be called from inside the cluster only."""
 
-    host: str | None = Field(None, description="Such as {name}.models.example.com; {namespace} may be used too.")
+    host: str | None = Field(None, description="The public host pattern, with `{name}` and optionally `{namespace}`.")
     scheme: Literal["https", "http"] = Field("https", description="How clients call `host`.")
-    ingress_class: ObjectName | None = Field(None, description="Default: the cluster's default class.")
-    tls_secret: ObjectName | None = Field(None, description="A certificate for every host. Default: the controller's.")
-    annotations: dict[str, str] = Field({}, description="Put on each Ingress or HTTPRoute, for its controller.")
-    probe_seconds: Real = Field(300, gt=0, description="How long `url` may take to lead to a new version.")
-    gateway: Gateway | None = Field(None, description="Publish by HTTPRoute, in place of an Ingress.")
-    timeout_seconds: Whole = Field(600, ge=1, le=86_400, description="How long a gateway waits for a whole reply.")
+    ingress_class: ObjectName | None = Field(None, description="Overrides the default IngressClass.")
+    tls_secret: ObjectName | None = Field(None, description="Overrides the ingress controller's certificate.")
+    annotations: dict[str, str] = Field({}, description="Added to each Ingress or HTTPRoute.")
+    probe_seconds: Real = Field(300, gt=0, description="How long `url` may take to reach a new version.")
+    gateway: Gateway | None = Field(None, description="Publishes by HTTPRoute instead of Ingress.")
+    timeout_seconds: Whole = Field(600, ge=1, le=86_400, description="How long a gateway waits for a reply.")
 
     @model_validator(mode="after")
     def _gateway_stands_alone(self) -> Self:
@@ -81,21 +81,19 @@ class RouteSettings(Model):
 class Build(Placement):
     """The pod that quantizes. It needs no GPU, and a change rebuilds nothing."""
 
-    cpus: Real = Field(2, ge=0.001, description="Requested, and not limited.")
-    memory_gib: Real = Field(8, gt=0, description="Requested, and the limit.")
-    retries: Whole = Field(2, ge=0, le=10, description="After a failure. Refused input is never retried.")
+    cpus: Real = Field(2, ge=0.001, description="CPU request, with no limit.")
+    memory_gib: Real = Field(8, gt=0, description="Memory request and limit.")
+    retries: Whole = Field(2, ge=0, le=10, description="Retries of a failed build.")
 
 
 class Replicas(Model):
     """A change is applied in place, without a new revision, except one of `metric`."""
 
-    min: Whole = Field(1, ge=0, description="0 scales an idle endpoint to nothing, and needs mode: knative.")
-    max: Whole | None = Field(None, ge=1, description="Default: min, and at least 1.")
-    target: Whole | None = Field(
-        None, ge=1, description="Scale up past this: percent of CPU, or requests in flight a pod."
-    )
+    min: Whole = Field(1, ge=0, description="The fewest replicas; 0 needs Knative.")
+    max: Whole | None = Field(None, ge=1, description="The most replicas; by default `min`.")
+    target: Whole | None = Field(None, ge=1, description="CPU percentage, or requests per pod, to scale at.")
     metric: Literal["cpu", "requests"] | None = Field(
-        None, description="Default: cpu in standard mode, where requests needs KEDA; requests in knative mode."
+        None, description="By default `cpu`, or `requests` under Knative; elsewhere `requests` needs KEDA."
     )
 
     @model_validator(mode="after")
@@ -116,78 +114,72 @@ class Replicas(Model):
 class Deadlines(Model):
     """In seconds. Builds and starts get `per_gib` more for each GiB that they move."""
 
-    build: Whole = Field(900, ge=1, description="For a Job, the wait for a node included.")
-    start: Whole = Field(900, ge=1, description="For an endpoint, the wait for a node included.")
-    per_gib: Whole = Field(40, ge=0, description="The default allows for about 25 MB/s.")
-    controller: Whole = Field(120, ge=1, description="For KServe to write a first status.")
-    drain: Whole = Field(5, ge=0, description="A stopping pod takes new requests for this long, while routes catch up.")
-    settle: Whole = Field(60, ge=0, description="A new revision keeps the old one's replicas, while metrics catch up.")
+    build: Whole = Field(900, ge=1, description="For a build Job, including scheduling.")
+    start: Whole = Field(900, ge=1, description="For an endpoint, including scheduling.")
+    per_gib: Whole = Field(40, ge=0, description="Added to both for each GiB moved.")
+    controller: Whole = Field(120, ge=1, description="For KServe's first status.")
+    drain: Whole = Field(5, ge=0, description="A stopping pod accepts requests this long.")
+    settle: Whole = Field(60, ge=0, description="A new revision keeps the old replica count this long.")
 
 
 class Buckets(Model):
-    existing: bool = Field(False, description="Use the buckets as they are; the platform stack never changes them.")
-    kms_key: Annotated[str, AfterValidator(_kms_key)] | None = Field(
-        None, description="The ARN of their key, or of its alias. Default: S3's own."
-    )
-    force_destroy: bool = Field(False, description="Destroying the platform deletes them, journal and all.")
+    existing: bool = Field(False, description="Uses existing buckets unchanged.")
+    kms_key: Annotated[str, AfterValidator(_kms_key)] | None = Field(None, description="The ARN of a KMS key or alias.")
+    force_destroy: bool = Field(False, description="Destroying the platform deletes their contents.")
 
 
 class Monitoring(Model):
-    prometheus: str | None = Field(
-        None, pattern=r"^https?://[^\s@?#]+$", description="Its address as KEDA reaches it, for replicas.metric."
-    )
-    operator: bool = Field(False, description="Declare a PodMonitor and alerts for the Prometheus Operator.")
-    labels: dict[str, _LabelValue] = Field({}, description="Put on both, for a Prometheus that selects them by label.")
+    prometheus: str | None = Field(None, pattern=r"^https?://[^\s@?#]+$", description="Prometheus's URL, for KEDA.")
+    operator: bool = Field(False, description="Declares a PodMonitor, alerts and a dashboard.")
+    labels: dict[str, _LabelValue] = Field({}, description="Added to the PodMonitor and alerts.")
 
 
 class NetworkPolicy(Model):
     """What pods may be reached by, and what they may reach besides the cluster's DNS."""
 
-    from_namespaces: tuple[Namespace, ...] = Field(
-        description="Those that may call a predictor: your apps', the ingress controller's and Prometheus's."
-    )
-    s3_cidrs: Cidrs = Field((), description="The store's addresses. Not needed for a Service or an IP address.")
-    sts_cidrs: Cidrs = Field((), description="The addresses of AWS STS, which IAM roles need.")
-    hub_cidrs: Cidrs = Field((), description="What a build may reach for the Hub. Default: every public address.")
-    extra_cidrs: Cidrs = Field((), description="For all pods, on any port: a node's DNS cache, or a proxy.")
-    dns_namespace: Namespace = Field("kube-system", description="Where the cluster's DNS runs.")
+    from_namespaces: tuple[Namespace, ...] = Field(description="Namespaces that may call predictors.")
+    s3_cidrs: Cidrs = Field((), description="The store's addresses, unless it is a Service or IP.")
+    sts_cidrs: Cidrs = Field((), description="AWS STS's addresses, for IAM roles.")
+    hub_cidrs: Cidrs = Field((), description="The Hub's addresses; by default all public ones.")
+    extra_cidrs: Cidrs = Field((), description="Open to all pods, on any port.")
+    dns_namespace: Namespace = Field("kube-system", description="Where DNS runs.")
 
 
 class Cluster(Model):
-    context: str | None = Field(None, min_length=1, description="The kubeconfig's context. Default: the current one.")
+    context: str | None = Field(None, min_length=1, description="The kubeconfig context; by default the current one.")
     mode: Literal["standard", "knative"] = Field("standard", description="KServe's mode; a change moves each `url`.")
     strategy: Literal["surge", "recreate"] = Field(
-        "surge", description="surge starts a new version beside the old; recreate stops the old first, with downtime."
+        "surge", description="`recreate` stops the old version first, with downtime."
     )
     reach: Literal["auto", "direct", "ingress", "port-forward"] = Field(
-        "auto", description="How the stress check gets to a pod. auto: direct inside the cluster, else port-forward."
+        "auto", description="How the gate reaches pods; `auto` port-forwards from outside the cluster."
     )
     domain: ObjectName = Field("cluster.local", description="The cluster's DNS suffix.")
-    replicas: Replicas = Replicas()
-    build: Build = Build()
-    deadlines: Deadlines = Deadlines()
-    image_pull_secrets: tuple[ObjectName, ...] = Field((), description="Secrets of yours in the namespace.")
-    oldest_driver: Whole = Field(580, ge=0, description="The NVIDIA driver that the serving image needs, for `doctor`.")
+    replicas: Replicas = Field(Replicas(), description="Autoscaling of each endpoint.")
+    build: Build = Field(Build(), description="The pod that quantizes.")
+    deadlines: Deadlines = Field(Deadlines(), description="Deadlines, in seconds.")
+    image_pull_secrets: tuple[ObjectName, ...] = Field((), description="Names of your pull Secrets.")
+    oldest_driver: Whole = Field(580, ge=0, description="The NVIDIA driver that `doctor` requires.")
     s3_endpoint: str | None = Field(
-        None, pattern=r"^https?://[^\s/@]+/?$", description="The store as pods reach it. Default: s3.endpoint."
+        None, pattern=r"^https?://[^\s/@]+/?$", description="Overrides `s3.endpoint` for pods."
     )
     oidc_provider_arn: str | None = Field(
         None,
         pattern=r"^arn:[a-z-]+:iam::\d{12}:oidc-provider/\S+$",
-        description="The EKS cluster's. With it pods get IAM roles (IRSA); without it, S3 keys from Secrets.",
+        description="Gives pods on EKS IAM roles (IRSA) instead of S3 keys.",
     )
-    buckets: Buckets = Buckets()
-    existing_namespace: bool = Field(False, description="Use the namespace as it is, and never delete it.")
+    buckets: Buckets = Field(Buckets(), description="How the platform stack manages the buckets.")
+    existing_namespace: bool = Field(False, description="Uses an existing namespace unchanged.")
     pod_security: Literal["restricted", "baseline", "privileged"] = Field(
-        "restricted", description="The level that the namespace enforces. Slipway's own containers meet restricted."
+        "restricted", description="The namespace's Pod Security level."
     )
-    deployers: tuple[str, ...] = Field((), description="Kubernetes groups that may deploy and destroy submissions.")
+    deployers: tuple[str, ...] = Field((), description="Kubernetes groups that may deploy and destroy.")
     viewers: tuple[str, ...] = Field((), description="Kubernetes groups that may preview and read logs.")
     open_endpoints: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = omitted_if(
-        (), 'Ids or patterns of the submissions and channels that need no API key. ["*"] opens every one.'
+        (), "Id patterns that need no API key."
     )
-    monitoring: Monitoring = Monitoring()
-    network_policy: NetworkPolicy | None = None
+    monitoring: Monitoring = Field(Monitoring(), description="Prometheus integration.")
+    network_policy: NetworkPolicy | None = Field(None, description="Isolates pods with NetworkPolicies.")
 
     @property
     def uses_keda(self) -> bool:

@@ -41,58 +41,42 @@ Auto = Literal["auto"]
 class Gate(Model):
     """The stress check. A change reruns the check and nothing else."""
 
-    concurrency: Whole = Field(1, ge=1, le=512, description="Requests in flight; each reply starts the next.")
+    concurrency: Whole = Field(1, ge=1, le=512, description="Requests in flight.")
     requests: Whole = Field(
-        20,
-        ge=1,
-        le=10_000,
-        validate_default=True,
-        description="Measured in each attempt; never fewer than concurrency.",
+        20, ge=1, le=10_000, validate_default=True, description="Measured requests per attempt; at least `concurrency`."
     )
-    warmup: Whole = Field(1, ge=0, le=1000, description="Requests sent before the first attempt and not measured.")
-    rate: Real | None = Field(
-        None,
-        ge=0.001,
-        le=1000,
-        description="Requests a second, sent on schedule whether or not earlier ones are answered. "
-        "Latency then counts from the scheduled time. Use it in place of concurrency.",
-    )
-    timeout: Seconds = Field(12.0, description="Seconds for a whole request, up to the last byte of its reply.")
-    attempts: Whole = Field(3, ge=1, le=20, description="Latency is judged over all attempts so far.")
-    pause: Real = Field(1.0, ge=0, le=600, description="Seconds between attempts; a Retry-After can lengthen it.")
-    max_error_rate: Real = Field(
-        0.0, ge=0, lt=1, description="The share of an attempt's requests that may fail; 0.05 allows one in 20."
-    )
-    latency: dict[str, Seconds] = Field(
-        {"p90": 5.0}, description="Seconds allowed at each percentile, such as {p50: 2.0, p99.9: 8}. {} sets none."
-    )
+    warmup: Whole = Field(1, ge=0, le=1000, description="Unmeasured first requests.")
+    rate: Real | None = Field(None, ge=0.001, le=1000, description="Requests per second, instead of `concurrency`.")
+    timeout: Seconds = Field(12.0, description="Seconds for a whole request.")
+    attempts: Whole = Field(3, ge=1, le=20, description="How often the check may try.")
+    pause: Real = Field(1.0, ge=0, le=600, description="Seconds between attempts.")
+    max_error_rate: Real = Field(0.0, ge=0, lt=1, description="The share of an attempt's requests that may fail.")
+    latency: dict[str, Seconds] = Field({"p90": 5.0}, description="Seconds allowed at each percentile.")
     max_perplexity: Real | None = Field(
-        100.0, gt=1, description="The highest perplexity on a fixed English text. null turns the rule off."
+        100.0, gt=1, description="Limits perplexity on English text; null also disables `auto` rules."
     )
     max_degenerate_rate: Real | None = Field(
-        0.8, ge=0, lt=1, description="The share of replies that may be empty or repeat one token. null turns it off."
+        0.8, ge=0, lt=1, description="Limits the share of empty or repetitive replies."
     )
     max_bits_per_byte: Annotated[Real, Field(gt=0)] | Auto | None = omitted_if(
-        "auto", "The most that the model may need for the bot's words in fixed dialogues. null turns it off."
+        "auto", "Limits bits per byte on fixed dialogues."
     )
     max_quality_loss: Annotated[Real, Field(ge=0)] | Auto | None = omitted_if(
-        "auto", "The share by which an update may raise that figure; 0.1 allows a tenth. null turns it off."
+        "auto", "Limits an update's relative rise in bits per byte."
     )
-    round_trip: bool | Auto | None = omitted_if("auto", "Whether the tokenizer must give a text back as it was.")
+    round_trip: bool | Auto | None = omitted_if("auto", "Requires the tokenizer to reproduce a text.")
     max_reply_bits: Annotated[Real, Field(gt=0)] | Auto | None = omitted_if(
-        "auto", "The most that the model may need for each token of its own replies. null turns it off."
+        "auto", "Limits bits per token of the model's replies."
     )
     max_leak_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
-        "auto", "The share of replies that may hold markup, such as <|im_end|>. null turns it off."
+        "auto", "Limits the share of replies with template markup."
     )
     max_loop_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
-        "auto", "The share of replies that may fall into saying one piece over and over. null turns it off."
+        "auto", "Limits the share of looping replies."
     )
-    first_token: dict[str, Seconds] = omitted_if({}, "As latency, for the first token of replies that stream.")
+    first_token: dict[str, Seconds] = omitted_if({}, "Seconds to the first token, by percentile.")
     conversations: tuple[Conversation, ...] | None = Field(
-        None,
-        min_length=1,
-        description="A file of :predict instances or OpenAI's messages, relative to the platform file.",
+        None, min_length=1, description="A file of conversations that replace the built-in ones."
     )
 
     @property

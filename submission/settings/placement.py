@@ -20,10 +20,12 @@ _RESERVED_VARIABLES = ("PYTHONPATH", "STORAGE_URI", "HOME", "TMPDIR", "SLIPWAY_P
 class Toleration(Model):
     """As in a pod."""
 
-    key: str | None = None
-    operator: Literal["Exists", "Equal"] = "Equal"
-    value: str | None = None
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    key: str | None = Field(None, description="The taint's key.")
+    operator: Literal["Exists", "Equal"] = Field("Equal", description="How the value is compared.")
+    value: str | None = Field(None, description="The taint's value.")
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
+        None, description="The taint's effect."
+    )
 
     @model_validator(mode="after")
     def _operator_fits(self) -> Self:
@@ -38,8 +40,8 @@ class Placement(Model):
     """Where a pod may run, and what else it is given."""
 
     node_selector: dict[str, str] = Field({}, description="Labels that the node must have.")
-    tolerations: tuple[Toleration, ...] = Field((), description="Taints that the node may have.")
-    env: Variables = Field({}, description="Further variables, such as HTTPS_PROXY. Never secrets: they are shown.")
+    tolerations: tuple[Toleration, ...] = Field((), description="Kubernetes tolerations.")
+    env: Variables = Field({}, description="Extra environment variables; never secrets.")
 
     @field_validator("env")
     @classmethod
@@ -55,13 +57,13 @@ class Placement(Model):
 class ServingClass(Placement):
     """One size of predictor pod. A submission gets the smallest that fits; a change rolls its endpoints."""
 
-    name: str = Field(pattern=rf"^{LABEL}$")
-    gpus: Whole = Field(1, ge=0, le=16, description="Of one node; the model is split across them.")
-    gpu_memory_gib: Real = Field(22, gt=0, description="Of each GPU, as CUDA reports it: L4 22, L40S 44, H100 79.")
-    gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$", description="As the device plugin names it.")
-    cpus: Real = Field(4, ge=0.001, description="Requested, and the limit.")
-    memory_gib: Real = Field(32, gt=0, description="The pod's memory. Without GPUs, the model must fit in it.")
-    runtime_class: ObjectName | None = Field(None, description="For clusters where GPUs need one, such as nvidia.")
+    name: str = Field(pattern=rf"^{LABEL}$", description="A unique name.")
+    gpus: Whole = Field(1, ge=0, le=16, description="GPUs of one node that share the model.")
+    gpu_memory_gib: Real = Field(22, gt=0, description="Per GPU, as CUDA reports: L4 22, L40S 44, H100 79.")
+    gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$", description="The device plugin's resource name.")
+    cpus: Real = Field(4, ge=0.001, description="CPU request and limit.")
+    memory_gib: Real = Field(32, gt=0, description="The pod's memory.")
+    runtime_class: ObjectName | None = Field(None, description="The pod's RuntimeClass, such as `nvidia`.")
 
     @property
     def capacity_bytes(self) -> int:

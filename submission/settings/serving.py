@@ -32,22 +32,24 @@ Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 class Embedded(Model):
     """The engine inside the predictor's own process."""
 
-    threads: Whole | None = Field(None, ge=1, le=256, description="Default: the cores that the process may use.")
-    kernels: bool = Field(True, description="Use the native CPU kernels where they fit; false always uses torch.")
-    prefix_cache_mib: Whole = Field(512, ge=0, description="Memory for recent prompts, which speeds up next turns.")
+    threads: Whole | None = Field(None, ge=1, le=256, description="CPU threads; by default all usable cores.")
+    kernels: bool = Field(True, description="Uses native CPU kernels where possible, instead of torch.")
+    prefix_cache_mib: Whole = Field(512, ge=0, description="Memory for recent prompts; 0 disables the cache.")
 
 
 class Vllm(Model):
     """vLLM: started and supervised by the predictor, unless `url` names a server that is already running."""
 
-    url: str | None = Field(None, pattern=r"^https?://[^\s@?#]+$", description="A running OpenAI-compatible server.")
-    model: str | None = Field(None, description="The model's name at url. Default: the only one that it lists.")
-    python: str | None = Field(None, description="The Python that has vLLM. Default: the predictor's own.")
-    arguments: tuple[str, ...] = Field((), description="Added to vLLM's command line, where they override ours.")
-    gpu_memory_share: Real = Field(0.9, gt=0, le=1, description="Of each GPU, for vLLM and the reward model together.")
-    concurrency: Whole = Field(32, ge=1, description="Requests given to vLLM at once; the rest wait in the queue.")
-    start_seconds: Real = Field(1800, gt=0, description="How long vLLM may take to answer for the first time.")
-    architectures: tuple[str, ...] = omitted_if((), "Classes that the image's vLLM has beyond those of version 0.32.")
+    url: str | None = Field(
+        None, pattern=r"^https?://[^\s@?#]+$", description="A running OpenAI-compatible server to use."
+    )
+    model: str | None = Field(None, description="The model's name at `url`, if it lists several.")
+    python: str | None = Field(None, description="The Python that has vLLM; by default the predictor's.")
+    arguments: tuple[str, ...] = Field((), description="Extra vLLM arguments, which override Slipway's.")
+    gpu_memory_share: Real = Field(0.9, gt=0, le=1, description="GPU memory for vLLM and the reward model together.")
+    concurrency: Whole = Field(32, ge=1, description="Requests given to vLLM at once.")
+    start_seconds: Real = Field(1800, gt=0, description="vLLM's start deadline.")
+    architectures: tuple[str, ...] = omitted_if((), "Model classes that your vLLM adds to version 0.32's.")
 
     @model_validator(mode="after")
     def _started_or_running(self) -> Self:
@@ -65,15 +67,17 @@ class Vllm(Model):
 class Serving(Model):
     """How predictors run. A change makes a new revision of each endpoint at its next `up`."""
 
-    engine: Literal["embedded", "vllm"] = Field("embedded", description="Default: vllm on a cluster, else embedded.")
-    aliases: tuple[Alias, ...] = Field((), description="More names that every model answers to.")
-    max_queue: Whole = Field(32, ge=0, description="Requests that may wait; one more gets 429.")
+    engine: Literal["embedded", "vllm"] = Field(
+        "embedded", description="Generates the text; a cluster defaults to `vllm`."
+    )
+    aliases: tuple[Alias, ...] = Field((), description="Extra names that every model answers to.")
+    max_queue: Whole = Field(32, ge=0, description="Waiting requests; more get 429.")
     max_body_bytes: Whole = Field(2**20, ge=1024, description="A larger request gets 413.")
-    max_instances: Whole = Field(16, ge=1, description="A request with more instances gets 400.")
-    max_messages: Whole = Field(4096, ge=1, description="A conversation with more messages gets 400.")
-    drain_seconds: Real = Field(25, ge=0, description="The work that may wait ahead of a request; more gets 429.")
-    embedded: Embedded = Embedded()
-    vllm: Vllm = Vllm()
+    max_instances: Whole = Field(16, ge=1, description="Instances per request; more get 400.")
+    max_messages: Whole = Field(4096, ge=1, description="Messages per conversation; more get 400.")
+    drain_seconds: Real = Field(25, ge=0, description="Queued work beyond this gets 429.")
+    embedded: Embedded = Field(Embedded(), description="Settings of the in-process engine.")
+    vllm: Vllm = Field(Vllm(), description="Settings of the vLLM engine.")
 
     @model_validator(mode="after")
     def _url_is_used(self) -> Self:
