@@ -8,7 +8,7 @@ import typer
 from cli.options import JsonOption, PlatformOption, say_json
 
 
-class Kind(StrEnum):
+class SchemaKind(StrEnum):
     SUBMISSION = "submission"
     CHANNEL = "channel"
     PLATFORM = "platform"
@@ -16,7 +16,9 @@ class Kind(StrEnum):
 
 
 def schema(
-    kind: Annotated[Kind, typer.Argument(help="A conversation is a line of the gate's file.")] = Kind.SUBMISSION,
+    kind: Annotated[
+        SchemaKind, typer.Argument(help="`conversation` is a line of `gate.conversations`.")
+    ] = SchemaKind.SUBMISSION,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -26,15 +28,19 @@ def schema(
     from submission.base_model import Model
     from submission.channel import ChannelSpec
     from submission.platform import Platform
-    from submission.prompts.conversation_files import Messages
+    from submission.prompts.conversation_files import OpenAIConversation
     from submission.prompts.prompt import Conversation
     from submission.reading import read_platform
     from submission.spec import Spec
 
-    models: dict[Kind, type[Model]] = {Kind.SUBMISSION: Spec, Kind.CHANNEL: ChannelSpec, Kind.PLATFORM: Platform}
-    shape: Any = Conversation | Messages if kind == Kind.CONVERSATION else models[kind]
-    document = _standard(TypeAdapter(shape).json_schema())
-    if kind == Kind.SUBMISSION:
+    models: dict[SchemaKind, type[Model]] = {
+        SchemaKind.SUBMISSION: Spec,
+        SchemaKind.CHANNEL: ChannelSpec,
+        SchemaKind.PLATFORM: Platform,
+    }
+    shape: Any = Conversation | OpenAIConversation if kind == SchemaKind.CONVERSATION else models[kind]
+    document = _standardize_bounds(TypeAdapter(shape).json_schema())
+    if kind == SchemaKind.SUBMISSION:
         limits = read_platform(platform).limits
         for name, field in document["$defs"]["GenerationParams"]["properties"].items():
             if name in type(limits).model_fields:
@@ -45,8 +51,8 @@ def schema(
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
-def _standard(node: Any) -> Any:
-    """Pydantic leaves a bound under its own name where it follows a validator, and no editor knows those names."""
+def _standardize_bounds(node: Any) -> Any:
+    """Renames bounds such as `ge`, which pydantic emits after a validator, to JSON Schema's own keywords."""
     if isinstance(node, dict):
-        return {_BOUNDS.get(key, key): _standard(value) for key, value in node.items()}
-    return [_standard(item) for item in node] if isinstance(node, list) else node
+        return {_BOUNDS.get(key, key): _standardize_bounds(value) for key, value in node.items()}
+    return [_standardize_bounds(item) for item in node] if isinstance(node, list) else node

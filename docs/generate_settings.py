@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from submission.channel import ChannelSpec
-from submission.parsing.validation_messages import model_in
+from submission.parsing.validation_messages import section_model
 from submission.platform import Platform
 from submission.settings.gate import LOCAL_DEFAULTS, QUALITY_RULES
 from submission.spec import Spec
@@ -42,7 +42,7 @@ def _table(model: type[BaseModel]) -> str:
 def _rows(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, str, str]]:
     properties = model.model_json_schema()["properties"]
     for name, field in model.model_fields.items():
-        key, schema, section = prefix + name, properties[name], model_in(field.annotation)
+        key, schema, section = prefix + name, properties[name], section_model(field.annotation)
         default = "required" if field.is_required() else "" if section else _default(key, schema.get("default"))
         if key == "serving_classes":
             default = ", ".join(f"{each.gpus}×{each.gpu_memory_gib:g}" for each in field.default) + " GiB"

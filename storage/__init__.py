@@ -1,1 +1,1 @@
-"""Bytes in and out: the Hub, S3, folders, the manifest and the journal."""
+"""Checkpoint sources (the Hub or a folder), object stores (S3 or a folder), and the manifest of an artifact."""

@@ -17,10 +17,11 @@ from urllib.parse import quote
 import requests
 from huggingface_hub import HfApi, ModelCardData, ModelInfo, RepoFile
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from storage.folder_source import cores
-from storage.hub_api import InvalidURL, hub_api
-from storage.transport import RangeReader, TransientError, Transport, network_fault
+from storage.hub_api import hub_api
+from storage.transport import RangeReader, TransientError, Transport, to_transient_error
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
 from submission.sources import UnavailableError, join_subfolder, model_folders
 from submission.text import visible
@@ -29,10 +30,10 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 _CONNECTIONS = 8
 _MAX_ENTRIES, _MAX_NESTED_ENTRIES = 100_000, 1000
-# It has no code of its own, so huggingface_hub too knows it by these words.
-_DISABLED = "Access to this resource is disabled"
-# The Hub's words, again with no code, for a fine-grained token that lacks the permission for gated repos.
-_NO_GATED_SCOPE = "access to public gated repositories"
+# This error has no X-Error-Code, so huggingface_hub also recognizes it by its message.
+_DISABLED_MESSAGE = "Access to this resource is disabled"
+# The Hub's message, also without a code, for a fine-grained token that may not read gated repos.
+_GATED_SCOPE_MESSAGE = "access to public gated repositories"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class RepoInfo:
 
 
 def not_found(repo: str, detail: str = "") -> HiddenRepoError:
-    """The same words for a missing repo and a private one, so that an outsider cannot tell which it is."""
+    """Returns one error for both a missing and a private repo, so that a submitter cannot tell which it is."""
     return HiddenRepoError(
         f"{repo} is not on the Hub, or is private{detail}. Check its spelling. A private repo needs a token that can "
-        "read it (HF_TOKEN), and a place in the platform's limits.private_repos.",
+        "read it (HF_TOKEN), and an entry in the platform's limits.private_repos.",
         repo,
     )
 
@@ -66,21 +67,21 @@ class HubRepo:
         try:
             with self._api(revision) as api:
                 info = api.model_info(self.repo, revision=revision)
-        except _AmbiguousError:
+                if not info.sha or not COMMIT.fullmatch(info.sha):
+                    raise ValueError("no commit")
+        except _AmbiguousNotFoundError:
             with self._api(None) as api:
                 api.model_info(self.repo)
-            if COMMIT.fullmatch(revision) and (main := self._main_at(revision)):
+            if COMMIT.fullmatch(revision) and (main := self._main_if_at(revision)):
                 return main
-            raise self._no_revision(revision) from None
-        if not info.sha or not COMMIT.fullmatch(str(info.sha)):
-            raise self._not_a_hub()
+            raise self._no_revision_error(revision) from None
         return RepoInfo(info.sha, bool(info.private), bool(info.gated), _quantized_from(info))
 
     def at(self, revision: str, subfolder: str = "") -> "HubSource":
         commit = revision if COMMIT.fullmatch(revision) else self.info(revision).commit
         try:
             return HubSource(self, commit, self.files(commit, subfolder), subfolder)
-        except (_AmbiguousError, _MissingEntryError):
+        except (_AmbiguousNotFoundError, _MissingEntryError):
             if not subfolder:
                 raise
         top = self.at(commit)
@@ -91,38 +92,38 @@ class HubRepo:
     def files(self, commit: str, subfolder: str, recursive: bool = False) -> dict[str, int]:
         """Returns the size of each file, by its path within `subfolder`. A recursive listing is cut short."""
         try:
-            return self._tree(commit, subfolder, recursive)
-        except _AmbiguousError:
-            if not self._main_at(commit):
+            return self._list_files(commit, subfolder, recursive)
+        except _AmbiguousNotFoundError:
+            if not self._main_if_at(commit):
                 raise
-            files = self._tree("main", subfolder, recursive)
-            # A push may have come between.
-            if not self._main_at(commit):
+            files = self._list_files("main", subfolder, recursive)
+            # A push may have moved main during the listing.
+            if not self._main_if_at(commit):
                 raise
             return files
 
-    def refusal(self, response: requests.Response, revision: str | None, name: str | None = None) -> SlipwayError:
+    def error_for(self, response: requests.Response, revision: str | None, name: str | None = None) -> SlipwayError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         message = visible(response.headers.get("X-Error-Message", "")[:300]).rstrip(".")
-        if message == _DISABLED:
+        if message == _DISABLED_MESSAGE:
             return UnavailableError(f"The Hub says of {self.repo}: {message}. Submit another repo.")
         if code == "GatedRepo":
             remedy = "with the account of the token in use" if self._has_token else "and set HF_TOKEN"
             return GatedRepoError(f"{self.repo} is gated. Accept its terms on its Hub page, {remedy}.", self.repo)
-        if status == 403 and _NO_GATED_SCOPE in f"{message} {_error_in_body(response)}":
+        if status == 403 and _GATED_SCOPE_MESSAGE in f"{message} {_error_in_body(response)}":
             return GatedRepoError(
                 f"{self.repo} is gated, and the fine-grained token in use may not read gated repos. In the token's "
                 "settings on the Hub, enable read access to public gated repos, or use a token of the Read type.",
                 self.repo,
             )
         if code == "RevisionNotFound" and revision:
-            return self._no_revision(revision)
+            return self._no_revision_error(revision)
         if status == 404 and name and code != "RepoNotFound":
             return UnavailableError(f"{self.repo} lists {name}, but the Hub does not have it. Upload it again.")
         if code == "EntryNotFound":
             return _MissingEntryError(f"The Hub has no files for {self.repo}. Upload the model.")
         if status == 404 and revision and not code:
-            return _AmbiguousError(f"{self.repo} is not on the Hub, or has no revision {revision}. Check both.")
+            return _AmbiguousNotFoundError(f"{self.repo} is not on the Hub, or has no revision {revision}. Check both.")
         if status == 401 and self._has_token:
             return not_found(self.repo, ", or the token in use is no longer valid")
         if status in (401, 403, 404):
@@ -130,14 +131,14 @@ class HubRepo:
         why = f": {message}" if message else ""
         return SlipwayError(f"The Hub answers HTTP {status} for {name or 'the listing'} of {self.repo}{why}.")
 
-    def _main_at(self, commit: str) -> RepoInfo | None:
-        """Some mirrors describe a commit only under the name of the branch that is at it."""
+    def _main_if_at(self, commit: str) -> RepoInfo | None:
+        """Returns main's info if main is at `commit`, since some mirrors know a commit only by its branch."""
         with suppress(RefusedError):
             if (main := self.info("main")).commit == commit:
                 return main
         return None
 
-    def _tree(self, revision: str, subfolder: str, recursive: bool) -> dict[str, int]:
+    def _list_files(self, revision: str, subfolder: str, recursive: bool) -> dict[str, int]:
         with self._api(revision) as api:
             tree = api.list_repo_tree(self.repo, subfolder, revision=revision, recursive=recursive)
             entries = list(islice(tree, _MAX_NESTED_ENTRIES if recursive else _MAX_ENTRIES + 1))
@@ -152,36 +153,30 @@ class HubRepo:
         def get_page(url: str) -> tuple[Any, str | None]:
             with self.transport.get(url) as response:
                 if not response.ok:
-                    raise self.refusal(response, revision)
+                    raise self.error_for(response, revision)
                 try:
                     return response.json(object_hook=_without_evaluations), response.links.get("next", {}).get("url")
                 except requests.JSONDecodeError:
                     raise TransientError("the answer is not JSON") from None
                 except requests.RequestException as error:
-                    raise network_fault(error) from None
+                    raise to_transient_error(error) from None
 
-        retrying = partial(self.transport.retrying, self.repo)
         try:
-            with hub_api(self.transport.endpoint, lambda url: retrying(partial(get_page, url))) as api:
+            with hub_api(self.transport.endpoint, partial(self.transport.retrying, self.repo, get_page)) as api:
                 yield api
         except HFValidationError:
             raise not_found(self.repo) from None
-        except (TypeError, KeyError, ValueError, AttributeError, InvalidURL):
-            raise self._not_a_hub() from None
+        except (TypeError, KeyError, ValueError, AttributeError, httpx.InvalidURL):
+            raise SlipwayError(f"The reply for {self.repo} is not one that a Hub gives. Check HF_ENDPOINT.") from None
 
-    def _no_revision(self, revision: str) -> RefusedError:
+    def _no_revision_error(self, revision: str) -> RefusedError:
         return UnavailableError(f"{self.repo} has no revision {revision}. Name one of its branches, tags or commits.")
-
-    def _not_a_hub(self) -> SlipwayError:
-        return SlipwayError(f"The answer about {self.repo} is not one that a Hub gives. Check HF_ENDPOINT.")
 
 
 class HubSource:
     def __init__(self, repo: HubRepo, commit: str, files: dict[str, int], subfolder: str = "") -> None:
         self.label = f"{join_subfolder(repo.repo, subfolder)}@{commit[:7]}"
-        self.commit = commit
-        self.files = files
-        self._repo, self._subfolder = repo, subfolder
+        self.commit, self.files, self._repo, self._subfolder = commit, files, repo, subfolder
 
     @property
     def streams(self) -> int:
@@ -191,13 +186,8 @@ class HubSource:
     def open(self, name: str) -> RangeReader:
         transport, path = self._repo.transport, f"{self._subfolder}/{name}".lstrip("/")
         url = f"{transport.endpoint}/{quote(self._repo.repo)}/resolve/{self.commit}/{quote(path)}"
-        return RangeReader(
-            transport,
-            url,
-            f"{name} of {self.label}",
-            self.files[name],
-            lambda response: self._repo.refusal(response, self.commit, path),
-        )
+        to_error = partial(self._repo.error_for, revision=self.commit, name=path)
+        return RangeReader(transport, url, f"{name} of {self.label}", self.files[name], to_error)
 
     def nested_files(self) -> list[str]:
         return [path for path in self._repo.files(self.commit, self._subfolder, recursive=True) if "/" in path]
@@ -206,10 +196,10 @@ class HubSource:
         return None if self._subfolder else self._repo.info(self.commit).quantized_from
 
     def confirm(self) -> None:
-        """A commit never changes."""
+        """Does nothing, since a commit never changes."""
 
 
-class _AmbiguousError(UnavailableError):
+class _AmbiguousNotFoundError(UnavailableError):
     """A mirror's bare 404, which does not say whether the repo or the revision is missing."""
 
 
@@ -230,8 +220,7 @@ def _without_evaluations(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _quantized_from(info: ModelInfo) -> str | None:
     """Reads the tags that the Hub derives from a model card, or else the card's own fields."""
-    tags, card = info.tags, info.card_data
-    links = [str(tag).split(":") for tag in tags] if isinstance(tags, list) else []
+    card, links = info.card_data, [str(tag).split(":") for tag in info.tags or ()]
     links = [link[1:] for link in links if len(link) == 3 and link[0] == "base_model"]
     if not links and isinstance(card, ModelCardData) and (named := card.get("base_model")):
         relation = card.get("base_model_relation") or "quantized"

@@ -16,7 +16,6 @@ from huggingface_hub.utils import _http, httpx  # type: ignore[attr-defined]  # 
 
 # Takes a URL, and returns its JSON document and the URL of the next page.
 GetPage = Callable[[str], tuple[Any, str | None]]
-InvalidURL = httpx.InvalidURL
 
 _active: ContextVar[tuple[str, GetPage]] = ContextVar("hub_api")
 _default_client = cache(lambda: _http.default_client_factory())

@@ -1,4 +1,4 @@
-"""The file that says an artifact is finished, and what is in it. It is written last."""
+"""An artifact's manifest, which lists its files with checksums. It is written last, so it marks a finished build."""
 
 from pathlib import Path
 from typing import IO, Annotated
@@ -13,7 +13,7 @@ from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Profile, Role
 
 MANIFEST = "slipway-manifest.json"
-# A running build's own notes, and among them its `Claim`.
+# The prefix of a running build's working files, among them its claim.
 WORK = ".slipway-build/"
 CLAIM = f"{WORK}claim.json"
 
@@ -24,7 +24,7 @@ _BLOCK = 2**18
 
 
 class Outline(BaseModel):
-    """What a reader needs to use each shard as soon as the build has finished it."""
+    """The layout of an unfinished artifact, with which a predictor loads each shard as soon as it is built."""
 
     # The text of config.json, and the shard of each tensor.
     config: str
@@ -47,7 +47,7 @@ def claimed_names(store: Store) -> list[str]:
 
 
 def remove_artifact(store: Store) -> None:
-    """Finished or not. An upload can be found by its exact name even where a listing has forgotten it."""
+    """Removes a finished or unfinished artifact. Uploads are aborted by name, since a listing may omit them."""
     store.abandon(claimed_names(store))
     store.clear()
 
@@ -71,7 +71,7 @@ class FileRecord(BaseModel):
 
 
 class TensorError(BaseModel):
-    """The norm of what quantizing changed in a tensor, over the norm of the tensor."""
+    """A tensor's quantization error: the norm of the change, divided by the norm of the tensor."""
 
     tensor: str
     relative_error: float
@@ -82,14 +82,14 @@ class Manifest(BaseModel):
     commit: str
     profile: Profile
     role: Role = "model"
-    # Where `commit` is an adapter's: that of the model which it is merged into.
+    # The commit of the base model, if `commit` is an adapter's.
     base_commit: str | None = omitted_if(None)
     subfolder: str = omitted_if("")
     base_subfolder: str = omitted_if("")
-    # As in `ModelFacts`.
+    # These two mean the same as in `ModelFacts`.
     merge_version: int = omitted_if(1)
     builder_version: int = omitted_if(1)
-    # None where nothing was quantized.
+    # None if nothing was quantized.
     worst_error: TensorError | None = None
     files: dict[FileName, FileRecord]
 
@@ -106,9 +106,8 @@ def parse_manifest(data: bytes) -> Manifest | None:
 
 
 def read_manifest(store: Store) -> Manifest | None:
-    """None where no build has finished."""
-    data = store.get(MANIFEST)
-    if data is None:
+    """Returns the manifest, or None if no build has finished."""
+    if (data := store.get(MANIFEST)) is None:
         return None
     if manifest := parse_manifest(data):
         return manifest
@@ -116,23 +115,24 @@ def read_manifest(store: Store) -> Manifest | None:
 
 
 def damage(store: Store) -> str | None:
-    """What is missing from an artifact or has the wrong size; None when it is whole. It reads no weights."""
-    data = store.get(MANIFEST)
-    if data is None:
+    """Describes an artifact's missing or wrong-sized files, or returns None if it is intact. Reads no weights."""
+    if (data := store.get(MANIFEST)) is None:
         return f"{MANIFEST} is missing"
     if not (manifest := parse_manifest(data)):
         return f"{MANIFEST} is damaged"
     sizes = {entry.key: entry.size for entry in store.entries()}
-    problems = [text for name, record in manifest.files.items() if (text := _wrong_size(name, sizes.get(name), record))]
+    problems = [
+        text for name, record in manifest.files.items() if (text := _size_problem(name, sizes.get(name), record))
+    ]
     if len(problems) > 3:
         problems[3:] = [f"so are {len(problems) - 3} more files"]
     return "; ".join(problems) or None
 
 
 def verify_file(path: Path, record: FileRecord) -> str | None:
-    """What is wrong with a local copy of a file, or None."""
+    """Describes what is wrong with a local copy of a file, or returns None."""
     try:
-        if wrong := _wrong_size(path.name, path.stat().st_size, record):
+        if wrong := _size_problem(path.name, path.stat().st_size, record):
             return wrong
         with path.open("rb", buffering=0) as stream:
             return None if FileRecord.of_stream(stream) == record else f"{path.name} does not match its checksum"
@@ -140,7 +140,7 @@ def verify_file(path: Path, record: FileRecord) -> str | None:
         return f"{path.name} is missing"
 
 
-def _wrong_size(name: str, size: int | None, record: FileRecord) -> str | None:
+def _size_problem(name: str, size: int | None, record: FileRecord) -> str | None:
     if size is None:
         return f"{name} is missing"
     return None if size == record.size else f"{name} is {size:,} bytes long instead of {record.size:,}"

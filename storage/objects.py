@@ -1,4 +1,4 @@
-"""A place for objects: an S3 prefix or a folder, behind one interface. Keys are relative to that place."""
+"""The `Store` interface: objects under an S3 prefix or in a folder, with keys relative to that root."""
 
 import re
 import uuid
@@ -11,7 +11,6 @@ from typing import IO, Protocol
 from xxhash import xxh3_128
 
 _BLOCK = 2**20
-
 Write = Callable[[bytes | memoryview], object]
 
 
@@ -25,7 +24,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class S3Access:
-    """How to reach a store. What is left out comes from the usual AWS variables, profile or role."""
+    """An S3 endpoint and its keys. Missing values come from the usual AWS variables, profile or role."""
 
     endpoint: str | None = None
     region: str | None = None
@@ -33,7 +32,7 @@ class S3Access:
     secret_key: str | None = field(default=None, repr=False)
 
     def environment(self) -> dict[str, str]:
-        """The same, for a child process or a shell."""
+        """Returns these values as AWS variables, for a child process or a shell."""
         values = {
             "AWS_ENDPOINT_URL_S3": self.endpoint,
             "AWS_REGION": self.region,
@@ -45,7 +44,7 @@ class S3Access:
 
 
 class Store(Protocol):
-    """Every failure is a `SlipwayError` that names the place."""
+    """An object store. Every failure is a `SlipwayError` that names its URI."""
 
     uri: str
 
@@ -54,16 +53,16 @@ class Store(Protocol):
     def put(self, key: str, data: bytes) -> None: ...
 
     def put_new(self, key: str, data: bytes) -> bool:
-        """Write only if `key` is absent. Of several writers at once, exactly one gets True."""
+        """Writes only if `key` is absent. Of several concurrent writers, exactly one gets True."""
 
     def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
-        """Replaces an object atomically with what `change` makes of it. If that is None, nothing is written.
+        """Atomically replaces an object with the result of `change`, unless that is None.
 
         `change` is called again whenever another writer came first, so it must be safe to repeat.
         """
 
     def download(self, key: str, path: Path) -> str:
-        """Replaces `path` in one step, and gives the XXH3-128 of what it wrote."""
+        """Atomically replaces `path` with the object, and returns its XXH3-128."""
 
     def reading(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
 
@@ -73,22 +72,22 @@ class Store(Protocol):
     def entry(self, key: str) -> Entry | None: ...
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
-        """Every object under the folder `prefix`, which is empty or ends in `/`, in the order of their keys."""
+        """Yields every object under `prefix`, which is empty or ends in `/`, sorted by key."""
 
     def folders(self, prefix: str = "") -> list[str]:
-        """The names of the folders directly under `prefix`."""
+        """Returns the names of the folders directly under `prefix`."""
 
     def delete(self, keys: list[str]) -> None: ...
 
     def abandon(self, keys: list[str]) -> None:
-        """Remove what killed writers of these keys left unfinished."""
+        """Removes the unfinished uploads that killed writers left for these keys."""
 
     def clear(self) -> None:
-        """Remove every object and unfinished upload, or raise."""
+        """Removes every object and unfinished upload, or raises."""
 
 
-def copy_out(store: Store, key: str, path: Path) -> str:
-    """As `Store.download`. Whoever has the old file open keeps it."""
+def download_to_file(store: Store, key: str, path: Path) -> str:
+    """Implements `Store.download`. A process that has the old file open keeps its content."""
     checksum, staged = xxh3_128(), path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
         with store.reading(key) as stream, staged.open("wb") as file:
@@ -102,5 +101,5 @@ def copy_out(store: Store, key: str, path: Path) -> str:
 
 
 def is_loopback(url: str) -> bool:
-    """No proxy can reach such an address, whatever HTTP_PROXY says."""
+    """Returns whether the URL names this machine, which no proxy can reach, whatever HTTP_PROXY says."""
     return re.match(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", url) is not None

@@ -1,8 +1,10 @@
-"""An S3 prefix as a store. The prefix always ends in `/`, so `m-v1` never reaches into `m-v10`."""
+"""A `Store` under an S3 prefix. The prefix always ends in `/`, so `m-v1` never includes `m-v10`."""
 
 import base64
 import hashlib
 import os
+import random
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
@@ -14,15 +16,13 @@ from boto3.s3.transfer import TransferConfig
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from tenacity import Retrying, retry_if_result, stop_after_delay, wait_random
 
-from storage.objects import Entry, S3Access, Write, copy_out, is_loopback
-from storage.upload import Upload
+from storage.objects import Entry, S3Access, Write, download_to_file, is_loopback
+from storage.s3_upload import MultipartUpload
 from submission.errors import BusyError, SlipwayError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import ObjectIdentifierTypeDef
 
 _DELETE_PAGE = 1000
 _DOWNLOAD_TRIES = 3
@@ -31,19 +31,16 @@ _NOTE = "slipway-note"
 _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 _UPDATE_SECONDS = 60
+_DEFAULT_REGIONS = (None, "us-east-1", "aws-global")
 # The credentials or an object lock protect old versions, or the store has no versioning.
 _NO_VERSIONS = ("AccessDenied", "NotImplemented", "MethodNotAllowed", "InvalidRequest")
 # boto3 sends these a CRC32 in place of the Content-MD5 that older stores require.
 _NEED_MD5 = ("DeleteObjects", "PutBucketLifecycleConfiguration", "PutBucketPolicy", "PutBucketTagging")
 
 
-def client(access: S3Access) -> "S3Client":
-    """A client keeps the keys that it first found, or their absence, so other AWS variables get another client."""
-    return _client(access, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
-
-
 @cache
 def _client(access: S3Access, _variables: frozenset[tuple[str, str]]) -> "S3Client":
+    """The AWS variables are part of the cache key, since a client keeps the credentials that it first found."""
     endpoint = access.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     config = Config(
         proxies={} if is_loopback(endpoint) else None,
@@ -73,14 +70,13 @@ class S3Store:
         self._access = access
         try:
             with self.explained("reach"):
-                self.client = client(access)
+                self.client = _client(access, frozenset(v for v in os.environ.items() if v[0].startswith("AWS_")))
         except ValueError as error:
-            raise SlipwayError(
-                f"Cannot reach {self.uri}: {error}. It must be a URL such as https://host:9000."
-            ) from None
+            hint = "It must be a URL such as https://host:9000."
+            raise SlipwayError(f"Cannot reach {self.uri}: {error}. {hint}") from None
 
     def at(self, prefix: str) -> "S3Store":
-        """Another prefix of the same bucket."""
+        """Returns a store for another prefix of the same bucket."""
         return S3Store(f"s3://{self.bucket}/{prefix}", self._access)
 
     def bucket_exists(self) -> bool:
@@ -92,12 +88,10 @@ class S3Store:
     def ensure_bucket(self) -> None:
         if self.bucket_exists():
             return
+        region = self.client.meta.region_name
+        location: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
         with self.explained("create the bucket of", "BucketAlreadyOwnedByYou"):
-            region = self.client.meta.region_name
-            if region in (None, "us-east-1", "aws-global"):
-                self.client.create_bucket(Bucket=self.bucket)
-            else:
-                self.client.create_bucket(Bucket=self.bucket, CreateBucketConfiguration={"LocationConstraint": region})  # type: ignore[typeddict-item]
+            self.client.create_bucket(Bucket=self.bucket, **({} if region in _DEFAULT_REGIONS else location))
 
     def get(self, key: str) -> bytes | None:
         with self.explained(f"read {key} in", *_ABSENT):
@@ -105,24 +99,23 @@ class S3Store:
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        with self.explained(f"write {key} to"):
-            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data)
+        self._put(key, data)
 
     def put_new(self, key: str, data: bytes) -> bool:
-        with self.explained(f"write {key} to", *_LOST_RACE):
-            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, IfNoneMatch="*")
+        return self._put(key, data, *_LOST_RACE, IfNoneMatch="*")
+
+    def _put(self, key: str, data: bytes, *ignored_codes: str, **options: Any) -> bool:
+        with self.explained(f"write {key} to", *ignored_codes):
+            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, **options)
             return True
         return False
 
     def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
-        until_written = Retrying(
-            retry=retry_if_result(lambda written: not written),
-            stop=stop_after_delay(_UPDATE_SECONDS),
-            wait=wait_random(0, 0.2),
-            retry_error_callback=lambda _: False,
-        )
-        if not until_written(self._update_once, key, change):
-            raise BusyError(f"Others kept changing {self.uri}{key} for {_UPDATE_SECONDS} s. Try again.")
+        deadline = time.monotonic() + _UPDATE_SECONDS
+        while not self._update_once(key, change):
+            if time.monotonic() >= deadline:
+                raise BusyError(f"Others kept changing {self.uri}{key} for {_UPDATE_SECONDS} s. Try again.")
+            time.sleep(random.uniform(0, 0.2))
 
     def _update_once(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bool:
         before, version = None, None
@@ -133,29 +126,25 @@ class S3Store:
             return True
         if version is None:
             return self.put_new(key, data)
-        with self.explained(f"write {key} to", *_LOST_RACE, "NoSuchKey"):
-            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, IfMatch=version)
-            return True
-        return False
+        return self._put(key, data, *_LOST_RACE, "NoSuchKey", IfMatch=version)
 
     def download(self, key: str, path: Path) -> str:
-        """boto tries a request again, but not a body that breaks off."""
+        """Retries the whole download, since boto retries a request but not a body that breaks off."""
         for _ in range(_DOWNLOAD_TRIES - 1):
             with suppress(SlipwayError):
-                return copy_out(self, key, path)
-        return copy_out(self, key, path)
+                return download_to_file(self, key, path)
+        return download_to_file(self, key, path)
 
     @contextmanager
     def reading(self, key: str) -> Iterator[IO[bytes]]:
-        with (
-            self.explained(f"read {key} in"),
-            closing(self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"]) as body,
-        ):
-            yield cast(IO[bytes], body)
+        with self.explained(f"read {key} in"):
+            body = self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"]
+            with closing(body):
+                yield cast(IO[bytes], body)
 
     @contextmanager
     def writing(self, key: str, size: int) -> Iterator[Write]:
-        upload = Upload(self.client, self.bucket, self.prefix + key, size)
+        upload = MultipartUpload(self.client, self.bucket, self.prefix + key, size)
         with self.explained(f"write {key} to"):
             try:
                 yield upload.write
@@ -166,21 +155,15 @@ class S3Store:
 
     def copy(self, origin: "S3Store", entry: Entry) -> None:
         """Copies inside S3, and only if the object is still the version in `entry`."""
+        source: Any = {"Bucket": origin.bucket, "Key": origin.prefix + entry.key}
+        config = TransferConfig(multipart_threshold=_COPY_PART, multipart_chunksize=_COPY_PART, max_concurrency=4)
+        condition = {"CopySourceIfMatch": f'"{entry.version}"'}
         with self.explained(f"copy {origin.uri}{entry.key} to"):
-            self.client.copy(
-                {"Bucket": origin.bucket, "Key": origin.prefix + entry.key},
-                self.bucket,
-                self.prefix + entry.key,
-                ExtraArgs={"CopySourceIfMatch": f'"{entry.version}"'},
-                Config=TransferConfig(
-                    multipart_threshold=_COPY_PART, multipart_chunksize=_COPY_PART, max_concurrency=4
-                ),
-            )
+            self.client.copy(source, self.bucket, self.prefix + entry.key, ExtraArgs=condition, Config=config)
 
     def put_noted(self, key: str, data: bytes, note: str) -> None:
-        """Writes an object with a note in its metadata, outside its bytes."""
-        with self.explained(f"write {key} to"):
-            self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, Metadata={_NOTE: note})
+        """Writes an object with a note in its S3 metadata."""
+        self._put(key, data, Metadata={_NOTE: note})
 
     def note(self, key: str) -> str | None:
         with self.explained(f"read {key} in", *_ABSENT):
@@ -196,31 +179,24 @@ class S3Store:
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         with self.explained("list", *_ABSENT):
-            pages = self.client.get_paginator("list_objects_v2").paginate(
-                Bucket=self.bucket, Prefix=self.prefix + prefix
-            )
-            for page in pages:
+            for page in self._pages("list_objects_v2", Prefix=self.prefix + prefix):
                 for item in page.get("Contents", []):
                     yield Entry(item["Key"].removeprefix(self.prefix), item["Size"], item["ETag"].strip('"'))
 
     def folders(self, prefix: str = "") -> list[str]:
         parent = self.prefix + prefix
         with self.explained("list", *_ABSENT):
-            pages = self.client.get_paginator("list_objects_v2").paginate(
-                Bucket=self.bucket, Prefix=parent, Delimiter="/"
-            )
+            pages = self._pages("list_objects_v2", Prefix=parent, Delimiter="/")
             return [item["Prefix"][len(parent) : -1] for page in pages for item in page.get("CommonPrefixes", [])]
         return []
 
     def uploads(self, key: str = "") -> list[tuple[str, str]]:
-        """The key and id of each unfinished upload, or of those whose key starts with `key`.
+        """Returns the key and id of each unfinished upload whose key starts with `key`.
 
         MinIO lists none under a folder prefix, and without one lists those of every bucket, so they are filtered here.
         """
         with self.explained("list the uploads of", *_ABSENT):
-            pages = self.client.get_paginator("list_multipart_uploads").paginate(
-                Bucket=self.bucket, Prefix=self.prefix + key if key else ""
-            )
+            pages = self._pages("list_multipart_uploads", Prefix=self.prefix + key if key else "")
             return [
                 (item["Key"].removeprefix(self.prefix), item["UploadId"])
                 for page in pages
@@ -233,44 +209,36 @@ class S3Store:
         self._delete([{"Key": self.prefix + key} for key in keys], *_ABSENT)
 
     def purge(self, prefix: str = "") -> None:
-        """Removes what a versioned bucket keeps, and bills, of deleted objects whose keys start with `prefix`.
+        """Removes the old versions and delete markers under `prefix`, which a versioned bucket keeps and bills.
 
         An operator who withholds the permission to do so has chosen to keep them.
         """
         with self.explained("list the versions in", *_ABSENT, *_NO_VERSIONS):
-            pages = self.client.get_paginator("list_object_versions").paginate(
-                Bucket=self.bucket, Prefix=self.prefix + prefix
-            )
-            versions: list[ObjectIdentifierTypeDef] = []
-            markers: list[ObjectIdentifierTypeDef] = []
-            for page in pages:
-                old = (each for each in page.get("Versions", []) if not each["IsLatest"])
-                versions += [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in old]
-                markers += [
-                    {"Key": each["Key"], "VersionId": each["VersionId"]} for each in page.get("DeleteMarkers", [])
-                ]
+            pages = list(self._pages("list_object_versions", Prefix=self.prefix + prefix))
+            versions = [each for page in pages for each in page.get("Versions", []) if not each["IsLatest"]]
+            markers = [each for page in pages for each in page.get("DeleteMarkers", [])]
             # Without its marker, a version that could not be removed would be the object again.
             kept = self._delete(versions, *_ABSENT, *_NO_VERSIONS)
             self._delete([marker for marker in markers if marker["Key"] not in kept], *_ABSENT, *_NO_VERSIONS)
 
-    def _delete(self, objects: list["ObjectIdentifierTypeDef"], *harmless: str) -> set[str]:
-        """Returns the keys that S3 did not delete, for a reason that is `harmless`."""
+    def _delete(self, objects: list[dict[str, Any]], *ignored_codes: str) -> set[str]:
+        """Deletes objects, and returns the keys that S3 kept with one of `ignored_codes`."""
         kept: set[str] = set()
-        for start in range(0, len(objects), _DELETE_PAGE):
-            page = objects[start : start + _DELETE_PAGE]
+        names: list[Any] = [{k: each[k] for k in ("Key", "VersionId") if k in each} for each in objects]
+        for start in range(0, len(names), _DELETE_PAGE):
+            page = names[start : start + _DELETE_PAGE]
             with self.explained("delete from", *_ABSENT):
                 reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": page, "Quiet": True})
                 kept |= {error["Key"] for error in reply.get("Errors", [])}
-                if errors := [error for error in reply.get("Errors", []) if error["Code"] not in harmless]:
-                    first = errors[0]
+                if errors := [error for error in reply.get("Errors", []) if error["Code"] not in ignored_codes]:
                     raise SlipwayError(
                         f"S3 would not delete {len(errors)} of the objects under {self.uri}, among them "
-                        f"{first['Key']}: {first['Code']} ({first.get('Message', 'no reason given')})."
+                        f"{errors[0]['Key']}: {errors[0]['Code']} ({errors[0].get('Message', 'no reason given')})."
                     )
         return kept
 
     def abandon(self, keys: list[str]) -> None:
-        """It asks for each key by name: after a restart, that is the only way in which MinIO lists an upload."""
+        """Asks for each key by name, since after a restart MinIO lists an upload in no other way."""
         self._abort([(key, upload) for name in keys for key, upload in self.uploads(name) if key == name])
 
     def clear(self) -> None:
@@ -279,6 +247,9 @@ class S3Store:
         if left := next(self.entries(), None):
             raise SlipwayError(f"{self.uri}{left.key} appeared during the deletion. Stop what writes there, and retry.")
         self.purge()
+
+    def _pages(self, operation: Any, **options: str) -> Any:
+        return self.client.get_paginator(operation).paginate(Bucket=self.bucket, **options)
 
     def _has_upload(self, key: str, upload: str) -> bool:
         try:
@@ -293,15 +264,13 @@ class S3Store:
                 self.client.abort_multipart_upload(Bucket=self.bucket, Key=self.prefix + key, UploadId=upload)
 
     @contextmanager
-    def explained(self, action: str, *harmless: str) -> Iterator[None]:
-        """Turns boto's errors into ours; one whose code is `harmless` just ends the block."""
+    def explained(self, action: str, *ignored_codes: str) -> Iterator[None]:
+        """Turns boto's errors into a `SlipwayError`. One with a code in `ignored_codes` silently ends the block."""
         try:
             yield
         except ClientError as error:
-            detail = error.response.get("Error", {})
-            if detail.get("Code") not in harmless:
-                raise SlipwayError(
-                    f"Cannot {action} {self.uri}: {detail.get('Code')} ({detail.get('Message')})."
-                ) from None
+            code, message = (error.response.get("Error", {}).get(field) for field in ("Code", "Message"))
+            if code not in ignored_codes:
+                raise SlipwayError(f"Cannot {action} {self.uri}: {code} ({message}).") from None
         except BotoCoreError as error:
             raise SlipwayError(f"Cannot {action} {self.uri}: {error}") from None

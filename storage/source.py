@@ -1,6 +1,7 @@
-"""Where a checkpoint is read from: one commit of a Hub repo, or a folder, behind one interface."""
+"""The `Source` interface: the files of one checkpoint, from a commit of a Hub repo or from a folder."""
 
 import threading
+from contextlib import closing
 from typing import Protocol
 
 from submission.errors import RefusedError
@@ -10,10 +11,10 @@ SMALL_FILE_LIMIT = 128 * 2**20
 
 
 class Reader(Protocol):
-    """A cursor in one file, for one thread."""
+    """An open file of a source, for one thread."""
 
     def expect(self, end: int) -> None:
-        """Says that the reads to come go forward to `end`, so that one request can serve them all."""
+        """Announces sequential reads up to `end`, so that one request can serve them all."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills all of `buffer`, or raises."""
@@ -22,7 +23,7 @@ class Reader(Protocol):
 
 
 class Source(Protocol):
-    # How messages name it.
+    # The source's name in messages.
     label: str
     # The size of each file at its top level.
     files: dict[str, int]
@@ -32,7 +33,7 @@ class Source(Protocol):
 
     @property
     def streams(self) -> int:
-        """How many readers at once serve it best."""
+        """Returns the best number of concurrent readers."""
 
     def open(self, name: str) -> Reader: ...
 
@@ -43,16 +44,16 @@ class Source(Protocol):
         """Returns the repo that the Hub says this one is a quantization of."""
 
     def confirm(self) -> None:
-        """Refuses if the files are no longer those of `commit`."""
+        """Raises if the files no longer match `commit`."""
 
 
 def open_source(source: str, revision: str, token: str | None, stop: threading.Event | None = None) -> Source:
-    """`stop` makes it a source for a build: more patient with faults, until the event is set."""
+    """Opens a source. A build passes `stop`, which makes reads retry for longer, until the event is set."""
     if is_folder(source):
         from storage.folder_source import FolderSource
 
         return FolderSource(source, revision)
-    from storage.hub import HubRepo  # requests takes a tenth of a second to import
+    from storage.hub import HubRepo  # requests and HfApi are slow to import
 
     repo, subfolder = split_subfolder(source)
     return HubRepo(repo, token, stop).at(revision, subfolder)
@@ -60,19 +61,14 @@ def open_source(source: str, revision: str, token: str | None, stop: threading.E
 
 def read_range(source: Source, name: str, offset: int, size: int) -> bytes:
     buffer = bytearray(size)
-    reader = source.open(name)
-    try:
+    with closing(source.open(name)) as reader:
         reader.read_into(offset, memoryview(buffer))
-    finally:
-        reader.close()
     return bytes(buffer)
 
 
 def read_whole(source: Source, name: str, limit: int | None = None) -> bytes:
     size, limit = source.files[name], limit or SMALL_FILE_LIMIT
     if size > limit:
-        raise RefusedError(
-            f"{source.label}: {name} has {size:,} bytes, and such a file may have at most {limit:,}. "
-            "Upload the right file."
-        )
+        problem = f"{name} has {size:,} bytes, and such a file may have at most {limit:,}"
+        raise RefusedError(f"{source.label}: {problem}. Upload the right file.")
     return read_range(source, name, 0, size)

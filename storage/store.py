@@ -1,4 +1,4 @@
-"""Opens the store that an address names. Code outside this package takes the stores' types from here."""
+"""Opens a store from its URI or path. Other packages import the store types from here."""
 
 from pathlib import Path
 

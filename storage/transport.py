@@ -1,4 +1,4 @@
-"""HTTP to the Hub: which faults are worth another try, where the token may go, and reads that resume."""
+"""HTTP requests to the Hub, with retries and range reads that resume. The token goes only to the Hub's own host."""
 
 import random
 import re
@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
 from typing import TypeVar
 from urllib.parse import urljoin, urlsplit
 
@@ -23,12 +22,12 @@ PATIENT_ATTEMPTS = 10
 FIRST_WAIT = 0.25
 TIMEOUT = (10, 60)
 
-_LONGEST_WAIT = 15
+_MAX_WAIT = 15
 # The Hub counts requests in windows of five minutes.
-_LONGEST_RETRY_AFTER = 310
-_REDIRECTS = 10
+_MAX_RETRY_AFTER = 310
+_MAX_REDIRECTS = 10
 # Reading past a gap this small is quicker than a new request.
-_GAP = 2**20
+_MAX_SKIP = 2**20
 _PIECE = 2**18
 
 _Result = TypeVar("_Result")
@@ -51,26 +50,26 @@ class Transport:
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
 
-    def retrying(self, what: str, action: Callable[[], _Result]) -> _Result:
-        """Runs `action`, again after each transient fault."""
+    def retrying(self, label: str, action: Callable[..., _Result], *arguments: object) -> _Result:
+        """Runs `action`, and retries it after each `TransientError`. The final error names `label`."""
         retry = Retrying(
             retry=retry_if_exception_type(TransientError),
             stop=stop_after_attempt(self._attempts),
-            wait=_wait,
+            wait=_wait_seconds,
             sleep=self._sleep,
             reraise=True,
         )
         try:
-            return retry(action)
+            return retry(action, *arguments)
         except TransientError as fault:
             raise SlipwayError(
-                f"Cannot read {what} from {_host(self.endpoint)} after {self._attempts} tries: {fault}. "
+                f"Cannot read {label} from {_host(self.endpoint)} after {self._attempts} tries: {fault}. "
                 "Check the network and the Hub's status, and retry."
             ) from None
 
     def get(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
-        """One try, through redirects. The answer is a success, or the Hub's own final word; its body is unread."""
-        for hop in range(_REDIRECTS):
+        """Sends one request, following redirects. Returns a success or a permanent error, with its body unread."""
+        for hop in range(_MAX_REDIRECTS):
             response = self._send(url, headers or {})
             if not response.is_redirect:
                 _raise_if_transient(response, redirected=hop > 0, from_hub=_same_origin(url, self.endpoint))
@@ -97,7 +96,7 @@ class Transport:
                 raise SlipwayError(
                     f"The certificate of {_host(url)} is not trusted. Behind a proxy, set REQUESTS_CA_BUNDLE."
                 ) from None
-            raise network_fault(error) from None
+            raise to_transient_error(error) from None
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._token and _same_origin(request.url or "", self.endpoint):
@@ -110,12 +109,17 @@ class Transport:
 
 
 class RangeReader:
-    """Reads a remote file forward on one connection. After a fault it asks again from the byte where it stopped."""
+    """Reads a remote file sequentially on one connection. After a failure it resumes at the byte where it stopped."""
 
     def __init__(
-        self, transport: Transport, url: str, what: str, size: int, explain: Callable[[requests.Response], SlipwayError]
+        self,
+        transport: Transport,
+        url: str,
+        label: str,
+        size: int,
+        to_error: Callable[[requests.Response], SlipwayError],
     ) -> None:
-        self._transport, self._url, self._what, self._size, self._explain = transport, url, what, size, explain
+        self._transport, self._url, self._label, self._size, self._to_error = transport, url, label, size, to_error
         self._response: requests.Response | None = None
         # The open response delivers the bytes from `_position` to `_end`.
         self._position = self._end = self._expected = 0
@@ -124,9 +128,9 @@ class RangeReader:
         self._expected = min(end, self._size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        # Each piece has tries of its own, so a long transfer outlasts any number of faults while it gains ground.
+        # Each piece has its own retries, so a transfer survives any number of failures while it makes progress.
         while buffer:
-            piece = self._transport.retrying(self._what, partial(self._read, offset, len(buffer)))
+            piece = self._transport.retrying(self._label, self._read, offset, len(buffer))
             buffer[: len(piece)] = piece
             buffer, offset = buffer[len(piece) :], offset + len(piece)
 
@@ -137,20 +141,20 @@ class RangeReader:
 
     def _read(self, offset: int, size: int) -> bytes:
         ahead = offset - self._position
-        in_reach = ahead >= 0 and offset < self._end and (ahead <= _GAP or self._transport.ignores_ranges)
-        if self._response is None or not in_reach:
+        can_reuse = ahead >= 0 and offset < self._end and (ahead <= _MAX_SKIP or self._transport.ignores_ranges)
+        if self._response is None or not can_reuse:
             self._request(offset, max(offset + size, self._expected))
         while self._position < offset:
-            self._take(offset - self._position)
-        return self._take(size)
+            self._read_piece(offset - self._position)
+        return self._read_piece(size)
 
-    def _take(self, size: int) -> bytes:
+    def _read_piece(self, size: int) -> bytes:
         assert self._response is not None
         try:  # `iter_content` would discard the bytes that arrived just before a fault
             piece: bytes = self._response.raw.read(min(size, _PIECE, self._end - self._position))
         except Exception as error:  # requests does not wrap the errors of `raw`
             self.close()
-            raise network_fault(error) from None
+            raise to_transient_error(error) from None
         if not piece:
             self.close()
             raise TransientError(f"the answer ended early, at byte {self._position:,}")
@@ -159,19 +163,19 @@ class RangeReader:
 
     def _request(self, start: int, end: int) -> None:
         self.close()
-        response = self._transport.get(self._url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        self._response = self._transport.get(self._url, headers)
         try:
-            self._position, self._end = self._span(response, start, end)
+            self._position, self._end = self._response_range(self._response, start, end)
         except Exception:
-            response.close()
+            self.close()
             raise
-        self._response = response
 
-    def _span(self, response: requests.Response, start: int, end: int) -> tuple[int, int]:
+    def _response_range(self, response: requests.Response, start: int, end: int) -> tuple[int, int]:
         if not response.ok:
-            raise self._explain(response)
+            raise self._to_error(response)
         if response.headers.get("Content-Encoding", "identity") != "identity":
-            raise SlipwayError(f"{self._what} arrives compressed, against what was asked. Check the proxy in between.")
+            raise SlipwayError(f"{self._label} arrives compressed, against what was asked. Check the proxy in between.")
         if response.status_code != 206:
             self._check_size(response.headers.get("Content-Length", ""))
             self._transport.ignores_ranges |= end - start < self._size
@@ -187,8 +191,8 @@ class RangeReader:
             raise TransientError(f"the server has {int(size):,} bytes of it, but lists {self._size:,}")
 
 
-def network_fault(error: BaseException) -> TransientError:
-    """Names the cause in a few words. The error's own text can hold a signed URL."""
+def to_transient_error(error: BaseException) -> TransientError:
+    """Names only the root cause, since the error's own text can contain a signed URL."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     if isinstance(error, TimeoutError):
@@ -198,13 +202,13 @@ def network_fault(error: BaseException) -> TransientError:
 
 def _raise_if_transient(response: requests.Response, redirected: bool, from_hub: bool) -> None:
     status = response.status_code
-    is_explained = from_hub and ("X-Error-Code" in response.headers or "X-Error-Message" in response.headers)
-    # A signed download address that has run out is refused; starting again at the Hub gives a fresh one.
-    expired = redirected and status in (400, 401, 403, 410) and not is_explained
+    is_hub_error = from_hub and ("X-Error-Code" in response.headers or "X-Error-Message" in response.headers)
+    # An expired signed URL is refused, and starting again at the Hub gives a fresh one.
+    expired = redirected and status in (400, 401, 403, 410) and not is_hub_error
     if expired or status in (408, 429) or (status >= 500 and status != 501):
         response.close()
         wait = _retry_after(response)
-        if wait > _LONGEST_RETRY_AFTER:
+        if wait > _MAX_RETRY_AFTER:
             raise SlipwayError(f"{_host(response.url)} answers HTTP {status}, and asks to retry in {wait:.0f} s.")
         raise TransientError(f"{_host(response.url)} answers HTTP {status}", wait)
 
@@ -222,9 +226,9 @@ def _retry_after(response: requests.Response) -> float:
     return 0
 
 
-def _wait(state: RetryCallState) -> float:
+def _wait_seconds(state: RetryCallState) -> float:
     fault = state.outcome.exception() if state.outcome else None
-    backoff = wait_exponential(FIRST_WAIT, _LONGEST_WAIT)(state) + random.uniform(0, FIRST_WAIT)
+    backoff = wait_exponential(FIRST_WAIT, _MAX_WAIT)(state) + random.uniform(0, FIRST_WAIT)
     return max(backoff, fault.wait if isinstance(fault, TransientError) else 0)
 
 

@@ -1,1 +1,1 @@
-"""The vocabulary: submissions, platform settings, names, prompts and errors."""
+"""The data that every other package shares: submissions, channels, platform settings, plans, prompts and errors."""

@@ -1,4 +1,4 @@
-"""The base of every typed document, and the number types that users write."""
+"""The pydantic base class of Slipway's documents, and number types that reject booleans."""
 
 from typing import Annotated, Any
 
@@ -12,15 +12,15 @@ class Model(BaseModel):
 
 
 def omitted_if(default: Any, description: str | None = None, **rules: Any) -> Any:
-    """A field that is not written while it has its default, so that documents which do not use it stay as they were."""
+    """Returns a field that is not serialized while it has its default, so that adding it changes no stored document."""
     return Field(default, description=description, exclude_if=lambda value: value == default, **rules)
 
 
-def _not_boolean(value: object) -> object:
+def _reject_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Real = Annotated[float, BeforeValidator(_not_boolean)]
+Whole = Annotated[int, BeforeValidator(_reject_boolean)]
+Real = Annotated[float, BeforeValidator(_reject_boolean)]

@@ -1,4 +1,4 @@
-"""A channel: one address whose traffic is shared among submissions."""
+"""The channel file: one address whose traffic is split among several submissions."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
@@ -9,7 +9,7 @@ from submission.base_model import Model, Whole
 from submission.names import canonical_id, check_id, find_spelling
 
 WHOLE = 100
-# An HTTPRoute has at most 16 rules. Each member takes one, and during a change so does each that leaves.
+# An HTTPRoute has at most 16 rules. Each member takes one, as does each departing member during a change.
 MOST_MEMBERS = 7
 
 Id = Annotated[str, AfterValidator(check_id)]
@@ -24,7 +24,7 @@ class Bounds(Model):
     max: Whole | None = Field(None, ge=1, description="The most replicas; by default `min`.")
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _validate_order(self) -> Self:
         if self.at_most < self.min:
             raise ValueError(f"max is {self.max}, which is below min ({self.min})")
         return self
@@ -35,7 +35,7 @@ class Bounds(Model):
 
 
 class ChannelSpec(Model):
-    """A channel's file."""
+    """A channel file."""
 
     channel: Id = Field(description="The stack's name, and the model's name in requests.")
     traffic: dict[Id, Share] = Field(
@@ -45,7 +45,7 @@ class ChannelSpec(Model):
 
     @field_validator("traffic", mode="before")
     @classmethod
-    def _one_spelling_of_each_member(cls, traffic: Any) -> Any:
+    def _normalize_member_ids(cls, traffic: Any) -> Any:
         if not isinstance(traffic, dict) or not all(isinstance(name, str) for name in traffic):
             return traffic
         seen: dict[str, str] = {}
@@ -56,7 +56,7 @@ class ChannelSpec(Model):
 
     @field_validator("traffic")
     @classmethod
-    def _all_of_it(cls, traffic: Shares) -> Shares:
+    def _validate_shares(cls, traffic: Shares) -> Shares:
         if len(traffic) > MOST_MEMBERS:
             raise ValueError(f"has {len(traffic)} members, and a channel may have {MOST_MEMBERS}")
         if sum(traffic.values()) != WHOLE:
@@ -64,7 +64,7 @@ class ChannelSpec(Model):
         return traffic
 
     @model_validator(mode="after")
-    def _is_no_member(self) -> Self:
+    def _reject_self_as_member(self) -> Self:
         if self.channel in self.traffic:
             raise ValueError(f"{self.channel} cannot be a member of itself")
         return self
@@ -73,7 +73,7 @@ class ChannelSpec(Model):
         return canonical_id(identifier) in map(canonical_id, self.traffic)
 
     def respelled(self, ids: Collection[str]) -> Self:
-        """Returns the spec with each member that is one of `ids` spelt as it is there."""
+        """Returns a copy in which each member that matches one of `ids` is spelled as it is there."""
         traffic = {find_spelling(name, ids): share for name, share in self.traffic.items()}
         return self.model_copy(update={"traffic": traffic})
 
@@ -87,11 +87,11 @@ def shares_text(traffic: Mapping[str, int]) -> str:
 
 
 def with_share(traffic: Shares, member: str, share: int) -> Shares:
-    """The others keep their proportions. With all of the traffic, those that had any leave."""
-    others = {name: had for name, had in traffic.items() if name != member}
+    """Gives `member` this share, and scales the others in proportion. At 100, those that had traffic are removed."""
+    others = {name: old_share for name, old_share in traffic.items() if name != member}
     if share == WHOLE:
-        return {name: 0 for name, had in others.items() if not had} | {member: WHOLE}
-    parts = {name: divmod(had * (WHOLE - share), sum(others.values())) for name, had in others.items()}
-    spare = WHOLE - share - sum(whole for whole, _ in parts.values())
-    raised = sorted(parts, key=lambda name: -parts[name][1])[:spare]
-    return {name: whole + (name in raised) for name, (whole, _) in parts.items()} | {member: share}
+        return {name: 0 for name, old_share in others.items() if not old_share} | {member: WHOLE}
+    parts = {name: divmod(old_share * (WHOLE - share), sum(others.values())) for name, old_share in others.items()}
+    remainder = WHOLE - share - sum(floor for floor, _ in parts.values())
+    rounded_up = sorted(parts, key=lambda name: -parts[name][1])[:remainder]
+    return {name: floor + (name in rounded_up) for name, (floor, _) in parts.items()} | {member: share}

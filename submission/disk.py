@@ -1,4 +1,4 @@
-"""Recognizing a full disk, naming it in an error, and writing a user's file so that a full disk cannot damage it."""
+"""Detection and reporting of full disks, and an atomic file write that a full disk cannot damage."""
 
 import errno
 import os
@@ -14,9 +14,9 @@ from submission.errors import DiskFullError
 # A disk with less than this is full. An update writes about as much in checkpoints, events and logs.
 MIN_FREE_BYTES = 512 * 2**10
 _MIN_FREE_INODES = 32
-# The wording of the C library, of Go and of MinIO.
+# The messages of the C library, Go and MinIO.
 _NO_SPACE = re.compile(r"no space left on device|dis[ck] quota exceeded|XMinioStorageFull", re.IGNORECASE)
-_NAMED = "is full (no space left on device, mounted at"
+_DISK_FULL_PHRASE = "is full (no space left on device, mounted at"
 
 
 def is_out_of_space(error: BaseException) -> bool:
@@ -24,17 +24,17 @@ def is_out_of_space(error: BaseException) -> bool:
 
 
 def mentions_no_space(text: str) -> bool:
-    """Whether another program's output reports a full disk."""
+    """Returns whether another program's output reports a full disk."""
     return _NO_SPACE.search(text) is not None
 
 
 def names_full_disk(text: str) -> bool:
-    """Whether the text already holds the message of `disk_full_error`."""
-    return _NAMED in text
+    """Returns whether the text already contains the message of `disk_full_error`."""
+    return _DISK_FULL_PHRASE in text
 
 
 def is_full(path: Path, min_free_bytes: int = MIN_FREE_BYTES) -> bool:
-    """Whether the disk that holds `path`, or would hold it, has run out of blocks or inodes."""
+    """Returns whether the disk that holds `path`, or would hold it, has run out of blocks or inodes."""
     try:
         disk = os.statvfs(_nearest_existing(path))
     except OSError:
@@ -45,16 +45,15 @@ def is_full(path: Path, min_free_bytes: int = MIN_FREE_BYTES) -> bool:
 
 
 def preferred_temp_folder() -> Path:
-    """`tempfile.gettempdir` passes over a folder that is full, and fails if all are."""
+    """Returns the temp folder even if it is full, where `tempfile.gettempdir` would skip it or fail."""
     return Path(os.environ.get("TMPDIR") or "/tmp")
 
 
 def disk_full_error(path: Path, detail: str = "") -> DiskFullError:
     existing = _nearest_existing(path)
     mount = next((folder for folder in (existing, *existing.parents) if os.path.ismount(folder)), existing.anchor)
-    return DiskFullError(
-        f"The disk that holds {path} {_NAMED} {mount}). Make room on it, and run the command again.\n{detail}".strip()
-    )
+    problem = f"The disk that holds {path} {_DISK_FULL_PHRASE} {mount})."
+    return DiskFullError(f"{problem} Make room on it, and run the command again.\n{detail}".strip())
 
 
 def require_room(*paths: Path) -> None:
@@ -65,7 +64,7 @@ def require_room(*paths: Path) -> None:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Names `path` if the block runs out of space. The error of a failed `write` names no file."""
+    """Turns an out-of-space error into a `DiskFullError` that names `path`, since a failed `write` names no file."""
     try:
         yield
     except OSError as error:
@@ -75,7 +74,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """Writes the whole file or leaves it as it was. It keeps the file's mode, and follows a symbolic link."""
+    """Writes the whole file or leaves it unchanged. Keeps the file's mode, and follows a symbolic link."""
     target = Path(os.path.realpath(path))
     is_replaceable = target.is_file() and os.access(target, os.W_OK) and os.access(target.parent, os.W_OK)
     with writing_to(path):

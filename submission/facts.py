@@ -1,42 +1,42 @@
-"""What preflight learns. A stack's record keeps it, so that a built stack needs no Hub."""
+"""The results of preflight. A stack's record stores them, so that a built stack needs no access to the Hub."""
 
 from submission.base_model import Model, omitted_if
 
 
 class Split(Model):
-    """A kind of layer whose columns tensor parallelism deals out among the GPUs."""
+    """A kind of layer whose columns tensor parallelism divides among the GPUs."""
 
     layer: str
     columns: int
-    # This many must stay together.
+    # The number of adjacent columns that must stay on one GPU.
     group: int = 1
 
 
 class CacheLayers(Model):
-    """Layers of one type, and the numbers that each remembers of a sequence."""
+    """A group of layers of one type, and how many values each keeps in the KV cache."""
 
     layers: int
     per_token: int = 0
-    # It looks back over no more tokens than this. 0: over all.
+    # The sliding window in tokens, or 0 for full attention.
     window: int = 0
-    # Whatever the length, as a recurrent layer does.
+    # Values kept for each sequence regardless of its length, as in a recurrent layer.
     state: int = 0
 
 
 class TemplateTrial(Model):
-    """What trying the model's chat template showed."""
+    """The results of rendering sample conversations with the model's chat template."""
 
     # The template's arguments, as JSON.
     arguments: str
-    # The tokens that it adds to a message of one letter.
+    # The number of tokens that the template adds to a one-letter message.
     shortest_prompt: int
-    # Whether the model is asked to reason before it replies.
+    # True if the prompt makes the model reason before it replies.
     reasons: bool = False
     notes: tuple[str, ...] = ()
 
 
 class ModelFacts(Model):
-    """One commit of one checkpoint, under one profile. A size of 0 is unknown, and is not judged."""
+    """Facts about one commit of a checkpoint under one profile. A size of 0 means unknown, and is not checked."""
 
     commit: str
     architecture: str
@@ -46,9 +46,9 @@ class ModelFacts(Model):
     dtype: str = "bfloat16"
     # Embeddings, heads, norms and whatever else the profile leaves as it is.
     unquantized_parameters: int = 0
-    # The most tokens that it can attend to.
+    # The context length, in tokens.
     context: int = 0
-    # The most with which the native kernels serve it; 0: they never do. None in records older than this field.
+    # The longest context that the native CPU kernels support; 0 if unsupported, None in older records.
     native_context: int | None = None
     layers: int = 0
     hidden_size: int = 0
@@ -58,27 +58,27 @@ class ModelFacts(Model):
     vocabulary: int = 0
     experts: int = 0
     splits: tuple[Split, ...] = ()
-    # Those of its tokens that look like a chat template's markers, such as <|im_start|>. None: too many to keep.
+    # Tokens that look like chat markers, such as <|im_start|>. None if there are too many to store.
     control_tokens: tuple[str, ...] | None = None
-    # What the submitter should know about the checkpoint, though it stops nothing.
+    # Remarks for the submitter that do not block a deployment.
     notes: tuple[str, ...] = ()
-    # The most tokens with which torch holds one copy of a prompt for all candidates. None: any number.
+    # The longest context at which torch shares one copy of a prompt among all candidates. None means no limit.
     shared_context: int | None = omitted_if(None)
-    # Empty: every layer keeps each token's keys and values.
+    # Empty if every layer caches every token's keys and values.
     cache: tuple[CacheLayers, ...] = omitted_if(())
-    # The numbers a token and a layer that vLLM keeps in their place, where attention is compressed.
+    # The values that vLLM caches for each token and layer under latent (compressed) attention.
     latent_size: int = omitted_if(0)
-    # Why vLLM would not load it, or would compute something else, though it has the architecture.
+    # The reason why vLLM would reject it or compute wrong results, although it knows the architecture.
     vllm_obstacle: str | None = omitted_if(None)
-    # What it is already quantized to, in which case the profile has no effect.
+    # The checkpoint's existing quantization, if any, in which case the profile has no effect.
     prequantized: str | None = omitted_if(None)
-    # Its build asks transformers, which the build image lacks.
+    # True if building it needs transformers, which the build image lacks.
     needs_transformers: bool = omitted_if(False)
     # The model that an adapter is merged into, with its subfolder.
     base_repo: str | None = omitted_if(None)
     base_revision: str = omitted_if("main")
     base_commit: str | None = omitted_if(None)
-    # Only where the submission uses the chat template.
+    # Set only if the submission uses the chat template.
     template: TemplateTrial | None = omitted_if(None)
     # None in records older than this field.
     has_chat_template: bool | None = omitted_if(None)
@@ -89,10 +89,10 @@ class ModelFacts(Model):
 
 
 class Findings(Model):
-    """What those facts mean for one submission on one platform."""
+    """Preflight's conclusions for one submission on one platform."""
 
     memory_bytes: int
-    # The parts of that which the weights and the KV cache take; the rest is the engine's own.
+    # The parts of `memory_bytes` for the weights and the KV cache; the rest is the engine's overhead.
     weights_bytes: int = 0
     cache_bytes: int = 0
     serving_class: str | None = None

@@ -11,12 +11,12 @@ from submission.sources import is_folder
 PLATFORM_STACK = "platform"
 MAX_NAMESPACE = 32
 
-_ID_LENGTH = 32
+_MAX_DERIVED_ID_LENGTH = 32
 _ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 _VERSIONED = re.compile(r".*_v([1-9][0-9]*)")
 _BRACKETS_OR_SEPARATORS = re.compile(r"\[(?P<members>[^\[\]]+)\]|[-_]+")
 # KServe joins name, "-predictor-" and namespace into one DNS label, and appends 16 characters to the name for Knative.
-_NAME_AND_NAMESPACE = 52
+_MAX_NAME_AND_NAMESPACE = 52
 MAX_NAME = 47
 
 
@@ -29,24 +29,24 @@ def check_id(text: str) -> str:
 
 
 def submission_id(source: str, version: int = 1) -> str:
-    """`owner/Name`, 3 gives `owner-name_v3`. A long one is cut to 32 characters, with a hash of the whole."""
+    """Derives an id: `owner/Name` and 3 give `owner-name_v3`. A long one is cut to 32 characters, with a hash."""
     repo = PurePosixPath(source).name if is_folder(source) else source
     slug = re.sub(r"[^a-z0-9]", "-", repo.lower()).lstrip("-") or "model"
     suffix = f"_v{version}"
-    if len(slug) + len(suffix) > _ID_LENGTH:
+    if len(slug) + len(suffix) > _MAX_DERIVED_ID_LENGTH:
         digits = str(int(_sha256(repo), 16) % 100_000)[:4]
         suffix = f"_{digits}{suffix}"
-    return slug[: _ID_LENGTH - len(suffix)] + suffix
+    return slug[: _MAX_DERIVED_ID_LENGTH - len(suffix)] + suffix
 
 
 def version_of(identifier: str) -> int:
-    """The N of `…_vN`; 0 for an id without one."""
+    """Returns the N of `…_vN`, or 0 for an id without one."""
     match = _VERSIONED.fullmatch(identifier)
     return int(match[1]) if match else 0
 
 
 def s3_name(identifier: str) -> str:
-    """Two ids can share this name (`a_v1`, `a-v1`); the first to deploy claims it."""
+    """Returns the id as S3 spells it. Two ids can share this name (`a_v1`, `a-v1`); the first to deploy claims it."""
     return re.sub(r"[-_]+", "-", identifier)
 
 
@@ -84,15 +84,15 @@ def matches_pattern(identifier: str, pattern: str) -> bool:
 
 
 def kubernetes_name(identifier: str, namespace: str, suffix: str = "", max_length: int = MAX_NAME) -> str:
-    """A name that KServe can serve in `namespace`, ending in `-suffix`."""
+    """Returns a name, ending in `-suffix`, that is short enough for KServe in `namespace`."""
     tail = f"-{suffix}" if suffix else ""
-    room = min(max_length, _NAME_AND_NAMESPACE - len(namespace)) - len(tail)
+    available = min(max_length, _MAX_NAME_AND_NAMESPACE - len(namespace)) - len(tail)
     name = s3_name(identifier)
-    if name[0].isalpha() and len(name) <= room:
+    if name[0].isalpha() and len(name) <= available:
         return name + tail
     hashed = f"-{_sha256(identifier)[:7]}"
     lettered = name if name[0].isalpha() else f"m{name}"
-    return lettered[: room - len(hashed)].rstrip("-") + hashed + tail
+    return lettered[: available - len(hashed)].rstrip("-") + hashed + tail
 
 
 def _sha256(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A submission with everything decided: commits, digests, places. It is what a stack deploys, and what it records."""
+"""The deployment plan: a submission with its commits, digests and S3 locations resolved. A stack records it."""
 
 import hashlib
 import json
@@ -37,11 +37,11 @@ def build_digest(
     base_subfolder: str = "",
     merge_version: int = 1,
 ) -> str:
-    """Names an artifact's content. It is long, because stacks copy each other's artifacts by it."""
+    """Returns the digest of an artifact's inputs. It is long, because stacks copy each other's artifacts by it."""
     # Parts at their defaults are left out, so that an artifact keeps the digest that an earlier release gave it.
-    later = {"subfolder": subfolder, "base_subfolder": base_subfolder, "merge_version": merge_version}
-    later = {name: value for name, value in later.items() if value not in ("", 1)}
-    return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit, later])], 24)
+    extras = {"subfolder": subfolder, "base_subfolder": base_subfolder, "merge_version": merge_version}
+    extras = {name: value for name, value in extras.items() if value not in ("", 1)}
+    return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit, extras])], 24)
 
 
 def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role) -> str:
@@ -57,7 +57,7 @@ def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role
 
 
 def stack_prefix(identifier: str, role: Role) -> str:
-    """Where all of a stack's artifacts of one role lie in their bucket."""
+    """Returns the S3 prefix of a stack's artifacts of one role."""
     return s3_name(identifier) + ("_reward/" if role == "reward" else "/")
 
 
@@ -75,7 +75,7 @@ class ArtifactPlan(Model):
         return f"s3://{self.bucket}/{self.prefix}"
 
     def build_arguments(self) -> list[str]:
-        """What follows `python`, on both targets."""
+        """Returns the arguments after `python` that run the quantizer, on both targets."""
         options = ["--profile", self.profile, "--revision", self.facts.commit, "--role", self.role]
         if self.facts.base_repo and self.facts.base_commit:
             options += ["--base", self.facts.base_repo, "--base-revision", self.facts.base_commit]
@@ -87,9 +87,9 @@ class ArtifactPlan(Model):
 class Plan(Model):
     format: int = 2
     submission_id: str
-    # As it was submitted.
+    # The spec as it was submitted.
     spec: Spec
-    # The values of what `spec` leaves out. None in the plans of earlier releases, whose spec has every field.
+    # Values for the fields that `spec` omits. None in the plans of earlier releases, whose spec has every field.
     defaults: PromptDefaults | None = omitted_if(None)
     platform: Platform
     model: ArtifactPlan
@@ -97,13 +97,13 @@ class Plan(Model):
     findings: Findings
     # A slow hash of the predictor's API key, where it has one.
     key_fingerprint: str | None = None
-    # What this revision's pods were told, where an earlier release wrote it in another way.
+    # The exact config that this revision's pods have, if an earlier release serialized it differently.
     pinned_config: str | None = None
     pod_format: int = 1
 
     @property
     def resolved_spec(self) -> Spec:
-        """The spec with the formatters and the stop words that are served."""
+        """Returns the spec with the formatters and stop words that are actually served."""
         return self.defaults.apply(self.spec) if self.defaults else self.spec
 
     @property
@@ -112,7 +112,7 @@ class Plan(Model):
 
     @property
     def oldest_format(self) -> int:
-        """The oldest format that can hold this plan, so that an earlier release refuses only what it would misread."""
+        """Returns the oldest format that can hold this plan, so that a release refuses only what it would misread."""
         spec, model, reward = self.resolved_spec, self.model.facts, self.reward and self.reward.facts
         sources = [source or "" for each in self.artifacts for source in (each.source, each.facts.base_repo)]
         if (
@@ -137,7 +137,7 @@ class Plan(Model):
 
     @property
     def revision(self) -> str:
-        """Covers what changes the endpoint's answers or its pod.
+        """Returns a hash of everything that affects the endpoint's replies or its pod.
 
         Settings at their defaults are left out, so that a release which adds a setting restarts nothing.
         """
@@ -158,7 +158,7 @@ class Plan(Model):
 
     @property
     def pod_config(self) -> str:
-        """Only what differs from the defaults: a new setting must neither patch a live pod nor reach an older image."""
+        """Returns JSON without defaults, since a new setting must neither patch a live pod nor reach an older image."""
         return self.pinned_config or self.predictor.model_dump_json(exclude_defaults=True)
 
     @property

@@ -1,4 +1,4 @@
-"""The operator's settings: everything that a submission may not choose."""
+"""The platform file: the operator's settings, which a submission cannot choose."""
 
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
@@ -26,15 +26,13 @@ Url = Annotated[str, Field(pattern=r"^https?://[^\s/@]+/?$")]
 
 
 class S3Settings(Model):
-    """An S3 store of your own. Its keys come from the usual AWS variables, profile or role, never from this file."""
+    """An external S3 store. Its keys come from the usual AWS variables, profile or role, never from this file."""
 
     endpoint: Url | None = Field(None, description="The store's URL; by default AWS.")
     region: str = Field("us-east-1", min_length=1, description="The buckets' region.")
 
 
 class Limits(Model):
-    """The most that a submission may ask for."""
-
     best_of: Whole = Field(64, ge=1, description=_LIMIT_HELP)
     max_input_tokens: Whole = Field(8192, ge=16, description=_LIMIT_HELP)
     max_output_tokens: Whole = Field(512, ge=1, description=_LIMIT_HELP)
@@ -45,8 +43,6 @@ class Limits(Model):
 
 
 class DefaultReward(Model):
-    """The reward model of submissions that name none."""
-
     repo: Source = Field(description="Its Hub id, URL or folder.")
     revision: Revision = Field("main", description="A branch, tag or commit.")
     formatter: Formatter | None = Field(None, description="The default `reward_formatter`.")
@@ -96,7 +92,7 @@ class Platform(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_the_target(cls, data: Any) -> Any:
+    def _apply_target_defaults(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         on_cluster = data.get("target") == "kubernetes"
@@ -106,13 +102,13 @@ class Platform(Model):
 
     @field_validator("serving_classes")
     @classmethod
-    def _each_class_has_its_own_name(cls, classes: tuple[ServingClass, ...]) -> tuple[ServingClass, ...]:
+    def _require_unique_class_names(cls, classes: tuple[ServingClass, ...]) -> tuple[ServingClass, ...]:
         if len({each.name for each in classes}) < len(classes):
             raise ValueError("must give each class a name of its own")
         return classes
 
     @model_validator(mode="after")
-    def _cluster_is_described(self) -> Self:
+    def _validate_cluster_settings(self) -> Self:
         needed = ("namespace", "image", "models_bucket", "rewards_bucket")
         missing = [key for key in needed if key not in self.model_fields_set or getattr(self, key) is None]
         if self.target == "kubernetes" and missing:
@@ -130,7 +126,7 @@ class Platform(Model):
         return self.target == "kubernetes" and self.cluster.strategy == "recreate"
 
     def of_a_cluster(self) -> Self:
-        """For what exists only there."""
+        """Returns this platform, or raises if its target is not Kubernetes."""
         if self.target != "kubernetes":
             raise RefusedError(
                 "The local target has no platform stack and no Kubernetes objects: `slipway up` makes all that it "
@@ -146,7 +142,7 @@ class Platform(Model):
         return ["a channel is an HTTPRoute, so the platform file needs route.gateway"]
 
     def objections(self, spec: Spec) -> list[str]:
-        """What `spec` asks for beyond this platform's limits."""
+        """Returns a message for each way in which `spec` exceeds this platform's limits."""
         problems = [
             f"generation_params.{key} is {asked}: this platform allows at most {allowed}"
             for key in ("best_of", "max_input_tokens", "max_output_tokens")

@@ -7,7 +7,7 @@ from submission.spec import Formatter, GenerationParams, Spec
 
 
 class PromptDefaults(Model):
-    """The value of each field that a submission left out. None stands for one that it gave."""
+    """The value chosen for each field that a submission omitted. A field that it set is None here."""
 
     formatter: Formatter | None = omitted_if(None)
     reward_formatter: Formatter | None = omitted_if(None)
@@ -15,7 +15,7 @@ class PromptDefaults(Model):
 
     @classmethod
     def inferred_from(cls, stored: Spec) -> Self:
-        """Earlier releases stored every field, so each value that was the default then counts as left out."""
+        """Infers them from an earlier release's spec, which has every field: a default value counts as omitted."""
         words = stored.generation_params.stopping_words
         return cls(
             formatter=Formatter() if stored.formatter == Formatter() else None,

@@ -1,4 +1,4 @@
-"""Submission and platform files, read and validated. All of a file's errors come at once."""
+"""Readers of submission, channel and platform files. Each reports all of a file's errors at once."""
 
 import re
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from pydantic import BaseModel, ValidationError
 from submission.channel import ChannelSpec, is_channel
 from submission.errors import RefusedError, refuse
 from submission.names import submission_id
-from submission.parsing.bare_words import NONE, Bare, Word, interpret
 from submission.parsing.documents import parse_as_typed, read_text
-from submission.parsing.synonyms import our_name
-from submission.parsing.validation_messages import MOST_PROBLEMS, describe, model_in, near_miss
+from submission.parsing.scalars import NONE, PythonScalar, YamlScalar, resolve_scalars
+from submission.parsing.synonyms import suggest_setting
+from submission.parsing.validation_messages import MAX_PROBLEMS, describe_errors, near_miss, section_model
 from submission.platform import Platform
 from submission.settings.gate import Gate
 from submission.sources import is_folder
@@ -23,7 +23,7 @@ from submission.spec import SOURCE_PREFIXES, Formatter, GenerationParams, Spec, 
 from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
-# Fields of a record that say what became of a submission, and happen to resemble a setting.
+# Fields of a pasted record that only resemble a setting's name.
 _RECORD_FIELDS = {"model_size", "model_group", "model_score", "model_num_parameters", "submission_type", "display_name"}
 _SECTIONS: dict[str, type[BaseModel]] = {"generation_params": GenerationParams, "formatter": Formatter}
 
@@ -43,17 +43,17 @@ def read_platform(path: Path | None) -> Platform:
     if path is None:
         return Platform()
     problems: list[str] = []
-    data = interpret(parse_as_typed(read_text(path), str(path), problems), Platform)
-    return _validate(Platform, _with_defaults(_without_empty(data), Platform), path, problems)
+    data = resolve_scalars(parse_as_typed(read_text(path), str(path), problems), Platform)
+    return _validate(Platform, _drop_null_settings(_drop_nulls(data), Platform), path, problems)
 
 
 def read_submission(path: Path, platform: Platform | None = None) -> SubmissionFile:
-    """With a `platform`, its limits are checked too."""
+    """Reads a submission file. With a `platform`, also checks it against that platform's limits."""
     return parse_submission(read_text(path), path, platform)
 
 
 def parse_submission(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile:
-    """As `read_submission`, for `text` that would lie at `path`."""
+    """Parses a submission's text. `path` names it in errors, and relative folders are resolved beside it."""
     found = parse_file(text, path, platform)
     if isinstance(found, ChannelSpec):
         raise RefusedError(f"{path} is a channel's file, and a submission's is needed here.")
@@ -73,57 +73,54 @@ def read_file(path: Path, platform: Platform | None = None) -> SubmissionFile | 
 
 def parse_file(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile | ChannelSpec:
     problems: list[str] = []
-    typed = parse_as_typed(text, str(path), problems)
-    if is_channel(typed):
-        fields = _without_empty(interpret(typed, ChannelSpec))
-        return _validate(ChannelSpec, _with_defaults(fields, ChannelSpec), path, problems)
-    data = {key: _without_empty(value) for key, value in _without_empty(interpret(typed, Spec)).items()}
-    ignored = _set_aside_unknown(data, problems)
+    raw = parse_as_typed(text, str(path), problems)
+    if is_channel(raw):
+        fields = _drop_nulls(resolve_scalars(raw, ChannelSpec))
+        return _validate(ChannelSpec, _drop_null_settings(fields, ChannelSpec), path, problems)
+    data = {key: _drop_nulls(value) for key, value in _drop_nulls(resolve_scalars(raw, Spec)).items()}
+    ignored = _pop_unknown_fields(data, problems)
     data, conflicts = expand_urls(data)
     problems += conflicts
     if platform:
-        problems += platform.objections(_valid_part(data, path))
+        problems += platform.objections(_spec_from_valid_fields(data, path))
     spec = _validate(Spec, data, path, problems)
     notes = [f"Ignored, since they are not settings: {', '.join(ignored)}."] if ignored else []
     warnings = _escape_warnings(spec)
-    if typed.get("profile") == NONE:
+    if raw.get("profile") == NONE:
         warnings.append(f"profile is None, which means the default, {spec.profile}. For no quantization, write none.")
     return SubmissionFile(spec, tuple(notes), tuple(warnings))
 
 
 def completed(spec: Spec, identifier: str) -> Spec:
-    """The spec with its derived fields filled in."""
     owner = "local" if is_folder(spec.model_repo) else spec.model_repo.partition("/")[0].lower()
     derived = {"model_name": spec.model_name or identifier, "developer_uid": spec.developer_uid or owner}
     return spec.model_copy(update={"submission_id": identifier, **derived})
 
 
+class _SpecDumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> Any:
+        if isinstance(data, str) and (not data.isprintable() or YamlScalar.matches(data)):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)
+
+
 def to_yaml(spec: Spec) -> str:
-    """A submission file that reads back as `spec`."""
-
-    class Dumper(yaml.SafeDumper):
-        pass
-
-    def text(dumper: yaml.SafeDumper, value: str) -> yaml.ScalarNode:
-        style = None if value.isprintable() and not Word.matches(value) else '"'
-        return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=style)
-
-    Dumper.add_representer(str, text)
+    """Returns a submission file that reads back as `spec`."""
     data = spec.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-    return yaml.dump(data, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+    return yaml.dump(data, Dumper=_SpecDumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
 def _validate(model: type[_Document], data: dict[str, Any], path: Path, problems: list[str]) -> _Document:
     try:
         document = model.model_validate(data, context={"beside": path.absolute().parent})
     except ValidationError as error:
-        problems += describe(error, model)
-    refuse(str(path), [visible(problem) for problem in problems[:MOST_PROBLEMS]])
+        problems += describe_errors(error, model)
+    refuse(str(path), [visible(problem) for problem in problems[:MAX_PROBLEMS]])
     return document
 
 
-def _valid_part(data: dict[str, Any], path: Path) -> Spec:
-    """The fields that the platform has limits for, less those that are wrong anyway."""
+def _spec_from_valid_fields(data: dict[str, Any], path: Path) -> Spec:
+    """Returns a spec of only the valid fields that the platform limits, to check them despite other errors."""
     kept: dict[str, Any] = {"model_repo": "any/model", "generation_params": {}}
     params = data.get("generation_params")
     trials: list[dict[str, Any]] = [{key: data[key]} for prefix in SOURCE_PREFIXES if (key := f"{prefix}_repo") in data]
@@ -138,20 +135,20 @@ def _valid_part(data: dict[str, Any], path: Path) -> Spec:
     return spec
 
 
-def _without_empty(value: Any) -> Any:
-    """A key with nothing after it means the default."""
+def _drop_nulls(value: Any) -> Any:
+    """Drops the keys that have no value, so that they take their defaults."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
-def _with_defaults(value: Any, model: type[BaseModel] | None) -> Any:
-    """Drops the empty settings at every depth, so that they take their defaults. Free maps stay as they are."""
+def _drop_null_settings(value: Any, model: type[BaseModel] | None) -> Any:
+    """Drops the settings that have no value, at every depth. Free-form maps such as `env` are left unchanged."""
     if model and isinstance(value, list):
-        return [_with_defaults(item, model) for item in value]
+        return [_drop_null_settings(item, model) for item in value]
     if model is None or not isinstance(value, dict):
         return value
     fields = model.model_fields
     return {
-        key: _with_defaults(item, model_in(fields[key].annotation)) if key in fields else item
+        key: _drop_null_settings(item, section_model(fields[key].annotation)) if key in fields else item
         for key, item in value.items()
         if item is not None or key not in fields or _can_be_turned_off(model, key)
     }
@@ -165,8 +162,8 @@ def _can_be_turned_off(model: type[BaseModel], key: str) -> bool:
     )
 
 
-def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
-    """Records carry many fields of their own. Those are ignored, but not one that was probably meant as a setting."""
+def _pop_unknown_fields(data: dict[str, Any], problems: list[str]) -> list[str]:
+    """Removes unknown fields and returns the ignored ones. One that looks like a mistyped setting is a problem."""
     ignored = []
     is_record = "status" in data or "timestamp" in data
     for key in [key for key in data if key not in Spec.model_fields]:
@@ -174,10 +171,10 @@ def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
         section = next((title for title, model in _SECTIONS.items() if key in model.model_fields), None)
         guess = None if key in _RECORD_FIELDS else near_miss(name, list(Spec.model_fields), cutoff=0.8)
         guess = guess or next((f for f in Spec.model_fields if f.endswith(f"_{name}") and not is_record), None)
-        if section and not (is_record and _repeats(data.get(section), key, value)):
+        if section and not (is_record and _repeats_section_value(data.get(section), key, value)):
             problems.append(f"{name} belongs under {section}: indent it there")
-        elif not section and (ours := our_name(name)) and not (is_record and key == "reward_model"):
-            problems.append(f"{name} is not a field: did you mean {ours}?")
+        elif not section and (synonym := suggest_setting(name)) and not (is_record and key == "reward_model"):
+            problems.append(f"{name} is not a field: did you mean {synonym}?")
         elif guess and not section:
             problems.append(f"{name} is not a field: did you mean {guess}?")
         else:
@@ -185,14 +182,14 @@ def _set_aside_unknown(data: dict[str, Any], problems: list[str]) -> list[str]:
     return ignored
 
 
-def _repeats(section: Any, key: str, value: Any) -> bool:
-    return isinstance(section, dict) and _gist(section.get(key)) == _gist(value)
+def _repeats_section_value(section: Any, key: str, value: Any) -> bool:
+    return isinstance(section, dict) and _normalize_value(section.get(key)) == _normalize_value(value)
 
 
-def _gist(value: Any) -> int | float | str | None:
-    """A value less its spelling, since only the one inside the section's dictionary was read as Python."""
+def _normalize_value(value: Any) -> int | float | str | None:
+    """Returns a value regardless of its spelling, since only the copy inside a section was parsed as Python."""
     try:
-        return Bare.parse(str(value)).value
+        return PythonScalar.parse(str(value)).value
     except ValueError:
         text = re.sub(r"""[\\'"]|(?<=,) """, "", str(value))
         return text.lower() if text in ("True", "False") else text

@@ -1,4 +1,4 @@
-"""Where weights come from. A normalized source is an absolute folder, a Hub repo id, or `owner/name//subfolder`."""
+"""Model sources. A normalized source is an absolute folder, a Hub repo id, or `owner/name//subfolder`."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _HUB_URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<repo>[^/?#]+(?:/(?!tree/)[^/?#]+)?)"
     r"(?:/(?:tree|commit)/(?P<revision>(?:refs/[^/?#]+/)?[^/?#]+)(?P<subfolder>/[^?#]*)?)?/?(?:[?#].*)?"
 )
-_NO_SOURCE = "must be a Hugging Face repo id such as owner/name, its URL, or a folder"
+_INVALID_SOURCE = "must be a Hugging Face repo id such as owner/name, its URL, or a folder"
 
 
 class UnavailableError(RefusedError):
@@ -38,7 +38,7 @@ def has_weights(files: Collection[str]) -> bool:
 
 
 def is_adapter(files: Collection[str]) -> bool:
-    """transformers applies an adapter even beside whole weights. A config that a merge left behind is no adapter."""
+    """Returns whether transformers would apply an adapter: it does even beside whole weights, but not a lone config."""
     return ADAPTER_CONFIG in files and (any(name in files for name in ADAPTER_WEIGHTS) or not has_weights(files))
 
 
@@ -84,20 +84,20 @@ def parse_source(text: str, beside: Path | None) -> str:
     """Returns the normalized source. Relative folders are looked for in `beside`."""
     source, _ = split_url(text)
     if not source.isprintable() or not 0 < len(source) <= 1024:
-        raise ValueError(_NO_SOURCE)
+        raise ValueError(_INVALID_SOURCE)
     if source.startswith("/"):
         return source.rstrip("/") or "/"
     if beside is not None:
         folder = Path.home() / source[2:] if source.startswith("~/") else beside / source
         if source.startswith((".", "~/")) or os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a long name)
-            return _resolved(folder)
+            return _resolve_folder(folder)
     repo, subfolder = split_subfolder(source)
     if not _REPO_ID.fullmatch(repo) or ".." in repo:
-        raise ValueError(_NO_SOURCE)
+        raise ValueError(_INVALID_SOURCE)
     return join_subfolder(repo, check_subfolder(subfolder))
 
 
-def _resolved(folder: Path) -> str:
+def _resolve_folder(folder: Path) -> str:
     try:
         return os.fsencode(folder.resolve()).decode()
     except (OSError, RuntimeError):

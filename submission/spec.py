@@ -1,4 +1,4 @@
-"""What an outsider may ask for: a model, templates and sampling."""
+"""The submission file: the model, templates and sampling that an untrusted submitter may choose."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from submission.sources import check_subfolder, join_subfolder, normalize_source
 
 Profile = Literal["w8a16", "w8a8", "fp8", "w4a16", "none"]
 Role = Literal["model", "reward"]
-# Each is the start of three fields' names: `_repo`, `_revision` and `_subfolder`.
+# Each is the prefix of three fields of `Spec`: `_repo`, `_revision` and `_subfolder`.
 SOURCE_PREFIXES = ("model", "base", "reward", "reward_base")
 BASE_PREFIX: dict[Role, str] = {"model": "base", "reward": "reward_base"}
 FORMATTER_FIELD: dict[Role, str] = {"model": "formatter", "reward": "reward_formatter"}
@@ -30,15 +30,16 @@ ROLE_NAME: dict[Role, str] = {"model": "model", "reward": "reward model"}
 
 # The whole template language: `{name}` is substituted, and every other brace is text.
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
-_CONTENT = {
+# The five templates, and the placeholder for the content that each wraps.
+_TEMPLATES = {
     "memory_template": "memory",
     "prompt_template": "prompt",
     "bot_template": "message",
     "user_template": "message",
     "response_template": None,
 }
-_GIVEN_TO_TEMPLATES = ("messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now")
-_ARGUMENTS_BYTES = 4096
+_RESERVED_KWARGS = ("messages", "tools", "documents", "add_generation_prompt", "raise_exception", "strftime_now")
+_MAX_KWARGS_BYTES = 4096
 _REVISION_HELP = "A branch, tag or commit, which the first successful `up` pins."
 _SUBFOLDER_HELP = "The model's folder within the repo."
 
@@ -49,34 +50,34 @@ def check_revision(revision: str) -> str:
     return revision
 
 
-def _check_label(text: str) -> str:
+def _validate_label(text: str) -> str:
     if re.search("[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
         raise ValueError("must be one line of text, without control characters")
     return text.strip()
 
 
-def _check_arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if taken := [name for name in arguments if name in _GIVEN_TO_TEMPLATES or not name.isidentifier()]:
-        raise ValueError(f"cannot set {taken[0][:80]!r}, which is no name that is free for an argument")
+def _validate_template_kwargs(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if reserved := [name for name in arguments if name in _RESERVED_KWARGS or not name.isidentifier()]:
+        raise ValueError(f"cannot set {reserved[0][:80]!r}, which is reserved or is not a valid variable name")
     try:
         size = len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
     except ValueError:
         raise ValueError("must hold only finite numbers and valid Unicode text") from None
-    if size > _ARGUMENTS_BYTES:
-        raise ValueError(f"may take at most {_ARGUMENTS_BYTES:,} bytes as JSON")
+    if size > _MAX_KWARGS_BYTES:
+        raise ValueError(f"may take at most {_MAX_KWARGS_BYTES:,} bytes as JSON")
     return arguments
 
 
-def _without_default(schema: dict[str, Any]) -> None:
-    """Keeps an editor from offering one default where it depends on the model."""
+def _hide_default(schema: dict[str, Any]) -> None:
+    """Removes a default from the JSON Schema, since the real one depends on the model."""
     schema.pop("default", None)
 
 
-Arguments = Annotated[dict[str, JsonValue], AfterValidator(_check_arguments)]
+Arguments = Annotated[dict[str, JsonValue], AfterValidator(_validate_template_kwargs)]
 Source = Annotated[str, AfterValidator(normalize_source)]
 Revision = Annotated[str, AfterValidator(check_revision)]
 Subfolder = Annotated[str, AfterValidator(check_subfolder)]
-Label = Annotated[str, Field(max_length=200), AfterValidator(_check_label)]
+Label = Annotated[str, Field(max_length=200), AfterValidator(_validate_label)]
 Template = Annotated[str, Field(max_length=4096)]
 StopWord = Annotated[str, Field(min_length=1, max_length=200)]
 Seed = Annotated[
@@ -85,7 +86,7 @@ Seed = Annotated[
 
 
 class Formatter(Model):
-    """How a chat becomes a prompt: by the model's template, or by five, which may use {bot_name} and {user_name}."""
+    """The prompt format: the model's chat template, or five templates that may use {bot_name} and {user_name}."""
 
     memory_template: Template = Field("{bot_name}'s Persona: {memory}\n####\n", description="Wraps `{memory}`.")
     prompt_template: Template = Field("{prompt}\n<START>\n", description="Wraps `{prompt}`.")
@@ -98,25 +99,25 @@ class Formatter(Model):
 
     @property
     def templates(self) -> tuple[str, ...]:
-        """The five, unless the chat template takes their place."""
-        return () if self.chat_template else tuple(getattr(self, name) for name in _CONTENT)
+        """Returns the five templates, or none if the chat template is used."""
+        return () if self.chat_template else tuple(getattr(self, name) for name in _TEMPLATES)
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json(exclude={"chat_template_kwargs"}))
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        changed = [name for name in _CONTENT if getattr(self, name) != type(self).model_fields[name].default]
+    def _validate_template_choice(self) -> Self:
+        changed = [name for name in _TEMPLATES if getattr(self, name) != type(self).model_fields[name].default]
         if self.chat_template and changed:
             raise ValueError(f"chat_template is set, so {changed[0]} would have no effect: keep one of them")
         if self.chat_template_kwargs and not self.chat_template:
             raise ValueError("chat_template_kwargs is set, so chat_template must be true")
         return self
 
-    @field_validator(*_CONTENT)
+    @field_validator(*_TEMPLATES)
     @classmethod
-    def _known_placeholders(cls, template: str, info: ValidationInfo) -> str:
-        content = _CONTENT[str(info.field_name)]
+    def _validate_placeholders(cls, template: str, info: ValidationInfo) -> str:
+        content = _TEMPLATES[str(info.field_name)]
         allowed = ["bot_name", "user_name", *([content] if content else [])]
         used = PLACEHOLDER.findall(template)
         if unknown := [name for name in used if name not in allowed]:
@@ -130,18 +131,15 @@ class Formatter(Model):
 
 
 def default_formatter(has_chat_template: bool) -> Formatter:
-    """Returns the formatter for a model whose submission gives none."""
     return Formatter(chat_template=True) if has_chat_template else Formatter()
 
 
 def default_stopping_words(formatter: Formatter) -> tuple[str, ...]:
-    """A turn of the five templates is one line. Under a chat template, the model ends its own turn."""
+    """Returns a newline for the five templates, whose turns are lines. A chat template's model ends its own turn."""
     return () if formatter.chat_template else ("\n",)
 
 
 class GenerationParams(Model):
-    """Sampling, by vLLM's definitions."""
-
     temperature: Real = Field(1.0, ge=0, description="Sampling temperature; 0 is greedy.")
     top_p: Real = Field(1.0, gt=0, le=1, description="Keeps the top tokens with this total probability.")
     min_p: Real = Field(0.0, ge=0, le=1, description="Drops tokens below this fraction of the top one.")
@@ -152,7 +150,7 @@ class GenerationParams(Model):
     stopping_words: tuple[StopWord, ...] = Field(
         ("\n",),
         max_length=64,
-        json_schema_extra=_without_default,
+        json_schema_extra=_hide_default,
         description="Texts that end the reply; by default a newline, or none under a chat template.",
     )
     max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is truncated to this length.")
@@ -163,7 +161,7 @@ class GenerationParams(Model):
     seed: Seed = Field(None, description="Makes replies repeatable; -1 means no seed.")
 
     @model_validator(mode="after")
-    def _room_for_min_tokens(self) -> Self:
+    def _validate_min_tokens(self) -> Self:
         if self.min_tokens > self.max_output_tokens:
             raise ValueError(
                 f"min_tokens is {self.min_tokens}, but a reply has at most {self.max_output_tokens} tokens"
@@ -172,7 +170,7 @@ class GenerationParams(Model):
 
 
 class Spec(Model):
-    """A submission."""
+    """A submission file."""
 
     model_repo: Source = Field(description="A model or LoRA: its Hub id, URL or, locally, a relative folder.")
     model_revision: Revision = Field("main", description=_REVISION_HELP)
@@ -192,16 +190,16 @@ class Spec(Model):
     # Where the formatters or the stop words are not given, only `Plan.resolved_spec` has the values that are served.
     formatter: Formatter = Field(
         Formatter(),
-        json_schema_extra=_without_default,
+        json_schema_extra=_hide_default,
         description="Builds the prompt; by default the model's chat template, if any, else the five templates.",
     )
     reward_formatter: Formatter = Field(
         Formatter(),
-        json_schema_extra=_without_default,
+        json_schema_extra=_hide_default,
         description="Builds the reward model's prompt, with the keys of `formatter`.",
     )
     generation_params: GenerationParams = Field(
-        GenerationParams(), json_schema_extra=_without_default, description="Sampling settings, as vLLM defines them."
+        GenerationParams(), json_schema_extra=_hide_default, description="Sampling settings, as vLLM defines them."
     )
     submission_id: Annotated[str, AfterValidator(check_id)] | None = Field(
         None, description="The stack's name, up to 63 of `a-z0-9_-`; by default derived from the repo."
@@ -211,12 +209,12 @@ class Spec(Model):
 
     @property
     def sources(self) -> dict[str, str]:
-        """The repos and folders that it names, by their fields."""
+        """Returns the repos and folders that the spec names, by field name."""
         return {f"{prefix}_repo": repo for prefix in SOURCE_PREFIXES if (repo := getattr(self, f"{prefix}_repo"))}
 
     @property
     def model_source(self) -> str:
-        """The model's repo with its subfolder, from which the default id is made."""
+        """Returns the model's repo with its subfolder, from which the default id is derived."""
         return join_subfolder(self.model_repo, self.model_subfolder)
 
     def source(self, prefix: str) -> tuple[str | None, str]:
@@ -225,12 +223,12 @@ class Spec(Model):
         return repo and join_subfolder(repo, subfolder), getattr(self, f"{prefix}_revision")
 
     def gives(self, field: str) -> bool:
-        """Returns whether a field, or one of `generation_params`, was given and not left to its default."""
+        """Returns whether the submitter set this field of the spec or of its `generation_params`."""
         return field in self.model_fields_set or field in self.generation_params.model_fields_set
 
     @model_serializer(mode="wrap")
-    def _omit_what_depends_on_the_model(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """Writing these defaults out would turn them into the submitter's choice when the document is read again."""
+    def _omit_model_dependent_defaults(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Omits them, since they would count as the submitter's choice when the document is read again."""
         document = serialize(self)
         for field in ("formatter", "reward_formatter"):
             if not self.gives(field):
@@ -250,10 +248,10 @@ class Spec(Model):
         return expanded
 
     @model_validator(mode="after")
-    def _details_have_a_repo(self) -> Self:
+    def _require_repo_for_details(self) -> Self:
         needs = {"base_subfolder": "base_repo", "reward_base_subfolder": "reward_base_repo"}
-        of_the_reward = ("reward_revision", "reward_subfolder", "reward_base_repo", "reward_base_revision")
-        for field, repo in (needs | dict.fromkeys(of_the_reward, "reward_repo")).items():
+        reward_fields = ("reward_revision", "reward_subfolder", "reward_base_repo", "reward_base_revision")
+        for field, repo in (needs | dict.fromkeys(reward_fields, "reward_repo")).items():
             if getattr(self, repo) is None and getattr(self, field) != type(self).model_fields[field].default:
                 raise ValueError(f"{field} is set, but {repo} is not")
         return self

@@ -1,7 +1,7 @@
-"""Reading what an earlier or a later release stored.
+"""Loaders for documents that an earlier or a later release stored, which skip validation.
 
-The rules of the models are for input. What was stored passed the rules of its day, so none is applied again: a rule
-that is tightened later must not keep a stack from being listed, updated or destroyed.
+A stored document was valid when it was written. A rule that is tightened later must not keep a stack from being listed,
+updated or destroyed.
 """
 
 import json
@@ -15,13 +15,13 @@ _Document = TypeVar("_Document", bound=BaseModel)
 
 
 def restore(model: type[_Document], stored: str | Mapping[str, Any], *, without_none: bool = False) -> _Document:
-    """Unknown fields are passed over, and missing ones take their defaults.
+    """Builds `model` without validation. Unknown fields are ignored, and missing ones take their defaults.
 
     `without_none` is for a document from which Pulumi has dropped the fields that were None.
     """
     data = json.loads(stored) if isinstance(stored, str) else stored
     values = {
-        name: _typed(field.annotation, data.get(name), without_none)
+        name: _coerce(field.annotation, data.get(name), without_none)
         for name, field in model.model_fields.items()
         if name in data or (without_none and types.NoneType in get_args(field.annotation))
     }
@@ -29,19 +29,19 @@ def restore(model: type[_Document], stored: str | Mapping[str, Any], *, without_
 
 
 def lenient(model: type[BaseModel]) -> PlainValidator:
-    """For a field that holds a stored document: `Annotated[Site, lenient(Site)]`."""
+    """Returns a validator that only calls `restore`, for a field that holds a stored document."""
     return PlainValidator(lambda stored: stored if isinstance(stored, model) else restore(model, stored))
 
 
-def _typed(annotation: Any, value: Any, without_none: bool) -> Any:
-    """`value` in the shape that validation would have given it. One of another shape stays as it is."""
+def _coerce(annotation: Any, value: Any, without_none: bool) -> Any:
+    """Converts `value` to the type that validation would give it. A value of another shape is returned unchanged."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, Union, types.UnionType):
-        return _typed(arguments[0], value, without_none)
+        return _coerce(arguments[0], value, without_none)
     if origin is tuple and isinstance(value, list):
-        return tuple(_typed(arguments[0], item, without_none) for item in value)
+        return tuple(_coerce(arguments[0], item, without_none) for item in value)
     if origin is dict and isinstance(value, dict):
-        return {key: _typed(arguments[1], item, without_none) for key, item in value.items()}
+        return {key: _coerce(arguments[1], item, without_none) for key, item in value.items()}
     if isinstance(value, dict) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return restore(annotation, value, without_none=without_none)
     if annotation in (int, float) and type(value) in (int, float) and annotation(value) == value:

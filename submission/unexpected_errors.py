@@ -1,4 +1,4 @@
-"""Any exception as an error that a user can read, so that it ends one submission's work and not a whole command."""
+"""Conversion of any exception to a `SlipwayError`, so that it fails one submission and not a whole command."""
 
 import traceback
 from pathlib import Path
@@ -21,8 +21,8 @@ def as_error(cause: Exception) -> SlipwayError:
         return disk_full_error(folder) if is_full(folder) else SlipwayError(str(cause))
     if isinstance(cause, OSError):
         return SlipwayError(str(cause))
-    places = [f"{'/'.join(Path(f.filename).parts[-2:])}:{f.lineno}" for f in traceback.extract_tb(cause.__traceback__)]
+    frames = [f"{'/'.join(Path(f.filename).parts[-2:])}:{f.lineno}" for f in traceback.extract_tb(cause.__traceback__)]
     return InternalError(
-        f"Slipway did not foresee this: {type(cause).__name__}: {str(cause)[:500]} (at {' > '.join(places[-3:])}). "
+        f"Slipway did not foresee this: {type(cause).__name__}: {str(cause)[:500]} (at {' > '.join(frames[-3:])}). "
         "Please report it."
     )

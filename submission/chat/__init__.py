@@ -1,1 +1,1 @@
-"""A model's own chat template as the formatter."""
+"""Prompt formatting with a model's own Jinja chat template."""

@@ -1,9 +1,9 @@
-"""Which of a tokenizer's added tokens only a template may write."""
+"""Detection of control tokens: the added tokens that a template may write but a user's text may not."""
 
 import re
 from collections.abc import Iterable
 
-# As chat formats spell theirs. No prose or HTML looks like these, but for <s>, which is special wherever it is added.
+# The markers of known chat formats. Only <s> also occurs in prose or HTML, and models mark that one special.
 MARKER = re.compile(
     r"<[|｜][^|｜<>\s]{1,40}[|｜]>|</?s>|<(?:start|end)_of_turn>|<[be]os>|\[/?(?:INST|SYSTEM_PROMPT)\]|\[(?:CLS|SEP)\]"
 )
@@ -11,7 +11,7 @@ _MARKUP = re.compile(r"<\S+>|\[\S+\]")
 
 
 def is_control(token: str, special: bool, templates: Iterable[str]) -> bool:
-    """Fine-tunes often add their chat markup without marking it special. Other added tokens, such as <i>, are words."""
+    """Returns whether an added token is chat markup, which fine-tunes often do not mark special. <i> is not."""
     if special or (MARKER.fullmatch(token) and token not in ("<s>", "</s>")):
         return True
     return bool(_MARKUP.fullmatch(token)) and any(token in template for template in templates)

@@ -1,4 +1,4 @@
-"""A conversation through the model's own chat template, fitted to the window by whole turns."""
+"""Renders a conversation with the model's chat template, and truncates it to the token window by whole turns."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,94 +6,101 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from submission.chat.habits import Habits
-from submission.chat.messages import Messages, as_one, forms, messages_of
-from submission.chat.origins import Origins
+from submission.chat.capabilities import TemplateCapabilities
+from submission.chat.messages import Messages, merge_messages, message_variants, split_messages
 from submission.chat.sandbox import RejectionError, Render, Template
+from submission.chat.token_tracker import ControlTokenTracker
 from submission.errors import RefusedError
-from submission.prompts.prompt import Chat, Conversation, Ending, Prompt, ending_of, overflows
+from submission.prompts.prompt import Chat, Conversation, Ending, Prompt, clearly_exceeds, ending_of
 from submission.prompts.text import Text, Tokenizer
 
-# No more characters for each token of the window than this, and a chat is first tried whole. It decides speed only.
-_LIKELY_TO_FIT = 6
+# A chat with at most this many characters per token of the window is first tried whole. It affects only speed.
+_FITTING_CHARS_PER_TOKEN = 6
 # A reward model's window is filled long before this many characters for each token.
-_BEYOND_REACH = 32
+_MAX_CHARS_PER_TOKEN = 32
 # Marks where a message that is to be continued ends. It is the tag that transformers uses.
 _END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatFormatter:
-    """Raises `TemplateError`. `arguments` are the submission's, in which control tokens count as in any template."""
+    """Builds prompts with a chat template. Its methods raise `TemplateError`.
+
+    `arguments` are the submission's template variables, which are trusted to contain control tokens.
+    """
 
     def __init__(self, template: Template, arguments: Mapping[str, Any], controls: Collection[str]) -> None:
-        self.template, self._arguments, self._origins = template, arguments, Origins(controls)
-        self._habits: Habits | None = None
+        self.template, self._arguments, self._tracker = template, arguments, ControlTokenTracker(controls)
+        self._capabilities: TemplateCapabilities | None = None
 
     def prompt(
         self, conversation: Conversation, tokenizer: Tokenizer, window: int, arguments: Mapping[str, Any] | None = None
     ) -> Prompt:
-        """`tokenizer` adds no tokens of its own. `arguments` are a request's."""
-        with self._writer(conversation, arguments or {}, ending_of(conversation)) as writer:
+        """Returns a prompt of at most `window` tokens. `tokenizer` must add none. `arguments` are the request's."""
+        with self._renderer(conversation, arguments or {}, ending_of(conversation)) as renderer:
             if (
                 isinstance(conversation, Chat)
                 and conversation.offers_tools
-                and writer.habits.shows_tools(writer.render)
+                and renderer.capabilities.renders_tools(renderer.render)
             ):
                 raise RefusedError(
                     "This server does not support tools (or functions), which this model's chat template would use. "
                     "Leave them out, or set tool_choice to none."
                 )
-            return _Fitting(writer, tokenizer, window).fit(*messages_of(conversation))
+            return _WindowFitter(renderer, tokenizer, window).fit(*split_messages(conversation))
 
     def text(self, conversation: Conversation, arguments: Mapping[str, Any] | None = None) -> Text:
-        """The prompt, however long."""
-        with self._writer(conversation, arguments or {}, ending_of(conversation)) as writer:
-            return writer.write(*messages_of(conversation))
+        """Returns the prompt's text without truncation."""
+        with self._renderer(conversation, arguments or {}, ending_of(conversation)) as renderer:
+            return renderer.render_messages(*split_messages(conversation))
 
     def with_reply(self, conversation: Conversation, reply: str, window: int) -> Text:
-        """The finished conversation, for `cut_from_left`: whole, but for turns far beyond the reach of `window`."""
-        instructions, history = messages_of(conversation)
-        start, room = len(history), window * _BEYOND_REACH
-        while start and (room > 0 or history[start]["role"] != "user"):
+        """Returns the conversation and the reply for a reward model, without turns that lie far beyond `window`."""
+        instructions, history = split_messages(conversation)
+        start, budget = len(history), window * _MAX_CHARS_PER_TOKEN
+        while start and (budget > 0 or history[start]["role"] != "user"):
             start -= 1
-            room -= len(history[start]["content"]) + 1
+            budget -= len(history[start]["content"]) + 1
         if ending_of(conversation) == "continued":
             finished = [*history[start:-1], history[-1] | {"content": history[-1]["content"] + reply.rstrip()}]
         else:
             finished = [*history[start:], {"role": "assistant", "content": reply.strip()}]
-        with self._writer(conversation, {}, "closed") as writer:
-            return writer.write(instructions, finished, alternate=True)
+        with self._renderer(conversation, {}, "closed") as renderer:
+            return renderer.render_messages(instructions, finished, alternate=True)
 
     @contextmanager
-    def _writer(self, conversation: Conversation, asked: Mapping[str, Any], ending: Ending) -> Iterator["_Writer"]:
+    def _renderer(
+        self, conversation: Conversation, request_arguments: Mapping[str, Any], ending: Ending
+    ) -> Iterator["_MessageRenderer"]:
         with self.template.renderer() as render:
 
             def with_arguments(variables: Mapping[str, Any]) -> str:
                 return render({**self._arguments, **variables, "add_generation_prompt": ending == "new_reply"})
 
-            self._habits = self._habits or Habits.of(with_arguments)
+            self._capabilities = self._capabilities or TemplateCapabilities.probe(with_arguments)
             alternate = not isinstance(conversation, Chat)
-            yield _Writer(with_arguments, self._origins, asked, self._habits, alternate, ending == "continued")
+            yield _MessageRenderer(
+                with_arguments, self._tracker, request_arguments, self._capabilities, alternate, ending == "continued"
+            )
 
 
 @dataclass(frozen=True)
-class _Writer:
+class _MessageRenderer:
     render: Render
-    origins: Origins
-    asked: Mapping[str, Any]
-    habits: Habits
-    # Turns may be joined. A chat that comes with roles is rather refused.
+    tracker: ControlTokenTracker
+    request_arguments: Mapping[str, Any]
+    capabilities: TemplateCapabilities
+    # True if turns may be merged so that roles alternate. A chat with explicit roles is refused instead.
     alternate: bool
-    # The text ends where the last message's content does.
+    # True if the text must end where the last message's content does.
     continues: bool
 
-    def write(self, instructions: Messages, history: Messages, alternate: bool = False) -> Text:
+    def render_messages(self, instructions: Messages, history: Messages, alternate: bool = False) -> Text:
         rejections = []
-        for form in forms(instructions, history, alternate or self.alternate):
-            last = [message | {"content": message["content"] + _END_TAG * self.continues} for message in form[-1:]]
-            messages = [self.habits.suited(message) for message in form[:-1] + last]
+        for variant in message_variants(instructions, history, alternate or self.alternate):
+            last = [message | {"content": message["content"] + _END_TAG * self.continues} for message in variant[-1:]]
+            messages = [self.capabilities.adapt(message) for message in variant[:-1] + last]
             try:
-                text = self.origins.rendered(self.render, {**self.asked, "messages": messages})
+                text = self.tracker.render_tagged(self.render, {**self.request_arguments, "messages": messages})
             except RejectionError as error:
                 rejections.append(error)
             else:
@@ -102,7 +109,7 @@ class _Writer:
 
 
 def _before_end_tag(text: Text) -> Text:
-    """As in transformers, a template that trims the tag's own space also trims the message's."""
+    """Cuts the text at the tag. As in transformers, a template that trims the tag's space trims the message's too."""
     end = text.string.rfind(_END_TAG.strip())
     if end < 0:
         raise RejectionError("does not write the last message as it is, so continue_final_message cannot be used")
@@ -110,13 +117,13 @@ def _before_end_tag(text: Text) -> Text:
 
 
 @dataclass(frozen=True)
-class _Fitting:
-    writer: _Writer
+class _WindowFitter:
+    renderer: _MessageRenderer
     tokenizer: Tokenizer
     window: int
 
     def fit(self, instructions: Messages, history: Messages) -> Prompt:
-        """A chat can begin where the user speaks, which templates that demand alternating roles accept."""
+        """Drops the oldest turns. The rest starts with a user's, as templates that demand alternating roles require."""
         users = [number for number, message in enumerate(history) if message["role"] == "user"]
         last = users[-1] if users else 0
         starts = sorted({0, *users, *range(last, len(history))}, reverse=True)
@@ -124,28 +131,32 @@ class _Fitting:
 
         def keeping(count: int) -> Prompt | None:
             start = starts[count - 1]
-            return self._fitted(instructions, history[start:], alternate=start > last)
+            return self._render_if_fits(instructions, history[start:], alternate=start > last)
 
-        first = len(starts) if characters <= self.window * _LIKELY_TO_FIT else 1
-        return _most(keeping, 1, len(starts), first) or self._squeeze(as_one(instructions), history[-1])
+        first = len(starts) if characters <= self.window * _FITTING_CHARS_PER_TOKEN else 1
+        return _largest_fitting(keeping, 1, len(starts), first) or self._truncate_newest(
+            merge_messages(instructions), history[-1]
+        )
 
-    def _squeeze(self, instructions: Messages, newest: dict[str, str]) -> Prompt:
-        """Memory gives way down to half the window, then the newest message loses its start, then memory the rest."""
-        memory, words = instructions[0]["content"] if instructions else "", newest["content"]
+    def _truncate_newest(self, instructions: Messages, newest: dict[str, str]) -> Prompt:
+        """Cuts memory down to half the window, then the start of the newest message, then the rest of memory."""
+        memory, message = instructions[0]["content"] if instructions else "", newest["content"]
 
-        def keeping(of_memory: int, of_words: int) -> Prompt | None:
-            start = [instructions[0] | {"content": memory[:of_memory]}] if of_memory else []
-            return self._fitted(start, [newest | {"content": words[len(words) - of_words :]}], alternate=True)
+        def keeping(memory_chars: int, message_chars: int) -> Prompt | None:
+            start = [instructions[0] | {"content": memory[:memory_chars]}] if memory_chars else []
+            return self._render_if_fits(
+                start, [newest | {"content": message[len(message) - message_chars :]}], alternate=True
+            )
 
         def within_half(count: int) -> Prompt | None:
-            return self._counted(Text.typed(memory[:count]), self.window // 2)
+            return self._encode_if_fits(Text.typed(memory[:count]), self.window // 2)
 
-        held = _most(within_half, 0, len(memory), self.window)
-        half, least = len(held.text) if held else 0, min(1, len(words))
+        half_memory = _largest_fitting(within_half, 0, len(memory), self.window)
+        half, least = len(half_memory.text) if half_memory else 0, min(1, len(message))
         prompt = (
-            _most(lambda count: keeping(count, len(words)), half, len(memory), half)
-            or _most(lambda count: keeping(half, count), least, len(words), self.window)
-            or _most(lambda count: keeping(count, least), 0, half, half)
+            _largest_fitting(lambda count: keeping(count, len(message)), half, len(memory), half)
+            or _largest_fitting(lambda count: keeping(half, count), least, len(message), self.window)
+            or _largest_fitting(lambda count: keeping(count, least), 0, half, half)
         )
         if prompt is None:
             raise RefusedError(
@@ -153,18 +164,18 @@ class _Fitting:
             )
         return prompt
 
-    def _fitted(self, instructions: Messages, history: Messages, alternate: bool) -> Prompt | None:
-        return self._counted(self.writer.write(instructions, history, alternate), self.window)
+    def _render_if_fits(self, instructions: Messages, history: Messages, alternate: bool) -> Prompt | None:
+        return self._encode_if_fits(self.renderer.render_messages(instructions, history, alternate), self.window)
 
-    def _counted(self, text: Text, limit: int) -> Prompt | None:
-        if overflows(text, self.tokenizer, limit):
+    def _encode_if_fits(self, text: Text, limit: int) -> Prompt | None:
+        if clearly_exceeds(text, self.tokenizer, limit):
             return None
         ids = self.tokenizer.encode(text).ids
         return Prompt(text, ids) if len(ids) <= limit else None
 
 
-def _most(attempt: Callable[[int], Prompt | None], low: int, high: int, first: int) -> Prompt | None:
-    """That of the largest number from `low` to `high` which gives one. It doubles from `first`, then bisects."""
+def _largest_fitting(attempt: Callable[[int], Prompt | None], low: int, high: int, first: int) -> Prompt | None:
+    """Returns the prompt for the largest number in `low..high` that gives one. Doubles from `first`, then bisects."""
     attempt, good, bad = cache(attempt), low - 1, high + 1
     number = min(max(first, low), high)
     while bad - good > 1:

@@ -1,4 +1,4 @@
-"""A conversation as the messages that a chat template takes, and their other forms for a template that refuses them."""
+"""Converts a conversation to a chat template's messages, with fallback variants for templates that reject them."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -7,39 +7,39 @@ from submission.prompts.prompt import INSTRUCTING, Chat, Conversation, Turn
 
 Messages = list[dict[str, str]]
 
-_APART = "\n\n"
-_NO_WORDS = {"role": "user", "content": ""}
+_SEPARATOR = "\n\n"
+_EMPTY_USER_MESSAGE = {"role": "user", "content": ""}
 
 
-def messages_of(conversation: Conversation) -> tuple[Messages, Messages]:
-    """The leading instructions, and the rest, which is never empty."""
+def split_messages(conversation: Conversation) -> tuple[Messages, Messages]:
+    """Returns the leading system messages, and the rest, which is never empty."""
     if isinstance(conversation, Chat):
         turns = [turn for turn in conversation.chat_history if isinstance(turn, Turn)]
         return list(map(_from_turn, conversation.instructions)), list(map(_from_turn, turns))
-    # The default names only say that there are none.
-    unnamed = (Conversation().bot_name, Conversation().user_name)
+    # The default names are placeholders, so the template does not get them.
+    default_names = (Conversation().bot_name, Conversation().user_name)
     history = [
         _message(
             "assistant" if turn.sender == conversation.bot_name else "user",
             turn.message,
-            None if turn.sender in unnamed else turn.sender,
+            None if turn.sender in default_names else turn.sender,
         )
         for turn in conversation.chat_history
     ]
-    system = _APART.join(filter(None, (conversation.memory, conversation.prompt)))
-    return [_message("system", system, None)] if system else [], history or [_NO_WORDS]
+    system = _SEPARATOR.join(filter(None, (conversation.memory, conversation.prompt)))
+    return [_message("system", system, None)] if system else [], history or [_EMPTY_USER_MESSAGE]
 
 
-def as_one(instructions: Messages) -> Messages:
-    return [instructions[0] | {"content": _APART.join(m["content"] for m in instructions)}] if instructions else []
+def merge_messages(instructions: Messages) -> Messages:
+    return [instructions[0] | {"content": _SEPARATOR.join(m["content"] for m in instructions)}] if instructions else []
 
 
-def forms(instructions: Messages, history: Messages, alternate: bool) -> Iterator[Messages]:
-    """As they are, and then changed more and more. With `alternate`, also so that user and assistant take turns."""
-    as_user = [message | {"role": "user"} for message in as_one(instructions)]
-    options = [instructions + history, as_one(instructions) + history]
-    options += [as_one(instructions) + _alternating(history)] * alternate
-    options += [_joined(as_user + history[:1]) + history[1:]]
+def message_variants(instructions: Messages, history: Messages, alternate: bool) -> Iterator[Messages]:
+    """Yields the messages unchanged, then ever more merged. With `alternate`, also with strictly alternating roles."""
+    as_user = [message | {"role": "user"} for message in merge_messages(instructions)]
+    options = [instructions + history, merge_messages(instructions) + history]
+    options += [merge_messages(instructions) + _alternating(history)] * alternate
+    options += [_merge_same_roles(as_user + history[:1]) + history[1:]]
     options += [_alternating(as_user + history)] * alternate
     return (option for number, option in enumerate(options) if option not in options[:number])
 
@@ -49,15 +49,15 @@ def _message(role: str, content: str, name: str | None) -> dict[str, str]:
 
 
 def _from_turn(turn: Turn) -> dict[str, str]:
-    """Templates read reasoning under three names."""
+    """Passes reasoning under all three names that templates use for it."""
     reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning) if turn.reasoning else {}
     return _message(turn.role, turn.message, turn.name) | reasoning
 
 
-def _joined(messages: Messages) -> Messages:
-    return [one for _, run in groupby(messages, lambda message: message["role"]) for one in as_one(list(run))]
+def _merge_same_roles(messages: Messages) -> Messages:
+    return [one for _, run in groupby(messages, lambda message: message["role"]) for one in merge_messages(list(run))]
 
 
 def _alternating(history: Messages) -> Messages:
-    spoken = _joined([m | {"role": "user"} if m["role"] in INSTRUCTING else m for m in history])
-    return spoken if spoken[0]["role"] == "user" else [_NO_WORDS, *spoken]
+    merged = _merge_same_roles([m | {"role": "user"} if m["role"] in INSTRUCTING else m for m in history])
+    return merged if merged[0]["role"] == "user" else [_EMPTY_USER_MESSAGE, *merged]

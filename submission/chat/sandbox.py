@@ -1,7 +1,7 @@
-"""Renders a model's chat template, which is an outsider's program.
+"""Renders a model's chat template, which is untrusted code, in a worker process.
 
-Jinja's sandbox keeps it from Python's insides, but not from looping or allocating without end. So it also gets a
-process with limits and none of our variables, which is replaced when it has run into them.
+Jinja's sandbox blocks access to Python's internals, but not endless loops or allocation. So the worker has resource
+limits and none of our environment variables, and is replaced when it hits a limit.
 """
 
 import json
@@ -17,13 +17,13 @@ from typing import Any, Self
 
 from submission.text import visible
 
-# Of processor time, for all the renderings of one conversation.
+# The CPU time for all the renderings of one conversation.
 CPU_SECONDS = 2.0
-LONGEST_TEMPLATE = 2**18
-# What a template may add to four times what it is given.
+_MAX_TEMPLATE_CHARACTERS = 2**18
+# A template's output may be four times as long as its input, plus this.
 _ADDED_CHARACTERS = 2**17
 # Some builds of Python cannot start without the first.
-_INHERITED = ("LD_LIBRARY_PATH", "TZ")
+_INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TZ")
 
 Render = Callable[[Mapping[str, Any]], str]
 
@@ -33,15 +33,15 @@ class TemplateError(Exception):
 
 
 class RejectionError(TemplateError):
-    """It raised an error for this conversation."""
+    """The template raised an error for this conversation, and may accept another."""
 
 
 class Template:
-    """`variables` are given to every rendering, such as `eos_token`. All renderings share `total_seconds`."""
+    """A template and its worker. Every rendering gets `variables`, and all share `total_seconds` of CPU time."""
 
     def __init__(self, source: str, variables: Mapping[str, Any], total_seconds: float = math.inf) -> None:
-        if len(source) > LONGEST_TEMPLATE:
-            raise TemplateError(f"has {len(source):,} characters, and the limit is {LONGEST_TEMPLATE:,}")
+        if len(source) > _MAX_TEMPLATE_CHARACTERS:
+            raise TemplateError(f"has {len(source):,} characters, and the limit is {_MAX_TEMPLATE_CHARACTERS:,}")
         self.source, self._seconds_left = source, total_seconds
         self._variables = {"tools": None, "documents": None, **variables}
         self._worker: subprocess.Popen[bytes] | None = None
@@ -61,7 +61,7 @@ class Template:
 
     @contextmanager
     def renderer(self, seconds: float = CPU_SECONDS) -> Iterator[Render]:
-        """For one thread at a time. Its renderings share `seconds`."""
+        """Yields a render function, to one thread at a time, whose calls share `seconds` of CPU time."""
 
         def render(variables: Mapping[str, Any]) -> str:
             nonlocal seconds
@@ -81,13 +81,13 @@ class Template:
             yield render
 
     def _run(self, variables: dict[str, Any], seconds: float) -> dict[str, Any] | None:
-        """None if the worker has died of it."""
-        given = json.dumps(variables)
-        longest = 4 * len(given) + _ADDED_CHARACTERS
-        lines = [f'{{"seconds": {max(seconds, 0.001)}, "longest": {longest}, "variables": {given}}}\n']
+        """Returns the worker's answer, or None if the rendering killed it."""
+        encoded = json.dumps(variables)
+        longest = 4 * len(encoded) + _ADDED_CHARACTERS
+        lines = [f'{{"seconds": {max(seconds, 0.001)}, "longest": {longest}, "variables": {encoded}}}\n']
         if self._worker is None or self._worker.poll() is not None:
             self.close()
-            self._worker = _start()
+            self._worker = _start_worker()
             lines.insert(0, json.dumps({"source": self.source, "path": list(filter(None, sys.path))}) + "\n")
         worker = self._worker
         assert worker.stdin and worker.stdout
@@ -99,13 +99,13 @@ class Template:
         return None
 
 
-def _start() -> subprocess.Popen[bytes]:
-    """It ends when its input does. In a session of its own, a Ctrl-C meant for a draining server does not end it."""
+def _start_worker() -> subprocess.Popen[bytes]:
+    """Starts a worker that exits with its input. Its own session shields it from a Ctrl-C to a draining server."""
     return subprocess.Popen(
         [sys.executable, "-I", str(Path(__file__).with_name("worker.py"))],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+        env={name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ},
         start_new_session=True,
     )

@@ -1,16 +1,16 @@
-"""Reasoning, which some models write before their reply and which is never served as it."""
+"""Separates a model's reply from the reasoning that it writes first, such as `<think>…</think>`."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-# With fewer output tokens, even a short thought seldom ends.
+# With fewer output tokens, even short reasoning seldom finishes.
 ROOM_FOR_REASONING = 512
 
-_USUAL = ("<think>", "</think>")
+_THINK_TAGS = ("<think>", "</think>")
 _HARMONY = ("<|channel|>", "<|channel|>final<|message|>")
-# What opens and closes a thought, in the families that have their own.
-_PAIRS = (
-    _USUAL,
+# The opening and closing tags of each model family.
+_TAG_PAIRS = (
+    _THINK_TAGS,
     _HARMONY,
     ("[THINK]", "[/THINK]"),
     ("<|channel>", "<channel|>"),
@@ -25,18 +25,18 @@ _PAIRS = (
 
 @dataclass(frozen=True)
 class Thoughts:
-    # Those that the model's template or tokenizer has.
+    # The tag pairs that occur in the model's template or tokenizer.
     pairs: tuple[tuple[str, str], ...]
-    # The prompt ends inside a thought.
+    # True if the prompt ends inside a reasoning block.
     is_open: bool = False
 
     @classmethod
     def of(cls, template: str, tokens: Collection[str]) -> "Thoughts":
         def has(pair: tuple[str, str]) -> bool:
             named = pair[0] if pair == _HARMONY else pair[1]
-            return named in tokens or named in template or (pair == _USUAL and pair[0] in template)
+            return named in tokens or named in template or (pair == _THINK_TAGS and pair[0] in template)
 
-        return cls(tuple(filter(has, _PAIRS)))
+        return cls(tuple(filter(has, _TAG_PAIRS)))
 
     @property
     def always(self) -> bool:
@@ -44,26 +44,26 @@ class Thoughts:
 
     @property
     def openings(self) -> tuple[str, ...]:
-        return tuple(opening for opening, _ in self.pairs or (_USUAL,))
+        return tuple(opening for opening, _ in self.pairs or (_THINK_TAGS,))
 
     def after(self, prompt: str) -> "Thoughts":
-        """A template ends each message, so an opening at the very end of a prompt is never one that a user typed."""
+        """Returns a parser for the text after `prompt`. Only the template can write an opening tag at its very end."""
         ending = prompt.rstrip().removesuffix("thought")
         return replace(self, is_open=any(ending.endswith(start) for start, _ in self.pairs))
 
     def within(self, message: str) -> "Thoughts":
-        """Use this where the model continues `message`, in which the client may have left a thought open."""
+        """Returns a parser for the continuation of `message`, in which the client may have left a block open."""
         return replace(self, is_open=any(message.rfind(start) > message.rfind(end) for start, end in self.pairs))
 
     def reply_in(self, text: str) -> tuple[int, int]:
-        """Where the reply starts and ends in what was generated. Inside a thought it has not begun."""
-        # Where nothing says that the model reasons, only a reply that opens with the usual tag is taken to.
-        pairs = self.pairs or ((_USUAL,) if text.lstrip().startswith(_USUAL[0]) else ())
+        """Returns the start and end of the reply in generated text. The span is empty while the model still reasons."""
+        # A model with no known tags counts as reasoning only if its text starts with <think>.
+        pairs = self.pairs or ((_THINK_TAGS,) if text.lstrip().startswith(_THINK_TAGS[0]) else ())
         start = max((text.rfind(end) + len(end) for _, end in pairs if end in text), default=0)
         if self.is_open and not start:
             return len(text), len(text)
         if start:
             start = len(text) - len(text[start:].lstrip())
         return start, min(
-            (place for opening, _ in pairs if (place := text.find(opening, start)) >= 0), default=len(text)
+            (index for opening, _ in pairs if (index := text.find(opening, start)) >= 0), default=len(text)
         )

@@ -1,4 +1,4 @@
-"""The process in which a chat template runs: a line of JSON in, a line out. It imports nothing of Slipway's."""
+"""The process that renders a chat template: one line of JSON in, one line out. It imports nothing from Slipway."""
 
 import json
 import resource
@@ -14,14 +14,14 @@ _MEMORY_BYTES = 512 << 20
 
 
 @cache
-def _compiled(source: str) -> Any:
-    """With the settings, tags and helpers that transformers gives a template."""
+def _compile(source: str) -> Any:
+    """Compiles a template with the settings, tags and helpers that transformers provides."""
     from jinja2 import TemplateError, nodes
     from jinja2.ext import Extension
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    class Generation(Extension):
-        """It only marks the assistant's words for training."""
+    class GenerationTag(Extension):
+        """A no-op here, since the tag only marks the assistant's text for training."""
 
         tags = {"generation"}  # noqa: RUF012 (as the base class has it)
 
@@ -37,7 +37,7 @@ def _compiled(source: str) -> Any:
     ) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
-    extensions: list[Any] = [Generation, "jinja2.ext.loopcontrols"]
+    extensions: list[Any] = [GenerationTag, "jinja2.ext.loopcontrols"]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=reject, strftime_now=lambda form: datetime.now().strftime(form))
@@ -47,7 +47,7 @@ def _compiled(source: str) -> Any:
 def _render(source: str, variables: dict[str, Any], longest: int) -> dict[str, Any]:
     pieces, length = [], 0
     try:
-        for piece in _compiled(source).generate(variables):
+        for piece in _compile(source).generate(variables):
             pieces.append(piece)
             if (length := length + len(piece)) > longest:
                 return {"excess": f"writes more than {longest:,} characters"}
@@ -61,11 +61,11 @@ def _render(source: str, variables: dict[str, Any], longest: int) -> dict[str, A
 def _main() -> None:
     setup = json.loads(sys.stdin.readline())
     sys.path[:] = setup["path"]
-    _compiled("")
+    _compile("")
     for kind, limit in {resource.RLIMIT_CORE: 0, resource.RLIMIT_AS: _MEMORY_BYTES}.items():
         with suppress(ValueError, OSError):  # a lower limit is in force, or (memory, on macOS) none can be set
             resource.setrlimit(kind, (limit, limit))
-    # Its default ends the process, even inside one huge multiplication. A busy machine does not bring it on.
+    # SIGPROF's default action kills the process, even inside one huge multiplication. It counts CPU time only.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin:
         job, started = json.loads(line), time.process_time()

@@ -1,4 +1,4 @@
-"""Files as people save them, read into plain data: YAML, JSON or a pasted record, in any usual encoding."""
+"""Reads YAML, JSON or a pasted record, in any usual encoding, into plain data."""
 
 import json
 import re
@@ -6,22 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from submission.errors import RefusedError
-from submission.parsing.bare_words import interpret
 from submission.parsing.pasted_records import looks_like_record, record_as_yaml
-from submission.parsing.yaml_loader import HALF_A_CHARACTER, check_size, parse_yaml
+from submission.parsing.yaml_loader import LONE_SURROGATE, parse_yaml, validate_size
 
-MAX_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _KEY = re.compile(r'^[ \xa0]*+"?\w++"?:[ \xa0]*', re.MULTILINE)
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with `\\n` for every line end."""
+    """Returns the file's text, with `\\n` for every line end."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise RefusedError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
+    if len(data) > _MAX_BYTES:
         raise RefusedError(f"{path} is larger than 1 MiB, which no settings need. Is it the right file?")
     try:
         text = data.decode(json.detect_encoding(data))
@@ -31,28 +30,22 @@ def read_text(path: Path) -> str:
     return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
-def parse_document(text: str, name: str, problems: list[str]) -> dict[str, Any]:
-    """The mapping in `text`. Duplicate keys are added to `problems`; what cannot be read at all is refused."""
-    data: dict[str, Any] = interpret(parse_as_typed(text, name, problems))
-    return data
-
-
 def parse_as_typed(text: str, name: str, problems: list[str]) -> dict[str, Any]:
-    """As `parse_document`, but each `Bare` is left for the caller, who knows its field, to interpret."""
-    text = _without_paste_marks(text)
+    """Returns the mapping in `text`, ready for `resolve_scalars`. Duplicate keys are added to `problems`."""
+    text = _strip_paste_artifacts(text)
     try:
         data = _parse_json(text, problems)
     except ValueError:
-        data = _parse_fields(text, name, problems)
+        data = _parse_yaml_or_record(text, name, problems)
     if data is None:
         return {}
     if not isinstance(data, dict):
         raise RefusedError(f"{name} must hold fields, one `key: value` a line, but it holds a {type(data).__name__}.")
-    check_size(data, name)
+    validate_size(data, name)
     return data
 
 
-def _without_paste_marks(text: str) -> str:
+def _strip_paste_artifacts(text: str) -> str:
     """Undoes what copying from a web page adds: a code fence, and no-break spaces around keys."""
     if (body := text.strip()).startswith("```") and body.endswith("\n```"):
         text = "\n" + body.partition("\n")[2].removesuffix("```")
@@ -60,7 +53,7 @@ def _without_paste_marks(text: str) -> str:
 
 
 def _parse_json(text: str, problems: list[str]) -> Any:
-    """JSON is nearly YAML, but not with tabs or escaped surrogate pairs."""
+    """Parses JSON, which YAML's parser would reject for tabs and misread for escaped surrogate pairs."""
     repeated = []
 
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,15 +67,15 @@ def _parse_json(text: str, problems: list[str]) -> Any:
     try:
         data = json.loads(text, object_pairs_hook=mapping)
         if "\\u" in text and (half := re.search("[\ud800-\udfff]", json.dumps(data, ensure_ascii=False))):
-            problems.append(f"{HALF_A_CHARACTER}, {half[0]}")
+            problems.append(f"{LONE_SURROGATE}, {half[0]}")
     except RecursionError:
         raise ValueError from None
     problems += repeated
     return data
 
 
-def _parse_fields(text: str, name: str, problems: list[str]) -> Any:
-    """YAML comes first, so that a record's leniency can never change what a valid file means."""
+def _parse_yaml_or_record(text: str, name: str, problems: list[str]) -> Any:
+    """Tries YAML first, so that the lenient record syntax can never change what a valid file means."""
     found: list[str] = []
     try:
         data = parse_yaml(text, name, found)

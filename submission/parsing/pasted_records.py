@@ -1,6 +1,7 @@
-"""A record, as pasted from a submission's page: a title, `key: value` lines with Python dictionaries, then a log.
+"""Converts a record that was pasted from a submission's web page to YAML.
 
-Its fields are cut out and read as YAML, so that a value means the same in both.
+A record is a title, `key: value` lines with Python dictionaries, then a log. Its fields are read as YAML, so that a
+value means the same in both.
 """
 
 import ast
@@ -23,7 +24,7 @@ from submission.parsing.python_dicts import (
 from submission.parsing.yaml_loader import MAX_NODES
 
 _LOG_START = "Resubmit model"
-_MOST_FIELDS = 5000
+_MAX_FIELDS = 5000
 _SECTION_ENDINGS = ("formatter", "params", "<<")
 _YAML_START = ("...", "%", "{", "[", "}", "]", "- ", '"', "'", "<<")
 
@@ -65,28 +66,26 @@ _PRINTED_BY_PYTHON = re.compile(r"\{\s*'")
 
 
 @dataclass(frozen=True)
-class _Field:
-    """The first line of a field."""
-
+class _FieldStart:
     index: int
     margin: int
     value: str
     opens_block: bool
 
-    def holds(self, line: str) -> bool:
-        """Whether the line lies inside this field's block, where even a # may be text."""
+    def contains(self, line: str) -> bool:
+        """Returns whether the line is inside this field's block, where even a # may be text."""
         return self.opens_block and _indent(line) > self.margin
 
     def continues_on(self, line: str) -> bool:
         body = line.strip()
         if self.opens_block:
-            return self.holds(line) or body.startswith(("- ", "}", "]"))
+            return self.contains(line) or body.startswith(("- ", "}", "]"))
         can_wrap = not self.value.startswith(("{", "[", "'", '"'))
         return can_wrap and _indent(line) > self.margin and body != _LOG_START and not _FIELD.fullmatch(body)
 
 
 def looks_like_record(text: str) -> bool:
-    """Whether text that is not YAML as it stands may have a title and a log, and values without their quotes."""
+    """Returns whether text that is not valid YAML may be a record, with a title, a log or unquoted values."""
     lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith(("#", "---"))]
     margin = min(map(_indent, lines), default=0)
     outer = [line.strip() for line in lines if _indent(line) == margin]
@@ -98,7 +97,7 @@ def looks_like_record(text: str) -> bool:
 
 
 def record_as_yaml(text: str, name: str, problems: list[str]) -> str:
-    """The record's fields, each on the line where it was, so that YAML's errors name the right one.
+    """Returns the record's fields as YAML, each on its original line, so that errors name the right one.
 
     A line is blank or a comment, more of the last field, a new field, or prose. Prose is the title until a field has
     come, and after that starts the log.
@@ -107,13 +106,13 @@ def record_as_yaml(text: str, name: str, problems: list[str]) -> str:
     kept = [""] * len(lines)
     anchors = set(re.findall(r"&([\w-]+)", text))
     keys: set[str] = set()
-    last: _Field | None = None
+    last: _FieldStart | None = None
     fields, values, has_blocks = 0, 0, False
     for index, line in enumerate(lines):
         body = line.strip()
         if not body:
-            kept[index] = line[last.margin :] if last and last.holds(line) else ""
-        elif body.startswith(("#", "---")) and not (last and last.holds(line)):
+            kept[index] = line[last.margin :] if last and last.contains(line) else ""
+        elif body.startswith(("#", "---")) and not (last and last.contains(line)):
             continue
         elif last and last.continues_on(line):
             # A value of several lines is YAML as it stands, so its first line loses any quotes that were added.
@@ -124,15 +123,15 @@ def record_as_yaml(text: str, name: str, problems: list[str]) -> str:
             key, value = field["key"], field["value"] or ""
             fields += 1
             values += count_values(value) if key.endswith(_SECTION_ENDINGS) else 0
-            if fields > _MOST_FIELDS or values > MAX_NODES:
-                refuse(name, [f"it holds more than {_MOST_FIELDS:,} fields or {MAX_NODES:,} values"])
+            if fields > _MAX_FIELDS or values > MAX_NODES:
+                refuse(name, [f"it holds more than {_MAX_FIELDS:,} fields or {MAX_NODES:,} values"])
             keys.add(key)
-            last = _Field(index, _indent(line), value, _opens_block(value))
+            last = _FieldStart(index, _indent(line), value, _opens_block(value))
             kept[index] = _field_as_yaml(key, value, index + 1, anchors, problems)
         elif _is_setting(body, keys):
             problems.append(f"line {index + 1} looks like a setting: write it as `key: value`, in lower case")
         elif last:
-            # A page prints no blocks, so beside them prose is more likely a slip than a log.
+            # A pasted record has no YAML blocks, so in a file that has some, prose is more likely a typo than a log.
             if body != _LOG_START and (has_blocks or any(_is_setting(rest.strip(), keys) for rest in lines[index:])):
                 problems.append(f"line {index + 1} is not a `key: value` line, but is among fields: join or remove it")
             break
@@ -148,7 +147,7 @@ def _without_comment(value: str) -> str:
 
 
 def _is_setting(line: str, keys: set[str]) -> bool:
-    """Whether taking the line for a title or a log would silently drop a setting. A log may repeat the labels."""
+    """Returns whether skipping the line as title or log would drop a setting. A log may repeat the id and the names."""
     match = _SETTING.match(line)
     return match is not None and match["label"] not in keys
 
@@ -159,7 +158,7 @@ def _opens_block(value: str) -> bool:
 
 def _field_as_yaml(key: str, value: str, number: int, anchors: set[str], problems: list[str]) -> str:
     if not key.endswith(_SECTION_ENDINGS):
-        return f"{key}: {_text(value, anchors)}"
+        return f"{key}: {_quote_if_needed(value, anchors)}"
     length = translate_dictionary(value)[0]
     if length and not _without_comment(value[length:].lstrip()):
         return f"{key}: {value[:length]}"
@@ -172,8 +171,8 @@ def _field_as_yaml(key: str, value: str, number: int, anchors: set[str], problem
     return f"{key}: "
 
 
-def _text(value: str, anchors: set[str]) -> str:
-    """A page prints values bare, so one that YAML would refuse, such as `[RP] v2: final`, is put in quotes."""
+def _quote_if_needed(value: str, anchors: set[str]) -> str:
+    """Quotes a value that YAML would reject, such as `[RP] v2: final`, since the web page prints no quotes."""
     if match := _QUOTED_VALUE.fullmatch(value):
         if _is_yaml_string(match["quoted"]):
             return match["quoted"]

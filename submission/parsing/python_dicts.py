@@ -1,4 +1,4 @@
-"""One-line Python dictionaries, as a record prints them, translated to YAML. Nothing is evaluated."""
+"""Translates one-line Python dictionaries, as a pasted record has them, to YAML. Nothing is evaluated."""
 
 import ast
 import json
@@ -8,13 +8,13 @@ from contextlib import suppress
 
 import yaml
 
-from submission.parsing.bare_words import BARE_TAG, Bare
+from submission.parsing.scalars import PYTHON_SCALAR_TAG, PythonScalar
 
 YAML_SINGLE_QUOTED = r"'(?:[^'\n]|'')*+'"
 PYTHON_STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 
-_LONGEST = 65_536
-# What every kind of field reads correctly from its text.
+_MAX_LENGTH = 65_536
+# Scalars that every type of field reads correctly from their text.
 _PLAIN_WORD = re.compile(r"(?:0|-?[1-9][0-9]*)(?:\.[0-9]*[1-9])?|true|false|True|False")
 _DOUBLED_QUOTE = re.compile(r"'(?:[^'\\]|\\.)++''")
 _YAML_ONLY_ESCAPE = re.compile(r"\\[/e_LP ]")
@@ -23,19 +23,19 @@ _PATTERN_ESCAPE = re.compile(r"\\(?:[1-7](?![0-7])|b)")
 _PRINTED_ESCAPE = re.compile(r"\\[\\'nrtxuU]")
 
 
-def _balanced(depth: int) -> str:
-    """A pattern for words, strings and punctuation, in brackets that nest up to `depth` deep."""
-    nested = rf"|[\[({{]{_balanced(depth - 1)}[\])}}]" if depth else ""
+def _balanced_pattern(depth: int) -> str:
+    """Returns a pattern for words, strings and punctuation, in brackets that nest up to `depth` deep."""
+    nested = rf"|[\[({{]{_balanced_pattern(depth - 1)}[\])}}]" if depth else ""
     return rf"(?:[\w \t,:.+-]++|{PYTHON_STRING}{nested})*+"
 
 
 # From a brace before a quoted key to the brace that closes it. Python's parser judges what lies between.
-DICTIONARY = re.compile(rf"""\{{(?=[ \t]*+[bru]?['"]){_balanced(5)}\}}""")
+DICTIONARY = re.compile(rf"""\{{(?=[ \t]*+[bru]?['"]){_balanced_pattern(5)}\}}""")
 
 
 def translate_dictionary(text: str, start: int = 0) -> tuple[int, str]:
-    """The length of the dictionary at `start`, or 0 if there is none, and the same in YAML."""
-    if match := DICTIONARY.match(text, start, start + _LONGEST):
+    """Returns the length of the dictionary at `start`, or 0 if there is none, and its translation."""
+    if match := DICTIONARY.match(text, start, start + _MAX_LENGTH):
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
             tree = ast.parse(match[0], mode="eval").body
             if isinstance(tree, ast.Dict):
@@ -44,38 +44,38 @@ def translate_dictionary(text: str, start: int = 0) -> tuple[int, str]:
 
 
 def count_values(text: str) -> int:
-    """At least how many values the dictionary that starts `text` holds, at far less cost than translating it."""
-    match = DICTIONARY.match(text, 0, _LONGEST)
+    """Returns a cheap lower bound on the number of values in the dictionary that starts `text`."""
+    match = DICTIONARY.match(text, 0, _MAX_LENGTH)
     return re.sub(PYTHON_STRING, "", match[0]).count(",") if match else 0
 
 
 def _as_yaml(node: ast.expr | None, source: bytes) -> str:
-    """Numbers and words keep the text that was typed, as in YAML."""
+    """Translates a node. Numbers and other unquoted scalars keep their original text."""
     if node is None:
         raise ValueError("** is no key")
-    typed = source[node.col_offset : node.end_col_offset].decode()
+    literal = source[node.col_offset : node.end_col_offset].decode()
     if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):
-        return json.dumps(_string(node.value, typed))
+        return json.dumps(_string_value(node.value, literal))
     if isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
         return "{" + ", ".join(f"{_as_yaml(key, source)}: {_as_yaml(value, source)}" for key, value in pairs) + "}"
     if isinstance(node, ast.List | ast.Tuple | ast.Set):
         return "[" + ", ".join(_as_yaml(item, source) for item in node.elts) + "]"
-    if typed == "null" or _PLAIN_WORD.fullmatch(typed):
-        return typed
-    word = typed.replace(" ", "") if isinstance(node, ast.UnaryOp) else typed
-    return f'{BARE_TAG} "{Bare.parse(word).text}"'
+    if literal == "null" or _PLAIN_WORD.fullmatch(literal):
+        return literal
+    word = literal.replace(" ", "") if isinstance(node, ast.UnaryOp) else literal
+    return f'{PYTHON_SCALAR_TAG} "{PythonScalar.parse(word).text}"'
 
 
-def _string(value: str | bytes, typed: str) -> str:
-    """Python never prints `'it''s'`, `'/\\1'` or `"<\\/s>"`, so whoever wrote them meant what they mean in YAML."""
-    if "''" in typed and _DOUBLED_QUOTE.match(typed):
-        if "\\" in typed or not re.fullmatch(YAML_SINGLE_QUOTED, typed):
+def _string_value(value: str | bytes, literal: str) -> str:
+    """Reads `'it''s'`, `'/\\1'` and `"<\\/s>"` as YAML does, since Python never prints them."""
+    if "''" in literal and _DOUBLED_QUOTE.match(literal):
+        if "\\" in literal or not re.fullmatch(YAML_SINGLE_QUOTED, literal):
             raise ValueError("half Python and half YAML")
-        return typed[1:-1].replace("''", "'")
-    if typed.startswith("'") and _PATTERN_ESCAPE.search(typed) and not _PRINTED_ESCAPE.search(typed):
-        return typed[1:-1]
-    if typed.startswith('"') and _YAML_ONLY_ESCAPE.search(typed):
+        return literal[1:-1].replace("''", "'")
+    if literal.startswith("'") and _PATTERN_ESCAPE.search(literal) and not _PRINTED_ESCAPE.search(literal):
+        return literal[1:-1]
+    if literal.startswith('"') and _YAML_ONLY_ESCAPE.search(literal):
         with suppress(yaml.YAMLError):
-            return str(yaml.safe_load(typed))
+            return str(yaml.safe_load(literal))
     return value if isinstance(value, str) else value.decode()

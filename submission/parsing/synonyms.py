@@ -1,4 +1,4 @@
-"""What other tools call our settings. Ignoring such a field would deploy something else than was meant."""
+"""Other tools' names for Slipway's settings. Ignoring such a field would deploy something that was not meant."""
 
 import re
 
@@ -22,7 +22,7 @@ _SYNONYMS = {
 }
 
 
-def our_name(key: str) -> str | None:
-    """A setting's path, perhaps followed by a comma and a hint."""
+def suggest_setting(key: str) -> str | None:
+    """Returns the path of the setting that `key` is a synonym for, perhaps followed by a comma and a hint."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[- ]", "_", key[:100]).lower()
-    return next((ours for pattern, ours in _SYNONYMS.items() if re.fullmatch(pattern, name)), None)
+    return next((setting for pattern, setting in _SYNONYMS.items() if re.fullmatch(pattern, name)), None)

@@ -1,4 +1,4 @@
-"""Validation errors in the user's terms: each with its field, its value and the rule."""
+"""Turns pydantic's validation errors into messages that name the field, its value and the rule."""
 
 import reprlib
 import types
@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from submission.parsing.synonyms import our_name
+from submission.parsing.synonyms import suggest_setting
 from submission.text import visible
 
-MOST_PROBLEMS = 50
+MAX_PROBLEMS = 50
 
 _short = reprlib.Repr()
 _short.maxstring, _short.maxlevel = 80, 2
@@ -35,24 +35,26 @@ def near_miss(key: str, fields: Sequence[str], cutoff: float = 0.6) -> str | Non
     return next(iter(get_close_matches(key[:100].lower().replace("-", "_"), fields, 1, cutoff)), None)
 
 
-def describe(error: ValidationError, model: type[BaseModel]) -> list[str]:
+def describe_errors(error: ValidationError, model: type[BaseModel]) -> list[str]:
     details = error.errors()
     # A list whose item is wrong is also reported as too short, which would only mislead.
     parents = {detail["loc"][:-1] for detail in details}
     return [
-        _describe(dict(detail), model)
-        for detail in details[: 2 * MOST_PROBLEMS]
+        _describe_error(dict(detail), model)
+        for detail in details[: 2 * MAX_PROBLEMS]
         if not (detail["type"] == "too_short" and detail["loc"] in parents)
     ]
 
 
-def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
+def _describe_error(detail: dict[str, Any], model: type[BaseModel]) -> str:
     location = [part for part in detail["loc"] if part != "[key]"]
     field = visible("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
     if detail["type"] == "extra_forbidden":
         known = _fields_at(model, location[:-1])
-        ours = (our_name(str(location[-1])) or "").rpartition(".")[2]
-        guess = ours if ours in known else near_miss(str(location[-1]), known, _cutoff(str(location[-1])))
+        synonym = (suggest_setting(str(location[-1])) or "").rpartition(".")[2]
+        guess = (
+            synonym if synonym in known else near_miss(str(location[-1]), known, _similarity_cutoff(str(location[-1])))
+        )
         return f"{field} is not a field: " + (f"did you mean {guess}?" if guess else f"there are {', '.join(known)}")
     rule = _RULES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
     for opening in ("Input should", "String should", "Tuple should"):
@@ -66,20 +68,20 @@ def _describe(detail: dict[str, Any], model: type[BaseModel]) -> str:
     return f"{field} is {_short.repr(detail['input'])}: {rule}"
 
 
-def _cutoff(key: str) -> float:
-    """One penalty is no misspelling of another."""
+def _similarity_cutoff(key: str) -> float:
+    """Is stricter for penalties, so that one is not suggested as the spelling of another."""
     return 0.85 if key.endswith("penalty") else 0.6
 
 
 def _fields_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
     for part in location:
         if part in model.model_fields:
-            model = model_in(model.model_fields[str(part)].annotation) or model
+            model = section_model(model.model_fields[str(part)].annotation) or model
     return list(model.model_fields)
 
 
-def model_in(annotation: Any) -> type[BaseModel] | None:
-    """Returns the section that a field holds, alone or in a list."""
+def section_model(annotation: Any) -> type[BaseModel] | None:
+    """Returns the pydantic model that a field holds, alone or in a list."""
     if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
         return annotation if issubclass(annotation, BaseModel) else None
-    return next(filter(None, map(model_in, typing.get_args(annotation))), None)
+    return next(filter(None, map(section_model, typing.get_args(annotation))), None)

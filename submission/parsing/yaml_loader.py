@@ -1,4 +1,4 @@
-"""YAML that keeps values as they were typed, knows one-line Python dictionaries, and refuses bombs."""
+"""A YAML loader that keeps scalars as text, accepts one-line Python dictionaries, and rejects alias bombs."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import yaml
 
 from submission.errors import RefusedError, refuse
-from submission.parsing.bare_words import BARE_TAG, LONGEST_NUMBER, WORD_TAG, Bare, Word
 from submission.parsing.python_dicts import translate_dictionary
+from submission.parsing.scalars import MAX_NUMBER_LENGTH, PYTHON_SCALAR_TAG, YAML_SCALAR_TAG, PythonScalar, YamlScalar
 from submission.text import visible
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -19,7 +19,7 @@ _CHARACTERS_PER_NODE = 200
 # The depth of a top-level field's key and value; the mapping that holds them has 1.
 _TOP_LEVEL = 2
 _JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"')
-HALF_A_CHARACTER = "text must be valid Unicode, but this holds half of a surrogate pair"
+LONE_SURROGATE = "text must be valid Unicode, but this holds half of a surrogate pair"
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -33,8 +33,8 @@ def parse_yaml(text: str, name: str, problems: list[str]) -> Any:
         raise RefusedError(f"{name}{where}: {cause}. {_hint(cause, text)}".strip()) from None
 
 
-def check_size(data: dict[str, Any], name: str) -> None:
-    """JSON and aliases can both nest deeper than Python can print."""
+def validate_size(data: dict[str, Any], name: str) -> None:
+    """Raises if the data is too large or too deep. JSON and aliases can both nest deeper than Python can print."""
     if len(data) > MAX_NODES:
         refuse(name, [f"it holds more than {MAX_NODES:,} fields"])
     level: list[Any] = [data]
@@ -64,11 +64,11 @@ class _Scanner(yaml.SafeLoader):
     pointer: int
     index: int
     column: int
-    # Where in the buffer the last Python dictionary, now YAML, ends.
-    translated = 0
+    # The index in the buffer at which the last translated Python dictionary ends.
+    translated_end = 0
 
     def check_printable(self, data: str) -> None:
-        """Quotes may hold control characters, as in JSON and Python. NUL is the scanner's own mark for the end."""
+        """Rejects only NUL, the scanner's end marker. Quotes may hold other control characters, as in JSON."""
         if (index := data.find("\0")) >= 0:
             mark = yaml.Mark("", index, data.count("\n", 0, index), index - data.rfind("\n", 0, index) - 1, None, 0)
             _fail("found a NUL character, so this is not text", mark)
@@ -80,15 +80,15 @@ class _Scanner(yaml.SafeLoader):
             _fail("found an escape or a number that is out of range", self.get_mark())
 
     def fetch_flow_mapping_start(self) -> None:
-        if self.pointer >= self.translated:
+        if self.pointer >= self.translated_end:
             length, written = translate_dictionary(self.buffer, self.pointer)
             if length:
                 self.buffer, self.pointer = written + self.buffer[self.pointer + length :], 0
-                self.translated = len(written)
+                self.translated_end = len(written)
         super().fetch_flow_mapping_start()
 
     def get_mark(self) -> Any:
-        """Without the buffer, of which marks would keep every version alive."""
+        """Returns a position without the buffer, since marks would keep every rewritten buffer alive."""
         return yaml.Mark("", self.index, self.line, self.column, None, 0)
 
     def scan_flow_scalar(self, style: str) -> Any:
@@ -125,9 +125,9 @@ class _Loader(_Scanner):
         if not implicit[0]:  # in quotes
             return _TAG + "str"
         if value == "None" and self.depth == _TOP_LEVEL:
-            return BARE_TAG
-        if Word.matches(value):
-            return WORD_TAG
+            return PYTHON_SCALAR_TAG
+        if YamlScalar.matches(value):
+            return YAML_SCALAR_TAG
         return _TAG + ("null" if value in _NULLS else "merge" if value == "<<" else "str")
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -153,7 +153,7 @@ class _Loader(_Scanner):
         try:  # Joins the halves in which JSON writes an emoji.
             node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
-            _fail(HALF_A_CHARACTER, node.start_mark)
+            _fail(LONE_SURROGATE, node.start_mark)
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -175,18 +175,18 @@ class _Loader(_Scanner):
         return node
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
-        if node.tag == BARE_TAG:
+        if node.tag == PYTHON_SCALAR_TAG:
             with suppress(ValueError):
-                return Bare.parse(self.construct_scalar(node))
-        if node.tag == WORD_TAG and Word.matches(text := self.construct_scalar(node)):
-            return Word(text)
+                return PythonScalar.parse(self.construct_scalar(node))
+        if node.tag == YAML_SCALAR_TAG and YamlScalar.matches(text := self.construct_scalar(node)):
+            return YamlScalar(text)
         if node.tag == _TAG + "merge":  # where it is no key
             return self.construct_yaml_str(node)
         if node.tag == _TAG + "set":  # whose order, and with it the endpoint's revision, would differ from run to run
             return list(self.construct_mapping(node))
         # PyYAML's constructors fail in ways of their own: KeyError for a bool, AttributeError for a timestamp.
         with suppress(ValueError, LookupError, AttributeError, TypeError, OverflowError):
-            if node.tag not in (_TAG + "int", _TAG + "float") or len(self.construct_scalar(node)) <= LONGEST_NUMBER:
+            if node.tag not in (_TAG + "int", _TAG + "float") or len(self.construct_scalar(node)) <= MAX_NUMBER_LENGTH:
                 return super().construct_object(node, deep)
         _fail(
             f"the value is not a valid {node.tag.replace(_TAG, '!!')}: correct it, or remove the tag", node.start_mark
@@ -194,6 +194,6 @@ class _Loader(_Scanner):
 
 
 def _has_escape(node: yaml.Node) -> bool:
-    """Whether single quotes hold what is an escape to Python, and two characters to YAML."""
+    """Returns whether single quotes hold what Python reads as an escape and YAML as two characters."""
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     return any(getattr(item, "style", None) == "'" and re.search(r"\\[\\nrtxu]", item.value) for item in items)

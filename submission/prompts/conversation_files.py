@@ -1,4 +1,4 @@
-"""A file of conversations for the gate or a comparison: `:predict` instances, or OpenAI's messages."""
+"""Reads a file of conversations for the gate or a comparison: `:predict` instances, or OpenAI messages."""
 
 import json
 from pathlib import Path
@@ -16,28 +16,28 @@ _PROBLEMS_SHOWN = 5
 _ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(defer_build=True))
 
 
-class Messages(Model):
-    """A line of a fine-tuning file, or the body of a request."""
+class OpenAIConversation(Model):
+    """A line of an OpenAI fine-tuning file, or the body of a chat request."""
 
     model_config = ConfigDict(extra="ignore")
 
     messages: list[ChatMessage] = Field(min_length=1)
 
     @model_validator(mode="after")
-    def _a_user_speaks(self) -> Self:
+    def _require_user_message(self) -> Self:
         if not any(message.role == "user" for message in self.messages):
             raise ValueError("messages holds none of the user")
         return self
 
     def conversation(self) -> Conversation:
-        """Up to the user's last message. What follows is the answer, which the model is to give."""
+        """Returns the conversation up to the user's last message, since the model is to write what follows."""
         roles = [message.role for message in self.messages]
         first = next(number for number, role in enumerate(roles) if role not in INSTRUCTING)
         turns = self.messages[first : len(roles) - roles[::-1].index("user")]
-        usual, names = Conversation(), {message.role: message.name for message in self.messages if message.name}
-        bot, user = names.get("assistant", usual.bot_name), names.get("user", usual.user_name)
+        defaults, names = Conversation(), {message.role: message.name for message in self.messages if message.name}
+        bot, user = names.get("assistant", defaults.bot_name), names.get("user", defaults.user_name)
         if bot == user:
-            bot, user = usual.bot_name, usual.user_name
+            bot, user = defaults.bot_name, defaults.user_name
         return Conversation(
             memory="\n".join(message.content for message in self.messages[:first]),
             prompt=None,
@@ -49,25 +49,24 @@ class Messages(Model):
         )
 
 
-def as_conversation(data: Any) -> Conversation:
-    """Raises `ValidationError`."""
+def parse_conversation(data: Any) -> Conversation:
     if isinstance(data, dict) and "messages" in data:
-        return Messages.model_validate(data).conversation()
+        return OpenAIConversation.model_validate(data).conversation()
     return Conversation.model_validate(data)
 
 
 def read_conversations(path: Path) -> list[Conversation]:
-    """One a line, or one JSON array of them. The `ValueError` completes a sentence that names the file."""
+    """Reads JSON Lines or one JSON array. Raises a `ValueError` whose text continues the file's name."""
     try:
         text = read_text(path)
     except SlipwayError as error:
         raise ValueError(f"cannot be used: {error}") from None
     conversations, problems = [], []
-    for place, item in _items(text):
+    for location, item in _split_items(text):
         try:
-            conversations.append(as_conversation(_ANY.validate_json(item)))
+            conversations.append(parse_conversation(_ANY.validate_json(item)))
         except ValidationError as error:
-            problems.append(f"{place}: {_problem(error)}")
+            problems.append(f"{location}: {_describe_error(error)}")
     if problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
         listed = "; ".join(problems[:_PROBLEMS_SHOWN] + more)
@@ -77,8 +76,8 @@ def read_conversations(path: Path) -> list[Conversation]:
     return conversations
 
 
-def _items(text: str) -> list[tuple[str, str]]:
-    """The place and the JSON of each."""
+def _split_items(text: str) -> list[tuple[str, str]]:
+    """Returns the location and the JSON text of each conversation."""
     # Not splitlines(): a JSON string may hold U+2028 and its like as they are.
     lines = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     try:
@@ -94,12 +93,12 @@ def _items(text: str) -> list[tuple[str, str]]:
     return [(f"item {number}", json.dumps(item)) for number, item in enumerate(whole, start=1)]
 
 
-def _problem(error: ValidationError) -> str:
+def _describe_error(error: ValidationError) -> str:
     first = error.errors()[0]
     if first["type"] == "json_invalid":
         return f"not JSON ({first['ctx']['error'].replace('line 1 ', '')})"
     field = ".".join(str(part) for part in first["loc"])
     if first["type"] == "extra_forbidden":
         return f"{field[:60]!r} is not one of {', '.join(Conversation.model_fields)}, or messages"
-    words = first["msg"].removeprefix("Value error, ").lower()
-    return f"{field}: {words}" if field else words if first["type"] == "value_error" else "not a JSON object"
+    message = first["msg"].removeprefix("Value error, ").lower()
+    return f"{field}: {message}" if field else message if first["type"] == "value_error" else "not a JSON object"

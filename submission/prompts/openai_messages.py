@@ -1,4 +1,4 @@
-"""A message as OpenAI's protocol writes it."""
+"""A chat message in OpenAI's format, with its content parts joined into one text."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,14 +12,14 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA = ("image_url", "image_embeds", "audio_url", "audio_embeds", "input_audio", "video_url", "file")
 
 
-def _flattened(content: Any) -> Any:
+def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
     # vLLM too puts each part on a line of its own.
-    return "\n".join(filter(None, map(_text_of, content)))
+    return "\n".join(filter(None, map(_part_text, content)))
 
 
-def _text_of(part: Any) -> str:
+def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
@@ -35,5 +35,5 @@ class ChatMessage(Model):
     model_config = ConfigDict(extra="ignore")
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_flattened)] = ""
+    content: Annotated[str, BeforeValidator(_join_parts)] = ""
     name: Name | None = None

@@ -1,7 +1,7 @@
-"""A conversation becomes a prompt that fits the model's window.
+"""Conversations, and their formatting with the five templates into a prompt that fits the model's token window.
 
-Every result is counted as the whole that the model gets, since tokens merge across the seams of its parts. Only about
-a window's worth of text is ever tokenized, however long the history is.
+Tokens are always counted on the whole prompt, since they merge across the boundaries of its parts. Only about a
+window's worth of text is ever tokenized, however long the history is.
 """
 
 from bisect import bisect_left
@@ -18,13 +18,13 @@ from submission.errors import RefusedError
 from submission.prompts.text import Text, Tokenizer
 from submission.spec import PLACEHOLDER, Formatter
 
-# A first guess at the characters that fill a token of the window. It decides speed only.
+# A first guess at the characters per token. It affects only speed.
 _CHARACTERS_PER_TOKEN = 5
-# No text averages more characters than this for each token.
-_LONGEST_TOKEN = 256
-# Tokens read beyond the window, so that the ragged edge of that guess is always cut away.
+# No text averages more characters per token than this.
+_MAX_CHARACTERS_PER_TOKEN = 256
+# Extra tokens to encode beyond the window, so that a token split by that guess is always cut off.
 _MARGIN = 32
-_NOTHING = Text()
+_EMPTY = Text()
 
 INSTRUCTING = ("system", "developer")
 
@@ -50,20 +50,20 @@ class Conversation(Model):
 
 
 class Turn(Message):
-    """A message that comes with its role. `sender` fills the five templates; a chat template gets `name`."""
+    """A message with an explicit role. The five templates use `sender`, and a chat template gets `name`."""
 
     role: Literal["system", "developer", "user", "assistant"]
     name: Name | None = None
-    # What the assistant thought before this message. Only a chat template has a place for it.
+    # The assistant's reasoning before this message. Only a chat template uses it.
     reasoning: str | None = None
 
 
 class Chat(Conversation):
-    """A conversation of `Turn`s. Its memory is the text of the leading ones that instruct."""
+    """A conversation of `Turn`s, from an OpenAI request. Its memory is the text of the leading system messages."""
 
     instructions: tuple[Turn, ...] = ()
     ending: Ending = "new_reply"
-    # Whether the request lets the model call tools.
+    # True if the request lets the model call tools.
     offers_tools: bool = False
 
 
@@ -78,8 +78,8 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A filled template: the memory, prompt or message, and what stands around it."""
+class _FilledTemplate:
+    """The memory, prompt or message, and the template's text before and after it."""
 
     before: Text
     content: Text
@@ -89,62 +89,62 @@ class _Part:
     def whole(self) -> Text:
         return self.before + self.content + self.after
 
-    def holding(self, content: str | None) -> "_Part":
-        return _Part(self.before, Text.typed(content or ""), self.after)
+    def with_content(self, content: str | None) -> "_FilledTemplate":
+        return _FilledTemplate(self.before, Text.typed(content or ""), self.after)
 
 
 def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: Tokenizer, window: int) -> Prompt:
-    """Memory, prompt, history and the response template, in at most `window` tokens."""
+    """Returns the memory, prompt, history and response template, truncated to `window` tokens."""
     memory, parts, response = _fill_all(conversation, formatter)
-    response = _NOTHING if ending_of(conversation) == "closed" else response
-    head = _hold_memory(memory, tokenizer, window // 2)
-    *older, newest = parts or [_Part(_NOTHING, _NOTHING, _NOTHING)]
-    texts = _recent(older, window)
+    response = _EMPTY if ending_of(conversation) == "closed" else response
+    head = _truncate_memory(memory, tokenizer, window // 2)
+    *older, newest = parts or [_FilledTemplate(_EMPTY, _EMPTY, _EMPTY)]
+    texts = _recent_texts(older, window)
     cuts = list(accumulate(map(len, texts), initial=0)) if formatter.truncate_by_message else None
     prompt = _keep_end(head, Text.join(texts), newest.whole + response, tokenizer, window, cuts)
-    return prompt or _squeeze(head, newest, response, tokenizer, window)
+    return prompt or _truncate_newest(head, newest, response, tokenizer, window)
 
 
 def write_conversation(conversation: Conversation, formatter: Formatter, window: int) -> Text:
-    """The same text for `cut_from_left`: uncut, but for a start that is far beyond the reach of `window` tokens."""
+    """Returns the text for a reward model. It is untruncated, except for a start far beyond `window` tokens."""
     memory, parts, response = _fill_all(conversation, formatter)
-    return Text.join(_recent([memory, *parts], window)) + response
+    return Text.join(_recent_texts([memory, *parts], window)) + response
 
 
 def cut_from_left(text: Text, tokenizer: Tokenizer, window: int) -> Prompt:
-    """The end of `text` that fits in `window` tokens. It is empty if not even the last character fits."""
-    return _keep_end(_NOTHING, text, _NOTHING, tokenizer, window) or Prompt(_NOTHING, [])
+    """Returns the end of `text` that fits in `window` tokens, which is empty if not even one character fits."""
+    return _keep_end(_EMPTY, text, _EMPTY, tokenizer, window) or Prompt(_EMPTY, [])
 
 
-def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Part, list[_Part], Text]:
+def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_FilledTemplate, list[_FilledTemplate], Text]:
     names = {"bot_name": conversation.bot_name, "user_name": conversation.user_name}
 
     @cache
-    def filled(role: str, name: str | None) -> Callable[[str], _Part]:
-        # A late instruction is narration, as the prompt is.
+    def filler(role: str, name: str | None) -> Callable[[str], _FilledTemplate]:
+        # A system message within the history is narration, so it takes the prompt template.
         narrates = role in INSTRUCTING and "{prompt}" in formatter.prompt_template
         key, template = (
             ("bot_name", formatter.bot_template) if role == "assistant" else ("user_name", formatter.user_template)
         )
-        own = names if name is None or role in INSTRUCTING else names | {key: name}
-        return _fill(formatter.prompt_template if narrates else template, own).holding
+        turn_names = names if name is None or role in INSTRUCTING else names | {key: name}
+        return _fill(formatter.prompt_template if narrates else template, turn_names).with_content
 
     parts = [
-        filled(turn.role, turn.sender)(turn.message)
+        filler(turn.role, turn.sender)(turn.message)
         if isinstance(turn, Turn)
-        else filled("assistant" if turn.sender == conversation.bot_name else "user", None)(turn.message)
+        else filler("assistant" if turn.sender == conversation.bot_name else "user", None)(turn.message)
         for turn in conversation.chat_history
     ]
     if conversation.prompt is not None:
         parts.insert(0, _fill(formatter.prompt_template, names, conversation.prompt))
     memory = _fill(formatter.memory_template, names, conversation.memory)
     if ending_of(conversation) == "continued":
-        return memory, [*parts[:-1], replace(parts[-1], after=_NOTHING)], _NOTHING
+        return memory, [*parts[:-1], replace(parts[-1], after=_EMPTY)], _EMPTY
     return memory, parts, _fill(formatter.response_template, names).whole
 
 
-def _fill(template: str, names: dict[str, str], content: str = "") -> _Part:
-    """One pass over the template alone, so that braces in a value are never read as placeholders."""
+def _fill(template: str, names: dict[str, str], content: str = "") -> _FilledTemplate:
+    """Fills a template in one pass, so that braces in a value are never read as placeholders."""
     sides: list[list[Text]] = [[]]
     for index, piece in enumerate(PLACEHOLDER.split(template)):
         if index % 2 == 0:
@@ -154,36 +154,38 @@ def _fill(template: str, names: dict[str, str], content: str = "") -> _Part:
         else:
             sides.append([])
     if len(sides) == 1:
-        return _Part(Text.join(sides[0]), _NOTHING, _NOTHING)
-    return _Part(Text.join(sides[0]), Text.typed(content), Text.join(sides[1]))
+        return _FilledTemplate(Text.join(sides[0]), _EMPTY, _EMPTY)
+    return _FilledTemplate(Text.join(sides[0]), Text.typed(content), Text.join(sides[1]))
 
 
-def _recent(parts: list[_Part], window: int) -> list[Text]:
-    """Writes out only the last parts, since a template can repeat a long name hundreds of times in each."""
-    texts, room = [], (window + _MARGIN) * _LONGEST_TOKEN
+def _recent_texts(parts: list[_FilledTemplate], window: int) -> list[Text]:
+    """Renders only the last parts, since a template can repeat a long name hundreds of times in each."""
+    texts, budget = [], (window + _MARGIN) * _MAX_CHARACTERS_PER_TOKEN
     for part in reversed(parts):
         texts.append(part.whole)
-        room -= len(texts[-1])
-        if room < 0:
+        budget -= len(texts[-1])
+        if budget < 0:
             break
     return texts[::-1]
 
 
-def _hold_memory(memory: _Part, tokenizer: Tokenizer, limit: int) -> Text:
-    """The memory loses its end. Its template is cut only if the template alone is too long."""
+def _truncate_memory(memory: _FilledTemplate, tokenizer: Tokenizer, limit: int) -> Text:
+    """Cuts the end of the memory. Its template is cut only if the template alone is too long."""
     kept = _keep_start(memory.before, memory.content, memory.after, tokenizer, limit)
     if kept is None:
-        kept = _keep_start(_NOTHING, memory.whole, _NOTHING, tokenizer, limit)
-    return kept or _NOTHING
+        kept = _keep_start(_EMPTY, memory.whole, _EMPTY, tokenizer, limit)
+    return kept or _EMPTY
 
 
-def _squeeze(memory: Text, newest: _Part, response: Text, tokenizer: Tokenizer, window: int) -> Prompt:
-    """The newest message is too long by itself: it loses its start, then its template, and then memory gives way."""
+def _truncate_newest(
+    memory: Text, newest: _FilledTemplate, response: Text, tokenizer: Tokenizer, window: int
+) -> Prompt:
+    """Fits an overlong newest message by cutting its start, then its template, and then the memory."""
     older, last = newest.content[:-1], newest.content[-1:]
     for head, tail in ((memory + newest.before, last + newest.after + response), (memory, last + response)):
         if prompt := _keep_end(head, older, tail, tokenizer, window):
             return prompt
-    text = _keep_start(_NOTHING, memory, last + response, tokenizer, window)
+    text = _keep_start(_EMPTY, memory, last + response, tokenizer, window)
     if text is None:
         raise RefusedError(
             f"The response template, with its names filled in, leaves no room for a message in {window} tokens. "
@@ -195,17 +197,17 @@ def _squeeze(memory: Text, newest: _Part, response: Text, tokenizer: Tokenizer, 
 def _keep_end(
     head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit: int, cuts: Sequence[int] | None = None
 ) -> Prompt | None:
-    """`head`, as much of the end of `body` as fits, and `tail`. With `cuts`, the body may start only at those."""
-    reach = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
-    if len(tail) > reach and overflows(tail, tokenizer, limit):
+    """Returns `head`, as much of the end of `body` as fits, and `tail`. The body starts at one of `cuts`, if given."""
+    max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
+    if len(tail) > max_chars and clearly_exceeds(tail, tokenizer, limit):
         return None
     while True:
-        start = max(0, len(body) - reach)
+        start = max(0, len(body) - max_chars)
         text = head + body[start:] + tail
         tokens = tokenizer.encode(text)
         if start == 0 or len(tokens.ids) > limit + _MARGIN:
             break
-        reach *= 2
+        max_chars *= 2
     while (excess := len(tokens.ids) - limit) > 0:
         if start == len(body):
             return None
@@ -219,14 +221,14 @@ def _keep_end(
 
 
 def _keep_start(head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit: int) -> Text | None:
-    """`head`, as much of the start of `body` as fits, and `tail`."""
-    reach = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
+    """Returns `head`, as much of the start of `body` as fits, and `tail`."""
+    max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
     while True:
-        end = min(reach, len(body))
+        end = min(max_chars, len(body))
         tokens = tokenizer.encode(head + body[:end] + tail)
         if end == len(body) or len(tokens.ids) > limit + _MARGIN:
             break
-        reach *= 2
+        max_chars *= 2
     while (excess := len(tokens.ids) - limit) > 0:
         if end == 0:
             return None
@@ -236,11 +238,11 @@ def _keep_start(head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit:
     return head + body[:end] + tail
 
 
-def overflows(text: Text, tokenizer: Tokenizer, limit: int) -> bool:
-    """True if some end of `text` is already well over `limit`, which spares tokenizing all of a huge message."""
-    reach = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
-    while reach < len(text):
-        if len(tokenizer.encode(text[-reach:]).ids) > limit + _MARGIN:
+def clearly_exceeds(text: Text, tokenizer: Tokenizer, limit: int) -> bool:
+    """Returns whether a suffix of `text` is well over `limit` tokens, without tokenizing all of a huge message."""
+    max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
+    while max_chars < len(text):
+        if len(tokenizer.encode(text[-max_chars:]).ids) > limit + _MARGIN:
             return True
-        reach *= 2
+        max_chars *= 2
     return False

@@ -1,4 +1,4 @@
-"""Text that remembers which of its characters a user typed, and what the formatter needs of a tokenizer."""
+"""Text that tracks which of its characters came from a user, so that they are never tokenized as control tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ class Text:
 
     @classmethod
     def trusted(cls, string: str) -> "Text":
-        """Text in which control tokens count."""
+        """Returns text whose control tokens are encoded as such."""
         return cls(string, bytes(len(string)))
 
     @classmethod
     def typed(cls, string: str) -> "Text":
-        """Text that stays text, whatever it spells."""
+        """Returns text that is encoded as plain characters, even if it spells a control token."""
         return cls(string, b"\1" * len(string))
 
     @classmethod
@@ -27,7 +27,7 @@ class Text:
         return cls("".join(part.string for part in parts), b"".join(part.origin for part in parts))
 
     def is_typed(self, start: int, end: int) -> bool:
-        """Whether a user typed any of these characters."""
+        """Returns whether any of these characters came from a user."""
         return self.origin.find(1, start, end) >= 0
 
     def __add__(self, other: "Text") -> "Text":
@@ -48,4 +48,4 @@ class Tokens(NamedTuple):
 
 class Tokenizer(Protocol):
     def encode(self, text: Text) -> Tokens:
-        """Exactly what the model would be given, with any tokens that the tokenizer adds."""
+        """Returns exactly the tokens that the model would get, including any that the tokenizer adds."""

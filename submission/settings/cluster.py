@@ -14,30 +14,30 @@ _LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[
 Namespace = Annotated[str, Field(pattern=rf"^{LABEL}$")]
 
 
-def _network(text: str) -> str:
+def _validate_cidr(text: str) -> str:
     try:
         return str(ipaddress.ip_network(text))
     except ValueError:
         raise ValueError("must be a range of addresses such as 10.0.8.0/22, or one address") from None
 
 
-Cidrs = tuple[Annotated[str, AfterValidator(_network)], ...]
+Cidrs = tuple[Annotated[str, AfterValidator(_validate_cidr)], ...]
 
 
-def _kms_key(text: str) -> str:
+def _validate_kms_key(text: str) -> str:
     if not re.fullmatch(r"arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:(key/[\w-]+|alias/[\w/-]+)", text):
         raise ValueError("must be the ARN of a KMS key or of its alias, such as arn:aws:kms:REGION:ACCOUNT:key/ID")
     return text
 
 
-def _patterns(value: object) -> object:
+def _require_pattern_list(value: object) -> object:
     if isinstance(value, str | bool):
         raise ValueError('must be a list of ids or patterns, such as [demo_v1], or ["*"] for every endpoint')
     return value
 
 
 class Gateway(Model):
-    """A Gateway of yours, which holds the certificate. It must allow routes from Slipway's namespace."""
+    """An existing Gateway, which holds the certificate. It must allow routes from Slipway's namespace."""
 
     name: ObjectName = Field(description="The Gateway's name.")
     namespace: Namespace | None = Field(None, description="Its namespace; by default Slipway's.")
@@ -45,7 +45,7 @@ class Gateway(Model):
 
 
 class RouteSettings(Model):
-    """The stable address. Without `host` it can be called from inside the cluster only."""
+    """An endpoint's stable address. Without `host` it can be called only from inside the cluster."""
 
     host: str | None = Field(None, description="The public host pattern, with `{name}` and optionally `{namespace}`.")
     scheme: Literal["https", "http"] = Field("https", description="How clients call `host`.")
@@ -57,7 +57,7 @@ class RouteSettings(Model):
     timeout_seconds: Whole = Field(600, ge=1, le=86_400, description="How long a gateway waits for a reply.")
 
     @model_validator(mode="after")
-    def _gateway_stands_alone(self) -> Self:
+    def _validate_gateway(self) -> Self:
         if self.gateway and not self.host:
             raise ValueError("has a gateway, which also needs host")
         if self.gateway and (self.ingress_class or self.tls_secret):
@@ -66,7 +66,7 @@ class RouteSettings(Model):
 
     @field_validator("host")
     @classmethod
-    def _one_host_a_name(cls, host: str | None) -> str | None:
+    def _validate_host(cls, host: str | None) -> str | None:
         if host is None:
             return None
         if "{name}" not in host:
@@ -87,7 +87,7 @@ class Build(Placement):
 
 
 class Replicas(Model):
-    """A change is applied in place, without a new revision, except one of `metric`."""
+    """Autoscaling settings. A change is applied in place, except that one of `metric` makes a new revision."""
 
     min: Whole = Field(1, ge=0, description="The fewest replicas; 0 needs Knative.")
     max: Whole | None = Field(None, ge=1, description="The most replicas; by default `min`.")
@@ -97,7 +97,7 @@ class Replicas(Model):
     )
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _validate_order(self) -> Self:
         if self.max is not None and self.max < self.min:
             raise ValueError(f"max is {self.max}, which is below min ({self.min})")
         return self
@@ -112,8 +112,6 @@ class Replicas(Model):
 
 
 class Deadlines(Model):
-    """In seconds. Builds and starts get `per_gib` more for each GiB that they move."""
-
     build: Whole = Field(900, ge=1, description="For a build Job, including scheduling.")
     start: Whole = Field(900, ge=1, description="For an endpoint, including scheduling.")
     per_gib: Whole = Field(40, ge=0, description="Added to both for each GiB moved.")
@@ -124,7 +122,9 @@ class Deadlines(Model):
 
 class Buckets(Model):
     existing: bool = Field(False, description="Uses existing buckets unchanged.")
-    kms_key: Annotated[str, AfterValidator(_kms_key)] | None = Field(None, description="The ARN of a KMS key or alias.")
+    kms_key: Annotated[str, AfterValidator(_validate_kms_key)] | None = Field(
+        None, description="The ARN of a KMS key or alias."
+    )
     force_destroy: bool = Field(False, description="Destroying the platform deletes their contents.")
 
 
@@ -135,8 +135,6 @@ class Monitoring(Model):
 
 
 class NetworkPolicy(Model):
-    """What pods may be reached by, and what they may reach besides the cluster's DNS."""
-
     from_namespaces: tuple[Namespace, ...] = Field(description="Namespaces that may call predictors.")
     s3_cidrs: Cidrs = Field((), description="The store's addresses, unless it is a Service or IP.")
     sts_cidrs: Cidrs = Field((), description="AWS STS's addresses, for IAM roles.")
@@ -175,7 +173,7 @@ class Cluster(Model):
     )
     deployers: tuple[str, ...] = Field((), description="Kubernetes groups that may deploy and destroy.")
     viewers: tuple[str, ...] = Field((), description="Kubernetes groups that may preview and read logs.")
-    open_endpoints: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = omitted_if(
+    open_endpoints: Annotated[tuple[str, ...], BeforeValidator(_require_pattern_list)] = omitted_if(
         (), "Id patterns that need no API key."
     )
     monitoring: Monitoring = Field(Monitoring(), description="Prometheus integration.")
@@ -186,11 +184,11 @@ class Cluster(Model):
         return self.mode == "standard" and self.replicas.metric == "requests"
 
     def is_open(self, name: str) -> bool:
-        """Whether the operator has written that this submission or channel needs no API key."""
+        """Returns whether `open_endpoints` exempts this submission or channel from needing an API key."""
         return any(matches_pattern(name, pattern) for pattern in self.open_endpoints)
 
     @model_validator(mode="after")
-    def _replicas_fit_the_mode(self) -> Self:
+    def _validate_scaling(self) -> Self:
         if self.mode == "standard" and self.replicas.min == 0:
             raise ValueError("replicas.min is 0, but only mode: knative can wake an endpoint that has no pod")
         if self.mode == "standard" and not self.uses_keda and (self.replicas.target or 0) > 100:
@@ -202,8 +200,8 @@ class Cluster(Model):
         return self
 
     def pod_settings(self) -> dict[str, Any]:
-        """What changes the predictor's pod, and so makes a new revision."""
-        changing = {"mode": True, "image_pull_secrets": True, "deadlines": {"start", "per_gib", "drain"}}
-        settings = self.model_dump(mode="json", exclude_defaults=True, include=changing)  # type: ignore[arg-type]
+        """Returns the non-default settings that change the predictor's pod, and so make a new revision."""
+        pod_fields = {"mode": True, "image_pull_secrets": True, "deadlines": {"start", "per_gib", "drain"}}
+        settings = self.model_dump(mode="json", exclude_defaults=True, include=pod_fields)  # type: ignore[arg-type]
         settings["keda"] = self.uses_keda  # KServe copies the annotation that asks for it to the pod
         return {key: value for key, value in settings.items() if value}

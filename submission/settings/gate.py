@@ -1,4 +1,4 @@
-"""The platform file's `gate` section: what an endpoint must show before it gets traffic."""
+"""The platform file's `gate` section: the stress check that an endpoint must pass before it gets traffic."""
 
 import math
 import re
@@ -15,14 +15,14 @@ from pydantic import (
 )
 
 from submission.base_model import Model, Real, Whole, omitted_if
-from submission.prompts.conversation_files import Messages, as_conversation, read_conversations
+from submission.prompts.conversation_files import OpenAIConversation, parse_conversation, read_conversations
 from submission.prompts.prompt import Conversation
 
-# Laid under the operator's own settings on the local target, where two busy cores must still pass, and soon.
+# The defaults on the local target, where two busy cores must still pass, and quickly.
 # A predictor is ready only once it has generated text, so a single process needs no further warm-up.
 LOCAL_DEFAULTS: dict[str, Any] = {"requests": 3, "warmup": 0, "timeout": 300, "latency": {"p90": 180}}
 
-# What `auto` means while max_perplexity is on. `python -m benchmarks.gate` measures what they let through.
+# The budgets that `auto` means while max_perplexity is on. `python -m benchmarks.gate` measures their accuracy.
 QUALITY_RULES = {
     "max_bits_per_byte": 0.9,
     "max_quality_loss": 0.25,
@@ -85,7 +85,7 @@ class Gate(Model):
         return min(math.floor(round(self.max_error_rate * self.requests, 6)), self.requests - 1)
 
     def rule(self, name: str) -> float | None:
-        """The budget in force for one of `QUALITY_RULES`. None where it is off."""
+        """Returns the budget of one of `QUALITY_RULES`, or None if that rule is off."""
         value = getattr(self, name)
         if value == "auto":
             return None if self.max_perplexity is None else QUALITY_RULES[name]
@@ -93,13 +93,13 @@ class Gate(Model):
 
     @property
     def has_newer_rules(self) -> bool:
-        """Whether it asks for more than a predictor of the first release can show."""
+        """Returns whether any of `QUALITY_RULES` is on. A predictor of the first release cannot measure those."""
         return any(self.rule(name) is not None for name in QUALITY_RULES)
 
     @field_validator(*QUALITY_RULES, mode="wrap")
     @classmethod
-    def _one_complaint(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        """Nobody needs to hear that a wrong number is not the word auto either."""
+    def _report_first_error(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Drops the second error of the union, which would say that a wrong number is not `auto` either."""
         try:
             return validate(value)
         except ValidationError as error:
@@ -107,22 +107,26 @@ class Gate(Model):
 
     @field_validator("latency", "first_token", mode="before", json_schema_input_type=dict[str, Seconds] | None)
     @classmethod
-    def _keys_are_percentiles(cls, budgets: object) -> object:
+    def _normalize_percentiles(cls, budgets: object) -> object:
         if budgets is None:
             return {}
         if not isinstance(budgets, dict):
             raise ValueError("must give seconds for each percentile, such as {p50: 2.0, p90: 5.0}")
-        by_rank = {_rank(key): seconds for key, seconds in budgets.items()}
+        by_rank = {_parse_percentile(key): seconds for key, seconds in budgets.items()}
         if len(by_rank) < len(budgets):
             raise ValueError("names one percentile twice")
         return {f"p{rank:g}": by_rank[rank] for rank in sorted(by_rank)}
 
-    @field_validator("conversations", mode="before", json_schema_input_type=str | list[Conversation | Messages] | None)
+    @field_validator(
+        "conversations", mode="before", json_schema_input_type=str | list[Conversation | OpenAIConversation] | None
+    )
     @classmethod
-    def _file_becomes_its_content(cls, value: object, info: ValidationInfo) -> object:
-        """So that an edit of the file reruns the check, and a recorded gate needs no file."""
+    def _load_conversations(cls, value: object, info: ValidationInfo) -> object:
+        """Replaces a path with the file's content, so that an edit reruns the check and a stored gate needs no file."""
         if isinstance(value, list):
-            return [as_conversation(each) if isinstance(each, dict) and "messages" in each else each for each in value]
+            return [
+                parse_conversation(each) if isinstance(each, dict) and "messages" in each else each for each in value
+            ]
         if not isinstance(value, str):
             return value
         if not value or not value.isprintable():
@@ -132,18 +136,18 @@ class Gate(Model):
 
     @field_validator("requests")
     @classmethod
-    def _a_request_for_every_sender(cls, requests: int, info: ValidationInfo) -> int:
-        """Too few is no error, because `requests` may be a default that the operator never wrote."""
+    def _raise_to_concurrency(cls, requests: int, info: ValidationInfo) -> int:
+        """Raises no error for too few, because `requests` may be a default that the operator never wrote."""
         return max(requests, int(info.data.get("concurrency", 1)))
 
     @model_validator(mode="after")
-    def _one_way_of_pacing(self) -> Self:
+    def _reject_rate_with_concurrency(self) -> Self:
         if self.rate is not None and self.concurrency != 1:
             raise ValueError("sets both rate and concurrency: at a fixed rate nothing waits for a reply, so keep one")
         return self
 
 
-def _rank(key: object) -> float:
+def _parse_percentile(key: object) -> float:
     match = _PERCENTILE.fullmatch(key) if isinstance(key, str) else None
     if not match or not 0 < float(match[1]) <= 100:
         raise ValueError(f"has the key {key!r}, but a percentile is written like p50, p99.9 or p100")

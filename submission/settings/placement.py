@@ -1,4 +1,4 @@
-"""Where a cluster's pods may run, and the sizes of predictor that it offers."""
+"""Pod placement on a cluster, and serving classes: the sizes of predictor pod that a platform offers."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -11,14 +11,14 @@ LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 ObjectName = Annotated[str, Field(pattern=rf"^{LABEL}(\.{LABEL})*$", max_length=253)]
 Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str]
 
-# What a GPU has, and the size under which it is sold. Stacks' records may hold the latter, from earlier defaults.
-_SOLD_AS: dict[float, float] = {22: 24, 44: 48, 79: 80}
+# Maps a GPU's usable GiB to its nominal size, which earlier releases used as the default and so recorded.
+_NOMINAL_GIB: dict[float, float] = {22: 24, 44: 48, 79: 80}
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY|API_KEY)(_|$)")
 _RESERVED_VARIABLES = ("PYTHONPATH", "STORAGE_URI", "HOME", "TMPDIR", "SLIPWAY_PREDICTOR")
 
 
 class Toleration(Model):
-    """As in a pod."""
+    """A Kubernetes toleration."""
 
     key: str | None = Field(None, description="The taint's key.")
     operator: Literal["Exists", "Equal"] = Field("Equal", description="How the value is compared.")
@@ -28,7 +28,7 @@ class Toleration(Model):
     )
 
     @model_validator(mode="after")
-    def _operator_fits(self) -> Self:
+    def _validate_operator(self) -> Self:
         if self.operator == "Exists" and self.value is not None:
             raise ValueError("operator Exists takes no value")
         if self.operator == "Equal" and not self.key:
@@ -37,7 +37,7 @@ class Toleration(Model):
 
 
 class Placement(Model):
-    """Where a pod may run, and what else it is given."""
+    """A pod's node constraints and extra environment variables."""
 
     node_selector: dict[str, str] = Field({}, description="Labels that the node must have.")
     tolerations: tuple[Toleration, ...] = Field((), description="Kubernetes tolerations.")
@@ -45,7 +45,7 @@ class Placement(Model):
 
     @field_validator("env")
     @classmethod
-    def _plain_variables(cls, variables: dict[str, str]) -> dict[str, str]:
+    def _validate_env(cls, variables: dict[str, str]) -> dict[str, str]:
         for name in variables:
             if _SECRET_VARIABLE.search(name.upper()):
                 raise ValueError(f"{name} looks like a secret, and these values appear in previews and in state")
@@ -70,11 +70,11 @@ class ServingClass(Placement):
         return int((self.gpus * self.gpu_memory_gib if self.gpus else self.memory_gib) * 2**30)
 
     def corrects(self, earlier: "ServingClass") -> bool:
-        """Whether it is `earlier`, with the memory that its GPU has in place of the size under which that is sold."""
-        return earlier == self.model_copy(update={"gpu_memory_gib": _SOLD_AS.get(self.gpu_memory_gib)})
+        """Returns whether this class differs from `earlier` only by having the usable GPU memory for the nominal."""
+        return earlier == self.model_copy(update={"gpu_memory_gib": _NOMINAL_GIB.get(self.gpu_memory_gib)})
 
     def revision_settings(self) -> dict[str, Any]:
-        """What differs from the defaults. For GPU memory that means from 24, with which stored revisions were named."""
+        """Returns the non-default settings. The default GPU memory counts as 24, as in stored revisions."""
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude={"gpu_memory_gib"})
         return settings if self.gpu_memory_gib == 24 else settings | {"gpu_memory_gib": float(self.gpu_memory_gib)}
 

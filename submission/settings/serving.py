@@ -1,4 +1,4 @@
-"""The platform file's `serving` section, and everything that one predictor is told."""
+"""The platform file's `serving` section, and the configuration that a predictor starts with."""
 
 from typing import Annotated, Literal, Self
 
@@ -11,34 +11,32 @@ CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"
 API_KEY_VARIABLE = "SLIPWAY_API_KEY"
 # If it is set, a predictor waits for an artifact that is not finished, and loads each shard as the build finishes it.
 FOLLOW_VARIABLE = "SLIPWAY_FOLLOW_BUILD"
-# The key that the server at `vllm.url` wants, if it wants one.
+# The API key for the server at `vllm.url`, if it needs one.
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
-# Of a prediction's winner: `<its log-probability>;tokens=<how many>`.
+# Describes a prediction's chosen candidate: `<log-probability>;tokens=<count>`.
 LOGPROB_HEADER = "X-Slipway-Logprob"
 LAST_USE_METRIC = "slipway_idle_seconds"
 REVISION_HEADER = "X-Slipway-Revision"
-# Of each GPU. A reward model that leaves vLLM less is refused, by preflight and by the predictor.
+# The share of each GPU that a reward model must leave to vLLM. Preflight and the predictor enforce it.
 SMALLEST_VLLM_SHARE = 0.1
 
-# Of a reward model. Up to this size it runs in fp32 on a GPU too, since 16 bits change which candidate wins.
+# A reward model up to this size runs in fp32 on a GPU too, since 16 bits change which candidate wins.
 SMALL_REWARD_PARAMETERS = 500_000_000
 
-_VLLM_HOTTEST = 2
-_DRAIN_OVERRUN = 12
+_VLLM_MAX_TEMPERATURE = 2
+_DRAIN_FACTOR = 12
 
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 
 
 class Embedded(Model):
-    """The engine inside the predictor's own process."""
-
     threads: Whole | None = Field(None, ge=1, le=256, description="CPU threads; by default all usable cores.")
     kernels: bool = Field(True, description="Uses native CPU kernels where possible, instead of torch.")
     prefix_cache_mib: Whole = Field(512, ge=0, description="Memory for recent prompts; 0 disables the cache.")
 
 
 class Vllm(Model):
-    """vLLM: started and supervised by the predictor, unless `url` names a server that is already running."""
+    """The vLLM engine, which the predictor starts and supervises unless `url` names a running server."""
 
     url: str | None = Field(
         None, pattern=r"^https?://[^\s@?#]+$", description="A running OpenAI-compatible server to use."
@@ -52,7 +50,7 @@ class Vllm(Model):
     architectures: tuple[str, ...] = omitted_if((), "Model classes that your vLLM adds to version 0.32's.")
 
     @model_validator(mode="after")
-    def _started_or_running(self) -> Self:
+    def _validate_url_settings(self) -> Self:
         if self.url and (self.python or self.arguments):
             raise ValueError("url names a running server, so python and arguments would have no effect")
         if self.model and not self.url:
@@ -60,13 +58,11 @@ class Vllm(Model):
         return self
 
     def is_given(self, *options: str) -> bool:
-        """Whether `arguments` has one of these, in any of vLLM's spellings."""
+        """Returns whether `arguments` has one of these options, in any of vLLM's spellings."""
         return any(word.partition("=")[0].replace("_", "-") in options for word in self.arguments)
 
 
 class Serving(Model):
-    """How predictors run. A change makes a new revision of each endpoint at its next `up`."""
-
     engine: Literal["embedded", "vllm"] = Field(
         "embedded", description="Generates the text; a cluster defaults to `vllm`."
     )
@@ -80,29 +76,31 @@ class Serving(Model):
     vllm: Vllm = Field(Vllm(), description="Settings of the vLLM engine.")
 
     @model_validator(mode="after")
-    def _url_is_used(self) -> Self:
+    def _require_vllm_for_url(self) -> Self:
         if self.vllm.url and self.engine != "vllm":
             raise ValueError("vllm.url is set, so engine must be vllm")
         return self
 
     @property
     def longest_drain(self) -> float:
-        """After SIGTERM. The queue only estimates its work, and a successor may take much of the processor."""
-        return _DRAIN_OVERRUN * self.drain_seconds
+        """Returns the seconds allowed after SIGTERM. Queued work is an estimate, and a successor competes for CPU."""
+        return _DRAIN_FACTOR * self.drain_seconds
 
     @property
     def starts_vllm(self) -> bool:
         return self.engine == "vllm" and not self.vllm.url
 
     def objections(self, params: GenerationParams) -> list[str]:
-        """What `params` ask for that this engine would refuse."""
-        if self.engine == "vllm" and params.temperature > _VLLM_HOTTEST:
-            return [f"generation_params.temperature is {params.temperature:g}: vLLM allows at most {_VLLM_HOTTEST}"]
+        """Returns a message for each of `params` that this engine would reject."""
+        if self.engine == "vllm" and params.temperature > _VLLM_MAX_TEMPERATURE:
+            return [
+                f"generation_params.temperature is {params.temperature:g}: vLLM allows at most {_VLLM_MAX_TEMPERATURE}"
+            ]
         return []
 
 
 class PredictorConfig(Model):
-    """Reaches `python -m serving` as JSON in `CONFIG_VARIABLE`, on both targets."""
+    """A predictor's configuration, which `python -m serving` reads as JSON from `CONFIG_VARIABLE` on both targets."""
 
     name: str = "model"
     model_name: str = "model"

@@ -8,19 +8,19 @@ from dataclasses import replace
 import pytest
 
 from storage.manifest import MANIFEST, FileRecord, Manifest, damage, read_manifest, verify_file
+from storage.s3_upload import PART_SIZE
 from storage.store import S3Access, open_store
-from storage.upload import PART
 from submission.errors import SlipwayError
 
 
 @pytest.fixture(params=["folder", "s3"])
-def place(request, tmp_path, minio, bucket):
+def store_at(request, tmp_path, minio, bucket):
     return lambda name: open_store(f"s3://{bucket}/{name}" if request.param == "s3" else str(tmp_path / name), minio)
 
 
 @pytest.fixture
-def store(place):
-    return place("m-v1")
+def store(store_at):
+    return store_at("m-v1")
 
 
 def keys(store, prefix=""):
@@ -50,7 +50,7 @@ def test_one_of_many_writers_is_first(store):
     assert won.count(True) == 1 and store.get("lock") == b"%d" % won.index(True)
 
 
-@pytest.mark.parametrize("size", [0, PART, 2 * PART + 5])
+@pytest.mark.parametrize("size", [0, PART_SIZE, 2 * PART_SIZE + 5])
 def test_a_stream_appears_whole_at_its_end(size, store):
     data = (bytes(range(251)) * (size // 251 + 1))[:size]
     with store.writing("big", size) as write:
@@ -63,15 +63,15 @@ def test_a_stream_appears_whole_at_its_end(size, store):
 
 def test_a_stream_that_fails_leaves_what_was_there(store):
     store.put("big", b"old")
-    with pytest.raises(KeyError), store.writing("big", 2 * PART) as write:
-        write(bytes(PART + 1))
+    with pytest.raises(KeyError), store.writing("big", 2 * PART_SIZE) as write:
+        write(bytes(PART_SIZE + 1))
         raise KeyError
     assert store.get("big") == b"old"
     assert not (store.uploads() if store.uri.startswith("s3:") else list(store.root.glob("big.*")))
 
 
-def test_clearing_spares_the_neighbours(place):
-    stores = [place(name) for name in ("m-v1", "m-v10", "m-v1_reward")]
+def test_clearing_spares_the_neighbours(store_at):
+    stores = [store_at(name) for name in ("m-v1", "m-v10", "m-v1_reward")]
     for store in stores:
         store.put("a/b", b"x")
     stores[0].clear()
@@ -197,10 +197,10 @@ def test_clearing_a_versioned_bucket_leaves_no_version_under_the_prefix(minio, b
     store, neighbour = (open_store(f"s3://{bucket}/{name}", minio) for name in ("m-v1", "m-v10"))
     store.put("from before versioning", b"0")
     store.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
-    for place in (store, neighbour):
+    for store_at in (store, neighbour):
         for key, data in (("weights", b"1"), ("weights", b"2"), ("deleted", b"3")):
-            place.put(key, data)
-        place.delete(["deleted"])
+            store_at.put(key, data)
+        store_at.delete(["deleted"])
     store.clear()
     left = store.client.list_object_versions(Bucket=bucket)
     assert sorted(each["Key"] for each in left["Versions"]) == ["m-v10/deleted", "m-v10/weights", "m-v10/weights"]

@@ -8,7 +8,7 @@ import pytest
 
 from submission.channel import ChannelSpec
 from submission.errors import RefusedError
-from submission.parsing.validation_messages import model_in
+from submission.parsing.validation_messages import section_model
 from submission.platform import Platform
 from submission.reading import read_channel, read_platform, read_submission
 from submission.settings.gate import QUALITY_RULES
@@ -35,7 +35,7 @@ def settings(model, path=()):
     for name, field in model.model_fields.items():
         if not field.is_required():
             yield (*path, name)
-        if inner := model_in(field.annotation):
+        if inner := section_model(field.annotation):
             yield from settings(inner, (*path, name))
 
 

@@ -11,7 +11,7 @@ from tests.support.gates import TINY_GATE
 LINE = json.dumps({"chat_history": [{"sender": "User", "message": "café\u2028two"}]}, ensure_ascii=False)
 
 
-def with_file(folder, data):
+def gate_from_file(folder, data):
     (folder / "chats.jsonl").write_bytes(data)
     return Platform.model_validate({"gate": {"conversations": "chats.jsonl"}}, context={"beside": folder}).gate
 
@@ -76,7 +76,7 @@ def test_refusals(settings, words):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_gate_holds_its_conversations_and_no_path(tmp_path, encoding):
-    gate = with_file(tmp_path, f"{LINE}\r\n\r\n{LINE}".encode(encoding))
+    gate = gate_from_file(tmp_path, f"{LINE}\r\n\r\n{LINE}".encode(encoding))
     (tmp_path / "chats.jsonl").unlink()
     assert [conversation.chat_history[0].message for conversation in gate.conversations] == ["café\u2028two"] * 2
     assert "chats.jsonl" not in gate.model_dump_json()
@@ -86,16 +86,16 @@ def test_a_gate_holds_its_conversations_and_no_path(tmp_path, encoding):
 def test_bad_conversations_are_named_by_line(tmp_path):
     lines = [LINE, "{oops", "", '{"chat_history": [{"sender": "a"}]}', "[]", '{"history": []}', *["[" * 9999] * 3]
     with pytest.raises(ValidationError) as caught:
-        with_file(tmp_path, "\n".join(lines).encode())
+        gate_from_file(tmp_path, "\n".join(lines).encode())
     message = caught.value.errors()[0]["msg"]
     for words in ("line 2: not JSON", "line 4: chat_history.0.message", "line 5: not a JSON object", "and 2 more"):
         assert words in message
     assert "line 6: 'history' is not one of memory, prompt, chat_history" in message
     with pytest.raises(ValidationError, match="holds no conversation"):
-        with_file(tmp_path, b"\n\n")
+        gate_from_file(tmp_path, b"\n\n")
 
 
-SAID = [
+MESSAGES = [
     {"role": "system", "content": "Be kind."},
     {"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "Sam"},
     {"role": "assistant", "content": "Hello."},
@@ -107,15 +107,15 @@ SAID = [
 @pytest.mark.parametrize(
     "text",
     [
-        json.dumps({"messages": SAID, "model": "other"}) + "\n",
-        json.dumps({"messages": SAID}, indent=2),
-        json.dumps([{"messages": SAID}], indent=2),
-        json.dumps(SAID),
+        json.dumps({"messages": MESSAGES, "model": "other"}) + "\n",
+        json.dumps({"messages": MESSAGES}, indent=2),
+        json.dumps([{"messages": MESSAGES}], indent=2),
+        json.dumps(MESSAGES),
     ],
     ids=["line", "object", "array", "bare messages"],
 )
 def test_openais_messages_are_a_conversation_up_to_the_users_last_word(tmp_path, text):
-    [chat] = with_file(tmp_path, text.encode()).conversations
+    [chat] = gate_from_file(tmp_path, text.encode()).conversations
     assert (chat.memory, chat.user_name) == ("Be kind.", "Sam")
     turns = [(turn.sender, turn.message) for turn in chat.chat_history]
     assert turns == [("Sam", "Hi"), (chat.bot_name, "Hello."), ("Sam", "Why?")]
@@ -135,7 +135,7 @@ def test_openais_messages_are_a_conversation_up_to_the_users_last_word(tmp_path,
 )
 def test_a_bad_array_or_message_is_named_by_its_place(tmp_path, text, words):
     with pytest.raises(ValidationError, match=words):
-        with_file(tmp_path, text.encode())
+        gate_from_file(tmp_path, text.encode())
 
 
 def test_rules_that_are_off_stay_off_once_stored():

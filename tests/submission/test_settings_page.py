@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from submission.parsing.validation_messages import model_in
+from submission.parsing.validation_messages import section_model
 from submission.prompts.prompt import Conversation
 
 
@@ -15,7 +15,7 @@ def undescribed(model):
     for name, field in model.model_fields.items():
         if not field.description:
             yield f"{model.__name__}.{name}"
-        if (section := model_in(field.annotation)) and section is not Conversation:
+        if (section := section_model(field.annotation)) and section is not Conversation:
             yield from undescribed(section)
 
 

@@ -56,7 +56,7 @@ class Fault:
     - `stall`: the body stops after `after` bytes, until `Hub.heal`;
     - `expired`: the second host refuses the address that the Hub gave.
 
-    It strikes `times` requests whose path holds `path`. The first three wait for a body longer than `after`.
+    It affects `times` requests whose path holds `path`. The first three wait for a body longer than `after`.
     """
 
     kind: int | str
@@ -96,7 +96,7 @@ class Hub:
         self._healed = threading.Event()
 
     def publish(self, repo, folder, *, revision="main", private=False, gated=False, copy=True, **about) -> str:
-        """Commits the folder as it is now, and gives the commit. Without `copy` it is served from where it lies."""
+        """Commits the folder as it is now, and returns the commit. Without `copy` it is served in place."""
         entry = self.repos.setdefault(repo, _Repo())
         commit = hashlib.sha1(f"{repo} {len(entry.commits)}".encode()).hexdigest()
         entry.commits[commit] = Path(shutil.copytree(folder, self._folder / commit) if copy else folder)
@@ -116,10 +116,10 @@ class Hub:
 
     @property
     def weight_bytes(self) -> int:
-        """How much of the weights' files it has sent, headers included."""
+        """Returns the bytes of weight files sent so far, including their safetensors headers."""
         return sum(request.sent for request in self.requests if request.host == "cdn")
 
-    def _strike(self, path, applies):
+    def _take_fault(self, path, applies):
         with self._lock:
             for fault in self.faults:
                 if fault.times > 0 and fault.path in path and applies(fault):
@@ -127,7 +127,7 @@ class Hub:
                     return fault
         return None
 
-    def _pace(self, size):
+    def _throttle(self, size):
         if self.rate:
             with self._lock:
                 # Like a link with a short queue: time left idle cannot be made up for later.
@@ -148,10 +148,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub.requests.append(self.record)
         if self.hub.down:
             return reset_connection(self)
-        if fault := self.hub._strike(self.route, lambda fault: isinstance(fault.kind, int)):
-            return self._answer(fault.kind, {"error": "a switched-on fault"}, fault.headers)
-        if self.server.name == "cdn" and self.hub._strike(self.route, lambda fault: fault.kind == "expired"):
-            return self._answer(403, {"error": "Request has expired"})
+        if fault := self.hub._take_fault(self.route, lambda fault: isinstance(fault.kind, int)):
+            return self._send_json(fault.kind, {"error": "a switched-on fault"}, fault.headers)
+        if self.server.name == "cdn" and self.hub._take_fault(self.route, lambda fault: fault.kind == "expired"):
+            return self._send_json(403, {"error": "Request has expired"})
         return self._route(_API.fullmatch(self.route) or _FILE.fullmatch(self.route))
 
     do_HEAD = do_GET
@@ -160,38 +160,38 @@ class _Handler(BaseHTTPRequestHandler):
         repo = self.hub.repos.get(match["repo"]) if match else None
         trusted = self.record.authorization == f"Bearer {TOKEN}" or self.server.name == "cdn"
         if repo is None or (repo.private and not trusted):
-            return self._error(404 if trusted else 401, "RepoNotFound")
+            return self._send_error(404 if trusted else 401, "RepoNotFound")
         revision = unquote(match["revision"] or "main")
         commit = repo.revisions.get(revision) or next((c for c in repo.commits if c.startswith(revision)), None)
         if commit is None:
-            return self._error(404, "RevisionNotFound")
+            return self._send_error(404, "RevisionNotFound")
         if match["route"] == "tree":
-            return self._tree(repo.commits[commit], unquote(match["folder"] or ""))
+            return self._send_tree(repo.commits[commit], unquote(match["folder"] or ""))
         if match["route"] != "resolve":
             info = {"id": match["repo"], "sha": commit, "private": repo.private, "gated": repo.gated and "manual"}
-            return self._answer(
+            return self._send_json(
                 200, info | repo.about | {"siblings": [{"rfilename": p.name} for p in repo.commits[commit].iterdir()]}
             )
         return self._resolve(repo, commit, unquote(match["name"]), trusted)
 
     def _resolve(self, repo, commit, name, trusted):
         if repo.gated and self.record.authorization == f"Bearer {NARROW_TOKEN}":
-            return self._answer(403, {"error": NO_GATED_SCOPE}, {"X-Error-Message": NO_GATED_SCOPE})
+            return self._send_json(403, {"error": NO_GATED_SCOPE}, {"X-Error-Message": NO_GATED_SCOPE})
         if repo.gated and not trusted:
-            return self._error(403 if self.record.authorization else 401, "GatedRepo")
+            return self._send_error(403 if self.record.authorization else 401, "GatedRepo")
         path = repo.commits[commit] / name
         if ".." in name.split("/") or name.startswith("/") or not path.is_file():
-            return self._error(404, "EntryNotFound")
+            return self._send_error(404, "EntryNotFound")
         about = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(bytes(path)).hexdigest()}"'}
         if self.server.name == "hub" and path.suffix in (".safetensors", ".bin"):
             location = f"{self.hub.cdn_url}{self.route}?signature=secret"
-            return self._answer(302, {}, about | {"Location": location, "X-Linked-Size": path.stat().st_size})
-        return self._file(path, about)
+            return self._send_json(302, {}, about | {"Location": location, "X-Linked-Size": path.stat().st_size})
+        return self._send_file(path, about)
 
-    def _tree(self, root, subfolder):
+    def _send_tree(self, root, subfolder):
         folder, query = root / subfolder, parse_qs(urlsplit(self.path).query)
         if not folder.is_dir():
-            return self._error(404, "EntryNotFound")
+            return self._send_error(404, "EntryNotFound")
         recursive = query.get("recursive", [""])[0].lower() == "true"
         entries = [
             {
@@ -206,18 +206,20 @@ class _Handler(BaseHTTPRequestHandler):
         end = start + self.hub.page_size
         next_page = f"{self.hub.pages_url or self.hub.url}{self.route}?recursive={recursive}&cursor={end}"
         more = {"Link": f'<{next_page}>; rel="next"'} if end < len(entries) else {}
-        return self._answer(200, entries[start:end], more)
+        return self._send_json(200, entries[start:end], more)
 
-    def _file(self, path, headers):
+    def _send_file(self, path, headers):
         size = path.stat().st_size
         start, end, status = 0, size, 200
         if (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.record.range or "")) and not self.hub.ignore_ranges:
             start, end, status = int(asked[1]), min(size, int(asked[2] or size) + 1), 206
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
-        self._head(status, end - start, headers)
+        self._send_headers(status, end - start, headers)
         if self.command == "HEAD":
             return
-        fault = self.hub._strike(self.route, lambda f: f.kind in ("reset", "short", "stall") and f.after < end - start)
+        fault = self.hub._take_fault(
+            self.route, lambda f: f.kind in ("reset", "short", "stall") and f.after < end - start
+        )
         with path.open("rb") as file:
             self._send(file, start, start + fault.after if fault else end)
         if fault and fault.kind == "stall":
@@ -229,20 +231,20 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, file, start, end):
         for offset in range(start, end, _PIECE):
             size = min(_PIECE, end - offset)
-            self.hub._pace(size)
+            self.hub._throttle(size)
             self.record.sent += size
             self.connection.sendfile(file, offset, size)
 
-    def _error(self, status, code):
-        self._answer(status, {"error": code}, {"X-Error-Code": code})
+    def _send_error(self, status, code):
+        self._send_json(status, {"error": code}, {"X-Error-Code": code})
 
-    def _answer(self, status, document, headers=None):
+    def _send_json(self, status, document, headers=None):
         body = json.dumps(document).encode()
-        self._head(status, len(body), {"Content-Type": "application/json"} | (headers or {}))
+        self._send_headers(status, len(body), {"Content-Type": "application/json"} | (headers or {}))
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    def _head(self, status, length, headers):
+    def _send_headers(self, status, length, headers):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": length}).items():
             self.send_header(name, str(value))
@@ -268,7 +270,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def serving(handler, **attributes):
-    """Runs a handler on a free loopback port, and gives its URL."""
+    """Runs a handler on a free loopback port, and yields its URL."""
     with _Server(("127.0.0.1", 0), handler) as server:
         vars(server).update(attributes)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -52,7 +52,7 @@ def damaged(draw):
 
 
 def refusals(folder, data):
-    """Of `data` as a submission, a platform file and conversations. What is accepted must survive being stored."""
+    """Returns the errors from reading `data` as a submission, a platform file and conversations."""
     path, platform = folder / "file.yaml", folder / "platform.yaml"
     path.write_bytes(data)
     platform.write_text("gate: {conversations: file.yaml}")

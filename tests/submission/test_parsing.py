@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submission.errors import RefusedError
-from submission.parsing.bare_words import interpret
 from submission.parsing.documents import parse_as_typed
+from submission.parsing.scalars import resolve_scalars
 from submission.reading import parse_submission, read_platform
 
 STOPS = "generation_params.stopping_words"
@@ -55,7 +55,7 @@ MEANINGS = [
 fields = st.lists(st.sampled_from(MEANINGS), min_size=1, max_size=6, unique_by=lambda each: each[1].split(".")[0])
 
 
-def spec_of(text):
+def parse_spec(text):
     return parse_submission(text, Path("file.yaml")).spec
 
 
@@ -69,14 +69,14 @@ def test_neighbours_never_change_a_value(fields, data):
     text = one_of("", "---\n", "# {'a'\n", "A title\n\n", "a-title\n\n")
     text += "".join(line + one_of("\n", "\n\n", "  # it's }\n", "\n# a: b\n") for line in lines)
     text += one_of("", "Resubmit model\nprofile: fp8\n\x1b[0m {")
-    spec = spec_of(re.sub("(?m)^(?!---)", one_of("", "  "), text))
+    spec = parse_spec(re.sub("(?m)^(?!---)", one_of("", "  "), text))
     for _, field, value in fields:
         assert reduce(getattr, field.split("."), spec) == value
 
 
 @pytest.mark.parametrize(("written", "field", "value"), MEANINGS)
 def test_a_record_just_as_printed_means_the_same(written, field, value):
-    spec = spec_of(f"a-title\n\nmodel_repo: a/b\n{written}\nResubmit model\nprofile: fp8\n")
+    spec = parse_spec(f"a-title\n\nmodel_repo: a/b\n{written}\nResubmit model\nprofile: fp8\n")
     assert reduce(getattr, field.split("."), spec) == value
 
 
@@ -90,11 +90,11 @@ def test_a_record_just_as_printed_means_the_same(written, field, value):
     ],
 )
 def test_a_platform_file_follows_the_same_rules(tmp_path, text):
-    platform = platform_of(tmp_path, text)
+    platform = parse_platform(tmp_path, text)
     assert (platform.default_reward.formatter.response_template, platform.backend) == ("\n", None)
 
 
-def platform_of(folder, text):
+def parse_platform(folder, text):
     (folder / "platform.yaml").write_text(text)
     return read_platform(folder / "platform.yaml")
 
@@ -106,21 +106,21 @@ serving_classes: [{'name': 'a', 'node_selector': {'gpu': @}, 'env': {'X': @}}]
 route: {'annotations': {'a': 'b', @: 'c'}}
 serving: {'vllm': {'arguments': ['--x', @]}}
 """
-    platform = platform_of(tmp_path, text.replace("@", word))
+    platform = parse_platform(tmp_path, text.replace("@", word))
     assert (platform.serving_classes[0].node_selector, platform.serving_classes[0].env) == ({"gpu": word}, {"X": word})
     assert (platform.route.annotations, platform.serving.vllm.arguments) == ({"a": "b", word: "c"}, ("--x", word))
 
 
 def test_none_is_never_the_text_of_a_named_setting(tmp_path):
     text = "s3: {'region': None, 'endpoint': None}\ngate: {'latency': None, 'max_perplexity': None, 'requests': 1e2}"
-    platform = platform_of(tmp_path, text)
+    platform = parse_platform(tmp_path, text)
     assert (platform.s3.region, platform.s3.endpoint) == ("us-east-1", None)
     assert (platform.gate.latency, platform.gate.max_perplexity, platform.gate.requests) == ({}, None, 100)
 
 
 @pytest.mark.parametrize("pattern", [r"/\1", r"\bv\d+\.json"])
 def test_a_regular_expression_keeps_its_backslashes(tmp_path, pattern):
-    assert platform_of(tmp_path, f"route:\n  annotations: {{'a': '{pattern}'}}").route.annotations == {"a": pattern}
+    assert parse_platform(tmp_path, f"route:\n  annotations: {{'a': '{pattern}'}}").route.annotations == {"a": pattern}
 
 
 @pytest.mark.parametrize("title", ["", "title"])
@@ -142,20 +142,20 @@ def test_profile_none_in_pythons_spelling_gets_a_warning(title, profile, warned)
 )
 def test_a_record_may_repeat_a_setting_in_another_spelling(title, key, inside, outside, other):
     text = f"{title}\nmodel_repo: a/b\nstatus: failed\ngeneration_params: {{'{key}': {inside}}}\n"
-    assert spec_of(f"{text}{key}: {outside}") == spec_of(text)
+    assert parse_spec(f"{text}{key}: {outside}") == parse_spec(text)
     with pytest.raises(RefusedError, match="belongs under generation_params"):
-        spec_of(f"{text}{key}: {other}")
+        parse_spec(f"{text}{key}: {other}")
 
 
 @pytest.mark.parametrize("name", ["[RP] v2: final", "@me", "*star*", "*star", "{x}", "'twas", "> a", "!x", "- a"])
 def test_a_record_needs_no_quotes(name):
-    assert spec_of(f"title\nmodel_repo: a/b\n  model_name:\t{name}\nstatus: x").model_name == name
+    assert parse_spec(f"title\nmodel_repo: a/b\n  model_name:\t{name}\nstatus: x").model_name == name
 
 
 def test_a_records_fields_as_plain_data():
     problems = []
     text = "title\nmodel_repo: 'a\\'b'\nformatter: {'a': '\\n'}\nResubmit model\nb: c"
-    data = interpret(parse_as_typed(text, "The record", problems))
+    data = resolve_scalars(parse_as_typed(text, "The record", problems))
     assert (data, problems) == ({"model_repo": "a'b", "formatter": {"a": "\n"}}, [])
 
 
@@ -174,4 +174,4 @@ def test_a_records_fields_as_plain_data():
 )
 def test_what_is_ambiguous_or_would_be_dropped_is_refused(title, line, words):
     with pytest.raises(RefusedError, match=words):
-        spec_of(f"{title}\nmodel_repo: a/b\n{line}")
+        parse_spec(f"{title}\nmodel_repo: a/b\n{line}")

@@ -1,7 +1,7 @@
-"""Which control tokens in a template's text the template wrote itself.
+"""Tells the control tokens that a chat template wrote from those that a user typed.
 
-A template may cut up and join what it is given, so the chat is rendered twice: as it is, for the text, and with marks
-around all that could become a control token, to see where those end up.
+A template may split and join its input, so the chat is rendered twice: once unchanged, for the text, and once with
+marks around everything that could become a control token, to see where those end up.
 """
 
 import re
@@ -16,7 +16,7 @@ _BEFORE, _AFTER, _START = _MARKS = "\ufdd0\ufdd1\ufdd2"
 _MARK = re.compile(r"([\ufdd0-\ufdd2])|\\ufdd([0-2])")
 
 
-class Origins:
+class ControlTokenTracker:
     def __init__(self, controls: Collection[str]) -> None:
         tokens = "|".join(map(re.escape, sorted(filter(None, controls), key=len, reverse=True))) or "(?!)"
         # A letter or a space would be marked in every message, though no real token that starts so can be forged.
@@ -24,29 +24,29 @@ class Origins:
         self._token = re.compile(tokens)
         self._suspect = re.compile(f"(?P<whole>{tokens})|[{starts}{_MARKS}]")
 
-    def rendered(self, render: Callable[[Any], str], given: Any) -> Text:
-        """`render(given)`, in which all counts as typed but the template's own control tokens."""
-        text, marked = render(given), self._marked(given)
+    def render_tagged(self, render: Callable[[Any], str], variables: Any) -> Text:
+        """Returns `render(variables)`, in which only the template's own control tokens are trusted."""
+        text, marked = render(variables), self._add_marks(variables)
         found = list(self._token.finditer(text))
-        written = [True] * len(found)
-        if marked != given:
-            other, marks = _without_marks(render(marked))
-            theirs = list(self._token.finditer(other))
-            written = [not _is_marked(match, marks) for match in theirs]
-            # The typed token steered the template, so the text is the one in which it could not.
-            if [match[0] for match in theirs] != [match[0] for match in found]:
-                text, found = other, theirs
+        from_template = [True] * len(found)
+        if marked != variables:
+            marked_text, marks = _without_marks(render(marked))
+            marked_tokens = list(self._token.finditer(marked_text))
+            from_template = [not _is_marked(match, marks) for match in marked_tokens]
+            # A user's token changed what the template did, so the marked rendering is used, in which it could not.
+            if [match[0] for match in marked_tokens] != [match[0] for match in found]:
+                text, found = marked_text, marked_tokens
         origin = bytearray(b"\1" * len(text))
-        for match, is_written in zip(found, written, strict=True):
-            if is_written:
+        for match, is_trusted in zip(found, from_template, strict=True):
+            if is_trusted:
                 origin[match.start() : match.end()] = bytes(len(match[0]))
         return Text(text, bytes(origin))
 
-    def _marked(self, value: Any) -> Any:
+    def _add_marks(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._marked(item) for key, item in value.items()}
+            return {key: self._add_marks(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._marked(item) for item in value]
+            return [self._add_marks(item) for item in value]
         return self._suspect.sub(_mark, value) if isinstance(value, str) else value
 
 
@@ -57,18 +57,18 @@ def _mark(match: re.Match[str]) -> str:
 
 
 def _without_marks(marked: str) -> tuple[str, dict[int, str]]:
-    """The text, and the marks that stood before each of its positions."""
+    """Returns the text without marks, and the marks that stood before each of its positions."""
     marks: dict[int, str] = {}
     removed = 0
     for match in _MARK.finditer(marked):
-        place = match.start() - removed
-        marks[place] = marks.get(place, "") + (match[1] or _MARKS[int(match[2])])
+        position = match.start() - removed
+        marks[position] = marks.get(position, "") + (match[1] or _MARKS[int(match[2])])
         removed += len(match[0])
     return _MARK.sub("", marked), marks
 
 
 def _is_marked(token: re.Match[str], marks: dict[int, str]) -> bool:
-    """A template that splits a message at a token leaves a lone mark, which may come to touch one of its own."""
+    """Returns whether a user typed the token. A lone mark, left where a template split a message, does not count."""
     before, after = marks.get(token.start(), ""), marks.get(token.end(), "")
     is_whole = before.endswith(_BEFORE) and after.startswith(_AFTER)
-    return is_whole or _START in before or any(place in marks for place in range(token.start() + 1, token.end()))
+    return is_whole or _START in before or any(position in marks for position in range(token.start() + 1, token.end()))
