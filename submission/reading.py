@@ -157,9 +157,8 @@ def _drop_null_settings(value: Any, model: type[BaseModel] | None) -> Any:
 def _can_be_turned_off(model: type[BaseModel], key: str) -> bool:
     """The gate's latency budgets and quality rules are on by default, and null turns one off."""
     field = model.model_fields[key]
-    return model is Gate and (
-        key == "latency" or (field.default is not None and NoneType in get_args(field.annotation))
-    )
+    is_optional = field.default is not None and NoneType in get_args(field.annotation)
+    return model is Gate and (key == "latency" or is_optional)
 
 
 def _pop_unknown_fields(data: dict[str, Any], problems: list[str]) -> list[str]:
@@ -171,10 +170,9 @@ def _pop_unknown_fields(data: dict[str, Any], problems: list[str]) -> list[str]:
         section = next((title for title, model in _SECTIONS.items() if key in model.model_fields), None)
         guess = None if key in _RECORD_FIELDS else near_miss(name, list(Spec.model_fields), cutoff=0.8)
         guess = guess or next((f for f in Spec.model_fields if f.endswith(f"_{name}") and not is_record), None)
+        guess = (None if is_record and key == "reward_model" else suggest_setting(name)) or guess
         if section and not (is_record and _repeats_section_value(data.get(section), key, value)):
             problems.append(f"{name} belongs under {section}: indent it there")
-        elif not section and (synonym := suggest_setting(name)) and not (is_record and key == "reward_model"):
-            problems.append(f"{name} is not a field: did you mean {synonym}?")
         elif guess and not section:
             problems.append(f"{name} is not a field: did you mean {guess}?")
         else:

@@ -95,7 +95,7 @@ class Formatter(Model):
     response_template: Template = Field("{bot_name}:", description="Ends the prompt and opens the reply.")
     truncate_by_message: bool = Field(False, description="Truncates a long history by whole messages.")
     chat_template: bool = omitted_if(False, "Uses the model's chat template instead of the five templates.")
-    chat_template_kwargs: Arguments = omitted_if({}, "Chat template variables, such as `enable_thinking`; up to 4 KiB.")
+    chat_template_kwargs: Arguments = omitted_if({}, "Template variables, such as `enable_thinking`; up to 4 KiB.")
 
     @property
     def templates(self) -> tuple[str, ...]:

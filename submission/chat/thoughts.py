@@ -64,6 +64,5 @@ class Thoughts:
             return len(text), len(text)
         if start:
             start = len(text) - len(text[start:].lstrip())
-        return start, min(
-            (index for opening, _ in pairs if (index := text.find(opening, start)) >= 0), default=len(text)
-        )
+        reopenings = [index for opening, _ in pairs if (index := text.find(opening, start)) >= 0]
+        return start, min(reopenings, default=len(text))

@@ -1,11 +1,9 @@
 """Turns pydantic's validation errors into messages that name the field, its value and the rule."""
 
 import reprlib
-import types
-import typing
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -50,11 +48,10 @@ def _describe_error(detail: dict[str, Any], model: type[BaseModel]) -> str:
     location = [part for part in detail["loc"] if part != "[key]"]
     field = visible("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
     if detail["type"] == "extra_forbidden":
-        known = _fields_at(model, location[:-1])
-        synonym = (suggest_setting(str(location[-1])) or "").rpartition(".")[2]
-        guess = (
-            synonym if synonym in known else near_miss(str(location[-1]), known, _similarity_cutoff(str(location[-1])))
-        )
+        key, known = str(location[-1]), _fields_at(model, location[:-1])
+        synonym = (suggest_setting(key) or "").rpartition(".")[2]
+        # One penalty must not be suggested as the spelling of another.
+        guess = synonym if synonym in known else near_miss(key, known, 0.85 if key.endswith("penalty") else 0.6)
         return f"{field} is not a field: " + (f"did you mean {guess}?" if guess else f"there are {', '.join(known)}")
     rule = _RULES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
     for opening in ("Input should", "String should", "Tuple should"):
@@ -68,11 +65,6 @@ def _describe_error(detail: dict[str, Any], model: type[BaseModel]) -> str:
     return f"{field} is {_short.repr(detail['input'])}: {rule}"
 
 
-def _similarity_cutoff(key: str) -> float:
-    """Is stricter for penalties, so that one is not suggested as the spelling of another."""
-    return 0.85 if key.endswith("penalty") else 0.6
-
-
 def _fields_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
     for part in location:
         if part in model.model_fields:
@@ -82,6 +74,6 @@ def _fields_at(model: type[BaseModel], location: Sequence[str | int]) -> list[st
 
 def section_model(annotation: Any) -> type[BaseModel] | None:
     """Returns the pydantic model that a field holds, alone or in a list."""
-    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
+    if isinstance(annotation, type) and get_origin(annotation) is None:
         return annotation if issubclass(annotation, BaseModel) else None
-    return next(filter(None, map(section_model, typing.get_args(annotation))), None)
+    return next(filter(None, map(section_model, get_args(annotation))), None)

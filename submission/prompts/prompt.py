@@ -78,8 +78,8 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class _FilledTemplate:
-    """The memory, prompt or message, and the template's text before and after it."""
+class _Segment:
+    """A filled template: the memory, prompt or message, and the template's text before and after it."""
 
     before: Text
     content: Text
@@ -89,8 +89,8 @@ class _FilledTemplate:
     def whole(self) -> Text:
         return self.before + self.content + self.after
 
-    def with_content(self, content: str | None) -> "_FilledTemplate":
-        return _FilledTemplate(self.before, Text.typed(content or ""), self.after)
+    def with_content(self, content: str | None) -> "_Segment":
+        return _Segment(self.before, Text.typed(content or ""), self.after)
 
 
 def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: Tokenizer, window: int) -> Prompt:
@@ -98,7 +98,7 @@ def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: T
     memory, parts, response = _fill_all(conversation, formatter)
     response = _EMPTY if ending_of(conversation) == "closed" else response
     head = _truncate_memory(memory, tokenizer, window // 2)
-    *older, newest = parts or [_FilledTemplate(_EMPTY, _EMPTY, _EMPTY)]
+    *older, newest = parts or [_Segment(_EMPTY, _EMPTY, _EMPTY)]
     texts = _recent_texts(older, window)
     cuts = list(accumulate(map(len, texts), initial=0)) if formatter.truncate_by_message else None
     prompt = _keep_end(head, Text.join(texts), newest.whole + response, tokenizer, window, cuts)
@@ -116,11 +116,11 @@ def cut_from_left(text: Text, tokenizer: Tokenizer, window: int) -> Prompt:
     return _keep_end(_EMPTY, text, _EMPTY, tokenizer, window) or Prompt(_EMPTY, [])
 
 
-def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_FilledTemplate, list[_FilledTemplate], Text]:
+def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Segment, list[_Segment], Text]:
     names = {"bot_name": conversation.bot_name, "user_name": conversation.user_name}
 
     @cache
-    def filler(role: str, name: str | None) -> Callable[[str], _FilledTemplate]:
+    def filler(role: str, name: str | None) -> Callable[[str], _Segment]:
         # A system message within the history is narration, so it takes the prompt template.
         narrates = role in INSTRUCTING and "{prompt}" in formatter.prompt_template
         key, template = (
@@ -143,7 +143,7 @@ def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Filled
     return memory, parts, _fill(formatter.response_template, names).whole
 
 
-def _fill(template: str, names: dict[str, str], content: str = "") -> _FilledTemplate:
+def _fill(template: str, names: dict[str, str], content: str = "") -> _Segment:
     """Fills a template in one pass, so that braces in a value are never read as placeholders."""
     sides: list[list[Text]] = [[]]
     for index, piece in enumerate(PLACEHOLDER.split(template)):
@@ -154,11 +154,11 @@ def _fill(template: str, names: dict[str, str], content: str = "") -> _FilledTem
         else:
             sides.append([])
     if len(sides) == 1:
-        return _FilledTemplate(Text.join(sides[0]), _EMPTY, _EMPTY)
-    return _FilledTemplate(Text.join(sides[0]), Text.typed(content), Text.join(sides[1]))
+        return _Segment(Text.join(sides[0]), _EMPTY, _EMPTY)
+    return _Segment(Text.join(sides[0]), Text.typed(content), Text.join(sides[1]))
 
 
-def _recent_texts(parts: list[_FilledTemplate], window: int) -> list[Text]:
+def _recent_texts(parts: list[_Segment], window: int) -> list[Text]:
     """Renders only the last parts, since a template can repeat a long name hundreds of times in each."""
     texts, budget = [], (window + _MARGIN) * _MAX_CHARACTERS_PER_TOKEN
     for part in reversed(parts):
@@ -169,7 +169,7 @@ def _recent_texts(parts: list[_FilledTemplate], window: int) -> list[Text]:
     return texts[::-1]
 
 
-def _truncate_memory(memory: _FilledTemplate, tokenizer: Tokenizer, limit: int) -> Text:
+def _truncate_memory(memory: _Segment, tokenizer: Tokenizer, limit: int) -> Text:
     """Cuts the end of the memory. Its template is cut only if the template alone is too long."""
     kept = _keep_start(memory.before, memory.content, memory.after, tokenizer, limit)
     if kept is None:
@@ -177,9 +177,7 @@ def _truncate_memory(memory: _FilledTemplate, tokenizer: Tokenizer, limit: int) 
     return kept or _EMPTY
 
 
-def _truncate_newest(
-    memory: Text, newest: _FilledTemplate, response: Text, tokenizer: Tokenizer, window: int
-) -> Prompt:
+def _truncate_newest(memory: Text, newest: _Segment, response: Text, tokenizer: Tokenizer, window: int) -> Prompt:
     """Fits an overlong newest message by cutting its start, then its template, and then the memory."""
     older, last = newest.content[:-1], newest.content[-1:]
     for head, tail in ((memory + newest.before, last + newest.after + response), (memory, last + response)):
