@@ -1,1 +1,1 @@
-"""HTTP code that the predictor and the local route share."""
+"""HTTP code shared by the predictor and the local target's reverse proxy."""

@@ -1,10 +1,10 @@
-"""The headers of a channel. The local proxy needs them, and none of the models' slow imports."""
+"""HTTP headers of a channel, which splits traffic between submissions. The proxy imports them without pydantic."""
 
-# A channel sets it on each request, which makes a predictor answer to that name too.
+# Request header: the channel's name, which the predictor then accepts as a model name.
 CHANNEL_HEADER = "X-Slipway-Channel"
-# With it, on a cluster, the members' ids with commas between, so that the predictor can say which of them it is.
+# Request header, on a cluster: the comma-separated ids of the channel's submissions. The predictor reports its own.
 MEMBERS_HEADER = "X-Slipway-Members"
-# On a response, who answered. On a request, who is to.
+# On a response, the submission that answered. On a request, the submission that must answer.
 SUBMISSION_HEADER = "X-Slipway-Submission"
-# On a response: which of the channel's tables sent it its way.
+# Response header: identifies the version of the channel's routing table that routed the request.
 TABLE_HEADER = "X-Slipway-Table"

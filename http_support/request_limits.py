@@ -1,4 +1,4 @@
-"""Bounds on requests that are still arriving, for the predictor and the local route alike."""
+"""Time and memory limits on requests that are still being received, so that slow clients cannot exhaust a server."""
 
 import asyncio
 import resource
@@ -6,24 +6,26 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import cast
 
-# For a request's headers, and again for its body.
-SECONDS = 15.0
-MOST_BYTES = 32 * 2**20
+# Applies once to a request's headers and once to its body.
+TIMEOUT_SECONDS = 15.0
+MAX_BUFFERED_BYTES = 32 * 2**20
 
-# By then the server has parsed what it was given, so bytes that belong to a body are not taken for headers.
-_PARSED_SECONDS = 0.05
-# All connections are read before any is counted, and asyncio would take 256 KiB from each.
+# Header bytes are counted after this delay. The server has parsed them by then, so a body is not counted as headers.
+_COUNT_DELAY_SECONDS = 0.05
+# Every connection is read before any is counted, and asyncio would read 256 KiB from each.
 _READ_BYTES = 2**14
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1,024 open files would let a few hundred stalled clients shut out all others."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raises the soft limit on open files: at the usual 1,024, a few hundred stalled clients lock out all others."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 class GivenUpError(Exception):
+    """A request exceeded a limit while being received. It carries the status and headers of the response."""
+
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
         self.status = status
@@ -31,96 +33,91 @@ class GivenUpError(Exception):
 
 
 class Arrival:
-    """It is given up once it is overdue, or if it is the largest when all together hold too much."""
+    """Headers or a body being received. It is aborted on timeout, or if it is the largest once memory runs out."""
 
-    def __init__(self, intake: "Intake", give_up: Callable[[GivenUpError], object]) -> None:
-        self._intake, self._give_up, self.size = intake, give_up, 0
-        overdue = GivenUpError(408, f"The request did not arrive within {intake.seconds:g} s.")
-        self._timer = asyncio.get_running_loop().call_later(intake.seconds, self._fail, overdue)
-        intake.arrivals[self] = None
+    def __init__(self, limiter: "Intake", abort: Callable[[], object]) -> None:
+        self._limiter, self._abort, self.size = limiter, abort, 0
+        self.error: GivenUpError | None = None
+        timed_out = GivenUpError(408, f"The request did not arrive within {limiter.timeout_seconds:g} s.")
+        self._timer = asyncio.get_running_loop().call_later(limiter.timeout_seconds, self._fail, timed_out)
+        limiter.incoming[self] = None
 
     def add(self, size: int) -> None:
-        intake = self._intake
-        if self in intake.arrivals:
+        limiter = self._limiter
+        if self in limiter.incoming:
             self.size += size
-            intake.size += size
-        while intake.size > intake.most_bytes:
-            largest = max(intake.arrivals, key=lambda arrival: arrival.size)
+            limiter.size += size
+        while limiter.size > limiter.max_bytes:
+            largest = max(limiter.incoming, key=lambda request: request.size)
             largest._fail(GivenUpError(429, "Too many large requests are arriving at once. Try again in 1 s."))
 
     def close(self) -> None:
-        if self in self._intake.arrivals:
-            del self._intake.arrivals[self]
-            self._intake.size -= self.size
+        if self in self._limiter.incoming:
+            del self._limiter.incoming[self]
+            self._limiter.size -= self.size
             self._timer.cancel()
 
     def _fail(self, error: GivenUpError) -> None:
         self.close()
-        self._give_up(error)
+        self.error = error
+        self._abort()
 
 
 class Intake:
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self.seconds, self.most_bytes, self.size = SECONDS, most_bytes, 0
-        # Every connection is read into it, one at a time.
-        self.buffer = bytearray(_READ_BYTES)
-        # The oldest first.
-        self.arrivals: dict[Arrival, None] = {}
+    """One server's timeout and shared memory budget for incoming requests."""
+
+    def __init__(self, max_bytes: int = MAX_BUFFERED_BYTES) -> None:
+        self.timeout_seconds, self.max_bytes, self.size = TIMEOUT_SECONDS, max_bytes, 0
+        self.read_buffer = bytearray(_READ_BYTES)  # shared by all connections
+        self.incoming: dict[Arrival, None] = {}  # an ordered set, oldest first
 
     @asynccontextmanager
     async def body(self) -> AsyncIterator[Arrival]:
-        """Until the arrival is closed, the block may be ended with a `GivenUpError`."""
-        causes: list[GivenUpError] = []
-
-        def give_up(cause: GivenUpError) -> None:
-            causes.append(cause)
-            limit.reschedule(0)
-
+        """Tracks a request's body. Until that is closed, the block can be interrupted with a `RequestAbortedError`."""
+        request = Arrival(self, lambda: timeout.reschedule(0))
         try:
-            async with asyncio.timeout(None) as limit:
-                arrival = Arrival(self, give_up)
-                try:
-                    yield arrival
-                finally:
-                    arrival.close()
+            async with asyncio.timeout(None) as timeout:
+                yield request
         except TimeoutError as error:
-            raise (causes[0] if causes else error) from None
+            raise (request.error or error) from None
+        finally:
+            request.close()
 
 
 class Connection(asyncio.BufferedProtocol):
-    """Stands before an HTTP server's protocol, and closes a connection whose headers do not come.
+    """Wraps an HTTP server's protocol, and closes a connection whose headers do not arrive in time.
 
-    The application says when a request has `begun`, and when it has `ended`, after which the connection may idle.
+    The application reports when each request starts and finishes. Between requests the connection may idle.
     """
 
-    def __init__(self, intake: Intake, make_inner: Callable[["Connection"], asyncio.Protocol]) -> None:
-        self._intake, self._inner = intake, make_inner(self)
-        self._headers: Arrival | None = None
-        self._requests = 0
+    def __init__(self, limiter: Intake, make_inner: Callable[["Connection"], asyncio.Protocol]) -> None:
+        self._limiter, self._inner = limiter, make_inner(self)
+        self._pending_headers: Arrival | None = None
+        self._active_requests = 0
 
     def begun(self) -> None:
-        self._requests += 1
-        self._stop_waiting()
+        self._active_requests += 1
+        self._untrack_headers()
 
     def ended(self) -> None:
-        self._requests -= 1
+        self._active_requests -= 1
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._waiting()
+        self._track_headers()
         self._inner.connection_made(transport)
 
     def get_buffer(self, sizehint: int) -> bytearray:
-        return self._intake.buffer
+        return self._limiter.read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        data = bytes(self._intake.buffer[:nbytes])
-        if not self._requests:
-            asyncio.get_running_loop().call_later(_PARSED_SECONDS, self._waiting().add, len(data))
+        data = bytes(self._limiter.read_buffer[:nbytes])
+        if not self._active_requests:
+            asyncio.get_running_loop().call_later(_COUNT_DELAY_SECONDS, self._track_headers().add, len(data))
         self._inner.data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
+        self._untrack_headers()
         self._inner.connection_lost(exc)
 
     def eof_received(self) -> bool | None:
@@ -132,11 +129,11 @@ class Connection(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def _waiting(self) -> Arrival:
-        self._headers = self._headers or Arrival(self._intake, lambda _: self._transport.abort())
-        return self._headers
+    def _track_headers(self) -> Arrival:
+        self._pending_headers = self._pending_headers or Arrival(self._limiter, self._transport.abort)
+        return self._pending_headers
 
-    def _stop_waiting(self) -> None:
-        if self._headers:
-            self._headers.close()
-            self._headers = None
+    def _untrack_headers(self) -> None:
+        if self._pending_headers:
+            self._pending_headers.close()
+            self._pending_headers = None

@@ -1,1 +1,1 @@
-"""The predictor."""
+"""The model server, `python -m serving`: `web` (routes) calls `predictor` (best-of-N), which calls `engines`."""

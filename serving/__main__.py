@@ -1,4 +1,4 @@
-"""`python -m serving`: the predictor, with the same command line on both targets."""
+"""Entry point of `python -m serving`, the model server. Both the local and the Kubernetes target run it."""
 
 import argparse
 import asyncio
@@ -15,8 +15,8 @@ from typing import NoReturn
 import platformdirs
 from pydantic import ValidationError
 
-from serving.artifacts import cache_folder, obtain, obtain_as_built
-from serving.following import Following
+from serving.artifacts.cache import cache_folder, fetch_artifact, fetch_artifact_by_shard
+from serving.artifacts.shard_downloader import ShardDownloader
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError, refuse
 from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig
@@ -24,7 +24,7 @@ from submission.spec import Role
 
 log = logging.getLogger("serving")
 
-_ENVIRONMENT = {
+_DEFAULT_ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "TOKENIZERS_PARALLELISM": "false",
     # numpy's BLAS is never used, and its threads spin at import.
@@ -40,7 +40,7 @@ def main() -> NoReturn:
         signal.signal(number, lambda *_: _exit(0))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
-    for name, value in _ENVIRONMENT.items():
+    for name, value in _DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
         _run(arguments)
@@ -57,15 +57,15 @@ def main() -> NoReturn:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m serving",
-        description="Serves an artifact of `python -m quantize` over KServe's V1 protocol and OpenAI's.",
-        epilog=f"Templates, sampling and limits come as JSON in ${CONFIG_VARIABLE}, an API key in ${API_KEY_VARIABLE}.",
+        description="Serve a model built by `python -m quantize` over the KServe V1 and OpenAI APIs.",
+        epilog=f"Set templates, sampling and limits as JSON in ${CONFIG_VARIABLE}, an API key in ${API_KEY_VARIABLE}.",
     )
-    parser.add_argument("--model", required=True, metavar="URI_OR_FOLDER", help="the model's artifact")
-    parser.add_argument("--reward", metavar="URI_OR_FOLDER", help="a reward model's artifact")
-    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="where s3:// artifacts are kept")
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=int, default=8080, help="default: %(default)s; 0 takes a free one")
-    parser.add_argument("--fd", type=int, metavar="N", help="an inherited listening socket, instead of host and port")
+    parser.add_argument("--model", required=True, metavar="URI_OR_FOLDER", help="the chat model's artifact")
+    parser.add_argument("--reward", metavar="URI_OR_FOLDER", help="a reward model's artifact, to rank candidates")
+    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="the download folder for s3:// artifacts")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8080, help="the port, or 0 for any free one (default: %(default)s)")
+    parser.add_argument("--fd", type=int, metavar="N", help="an inherited listening socket; replaces --host and --port")
     return parser
 
 
@@ -74,28 +74,27 @@ def _run(arguments: argparse.Namespace) -> None:
     refuse(f"${CONFIG_VARIABLE}", config.serving.objections(config.generation_params))
     listener = _listen(arguments)
     cache = arguments.cache or platformdirs.user_cache_path("slipway") / "models"
-    downloads = ThreadPoolExecutor(2, "download")
+    pool = ThreadPoolExecutor(2, "download")
+    wait_for_build = bool(os.environ.get(FOLLOW_VARIABLE))
+    store_is_local = is_loopback(os.environ.get("AWS_ENDPOINT_URL_S3", ""))
 
-    waits, is_near = bool(os.environ.get(FOLLOW_VARIABLE)), is_loopback(os.environ.get("AWS_ENDPOINT_URL_S3", ""))
-
-    def download(source: str, role: Role, cache: Path) -> tuple[Future[Path], Following | None]:
+    def download(source: str, role: Role, cache: Path) -> tuple[Future[Path], ShardDownloader | None]:
         if not source.startswith("s3://"):
-            return downloads.submit(obtain, source, role, cache), None
-        following = Following(cache_folder(cache, source), waits, is_near)
-        return downloads.submit(obtain_as_built, source, role, cache, following), following
+            return pool.submit(fetch_artifact, source, role, cache), None
+        downloader = ShardDownloader(cache_folder(cache, source), wait_for_build, store_is_local)
+        return pool.submit(fetch_artifact_by_shard, source, role, cache, downloader), downloader
 
-    (model, following), reward = download(arguments.model, "model", cache), None
+    (model, downloader), reward = download(arguments.model, "model", cache), None
     if arguments.reward:
-        clash = all(source.startswith("s3://") for source in (arguments.model, arguments.reward)) and (
-            cache_folder(cache, arguments.model) == cache_folder(cache, arguments.reward)
-        )
-        reward, _ = download(arguments.reward, "reward", cache / "_reward" if clash else cache)
+        both_in_s3 = downloader and arguments.reward.startswith("s3://")
+        same_folder = both_in_s3 and cache_folder(cache, arguments.model) == cache_folder(cache, arguments.reward)
+        reward, _ = download(arguments.reward, "reward", cache / "_reward" if same_folder else cache)
 
     from serving.server import serve  # imported while the downloads run
 
     api_key = os.environ.pop(API_KEY_VARIABLE, "").strip() or None
-    # Not asyncio.run, which would wait for a thread that is still loading.
-    asyncio.new_event_loop().run_until_complete(serve(config, api_key, listener, model, reward, following))
+    # asyncio.run would wait at exit for a thread that is still loading.
+    asyncio.new_event_loop().run_until_complete(serve(config, api_key, listener, model, reward, downloader))
 
 
 def _read_config() -> PredictorConfig:
@@ -120,14 +119,14 @@ def _listen(arguments: argparse.Namespace) -> socket.socket:
         # Accepted connections inherit it. asyncio sets it only on sockets that it made itself.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except OSError as error:
-        place = f"{arguments.host}:{arguments.port}" if arguments.fd is None else f"file descriptor {arguments.fd}"
-        raise SlipwayError(f"Cannot listen on {place}: {error.strerror}.") from None
+        address = f"{arguments.host}:{arguments.port}" if arguments.fd is None else f"file descriptor {arguments.fd}"
+        raise SlipwayError(f"Cannot listen on {address}: {error.strerror}.") from None
     log.info("Listening on %s port %d.", *listener.getsockname()[:2])
     return listener
 
 
 def _exit(code: int, message: str | None = None) -> NoReturn:
-    """At once: a thread may be in the middle of a download or a load, and nothing needs it to finish."""
+    """Exits immediately, without waiting for threads that are still downloading or loading."""
     if message:
         print(message, file=sys.stderr, flush=True)
     os._exit(code)

@@ -1,4 +1,4 @@
-"""An artifact's config and tensors, read with numpy alone, and the profiles' packing undone."""
+"""A numpy-only reader of an artifact's config and safetensors files, which also unpacks quantized weights."""
 
 import json
 import re
@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantize.architectures.families import context_of
-from serving.following import Following
+from serving.artifacts.shard_downloader import ShardDownloader
 from storage.manifest import Outline
 from submission.errors import RefusedError
 
 Floats = NDArray[np.float32]
 
-# numpy has neither bfloat16 nor float8, so those are held as their bits.
+# numpy has neither bfloat16 nor float8, so their raw bits are held as unsigned integers.
 _DTYPES = {
     "F64": np.float64,
     "F32": np.float32,
@@ -32,16 +32,23 @@ _DTYPES = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
-# The other tensors of a quantized module. Activations and the cache are never quantized here.
-_COMPANION = re.compile(
+# The scales, shapes and zero points of a quantized module. Activations and the KV cache are never quantized here.
+_QUANTIZATION_TENSOR = re.compile(
     r".*\.(weight_(scale(_inv)?|shape|zero_point|global_scale)|(input|output|activation|[kvq]|kv)_(scale|zero_point|global_scale))"
 )
-_SINGLE = "model.safetensors"
-_PARTS = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_global_scale")
+_SINGLE_SHARD = "model.safetensors"
+_WEIGHT_SUFFIXES = (
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_shape",
+    "weight_zero_point",
+    "weight_global_scale",
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the JSON object in a file, or an empty dict if the file does not exist."""
     try:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -54,15 +61,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Weight:
-    """A tensor is `values`, times `scales` if it is quantized: one for each row and group of columns.
+class StoredTensor:
+    """A tensor as stored. If it is quantized, its real values are `values` times `scales`.
 
-    Quantized values of type "U8" have 128 added.
+    There is a scale for each row and group of columns. Quantized values of dtype "U8" are offset by 128.
     """
 
     values: NDArray[Any]
-    # As safetensors names it.
-    dtype: str
+    dtype: str  # safetensors' name, such as "BF16"
     scales: Floats | None = None
 
     def floats(self) -> Floats:
@@ -82,7 +88,7 @@ def to_floats(values: NDArray[Any], dtype: str) -> Floats:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _TensorLocation:
     path: Path
     offset: int
     dtype: str
@@ -92,124 +98,130 @@ class _Place:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._headers: dict[str, dict[str, _Place]] = {}
+        self._headers: dict[str, dict[str, _TensorLocation]] = {}
         self.config = read_json(folder / "config.json")
         if not self.config:
             raise RefusedError(f"{folder} has no config.json. Build the artifact again.")
 
     @property
     def context(self) -> int | None:
-        """The most tokens that the model takes, if it says."""
+        """Returns the model's context length, if its config gives one."""
         return context_of(self.config)
 
     @property
     def parameters(self) -> int:
-        """As stored, so packed weights count for less."""
-        return sum(prod(self._place(name).shape) for name in self._shards)
+        """Counts the stored values, so packed weights count for less than the parameters that they hold."""
+        return sum(prod(self._locate(name).shape) for name in self._weight_map)
 
     def names(self) -> list[str]:
-        """The tensors of the model as it was before quantizing."""
-        return [name.removesuffix("_packed") for name in self._shards if not _COMPANION.fullmatch(name)]
+        """Returns the names that the tensors had before quantization."""
+        return [name.removesuffix("_packed") for name in self._weight_map if not _QUANTIZATION_TENSOR.fullmatch(name)]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shards or f"{name}_packed" in self._shards
+        return name in self._weight_map or f"{name}_packed" in self._weight_map
 
-    def parts(self, name: str) -> dict[str, Weight]:
-        """The stored tensors of a quantized weight, by the last part of their names. Empty for any other."""
+    def parts(self, name: str) -> dict[str, StoredTensor]:
+        """Returns a quantized weight's stored tensors by name suffix, or an empty dict for any other weight."""
         module = name.removesuffix("weight")
-        stored = [part for part in _PARTS if module + part in self._shards and f"{name}_scale" in self._shards]
+        stored = [
+            part
+            for part in _WEIGHT_SUFFIXES
+            if module + part in self._weight_map and f"{name}_scale" in self._weight_map
+        ]
         return {part: self._read(module + part) for part in stored}
 
-    def weight(self, name: str, mapped: bool = False) -> Weight:
-        """With `mapped`, the values may be a read-only view of the file, and may still be offset as "U8"."""
-        scale = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in self._shards), None)
+    def weight(self, name: str, mapped: bool = False) -> StoredTensor:
+        """Reads a weight. With `mapped`, its values may be a read-only memory map, and may still be offset ("U8")."""
+        scale = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in self._weight_map), None)
         if scale is None or not name.endswith(".weight"):
             return self._read(name, mapped)
         scales = self._read(scale).floats()
         if self.config.get("quantization_config", {}).get("quant_method") == "fp8":
-            return Weight(self._by_blocks(self._read(name).values, scales), "F32")
-        if f"{name}_packed" in self._shards:
+            return StoredTensor(self._dequantize_blocks(self._read(name).values, scales), "F32")
+        if f"{name}_packed" in self._weight_map:
             columns = int(self._read(f"{name}_shape").values[1])
             packed = self._read(f"{name}_packed", mapped).values
             if mapped and 4 * packed.shape[1] == columns:
-                return Weight(packed.view(np.uint8), "U8", scales)
-            return Weight(_unpack(packed, columns), "I8", scales)
+                return StoredTensor(packed.view(np.uint8), "U8", scales)
+            return StoredTensor(_unpack(packed, columns), "I8", scales)
         stored = self._read(name, mapped)
         if stored.dtype == "F8_E4M3":
-            return Weight(_float8_as_bfloat16()[stored.values], "BF16", scales)
-        return Weight(stored.values, stored.dtype, scales)
+            return StoredTensor(_float8_as_bfloat16()[stored.values], "BF16", scales)
+        return StoredTensor(stored.values, stored.dtype, scales)
 
-    def _by_blocks(self, codes: NDArray[np.uint8], scales: Floats) -> Floats:
+    def _dequantize_blocks(self, codes: NDArray[np.uint8], scales: Floats) -> Floats:
         rows, columns = self.config["quantization_config"].get("weight_block_size") or codes.shape
         values = to_floats(_float8_as_bfloat16()[codes], "BF16")
-        for number, of_a_row in enumerate(scales.reshape(-(-len(codes) // rows), -1)):
-            values[number * rows : (number + 1) * rows] *= of_a_row.repeat(columns)[: codes.shape[1]]
+        for number, row_scales in enumerate(scales.reshape(-(-len(codes) // rows), -1)):
+            values[number * rows : (number + 1) * rows] *= row_scales.repeat(columns)[: codes.shape[1]]
         return values
 
-    def as_they_arrive(self, modules: Sequence[str]) -> Iterator[str]:
-        """Each of `modules`, once its tensors can be read without waiting."""
+    def iter_ready(self, modules: Sequence[str]) -> Iterator[str]:
+        """Yields each of `modules` as soon as its tensors can be read without waiting."""
         return iter(modules)
 
     def release(self, module: str) -> None:
-        """One of those modules will not be read again. Nor will anything outside them."""
+        """Declares that a module from `iter_ready` will not be read again. Other tensors must not be read either."""
 
-    def _place(self, name: str) -> _Place:
-        if name not in self._shards or name not in (places := self._places_in(self._shards[name])):
+    def _locate(self, name: str) -> _TensorLocation:
+        if name not in self._weight_map or name not in (locations := self._read_header(self._weight_map[name])):
             raise RefusedError(f"The artifact in {self.folder} has no tensor {name}. Build it again.")
-        return places[name]
+        return locations[name]
 
-    def _read(self, name: str, mapped: bool = False) -> Weight:
-        place = self._place(name)
-        kind, count = _DTYPES[place.dtype], prod(place.shape)
-        if mapped and count and place.offset % np.dtype(kind).itemsize == 0:
-            values: NDArray[Any] = np.asarray(np.memmap(place.path, kind, "r", place.offset, count))
+    def _read(self, name: str, mapped: bool = False) -> StoredTensor:
+        location = self._locate(name)
+        dtype, count = _DTYPES[location.dtype], prod(location.shape)
+        if mapped and count and location.offset % np.dtype(dtype).itemsize == 0:
+            values: NDArray[Any] = np.asarray(np.memmap(location.path, dtype, "r", location.offset, count))
         else:
-            values = np.fromfile(place.path, kind, count, offset=place.offset)
-        return Weight(values.reshape(place.shape), place.dtype)
+            values = np.fromfile(location.path, dtype, count, offset=location.offset)
+        return StoredTensor(values.reshape(location.shape), location.dtype)
 
     @cached_property
-    def _shards(self) -> dict[str, str]:
-        """By tensor."""
+    def _weight_map(self) -> dict[str, str]:
+        """Maps each tensor's name to its shard file."""
         index = read_json(self.folder / "model.safetensors.index.json")
-        return index["weight_map"] if index else dict.fromkeys(self._places_in(_SINGLE), _SINGLE)
+        return index["weight_map"] if index else dict.fromkeys(self._read_header(_SINGLE_SHARD), _SINGLE_SHARD)
 
-    def _places_in(self, shard: str) -> dict[str, _Place]:
+    def _read_header(self, shard: str) -> dict[str, _TensorLocation]:
         if shard not in self._headers:
             with (self.folder / shard).open("rb") as file:
                 length = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(length))
             header.pop("__metadata__", None)
+            path, data_start = self.folder / shard, 8 + length
             self._headers[shard] = {
-                name: _Place(self.folder / shard, 8 + length + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+                name: _TensorLocation(path, data_start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
                 for name, entry in header.items()
             }
         return self._headers[shard]
 
 
-class ArrivingCheckpoint(Checkpoint):
-    """Of a build that still runs. Reading a tensor waits for its shard."""
+class DownloadingCheckpoint(Checkpoint):
+    """A checkpoint that is still downloading or being built. Reading a tensor blocks until its shard arrives."""
 
-    def __init__(self, following: Following, outline: Outline) -> None:
-        self.folder, self.config, self._headers = following.folder, json.loads(outline.config), {}
-        self._following, self._shards = following, outline.shards
-        self._needs: dict[str, set[str]] = {}
+    def __init__(self, downloader: ShardDownloader, outline: Outline) -> None:
+        self.folder, self.config, self._headers = downloader.folder, json.loads(outline.config), {}
+        self._downloader, self._weight_map = downloader, outline.shards
+        self._shards_by_module: dict[str, set[str]] = {}
 
-    def as_they_arrive(self, modules: Sequence[str]) -> Iterator[str]:
-        needs = {each: {file for name, file in self._shards.items() if name.startswith(f"{each}.")} for each in modules}
-        self._needs = dict(needs)
-        return self._following.as_they_arrive(needs)
+    def iter_ready(self, modules: Sequence[str]) -> Iterator[str]:
+        for module in modules:
+            tensors = (name for name in self._weight_map if name.startswith(f"{module}."))
+            self._shards_by_module[module] = {self._weight_map[name] for name in tensors}
+        return self._downloader.iter_ready(dict(self._shards_by_module))
 
     def release(self, module: str) -> None:
-        for shard in self._needs.pop(module).difference(*self._needs.copy().values()):
-            self._following.release(shard)
+        for shard in self._shards_by_module.pop(module).difference(*self._shards_by_module.copy().values()):
+            self._downloader.release(shard)
 
-    def _places_in(self, shard: str) -> dict[str, _Place]:
-        next(self._following.as_they_arrive({shard: [shard]}))
-        return super()._places_in(shard)
+    def _read_header(self, shard: str) -> dict[str, _TensorLocation]:
+        next(self._downloader.iter_ready({shard: [shard]}))
+        return super()._read_header(shard)
 
 
 def _unpack(packed: NDArray[np.int32], columns: int) -> NDArray[np.int8]:
-    """Packing added 128 or 8 to each value, and filled the low bits first."""
+    """Unpacks 8-bit or 4-bit values. Packing added 128 or 8 to each value, and filled the low bits first."""
     stored = packed.view(np.uint8)
     bits = 8 if stored.shape[1] >= columns else 4
     if bits == 4:
@@ -221,7 +233,7 @@ def _unpack(packed: NDArray[np.int32], columns: int) -> NDArray[np.int8]:
 
 @cache
 def _float8_as_bfloat16() -> NDArray[np.uint16]:
-    """A table from the bits of each E4M3 number to those of the same number in bfloat16."""
+    """Returns a lookup table from the bits of each float8 E4M3 number to the bits of the same number in bfloat16."""
     codes = np.arange(128)
     exponent, mantissa = codes >> 3, (codes & 7) / 8
     values = np.where(exponent == 0, mantissa * 2.0**-6, (1 + mantissa) * 2.0 ** (exponent - 7))

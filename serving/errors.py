@@ -1,4 +1,4 @@
-"""How generating can fail."""
+"""Errors that can occur while generating."""
 
 from submission.errors import SlipwayError
 
@@ -13,4 +13,4 @@ class BrokenModelError(SlipwayError):
 
 
 class BrokenTemplateError(SlipwayError):
-    """A chat template has run into its limits."""
+    """A chat template exceeded its time, memory or output limit."""

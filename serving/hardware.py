@@ -1,4 +1,4 @@
-"""What this process may compute on, found without importing torch where the answer is plain."""
+"""The CPU cores, GPUs and native kernels available to this process. torch is imported only if there is a GPU."""
 
 import math
 import os
@@ -13,7 +13,7 @@ _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 
 
 def usable_cores(quota_file: Path = _CPU_QUOTA) -> int:
-    """Physical cores, within the process's affinity and its container's quota."""
+    """Counts the physical cores, limited by the process's affinity and its container's CPU quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -36,7 +36,7 @@ def gpu_count() -> int:
 
 
 def have_kernels() -> bool:
-    """The native kernels are built at installation, where there is a C compiler, and need AVX2."""
+    """Checks for the native kernels, which need a C compiler at installation and AVX2 at run time."""
     try:
         from serving import _kernels
     except ImportError:

@@ -1,4 +1,4 @@
-"""A sequence classifier that scores candidates."""
+"""The reward model: a transformers sequence classifier that scores candidate replies."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,12 @@ import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from quantize.architectures.decoders import padded_context
+from quantize.architectures.loading import settled_config
 from serving.checkpoint import Checkpoint
+from serving.engines.torch_model import best_device, dtype_for, load_model
 from serving.errors import BrokenModelError
 from serving.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
-from serving.torch_model import best_device, dtype_for, load_model, read_config
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
 
@@ -21,7 +22,7 @@ class RewardModel:
     def __init__(self, folder: Path, threads: int | None = None, templates: Sequence[str] = ()) -> None:
         torch.set_num_threads(threads or usable_cores())
         checkpoint = Checkpoint(folder)
-        config = read_config(checkpoint)
+        config = settled_config(checkpoint.config)
         if config.num_labels not in (1, 2):
             raise RefusedError(f"The reward model has {config.num_labels} labels, but a score needs one or two.")
         self.tokenizer = ModelTokenizer.load(folder, closed=True, templates=templates)
@@ -32,15 +33,15 @@ class RewardModel:
             checkpoint, config, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, self._device, dtype=dtype
         )
         if dtype != torch.float32:
-            _widen_head(self._model, checkpoint)
-        self._longest_batch = padded_context(checkpoint.config)
+            _upcast_head(self._model, checkpoint)
+        self._max_padded_length = padded_context(checkpoint.config)
         self.context = checkpoint.context and checkpoint.context - _reserved_positions(self._model)
 
     @torch.inference_mode()
     def score(self, rows: list[list[int]]) -> list[float]:
-        """Score each row as transformers scores it alone: its logit or, with two labels, the probability of label 1."""
+        """Returns each row's logit, or with two labels the probability of label 1. Batching changes no score."""
         rows = [row or [0] for row in rows]
-        if max(map(len, rows)) <= self._longest_batch:
+        if max(map(len, rows)) <= self._max_padded_length:
             logits = self._batch_logits(rows)
         else:
             logits = torch.cat([self._logits([row], [len(row)]) for row in rows])
@@ -53,8 +54,8 @@ class RewardModel:
         # A decoder is read at its last token that is not the pad token. Where the model has none (GPT-2), any token
         # that is not in the batch will do. Padding on the right moves no position, and the mask hides it from encoders.
         config, used = self._model.config, {token for row in rows for token in row}
-        pad = own = config.pad_token_id
-        if own is None or own < 0:
+        pad = configured_pad = config.pad_token_id
+        if configured_pad is None or configured_pad < 0:
             pad = next((token for token in range(config.vocab_size) if token not in used), None)
         if pad is None:
             return torch.cat([self._logits([row], [len(row)]) for row in rows])
@@ -62,7 +63,7 @@ class RewardModel:
         try:
             return self._logits([row + [pad] * (width - len(row)) for row in rows], list(map(len, rows)))
         finally:
-            config.pad_token_id = own
+            config.pad_token_id = configured_pad
 
     def _logits(self, rows: list[list[int]], lengths: list[int]) -> torch.Tensor:
         ids = torch.tensor(rows, device=self._device)
@@ -71,7 +72,7 @@ class RewardModel:
         return logits
 
     def gpu_share(self, candidates: int, tokens: int) -> float:
-        """The share of its GPU's memory that it takes at most, measured by scoring the largest batch."""
+        """Measures the peak share of GPU memory in use by scoring the largest possible batch."""
         if self._device.type == "cpu":
             return 0.0
         self.score([[0] * min(tokens, self.context or tokens)] * candidates)
@@ -81,16 +82,16 @@ class RewardModel:
 
 
 def _reserved_positions(model: Any) -> int:
-    """The positions of RoBERTa and its relatives start after the padding index."""
+    """Counts the position embeddings that text cannot use: RoBERTa's family starts after the padding index."""
     padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     return 0 if padding is None else int(padding) + 1
 
 
-def _widen_head(model: Any, checkpoint: Checkpoint) -> None:
-    """In 16 bits, scores that are close would tie. The head is all that lies outside the base model."""
+def _upcast_head(model: Any, checkpoint: Checkpoint) -> None:
+    """Runs the head (all but the base model) in float32, since close scores would tie in 16 bits."""
     for name, part in model.named_children():
         if part is not model.base_model:
-            part.float().register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+            part.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
             for key, weight in part.named_parameters(name):
                 if key in checkpoint:
                     weight.copy_(torch.from_numpy(checkpoint.weight(key).floats()))

@@ -1,8 +1,8 @@
-"""An artifact's tokenizer, for which control tokens count only where a template wrote them."""
+"""A model's tokenizer that resists prompt injection: only templates, never users, can produce control tokens."""
 
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -20,16 +20,17 @@ from submission.prompts.text import Text, Tokens
 
 log = logging.getLogger(__name__)
 
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# Unicode's last private-use plane.
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Aliases for control tokens are taken from Unicode's last private-use plane.
 _FIRST_ALIAS, _ALIAS_FILLER = 0x100000, "\U0010fffd"
 
 
 class ModelTokenizer:
-    """With `closed`, a text also gets the tokens that end a sequence, such as [SEP]. A prompt must stay open.
+    """Wraps a `tokenizers.Tokenizer`.
 
-    `size` is the number of the model's embeddings. An added token beyond them, often a pad token, is only text.
-    `templates` are those in use, whose markup counts as control tokens.
+    `add_closing_tokens` appends tokens such as [SEP], which a classifier needs and a prompt must not have. `size` is
+    the number of the model's embeddings; an added token beyond them, often a pad token, is encoded as text. Added
+    tokens that appear as markup in `templates` count as control tokens.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class ModelTokenizer:
             for index, token in added.items()
             if index >= self.size or is_control(token.content, token.special, written)
         }
-        self._opening, closing = _frame(backend)
+        self._opening, closing = _surrounding_tokens(backend)
         if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
             self._opening = [bos_id]
         self._closing = closing if closed else []
@@ -66,33 +67,32 @@ class ModelTokenizer:
                 f"The tokenizer adds the token id {largest:,} to every text, but the model has only {self.size:,} "
                 "embeddings. Upload the tokenizer that the model was trained with."
             )
-        self._anchor = self._plain("a").ids
+        self._anchor = self._encode_raw("a").ids
         self._anchor_length = len(backend.decode(self._anchor))
 
     @classmethod
     def load(cls, folder: Path, *, closed: bool = False, templates: Sequence[str] = ()) -> "ModelTokenizer":
-        """As `AutoTokenizer` does."""
+        """Loads the tokenizer in `folder` as `AutoTokenizer` would."""
         try:
-            loaded = _loaded(folder)
+            loaded = _load_files(folder)
             backend = Tokenizer.from_str(loaded.backend)
         except Exception as error:  # tokenizers raises nothing more specific
             raise RefusedError(f"The tokenizer in {folder} cannot be read: {error}") from None
         backend.encode_special_tokens = loaded.splits_special_tokens
         size = text_settings(read_json(folder / "config.json")).get("vocab_size")
-        named, own = loaded.special_tokens, loaded.chat_template
         return cls(
             backend,
             bos=loaded.opens_with,
             closed=closed,
             size=size,
             templates=templates,
-            chat_template=own,
-            named_tokens=named,
+            chat_template=loaded.chat_template,
+            named_tokens=loaded.special_tokens,
             file=folder / "tokenizer.json",
         )
 
     def unframed(self) -> "ModelTokenizer":
-        """The same, but it adds no token before or after a text."""
+        """Returns a copy that adds no BOS or other token around a text."""
         other = copy(self)
         other._opening, other._closing = [], []
         return other
@@ -110,23 +110,23 @@ class ModelTokenizer:
         return index
 
     def encode(self, text: Text) -> Tokens:
-        encoding = self._plain(text.string)
+        encoding = self._encode_raw(text.string)
         ids, offsets = encoding.ids, encoding.offsets
-        written, forged = self._sort_controls(text, ids, offsets)
-        ids, starts = self._defused(text, written) if forged else (ids, [start for start, _ in offsets])
+        written, has_typed = self._classify_controls(text, ids, offsets)
+        ids, starts = self._encode_aliased(text, written) if has_typed else (ids, [start for start, _ in offsets])
         opening = [] if ids[: len(self._opening)] == self._opening else self._opening
         return Tokens([*opening, *ids, *self._closing], [-1] * len(opening) + starts + [len(text)] * len(self._closing))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def continuation(self, ids: Sequence[int]) -> str:
-        """The text that `ids` add to a prompt. Decoded alone, SentencePiece would drop their first space."""
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """Returns the text that `ids` add to a prompt. SentencePiece would drop their first space if decoded alone."""
         text: str = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
         return text[self._anchor_length :]
 
     def round_trip_as_saved(self, string: str) -> str | None:
-        """Through tokenizer.json itself, parts of which transformers replaces. None if there is no such file to use."""
+        """Encodes and decodes with tokenizer.json as saved, without transformers' changes. Returns None on failure."""
         try:
             saved = Tokenizer.from_file(str(self._file))
             saved.no_truncation()
@@ -135,57 +135,59 @@ class ModelTokenizer:
         except Exception:  # tokenizers raises nothing more specific
             return None
 
-    def _plain(self, string: str) -> Encoding:
+    def _encode_raw(self, string: str) -> Encoding:
         return self._backend.encode(string, add_special_tokens=False)
 
-    def _sort_controls(self, text: Text, ids: list[int], offsets: list[tuple[int, int]]) -> tuple[dict[int, int], bool]:
-        """The control tokens that templates wrote, by their first character, and whether a user spelt any."""
-        written, forged = {}, False
+    def _classify_controls(
+        self, text: Text, ids: list[int], offsets: list[tuple[int, int]]
+    ) -> tuple[dict[int, int], bool]:
+        """Returns the control tokens that templates wrote, by character offset, and whether a user typed any."""
+        written, has_typed = {}, False
         for index, (start, end) in zip(ids, offsets, strict=True):
             if (content := self._control.get(index)) is None:
                 continue
-            # The offsets may include white space that the token swallows.
+            # The offsets may include whitespace that the token strips.
             found = text.string.find(content, start, end)
             if index >= self.size:
-                forged = True
+                has_typed = True
             elif found >= 0 and not text.is_typed(found, found + len(content)):
                 written[found] = index
-            elif found >= 0 or index != self._unknown:
-                forged = forged or text.is_typed(start, end)
-        return written, forged
+            elif found >= 0 or index != self._unknown_id:
+                has_typed = has_typed or text.is_typed(start, end)
+        return written, has_typed
 
-    def _defused(self, text: Text, written: dict[int, int]) -> tuple[list[int], list[int]]:
-        """Tokenizes once more, with the templates' control tokens respelt as aliases and the real spellings unknown.
+    def _encode_aliased(self, text: Text, written: dict[int, int]) -> tuple[list[int], list[int]]:
+        """Encodes with the templates' control tokens replaced by aliases, so that those a user typed become text.
 
-        Tokenizing the stretches between control tokens one by one would not do: SentencePiece starts each with a space.
+        Encoding the stretches between control tokens one by one would not work: SentencePiece starts each with a space.
         """
-        twin, aliases, real = self._twin
+        aliased, aliases, real_ids = self._alias_tokenizer
         characters = list(text.string)
         for start, index in written.items():
             characters[start : start + len(aliases[index])] = aliases[index]
-        encoding = twin.encode("".join(characters), add_special_tokens=False)
+        encoding = aliased.encode("".join(characters), add_special_tokens=False)
         ids, starts = [], []
-        for twin_index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            index = real.get(twin_index, twin_index)
-            genuine = any(written.get(place) == index for place in range(start, end)) if index in aliases else True
-            # What is left: a user typed an alias, or the vocabulary proper also holds the control token.
-            spelt = [index] if genuine or index == self._unknown else self._by_character(text.string[start:end])
-            ids += spelt
-            starts += [start] * len(spelt)
+        for aliased_index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            index = real_ids.get(aliased_index, aliased_index)
+            genuine = index not in aliases or any(written.get(offset) == index for offset in range(start, end))
+            # Otherwise a user typed an alias, or the base vocabulary also contains the control token.
+            token_ids = [index] if genuine or index == self._unknown_id else self._spell_out(text.string[start:end])
+            ids += token_ids
+            starts += [start] * len(token_ids)
         return ids, starts
 
-    def _by_character(self, characters: Iterable[str]) -> list[int]:
-        return [index for character in characters for index in self._plain(character).ids if index not in self._control]
+    def _spell_out(self, string: str) -> list[int]:
+        return [index for letter in string for index in self._encode_raw(letter).ids if index not in self._control]
 
     @cached_property
-    def _unknown(self) -> int | None:
-        """The token for characters that the vocabulary lacks, which ordinary text can produce."""
-        ids = self._plain("\U000f0000 \U00013000").ids
+    def _unknown_id(self) -> int | None:
+        """Returns the id of the unknown token, a control token that ordinary text can produce."""
+        ids = self._encode_raw("\U000f0000 \U00013000").ids
         return next((index for index in ids if index in self._control and index < self.size), None)
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int, str], dict[int, int]]:
-        """A copy that knows each control token by an alias of the same length; the aliases; its ids' real values."""
+    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, str], dict[int, int]]:
+        """Returns a copy whose control tokens are aliases of equal length, the aliases by id, and its ids' real ids."""
         aliases = {
             index: chr(_FIRST_ALIAS + number).ljust(len(content), _ALIAS_FILLER)
             for number, (index, content) in enumerate(self._control.items())
@@ -195,29 +197,33 @@ class ModelTokenizer:
         for token in added:
             if token["id"] in aliases:
                 token.update(content=aliases[token["id"]], normalized=False)
-        twin = Tokenizer.from_str(json.dumps(document))
-        twin.add_tokens([_added_token(token) for token in added])
-        real = {token["content"]: token["id"] for token in added}
-        return twin, aliases, {index: real[token.content] for index, token in twin.get_added_tokens_decoder().items()}
+        aliased = Tokenizer.from_str(json.dumps(document))
+        aliased.add_tokens([_added_token(token) for token in added])
+        real_ids = {token["content"]: token["id"] for token in added}
+        return (
+            aliased,
+            aliases,
+            {index: real_ids[token.content] for index, token in aliased.get_added_tokens_decoder().items()},
+        )
 
 
 def _added_token(token: dict[str, Any]) -> AddedToken:
-    return AddedToken(token["content"], **{flag: token[flag] for flag in _FLAGS if flag in token})
+    return AddedToken(token["content"], **{flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token})
 
 
-def _loaded(folder: Path) -> Loaded:
+def _load_files(folder: Path) -> Loaded:
     files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
     try:
         return load_tokenizer("The model", files)
     except RefusedError as error:
         if "tokenizer.json" not in files:
             raise
-        # Preflight refuses this now, but an artifact that an earlier release served must still start.
+        # Preflight refuses such a tokenizer, but an artifact that an earlier release served must still start.
         log.warning("%s Its tokenizer.json is used as it is.", error)
-        return _as_saved(files["tokenizer.json"], read_json(folder / "tokenizer_config.json"))
+        return _load_as_saved(files["tokenizer.json"], read_json(folder / "tokenizer_config.json"))
 
 
-def _as_saved(document: bytes, settings: dict[str, Any]) -> Loaded:
+def _load_as_saved(document: bytes, settings: dict[str, Any]) -> Loaded:
     backend = Tokenizer.from_buffer(document)
     listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -226,8 +232,8 @@ def _as_saved(document: bytes, settings: dict[str, Any]) -> Loaded:
     return Loaded(backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None)
 
 
-def _frame(backend: Tokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that the tokenizer puts before and after a text."""
+def _surrounding_tokens(backend: Tokenizer) -> tuple[list[int], list[int]]:
+    """Returns the token ids that the tokenizer adds before and after a text."""
     encoding = backend.encode("a", add_special_tokens=True)
-    own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
+    content = [position for position, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: content[0]], encoding.ids[content[-1] + 1 :]) if content else ([], [])

@@ -1,1 +1,1 @@
-"""The engine inside the predictor: one request at a time, on native CPU kernels or on torch."""
+"""The in-process inference engine. It runs one request at a time, on native CPU kernels or on torch."""

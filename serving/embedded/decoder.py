@@ -1,36 +1,36 @@
-"""A model as the embedded engine drives it. `M` is its memory of a prompt: the keys and values of every layer."""
+"""The interface through which the embedded engine runs a model. `CacheT` is the decoder's type of KV cache."""
 
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from serving.checkpoint import Floats
 
-M = TypeVar("M")
+CacheT = TypeVar("CacheT")
 
-# Given the numbers of the candidates that go on and the newest token of each, returns their next logits.
-Step = Callable[[list[int], list[int]], Floats]
-Wanted = Literal["none", "last", "all"]
+# One decode step: takes the indices of the running candidates and the newest token of each, and returns their logits.
+DecodeStep = Callable[[list[int], list[int]], Floats]
+WantedLogits = Literal["none", "last", "all"]
 
 
-class Decoder(Protocol[M]):
+class Decoder(Protocol[CacheT]):
     description: str
     bytes_per_token: int
-    # Tokens of a prompt to read at a time. Cancellation is noticed between such chunks.
-    chunk: int
+    # The number of prompt tokens to prefill at a time. Cancellation takes effect between chunks.
+    prefill_chunk: int
 
-    def remember(self, earlier: M | None, kept: int, capacity: int) -> M:
-        """A new memory for `capacity` tokens, which starts with the first `kept` tokens of `earlier`."""
+    def remember(self, prefix: CacheT | None, reused: int, capacity: int) -> CacheT:
+        """Returns a KV cache for `capacity` tokens that starts with the first `reused` tokens of `prefix`."""
 
-    def read(self, memory: M, start: int, ids: list[int], wanted: Wanted) -> Floats:
-        """Adds `ids` at position `start`, and returns a row of logits for each token that is `wanted`."""
+    def read(self, cache: CacheT, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
+        """Adds `ids` to the cache at position `start`, and returns a row of logits for each of the `wanted` tokens."""
 
-    def branch(self, memory: M, length: int, count: int, steps: int) -> Step:
-        """`count` candidates that all continue the `length` tokens in `memory`, which stays as it is."""
+    def branch(self, cache: CacheT, length: int, count: int, steps: int) -> DecodeStep:
+        """Returns the step function of `count` candidates that continue `length` tokens, without changing `cache`."""
 
 
 @runtime_checkable
 class Forgetful(Protocol):
-    """A decoder that cannot go on from every start of a prompt that it remembers."""
+    """A decoder that cannot reuse every prefix of a cached prompt."""
 
-    def reusable(self, earlier: Any, shared: int, capacity: int) -> int:
-        """How many of the `shared` first tokens of `earlier` can be kept."""
+    def reusable(self, prefix: Any, shared: int, capacity: int) -> int:
+        """Returns how many of the first `shared` tokens of `prefix` can be reused."""

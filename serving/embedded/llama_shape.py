@@ -25,7 +25,7 @@ class LlamaShape:
 
     @classmethod
     def of(cls, config: dict[str, Any], context: int) -> "LlamaShape | None":
-        """None if the kernels would not compute what transformers does, for sequences up to `context` tokens."""
+        """Returns the shape, or None if the kernels would not match transformers on sequences of `context` tokens."""
         if native_context(config) < max(context, 1):
             return None
         heads = config["num_attention_heads"]
@@ -43,13 +43,13 @@ class LlamaShape:
         )
 
     def rotary_table(self, positions: int) -> Floats:
-        """For each position, the cosines of its angles and then their sines."""
+        """Returns a row for each position: the cosines of its RoPE angles, then their sines."""
         rope = self.rope
         frequencies = float(rope["rope_theta"]) ** -(np.arange(0, self.head_width, 2) / self.head_width)
         if rope["rope_type"] == "linear":
             frequencies /= rope["factor"]
         elif rope["rope_type"] == "llama3":
-            # Slow waves are stretched by the factor, fast ones are kept, and those between are blended.
+            # Low frequencies are divided by the factor, high ones are kept, and those between are interpolated.
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
             kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
             frequencies *= kept + (1 - kept) / rope["factor"]

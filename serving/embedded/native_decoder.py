@@ -1,8 +1,8 @@
-"""Llama and its relatives on the native CPU kernels. It imports neither torch nor transformers."""
+"""The decoder that runs Llama and its relatives on the native CPU kernels, without torch or transformers."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count as count_from
 from typing import Any
 
 import numpy as np
@@ -10,32 +10,32 @@ from numpy.typing import NDArray
 
 from serving import _kernels
 from serving.checkpoint import Checkpoint, Floats
-from serving.embedded.decoder import Step, Wanted
+from serving.embedded.decoder import DecodeStep, WantedLogits
 from serving.embedded.llama_shape import LlamaShape
-from serving.embedded.matrix import ABSENT, PANEL, Matrix, aligned
+from serving.embedded.matrix import EMPTY, PANEL, PackedMatrix, aligned
 from submission.errors import RefusedError
 
-# See `_kernels.attention`.
-_Place = tuple[int, int, NDArray[np.int32], int]
+# The `positions` argument of `_kernels.attention`.
+_Positions = tuple[int, int, NDArray[np.int32], int]
 _EMBEDDING, _NORM = "model.embed_tokens", "model.norm"
 _NO_CANDIDATES = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _LlamaLayer:
     attention_norm: Floats
-    query_key_value: Matrix
+    query_key_value: PackedMatrix
     attention: tuple[int, int, int, Floats, Floats, Floats, float]
-    attention_output: Matrix
+    attention_output: PackedMatrix
     mlp_norm: Floats
-    gate_up: Matrix
-    down: Matrix
+    gate_up: PackedMatrix
+    down: PackedMatrix
 
 
 class NativeDecoder:
-    """Its memory of a prompt is one array: [layer][keys, values][sequence][head][capacity x width]."""
+    """Keeps the KV cache in one array: [layer][keys, values][sequence][head][capacity x width]."""
 
-    chunk = 128
+    prefill_chunk = 128
 
     def __init__(self, checkpoint: Checkpoint, shape: LlamaShape, context: int, threads: int) -> None:
         _kernels.use_threads(threads)
@@ -43,7 +43,7 @@ class NativeDecoder:
         self.description = f"native kernels on {threads} CPU thread{'s' * (threads != 1)}"
         self.bytes_per_token = shape.layers * 2 * shape.kv_heads * shape.head_width * 4
         table = shape.rotary_table(context)
-        # As in transformers, a head that is stored wins over the config's word that it is tied.
+        # As in transformers, a stored lm_head is used even if the config says that it is tied.
         head = _EMBEDDING if shape.tied and "lm_head.weight" not in checkpoint else "lm_head"
         layers = [f"model.layers.{number}" for number in range(shape.layers)]
 
@@ -51,66 +51,70 @@ class NativeDecoder:
             try:
                 if module == _NORM:
                     return checkpoint.weight(f"{module}.weight").floats()
-                return _layer(checkpoint, shape, table, module) if module in layers else _matrix(checkpoint, module)
+                return (
+                    _load_layer(checkpoint, shape, table, module)
+                    if module in layers
+                    else _load_matrix(checkpoint, module)
+                )
             finally:
                 checkpoint.release(module)
 
         with ThreadPoolExecutor(threads) as pool:
-            modules = checkpoint.as_they_arrive([*{_EMBEDDING, head}, *layers, _NORM])
+            modules = checkpoint.iter_ready([*{_EMBEDDING, head}, *layers, _NORM])
             loaded = {module: pool.submit(load, module) for module in modules}
-        self._layers: list[_Layer] = [loaded[module].result() for module in layers]
-        self._embedding: Matrix = loaded[_EMBEDDING].result()
-        self._head: Matrix = loaded[head].result()
+        self._layers: list[_LlamaLayer] = [loaded[module].result() for module in layers]
+        self._embedding: PackedMatrix = loaded[_EMBEDDING].result()
+        self._head: PackedMatrix = loaded[head].result()
         self._norm: Floats = loaded[_NORM].result()
 
-    def remember(self, earlier: Floats | None, kept: int, capacity: int) -> Floats:
-        memory = self._cache(1, capacity)
-        if earlier is not None and kept:
+    def remember(self, prefix: Floats | None, reused: int, capacity: int) -> Floats:
+        cache = self._allocate_cache(1, capacity)
+        if prefix is not None and reused:
             width = self._shape.head_width
-            key_floats = _whole_panels(kept) * width
-            memory[:, 0, ..., :key_floats] = earlier[:, 0, ..., :key_floats]
-            old, new = (cache.reshape(*cache.shape[:-1], width // PANEL, -1)[:, 1] for cache in (earlier, memory))
-            new[..., : kept * PANEL] = old[..., : kept * PANEL]
-        return memory
+            key_floats = _round_up_to_panels(reused) * width
+            cache[:, 0, ..., :key_floats] = prefix[:, 0, ..., :key_floats]
+            old, new = (array.reshape(*array.shape[:-1], width // PANEL, -1)[:, 1] for array in (prefix, cache))
+            new[..., : reused * PANEL] = old[..., : reused * PANEL]
+        return cache
 
-    def read(self, memory: Floats, start: int, ids: list[int], wanted: Wanted) -> Floats:
+    def read(self, cache: Floats, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
         rows = {"none": 0, "last": 1, "all": len(ids)}[wanted]
-        return self._forward(ids, (start, 0, _NO_CANDIDATES, 0), memory, memory, rows)
+        return self._forward(ids, (start, 0, _NO_CANDIDATES, 0), cache, cache, rows)
 
-    def branch(self, memory: Floats, length: int, count: int, steps: int) -> Step:
-        own, taken = self._cache(count, steps), count_from()
+    def branch(self, cache: Floats, length: int, count: int, steps: int) -> DecodeStep:
+        generated, step_counter = self._allocate_cache(count, steps), itertools.count()
 
         def step(running: list[int], ids: list[int]) -> Floats:
-            number = next(taken)
-            place = (length + number, number, np.array(running, np.int32), count)
-            return self._forward(ids, place, memory, own, len(ids))
+            number = next(step_counter)
+            positions = (length + number, number, np.array(running, np.int32), count)
+            return self._forward(ids, positions, cache, generated, len(ids))
 
         return step
 
-    def _cache(self, sequences: int, capacity: int) -> Floats:
+    def _allocate_cache(self, sequences: int, capacity: int) -> Floats:
         shape = self._shape
-        floats = _whole_panels(capacity) * shape.head_width
+        floats = _round_up_to_panels(capacity) * shape.head_width
         return aligned((shape.layers, 2, sequences, shape.kv_heads, floats), zeroed=True)
 
-    def _forward(self, ids: list[int], place: _Place, prompt: Floats, own: Floats, wanted: int) -> Floats:
-        """The logits of the last `wanted` tokens."""
+    def _forward(self, ids: list[int], positions: _Positions, prompt: Floats, generated: Floats, wanted: int) -> Floats:
+        """Returns the logits of the last `wanted` tokens."""
         shape, epsilon, first = self._shape, self._shape.epsilon, self._layers[0]
         widths = (shape.hidden, first.query_key_value.rows, shape.heads * shape.head_width)
-        normed, projected, mixed = (aligned((len(ids), width)) for width in widths)
+        normed, projected, attended = (aligned((len(ids), width)) for width in widths)
         gates, gated = aligned((len(ids), 2 * shape.intermediate)), aligned((len(ids), shape.intermediate))
         state = aligned(normed.shape)
         state[:] = self._embedding.look_up(ids)
-        for layer, prompt_cache, own_cache in zip(self._layers, prompt, own, strict=True):
+        for layer, prompt_cache, candidate_cache in zip(self._layers, prompt, generated, strict=True):
             _kernels.rms_norm(state, layer.attention_norm, epsilon, normed)
             _kernels.linear(layer.query_key_value, normed, projected, False)
             if layer is self._layers[-1]:
-                # Of the other tokens, only the keys and values are still needed.
+                # In the last layer, the other tokens contribute only their keys and values.
                 rest = slice(len(ids) - wanted, None)
-                state, normed, mixed, gates, gated = (rows[rest] for rows in (state, normed, mixed, gates, gated))
-            _kernels.attention(layer.attention, place, projected, prompt_cache, own_cache, mixed)
+                state, normed, attended, gates, gated = (rows[rest] for rows in (state, normed, attended, gates, gated))
+            _kernels.attention(layer.attention, positions, projected, prompt_cache, candidate_cache, attended)
             if not len(state):
-                return ABSENT
-            _kernels.linear(layer.attention_output, mixed, state, True)
+                return EMPTY
+            _kernels.linear(layer.attention_output, attended, state, True)
             _kernels.rms_norm(state, layer.mlp_norm, epsilon, normed)
             _kernels.linear(layer.gate_up, normed, gates, False)
             _kernels.swiglu(gates, shape.intermediate, gated)
@@ -121,28 +125,28 @@ class NativeDecoder:
         return logits[:, : shape.vocabulary]
 
 
-def _whole_panels(tokens: int) -> int:
+def _round_up_to_panels(tokens: int) -> int:
     return -(-max(tokens, 1) // PANEL) * PANEL
 
 
-def _matrix(checkpoint: Checkpoint, *modules: str) -> Matrix:
+def _load_matrix(checkpoint: Checkpoint, *modules: str) -> PackedMatrix:
     weights = [checkpoint.weight(f"{module}.weight", mapped=True) for module in modules]
     biases = [checkpoint.weight(f"{module}.bias").floats() for module in modules if f"{module}.bias" in checkpoint]
     if len(biases) not in (0, len(modules)):
         raise RefusedError(f"In {checkpoint.folder}, only some of {', '.join(modules)} have a bias.")
-    return Matrix.stack(weights, np.concatenate(biases) if biases else ABSENT)
+    return PackedMatrix.stack(weights, np.concatenate(biases) if biases else EMPTY)
 
 
-def _layer(checkpoint: Checkpoint, shape: LlamaShape, table: Floats, layer: str) -> _Layer:
-    def matrix(*modules: str) -> Matrix:
-        return _matrix(checkpoint, *(f"{layer}.{module}_proj" for module in modules))
+def _load_layer(checkpoint: Checkpoint, shape: LlamaShape, table: Floats, layer: str) -> _LlamaLayer:
+    def matrix(*modules: str) -> PackedMatrix:
+        return _load_matrix(checkpoint, *(f"{layer}.{module}_proj" for module in modules))
 
     def norm(module: str) -> Floats:
         return checkpoint.weight(f"{layer}.{module}.weight").floats()
 
     normed_heads = checkpoint.config["model_type"] == "qwen3"
-    query_norm, key_norm = (norm(f"self_attn.{name}_norm") if normed_heads else ABSENT for name in "qk")
-    return _Layer(
+    query_norm, key_norm = (norm(f"self_attn.{name}_norm") if normed_heads else EMPTY for name in "qk")
+    return _LlamaLayer(
         attention_norm=norm("input_layernorm"),
         query_key_value=matrix("self_attn.q", "self_attn.k", "self_attn.v"),
         attention=(shape.heads, shape.kv_heads, shape.head_width, table, query_norm, key_norm, shape.epsilon),

@@ -1,6 +1,7 @@
-"""Chooses the decoder for an artifact on this machine."""
+"""The embedded engine's startup, which chooses the fastest decoder that can run a model on this machine."""
 
-from collections.abc import Collection
+import asyncio
+from collections.abc import Awaitable
 from typing import Any
 
 from quantize.architectures.decoders import shared_context
@@ -8,15 +9,19 @@ from serving.checkpoint import Checkpoint
 from serving.embedded.decoder import Decoder
 from serving.embedded.engine import EmbeddedEngine
 from serving.embedded.llama_shape import LlamaShape
+from serving.engines.end_tokens import end_tokens
 from serving.hardware import gpu_count, have_kernels, usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.settings.serving import Embedded
 
 
-def engine_on(
-    decoder: Decoder[Any], settings: Embedded, tokenizer: ModelTokenizer, end_tokens: Collection[int]
-) -> EmbeddedEngine[Any]:
-    return EmbeddedEngine(decoder, tokenizer, end_tokens, settings.prefix_cache_mib * 2**20)
+async def start_embedded(
+    settings: Embedded, checkpoint: Checkpoint, loading: Awaitable[ModelTokenizer], context: int
+) -> tuple[EmbeddedEngine[Any], ModelTokenizer]:
+    """Loads the weights while the tokenizer is still `loading`."""
+    tokenizer, decoder = await asyncio.gather(loading, asyncio.to_thread(open_decoder, settings, checkpoint, context))
+    cache_bytes = settings.prefix_cache_mib * 2**20
+    return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes), tokenizer
 
 
 def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> Decoder[Any]:
@@ -32,4 +37,4 @@ def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> De
         return BatchDecoder(checkpoint, threads)
     from serving.embedded.torch_decoder import TorchDecoder
 
-    return TorchDecoder(checkpoint, context, threads)
+    return TorchDecoder(checkpoint, threads)

@@ -1,6 +1,6 @@
-"""The families of the table, through transformers' own model code, on CUDA where there is one.
+"""The decoder that runs well-known model families through transformers' model code, on CUDA if available.
 
-Candidates are not a batch. They are appended to the prompt as one sequence, under a mask that lets each see only the
+Candidates are not batched. They are appended to the prompt as one sequence, under a mask that lets each see only the
 prompt and itself, so the prompt's keys and values exist once however many candidates there are.
 """
 
@@ -11,17 +11,17 @@ from transformers import DynamicCache
 
 from quantize.architectures.loading import cache_argument
 from serving.checkpoint import Checkpoint, Floats
-from serving.embedded.decoder import Step, Wanted
-from serving.torch_model import causal_model
+from serving.embedded.decoder import DecodeStep, WantedLogits
+from serving.engines.torch_model import load_causal_model
 
-_PROMPT = -1
+_PROMPT = -1  # the owner of the prompt's tokens; any other token is owned by a candidate's index
 
 
 class TorchDecoder:
-    chunk = 512
+    prefill_chunk = 512
 
-    def __init__(self, checkpoint: Checkpoint, context: int, threads: int) -> None:
-        self._model = causal_model(checkpoint, threads)
+    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+        self._model = load_causal_model(checkpoint, threads)
         self._config, self._device = self._model.config, self._model.device
         self.description = f"torch on {self._device.type}"
         self._cache_argument = cache_argument(self._model)
@@ -30,35 +30,35 @@ class TorchDecoder:
         self.bytes_per_token = sum(keys.nbytes + values.nbytes for keys, values in _layers(probe))
 
     @torch.inference_mode()
-    def remember(self, earlier: DynamicCache | None, kept: int, capacity: int) -> DynamicCache:
-        # Without a config every layer keeps every token, so any prefix can be reused. The masks do the sliding.
-        memory = DynamicCache()
-        for layer, (keys, values) in enumerate(_layers(earlier) if earlier is not None and kept else []):
-            memory.update(keys[:, :, :kept], values[:, :, :kept], layer)
-        return memory
+    def remember(self, prefix: DynamicCache | None, reused: int, capacity: int) -> DynamicCache:
+        # Without a config every layer keeps every token, so any prefix can be reused. Masks apply the sliding window.
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(_layers(prefix) if prefix is not None and reused else []):
+            cache.update(keys[:, :, :reused], values[:, :, :reused], layer)
+        return cache
 
-    def read(self, memory: DynamicCache, start: int, ids: list[int], wanted: Wanted) -> Floats:
+    def read(self, cache: DynamicCache, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
         positions = torch.arange(start + len(ids))
-        logits = self._forward(memory, ids, positions, torch.full_like(positions, _PROMPT), wanted == "all")
+        logits = self._forward(cache, ids, positions, torch.full_like(positions, _PROMPT), wanted == "all")
         return logits[:0] if wanted == "none" else logits
 
-    def branch(self, memory: DynamicCache, length: int, count: int, steps: int) -> Step:
-        own = self.remember(memory, length, length + count * steps)
+    def branch(self, cache: DynamicCache, length: int, count: int, steps: int) -> DecodeStep:
+        shared_cache = self.remember(cache, length, length + count * steps)
         positions, owners = torch.arange(length), torch.full((length,), _PROMPT)
 
         def step(running: list[int], ids: list[int]) -> Floats:
             nonlocal positions, owners
             positions = torch.cat([positions, (positions[-1] + 1).expand(len(running))])
             owners = torch.cat([owners, torch.tensor(running)])
-            return self._forward(own, ids, positions, owners, every=True)
+            return self._forward(shared_cache, ids, positions, owners, all_logits=True)
 
         return step
 
     @torch.inference_mode()
     def _forward(
-        self, memory: DynamicCache, ids: list[int], positions: torch.Tensor, owners: torch.Tensor, every: bool
+        self, cache: DynamicCache, ids: list[int], positions: torch.Tensor, owners: torch.Tensor, all_logits: bool
     ) -> Floats:
-        """`positions` and `owners` describe all tokens; `ids` are the last of them, which `memory` lacks."""
+        """Runs `ids`, the tokens that are not cached yet. `positions` and `owners` cover the cached tokens too."""
         positions, owners = positions.to(self._device), owners.to(self._device)
         new = slice(-len(ids), None)
         distance = positions[new, None] - positions
@@ -68,8 +68,8 @@ class TorchDecoder:
             position_ids=positions[None, new],
             attention_mask=self._masks(visible, distance),
             use_cache=True,
-            logits_to_keep=0 if every else 1,
-            **{self._cache_argument: memory},
+            logits_to_keep=0 if all_logits else 1,
+            **{self._cache_argument: cache},
         )
         logits: Floats = output.logits[0].float().cpu().numpy()
         return logits
@@ -88,5 +88,5 @@ class TorchDecoder:
         return sliding
 
 
-def _layers(memory: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    return [(layer.keys, layer.values) for layer in memory.layers]
+def _layers(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    return [(layer.keys, layer.values) for layer in cache.layers]

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Names as plain as these must not bind to those of another library in the process. */
+/* Hidden, so that these generic names do not bind to another library's symbols. */
 #pragma GCC visibility push(hidden)
 
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -16,7 +16,7 @@
 /* A matrix is stored in panels of this many rows, column by column, so that one pass reads it in order. */
 enum { PANEL = 16 };
 /* The most int8 x int16 products that an int32 can sum. */
-enum { LONGEST_BLOCK = 512 };
+enum { MAX_BLOCK = 512 };
 
 typedef enum { INT8, BF16, F16, F32 } Format;
 
@@ -35,7 +35,7 @@ typedef struct {
     size_t capacity;
 } Cache;
 
-/* Some tokens' queries, keys and values, side by side in each row. */
+/* The queries, keys and values of a batch of tokens, side by side in one row for each token. */
 typedef struct {
     float *rows;
     size_t tokens, heads, kv_heads, width;
@@ -47,46 +47,53 @@ typedef struct {
     float epsilon;
 } Rotation;
 
-/* Which tokens these are. A prompt's follow each other from `position`. Candidates' all stand at `position`, which
-   is `step` tokens after the prompt. */
+/* The positions of a batch of tokens. In prefill they are consecutive from `position`. In decoding, every candidate's
+   token is at `position`, which is `step` tokens after the prompt. */
 typedef struct {
     size_t position, step;
     const int32_t *candidates; /* NULL for a prompt */
-} Place;
+} Positions;
 
-/* Some tokens times panels that lie `apart` bytes from each other. INT8 takes `rounded`, and the others `input`. */
+/* The arguments of a matmul of tokens by panels that lie `panel_stride` bytes apart. INT8 reads the activations from
+   `rounded`, and the other formats from `input`. */
 typedef struct {
     Format format;
     const char *weights;
     const float *scales;
-    size_t apart, depth, block;
+    size_t panel_stride, depth, block;
     const float *input, *input_scales;
     const int16_t *rounded;
     size_t tokens, input_stride;
     float *output;
     size_t output_stride;
     bool accumulate;
-} Panels;
+} PanelMatmul;
 
-extern bool is_wide;
-bool can_be_wide(void);
-void multiply_wide(Panels first, size_t panels);
+/* The memory to prefetch while a tile computes. It advances by `stride` bytes in each iteration. */
+typedef struct {
+    const char *next;
+    size_t stride;
+} Prefetch;
+
+extern bool use_avx512;
+bool has_avx512(void);
+void multiply_avx512(PanelMatmul first, size_t panels);
 
 typedef void (*Task)(const void *context, size_t index);
 void pool_grow(size_t threads);
 void pool_run(Task task, const void *context, size_t count);
 
-/* Those that return bool give false when memory runs out. */
+/* The kernels that return bool return false when memory runs out. */
 void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, bool offset, char *panels);
 bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate);
 void rms_norm(const float *input, const float *weight, float epsilon, size_t tokens, size_t width, float *output);
 void swiglu(const float *input, size_t tokens, size_t width, float *output);
 float log_sum_exp(const float *values, size_t count);
-void rotate_and_store(const Heads *heads, const Rotation *rotation, const Place *place, const Cache *cache);
-bool attend(const Heads *heads, const Place *place, const Cache *prompt, const Cache *own, float *output);
+void rotate_and_store(const Heads *heads, const Rotation *rotation, const Positions *pos, const Cache *cache);
+bool attend(const Heads *heads, const Positions *pos, const Cache *prompt, const Cache *own, float *output);
 
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-static inline size_t pieces(size_t total, size_t each) { return (total + each - 1) / each; }
+static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t ceil_div(size_t total, size_t each) { return (total + each - 1) / each; }
 static inline size_t format_bytes(Format format) { return format == INT8 ? 1 : format == F32 ? 4 : 2; }
 
 #pragma GCC visibility pop

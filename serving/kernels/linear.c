@@ -1,5 +1,6 @@
-/* Tokens times a matrix. Integer weights meet activations rounded to 16 bits, with a scale for each block of columns:
-   one instruction then does 16 multiply-adds instead of 8, and the rounding is some 250 times finer than int8's. */
+/* The linear layer's matmul. With int8 weights, activations are rounded to 16 bits with a scale for each block of
+   columns: one instruction then does 16 multiply-adds instead of 8, and the rounding is some 250 times finer than
+   int8's. */
 #include "kernels.h"
 
 #ifdef HAVE_KERNELS
@@ -8,13 +9,13 @@
 
 #include "vectors.h"
 
-/* Tokens whose activations stay in the second-level cache while panels pass by. */
+/* The number of tokens whose activations stay in the L2 cache while the panels stream past. */
 enum { BAND = 64 };
-/* About the multiply-adds of one task: enough to dwarf the cost of taking it. */
+/* The approximate number of multiply-adds in one task: enough to dwarf the cost of scheduling it. */
 enum { TASK_SIZE = 1 << 18 };
-/* Wide tiles are faster, and take panels in twos. */
-enum { WIDE_TASK = 4 };
-enum { ROUNDED_AT_ONCE = 16, LARGEST_INT16 = 32767 };
+/* AVX-512 tiles are faster and take two panels at a time, so their tasks are this many times larger. */
+enum { AVX512_TASK_FACTOR = 4 };
+enum { ROUNDED_AT_ONCE = 16, MAX_INT16 = 32767 };
 
 typedef struct {
     const Matrix *matrix;
@@ -24,7 +25,7 @@ typedef struct {
     float *output;
     size_t tokens, blocks, panels_per_task, tasks_per_band;
     bool accumulate;
-} Product;
+} MatmulJob;
 
 /* Returns the scale, which is NaN if any input is not finite. */
 INLINE float round_block(const float *input, size_t length, int16_t *output) {
@@ -33,35 +34,35 @@ INLINE float round_block(const float *input, size_t length, int16_t *output) {
         __m256i bits = _mm256_loadu_si256((const __m256i *)(input + i));
         peak = _mm256_max_epi32(peak, _mm256_and_si256(bits, _mm256_set1_epi32(INT32_MAX)));
     }
-    bool broken = _mm256_movemask_epi8(_mm256_cmpgt_epi32(peak, _mm256_set1_epi32(0x7F7FFFFF)));
+    bool not_finite = _mm256_movemask_epi8(_mm256_cmpgt_epi32(peak, _mm256_set1_epi32(0x7F7FFFFF)));
     float largest = max_of(_mm256_max_ps(_mm256_castsi256_ps(peak), _mm256_set1_ps(1e-30f)));
-    __m256 factor = _mm256_set1_ps(LARGEST_INT16 / largest);
+    __m256 factor = _mm256_set1_ps(MAX_INT16 / largest);
     for (size_t i = 0; i < length; i += 16) {
         __m256i low = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(input + i), factor));
         __m256i high = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(input + i + 8), factor));
         _mm256_storeu_si256((__m256i *)(output + i), _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xD8));
     }
-    return broken ? NAN : largest / LARGEST_INT16;
+    return not_finite ? NAN : largest / MAX_INT16;
 }
 
 static VECTORIZED void round_tokens(const void *context, size_t task) {
-    const Product *p = context;
+    const MatmulJob *p = context;
     size_t columns = p->matrix->columns, block = p->matrix->block;
-    for (size_t token = task * ROUNDED_AT_ONCE; token < smaller((task + 1) * ROUNDED_AT_ONCE, p->tokens); token++)
+    for (size_t token = task * ROUNDED_AT_ONCE; token < min_size((task + 1) * ROUNDED_AT_ONCE, p->tokens); token++)
         for (size_t b = 0; b < p->blocks; b++) {
-            size_t start = token * columns + b * block, length = smaller(block, columns - b * block);
+            size_t start = token * columns + b * block, length = min_size(block, columns - b * block);
             p->input_scales[token * p->blocks + b] = round_block(p->input + start, length, p->rounded + start);
         }
 }
 
-/* Written out, or the compiler regroups the sums and runs out of registers. */
+/* Inline assembly, because the compiler would regroup the sums and run out of registers. */
 INLINE __m256i add_products(__m256i sum, __m256i a, __m256i b) {
     __m256i products = _mm256_madd_epi16(a, b);
     __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
     return sum;
 }
 
-INLINE void integer_tile(int height, const Product *p, size_t token, size_t panel, float *output, Prefetch *wanted) {
+INLINE void integer_tile(int height, const MatmulJob *p, size_t token, size_t panel, float *output, Prefetch *wanted) {
     const Matrix *m = p->matrix;
     const size_t columns = m->columns;
     const __m128i *weights = (const __m128i *)(m->panels + panel * PANEL * columns);
@@ -70,7 +71,7 @@ INLINE void integer_tile(int height, const Product *p, size_t token, size_t pane
     for (size_t b = 0; b < p->blocks; b++) {
         __m256i sums[TILE][2];
         for (int row = 0; row < height; row++) sums[row][0] = sums[row][1] = _mm256_setzero_si256();
-        for (const int16_t *end = input + smaller(m->block, columns - b * m->block); input < end;) {
+        for (const int16_t *end = input + min_size(m->block, columns - b * m->block); input < end;) {
             prefetch(&ahead);
             for (int pair = 0; pair < 2; pair++, weights += 2, input += 2) {
                 __m256i low = _mm256_cvtepi8_epi16(_mm_loadu_si128(weights));
@@ -96,13 +97,13 @@ INLINE void integer_tile(int height, const Product *p, size_t token, size_t pane
     *wanted = ahead;
 }
 
-/* While the tiles of one panel compute, they share the fetching of the next. */
-INLINE void multiply_panel(Format format, const Product *p, size_t first, size_t end, size_t panel) {
+/* Multiplies tokens by one panel. Its tiles share the prefetching of the next panel. */
+INLINE void multiply_panel(Format format, const MatmulJob *p, size_t first, size_t end, size_t panel) {
     const Matrix *m = p->matrix;
-    size_t bytes = PANEL * m->columns * format_bytes(format), turns = format == INT8 ? m->columns / 4 : m->columns;
+    size_t bytes = PANEL * m->columns * format_bytes(format), iterations = format == INT8 ? m->columns / 4 : m->columns;
     const char *weights = m->panels + panel * bytes;
     const float *scales = m->scales ? m->scales + panel * PANEL : NULL;
-    Prefetch ahead = {weights + bytes, pieces(bytes, turns * pieces(end - first, TILE))};
+    Prefetch ahead = {weights + bytes, ceil_div(bytes, iterations * ceil_div(end - first, TILE))};
     for (size_t token = first; token < end; token += TILE) {
         float *output = p->output + token * m->rows + panel * PANEL;
         if (format == INT8) {
@@ -114,14 +115,14 @@ INLINE void multiply_panel(Format format, const Product *p, size_t first, size_t
     }
 }
 
-static Panels panels_of(const Product *p, size_t first, size_t end, size_t panel) {
+static PanelMatmul panels_of(const MatmulJob *p, size_t first, size_t end, size_t panel) {
     const Matrix *m = p->matrix;
     size_t bytes = PANEL * m->columns * format_bytes(m->format);
-    return (Panels){
+    return (PanelMatmul){
         .format = m->format,
         .weights = m->panels + panel * bytes,
         .scales = m->scales ? m->scales + panel * p->blocks * PANEL : NULL,
-        .apart = bytes,
+        .panel_stride = bytes,
         .depth = m->columns,
         .block = m->block,
         .input = p->input + first * m->columns,
@@ -136,12 +137,12 @@ static Panels panels_of(const Product *p, size_t first, size_t end, size_t panel
 }
 
 static VECTORIZED void multiply(const void *context, size_t task) {
-    const Product *p = context;
-    size_t first = task / p->tasks_per_band * BAND, end = smaller(first + BAND, p->tokens);
+    const MatmulJob *p = context;
+    size_t first = task / p->tasks_per_band * BAND, end = min_size(first + BAND, p->tokens);
     const Matrix *m = p->matrix;
     size_t start = task % p->tasks_per_band * p->panels_per_task;
-    size_t last = smaller(start + p->panels_per_task, m->rows / PANEL);
-    if (is_wide) multiply_wide(panels_of(p, first, end, start), last - start);
+    size_t last = min_size(start + p->panels_per_task, m->rows / PANEL);
+    if (use_avx512) multiply_avx512(panels_of(p, first, end, start), last - start);
     else for (size_t panel = start; panel < last; panel++)
         switch (m->format) {
         case INT8: multiply_panel(INT8, p, first, end, panel); break;
@@ -154,24 +155,24 @@ static VECTORIZED void multiply(const void *context, size_t task) {
 }
 
 bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate) {
-    Product p = {.matrix = matrix, .input = input, .output = output, .tokens = tokens, .accumulate = accumulate};
-    size_t height = tokens < TILE ? TILE : smaller(tokens, BAND);
+    MatmulJob p = {.matrix = matrix, .input = input, .output = output, .tokens = tokens, .accumulate = accumulate};
+    size_t height = tokens < TILE ? TILE : min_size(tokens, BAND);
     p.blocks = 1;
-    p.panels_per_task = pieces(TASK_SIZE, height * PANEL * matrix->columns) * (is_wide ? WIDE_TASK : 1);
-    p.tasks_per_band = pieces(matrix->rows / PANEL, p.panels_per_task);
+    p.panels_per_task = ceil_div(TASK_SIZE, height * PANEL * matrix->columns) * (use_avx512 ? AVX512_TASK_FACTOR : 1);
+    p.tasks_per_band = ceil_div(matrix->rows / PANEL, p.panels_per_task);
     if (matrix->format == INT8) {
-        p.blocks = pieces(matrix->columns, matrix->block);
+        p.blocks = ceil_div(matrix->columns, matrix->block);
         p.input_scales = malloc(tokens * (p.blocks * sizeof(float) + matrix->columns * sizeof(int16_t)));
         if (!p.input_scales) return false;
         p.rounded = (int16_t *)(p.input_scales + tokens * p.blocks);
-        pool_run(round_tokens, &p, pieces(tokens, ROUNDED_AT_ONCE));
+        pool_run(round_tokens, &p, ceil_div(tokens, ROUNDED_AT_ONCE));
     }
-    pool_run(multiply, &p, pieces(tokens, BAND) * p.tasks_per_band);
+    pool_run(multiply, &p, ceil_div(tokens, BAND) * p.tasks_per_band);
     free(p.input_scales);
     return true;
 }
 
-/* Eight units of two bytes from each of a panel's rows. Each half of a vector transposes eight of the rows. */
+/* Packs eight two-byte units from each of a panel's rows. Each half of a vector transposes eight rows. */
 INLINE void pack_eight(const char *source, size_t row_bytes, __m256i flip, __m256i *target) {
     __m256i a[8], b[8];
     for (int row = 0; row < 8; row++)
@@ -198,7 +199,7 @@ INLINE void pack_units(const char *source, size_t rows, size_t units, size_t siz
     }
 }
 
-/* [row][unit] becomes [panel][unit][PANEL]. A unit is one float, or a pair of bytes, which lose 128 if `offset`. */
+/* Repacks [row][unit] as [panel][unit][PANEL]. A unit is one float or a pair of bytes; `offset` subtracts 128. */
 VECTORIZED void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, bool offset, char *panels) {
     if (unit_bytes == 2) pack_units(source, rows, units, 2, offset ? -128 : 0, panels);
     else pack_units(source, rows, units, 4, 0, panels);

@@ -1,5 +1,5 @@
-/* The kernels as `serving._kernels`, which _kernels.pyi describes. Every type and shape is checked here, so that a
-   wrong one is an exception and never a stray write. */
+/* The Python module `serving._kernels`, documented in _kernels.pyi. Every type and shape is checked here, so that a
+   wrong one raises an exception and never causes a stray write. */
 #include "arrays.h"
 #include "kernels.h"
 
@@ -41,9 +41,9 @@ static PyObject *py_use_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_use_wide(PyObject *self, PyObject *wanted) {
-    is_wide = wanted == Py_True && can_be_wide();
-    return PyBool_FromLong(is_wide);
+static PyObject *py_use_avx512(PyObject *self, PyObject *wanted) {
+    use_avx512 = wanted == Py_True && has_avx512();
+    return PyBool_FromLong(use_avx512);
 }
 
 static PyObject *py_pack(PyObject *self, PyObject *args) {
@@ -69,8 +69,8 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
         return NULL;
     Matrix m = {b[PANELS].buf, or_null(&b[SCALES]), or_null(&b[BIAS]), format, rows, columns, block};
     size_t tokens = rows_of(&b[INPUT], columns);
-    bool scales_fit = format == INT8 ? in_panels(block) && block <= LONGEST_BLOCK &&
-                                           items(&b[SCALES]) == m.rows * pieces(columns, block)
+    bool scales_fit = format == INT8 ? in_panels(block) && block <= MAX_BLOCK &&
+                                           items(&b[SCALES]) == m.rows * ceil_div(columns, block)
                                      : !m.scales || items(&b[SCALES]) == rows;
     RUN(format <= F32 && has_type(&b[PANELS], types[format]) && in_panels(rows) && in_panels(columns) && tokens &&
             rows_of(&b[OUTPUT], rows) == tokens && rows_of(&b[PANELS], columns) == rows && scales_fit &&
@@ -116,7 +116,7 @@ static Cache cache_in(const Py_buffer *buffer, const Heads *h, size_t sequences)
     return (Cache){buffer->buf, (float *)buffer->buf + items(buffer) / 2, fits ? items(buffer) / each : 0};
 }
 
-static bool place_fits(const Place *p, const Heads *h, const Cache *prompt, const Cache *own, size_t sequences) {
+static bool positions_fit(const Positions *p, const Heads *h, const Cache *prompt, const Cache *own, size_t sequences) {
     if (!p->candidates) return p->position + h->tokens <= prompt->capacity;
     for (size_t token = 0; token < h->tokens; token++)
         if ((size_t)p->candidates[token] >= sequences) return false;
@@ -124,14 +124,14 @@ static bool place_fits(const Place *p, const Heads *h, const Cache *prompt, cons
 }
 
 /* Stores every token, and attends for as many of the last as the output has rows. */
-static bool store_and_attend(Heads h, const Rotation *rotation, Place place, const Cache *prompt, const Cache *own,
+static bool store_and_attend(Heads h, const Rotation *rotation, Positions pos, const Cache *prompt, const Cache *own,
                              float *output, size_t wanted) {
-    rotate_and_store(&h, rotation, &place, place.candidates ? own : prompt);
+    rotate_and_store(&h, rotation, &pos, pos.candidates ? own : prompt);
     size_t skipped = h.tokens - wanted;
     h.rows += skipped * (h.heads + 2 * h.kv_heads) * h.width;
     h.tokens = wanted;
-    place.position += skipped;
-    return !wanted || attend(&h, &place, prompt, own, output);
+    pos.position += skipped;
+    return !wanted || attend(&h, &pos, prompt, own, output);
 }
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
@@ -146,14 +146,14 @@ static PyObject *py_attention(PyObject *self, PyObject *args) {
         return NULL;
     Heads h = {b[ROWS].buf, rows_of(&b[ROWS], (heads + 2 * (size_t)kv_heads) * width), heads, kv_heads, width};
     Rotation rotation = {b[TABLE].buf, or_null(&b[QUERY_NORM]), or_null(&b[KEY_NORM]), epsilon};
-    Place place = {position, step, or_null(&b[CANDIDATES])};
+    Positions pos = {position, step, or_null(&b[CANDIDATES])};
     Cache prompt = cache_in(&b[PROMPT], &h, 1), own = cache_in(&b[OWN], &h, sequences);
-    size_t wanted = rows_of(&b[OUTPUT], h.heads * width), end = position + (place.candidates ? 1 : h.tokens);
+    size_t wanted = rows_of(&b[OUTPUT], h.heads * width), end = position + (pos.candidates ? 1 : h.tokens);
     RUN(h.tokens && heads && kv_heads && heads % kv_heads == 0 && in_panels(width) && wanted <= h.tokens &&
-            (!place.candidates || (wanted == h.tokens && is_row(&b[CANDIDATES], h.tokens))) && (wanted || !b[OUTPUT].len) &&
-            place_fits(&place, &h, &prompt, &own, sequences) && end <= rows_of(&b[TABLE], width) &&
+            (!pos.candidates || (wanted == h.tokens && is_row(&b[CANDIDATES], h.tokens))) && (wanted || !b[OUTPUT].len) &&
+            positions_fit(&pos, &h, &prompt, &own, sequences) && end <= rows_of(&b[TABLE], width) &&
             is_absent_or_row(&b[QUERY_NORM], width) && is_absent_or_row(&b[KEY_NORM], width),
-        store_and_attend(h, &rotation, place, &prompt, &own, b[OUTPUT].buf, wanted), b);
+        store_and_attend(h, &rotation, pos, &prompt, &own, b[OUTPUT].buf, wanted), b);
 }
 #else
 static PyObject *supported(PyObject *self, PyObject *unused) { Py_RETURN_FALSE; }
@@ -163,7 +163,7 @@ static PyMethodDef methods[] = {
     {"supported", supported, METH_NOARGS, NULL},
 #ifdef HAVE_KERNELS
     {"use_threads", py_use_threads, METH_VARARGS, NULL},
-    {"use_wide", py_use_wide, METH_O, NULL},
+    {"use_avx512", py_use_avx512, METH_O, NULL},
     {"pack", py_pack, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
     {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
@@ -180,7 +180,7 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__kernels(void) {
 #ifdef HAVE_KERNELS
-    is_wide = can_be_wide();
+    use_avx512 = has_avx512();
 #endif
     return PyModule_Create(&definition);
 }

@@ -1,4 +1,4 @@
-/* The steps between the matrices, one token at a time. */
+/* The per-token kernels between the matmuls: RMSNorm, SwiGLU and log-sum-exp. */
 #include "kernels.h"
 
 #ifdef HAVE_KERNELS
@@ -16,18 +16,18 @@ typedef struct {
 
 static VECTORIZED void normalize_rows(const void *context, size_t task) {
     const Rows *r = context;
-    for (size_t token = task * TOKENS_PER_TASK; token < smaller((task + 1) * TOKENS_PER_TASK, r->tokens); token++)
+    for (size_t token = task * TOKENS_PER_TASK; token < min_size((task + 1) * TOKENS_PER_TASK, r->tokens); token++)
         normalize(r->input + token * r->width, r->weight, r->epsilon, r->width, r->output + token * r->width);
 }
 
 void rms_norm(const float *input, const float *weight, float epsilon, size_t tokens, size_t width, float *output) {
     Rows rows = {input, weight, output, epsilon, tokens, width};
-    pool_run(normalize_rows, &rows, pieces(tokens, TOKENS_PER_TASK));
+    pool_run(normalize_rows, &rows, ceil_div(tokens, TOKENS_PER_TASK));
 }
 
 static VECTORIZED void gate_rows(const void *context, size_t task) {
     const Rows *r = context;
-    for (size_t token = task * TOKENS_PER_TASK; token < smaller((task + 1) * TOKENS_PER_TASK, r->tokens); token++) {
+    for (size_t token = task * TOKENS_PER_TASK; token < min_size((task + 1) * TOKENS_PER_TASK, r->tokens); token++) {
         const float *gates = r->input + 2 * token * r->width, *ups = gates + r->width;
         for (size_t i = 0; i < r->width; i += 8) {
             __m256 gate = _mm256_loadu_ps(gates + i);
@@ -41,10 +41,10 @@ static VECTORIZED void gate_rows(const void *context, size_t task) {
 /* Each row of the input is `width` gates and then `width` values. */
 void swiglu(const float *input, size_t tokens, size_t width, float *output) {
     Rows rows = {.input = input, .output = output, .tokens = tokens, .width = width};
-    pool_run(gate_rows, &rows, pieces(tokens, TOKENS_PER_TASK));
+    pool_run(gate_rows, &rows, ceil_div(tokens, TOKENS_PER_TASK));
 }
 
-/* NaN if any value is NaN or the largest is infinite. */
+/* Returns NaN if any value is NaN or the largest is infinite. */
 VECTORIZED float log_sum_exp(const float *values, size_t count) {
     size_t whole = count / 8 * 8;
     float rest[8];

@@ -1,9 +1,9 @@
-/* A thread pool for tasks of microseconds, on a machine that may be busy.
+/* A work-stealing thread pool for tasks of microseconds, on a machine that may be busy.
 
-   An OpenMP barrier waits for every thread to arrive, so one that has lost its core stalls all the others, thousands
-   of times in a reply. Here the caller waits only for tasks that were taken: each thread has a share, and whoever
-   runs dry takes from the far end of another's. Waiting spins briefly and then sleeps. A thread can still lose
-   its core in the middle of a task; when that costs more than the help is worth, the caller works alone for a while. */
+   An OpenMP barrier waits for every thread, so one that is descheduled stalls all the others, thousands of times in a
+   reply. Here the caller waits only for tasks that were started: each thread has a share, and one that runs out steals
+   from the far end of another's. Waiting spins briefly and then sleeps. A thread can still be descheduled in the middle
+   of a task; when that costs more than the workers save, the caller works alone for a while. */
 #define _GNU_SOURCE
 #include "kernels.h"
 
@@ -14,9 +14,9 @@
 #include <stdatomic.h>
 #include <time.h>
 
-enum { MOST_THREADS = 256 };
+enum { MAX_THREADS = 256 };
 /* In nanoseconds. */
-enum { SPIN = 100000, TRIAL = 60000000, SHORTEST_ALONE = 60000000, LONGEST_ALONE = 2000000000 };
+enum { SPIN = 100000, TRIAL = 60000000, MIN_ALONE = 60000000, MAX_ALONE = 2000000000 };
 
 /* A counter that threads can wait on. */
 typedef struct {
@@ -31,10 +31,10 @@ static Counter jobs_started = COUNTER, tasks_done = COUNTER;
 /* The tasks left in each thread's share: the first in the low half, the end in the high half. */
 static struct {
     _Alignas(64) _Atomic uint64_t range;
-} shares[MOST_THREADS];
+} shares[MAX_THREADS];
 static atomic_size_t thread_count = 1;
-static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER;
-/* Read only after taking a task, when the job cannot end. */
+static pthread_mutex_t caller_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Workers read these only after taking a task, when the job cannot end. */
 static Task current_task;
 static const void *current_context;
 
@@ -68,7 +68,7 @@ static void wait_for(Counter *counter, size_t wanted) {
     }
 }
 
-static bool take(size_t share, bool from_front, size_t *index) {
+static bool take_task(size_t share, bool from_front, size_t *index) {
     uint64_t range = atomic_load(&shares[share].range);
     for (;;) {
         uint32_t first = (uint32_t)range, end = range >> 32;
@@ -82,7 +82,7 @@ static bool take(size_t share, bool from_front, size_t *index) {
 static void work(size_t self) {
     size_t threads = atomic_load(&thread_count), done = 0, index;
     for (size_t offset = 0; offset < threads; offset++)
-        for (; take((self + offset) % threads, offset == 0, &index); done++) current_task(current_context, index);
+        for (; take_task((self + offset) % threads, offset == 0, &index); done++) current_task(current_context, index);
     if (done) advance(&tasks_done, done);
 }
 
@@ -120,34 +120,34 @@ static void *worker(void *self) {
 }
 
 void pool_grow(size_t threads) {
-    pthread_mutex_lock(&one_caller);
-    for (size_t self = thread_count; self < smaller(threads, MOST_THREADS); self++) {
+    pthread_mutex_lock(&caller_lock);
+    for (size_t self = thread_count; self < min_size(threads, MAX_THREADS); self++) {
         pthread_t thread;
         if (pthread_create(&thread, NULL, worker, (void *)self)) break;
         pthread_detach(thread);
         thread_count = self + 1;
     }
-    pthread_mutex_unlock(&one_caller);
+    pthread_mutex_unlock(&caller_lock);
 }
 
-/* The time that the caller has worked and waited in this trial of its helpers, and when the next may start. */
+/* The caller's working and waiting time in the current trial of the workers, and when the next trial may start. */
 static int64_t worked, waited, alone_until;
 /* Doubles while trials fail, so that a blip costs little and so do the trials on a machine that stays busy. */
-static int64_t alone_for = SHORTEST_ALONE;
+static int64_t alone_for = MIN_ALONE;
 
-static void judge_helpers(size_t helpers, int64_t now) {
+static void update_backoff(size_t workers, int64_t now) {
     if (worked + waited < TRIAL) return;
-    /* A helper saves at most as long as the caller has worked, and on a busy machine about a third of that. */
-    if (waited > worked * (int64_t)helpers / 3) {
+    /* A worker saves at most as long as the caller has worked, and on a busy machine about a third of that. */
+    if (waited > worked * (int64_t)workers / 3) {
         alone_until = now + alone_for;
-        if (alone_for <= LONGEST_ALONE / 2) alone_for *= 2;
-    } else if (alone_for > SHORTEST_ALONE) {
+        if (alone_for <= MAX_ALONE / 2) alone_for *= 2;
+    } else if (alone_for > MIN_ALONE) {
         alone_for /= 2;
     }
     worked = waited = 0;
 }
 
-static void run_together(Task task, const void *context, size_t count, int64_t started) {
+static void run_in_parallel(Task task, const void *context, size_t count, int64_t started) {
     size_t threads = thread_count, all_done = atomic_load(&tasks_done.value) + count;
     current_task = task;
     current_context = context;
@@ -156,21 +156,21 @@ static void run_together(Task task, const void *context, size_t count, int64_t s
     note_callers_core();
     advance(&jobs_started, 1);
     work(0);
-    int64_t ran_dry = nanoseconds();
+    int64_t out_of_tasks = nanoseconds();
     wait_for(&tasks_done, all_done);
     int64_t now = nanoseconds();
-    worked += ran_dry - started;
-    waited += now - ran_dry;
-    judge_helpers(threads - 1, now);
+    worked += out_of_tasks - started;
+    waited += now - out_of_tasks;
+    update_backoff(threads - 1, now);
 }
 
 void pool_run(Task task, const void *context, size_t count) {
     if (count > 1 && thread_count > 1) {
-        pthread_mutex_lock(&one_caller);
+        pthread_mutex_lock(&caller_lock);
         int64_t now = nanoseconds();
         bool together = now >= alone_until;
-        if (together) run_together(task, context, count, now);
-        pthread_mutex_unlock(&one_caller);
+        if (together) run_in_parallel(task, context, count, now);
+        pthread_mutex_unlock(&caller_lock);
         if (together) return;
     }
     for (size_t index = 0; index < count; index++) task(context, index);

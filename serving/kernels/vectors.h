@@ -1,4 +1,4 @@
-/* Pieces of AVX2 that the kernels share. */
+/* AVX2 helpers that the kernels share. */
 #pragma once
 
 #include <immintrin.h>
@@ -20,12 +20,6 @@ enum { TILE = 4 };
     case 3: { enum { HEIGHT = 3 }; call; break; }           \
     default: { enum { HEIGHT = TILE }; call; break; }       \
     }
-
-/* Memory to ask for while a tile computes: `stride` bytes more for each turn of its loop. */
-typedef struct {
-    const char *next;
-    size_t stride;
-} Prefetch;
 
 INLINE void prefetch(Prefetch *ahead) {
     _mm_prefetch(ahead->next, _MM_HINT_T0);

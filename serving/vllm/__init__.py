@@ -1,1 +1,1 @@
-"""The vLLM engine: a client of its OpenAI-compatible server, and that server's supervision."""
+"""The vLLM engine: a client of vLLM's OpenAI-compatible server, and the supervisor of that server's process."""

@@ -1,4 +1,4 @@
-"""Candidates from vLLM's /v1/completions, as tokens, so that replies end by the same rules as the embedded engine's."""
+"""The engine that calls vLLM's /v1/completions. It asks for token ids, so replies end as on the embedded engine."""
 
 import json
 import math
@@ -10,180 +10,179 @@ from typing import Any
 
 import aiohttp
 
-from serving.asking import IMPOSSIBLE, Place
-from serving.engine import Candidate, Generation, Job
+from serving.datatypes import MIN_LOGPROB, TokenLogprobs
+from serving.engines.base import Candidate, GenerationRequest, GenerationResult
 from serving.errors import EngineDownError
 from serving.replies import Reply, ReplyReader
 from serving.tokenizer import ModelTokenizer
-from serving.vllm.server import Server, refusal
+from serving.vllm.client import VllmClient, error_from_response
 from submission.errors import RefusedError, SlipwayError
 from submission.prompts.text import Text
 
-# OpenAI's limit, and by default vLLM's. All stop words are applied here; those sent only save the server work.
+# OpenAI's limit, and vLLM's default. All stop words are applied here; sending some only saves the server work.
 _SENT_STOP_WORDS = 4
-# With min_tokens, more than this end vLLM's engine, and it adds the model's own to those sent.
-_MOST_STOP_TOKENS = 128
+# With min_tokens, more stop tokens than this crash vLLM's engine. It adds the model's own to those that are sent.
+_MAX_STOP_TOKENS = 128
 _SENT_STOP_TOKENS = 100
-# How many of the likeliest tokens vLLM names by default.
-USUAL_LOGPROBS = 20
-_ID = "token_id:"
+# vLLM's default for --max-logprobs.
+DEFAULT_MAX_LOGPROBS = 20
+_ID_PREFIX = "token_id:"
 
 
 @dataclass
-class _Choice:
-    """One candidate, as its pieces arrive."""
+class _StreamedChoice:
+    """Accumulates one candidate from the chunks of a streamed completion."""
 
-    reader: ReplyReader
+    parser: ReplyReader
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    likeliest: list[dict[str, float]] = field(default_factory=list)
+    top_logprobs: list[dict[str, float]] = field(default_factory=list)
     text: str = ""
-    # The length of the text of the first `min_tokens`.
-    early: int = 0
+    min_chars: int = 0  # the length of the text of the first `min_tokens`
     reply: Reply | None = None
 
-    def add(self, piece: dict[str, Any]) -> None:
+    def add(self, chunk: dict[str, Any]) -> None:
         if self.reply:
             return
-        self.text += piece.get("text") or ""
-        logprobs = piece.get("logprobs") or {}
-        self.logprobs += [_number(value) for value in logprobs.get("token_logprobs") or []]
-        self.likeliest += logprobs.get("top_logprobs") or []
-        if 0 < len(self.logprobs) <= self.reader.min_tokens:
-            self.early = len(self.text)
-        for token in piece.get("token_ids") or []:
+        self.text += chunk.get("text") or ""
+        logprobs = chunk.get("logprobs") or {}
+        self.logprobs += [_parse_logprob(value) for value in logprobs.get("token_logprobs") or []]
+        self.top_logprobs += logprobs.get("top_logprobs") or []
+        if 0 < len(self.logprobs) <= self.parser.min_tokens:
+            self.min_chars = len(self.text)
+        for token in chunk.get("token_ids") or []:
             self.ids.append(token)
-            if self.reader.has_ended(self.ids):
-                self.reply = self.reader.read(self.ids)
+            if self.parser.has_ended(self.ids):
+                self.reply = self.parser.parse(self.ids)
                 return
-        if reason := piece.get("finish_reason"):
+        if reason := chunk.get("finish_reason"):
             if reason in ("abort", "error"):
-                raise EngineDownError(f"The engine gave up a candidate ({reason}).")
-            self.reply = self._ended(stopped=reason != "length")
+                raise EngineDownError(f"The engine aborted a candidate ({reason}).")
+            self.reply = self._final_reply(stopped=reason != "length")
 
-    def _ended(self, stopped: bool) -> Reply:
+    def _final_reply(self, stopped: bool) -> Reply:
         if self.ids:
-            return Reply(self.reader.read(self.ids).text, len(self.ids), stopped)
-        tokenizer = self.reader.tokenizer
+            return Reply(self.parser.parse(self.ids).text, len(self.ids), stopped)
+        tokenizer = self.parser.tokenizer
         tokens = len(self.logprobs) or len(tokenizer.encode(Text.typed(self.text)).ids) - tokenizer.added_tokens
-        return self.reader.read_text(self.text, tokens, stopped, self.early)
+        return self.parser.parse_text(self.text, tokens, stopped, self.min_chars)
 
-    def settled(self) -> str:
-        so_far = self.reader.read(self.ids) if self.ids else self.reader.read_text(self.text, 0, False, self.early)
-        return self.reader.settled(so_far)
+    def streamable_text(self) -> str:
+        parser = self.parser
+        so_far = parser.parse(self.ids) if self.ids else parser.parse_text(self.text, 0, False, self.min_chars)
+        return parser.streamable_text(so_far)
 
-    def candidate(self, with_places: bool) -> Candidate:
+    def candidate(self, with_logprobs: bool) -> Candidate:
         if self.reply is None:
-            raise EngineDownError("The engine's reply ended before all candidates had.")
-        logprobs = [value if math.isfinite(value) else IMPOSSIBLE for value in self.logprobs[: self.reply.tokens]]
-        return Candidate(self.reply, fmean(logprobs or [0.0]), self.ids, self._places() if with_places else ())
+            raise EngineDownError("The engine's response ended before all candidates were complete.")
+        logprobs = [value if math.isfinite(value) else MIN_LOGPROB for value in self.logprobs[: self.reply.tokens]]
+        by_id = self._logprobs_by_id() if with_logprobs else ()
+        return Candidate(self.reply, fmean(logprobs or [0.0]), self.ids, by_id)
 
-    def _places(self) -> list[Place]:
-        places = self.likeliest[: len(self.ids)]
-        if not 0 < len(places) == len(self.ids) or not all(key.startswith(_ID) for place in places for key in place):
-            raise RefusedError("The server behind this predictor names no token ids, so it cannot give logprobs.")
-        return [{int(key.removeprefix(_ID)): _number(value) for key, value in place.items()} for place in places]
+    def _logprobs_by_id(self) -> list[TokenLogprobs]:
+        tops = self.top_logprobs[: len(self.ids)]
+        if not 0 < len(tops) == len(self.ids) or not all(key.startswith(_ID_PREFIX) for top in tops for key in top):
+            raise RefusedError("The server behind this predictor returns no token ids, so logprobs are unavailable.")
+        return [{int(key.removeprefix(_ID_PREFIX)): _parse_logprob(top[key]) for key in top} for top in tops]
 
 
 class VllmEngine:
     def __init__(
         self,
-        server: Server,
+        client: VllmClient,
         tokenizer: ModelTokenizer,
         end_tokens: Collection[int],
         concurrency: int,
-        most_logprobs: int = USUAL_LOGPROBS,
-        named_end_tokens: Collection[int] = (),
+        max_logprobs: int = DEFAULT_MAX_LOGPROBS,
+        declared_end_tokens: Collection[int] = (),
     ) -> None:
-        """vLLM reads `named_end_tokens` from the artifact's files by itself, and does not check them."""
-        self._can_mask_ends = len(named_end_tokens) <= _MOST_STOP_TOKENS - _SENT_STOP_TOKENS and all(
-            token in end_tokens for token in named_end_tokens
-        )
-        self.description = f"vLLM at {server.url}"
-        self.concurrency, self._most_logprobs = concurrency, most_logprobs
-        self._server, self._tokenizer, self._end_tokens = server, tokenizer, end_tokens
+        """Wraps a client. vLLM reads `declared_end_tokens` from the artifact itself, and does not validate them."""
+        has_room = len(declared_end_tokens) <= _MAX_STOP_TOKENS - _SENT_STOP_TOKENS
+        self._can_mask_ends = has_room and set(declared_end_tokens) <= set(end_tokens)
+        self.description = f"vLLM at {client.url}"
+        self.concurrency, self._max_logprobs = concurrency, max_logprobs
+        self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
 
-    async def generate(self, job: Job) -> Generation:
-        """It streams, to see where prefill ends."""
-        if job.min_tokens and not self._can_mask_ends:
+    async def generate(self, request: GenerationRequest) -> GenerationResult:
+        """Generates through a stream, whose first chunk marks the end of prefill."""
+        if request.min_tokens and not self._can_mask_ends:
             raise RefusedError(
-                "min_tokens cannot be used on vLLM with this model, whose files name too many end-of-text tokens, or "
+                "min_tokens cannot be used on vLLM with this model, whose files list too many end-of-text tokens, or "
                 "one that has no embedding. Leave min_tokens out, or correct the model's eos_token_id and eos_token."
             )
-        reader = job.reader(self._tokenizer, self._end_tokens)
-        choices = [_Choice(reader) for _ in range(job.count)]
-        started, prefilled, cached = time.perf_counter(), 0.0, 0
-        finished_there = 0
-        async with self._server.complete(completion_request(job, reader)) as response:
+        parser = request.reply_parser(self._tokenizer, self._end_tokens)
+        choices = [_StreamedChoice(parser) for _ in range(request.num_candidates)]
+        started, prefilled, cached, finished_on_server = time.perf_counter(), 0.0, 0, 0
+        async with self._client.complete(completion_request(request, parser)) as response:
             async for event in _events(response):
                 prefilled = prefilled or time.perf_counter()
                 details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
                 cached = details.get("cached_tokens") or cached
-                for piece in event["choices"]:
-                    choices[piece["index"]].add(piece)
-                    finished_there += bool(piece.get("finish_reason"))
-                if job.on_text and not choices[0].reply:
-                    job.on_text(choices[0].settled())
-                if finished_there < job.count and all(choice.reply for choice in choices):
+                for chunk in event["choices"]:
+                    choices[chunk["index"]].add(chunk)
+                    finished_on_server += bool(chunk.get("finish_reason"))
+                if request.on_text and not choices[0].reply:
+                    request.on_text(choices[0].streamable_text())
+                if finished_on_server < request.num_candidates and all(choice.reply for choice in choices):
                     break
-        candidates = [choice.candidate(job.likeliest is not None) for choice in choices]
-        return Generation(candidates, cached, prefilled - started, time.perf_counter() - prefilled)
+        candidates = [choice.candidate(request.top_logprobs is not None) for choice in choices]
+        return GenerationResult(candidates, cached, prefilled - started, time.perf_counter() - prefilled)
 
-    async def logprobs(self, ids: list[int]) -> list[float]:
+    async def prompt_logprobs(self, ids: list[int]) -> list[float]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 0}
         try:
-            async with self._server.complete(request) as response:
+            async with self._client.complete(request) as response:
                 echoed = json.loads(await response.read())["choices"][0]["logprobs"]["token_logprobs"]
-                values = [_number(value) for value in echoed[1 : len(ids)]]
+                values = [_parse_logprob(value) for value in echoed[1 : len(ids)]]
         except SlipwayError as error:
             # This is how vLLM fails on a NaN.
             if "not JSON compliant" in str(error):
                 return [math.nan] * (len(ids) - 1)
             raise
         if len(values) != len(ids) - 1:
-            raise SlipwayError(f"The server at {self._server.url} does not echo a prompt's log-probabilities.")
+            raise SlipwayError(f"The server at {self._client.url} does not echo a prompt's log-probabilities.")
         return values
 
-    async def likeliest(self, ids: list[int], count: int) -> list[Place]:
-        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, self._most_logprobs)}
-        async with self._server.complete(request) as response:
-            places = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
-        if len(places) != len(ids):
-            raise SlipwayError(f"The server at {self._server.url} does not give prompt_logprobs.")
-        return [{int(token): _number(each["logprob"]) for token, each in place.items()} for place in places[1:]]
+    async def prompt_top_logprobs(self, ids: list[int], count: int) -> list[TokenLogprobs]:
+        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, self._max_logprobs)}
+        async with self._client.complete(request) as response:
+            tops = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
+        if len(tops) != len(ids):
+            raise SlipwayError(f"The server at {self._client.url} does not give prompt_logprobs.")
+        return [{int(token): _parse_logprob(each["logprob"]) for token, each in top.items()} for top in tops[1:]]
 
-    def fault(self) -> str | None:
-        return self._server.fault()
+    def failure_reason(self) -> str | None:
+        return self._client.failure_reason()
 
     async def close(self) -> None:
-        await self._server.close()
+        await self._client.close()
 
 
-def completion_request(job: Job, reader: ReplyReader) -> dict[str, Any]:
-    """Every sampling field is sent, since one that is left out takes the model's own default."""
-    params = job.params
-    # Inside a thought, a stop word stops nothing.
-    may_reason = bool(job.thoughts and job.thoughts.pairs)
+def completion_request(request: GenerationRequest, parser: ReplyReader) -> dict[str, Any]:
+    """Builds the request with every sampling field, since an omitted one would take the model's own default."""
+    params = request.params
+    # Stop words do not apply inside reasoning, so the server must not act on them.
+    may_reason = bool(request.thoughts and request.thoughts.pairs)
     return {
-        "prompt": job.prompt,
-        "n": job.count,
+        "prompt": request.prompt,
+        "n": request.num_candidates,
         "max_tokens": params.max_output_tokens,
-        "temperature": job.temperature,
+        "temperature": request.temperature,
         "top_k": max(params.top_k, 0),
         "top_p": params.top_p,
         "min_p": params.min_p,
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
         "repetition_penalty": params.repetition_penalty,
-        "min_tokens": job.min_tokens,
+        "min_tokens": request.min_tokens,
         "seed": params.seed,
-        "ignore_eos": job.ignore_eos,
+        "ignore_eos": request.ignore_eos,
         "stop": [] if may_reason else list(params.stopping_words[:_SENT_STOP_WORDS]),
-        "stop_token_ids": reader.stop_tokens()[:_SENT_STOP_TOKENS],
+        "stop_token_ids": parser.stop_tokens()[:_SENT_STOP_TOKENS],
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
-        "logprobs": job.likeliest or 0,
-        **({} if job.likeliest is None else {"return_tokens_as_token_ids": True}),
+        "logprobs": request.top_logprobs or 0,
+        **({} if request.top_logprobs is None else {"return_tokens_as_token_ids": True}),
         "return_token_ids": True,
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -195,9 +194,9 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, A
         if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
             event = json.loads(data)
             if "error" in event:
-                raise refusal(data.decode())
+                raise error_from_response(data.decode())
             yield event
 
 
-def _number(value: float | None) -> float:
-    return math.nan if value is None else -math.inf if value <= IMPOSSIBLE else value
+def _parse_logprob(value: float | None) -> float:
+    return math.nan if value is None else -math.inf if value <= MIN_LOGPROB else value

@@ -1,4 +1,4 @@
-"""A vLLM server as a child process, which does not outlive the predictor however that ends."""
+"""A vLLM server as a child process, which never outlives the predictor, even if that is killed."""
 
 import os
 import re
@@ -14,9 +14,9 @@ from submission.errors import SlipwayError
 
 _KEPT_LINES = 200
 _GRACE_SECONDS = 5
-# Waits for its input to close, which the kernel does when the predictor dies, and then kills the process group $0.
-_TETHER = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
-_CAUSE = re.compile(r"(\b\w+(?:Error|Exception): .*|No module named .*|Error while finding module .*|error: .*)")
+# A watchdog script. The kernel closes its stdin when the predictor dies, and it then kills the process group $0.
+_WATCHDOG = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
+_ERROR_LINE = re.compile(r"(\b\w+(?:Error|Exception): .*|No module named .*|Error while finding module .*|error: .*)")
 
 
 class VllmProcess:
@@ -29,15 +29,15 @@ class VllmProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                # Its own group holds its workers too, and keeps a Ctrl-C from reaching it before the predictor drains.
+                # A separate group includes its workers, and keeps Ctrl-C from reaching it before the predictor drains.
                 process_group=0,
             )
         except OSError as error:
             raise SlipwayError(
                 f"Cannot start vLLM with {command[0]}: {error.strerror}. Check serving.vllm.python."
             ) from None
-        self._tether = subprocess.Popen(
-            ["/bin/sh", "-c", _TETHER, str(self._server.pid)], stdin=subprocess.PIPE, process_group=0
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, str(self._server.pid)], stdin=subprocess.PIPE, process_group=0
         )
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
@@ -45,17 +45,17 @@ class VllmProcess:
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
         self._supervisor.start()
 
-    def death(self) -> str | None:
-        """How it ended, if it has."""
+    def exit_reason(self) -> str | None:
+        """Describes how the process exited, or returns None while it runs."""
         code = self._server.returncode
         if code is None:
             return None
         return f"vLLM was killed by signal {-code}" if code < 0 else f"vLLM exited with status {code}"
 
-    def last_words(self) -> str:
-        """Once it has died: the first error near the end of its output, since later ones only report that one."""
+    def root_error(self) -> str:
+        """Returns the first error near the end of a dead process's output, since later errors only repeat it."""
         self._relay.join(_GRACE_SECONDS)
-        causes = (found[1] for line in self._lines if " WARNING " not in line and (found := _CAUSE.search(line)))
+        causes = (found[1] for line in self._lines if " WARNING " not in line and (found := _ERROR_LINE.search(line)))
         return next(causes, self._lines[-1] if self._lines else "it printed nothing")[:500]
 
     def stop(self) -> None:
@@ -65,13 +65,13 @@ class VllmProcess:
             with suppress(ProcessLookupError):
                 os.killpg(self._server.pid, signal.SIGKILL)
             self._supervisor.join(_GRACE_SECONDS)
-        # So that none of its lines follows the predictor's last message.
+        # This keeps vLLM's output from appearing after the predictor's last message.
         self._relay.join(_GRACE_SECONDS)
 
     def _supervise(self) -> None:
-        """When the server ends, so do the workers that it leaves, which may hold GPUs."""
+        """Waits for the server to exit, then has the watchdog kill its workers, which may hold GPUs."""
         self._server.wait()
-        self._tether.communicate()
+        self._watchdog.communicate()
 
     def _relay_output(self) -> None:
         assert self._server.stdout

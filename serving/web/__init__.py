@@ -1,1 +1,1 @@
-"""The predictor over HTTP."""
+"""The predictor's HTTP API: KServe's V1 routes, OpenAI's routes, health checks and metrics."""

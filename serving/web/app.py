@@ -1,4 +1,4 @@
-"""The application: health, metrics, and what happens around every request."""
+"""The FastAPI application: health and metrics routes, and the middleware around every request."""
 
 import asyncio
 import hmac
@@ -13,21 +13,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from http_support.headers import MEMBERS_HEADER, SUBMISSION_HEADER
 from serving.web import kserve, openai
-from serving.web.errors import LATE_STATUS, HttpError, explained
-from serving.web.exchange import Exchange
-from serving.web.service import Service
+from serving.web.errors import STREAM_STATUS_KEY, HttpError, as_http_error
+from serving.web.exchange import AsgiExchange
+from serving.web.service import PredictorService
 from submission.names import s3_name
 from submission.settings.serving import REVISION_HEADER
 
 log = logging.getLogger(__name__)
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: PredictorService, api_key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
 
     async def health(request: Request) -> JSONResponse:
-        fault = service.fault()
-        return JSONResponse({"error": fault}, 503) if fault else JSONResponse({"status": "alive"})
+        reason = service.engine_failure()
+        return JSONResponse({"error": reason}, 503) if reason else JSONResponse({"status": "alive"})
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -44,36 +44,37 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     kserve.add_routes(app, service)
     openai.add_routes(app, service)
     app.add_exception_handler(HTTPException, no_route)
-    app.add_middleware(_Frame, service=service, api_key=api_key)
+    app.add_middleware(_RequestMiddleware, service=service, api_key=api_key)
     return app
 
 
-class _Frame:
-    """Checks the key, says who answers, turns failures into replies, and counts. Only POST routes do any work."""
+class _RequestMiddleware:
+    """Checks the API key, adds identity headers, turns errors into responses and records metrics for POST routes."""
 
-    def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, service: PredictorService, api_key: str | None) -> None:
         self._app, self._service, self._key = app, service, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.perf_counter(), Request(scope)
-        with Exchange(scope, receive, send, self._stamps(request), self._service.intake.seconds) as exchange:
+        headers = self._identity_headers(request)
+        with AsgiExchange(scope, receive, send, headers, self._service.limiter.timeout_seconds) as exchange:
             try:
                 self._authorize(request)
                 await self._app(scope, exchange.receive, exchange.send)
-            # uvicorn cancels the requests that outlast the time to drain.
+            # uvicorn cancels the requests that outlast the drain timeout.
             except (Exception, asyncio.CancelledError) as error:
                 if not exchange.status:
-                    await explained(error).response(scope["path"])(scope, exchange.receive, exchange.send)
+                    await as_http_error(error).response(scope["path"])(scope, exchange.receive, exchange.send)
         if scope["method"] == "POST":
             route, seconds = getattr(scope.get("endpoint"), "__name__", "other"), time.perf_counter() - started
-            status = scope.get(LATE_STATUS, exchange.status)
+            status = scope.get(STREAM_STATUS_KEY, exchange.status)
             self._service.metrics.count_request(route, status, seconds)
             log.info("%s %d in %.3f s", route, status, seconds)
 
-    def _stamps(self, request: Request) -> dict[str, str]:
+    def _identity_headers(self, request: Request) -> dict[str, str]:
         config, members = self._service.config, request.headers.get(MEMBERS_HEADER, "").split(",")
-        own = next((member for member in members if s3_name(member) == config.name), None)
-        return {REVISION_HEADER: config.revision} | ({SUBMISSION_HEADER: own} if own else {})
+        own_id = next((member for member in members if s3_name(member) == config.name), None)
+        return {REVISION_HEADER: config.revision} | ({SUBMISSION_HEADER: own_id} if own_id else {})
 
     def _authorize(self, request: Request) -> None:
         if not self._key or request.method != "POST":

@@ -1,4 +1,4 @@
-"""Failures as HTTP replies. None quotes a message's text, so they are safe to log."""
+"""Conversion of exceptions to HTTP error responses. None quotes a chat message, so all are safe to log."""
 
 import asyncio
 import logging
@@ -15,12 +15,12 @@ from submission.errors import RefusedError, SlipwayError
 
 log = logging.getLogger(__name__)
 
-# nginx's code for a client that left before its answer. Only the metrics and the log see it.
-CLIENT_GONE = 499
-# The key of a request's scope for the status that a stream would have had, had it failed before it began.
-LATE_STATUS = "slipway.status"
+# nginx's status for a client that disconnected before the response. It appears only in metrics and the log.
+CLIENT_CLOSED_REQUEST = 499
+# The ASGI scope key for a stream's real status, when it fails after its 200 has been sent.
+STREAM_STATUS_KEY = "slipway.status"
 OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions")
-_SHOWN_PROBLEMS = 5
+_MAX_PROBLEMS_SHOWN = 5
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -30,7 +30,7 @@ class HttpError(Exception):
         self.status, self.headers = status, headers
 
     def response(self, path: str) -> JSONResponse:
-        """In the shape that the route's clients read."""
+        """Returns the error in OpenAI's format on OpenAI's routes, and in KServe's elsewhere."""
         if path not in OPENAI_PATHS:
             return JSONResponse({"error": str(self)}, self.status, self.headers)
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -38,24 +38,24 @@ class HttpError(Exception):
         return JSONResponse({"error": error}, self.status, self.headers)
 
 
-def describe(error: ValidationError) -> str:
+def describe_validation_error(error: ValidationError) -> str:
     problems = []
-    for problem in error.errors(include_input=False, include_url=False)[:_SHOWN_PROBLEMS]:
+    for problem in error.errors(include_input=False, include_url=False)[:_MAX_PROBLEMS_SHOWN]:
         # A union's branches are tagged with a leading colon, and are no part of the request.
         steps = [step for step in problem["loc"] if not str(step).startswith(":")]
-        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps)
-        problems.append(f"{place.lstrip('.') or 'The body'}: {problem['msg'].removeprefix('Value error, ')}")
+        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps)
+        problems.append(f"{field.lstrip('.') or 'The body'}: {problem['msg'].removeprefix('Value error, ')}")
     more = error.error_count() - len(problems)
     return "; ".join(problems) + (f"; and {more} more." if more else ".")
 
 
-def explained(error: BaseException) -> HttpError:
+def as_http_error(error: BaseException) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, GivenUpError):
         return HttpError(error.status, str(error), error.headers)
     if isinstance(error, ClientDisconnect):
-        return HttpError(CLIENT_GONE, "The client has gone.")
+        return HttpError(CLIENT_CLOSED_REQUEST, "The client disconnected.")
     if isinstance(error, asyncio.CancelledError):
         return HttpError(503, "The predictor shut down before it could answer.")
     if isinstance(error, RefusedError):
@@ -63,6 +63,6 @@ def explained(error: BaseException) -> HttpError:
     if isinstance(error, SlipwayError):
         log.error("%s", type(error).__name__)
         return HttpError(503 if isinstance(error, EngineDownError) else 500, str(error))
-    # The exception's own text is left out, since it might quote a message.
+    # The exception's message is left out, since it might quote a chat message.
     log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return HttpError(500, f"The predictor failed with {type(error).__name__}. Its log says where.")

@@ -1,34 +1,36 @@
-"""The `logprobs` of a text completion, in OpenAI's shape."""
+"""The `logprobs` object of an OpenAI text completion."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from serving.asking import IMPOSSIBLE, Place
+from serving.datatypes import MIN_LOGPROB, TokenLogprobs
 from serving.errors import BrokenModelError
 
 
-def written(ids: Sequence[int], places: Sequence[Place | None], text_of: Callable[[int], str]) -> dict[str, Any]:
-    """A prompt's first token has no place, since nothing comes before it."""
-    tokens = [text_of(token) for token in ids]
+def format_logprobs(
+    ids: list[int], logprobs: list[TokenLogprobs | None], decode: Callable[[int], str]
+) -> dict[str, Any]:
+    """Builds the object. A prompt's first token has None for its log-probabilities, since nothing precedes it."""
+    tokens = [decode(token) for token in ids]
     return {
         "tokens": tokens,
-        "token_logprobs": [place and _number(place[token]) for token, place in zip(ids, places, strict=True)],
-        "top_logprobs": [place and _by_text(place, text_of) for place in places],
+        "token_logprobs": [top and _clamp(top[token]) for token, top in zip(ids, logprobs, strict=True)],
+        "top_logprobs": [top and _by_text(top, decode) for top in logprobs],
         "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
     }
 
 
-def _by_text(place: Place, text_of: Callable[[int], str]) -> dict[str, float]:
-    """Of tokens that read the same, as parts of characters do, the likeliest stands."""
-    named: dict[str, float] = {}
-    for token in sorted(place, key=lambda token: -place[token]):
-        named.setdefault(text_of(token), _number(place[token]))
-    return named
+def _by_text(top: TokenLogprobs, decode: Callable[[int], str]) -> dict[str, float]:
+    """Keys log-probabilities by token text. If tokens decode alike, as partial characters do, the likeliest wins."""
+    by_text: dict[str, float] = {}
+    for token in sorted(top, key=lambda token: -top[token]):
+        by_text.setdefault(decode(token), _clamp(top[token]))
+    return by_text
 
 
-def _number(value: float) -> float:
+def _clamp(value: float) -> float:
     if math.isnan(value):
         raise BrokenModelError
-    return max(value, IMPOSSIBLE)
+    return max(value, MIN_LOGPROB)

@@ -1,6 +1,7 @@
-"""Prometheus metrics. No label holds anything that a client chose."""
+"""The predictor's Prometheus metrics. No label holds a value that a client chose."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
@@ -8,28 +9,26 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from submission.settings.serving import LAST_USE_METRIC, PredictorConfig
 
 if TYPE_CHECKING:
-    from serving.predictor import Prediction
+    from serving.predictor.best_of_n import Prediction
 
-_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 3, 5, 8, 12, 20, 40, 120)
+_LATENCY_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 3, 5, 8, 12, 20, 40, 120)
 
 
 class Metrics:
-    def __init__(self, config: PredictorConfig, ready: Callable[[], bool], admitted: Callable[[], int]) -> None:
+    def __init__(self, config: PredictorConfig, ready: Callable[[], bool], in_flight: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         identity = {"name": config.name, "revision": config.revision, "engine": config.serving.engine}
-        Info("slipway_predictor", "What is served.", registry=registry).info(identity)
-        Gauge("slipway_ready", "1 while it takes requests.", registry=registry).set_function(ready)
-        Gauge("slipway_requests_in_flight", "Running or queued.", registry=registry).set_function(admitted)
-        self.idle = Gauge(LAST_USE_METRIC, "Since its last request, or its start.", registry=registry)
-        self._requests = Counter("slipway_requests", "Finished requests.", ["route", "status"], registry=registry)
-        self._latency = Histogram(
-            "slipway_request_seconds", "Of successful requests.", ["route"], buckets=_SECONDS, registry=registry
-        )
-        self._stages = Histogram(
-            "slipway_stage_seconds", "Of each prediction.", ["stage"], buckets=_SECONDS, registry=registry
-        )
-        self._tokens = Counter("slipway_tokens", "Cached ones are among the prompt's.", ["kind"], registry=registry)
+        Info("slipway_predictor", "Name, revision and engine of the served model.", registry=registry).info(identity)
+        gauge, counter = partial(Gauge, registry=registry), partial(Counter, registry=registry)
+        histogram = partial(Histogram, buckets=_LATENCY_BUCKETS, registry=registry)
+        gauge("slipway_ready", "1 if the predictor accepts requests, else 0.").set_function(ready)
+        gauge("slipway_requests_in_flight", "Requests that are running or queued.").set_function(in_flight)
+        self.idle = gauge(LAST_USE_METRIC, "Seconds since the last request ended, or since startup.")
+        self._requests = counter("slipway_requests", "Finished requests by route and status.", ["route", "status"])
+        self._latency = histogram("slipway_request_seconds", "Seconds that a successful request took.", ["route"])
+        self._stages = histogram("slipway_stage_seconds", "Seconds that a prediction spent in each stage.", ["stage"])
+        self._tokens = counter("slipway_tokens", "Tokens processed. Cached tokens also count as prompt.", ["kind"])
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
@@ -37,7 +36,7 @@ class Metrics:
             self._latency.labels(route).observe(seconds)
 
     def count_prediction(self, prediction: "Prediction") -> None:
-        for stage, seconds in prediction.seconds.items():
+        for stage, seconds in prediction.stage_seconds.items():
             self._stages.labels(stage).observe(seconds)
         for kind, tokens in {**prediction.usage, "cached_tokens": prediction.cached_tokens}.items():
             self._tokens.labels(kind.removesuffix("_tokens")).inc(tokens)

@@ -1,21 +1,28 @@
-"""OpenAI's chat and text completions, through the submission's formatter and best-of-N."""
+"""OpenAI's chat and text completion routes, served with the submission's formatter and best-of-N sampling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, ClassVar, Self
 
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from serving.asking import Details, Instance
-from serving.web import unsupported
-from serving.web.answers import CHAT, CONTINUED_CHAT, TEXT, Answer, Detailed
+from serving.datatypes import Instance, RequestOptions
+from serving.web import unsupported_fields
 from serving.web.errors import HttpError
-from serving.web.parameters import Overrides, at_most, listed
-from serving.web.service import Service
-from serving.web.streaming import Live
+from serving.web.openai_responses import (
+    CHAT,
+    CONTINUED_CHAT,
+    TEXT,
+    CompletionKind,
+    EchoLogprobsBuilder,
+    ResponseBuilder,
+)
+from serving.web.sampling_overrides import SamplingOverrides, as_list, max_items
+from serving.web.service import PredictorService
+from serving.web.streaming import TextStream
 from submission.base_model import Whole
 from submission.prompts.openai_messages import ChatMessage
 from submission.prompts.prompt import INSTRUCTING, Chat, Conversation, Ending, Name, Turn
@@ -23,15 +30,12 @@ from submission.spec import GenerationParams
 
 Json = dict[str, Any]
 
-# As vLLM's by default.
-_MOST_LIKELIEST = 20
-
-
+_MAX_LOGPROBS = 20  # vLLM's default
 _TokenId = Annotated[int, Field(strict=True, ge=0)]
 
 
-class _Completion(Overrides):
-    _UNSUPPORTED: ClassVar[unsupported.Neutral] = unsupported.COMMON
+class _OpenAIRequest(SamplingOverrides):
+    _UNSUPPORTED: ClassVar[unsupported_fields.NeutralValues] = unsupported_fields.COMMON
 
     model: str | None = None
     n: Whole | None = Field(None, ge=1)
@@ -41,22 +45,21 @@ class _Completion(Overrides):
 
     @model_validator(mode="before")
     @classmethod
-    def _supported(cls, data: Any) -> Any:
+    def _reject_unsupported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         choices = [key for key in ("tool_choice", "function_call") if data.get(key) not in (None, "auto", "none")]
         forced = [f"a {key} that forces a call of tools" for key in choices]
-        unsupported.refuse_unsupported(unsupported.unsupported_in(data, cls._UNSUPPORTED) + forced)
-        return (
-            data if data.get("max_completion_tokens") is None else data | {"max_tokens": data["max_completion_tokens"]}
-        )
+        unsupported_fields.refuse_unsupported(data, cls._UNSUPPORTED, *forced)
+        limit = data.get("max_completion_tokens")
+        return data if limit is None else data | {"max_tokens": limit}
 
     @property
     def template_arguments(self) -> Json:
         return self.chat_template_kwargs or {}
 
-    def applied_to(self, params: GenerationParams) -> GenerationParams:
-        params = super().applied_to(params)
+    def apply_to(self, params: GenerationParams) -> GenerationParams:
+        params = super().apply_to(params)
         if self.n and self.n > params.best_of:
             raise HttpError(400, f"n is {self.n}, but there are only {params.best_of} candidates (best_of).")
         return params
@@ -66,8 +69,8 @@ def _false_is_none(value: Any) -> Any:
     return None if value is False else value
 
 
-def _prompts(value: Any) -> Any:
-    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else listed(value)
+def _as_prompt_list(value: Any) -> Any:
+    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else as_list(value)
 
 
 _Prompt = Annotated[
@@ -76,44 +79,44 @@ _Prompt = Annotated[
 ]
 
 
-class _Text(_Completion):
+class _CompletionRequest(_OpenAIRequest):
     prompt: Annotated[
-        list[_Prompt], Field(min_length=1), at_most("max_instances", "prompts"), BeforeValidator(_prompts)
+        list[_Prompt], Field(min_length=1), max_items("max_instances", "prompts"), BeforeValidator(_as_prompt_list)
     ]
     max_tokens: Whole | None = Field(None, ge=0)
-    logprobs: Annotated[Whole | None, Field(ge=0, le=_MOST_LIKELIEST), BeforeValidator(_false_is_none)] = None
+    logprobs: Annotated[Whole | None, Field(ge=0, le=_MAX_LOGPROBS), BeforeValidator(_false_is_none)] = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
 
     @model_validator(mode="after")
-    def _asks_for_something(self) -> Self:
+    def _require_output(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens may be 0 only with echo")
         return self
 
-    def applied_to(self, params: GenerationParams) -> GenerationParams:
-        """An engine makes at least a token, which the answer then leaves out."""
-        params = super().applied_to(params)
+    def apply_to(self, params: GenerationParams) -> GenerationParams:
+        """Turns max_tokens=0 into 1, since an engine generates at least one token. The response leaves it out."""
+        params = super().apply_to(params)
         return params.model_copy(update={"max_output_tokens": 1, "best_of": 1}) if self.max_tokens == 0 else params
 
 
-class _Message(ChatMessage):
+class _RequestMessage(ChatMessage):
     reasoning: str | None = None
     reasoning_content: str | None = None
     thinking: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _supported(cls, data: Any) -> Any:
+    def _reject_unsupported(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            unsupported.refuse_unsupported(unsupported.unsupported_in(data, unsupported.MESSAGE))
+            unsupported_fields.refuse_unsupported(data, unsupported_fields.MESSAGE)
         return data
 
 
-class _Chat(_Completion):
-    _UNSUPPORTED = unsupported.CHAT
+class _ChatCompletionRequest(_OpenAIRequest):
+    _UNSUPPORTED = unsupported_fields.CHAT
 
-    messages: Annotated[list[_Message], Field(min_length=1), at_most("max_messages", "messages")]
+    messages: Annotated[list[_RequestMessage], Field(min_length=1), max_items("max_messages", "messages")]
     bot_name: Name | None = None
     user_name: Name | None = None
     add_generation_prompt: bool | None = None
@@ -125,7 +128,7 @@ class _Chat(_Completion):
     function_call: str | None = None
 
     @model_validator(mode="after")
-    def _one_ending(self) -> Self:
+    def _validate_ending(self) -> Self:
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
         if self.continue_final_message and all(message.role in INSTRUCTING for message in self.messages):
@@ -140,23 +143,23 @@ class _Chat(_Completion):
 
     @property
     def template_arguments(self) -> Json:
-        """As in vLLM, `reasoning_effort` also sets `enable_thinking`, unless the request gives that itself."""
+        """Adds `reasoning_effort`. As in vLLM, it also sets `enable_thinking` unless the request gives that."""
         given = super().template_arguments
         if self.reasoning_effort is None:
             return given
         return {"enable_thinking": self.reasoning_effort != "none", **given, "reasoning_effort": self.reasoning_effort}
 
     def conversation(self) -> Conversation:
-        """The body's `bot_name` and `user_name` replace the messages' own, unless that would make two speakers one."""
-        given, usual = {"assistant": self.bot_name, "user": self.user_name}, Conversation()
-        names = {"assistant": usual.bot_name, "user": usual.user_name}
+        """Converts the messages. `bot_name` and `user_name` replace their names, unless that merges two speakers."""
+        given, defaults = {"assistant": self.bot_name, "user": self.user_name}, Conversation()
+        names = {"assistant": defaults.bot_name, "user": defaults.user_name}
         names |= {message.role: message.name for message in self.messages if message.name}
-        several = {message.role for message in self.messages if message.name not in (None, "", names.get(message.role))}
+        shared_roles = {each.role for each in self.messages if each.name not in (None, "", names.get(each.role))}
         names |= {role: name for role, name in given.items() if name}
         turns = [
             Turn(
                 role=message.role,
-                sender=(message.role in several and message.name) or names.get(message.role, ""),
+                sender=(message.role in shared_roles and message.name) or names.get(message.role, ""),
                 name=message.name,
                 message=message.content,
                 reasoning=message.reasoning_content or message.thinking or message.reasoning,
@@ -176,37 +179,39 @@ class _Chat(_Completion):
         )
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
+def add_routes(app: FastAPI, service: PredictorService) -> None:
     async def complete(
-        request: Request, body: _Completion, instances: Sequence[Instance], answer: Answer, details: Details
+        request: Request, body: _OpenAIRequest, instances: Sequence[Instance], kind: CompletionKind
     ) -> Response:
-        params = body.applied_to(service.config.generation_params)
-        arguments = (request, instances, params, bool(body.ignore_eos), body.template_arguments)
-        details = replace(details, stop_token_ids=tuple(body.stop_token_ids or ()))
-        work = partial(service.predict, *arguments, details=details)
+        service.require_known_name(name := body.model or service.names_for(request)[0], request)
+        params = body.apply_to(service.config.generation_params)
+        options = RequestOptions(bool(body.ignore_eos), body.template_arguments)
+        options = replace(options, stop_token_ids=tuple(body.stop_token_ids or ()))
+        settings = (kind, name, body.n or 1, bool((body.stream_options or {}).get("include_usage")))
+        builder, can_stream = ResponseBuilder(*settings), (body.n or 1) == 1
+        if isinstance(body, _CompletionRequest):
+            bos = body.add_special_tokens is not False
+            options = replace(options, top_logprobs=body.logprobs, echo=bool(body.echo), add_special_tokens=bos)
+            if body.logprobs is not None or body.echo:
+                builder = EchoLogprobsBuilder(*settings, options, body.max_tokens != 0, cache(service.token_text))
+                can_stream = False
+        predict = partial(service.predict, request, instances, params, options)
         if not body.stream:
-            return answer.whole(await work())
-        live = Live(
-            work if answer.count == 1 and not isinstance(answer, Detailed) else lambda _: work(), answer.form.shown
-        )
-        return answer.streamed(request, live) if await live.has_begun() else answer.at_once(live.task.result())
+            return builder.json_response(await predict())
+        stream = TextStream(predict if can_stream else lambda _: predict(), builder.kind.trim)
+        if await stream.wait_for_text():
+            return builder.live_stream(request, stream)
+        return builder.buffered_stream(stream.task.result())
 
-    def about(request: Request, body: _Completion) -> tuple[str, int, bool]:
-        service.check_name(name := body.model or service.names_for(request)[0], request)
-        return name, body.n or 1, bool((body.stream_options or {}).get("include_usage"))
-
+    # The handlers' names are the values of the metrics' `route` label.
     async def chat(request: Request) -> Response:
-        body = await service.read(request, _Chat)
-        answer = Answer(CONTINUED_CHAT if body.continue_final_message else CHAT, *about(request, body))
-        return await complete(request, body, [body.conversation()], answer, Details())
+        body = await service.parse_body(request, _ChatCompletionRequest)
+        kind = CONTINUED_CHAT if body.continue_final_message else CHAT
+        return await complete(request, body, [body.conversation()], kind)
 
     async def text(request: Request) -> Response:
-        body = await service.read(request, _Text)
-        details = Details(body.logprobs, bool(body.echo), add_special_tokens=body.add_special_tokens is not False)
-        if body.logprobs is None and not body.echo:
-            return await complete(request, body, body.prompt, Answer(TEXT, *about(request, body)), details)
-        answer = Detailed(*about(request, body), details, body.max_tokens != 0, service.token_text)
-        return await complete(request, body, body.prompt, answer, details)
+        body = await service.parse_body(request, _CompletionRequest)
+        return await complete(request, body, body.prompt, TEXT)
 
     app.add_route("/v1/chat/completions", chat, ["POST"])
     app.add_route("/v1/completions", text, ["POST"])

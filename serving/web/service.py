@@ -1,155 +1,148 @@
-"""What every route shares: the predictor's state, the queue in front of it, and a request's limits."""
+"""The state that all routes share: the predictor, its readiness, the request queue and limits on request bodies."""
 
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from http_support.headers import CHANNEL_HEADER
-from http_support.request_limits import MOST_BYTES, Intake
-from serving.asking import Details, Instance
-from serving.pace import Work
-from serving.web.errors import CLIENT_GONE, HttpError, describe
+from http_support.request_limits import MAX_BUFFERED_BYTES, Intake
+from serving.datatypes import Instance, RequestOptions, TextCallback
+from serving.predictor.latency import RequestSize
+from serving.web.errors import HttpError, describe_validation_error
 from serving.web.metrics import Metrics
 from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams
 
 if TYPE_CHECKING:
-    from serving.predictor import Prediction, Predictor
+    from serving.predictor.best_of_n import Prediction, Predictor
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-_LONGEST_RETRY_SECONDS = 60
-_ONE_PROMPT = Work(1)
+_MAX_RETRY_SECONDS = 60
 _LOADING = "The model is still loading."
 
 
-class Service:
+class PredictorService:
     def __init__(self, config: PredictorConfig) -> None:
         self.config = config
         self.names = list(dict.fromkeys([config.name, *config.serving.aliases]))
         self.predictor: Predictor | None = None
         self.draining = False
-        self.intake = Intake(max(MOST_BYTES, 2 * config.serving.max_body_bytes))
-        self._admitted: list[Work] = []
-        self.metrics = Metrics(config, ready=lambda: self.obstacle() is None, admitted=lambda: len(self._admitted))
+        self.limiter = Intake(max(MAX_BUFFERED_BYTES, 2 * config.serving.max_body_bytes))
+        self._in_flight: list[RequestSize] = []
+        self.metrics = Metrics(config, ready=lambda: not self.unready_reason(), in_flight=lambda: len(self._in_flight))
         self._last_use = time.monotonic()
-        self.metrics.idle.set_function(lambda: 0 if self._admitted else time.monotonic() - self._last_use)
+        self.metrics.idle.set_function(lambda: 0 if self._in_flight else time.monotonic() - self._last_use)
 
-    def fault(self) -> str | None:
-        return self.predictor.engine.fault() if self.predictor else None
+    def engine_failure(self) -> str | None:
+        return self.predictor.engine.failure_reason() if self.predictor else None
 
-    def obstacle(self) -> str | None:
-        """Why it is not ready, if it is not."""
+    def unready_reason(self) -> str | None:
         if self.draining:
             return "The predictor is shutting down."
-        return self.fault() if self.predictor else _LOADING
+        return self.engine_failure() if self.predictor else _LOADING
 
-    def names_for(self, request: Request | None) -> list[str]:
-        """Through a channel it goes by the channel's name, which stays when its members change."""
-        channel = request.headers.get(CHANNEL_HEADER) if request else None
+    def names_for(self, request: Request) -> list[str]:
+        """Returns the model's names. Behind a channel it uses the channel's name, which outlasts its members."""
+        channel = request.headers.get(CHANNEL_HEADER)
         return [channel, *(name for name in self.config.serving.aliases if name != channel)] if channel else self.names
 
-    def check_name(self, name: str, request: Request | None = None) -> None:
-        """The submission's id has `_` where its name has `-`."""
+    def require_known_name(self, name: str, request: Request) -> None:
+        """Raises 404 for an unknown model name. The submission's id, with `_` for `-`, is accepted too."""
         names = self.names_for(request)
         if name not in names and name.replace("_", "-") != self.config.name:
             raise HttpError(404, f"No model here is named {name[:100]!r}. This one answers to {', '.join(names)}.")
 
     def token_text(self, token: int) -> str:
         assert self.predictor
-        return self.predictor.tokenizer.continuation([token])
+        return self.predictor.tokenizer.decode_continuation([token])
 
-    async def read(self, request: Request, shape: type[Body]) -> Body:
+    async def parse_body(self, request: Request, schema: type[Body]) -> Body:
         limit = self.config.serving.max_body_bytes
         too_large = HttpError(413, f"The request is larger than {limit:,} bytes. Send less history.")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         body = bytearray()
         try:
-            async with self.intake.body() as arrival:
+            async with self.limiter.body() as incoming:
                 has_more = True
                 while has_more:
-                    size, has_more = await _take_chunk(request, body)
+                    size, has_more = await _read_chunk(request, body)
                     if len(body) > limit:
                         raise too_large
-                    arrival.add(size)
-            return shape.model_validate_json(body, context=self.config.serving)
+                    incoming.add(size)
+            return schema.model_validate_json(body, context=self.config.serving)
         except ValidationError as error:
-            raise HttpError(400, describe(error)) from None
+            raise HttpError(400, describe_validation_error(error)) from None
         finally:
-            body.clear()  # an error's traceback would keep it while the rest of the request is passed over
+            body.clear()  # a traceback would keep it in memory while the rest of the request is drained
 
     async def predict(
         self,
         request: Request,
         instances: Sequence[Instance],
         params: GenerationParams,
-        ignore_eos: bool = False,
-        template_arguments: Mapping[str, Any] | None = None,
-        on_text: Callable[[str], None] | None = None,
-        details: Details | None = None,
+        options: RequestOptions,
+        on_text: TextCallback | None = None,
     ) -> "list[Prediction]":
-        most = params.max_output_tokens
-        predictions = await self.run(
-            request,
-            lambda predictor: predictor.predict(instances, params, ignore_eos, template_arguments, on_text, details),
-            Work(len(instances), most, most if ignore_eos else params.min_tokens),
-        )
+        limit = params.max_output_tokens
+        size = RequestSize(len(instances), limit, limit if options.ignore_eos else params.min_tokens)
+        predictions = await self.run_queued(request, lambda p: p.predict(instances, params, options, on_text), size)
         for prediction in predictions:
             self.metrics.count_prediction(prediction)
         return predictions
 
-    async def run(self, request: Request, work: "Callable[[Predictor], Awaitable[T]]", size: Work = _ONE_PROMPT) -> T:
-        """If there is room in the queue, and for as long as the client waits."""
-        if (fault := self.fault()) or not self.predictor:
-            raise HttpError(503, fault or _LOADING, {"Retry-After": "1"})
-        self._must_have_room(self.predictor)
-        self._admitted.append(size)
+    async def run_queued(self, request: Request, work: "Callable[[Predictor], Awaitable[T]]", size: RequestSize) -> T:
+        """Runs `work` if the queue has room, and cancels it if the client disconnects."""
+        if (failure := self.engine_failure()) or not self.predictor:
+            raise HttpError(503, failure or _LOADING, {"Retry-After": "1"})
+        self._require_queue_room(self.predictor)
+        self._in_flight.append(size)
         try:
             return await _while_connected(request, work(self.predictor))
         finally:
-            self._admitted.remove(size)
+            self._in_flight.remove(size)
             self._last_use = time.monotonic()
 
-    def _must_have_room(self, predictor: "Predictor") -> None:
-        """However slow the model is, one request may wait for each that runs."""
+    def _require_queue_room(self, predictor: "Predictor") -> None:
+        """Raises 429 if the queue is full. However slow the model is, one request may wait for each that runs."""
         concurrency, settings = predictor.engine.concurrency, self.config.serving
-        waiting = len(self._admitted) - concurrency
-        ahead = sum(map(predictor.pace.seconds, self._admitted)) / concurrency
-        if waiting >= settings.max_queue or (waiting >= concurrency and ahead > settings.drain_seconds):
-            wait = min(_LONGEST_RETRY_SECONDS, max(1, math.ceil(ahead)))
+        waiting = len(self._in_flight) - concurrency
+        backlog_seconds = sum(map(predictor.latency.estimate_seconds, self._in_flight)) / concurrency
+        if waiting >= settings.max_queue or (waiting >= concurrency and backlog_seconds > settings.drain_seconds):
+            wait = min(_MAX_RETRY_SECONDS, max(1, math.ceil(backlog_seconds)))
             raise HttpError(429, f"The queue is full. Try again in {wait} s.", {"Retry-After": str(wait)})
 
 
 def server_timing(predictions: "list[Prediction]") -> dict[str, str]:
-    """The header. Of several instances, it gives the wait of the first to start, and the sum of their work."""
-    seconds = {stage: sum(one.seconds[stage] for one in predictions) for stage in predictions[0].seconds}
-    seconds["queue"] = min(one.seconds["queue"] for one in predictions)
+    """Returns the Server-Timing header. For several instances, it has the shortest wait and the total work."""
+    seconds = {stage: sum(one.stage_seconds[stage] for one in predictions) for stage in predictions[0].stage_seconds}
+    seconds["queue"] = min(one.stage_seconds["queue"] for one in predictions)
     return {"Server-Timing": ", ".join(f"{stage};dur={value * 1000:.1f}" for stage, value in seconds.items())}
 
 
 async def _while_connected(request: Request, work: Awaitable[T]) -> T:
     # The body has been read, so the only message that can still arrive is the disconnection.
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
-            raise HttpError(CLIENT_GONE, "The client has gone.")
+            raise ClientDisconnect
         return task.result()
     finally:
         task.cancel()
-        gone.cancel()
+        disconnect.cancel()
 
 
-async def _take_chunk(request: Request, body: bytearray) -> tuple[int, bool]:
-    """Its size, and whether more follow. `Request.stream` would hold each chunk, uncounted, until the next comes."""
+async def _read_chunk(request: Request, body: bytearray) -> tuple[int, bool]:
+    """Appends a chunk and returns its size and whether more follow. `Request.stream` would hold it uncounted."""
     message = await request.receive()
     if message["type"] == "http.disconnect":
         raise ClientDisconnect

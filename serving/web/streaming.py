@@ -1,59 +1,61 @@
-"""A reply's text as it is made."""
+"""The bridge from an engine's text callbacks to an async stream of text deltas."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Generic, TypeVar
 
+from serving.datatypes import TextCallback
+
 T = TypeVar("T")
 
 
-class Live(Generic[T]):
-    """Runs `work`, which is given a function to tell all the text so far to, from any thread."""
+class TextStream(Generic[T]):
+    """Runs `work` with a callback for its text, and turns the calls of that callback into deltas."""
 
-    def __init__(self, work: Callable[[Callable[[str], None]], Awaitable[T]], shown: Callable[[str], str]) -> None:
-        self._shown, self._sent = shown, ""
-        self._waiting: deque[str] = deque()
-        self._news, loop = asyncio.Event(), asyncio.get_running_loop()
+    def __init__(self, work: Callable[[TextCallback], Awaitable[T]], trim: Callable[[str], str]) -> None:
+        self._trim, self._sent = trim, ""
+        self._deltas: deque[str] = deque()
+        self._changed, loop = asyncio.Event(), asyncio.get_running_loop()
 
-        def tell(text: str) -> None:
-            loop.call_soon_threadsafe(self._note, text)
+        def on_text(text: str) -> None:
+            loop.call_soon_threadsafe(self._add_text, text)
 
-        self.task = asyncio.ensure_future(work(tell))
-        self.task.add_done_callback(self._ended)
+        self.task = asyncio.ensure_future(work(on_text))
+        self.task.add_done_callback(self._on_done)
 
-    async def has_begun(self) -> bool:
-        """Waits for the first text. False if the work has ended without any, or has failed by then."""
+    async def wait_for_text(self) -> bool:
+        """Waits for the first delta. Returns False if the work finished without one, or has already failed."""
         try:
-            await self._news.wait()
+            await self._changed.wait()
         except asyncio.CancelledError:
             self.task.cancel()
             raise
-        return not self.task.done() or (bool(self._waiting) and not self.task.exception())
+        return not self.task.done() or (bool(self._deltas) and not self.task.exception())
 
-    async def pieces(self) -> AsyncIterator[str]:
-        """Until the work ends. They are the same however fast the model is, or the reader."""
-        while self._waiting or not self.task.done():
-            if self._waiting:
-                yield self._waiting.popleft()
+    async def deltas(self) -> AsyncIterator[str]:
+        """Yields deltas until the work ends. They do not depend on the speed of the model or of the reader."""
+        while self._deltas or not self.task.done():
+            if self._deltas:
+                yield self._deltas.popleft()
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()
 
-    def rest_of(self, text: str) -> str:
-        """What was not yet sent. A model that turns out to have been reasoning begins again, and so does this."""
-        text, sent = self._shown(text), self._sent
+    def take_unsent(self, text: str) -> str:
+        """Returns the unsent part of `text`, or all of it if what was sent turned out to be reasoning."""
+        text, sent = self._trim(text), self._sent
         if sent.startswith(text):
             return ""
         self._sent = text
         return text.removeprefix(sent)
 
-    def _note(self, text: str) -> None:
-        if piece := self.rest_of(text):
-            self._waiting.append(piece)
-            self._news.set()
+    def _add_text(self, text: str) -> None:
+        if delta := self.take_unsent(text):
+            self._deltas.append(delta)
+            self._changed.set()
 
-    def _ended(self, task: "asyncio.Future[T]") -> None:
-        self._news.set()
+    def _on_done(self, task: "asyncio.Future[T]") -> None:
+        self._changed.set()
         if not task.cancelled():
-            task.exception()  # or asyncio logs that of a client who has left
+            task.exception()  # or asyncio logs it as never retrieved when the client has disconnected

@@ -16,7 +16,7 @@ import pytest
 import requests
 
 from serving.hardware import have_kernels
-from serving.loading import load
+from serving.startup import load_predictor
 from submission.settings.serving import CONFIG_VARIABLE, PredictorConfig
 from tests.support.minio import wait_until
 
@@ -31,16 +31,16 @@ def loaded(run, model, reward=None, **config):
     cleanup = AsyncExitStack()
     try:
         folders = (folder and asyncio.sleep(0, folder) for folder in (model, reward))
-        yield run(load(PredictorConfig(**config), *folders, cleanup))
+        yield run(load_predictor(PredictorConfig(**config), *folders, cleanup))
     finally:
         run(cleanup.aclose())
 
 
 def stand_in_python(folder, *options):
-    """A program that takes the place of vLLM's Python, and runs the stand-in."""
+    """Writes a script that replaces vLLM's Python and runs the stand-in server, and returns its path."""
     path = folder / "python"
-    words = shlex.join([sys.executable, "-m", "tests.serving.vllm_stand_in", *options])
-    path.write_text(f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {words} "$@"\n')
+    command = shlex.join([sys.executable, "-m", "tests.serving.vllm_stand_in", *options])
+    path.write_text(f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {command} "$@"\n')
     path.chmod(0o755)
     return str(path)
 
@@ -75,13 +75,13 @@ class Started:
         return self
 
     def failure(self):
-        """Its exit status and last line."""
+        """Waits for the process, and returns its exit status and last log line."""
         return self.process.wait(300), self.log.splitlines()[-1]
 
 
 @contextmanager
 def behind_proxy(url, folder):
-    """The address of the local route's proxy, before `url`."""
+    """Starts the local target's proxy in front of `url`, and yields its address."""
     (folder / "upstream").write_text(url)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", "targets.local.proxy", str(listener.fileno()), folder / "upstream"]

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from serving.artifacts import obtain
+from serving.artifacts.cache import fetch_artifact
 from storage.manifest import MANIFEST, FileRecord
 from storage.s3 import S3Store
 from storage.store import open_store
@@ -49,7 +49,7 @@ def downloads(monkeypatch):
 
 
 def test_a_folder_is_used_in_place(artifact, tmp_path):
-    assert obtain(str(artifact()), "model", tmp_path / "cache") == artifact()
+    assert fetch_artifact(str(artifact()), "model", tmp_path / "cache") == artifact()
     assert not (tmp_path / "cache").exists()
 
 
@@ -69,24 +69,24 @@ def test_a_damaged_folder_is_refused(artifact, tmp_path, harm, message):
     folder = shutil.copytree(artifact(), tmp_path / "copy")
     harm(weights(folder))
     with pytest.raises(RefusedError, match=message):
-        obtain(str(folder), "model", tmp_path)
+        fetch_artifact(str(folder), "model", tmp_path)
 
 
 def test_predictors_that_share_a_cache_download_each_file_once(artifact, store, downloads, tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        folders = set(pool.map(lambda _: obtain(store.uri, "model", tmp_path), range(6)))
+        folders = set(pool.map(lambda _: fetch_artifact(store.uri, "model", tmp_path), range(6)))
     assert folders == set(tmp_path.iterdir()) == {tmp_path / "digest"}
     assert contents(tmp_path / "digest") == contents(artifact())
     assert sorted(downloads) == sorted(contents(artifact()))
-    assert obtain(str(tmp_path / "digest"), "model", tmp_path) == tmp_path / "digest"
+    assert fetch_artifact(str(tmp_path / "digest"), "model", tmp_path) == tmp_path / "digest"
 
 
 def test_a_damaged_copy_is_fetched_again_and_leftovers_are_removed(artifact, store, downloads, tmp_path):
-    folder = obtain(store.uri, "model", tmp_path)
+    folder = fetch_artifact(store.uri, "model", tmp_path)
     flip_a_bit(weights(folder))
     (folder / "config.json.0aF3b2c1").write_text("half of a killed download")
     downloads.clear()
-    assert contents(obtain(store.uri, "model", tmp_path)) == contents(artifact())
+    assert contents(fetch_artifact(store.uri, "model", tmp_path)) == contents(artifact())
     assert downloads == [weights(folder).name]
 
 
@@ -94,13 +94,13 @@ def test_damage_in_the_store_is_refused(store, tmp_path):
     store.put("config.json", b"{}")
     store.delete(["tokenizer.json"])
     with pytest.raises(RefusedError, match=r"tokenizer\.json is missing; config\.json is 2 bytes long"):
-        obtain(store.uri, "model", tmp_path)
+        fetch_artifact(store.uri, "model", tmp_path)
 
 
 def test_a_cache_that_cannot_be_written_is_a_plain_failure(store, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SlipwayError, match=r"Cannot keep .* Check --cache") as failure:
-        obtain(store.uri, "model", tmp_path / "file")
+        fetch_artifact(store.uri, "model", tmp_path / "file")
     assert failure.value.exit_code == 1
 
 
@@ -108,7 +108,7 @@ def test_a_folder_of_the_users_own_is_never_taken_for_a_cached_copy(store, tmp_p
     (tmp_path / "digest").mkdir()
     (tmp_path / "digest" / "notes.txt").write_text("mine")
     with pytest.raises(RefusedError, match=r"holds notes\.txt"):
-        obtain(store.uri, "model", tmp_path)
+        fetch_artifact(store.uri, "model", tmp_path)
     assert contents(tmp_path / "digest") == {"notes.txt": b"mine"}
 
 
@@ -116,7 +116,7 @@ def test_an_empty_file_that_the_downloader_skipped_is_not_missed(artifact, tmp_p
     folder = shutil.copytree(artifact(), tmp_path / "downloaded")
     files = json.loads((folder / MANIFEST).read_text())["files"]
     rewrite_manifest(files=files | {"merges.txt": FileRecord.of(b"").model_dump()})(folder / MANIFEST)
-    assert obtain(str(folder), "model", tmp_path) == folder
+    assert fetch_artifact(str(folder), "model", tmp_path) == folder
     (folder / "merges.txt").write_text("a b")
     with pytest.raises(RefusedError, match=r"merges\.txt is 3 bytes long instead of 0"):
-        obtain(str(folder), "model", tmp_path)
+        fetch_artifact(str(folder), "model", tmp_path)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from serving.errors import BrokenTemplateError
-from serving.formatting import OwnTemplate
+from serving.predictor.formatting import ChatTemplateFormatting
 from serving.tokenizer import ModelTokenizer
-from serving.web.openai import _Chat
+from serving.web.openai import _ChatCompletionRequest
 from submission.chat.controls import MARKER
 from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation, Message
@@ -24,7 +24,7 @@ MARKERS = sorted({marker for template, _ in FAMILIES.values() for marker in MARK
 NAMED = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.name }}\n{{ m.content }}<|im_end|>{% endfor %}"
 
 
-class Pair:
+class TemplatePair:
     """One tokenizer and template, in transformers and in the predictor."""
 
     def __init__(self, template, vocabulary, arguments):
@@ -36,17 +36,21 @@ class Pair:
         self.theirs.add_tokens(["<i>", "<think>", "</think>"])
         backend = Tokenizer.from_str(self.theirs.backend_tokenizer.to_str())
         self.tokenizer = ModelTokenizer(backend, chat_template=template, named_tokens=named)
-        self.ours = OwnTemplate(Formatter(chat_template=True, chat_template_kwargs=arguments), self.tokenizer)
+        self.ours = ChatTemplateFormatting(
+            Formatter(chat_template=True, chat_template_kwargs=arguments), self.tokenizer
+        )
 
     def expected(self, messages, **arguments):
         return self.theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **arguments)
 
     def prompt(self, messages, window=4096, **arguments):
-        chat = _Chat.model_validate({"messages": messages}, context=SimpleNamespace(max_messages=10_000))
+        chat = _ChatCompletionRequest.model_validate(
+            {"messages": messages}, context=SimpleNamespace(max_messages=10_000)
+        )
         return self.ours.prompt(chat.conversation(), window, arguments)
 
     def predicted(self, messages, window=4096):
-        """The same chat, as the predict route gives it."""
+        """Returns the prompt for the same chat as the predict route would receive it."""
         senders = {"user": "User", "assistant": "Bot"}
         history = [Message(sender=senders[m["role"]], message=m["content"]) for m in messages if m["role"] in senders]
         memory = "".join(message["content"] for message in messages if message["role"] == "system")
@@ -59,7 +63,7 @@ def pair():
 
     def make(template, vocabulary=byte_level, **arguments):
         if (key := repr([template, vocabulary, arguments])) not in made:
-            made[key] = Pair(template, vocabulary, arguments)
+            made[key] = TemplatePair(template, vocabulary, arguments)
         return made[key]
 
     yield make
@@ -183,7 +187,7 @@ def test_a_template_stays_in_the_sandbox(pair, code):
 
 def chat_of(messages, **fields):
     body = {"messages": messages, **fields}
-    return _Chat.model_validate(body, context=SimpleNamespace(max_messages=10_000)).conversation()
+    return _ChatCompletionRequest.model_validate(body, context=SimpleNamespace(max_messages=10_000)).conversation()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -209,7 +213,7 @@ def test_a_template_that_rewrites_the_last_message_cannot_continue_it(pair):
 def test_a_reward_model_reads_a_continuation_as_part_of_its_message(pair):
     both, continued = pair(CHATML), chat_of(chat("ua", "Long ago, a"), continue_final_message=True)
     whole = [*chat("u", "Long ago, a"), *chat("a", "Long ago, a king")]
-    (prompt,) = both.ours.with_replies(continued, [" king\n"], 4096)
+    (prompt,) = both.ours.reward_inputs(continued, [" king\n"], 4096)
     assert prompt.ids == both.theirs.apply_chat_template(whole, return_dict=False)
 
 

@@ -1,4 +1,4 @@
-"""What chat front ends and libraries send, to a real predictor behind the local route's proxy."""
+"""Requests as chat front ends and libraries send them, to a real predictor behind the local target's proxy."""
 
 import importlib
 import json
@@ -38,7 +38,7 @@ def client(url):
         yield client
 
 
-def said(client, messages=HELLO, **more):
+def reply_text(client, messages=HELLO, **more):
     return client.chat.completions.create(model="acme_v1", messages=messages, **more).choices[0].message.content
 
 
@@ -48,20 +48,23 @@ def test_the_id_names_the_model_as_its_name_does(client):
 
 
 def test_a_seed_of_minus_one_is_none_even_where_the_submission_has_one(client):
-    assert said(client) == said(client)
-    assert said(client, seed=-1) != said(client, seed=-1)
+    assert reply_text(client) == reply_text(client)
+    assert reply_text(client, seed=-1) != reply_text(client, seed=-1)
 
 
 @pytest.mark.parametrize("choice", [{}, {"tool_choice": "auto"}, {"tool_choice": "none"}], ids=str)
 def test_tools_that_are_only_offered_change_nothing(client, choice):
-    assert said(client, tools=[TOOL], **choice) == said(client)
+    assert reply_text(client, tools=[TOOL], **choice) == reply_text(client)
 
 
 def test_langchain(client, url):
     from langchain_openai import ChatOpenAI, OpenAI
 
     options = {"base_url": url, "api_key": "unused", "model": "acme_v1", "temperature": 0, "max_retries": 0}
-    chat, expected = ChatOpenAI(**options, max_tokens=30, stream_usage=True), said(client, temperature=0, max_tokens=30)
+    chat, expected = (
+        ChatOpenAI(**options, max_tokens=30, stream_usage=True),
+        reply_text(client, temperature=0, max_tokens=30),
+    )
     assert chat.invoke("hello").content == chat.bind_tools([TOOL]).invoke("hello").content == expected
     first, *rest = chat.stream("hello")
     whole = sum(rest, first)
@@ -78,8 +81,8 @@ def test_litellm(client, url, provider, monkeypatch):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or its import fetches a price list
     litellm = importlib.import_module("litellm")
     options = {"model": f"{provider}/acme_v1", "api_base": url, "api_key": "unused", "temperature": 0, "max_tokens": 30}
-    expected = said(client, temperature=0, max_tokens=30, extra_body={"repetition_penalty": 2})
-    assert expected != said(client, temperature=0, max_tokens=30)
+    expected = reply_text(client, temperature=0, max_tokens=30, extra_body={"repetition_penalty": 2})
+    assert expected != reply_text(client, temperature=0, max_tokens=30)
     asked = options | {"messages": HELLO, "tools": [TOOL], "seed": -1, "repetition_penalty": 2}
     assert litellm.completion(**asked).choices[0].message.content == expected
     chunks = litellm.completion(**asked, stream=True, stream_options={"include_usage": True})
@@ -127,7 +130,7 @@ def test_echo_gives_transformers_log_probabilities_for_texts_and_token_ids(clien
         expected, found = model(torch.tensor([ids])).logits[0].log_softmax(-1), choice.logprobs
         chosen = [*expected[range(len(ids) - 1), ids[1:]].tolist(), expected[-1].max().item()]
         assert found.token_logprobs == [None, *(pytest.approx(value, abs=1e-3) for value in chosen)]
-        best = [max(place.values()) for place in found.top_logprobs[1:]]
+        best = [max(top.values()) for top in found.top_logprobs[1:]]
         assert best == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
         assert found.text_offset == [len("".join(found.tokens[:n])) for n in range(len(ids) + 1)]
         assert other.text.startswith(text) and other.logprobs.tokens == found.tokens
@@ -139,7 +142,7 @@ def test_echo_alone_logprobs_alone_and_no_reply(client):
 
     plain, scored = choice(max_tokens=4), choice(max_tokens=4, logprobs=0)
     assert (choice(max_tokens=4, echo=True).text, plain.logprobs) == ("good night" + plain.text, None)
-    assert [len(place) for place in scored.logprobs.top_logprobs] == [1] * 4 and scored.text == plain.text
+    assert [len(top) for top in scored.logprobs.top_logprobs] == [1] * 4 and scored.text == plain.text
     alone, more = (choice(max_tokens=count, echo=True, logprobs=2) for count in (0, 1))
     assert (alone.text, alone.logprobs.tokens) == ("good night", more.logprobs.tokens[:-1])
     single = client.completions.create(model="acme-v1", prompt=[5], echo=True, logprobs=1, max_tokens=0)

@@ -1,4 +1,4 @@
-"""What the embedded engine asks of its decoder, which is what it costs."""
+"""The calls that the embedded engine makes to its decoder, which determine its cost."""
 
 import asyncio
 import threading
@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from serving.embedded.engine import EmbeddedEngine
-from serving.embedded.prefixes import PrefixCache
-from serving.engine import Job
+from serving.embedded.prefix_cache import PrefixCache
+from serving.engines.base import GenerationRequest
 from serving.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.spec import GenerationParams
@@ -17,10 +17,10 @@ from tests.serving.vocabularies import byte_level
 END, WORD = 1, 80
 
 
-class Recorder:
+class RecordingDecoder:
     """A decoder in which candidate n ends after n + 2 tokens."""
 
-    description, bytes_per_token, chunk = "recorder", 1, 10
+    description, bytes_per_token, prefill_chunk = "recorder", 1, 10
 
     def __init__(self):
         self.tokens_read, self.batches, self.on_work = 0, [], lambda: None
@@ -49,7 +49,7 @@ class Recorder:
 
 @pytest.fixture
 def decoder():
-    return Recorder()
+    return RecordingDecoder()
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def engine(decoder, run):
 
 
 def job(prompt, best_of=3):
-    return Job(list(prompt), GenerationParams(best_of=best_of))
+    return GenerationRequest(list(prompt), GenerationParams(best_of=best_of))
 
 
 def test_the_prompt_is_read_once_and_finished_candidates_leave_the_batch(run, engine, decoder):
@@ -91,7 +91,7 @@ def test_cancelled_work_stops_at_the_next_step(run, engine, decoder, calls, toke
         call.cancel()
         await asyncio.wait([call])
         cancelled.set()
-        await engine.logprobs([1])  # takes its turn after the cancelled call, and reads nothing
+        await engine.prompt_logprobs([1])  # takes its turn after the cancelled call, and reads nothing
 
     decoder.on_work = pause
     run(abandon())

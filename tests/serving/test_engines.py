@@ -10,7 +10,7 @@ import pytest
 
 from serving.checkpoint import Checkpoint
 from serving.embedded.start import open_decoder
-from serving.engine import Job
+from serving.engines.base import GenerationRequest
 from submission.prompts.text import Text
 from submission.settings.serving import Embedded
 from submission.spec import GenerationParams
@@ -20,7 +20,7 @@ STORY = "Tell me a story about the river and the forest. Once there was a"
 QUESTION = "<|im_start|>user\nWhat is the capital of France? Answer in one word.<|im_end|>\n<|im_start|>assistant\n"
 
 
-class Subject:
+class EngineUnderTest:
     def __init__(self, run, predictor, folder, tolerance):
         self.run, self.engine, self.tokenizer = run, predictor.engine, predictor.tokenizer
         self.folder, self.tolerance = folder, tolerance
@@ -30,7 +30,7 @@ class Subject:
 
     def job(self, prompt=STORY, ignore_eos=True, **params):
         defaults = {"best_of": 3, "max_output_tokens": 12, "stopping_words": (), "seed": 1}
-        return Job(self.ids(prompt), GenerationParams(**defaults | params), ignore_eos)
+        return GenerationRequest(self.ids(prompt), GenerationParams(**defaults | params), ignore_eos)
 
     def candidates(self, *arguments, **params):
         return self.run(self.engine.generate(self.job(*arguments, **params))).candidates
@@ -46,7 +46,7 @@ class Subject:
         return reply
 
     def logits(self, ids):
-        """Of what follows each token, by the decoder that is tested against transformers."""
+        """Returns the logits after each token, from the decoder that is tested against transformers."""
         decoder = open_decoder(Embedded(), Checkpoint(self.folder), len(ids))
         return decoder.read(decoder.remember(None, 0, len(ids)), 0, ids, "all")
 
@@ -74,7 +74,7 @@ def subject(request, run, artifact, smollm2, tmp_path_factory):
     # vLLM also rounds a w8a8 artifact's activations to 8 bits.
     folder, tolerance = (smollm2("w8a8"), 0.4) if request.param == "vllm" else (artifact(), 0.01)
     with loaded(run, folder, serving=serving, generation_params={"max_output_tokens": 512}) as predictor:
-        yield Subject(run, predictor, folder, tolerance)
+        yield EngineUnderTest(run, predictor, folder, tolerance)
 
 
 def test_it_makes_best_of_different_candidates_of_at_most_the_length_asked(subject):
@@ -99,11 +99,11 @@ def test_each_filter_at_its_narrowest_is_greedy(subject, narrow):
 
 
 def test_top_k_draws_from_the_likeliest(subject):
-    likeliest = sorted(subject.reference(subject.ids())[-1])[-2:]
+    top_logprobs = sorted(subject.reference(subject.ids())[-1])[-2:]
     drawn = subject.candidates(top_k=2, temperature=2.0, best_of=16, max_output_tokens=1)
     scores = sorted(candidate.mean_logprob for candidate in drawn)
     assert scores[0] < scores[-1]
-    assert [scores[0], scores[-1]] == pytest.approx(likeliest, abs=subject.tolerance)
+    assert [scores[0], scores[-1]] == pytest.approx(top_logprobs, abs=subject.tolerance)
 
 
 def test_a_seed_repeats_the_candidates(subject):
@@ -151,12 +151,12 @@ def test_a_stop_word_counts_only_if_it_ends_after_min_tokens(subject):
 
 
 def test_candidates_name_the_likeliest_tokens_before_any_penalty(subject):
-    job = replace(subject.job(max_output_tokens=3, repetition_penalty=2, temperature=2), likeliest=5)
+    job = replace(subject.job(max_output_tokens=3, repetition_penalty=2, temperature=2), top_logprobs=5)
     for candidate in subject.run(subject.engine.generate(job)).candidates:
         rows = subject.reference([*job.prompt, *candidate.ids])[-4:-1]
-        for token, place, row in zip(candidate.ids, candidate.places, rows, strict=True):
-            assert token in place and len(place) in (5, 6)
-            assert fmean(abs(row[list(place)] - list(place.values()))) < 2 * subject.tolerance
+        for token, top, row in zip(candidate.ids, candidate.logprobs, rows, strict=True):
+            assert token in top and len(top) in (5, 6)
+            assert fmean(abs(row[list(top)] - list(top.values()))) < 2 * subject.tolerance
 
 
 @pytest.mark.parametrize("others", [0, 6])
@@ -192,7 +192,7 @@ def test_a_candidates_score_is_under_the_model_itself(subject):
 def test_it_scores_a_text(subject):
     ids = subject.ids(STORY * 6)
     expected = subject.reference(ids)[range(len(ids) - 1), ids[1:]]
-    logprobs = subject.run(subject.engine.logprobs(ids))
+    logprobs = subject.run(subject.engine.prompt_logprobs(ids))
     assert len(logprobs) == len(expected)
     assert all(map(math.isfinite, logprobs))
     assert fmean(abs(logprobs - expected)) < subject.tolerance
@@ -200,9 +200,9 @@ def test_it_scores_a_text(subject):
 
 def test_it_names_the_likeliest_tokens(subject):
     ids = subject.ids()
-    places = subject.run(subject.engine.likeliest(ids, 50))
-    assert min(map(len, places)) >= 50
-    best = [max(place.values()) for place in places]
+    positions = subject.run(subject.engine.prompt_top_logprobs(ids, 50))
+    assert min(map(len, positions)) >= 50
+    best = [max(top.values()) for top in positions]
     assert fmean(abs(best - subject.reference(ids)[:-1].max(axis=1))) < subject.tolerance
 
 
@@ -227,4 +227,4 @@ def test_it_works_on_after_a_cancelled_call(subject):
 
     subject.run(abandon())
     assert subject.greedy() == expected
-    assert subject.engine.fault() is None
+    assert subject.engine.failure_reason() is None

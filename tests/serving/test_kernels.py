@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.checkpoint import Weight
+from serving.checkpoint import StoredTensor
 from serving.hardware import have_kernels
 
 if not have_kernels():
     pytest.skip("the native kernels need a C compiler and AVX2", allow_module_level=True)
 
 from serving import _kernels
-from serving.embedded.matrix import ABSENT, Matrix
+from serving.embedded.matrix import EMPTY, PackedMatrix
 
 _kernels.use_threads(2)
 
@@ -20,13 +20,13 @@ _kernels.use_threads(2)
 def weight(random, kind, rows, columns):
     values = random.normal(size=(rows, columns)).astype(np.float32)
     if kind in ("F32", "F16"):
-        return Weight(values.astype(np.float32 if kind == "F32" else np.float16), kind)
+        return StoredTensor(values.astype(np.float32 if kind == "F32" else np.float16), kind)
     scales = random.uniform(0.001, 0.01, (rows, {"I8/16": columns // 16, "I8/8": columns // 8}.get(kind, 1)))
     if kind == "BF16":
-        return Weight((values.view(np.uint32) >> 16).astype(np.uint16), kind, scales.astype(np.float32))
+        return StoredTensor((values.view(np.uint32) >> 16).astype(np.uint16), kind, scales.astype(np.float32))
     if kind == "U8":
-        return Weight(random.integers(0, 256, (rows, columns), np.uint8), kind, scales.astype(np.float32))
-    return Weight(random.integers(-128, 128, (rows, columns), np.int8), "I8", scales.astype(np.float32))
+        return StoredTensor(random.integers(0, 256, (rows, columns), np.uint8), kind, scales.astype(np.float32))
+    return StoredTensor(random.integers(-128, 128, (rows, columns), np.int8), "I8", scales.astype(np.float32))
 
 
 def product(matrix, tokens):
@@ -46,12 +46,12 @@ def test_a_product_is_numpys(kinds, count, rows, columns):
     weights = [weight(random, kinds[0], 32, columns), weight(random, kinds[-1], rows, columns)]
     tokens = random.normal(size=(count, columns)).astype(np.float32)
     expected = tokens @ np.concatenate([part.floats() for part in weights]).T
-    found = product(Matrix.stack(weights), tokens)[:, : 32 + rows]
+    found = product(PackedMatrix.stack(weights), tokens)[:, : 32 + rows]
     np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
 
 
 def test_the_largest_integers_do_not_overflow():
-    matrix = Matrix.stack([Weight(np.full((16, 4096), -128, np.int8), "I8", np.ones((16, 1), np.float32))])
+    matrix = PackedMatrix.stack([StoredTensor(np.full((16, 4096), -128, np.int8), "I8", np.ones((16, 1), np.float32))])
     np.testing.assert_allclose(product(matrix, np.full((1, 4096), -1, np.float32)), 128 * 4096, rtol=1e-6)
 
 
@@ -59,7 +59,7 @@ def test_the_largest_integers_do_not_overflow():
 def test_rounding_hides_no_broken_number_and_spreads_none(value):
     tokens = np.zeros((2, 64), np.float32)
     tokens[0, 37] = value
-    found = product(Matrix.stack([weight(np.random.default_rng(0), "I8", 16, 64)]), tokens)
+    found = product(PackedMatrix.stack([weight(np.random.default_rng(0), "I8", 16, 64)]), tokens)
     assert np.isnan(found[0]).all()
     assert not found[1].any()
 
@@ -73,7 +73,7 @@ def test_swiglu_holds_over_the_whole_range():
 
 def test_callers_at_once_each_get_their_own_product():
     random = np.random.default_rng(0)
-    matrix = Matrix.stack([weight(random, "I8", 1024, 256)])
+    matrix = PackedMatrix.stack([weight(random, "I8", 1024, 256)])
     inputs = random.normal(size=(4, 8, 256)).astype(np.float32)
     expected = [product(matrix, tokens) for tokens in inputs]
     with ThreadPoolExecutor(4) as pool:
@@ -85,8 +85,8 @@ def test_arrays_of_the_wrong_size_are_refused():
     def floats(*shape):
         return np.zeros(shape, np.float32)
 
-    matrix, cache = Matrix.stack([Weight(floats(16, 16), "F32")]), floats(2, 16, 16)
-    layer, prompt = (1, 1, 16, floats(32, 16), ABSENT, ABSENT, 0.0), (0, 0, np.empty(0, np.int32), 0)
+    matrix, cache = PackedMatrix.stack([StoredTensor(floats(16, 16), "F32")]), floats(2, 16, 16)
+    layer, prompt = (1, 1, 16, floats(32, 16), EMPTY, EMPTY, 0.0), (0, 0, np.empty(0, np.int32), 0)
     _kernels.attention(layer, prompt, floats(16, 48), cache, cache, floats(16, 16))
     for call in (
         lambda: _kernels.linear(matrix, floats(2, 16), floats(1, 16), False),
@@ -138,29 +138,29 @@ def test_every_array_of_another_type_is_refused():
         (attention, [*heads, floats(2, 2, 16, 16), floats(2, 16)]),
     ):
         call(*arrays)
-        for place, array in enumerate(arrays):
+        for index, array in enumerate(arrays):
             for wrong in wrong_kinds(array):
                 with pytest.raises((TypeError, ValueError, BufferError)):
-                    call(*arrays[:place], wrong, *arrays[place + 1 :])
+                    call(*arrays[:index], wrong, *arrays[index + 1 :])
 
 
-def by_both_widths(work):
-    if not _kernels.use_wide(True):
+def with_and_without_avx512(work):
+    if not _kernels.use_avx512(True):
         pytest.skip("this processor has no AVX-512 with VNNI")
     wide = work()
-    _kernels.use_wide(False)
+    _kernels.use_avx512(False)
     try:
         return wide, work()
     finally:
-        _kernels.use_wide(True)
+        _kernels.use_avx512(True)
 
 
 @pytest.mark.parametrize("kind", ["I8", "I8/16", "BF16", "F16", "F32"])
 def test_avx_512_gives_the_bits_of_avx2_in_a_product(kind):
     random = np.random.default_rng(0)
-    matrix = Matrix.stack([weight(random, kind, 176, 592)], random.normal(size=176).astype(np.float32))
+    matrix = PackedMatrix.stack([weight(random, kind, 176, 592)], random.normal(size=176).astype(np.float32))
     tokens = random.normal(size=(83, 592)).astype(np.float32)
-    wide, narrow = by_both_widths(lambda: [product(matrix, tokens[:count]) for count in (*range(1, 17), 83)])
+    wide, narrow = with_and_without_avx512(lambda: [product(matrix, tokens[:count]) for count in (*range(1, 17), 83)])
     assert all(map(np.array_equal, wide, narrow))
 
 
@@ -171,11 +171,11 @@ def test_attention_is_numpys_at_both_widths(shape, width, length, count):
     rows = random.normal(size=(length + count, (heads + 2 * kv_heads) * width)).astype(np.float32)
 
     def attend():
-        layer, output = (heads, kv_heads, width, table, ABSENT, ABSENT, 0.0), np.empty((len(rows), heads * width), "f")
+        layer, output = (heads, kv_heads, width, table, EMPTY, EMPTY, 0.0), np.empty((len(rows), heads * width), "f")
         prompt, own = np.zeros((2, 1, kv_heads, 48 * width), "f"), np.zeros((2, count, kv_heads, 16 * width), "f")
         _kernels.attention(layer, (0, 0, np.int32([]), 0), rows[:length].copy(), prompt, prompt, output[:length])
-        place = (length, 0, np.arange(count, dtype=np.int32), count)
-        _kernels.attention(layer, place, rows[length:].copy(), prompt, own, output[length:])
+        index = (length, 0, np.arange(count, dtype=np.int32), count)
+        _kernels.attention(layer, index, rows[length:].copy(), prompt, own, output[length:])
         return output
 
     queries, keys, values = np.split(rows.reshape(len(rows), -1, width), [heads, heads + kv_heads], axis=1)
@@ -184,4 +184,4 @@ def test_attention_is_numpys_at_both_widths(shape, width, length, count):
     weights = np.exp(np.einsum("qhw,khw->hqk", queries, keys) / width**0.5) * seen
     expected = np.einsum("hqk,khw->qhw", weights / weights.sum(axis=2, keepdims=True), values)
     np.testing.assert_allclose(attend(), expected.reshape(len(rows), -1), atol=1e-4)
-    assert not _kernels.use_wide(True) or np.array_equal(*by_both_widths(attend))
+    assert not _kernels.use_avx512(True) or np.array_equal(*with_and_without_avx512(attend))

@@ -9,10 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from serving.checkpoint import Checkpoint
-from serving.end_tokens import end_tokens
-from serving.engine import Candidate, Generation
+from serving.engines.base import Candidate, GenerationResult
+from serving.engines.end_tokens import end_tokens
 from serving.errors import BrokenModelError
-from serving.predictor import Predictor
+from serving.predictor.best_of_n import Predictor
 from serving.replies import Reply
 from serving.reward import RewardModel
 from serving.tokenizer import ModelTokenizer
@@ -26,7 +26,7 @@ from tests.support.checkpoints import tiny_classifier
 CHAT = Conversation(memory="kind", prompt="a park", chat_history=[Message(sender="User", message="tell me a story")])
 
 
-class Scripted:
+class ScriptedEngine:
     """An engine whose candidates are given, with their mean log-probabilities."""
 
     concurrency = 1
@@ -35,22 +35,22 @@ class Scripted:
         self.candidates = [Candidate(Reply(text, 3, True), score) for text, score in candidates]
 
     async def generate(self, job):
-        return Generation(self.candidates, 0, 0.1, 0.2)
+        return GenerationResult(self.candidates, 0, 0.1, 0.2)
 
-    async def logprobs(self, ids):
+    async def prompt_logprobs(self, ids):
         return [candidate.mean_logprob for candidate in self.candidates]
 
 
 def scripted(candidates, reward=None, **config):
-    return Predictor(PredictorConfig(**config), Scripted(candidates), ModelTokenizer(byte_level()), 512, reward)
+    return Predictor(PredictorConfig(**config), ScriptedEngine(candidates), ModelTokenizer(byte_level()), 512, reward)
 
 
 def predict(run, predictor, instance=CHAT):
     return run(predictor.predict([instance], predictor.config.generation_params))[0]
 
 
-def alone(folder, rows):
-    """The logits of stock transformers, one row at a time and so with no padding."""
+def unbatched_logits(folder, rows):
+    """Returns the logits of stock transformers, one row at a time and so with no padding."""
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
     return torch.cat([model(torch.tensor([row])).logits.detach() for row in rows])
 
@@ -76,7 +76,7 @@ def test_the_likeliest_candidate_wins_and_an_empty_one_only_if_all_are(run, cand
 def test_a_score_is_the_logit_or_label_ones_probability_whatever_the_padding(artifact, architecture, config, labels):
     folder = artifact(architecture, role="reward", labels=labels, **config)
     rows = [[7, 8, 9, 0], [5], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11], [9, 2]]
-    logits = alone(folder, rows)
+    logits = unbatched_logits(folder, rows)
     expected = logits[:, 0] if labels == 1 else logits.softmax(-1)[:, 1]
     assert RewardModel(folder).score(rows) == pytest.approx(expected.tolist(), abs=1e-5)
 
@@ -96,7 +96,7 @@ def test_the_reward_model_chooses_on_its_own_formatters_text_cut_from_the_left(r
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     rows = [tokenizer.encode(whole + one.reply.text)[-12:] for one in prediction.candidates]
     scores = [one.score for one in prediction.candidates]
-    assert scores == pytest.approx(alone(folder, rows)[:, 0].tolist(), abs=1e-5)
+    assert scores == pytest.approx(unbatched_logits(folder, rows)[:, 0].tolist(), abs=1e-5)
     assert scores[:4] == sorted(scores[:4], reverse=True)
     assert prediction.candidates[-1].reply.text == ""
     assert prediction.best.reward_input == tokenizer.decode(rows[0])
@@ -129,7 +129,8 @@ def test_a_reward_model_of_three_labels_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("logprobs", "expected"), [([-1, -3], math.e**2), ([-1, math.nan], None), ([-9000, -1], None)])
 def test_perplexity_is_null_where_it_is_not_finite(run, logprobs, expected):
-    assert run(scripted([("", value) for value in logprobs]).perplexity("hello there!")) == (pytest.approx(expected), 3)
+    scored = run(scripted([("", value) for value in logprobs]).score_text("hello there!"))
+    assert (scored["perplexity"], scored["tokens"]) == (pytest.approx(expected), 3)
 
 
 def test_a_short_context_cuts_the_prompt_or_is_refused(run, artifact):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import requests
 
-from serving.artifacts import _locked
+from serving.artifacts.cache import _locked
 from storage.store import open_store
 from tests.serving.rig import ROOT, needs_kernels, started
 from tests.support.minio import wait_until

@@ -43,7 +43,8 @@ def test_a_message_cannot_end_its_turn(run, predictor):
 
 def test_it_finds_english_likelier_than_the_same_words_shuffled(run, predictor):
     text = "The train left the station early in the morning and reached the city before noon."
-    assert run(predictor.perplexity(text))[0] * 5 < run(predictor.perplexity(" ".join(sorted(text.split()))))[0]
+    english, shuffled = (run(predictor.score_text(each)) for each in (text, " ".join(sorted(text.split()))))
+    assert english["perplexity"] * 5 < shuffled["perplexity"]
 
 
 def test_best_of_8_beats_best_of_1_on_the_reward(run, predictor):

@@ -15,15 +15,15 @@ class Vocabulary:
         self.backend, self.tokenizer = backend, ModelTokenizer(backend)
 
     def ids(self, text):
-        """As they would follow a prompt."""
+        """Returns the ids that `text` has when it follows a prompt."""
         return self.backend.encode(f"</s>{text}", add_special_tokens=False).ids[1:]
 
-    def reader(self, *stop_words):
+    def parser(self, *stop_words):
         return ReplyReader(self.tokenizer, stop_words, {self.backend.token_to_id("</s>")})
 
     def generate(self, ids, *stop_words):
-        reader = self.reader(*stop_words)
-        return reader.read(next((ids[:n] for n in range(1, len(ids)) if reader.has_ended(ids[:n])), ids))
+        parser = self.parser(*stop_words)
+        return parser.parse(next((ids[:n] for n in range(1, len(ids)) if parser.has_ended(ids[:n])), ids))
 
 
 @pytest.fixture(scope="module", params=[byte_level, sentencepiece])
@@ -75,12 +75,12 @@ def test_no_reply_holds_a_stop_word_or_a_broken_character(vocabulary, ids, stop_
 
 
 def test_stop_tokens_are_the_ends_and_the_special_tokens_that_hold_a_stop_word(vocabulary):
-    tokens = [vocabulary.backend.id_to_token(index) for index in vocabulary.reader("end|", "\n").stop_tokens()]
+    tokens = [vocabulary.backend.id_to_token(index) for index in vocabulary.parser("end|", "\n").stop_tokens()]
     assert tokens == ["</s>", "<|im_end|>"]
 
 
 def test_text_without_tokens_is_read_by_the_same_rules(vocabulary):
-    assert vocabulary.reader("\n").read_text("a<s>b\ufffd\nc", 5, False) == Reply("ab", 5, stopped=True)
+    assert vocabulary.parser("\n").parse_text("a<s>b\ufffd\nc", 5, False) == Reply("ab", 5, stopped=True)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,10 @@ def test_text_without_tokens_is_read_by_the_same_rules(vocabulary):
     ],
 )
 def test_reasoning_is_never_the_reply_and_a_stop_word_does_not_end_it(vocabulary, prompt, generated, reply):
-    reader = replace(vocabulary.reader("\n"), thoughts=Thoughts.of("'</think>'", ()).after(prompt))
+    parser = replace(vocabulary.parser("\n"), thoughts=Thoughts.of("'</think>'", ()).after(prompt))
     ids = vocabulary.ids(generated)
-    assert reader.read(next((ids[:n] for n in range(1, len(ids)) if reader.has_ended(ids[:n])), ids)).text == reply
-    assert reader.read_text(generated, 1, False).text == reply
+    assert parser.parse(next((ids[:n] for n in range(1, len(ids)) if parser.has_ended(ids[:n])), ids)).text == reply
+    assert parser.parse_text(generated, 1, False).text == reply
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ from openai.types.chat import completion_create_params as chat_create_params
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
-from serving.web import unsupported
+from serving.web import unsupported_fields
 from serving.web.app import create_app
-from serving.web.openai import _Chat, _Message, _Text
-from serving.web.service import Service
+from serving.web.openai import _ChatCompletionRequest, _CompletionRequest, _RequestMessage
+from serving.web.service import PredictorService
 from tests.cli.chat_templates import THINKING
 from tests.serving.rig import loaded
 
@@ -70,7 +70,7 @@ WITHOUT_EFFECT = {
 
 
 def client_of(predictor):
-    service = Service(predictor.config)
+    service = PredictorService(predictor.config)
     service.predictor = predictor
     return TestClient(create_app(service, None))
 
@@ -86,7 +86,7 @@ def folder(artifact, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def own(run, folder):
+def native(run, folder):
     """A predictor that was given no formatter, and so takes the model's own template."""
     with loaded(run, folder, generation_params=PARAMS) as predictor:
         assert predictor.config.generation_params.stopping_words == ()
@@ -94,7 +94,7 @@ def own(run, folder):
 
 
 @pytest.fixture(scope="module")
-def five(run, folder):
+def templated(run, folder):
     with loaded(run, folder, formatter={}, generation_params=PARAMS) as predictor:
         assert predictor.config.generation_params.stopping_words == ("\n",)
         yield client_of(predictor)
@@ -122,9 +122,9 @@ def assert_refused(response, name):
 
 def test_every_field_of_the_openai_package_is_accounted_for():
     for theirs, ours, refused in (
-        (chat_create_params.CompletionCreateParamsBase, _Chat, unsupported.CHAT),
-        (completion_create_params.CompletionCreateParamsBase, _Text, unsupported.COMMON),
-        (ChatCompletionAssistantMessageParam, _Message, unsupported.MESSAGE),
+        (chat_create_params.CompletionCreateParamsBase, _ChatCompletionRequest, unsupported_fields.CHAT),
+        (completion_create_params.CompletionCreateParamsBase, _CompletionRequest, unsupported_fields.COMMON),
+        (ChatCompletionAssistantMessageParam, _RequestMessage, unsupported_fields.MESSAGE),
     ):
         assert (
             set(get_type_hints(theirs)) - {*ours.model_fields, *refused, *WITHOUT_EFFECT, "max_completion_tokens"}
@@ -135,10 +135,10 @@ def test_every_field_of_the_openai_package_is_accounted_for():
 @pytest.mark.parametrize(
     ("route", "name"), [*((chat, name) for name in REFUSED | REFUSED_IN_CHATS), *((complete, name) for name in REFUSED)]
 )
-def test_a_field_that_cannot_be_honoured_is_refused_unless_it_is_neutral(own, route, name):
+def test_a_field_that_cannot_be_honoured_is_refused_unless_it_is_neutral(native, route, name):
     changing, neutral = (REFUSED | REFUSED_IN_CHATS)[name]
-    assert_refused(route(own, **{name: changing}), name)
-    assert outcome(route(own, **{name: neutral})) == outcome(route(own, **{name: None})) == outcome(route(own))
+    assert_refused(route(native, **{name: changing}), name)
+    assert outcome(route(native, **{name: neutral})) == outcome(route(native, **{name: None})) == outcome(route(native))
 
 
 @pytest.mark.parametrize(
@@ -152,20 +152,22 @@ def test_a_field_that_cannot_be_honoured_is_refused_unless_it_is_neutral(own, ro
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_a_field_of_a_message_that_cannot_be_honoured_is_refused(own, fields):
+def test_a_field_of_a_message_that_cannot_be_honoured_is_refused(native, fields):
     (name,) = fields
-    assert_refused(chat(own, [*HELLO, PREFILL[1] | fields]), f"messages[1]: this server does not support {name}")
-    assert outcome(chat(own, [*HELLO, PREFILL[1] | {name: None}])) == outcome(chat(own, PREFILL))
+    assert_refused(chat(native, [*HELLO, PREFILL[1] | fields]), f"messages[1]: this server does not support {name}")
+    assert outcome(chat(native, [*HELLO, PREFILL[1] | {name: None}])) == outcome(chat(native, PREFILL))
 
 
-def test_text_parts_are_joined_by_newlines_and_other_parts_are_refused(own):
-    def asking(*parts):
-        return chat(own, [{"role": "user", "content": parts}])
+def test_text_parts_are_joined_by_newlines_and_other_parts_are_refused(native):
+    def chat_with_parts(*parts):
+        return chat(native, [{"role": "user", "content": parts}])
 
-    assert outcome(asking({"type": "text", "text": "good"}, "night")) == outcome(asking("good\nnight"))
-    assert_refused(asking({"type": "image_url", "text": "a", "image_url": {"url": "x"}}), "image_url")
-    assert_refused(asking({"text": "a", "image_url": "x"}), "image_url")
-    assert_refused(asking({"type": "refusal", "refusal": "No."}), "refusal")
+    assert outcome(chat_with_parts({"type": "text", "text": "good"}, "night")) == outcome(
+        chat_with_parts("good\nnight")
+    )
+    assert_refused(chat_with_parts({"type": "image_url", "text": "a", "image_url": {"url": "x"}}), "image_url")
+    assert_refused(chat_with_parts({"text": "a", "image_url": "x"}), "image_url")
+    assert_refused(chat_with_parts({"type": "refusal", "refusal": "No."}), "refusal")
 
 
 @pytest.mark.parametrize(
@@ -184,48 +186,50 @@ def test_text_parts_are_joined_by_newlines_and_other_parts_are_refused(own):
         ([*HELLO, PREFILL[1] | {"reasoning": "the river"}, *HELLO], {}, {"add_generation_prompt": True}),
     ],
 )
-def test_the_prompt_is_that_of_apply_chat_template(own, folder, messages, fields, arguments):
+def test_the_prompt_is_that_of_apply_chat_template(native, folder, messages, fields, arguments):
     ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, return_dict=False, **arguments or fields)
-    count, text = outcome(complete(own, ids))
+    count, text = outcome(complete(native, ids))
     shown = text.rstrip() if fields.get("continue_final_message") else text.strip()
-    assert outcome(chat(own, messages, **fields)) == (count, shown)
+    assert outcome(chat(native, messages, **fields)) == (count, shown)
 
 
 @pytest.mark.parametrize(
     ("fields", "ending"), [({"continue_final_message": True}, ""), ({"add_generation_prompt": False}, "\n")]
 )
-def test_the_five_templates_end_inside_or_after_the_last_message(five, fields, ending):
-    count, text = outcome(complete(five, f"Bot's Persona: \n####\nUser: hello\nBot: tell me a{ending}"))
-    assert outcome(chat(five, PREFILL, **fields)) == (count, text.strip() if ending else text.rstrip())
+def test_the_five_templates_end_inside_or_after_the_last_message(templated, fields, ending):
+    count, text = outcome(complete(templated, f"Bot's Persona: \n####\nUser: hello\nBot: tell me a{ending}"))
+    assert outcome(chat(templated, PREFILL, **fields)) == (count, text.strip() if ending else text.rstrip())
 
 
-def test_a_continuation_keeps_its_leading_space_also_in_a_stream(own):
+def test_a_continuation_keeps_its_leading_space_also_in_a_stream(native):
     requests = ({"continue_final_message": True, "temperature": 2, "seed": seed} for seed in range(99))
-    replies = ((fields, outcome(chat(own, PREFILL, **fields))[1]) for fields in requests)
+    replies = ((fields, outcome(chat(native, PREFILL, **fields))[1]) for fields in requests)
     fields, text = next(pair for pair in replies if pair[1].startswith(" "))
-    events = chat(own, PREFILL, **fields, stream=True).text.split("data: ")[1:-1]
+    events = chat(native, PREFILL, **fields, stream=True).text.split("data: ")[1:-1]
     assert "".join(json.loads(event)["choices"][0]["delta"].get("content", "") for event in events) == text
 
 
-def test_a_message_cannot_be_both_continued_and_answered(own):
-    assert_refused(chat(own, PREFILL, continue_final_message=True, add_generation_prompt=True), "cannot both be true")
-    assert_refused(chat(own, [{"role": "system", "content": "a"}], continue_final_message=True), "needs a message")
+def test_a_message_cannot_be_both_continued_and_answered(native):
+    assert_refused(
+        chat(native, PREFILL, continue_final_message=True, add_generation_prompt=True), "cannot both be true"
+    )
+    assert_refused(chat(native, [{"role": "system", "content": "a"}], continue_final_message=True), "needs a message")
 
 
-def test_a_stop_token_ends_the_reply_before_it(own, folder):
-    tokens = complete(own, logprobs=0).json()["choices"][0]["logprobs"]["tokens"]
-    place = next(n for n, token in enumerate(tokens) if n and token.isascii() and token not in tokens[:n])
-    ids = AutoTokenizer.from_pretrained(folder).encode(tokens[place], add_special_tokens=False)
-    (choice,) = complete(own, stop_token_ids=ids, ignore_eos=True).json()["choices"]
-    assert (choice["text"], choice["finish_reason"]) == (outcome(complete(own, max_tokens=place))[1], "stop")
-    assert_refused(chat(own, stop_token_ids=[512]), "stop_token_ids has the token id 512")
+def test_a_stop_token_ends_the_reply_before_it(native, folder):
+    tokens = complete(native, logprobs=0).json()["choices"][0]["logprobs"]["tokens"]
+    index = next(n for n, token in enumerate(tokens) if n and token.isascii() and token not in tokens[:n])
+    ids = AutoTokenizer.from_pretrained(folder).encode(tokens[index], add_special_tokens=False)
+    (choice,) = complete(native, stop_token_ids=ids, ignore_eos=True).json()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (outcome(complete(native, max_tokens=index))[1], "stop")
+    assert_refused(chat(native, stop_token_ids=[512]), "stop_token_ids has the token id 512")
 
 
 @pytest.mark.parametrize("adds", [True, False])
-def test_add_special_tokens_decides_on_the_bos(own, folder, adds):
+def test_add_special_tokens_decides_on_the_bos(native, folder, adds):
     ids = AutoTokenizer.from_pretrained(folder).encode("hello", add_special_tokens=adds)
     assert (ids[0] == 0) == adds
-    assert outcome(complete(own, add_special_tokens=adds)) == outcome(complete(own, ids))
+    assert outcome(complete(native, add_special_tokens=adds)) == outcome(complete(native, ids))
 
 
 @pytest.mark.parametrize(
@@ -239,6 +243,6 @@ def test_add_special_tokens_decides_on_the_bos(own, folder, adds):
         ("score", {"conversations": [{}], "as_saved": True}, "as_saved applies only to text"),
     ],
 )
-def test_kserves_routes_ignore_nothing_that_asks_for_another_answer(own, route, body, message):
-    assert_refused(own.post(f"/v1/models/model:{route}", json=body), message)
-    assert own.post("/v1/models/model:predict", json={"instances": ["a"], "id": "7", "stream": False}).is_success
+def test_kserves_routes_ignore_nothing_that_asks_for_another_answer(native, route, body, message):
+    assert_refused(native.post(f"/v1/models/model:{route}", json=body), message)
+    assert native.post("/v1/models/model:predict", json={"instances": ["a"], "id": "7", "stream": False}).is_success

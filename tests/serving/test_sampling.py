@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serving.embedded.sampling import Sampler, log_sum_exp, portable_log_sum_exp
-from serving.engine import Job
+from serving.engines.base import GenerationRequest
 from serving.errors import BrokenModelError
 from submission.spec import GenerationParams
 
 
 def sampler(number=0, **params):
-    return Sampler(Job([1, 1, 1], GenerationParams(**{"top_k": 0, "seed": 0} | params)), number)
+    return Sampler(GenerationRequest([1, 1, 1], GenerationParams(**{"top_k": 0, "seed": 0} | params)), number)
 
 
 def softmax(logits):
@@ -20,7 +20,7 @@ def softmax(logits):
     return weights / weights.sum()
 
 
-def by_the_book(logits, generated, params):
+def reference_distribution(logits, generated, params):
     """vLLM's steps, one after the other, each on the whole vocabulary."""
     counts = np.bincount(generated, minlength=len(logits))
     seen, penalty = (counts > 0) | (np.arange(len(logits)) == 1), params["repetition_penalty"]
@@ -57,13 +57,13 @@ def test_the_distribution_is_vllms(size, seed, params):
     subject.ids = [int(logits.argmax())] * 2 + [0]
     tokens, weights = subject.distribution(logits)
     probabilities = np.bincount(tokens, weights / weights.sum(), size)
-    np.testing.assert_allclose(probabilities, by_the_book(original, subject.ids, params), atol=1e-4)
+    np.testing.assert_allclose(probabilities, reference_distribution(original, subject.ids, params), atol=1e-4)
     assert np.array_equal(logits, original)
 
 
 def test_draws_follow_the_distribution():
     subject, logits = sampler(), np.log(np.float32([0.5, 0.3, 0.2]))
-    counts = Counter(subject.draw(logits) for _ in range(4000))
+    counts = Counter(subject.sample(logits) for _ in range(4000))
     assert [counts[token] / 4000 for token in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=0.025)
 
 
@@ -73,14 +73,14 @@ def test_top_k_keeps_ties():
 
 def test_greedy_takes_penalties_into_account_but_its_score_does_not():
     subject, logits = sampler(temperature=0, presence_penalty=1), np.log(np.float32([0.5, 0.3, 0.2]))
-    assert [subject.draw(logits) for _ in range(4)] == [0, 1, 2, 0]
-    assert subject.logprob == pytest.approx(np.log(0.5 * 0.3 * 0.2 * 0.5))
+    assert [subject.sample(logits) for _ in range(4)] == [0, 1, 2, 0]
+    assert subject.cumulative_logprob == pytest.approx(np.log(0.5 * 0.3 * 0.2 * 0.5))
 
 
 def test_each_candidate_has_a_stream_of_its_own():
     def draws(number):
         subject = sampler(number)
-        return [subject.draw(np.zeros(100, np.float32)) for _ in range(5)]
+        return [subject.sample(np.zeros(100, np.float32)) for _ in range(5)]
 
     assert draws(0) == draws(0) != draws(1)
 
@@ -88,7 +88,7 @@ def test_each_candidate_has_a_stream_of_its_own():
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_logits_that_are_not_finite_are_an_error(value):
     with pytest.raises(BrokenModelError):
-        sampler().draw(np.float32([1, value, 2]))
+        sampler().sample(np.float32([1, value, 2]))
 
 
 @pytest.mark.parametrize("function", [log_sum_exp, portable_log_sum_exp], ids=["in use", "portable"])
@@ -97,9 +97,9 @@ def test_log_sum_exp(function, size):
     logits = np.random.default_rng(0).normal(100, 4, size).astype(np.float32)
     logits[1] = -np.inf
     assert function(logits) == pytest.approx(np.logaddexp.reduce(logits.astype(float)), abs=1e-4)
-    for place in (0, size // 2, size - 1):
+    for index in (0, size // 2, size - 1):
         for value in (np.nan, np.inf):
-            assert np.isnan(function(np.where(np.arange(size) == place, np.float32(value), logits)))
+            assert np.isnan(function(np.where(np.arange(size) == index, np.float32(value), logits)))
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])

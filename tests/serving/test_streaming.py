@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from checks.stress import Endpoint, run_gate
-from serving.web.streaming import Live
+from serving.web.streaming import TextStream
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 from tests.serving.rig import REAL_VLLM, stand_in_python, started
@@ -30,14 +30,14 @@ def chat(server):
         yield lambda messages=STORY, **more: client.chat.completions.create(model="model", messages=messages, **more)
 
 
-def pieces(stream):
+def deltas(stream):
     return [chunk.choices[0].delta.content for chunk in stream if chunk.choices and chunk.choices[0].delta.content]
 
 
 def test_one_candidate_comes_in_pieces_that_make_the_whole_reply(chat):
     whole = chat(temperature=0)
     chunks = list(chat(temperature=0, stream=True, stream_options={"include_usage": True}))
-    assert len(pieces(chunks)) > 2 and "".join(pieces(chunks)) == whole.choices[0].message.content
+    assert len(deltas(chunks)) > 2 and "".join(deltas(chunks)) == whole.choices[0].message.content
     assert [chunk.choices[0].delta.role for chunk in chunks[:-1]].count("assistant") == 1
     assert (chunks[-2].choices[0].finish_reason, chunks[-1].usage) == ("length", whole.usage)
 
@@ -45,18 +45,18 @@ def test_one_candidate_comes_in_pieces_that_make_the_whole_reply(chat):
 def test_no_part_of_a_stop_word_is_sent_and_a_false_start_is(chat):
     whole = chat(temperature=0).choices[0].message.content
     word = whole[30:48]
-    assert "".join(pieces(chat(temperature=0, stream=True, stop=[word]))) == whole[:30].strip()
-    assert "".join(pieces(chat(temperature=0, stream=True, stop=[word + "never"]))) == whole
+    assert "".join(deltas(chat(temperature=0, stream=True, stop=[word]))) == whole[:30].strip()
+    assert "".join(deltas(chat(temperature=0, stream=True, stop=[word + "never"]))) == whole
 
 
 def test_characters_of_several_tokens_arrive_whole(chat):
     messages = [{"role": "user", "content": "Repeat this: 🦊🦊 こんにちは 🦊🦊 こんにちは"}]
-    text = "".join(pieces(chat(messages, temperature=0, stream=True)))
+    text = "".join(deltas(chat(messages, temperature=0, stream=True)))
     assert not text.isascii() and text == chat(messages, temperature=0).choices[0].message.content
 
 
 def test_of_several_candidates_the_winner_is_sent_whole(chat):
-    assert len(pieces(chat(stream=True))) == 1
+    assert len(deltas(chat(stream=True))) == 1
 
 
 def test_a_client_that_leaves_a_stream_frees_the_engine(server, chat):
@@ -79,13 +79,13 @@ def test_the_gate_budgets_the_first_token(server):
 
 
 def test_a_model_that_outruns_its_reader_still_sends_each_piece(run):
-    async def work(tell):
+    async def work(on_text):
         for text in ("a", "ab", "ab", "abc"):
-            tell(text)
+            on_text(text)
 
     async def read():
-        live = Live(work, str)
-        await live.task
-        return await live.has_begun(), [piece async for piece in live.pieces()], live.rest_of("abcd")
+        stream = TextStream(work, str)
+        await stream.task
+        return await stream.wait_for_text(), [piece async for piece in stream.deltas()], stream.take_unsent("abcd")
 
     assert run(read()) == (True, ["a", "b", "c"], "d")

@@ -114,7 +114,7 @@ def test_a_classifiers_text_is_closed_and_a_prompt_is_not():
 @decoders
 def test_a_continuation_keeps_its_first_space(kind):
     backend, tokenizer = both(kind)
-    assert tokenizer.continuation(backend.encode("hello there", add_special_tokens=False).ids[1:]) == " there"
+    assert tokenizer.decode_continuation(backend.encode("hello there", add_special_tokens=False).ids[1:]) == " there"
 
 
 def test_an_earlier_releases_artifact_that_transformers_refuses_keeps_its_ids(tmp_path):

@@ -1,4 +1,4 @@
-"""For vLLM's Python: `vllm_logprobs.py`, then a line of JSON for each artifact, and a line back.
+"""A script for vLLM's Python that reads a JSON line naming an artifact, and writes its log-probabilities.
 
 Each is loaded in a fork of this process, since importing vLLM takes far longer than loading a tiny model.
 """
@@ -14,7 +14,7 @@ from unittest.mock import MagicMock
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
 os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-answers = os.fdopen(os.dup(1), "w")
+output = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 
 # Stand-ins. Qwen 3.5's text model imports its vision tower's processors, and they need torchvision.
@@ -40,20 +40,20 @@ def logprobs(folder, ids, options):
     plain = {"dtype": "float32", "enforce_eager": True, "distributed_executor_backend": "uni"}
     model = LLM(folder, **sizes | plain | options)
     [done] = model.generate({"prompt_token_ids": ids}, SamplingParams(max_tokens=2, prompt_logprobs=0), use_tqdm=False)
-    return [of_a_place[token].logprob for of_a_place, token in zip(done.prompt_logprobs[1:], ids[1:], strict=True)]
+    return [by_token[token].logprob for by_token, token in zip(done.prompt_logprobs[1:], ids[1:], strict=True)]
 
 
 for line in sys.stdin:
     if child := os.fork():
         if status := os.waitpid(child, 0)[1]:
-            print(json.dumps({"error": f"ended with status {status}"}), file=answers, flush=True)
+            print(json.dumps({"error": f"ended with status {status}"}), file=output, flush=True)
         continue
     signal.alarm(300)
     try:
         outcome = {"logprobs": logprobs(**json.loads(line))}
     except Exception as error:
         traceback.print_exc()
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        outcome = {"error": f"{error!r} at {place.filename.rpartition('site-packages/')[2]}:{place.lineno}"}
-    print(json.dumps(outcome), file=answers, flush=True)
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        outcome = {"error": f"{error!r} at {frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"}
+    print(json.dumps(outcome), file=output, flush=True)
     os._exit(0)

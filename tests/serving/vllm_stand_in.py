@@ -16,7 +16,7 @@ from aiohttp import web
 from serving.checkpoint import Checkpoint
 from serving.embedded.sampling import Sampler, log_sum_exp
 from serving.embedded.start import open_decoder
-from serving.engine import Job
+from serving.engines.base import GenerationRequest
 from serving.tokenizer import ModelTokenizer
 from submission.settings.serving import Embedded
 from submission.spec import GenerationParams
@@ -25,7 +25,7 @@ SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequ
 SAMPLING += ("repetition_penalty", "min_tokens")
 
 
-class StandIn:
+class FakeVllm:
     def __init__(self, options):
         self.options, self.running, self.healthy = options, 0, True
         self.tokenizer = ModelTokenizer.load(options.folder)
@@ -47,29 +47,29 @@ class StandIn:
         if (body.get("n", 1) > 1 and not temperature) or temperature > 2 or len(body.get("stop", [])) > 4:
             return web.json_response({"error": {"message": "refused, as by vLLM"}}, status=400)
         ids = body["prompt"]
-        memory = self.decoder.remember(None, 0, len(ids))
-        logits = self.decoder.read(memory, 0, ids, "all")
+        cache = self.decoder.remember(None, 0, len(ids))
+        logits = self.decoder.read(cache, 0, ids, "all")
         if body.get("echo"):
             values = [float(row[token]) - log_sum_exp(row) for row, token in zip(logits[:-1], ids[1:], strict=True)]
             return web.json_response({"choices": [{"logprobs": {"token_logprobs": [None, *values, -1.0]}}]})
         if (count := body.get("prompt_logprobs")) is not None:
             if count > self.options.max_logprobs:
                 return web.json_response({"error": {"message": "greater than max allowed"}}, status=400)
-            places = [
+            positions = [
                 {
                     str(each): {"logprob": float(row[each]) - log_sum_exp(row)}
                     for each in (token, *row.argsort()[::-1][:count])
                 }
                 for row, token in zip(logits[:-1], ids[1:], strict=True)
             ]
-            return web.json_response({"choices": [{"prompt_logprobs": [None, *places]}]})
+            return web.json_response({"choices": [{"prompt_logprobs": [None, *positions]}]})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         self.running += 1
         try:
             for index in range(body["n"]):
-                for piece in self.pieces(body, index, memory, logits[-1]):
-                    await response.write(f"data: {json.dumps({'choices': [piece]})}\n\n".encode())
+                for chunk in self.chunks(body, index, cache, logits[-1]):
+                    await response.write(f"data: {json.dumps({'choices': [chunk]})}\n\n".encode())
                     await asyncio.sleep(0)
             await response.write(b'data: {"choices": [], "usage": {}}\n\ndata: [DONE]\n\n')
         except ConnectionError:
@@ -78,22 +78,24 @@ class StandIn:
             self.running -= 1
         return response
 
-    def pieces(self, body, index, memory, logits):
+    def chunks(self, body, index, cache, logits):
         params = GenerationParams(**{key: body[key] for key in SAMPLING}, max_output_tokens=body["max_tokens"])
-        sampler = Sampler(Job(body["prompt"], params, likeliest=body["logprobs"]), index, body["stop_token_ids"])
-        step = self.decoder.branch(memory, len(body["prompt"]), 1, body["max_tokens"])
+        sampler = Sampler(
+            GenerationRequest(body["prompt"], params, top_logprobs=body["logprobs"]), index, body["stop_token_ids"]
+        )
+        step = self.decoder.branch(cache, len(body["prompt"]), 1, body["max_tokens"])
         sent = ""
         while True:
-            before, token = sampler.logprob, sampler.draw(logits)
-            text = self.tokenizer.continuation(sampler.ids).rstrip("\ufffd")
+            before, token = sampler.cumulative_logprob, sampler.sample(logits)
+            text = self.tokenizer.decode_continuation(sampler.ids).rstrip("\ufffd")
             found = any(word in text[max(0, len(sent) - len(word) + 1) :] for word in body["stop"])
             stopped = token in body["stop_token_ids"] or (found and len(sampler.ids) > body["min_tokens"])
             reason = "stop" if stopped else "length" if len(sampler.ids) == body["max_tokens"] else None
-            piece = {"index": index, "text": text[len(sent) :], "finish_reason": reason}
-            piece["logprobs"] = {"token_logprobs": [sampler.logprob - before]}
+            chunk = {"index": index, "text": text[len(sent) :], "finish_reason": reason}
+            chunk["logprobs"] = {"token_logprobs": [sampler.cumulative_logprob - before]}
             if body.get("return_tokens_as_token_ids"):
-                piece["logprobs"]["top_logprobs"] = [{f"token_id:{n}": v for n, v in sampler.places[-1].items()}]
-            yield piece if self.options.text_only else piece | {"token_ids": [token]}
+                chunk["logprobs"]["top_logprobs"] = [{f"token_id:{n}": v for n, v in sampler.logprobs[-1].items()}]
+            yield chunk if self.options.text_only else chunk | {"token_ids": [token]}
             if reason:
                 return
             sent, logits = text, step([0], [token])[0]
@@ -112,7 +114,7 @@ def main():
     options, _ = parser.parse_known_args()
     if options.c:
         subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(900)"])
-    server, app = StandIn(options), web.Application()
+    server, app = FakeVllm(options), web.Application()
     app.router.add_get("/v1/models", server.models)
     app.router.add_post("/v1/completions", server.complete)
     app.router.add_route("*", "/health", server.health)

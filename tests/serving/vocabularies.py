@@ -7,7 +7,7 @@ CHATML = ["<|im_start|>", "<|im_end|>"]
 
 
 def byte_level():
-    """As GPT-2, Llama 3 and Qwen."""
+    """Returns a byte-level BPE, like those of GPT-2, Llama 3 and Qwen."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -19,7 +19,7 @@ def byte_level():
 
 
 def sentencepiece():
-    """As a fine-tune of Mistral: a BOS, a leading space, bytes for rare characters, and markup not marked special."""
+    """Returns one like a Mistral fine-tune's: a BOS, a leading space, byte fallback, and markup not marked special."""
     words = sorted({"▁" + word for line in CORPUS for word in line.split()})
     letters = sorted({letter for word in words for letter in word} | set("<>/|_"))
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *letters, *words]
@@ -35,7 +35,7 @@ def sentencepiece():
 
 
 def wordpiece():
-    """As BERT."""
+    """Returns a WordPiece tokenizer, like BERT's."""
     words = sorted({word.strip(",:").lower() for line in CORPUS for word in line.split()})
     pieces = ["[UNK]", "[CLS]", "[SEP]", "a", "[", "]", "sep", *words]
     tokenizer = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="[UNK]"))

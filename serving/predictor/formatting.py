@@ -1,6 +1,7 @@
-"""Either formatter, for one model: the five templates, or the model's own chat template."""
+"""The two ways to turn a conversation into a prompt: a submission's format strings, or the model's chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from serving.errors import BrokenTemplateError
@@ -14,7 +15,9 @@ from submission.prompts.text import Text
 from submission.spec import Formatter
 
 
-class FiveTemplates:
+class FormatStringFormatting:
+    """Formats with the submission's five templates: memory, prompt, bot, user and response."""
+
     def __init__(self, formatter: Formatter, tokenizer: ModelTokenizer) -> None:
         self._formatter, self.tokenizer = formatter, tokenizer
 
@@ -22,58 +25,61 @@ class FiveTemplates:
         return format_prompt(conversation, self._formatter, self.tokenizer, window)
 
     def thoughts(self, prompt: Prompt, conversation: Conversation) -> Thoughts | None:
-        """These templates say nothing of reasoning, so a reply is all that is generated."""
+        """Returns None: these templates have no reasoning markers, so all generated text is the reply."""
         return None
 
-    def with_replies(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
-        """What a reward model reads of each."""
+    def reward_inputs(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
+        """Returns the reward model's input for each reply: the conversation followed by that reply."""
         text = write_conversation(conversation, self._formatter, window)
         return [cut_from_left(text + Text.typed(reply), self.tokenizer, window) for reply in replies]
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Does nothing, since there is no sandbox process to stop."""
 
 
-class OwnTemplate:
+class ChatTemplateFormatting:
+    """Formats with the model's own Jinja chat template, which runs in a sandbox process."""
+
     def __init__(self, formatter: Formatter, tokenizer: ModelTokenizer) -> None:
         if not tokenizer.chat_template:
             raise RefusedError("chat_template is set, but the artifact has none. Give the five templates instead.")
-        try:
+        with _explain_template_errors():
             self._template = Template(tokenizer.chat_template, tokenizer.named_tokens)
-        except TemplateError as error:
-            raise _explained(error) from None
         self._formatter = ChatFormatter(self._template, formatter.chat_template_kwargs, tokenizer.controls)
         self._thoughts = Thoughts.of(tokenizer.chat_template, tokenizer.added)
         # As in transformers, the template alone decides on a BOS.
         self.tokenizer = tokenizer.unframed()
 
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
-        try:
+        with _explain_template_errors():
             return self._formatter.prompt(conversation, self.tokenizer, window, arguments)
-        except TemplateError as error:
-            raise _explained(error) from None
 
     def thoughts(self, prompt: Prompt, conversation: Conversation) -> Thoughts | None:
         if ending_of(conversation) == "continued":
             return self._thoughts.within(conversation.chat_history[-1].message)
         return self._thoughts.after(prompt.text.string)
 
-    def with_replies(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
-        try:
+    def reward_inputs(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
+        with _explain_template_errors():
             texts = [self._formatter.with_reply(conversation, reply, window) for reply in replies]
-        except TemplateError as error:
-            raise _explained(error) from None
         return [cut_from_left(text, self.tokenizer, window) for text in texts]
 
     def close(self) -> None:
         self._template.close()
 
 
-def formatting_for(formatter: Formatter, tokenizer: ModelTokenizer) -> FiveTemplates | OwnTemplate:
-    return (OwnTemplate if formatter.chat_template else FiveTemplates)(formatter, tokenizer)
+Formatting = FormatStringFormatting | ChatTemplateFormatting
 
 
-def _explained(error: TemplateError) -> Exception:
-    if isinstance(error, RejectionError):
-        return RefusedError(f"For these messages, the chat template {error}.")
-    return BrokenTemplateError(f"The chat template {error}.")
+def make_formatting(formatter: Formatter, tokenizer: ModelTokenizer) -> Formatting:
+    return (ChatTemplateFormatting if formatter.chat_template else FormatStringFormatting)(formatter, tokenizer)
+
+
+@contextmanager
+def _explain_template_errors() -> Iterator[None]:
+    try:
+        yield
+    except RejectionError as error:
+        raise RefusedError(f"For these messages, the chat template {error}.") from None
+    except TemplateError as error:
+        raise BrokenTemplateError(f"The chat template {error}.") from None

@@ -1,31 +1,31 @@
-"""What one request may change of the submission's sampling. It can ask for less work, never for more."""
+"""Per-request overrides of a submission's sampling parameters. A request can ask for less work, never for more."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from serving.web.errors import HttpError, describe
+from serving.web.errors import HttpError, describe_validation_error
 from submission.base_model import Model, Real, Whole
 from submission.spec import Arguments, GenerationParams, StopWord
 
 
-def at_most(setting: str, things: str) -> BeforeValidator:
-    """Refuses a list longer than the serving setting allows, before its items are looked at."""
+def max_items(setting: str, noun: str) -> BeforeValidator:
+    """Returns a validator that refuses a list longer than a serving setting allows, before validating its items."""
 
     def check(value: Any, info: ValidationInfo) -> Any:
         limit = getattr(info.context, setting)
         if isinstance(value, list) and len(value) > limit:
-            raise ValueError(f"has {len(value):,} {things}, and the limit is {limit:,}")
+            raise ValueError(f"has {len(value):,} {noun}, and the limit is {limit:,}")
         return value
 
     return BeforeValidator(check)
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class Overrides(Model):
+class SamplingOverrides(Model):
     model_config = ConfigDict(extra="ignore")
 
     temperature: Real | None = None
@@ -35,26 +35,26 @@ class Overrides(Model):
     presence_penalty: Real | None = None
     frequency_penalty: Real | None = None
     repetition_penalty: Real | None = None
-    # -1 is none, whatever the submission's.
+    # -1 means no seed, even if the submission sets one.
     seed: Whole | None = None
     best_of: Whole | None = Field(None, ge=1)
     max_tokens: Whole | None = Field(None, ge=1)
     min_tokens: Whole | None = None
     # Added to the submission's stop words.
-    stop: Annotated[Annotated[list[StopWord], Field(max_length=64)] | None, BeforeValidator(listed)] = None
+    stop: Annotated[Annotated[list[StopWord], Field(max_length=64)] | None, BeforeValidator(as_list)] = None
     ignore_eos: bool | None = None
-    # Over the submission's. The five templates have no use for them.
+    # Merged over the submission's. Only a model's own chat template uses them.
     chat_template_kwargs: Arguments | None = None
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _only_variables(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
-        """`apply_chat_template` acts on these itself, so as variables they would do nothing."""
-        if taken := [key for key in ("continue_final_message", "chat_template") if (arguments or {}).get(key)]:
-            raise ValueError(f"cannot set {taken[0]}, which is no variable of a template")
+    def _reject_reserved_keys(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Refuses keys that `apply_chat_template` interprets itself, which would do nothing as variables."""
+        if reserved := [key for key in ("continue_final_message", "chat_template") if (arguments or {}).get(key)]:
+            raise ValueError(f"cannot set {reserved[0]}, which is not a template variable")
         return arguments
 
-    def applied_to(self, params: GenerationParams) -> GenerationParams:
+    def apply_to(self, params: GenerationParams) -> GenerationParams:
         if self.best_of and self.best_of > params.best_of:
             raise HttpError(400, f"best_of is {self.best_of}, and this model makes at most {params.best_of}.")
         changes = self.model_dump(include=set(GenerationParams.model_fields), exclude_none=True)
@@ -66,5 +66,5 @@ class Overrides(Model):
         try:
             params = GenerationParams.model_validate(params.model_dump() | changes) if changes else params
         except ValidationError as error:
-            raise HttpError(400, describe(error)) from None
+            raise HttpError(400, describe_validation_error(error)) from None
         return params.model_copy(update={"stopping_words": (*params.stopping_words, *(self.stop or ()))})

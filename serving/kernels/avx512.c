@@ -1,53 +1,47 @@
-/* Products with AVX-512 and VNNI. Each sum is taken in the order of the AVX2 tiles, so both give the same bits. */
+/* Matmuls with AVX-512 and VNNI. Sums are taken in the same order as in the AVX2 tiles, so results are identical. */
 #include "kernels.h"
 
 #ifdef HAVE_KERNELS
 #include <immintrin.h>
 #include <string.h>
 
-#define WIDE __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")))
-#define INLINE static inline __attribute__((always_inline)) WIDE
+#define AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")))
+#define INLINE static inline __attribute__((always_inline)) AVX512
 #define UNROLLED _Pragma("GCC unroll 8") for
 
 /* A vector is a panel's rows, and a tile is this many tokens by two panels: sixteen accumulators. */
-enum { TILE = 8, LINE = 64 };
+enum { TILE = 8, CACHE_LINE = 64 };
 
-bool is_wide;
+bool use_avx512;
 
-bool can_be_wide(void) {
+bool has_avx512(void) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512vnni");
 }
 
-/* While the tiles of these panels compute, they share the fetching of the next: `stride` bytes at each call. */
-typedef struct {
-    const char *next;
-    size_t stride;
-} Ahead;
-
-INLINE void fetch(Ahead *ahead) {
+INLINE void prefetch(Prefetch *ahead) {
     _mm_prefetch(ahead->next, _MM_HINT_T1);
     ahead->next += ahead->stride;
 }
 
-INLINE void integer_tile(int height, int count, const Panels *p, size_t token, Ahead *wanted) {
+INLINE void integer_tile(int height, int count, const PanelMatmul *p, size_t token, Prefetch *wanted) {
     const char *weights = p->weights;
     const int16_t *input = p->rounded + token * p->depth;
-    const size_t depth = p->depth, apart = p->apart, blocks = pieces(depth, p->block);
-    Ahead ahead = *wanted;
+    const size_t depth = p->depth, panel_stride = p->panel_stride, blocks = ceil_div(depth, p->block);
+    Prefetch ahead = *wanted;
     for (size_t b = 0; b < blocks; b++) {
         __m512i sums[TILE][2], pairs[2];
         UNROLLED(int row = 0; row < height; row++) sums[row][0] = sums[row][1] = _mm512_setzero_si512();
-        for (const int16_t *end = input + smaller(p->block, depth - b * p->block); input < end; input += 2) {
-            fetch(&ahead);
+        for (const int16_t *end = input + min_size(p->block, depth - b * p->block); input < end; input += 2) {
+            prefetch(&ahead);
             UNROLLED(int n = 0; n < count; n++)
-                pairs[n] = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(weights + n * apart)));
+                pairs[n] = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(weights + n * panel_stride)));
             weights += 2 * PANEL;
             UNROLLED(int row = 0; row < height; row++) {
                 int32_t two;
                 memcpy(&two, input + row * depth, sizeof two);
                 __m512i both = _mm512_set1_epi32(two);
-                /* Written out, or the compiler copies every sum at every turn. */
+                /* Inline assembly, because the compiler would copy every sum in every iteration. */
                 UNROLLED(int n = 0; n < count; n++)
                     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums[row][n]) : "v"(both), "v"(pairs[n]));
             }
@@ -69,17 +63,17 @@ INLINE __m512 column(Format format, const char *weights) {
     return format == F16 ? _mm512_cvtph_ps(bits) : _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
 }
 
-INLINE void float_tile(int height, int count, Format format, const Panels *p, size_t token, Ahead *wanted) {
+INLINE void float_tile(int height, int count, Format format, const PanelMatmul *p, size_t token, Prefetch *wanted) {
     const char *weights = p->weights;
     const float *input = p->input + token * p->input_stride;
-    const size_t stride = p->input_stride, apart = p->apart;
-    Ahead ahead = *wanted;
+    const size_t stride = p->input_stride, panel_stride = p->panel_stride;
+    Prefetch ahead = *wanted;
     __m512 sums[TILE][2], columns[2];
     UNROLLED(int row = 0; row < height; row++) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
     for (const float *end = input + p->depth; input < end; input++, weights += PANEL * format_bytes(format)) {
-        fetch(&ahead);
-        if (format == F32) fetch(&ahead);
-        UNROLLED(int n = 0; n < count; n++) columns[n] = column(format, weights + n * apart);
+        prefetch(&ahead);
+        if (format == F32) prefetch(&ahead);
+        UNROLLED(int n = 0; n < count; n++) columns[n] = column(format, weights + n * panel_stride);
         UNROLLED(int row = 0; row < height; row++) {
             __m512 x = _mm512_set1_ps(input[row * stride]);
             UNROLLED(int n = 0; n < count; n++) sums[row][n] = _mm512_fmadd_ps(x, columns[n], sums[row][n]);
@@ -93,15 +87,16 @@ INLINE void float_tile(int height, int count, Format format, const Panels *p, si
     *wanted = ahead;
 }
 
-INLINE void tile(int height, int count, Format format, const Panels *p, size_t token, Ahead *ahead) {
+INLINE void tile(int height, int count, Format format, const PanelMatmul *p, size_t token, Prefetch *ahead) {
     if (format == INT8) integer_tile(height, count, p, token, ahead);
     else float_tile(height, count, format, p, token, ahead);
 }
 
 /* Each size and format gets a loop of its own, so that the compiler keeps the tile in registers. */
-INLINE void tiles(int count, Format format, const Panels *p) {
-    size_t per_tile = p->depth * PANEL * format_bytes(format) * 2 / LINE;
-    Ahead ahead = {p->weights + 2 * p->apart, pieces(smaller(2 * p->apart, per_tile * LINE), per_tile * pieces(p->tokens, TILE))};
+INLINE void tiles(int count, Format format, const PanelMatmul *p) {
+    size_t per_tile = p->depth * PANEL * format_bytes(format) * 2 / CACHE_LINE;
+    size_t next_bytes = min_size(2 * p->panel_stride, per_tile * CACHE_LINE); /* the tiles share the prefetching */
+    Prefetch ahead = {p->weights + 2 * p->panel_stride, ceil_div(next_bytes, per_tile * ceil_div(p->tokens, TILE))};
     size_t token = 0;
     for (; token + TILE <= p->tokens; token += TILE) tile(TILE, count, format, p, token, &ahead);
     if (token + 4 <= p->tokens) tile(4, count, format, p, token, &ahead), token += 4;
@@ -110,7 +105,7 @@ INLINE void tiles(int count, Format format, const Panels *p) {
     if (p->tokens - token == 1) tile(1, count, format, p, token, &ahead);
 }
 
-INLINE void of_format(int count, const Panels *p) {
+INLINE void dispatch_format(int count, const PanelMatmul *p) {
     switch (p->format) {
     case INT8: tiles(count, INT8, p); break;
     case BF16: tiles(count, BF16, p); break;
@@ -119,14 +114,14 @@ INLINE void of_format(int count, const Panels *p) {
     }
 }
 
-WIDE void multiply_wide(Panels p, size_t panels) {
-    size_t blocks = p.format == INT8 ? pieces(p.depth, p.block) : 1;
+AVX512 void multiply_avx512(PanelMatmul p, size_t panels) {
+    size_t blocks = p.format == INT8 ? ceil_div(p.depth, p.block) : 1;
     for (; panels >= 2; panels -= 2) {
-        of_format(2, &p);
-        p.weights += 2 * p.apart;
+        dispatch_format(2, &p);
+        p.weights += 2 * p.panel_stride;
         p.output += 2 * PANEL;
         if (p.scales) p.scales += 2 * blocks * PANEL;
     }
-    if (panels) of_format(1, &p);
+    if (panels) dispatch_format(1, &p);
 }
 #endif

@@ -1,4 +1,4 @@
-"""Any artifact as a transformers model, with its weights dequantized once, at load."""
+"""Loads an artifact as a transformers model, dequantizing its weights once at load time."""
 
 import os
 from typing import Any
@@ -9,11 +9,11 @@ import transformers
 from quantize.architectures import llama4
 from quantize.architectures.loading import attention_for, settled_config
 from quantize.architectures.prequantized import is_plain
-from serving.checkpoint import Checkpoint, Weight
-from serving.prepacked import prepack
+from serving.checkpoint import Checkpoint, StoredTensor
+from serving.engines.prepacked_linear import prepack
 from submission.errors import RefusedError
 
-# Some models would fetch kernels from the Hub, and run them.
+# Some models would otherwise download kernels from the Hub and run them.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
@@ -22,19 +22,15 @@ def best_device() -> torch.device:
 
 
 def dtype_for(device: torch.device) -> torch.dtype:
-    """Most CPUs only emulate half precision, several times slower."""
+    """Chooses half precision on a GPU only. Most CPUs emulate it, several times slower than float32."""
     if device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
 
 
-def read_config(checkpoint: Checkpoint) -> Any:
-    return settled_config(checkpoint.config)
-
-
-def causal_model(checkpoint: Checkpoint, threads: int) -> Any:
+def load_causal_model(checkpoint: Checkpoint, threads: int) -> Any:
     torch.set_num_threads(threads)
-    config, device = read_config(checkpoint), best_device()
+    config, device = settled_config(checkpoint.config), best_device()
     model = load_model(checkpoint, config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, device, **attention_for(config))
     if device.type == "cpu":
         prepack(model)
@@ -42,13 +38,13 @@ def causal_model(checkpoint: Checkpoint, threads: int) -> Any:
 
 
 def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.device, **options: Any) -> Any:
-    """`classes` is one of transformers' mappings from a config's class to a model's."""
+    """Builds the model. `classes` is a transformers mapping from config class to model class."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if type(config) not in classes:
         raise RefusedError(f"transformers has no model of the kind needed for {config.model_type}.")
     dtype = options.pop("dtype", None) or dtype_for(device)
-    state = _state(checkpoint, dtype)
+    state = _state_dict(checkpoint, dtype)
     if config.model_type in llama4.MODEL_TYPES:
         _fuse_experts(state, config.num_local_experts)
     model, report = classes[type(config)].from_pretrained(
@@ -59,37 +55,37 @@ def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.
     return model.to(device).eval().requires_grad_(False)
 
 
-def _state(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     settings = checkpoint.config.get("quantization_config") or {}
     if settings.get("quant_method") != "compressed-tensors" or is_plain(settings):
-        return {name: _tensor(checkpoint.weight(name), dtype) for name in checkpoint.names()}
+        return {name: _dequantize(checkpoint.weight(name), dtype) for name in checkpoint.names()}
     from quantize.architectures.compressed import Schemes, dequantized
 
     schemes, state = Schemes(settings), {}
     for name in checkpoint.names():
         if parts := checkpoint.parts(name):
-            tensors = {ending: _as_stored(part) for ending, part in parts.items()}
+            tensors = {suffix: _as_stored(part) for suffix, part in parts.items()}
             state[name] = dequantized(schemes, name.removesuffix(".weight"), tensors).to(dtype)
         else:
-            state[name] = _tensor(checkpoint.weight(name), dtype)
+            state[name] = _dequantize(checkpoint.weight(name), dtype)
     return state
 
 
 def _fuse_experts(state: dict[str, torch.Tensor], experts: int) -> None:
-    """Undoes `llama4.experts_apart`."""
+    """Stacks Llama 4's experts, which the artifact stores one by one, into the tensors that transformers expects."""
     for block in [name.removesuffix(".0.down_proj.weight") for name in state if ".experts.0.down_proj." in name]:
-        for ending, parts in llama4.FUSED.items():
+        for suffix, parts in llama4.FUSED.items():
             each = [torch.cat([state.pop(f"{block}.{n}.{part}.weight") for part in parts]).T for n in range(experts)]
-            state[f"{block}.{ending}"] = torch.stack(each)
+            state[f"{block}.{suffix}"] = torch.stack(each)
 
 
-def _as_stored(weight: Weight) -> torch.Tensor:
+def _as_stored(weight: StoredTensor) -> torch.Tensor:
     values = torch.from_numpy(weight.values)
-    kind = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}.get(weight.dtype)
-    return values.view(kind) if kind else values
+    dtype = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}.get(weight.dtype)
+    return values.view(dtype) if dtype else values
 
 
-def _tensor(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+def _dequantize(weight: StoredTensor, dtype: torch.dtype) -> torch.Tensor:
     values = _as_stored(weight)
     if weight.scales is not None:
         scales = torch.from_numpy(weight.scales)

@@ -1,4 +1,4 @@
-"""Whether torch can use the GPUs that this process was given, and if not, why."""
+"""The startup check that torch can use this process's GPUs, with a diagnosis when it cannot."""
 
 import logging
 import os
@@ -13,35 +13,35 @@ from submission.settings.serving import Serving
 
 log = logging.getLogger(__name__)
 
-_DRIVER = Path("/proc/driver/nvidia/version")
-# NVIDIA's first driver for each major version of CUDA.
-_FIRST_DRIVERS = {"12": 525, "13": 580}
-# What images put in NVIDIA_VISIBLE_DEVICES. The device plugin puts there the GPUs that it gives a pod.
-_NONE_NAMED = ("", "all", "none", "void")
+_DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
+# The oldest NVIDIA driver that each major version of CUDA supports.
+_MIN_DRIVERS = {"12": 525, "13": 580}
+# Values that images set NVIDIA_VISIBLE_DEVICES to. The device plugin replaces them with the GPUs assigned to a pod.
+_UNASSIGNED = ("", "all", "none", "void")
 
 
 def check_gpus(serving: Serving) -> None:
-    """A pod must use its GPUs, and so must a vLLM that is built for them. Elsewhere the CPU will do, with a warning."""
+    """Raises if a pod, or a GPU build of vLLM, cannot use its GPUs. Anything else falls back to the CPU and warns."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
     if not has_gpu_device():
-        if in_pod and os.environ.get("NVIDIA_VISIBLE_DEVICES", "") not in _NONE_NAMED:
+        if in_pod and os.environ.get("NVIDIA_VISIBLE_DEVICES", "") not in _UNASSIGNED:
             raise SlipwayError(
                 "The pod was given GPUs, but its container has no GPU device. Set the serving class's runtime_class "
                 "(usually nvidia), or make NVIDIA's runtime the node's default."
             )
         return
-    if fault := _fault():
+    if problem := _diagnose_cuda():
         # A vLLM in another Python, or at a url, has a torch of its own.
         shares_torch = serving.engine != "vllm" or (serving.starts_vllm and not serving.vllm.python)
         if shares_torch and (in_pod or (serving.starts_vllm and _is_built_for_gpus())):
-            raise SlipwayError(f"torch cannot use the GPUs: {fault}")
-        log.warning("torch cannot use the GPUs, and computes on the CPU: %s", fault)
+            raise SlipwayError(f"torch cannot use the GPUs: {problem}")
+        log.warning("torch cannot use the GPUs, and computes on the CPU: %s", problem)
 
 
-def usable_capabilities() -> list[int]:
-    """Of each NVIDIA GPU that torch can reach, such as 90 for an H100. It takes none of their memory."""
+def compute_capabilities() -> list[int]:
+    """Returns the compute capability of each usable NVIDIA GPU, such as 90 for an H100, without using its memory."""
     if not has_gpu_device():
         return []
     import torch
@@ -58,8 +58,8 @@ def _is_built_for_gpus() -> bool:
     return bool(torch.version.cuda or torch.version.hip)
 
 
-def _fault() -> str | None:
-    """The cause and its remedy. torch counts GPUs even where it cannot use them, so CUDA is started to find out."""
+def _diagnose_cuda() -> str | None:
+    """Returns why CUDA fails and what to do. It initializes CUDA, since torch also counts GPUs that it cannot use."""
     import torch
 
     if not _is_built_for_gpus():
@@ -69,20 +69,18 @@ def _fault() -> str | None:
             torch.cuda.init()
     except RuntimeError as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        return _old_driver(torch.version.cuda) or f"{cause}. Check the GPUs and their driver."
-    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
-    if built and (oldest := min(usable_capabilities())) < min(built):
-        return (
-            f"one has compute capability {oldest / 10}, and torch {torch.__version__} needs {min(built) / 10} or more. "
-            "Use newer GPUs."
-        )
+        return _diagnose_old_driver(torch.version.cuda) or f"{cause}. Check the GPUs and their driver."
+    supported = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    if supported and (oldest := min(compute_capabilities()) / 10) < (needed := min(supported) / 10):
+        version = torch.__version__
+        return f"one has compute capability {oldest}, and torch {version} needs {needed} or more. Use newer GPUs."
     return None
 
 
-def _old_driver(cuda: str | None) -> str | None:
-    needed = _FIRST_DRIVERS.get((cuda or "").partition(".")[0], 0)
+def _diagnose_old_driver(cuda: str | None) -> str | None:
+    needed = _MIN_DRIVERS.get((cuda or "").partition(".")[0], 0)
     with suppress(OSError):
-        if (found := re.search(r"\s(\d{3,})\.[\d.]+", _DRIVER.read_text())) and int(found[1]) < needed:
+        if (found := re.search(r"\s(\d{3,})\.[\d.]+", _DRIVER_VERSION_FILE.read_text())) and int(found[1]) < needed:
             return (
                 f"the NVIDIA driver is {found[0].strip()}, and torch's CUDA {cuda} needs {needed} or later. "
                 "Upgrade the driver, or use an image or environment that is built for an older CUDA."

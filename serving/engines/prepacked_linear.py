@@ -1,19 +1,19 @@
-"""Linear layers whose weights oneDNN lays out once, which saves a quarter of each product with few tokens."""
+"""CPU linear layers with weights prepacked by oneDNN, which makes a matmul on few tokens a quarter faster."""
 
 import torch
 
-_USUAL_TOKENS = 8
+_TYPICAL_BATCH_TOKENS = 8
 
 
-class _Prepacked(torch.nn.Module):
+class _PrepackedLinear(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _USUAL_TOKENS)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _TYPICAL_BATCH_TOKENS)
         self.bias, self.in_features, self.out_features = linear.bias, linear.in_features, linear.out_features
 
     @property
     def weight(self) -> torch.Tensor:
-        """Some models read it themselves. That layer goes back to the usual layout, so that it is not held twice."""
+        """Unpacks the weight for models that read it directly. The layer stays unpacked, so as not to hold it twice."""
         self._weight = self._weight.to_dense()
         plain: torch.Tensor = self._weight
         return plain
@@ -26,13 +26,13 @@ class _Prepacked(torch.nn.Module):
 
 
 def prepack(model: torch.nn.Module) -> None:
-    """Leaves the model as it is where this torch lacks the two operators, which are not public."""
+    """Replaces the model's linear layers, unless this torch lacks the two private operators that are needed."""
     try:
-        _Prepacked(torch.nn.Linear(16, 16).requires_grad_(False))(torch.zeros(1, 16))
+        _PrepackedLinear(torch.nn.Linear(16, 16).requires_grad_(False))(torch.zeros(1, 16))
     except (AttributeError, RuntimeError):
         return
-    # By name, so that each original is freed as soon as it has been replaced.
+    # Layers are listed by name, so that each original is freed as soon as it is replaced.
     for name in [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]:
         linear = model.get_submodule(name)
         assert isinstance(linear, torch.nn.Linear)
-        model.set_submodule(name, _Prepacked(linear))
+        model.set_submodule(name, _PrepackedLinear(linear))

@@ -1,4 +1,4 @@
-"""An artifact on this machine's disk, checked against its manifest."""
+"""The local copy of an artifact (a built model), downloaded from S3 if necessary and verified by checksum."""
 
 import fcntl
 import logging
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from serving.following import Following
+from serving.artifacts.shard_downloader import PARALLEL_FILES, ShardDownloader
 from storage.manifest import MANIFEST, FileRecord, Manifest, parse_manifest, verify_file
 from storage.store import Store, open_store
 from submission.errors import RefusedError, SlipwayError, refuse
@@ -16,8 +16,6 @@ from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Role
 
 log = logging.getLogger(__name__)
-
-_PARALLEL_FILES = 8
 
 
 def cache_folder(cache: Path, uri: str) -> Path:
@@ -27,48 +25,45 @@ def cache_folder(cache: Path, uri: str) -> Path:
     return cache / name
 
 
-def obtain_as_built(source: str, role: Role, cache: Path, following: Following) -> Path:
-    """As `obtain`, of an s3:// artifact whose shards are wanted as they arrive."""
-    store, folder = open_store(source), following.folder
+def fetch_artifact_by_shard(source: str, role: Role, cache: Path, downloader: ShardDownloader) -> Path:
+    """Works like `fetch_artifact` for an s3:// artifact, but hands each shard to `downloader` as it arrives."""
+    store, folder = open_store(source), downloader.folder
 
     def fetch(name: str, record: FileRecord) -> bool:
-        outline = following.outline.result()
+        outline = downloader.outline.result()
         assert outline
-        with _using(source, folder), _locked(folder, fcntl.LOCK_SH):
-            _mark(folder, outline.shards.values())
-            return not _fetch(store, folder, name, record)
+        with _explain_cache_errors(source, folder), _locked(folder, fcntl.LOCK_SH):
+            _mark_as_cache(folder, outline.shards.values())
+            return not _fetch_file(store, folder, name, record)
 
-    try:
-        following.follow(store, fetch)
-    finally:
-        following.give_no_outline()
-    obtain(source, role, cache, following.verified)
-    following.finish(_manifest(store, role))
+    downloader.download_shards(store, fetch)
+    fetch_artifact(source, role, cache, downloader.verified)
+    downloader.finish(_read_manifest(store, role))
     return folder
 
 
-def obtain(source: str, role: Role, cache: Path, verified: Mapping[str, FileRecord] | None = None) -> Path:
-    """A folder is used in place and never written to. An s3:// artifact is copied into `cache`."""
+def fetch_artifact(source: str, role: Role, cache: Path, verified: Mapping[str, FileRecord] | None = None) -> Path:
+    """Returns the verified folder of an artifact, copying one in S3 to `cache`. A local folder is never written to."""
     store = open_store(source)
-    manifest = _manifest(store, role)
+    manifest = _read_manifest(store, role)
     if not source.startswith("s3://"):
         folder = Path(source)
         # KServe's downloader skips empty objects.
         expected = [
             (name, record) for name, record in manifest.files.items() if record.size or (folder / name).exists()
         ]
-        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            damage = list(pool.map(lambda item: _damage(folder, *item), expected))
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            damage = list(pool.map(lambda item: _find_damage(folder, *item), expected))
     else:
         folder = cache_folder(cache, source)
-        with _using(source, folder), _locked(folder):
+        with _explain_cache_errors(source, folder), _locked(folder):
             damage = _synchronize(store, manifest, folder, verified or {})
     if problems := [problem for problem in damage if problem]:
         raise RefusedError(f"The artifact {store.uri} is damaged: {'; '.join(problems[:5])}. Build it again.")
     return folder
 
 
-def _manifest(store: Store, role: Role) -> Manifest:
+def _read_manifest(store: Store, role: Role) -> Manifest:
     data = store.get(MANIFEST)
     if data is None:
         raise RefusedError(f"{store.uri} has no {MANIFEST}, so it is no finished artifact. Run `python -m quantize`.")
@@ -84,7 +79,7 @@ def _manifest(store: Store, role: Role) -> Manifest:
 
 
 @contextmanager
-def _using(source: str, folder: Path) -> Iterator[None]:
+def _explain_cache_errors(source: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -92,19 +87,19 @@ def _using(source: str, folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(folder: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """The lock is on the folder itself, so that removing the folder leaves nothing behind."""
+def _locked(folder: Path, lock_mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Locks the folder itself, so that deleting it leaves no lock file behind."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, kind)
+        fcntl.flock(descriptor, lock_mode)
         yield
     finally:
         os.close(descriptor)
 
 
-def _mark(folder: Path, names: Collection[str]) -> None:
-    """A manifest marks the folder as a copy. Whether it is whole is decided by the checksums, at every start."""
+def _mark_as_cache(folder: Path, names: Collection[str]) -> None:
+    """Marks the folder as a cached copy with a manifest file. Completeness is checked by checksum at every start."""
     if (folder / MANIFEST).exists():
         return
     if others := [path for path in folder.iterdir() if path.name not in (*names, MANIFEST)]:
@@ -115,21 +110,21 @@ def _mark(folder: Path, names: Collection[str]) -> None:
 def _synchronize(
     store: Store, manifest: Manifest, folder: Path, verified: Mapping[str, FileRecord]
 ) -> list[str | None]:
-    """Fetches what is absent or damaged. Returns what is damaged in the store itself."""
-    _mark(folder, manifest.files)
+    """Downloads missing and damaged files, and returns each one's problem if it is damaged in the store too."""
+    _mark_as_cache(folder, manifest.files)
     (folder / MANIFEST).write_text(manifest.model_dump_json())
     for path in folder.iterdir():
         if path.name not in (*manifest.files, MANIFEST) and path.is_file():
             path.unlink()
-    wanted = [(name, record) for name, record in manifest.files.items() if verified.get(name) != record]
-    wanted.sort(key=lambda item: -item[1].size)
-    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        return list(pool.map(lambda item: _fetch(store, folder, *item), wanted))
+    unverified = [(name, record) for name, record in manifest.files.items() if verified.get(name) != record]
+    unverified.sort(key=lambda item: -item[1].size)
+    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+        return list(pool.map(lambda item: _fetch_file(store, folder, *item), unverified))
 
 
-def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | None:
+def _fetch_file(store: Store, folder: Path, name: str, record: FileRecord) -> str | None:
     path = folder / name
-    if not (problem := _damage(folder, name, record)):
+    if not (problem := _find_damage(folder, name, record)):
         return None
     if path.exists():
         log.warning("In the cache, %s. Fetching it again.", problem)
@@ -140,10 +135,10 @@ def _fetch(store: Store, folder: Path, name: str, record: FileRecord) -> str | N
             raise
         path.unlink(missing_ok=True)
         checksum = None
-    return None if checksum == record.xxh128 else _damage(folder, name, record)
+    return None if checksum == record.xxh128 else _find_damage(folder, name, record)
 
 
-def _damage(folder: Path, name: str, record: FileRecord) -> str | None:
+def _find_damage(folder: Path, name: str, record: FileRecord) -> str | None:
     try:
         return verify_file(folder / name, record)
     except OSError as error:

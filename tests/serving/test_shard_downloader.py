@@ -8,10 +8,10 @@ import pytest
 
 from quantize.build import build
 from quantize.destination import Destination
-from serving.artifacts import obtain_as_built
-from serving.checkpoint import ArrivingCheckpoint
+from serving.artifacts.cache import fetch_artifact_by_shard
+from serving.artifacts.shard_downloader import ShardDownloader
+from serving.checkpoint import DownloadingCheckpoint
 from serving.embedded.start import open_decoder
-from serving.following import Following
 from storage.manifest import MANIFEST, read_manifest
 from storage.store import open_store
 from submission.errors import RefusedError
@@ -68,18 +68,18 @@ def test_it_is_ready_only_once_the_artifact_is_whole_and_answers_as_ever(source,
 
 
 @needs_kernels
-@pytest.mark.parametrize(("is_large", "is_near"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(("is_large", "store_is_local"), [(True, True), (True, False), (False, True)])
 def test_weights_load_before_the_manifest_and_only_large_near_ones_are_not_kept(
-    source, uri, tmp_path, monkeypatch, is_large, is_near
+    source, uri, tmp_path, monkeypatch, is_large, store_is_local
 ):
     monkeypatch.setattr("storage.page_cache.crowds_memory", lambda _: is_large)
-    following = Following(tmp_path / "one", waits=True, is_near=is_near)
+    downloader = ShardDownloader(tmp_path / "one", wait_for_build=True, store_is_local=store_is_local)
     with ThreadPoolExecutor(1) as pool:
         with unfinished(source, uri, monkeypatch):
-            whole = pool.submit(obtain_as_built, uri, "model", tmp_path, following)
-            decoder = open_decoder(Embedded(), ArrivingCheckpoint(following, following.outline.result()), 16)
-            assert not whole.done() and not open_store(uri).get(MANIFEST)
-        assert bool(shards(whole.result())) != (is_large and is_near)
+            download = pool.submit(fetch_artifact_by_shard, uri, "model", tmp_path, downloader)
+            decoder = open_decoder(Embedded(), DownloadingCheckpoint(downloader, downloader.outline.result()), 16)
+            assert not download.done() and not open_store(uri).get(MANIFEST)
+        assert bool(shards(download.result())) != (is_large and store_is_local)
     assert decoder.read(decoder.remember(None, 0, 2), 0, [5, 6], "last").any()
 
 
@@ -88,25 +88,25 @@ def test_a_shard_that_is_damaged_in_the_store_is_never_loaded_and_is_named(sourc
     store = open_store(uri)
     name = next(name for name in read_manifest(store).files if name.endswith(".safetensors"))
     store.put(name, store.get(name)[:-1] + b"\x01")
-    following = Following(tmp_path / "one")
+    downloader = ShardDownloader(tmp_path / "one")
     with pytest.raises(RefusedError, match=f"{name} does not match its checksum"):
-        obtain_as_built(uri, "model", tmp_path, following)
-    assert following.verified and name not in following.verified
+        fetch_artifact_by_shard(uri, "model", tmp_path, downloader)
+    assert downloader.verified and name not in downloader.verified
     with started("--model", uri, "--cache", tmp_path) as server:
         assert server.failure()[0] == 2 and "Traceback" not in server.log
 
 
 def test_shards_of_a_build_that_another_has_replaced_are_not_served(source, uri, tmp_path, monkeypatch):
-    following = Following(tmp_path / "one", waits=True)
+    downloader = ShardDownloader(tmp_path / "one", wait_for_build=True)
     with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
         patch.setattr(Destination, "finish", lambda *_: None)
         build(source, uri)
-        whole = pool.submit(obtain_as_built, uri, "model", tmp_path, following)
-        wait_until(lambda: following.verified)
+        download = pool.submit(fetch_artifact_by_shard, uri, "model", tmp_path, downloader)
+        wait_until(lambda: downloader.verified)
         patch.undo()
         build(source, uri, "w4a16")
         with pytest.raises(RefusedError, match="changed while it was being loaded"):
-            whole.result()
+            download.result()
 
 
 def test_without_being_told_to_wait_it_refuses_an_unfinished_artifact(uri, tmp_path):

@@ -1,0 +1,201 @@
+"""Best-of-N prediction: formats a prompt, generates N candidates, scores them and ranks them."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from serving.datatypes import Instance, RequestOptions, TextCallback, TokenLogprobs
+from serving.engines.base import Candidate, GenerationRequest, InferenceEngine
+from serving.predictor.formatting import make_formatting
+from serving.predictor.latency import LatencyEstimator
+from serving.predictor.perplexity import ScoredPassage, bot_passage, score_passages, text_passage
+from serving.replies import ReplyReader
+from serving.tokenizer import ModelTokenizer
+from submission.chat.thoughts import Thoughts
+from submission.errors import RefusedError
+from submission.prompts.prompt import Conversation, Prompt, cut_from_left
+from submission.prompts.text import Text
+from submission.settings.serving import PredictorConfig
+from submission.spec import Formatter, GenerationParams
+
+if TYPE_CHECKING:
+    from serving.reward import RewardModel
+
+_MAX_LOGPROBS = 2**17  # in one response
+
+
+@dataclass(frozen=True)
+class Prediction:
+    prompt: Prompt
+    candidates: list[Candidate]  # best first
+    cached_tokens: int
+    stage_seconds: dict[str, float]
+    # One for each prompt token after the first, if the request has both echo and logprobs.
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+
+    @property
+    def best(self) -> Candidate:
+        return self.candidates[0]
+
+    @property
+    def usage(self) -> dict[str, int]:
+        generated = sum(candidate.reply.tokens for candidate in self.candidates)
+        return {"prompt_tokens": len(self.prompt.ids), "completion_tokens": generated}
+
+
+@dataclass
+class Predictor:
+    config: PredictorConfig
+    engine: InferenceEngine
+    tokenizer: ModelTokenizer
+    window: int  # the maximum prompt length: max_input_tokens, unless the model's context is too short for that
+    reward: "RewardModel | None" = None
+
+    def __post_init__(self) -> None:
+        self.latency = LatencyEstimator()
+        self._reward_thread = ThreadPoolExecutor(1, "reward")
+        self._engine_slots = asyncio.Semaphore(self.engine.concurrency)
+        self._formatting = make_formatting(self.config.formatter, self.tokenizer)
+        reward = self.reward
+        self._reward_formatting = make_formatting(self.config.reward_formatter, reward.tokenizer) if reward else None
+
+    def close(self) -> None:
+        for formatting in filter(None, (self._formatting, self._reward_formatting)):
+            formatting.close()
+
+    async def predict(
+        self,
+        instances: Sequence[Instance],
+        params: GenerationParams,
+        options: RequestOptions | None = None,
+        on_text: TextCallback | None = None,
+    ) -> list[Prediction]:
+        """Predicts a reply for each instance. All are formatted first, so that an invalid one wastes no generation.
+
+        `on_text` streams the text so far, and is called only if there is one candidate in all.
+        """
+        on_text = on_text if len(instances) * GenerationRequest([], params).num_candidates == 1 else None
+        options = options or RequestOptions()
+        self._validate_ids("stop_token_ids", options.stop_token_ids)
+        prompts = await asyncio.to_thread(lambda: [self._format(each, options) for each in instances])
+        if options.echo and (options.top_logprobs or 0) * sum(len(prompt.ids) for prompt, _ in prompts) > _MAX_LOGPROBS:
+            raise RefusedError(f"With echo, logprobs times the prompts' tokens may be at most {_MAX_LOGPROBS:,}.")
+        tasks = []
+        for instance, (prompt, thoughts) in zip(instances, prompts, strict=True):
+            request = GenerationRequest(
+                prompt.ids, params, options.ignore_eos, thoughts, on_text, options.top_logprobs, options.stop_token_ids
+            )
+            reward_context = prompt.text.string if isinstance(instance, list) else instance
+            tasks.append(asyncio.ensure_future(self._predict(reward_context, prompt, request, options.echo)))
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def score_text(self, text: str, top_logprobs: int = 0, as_saved: bool = False) -> dict[str, Any]:
+        """Returns the body of a `:score` response for the end of `text` that fits the window."""
+        passage, kept = await asyncio.to_thread(text_passage, text, self.tokenizer, self.window)
+        if top_logprobs * len(passage.scored_positions) > _MAX_LOGPROBS:
+            raise RefusedError(f"top_logprobs times the text's tokens may be at most {_MAX_LOGPROBS:,}.")
+        decoded = ReplyReader(self.tokenizer, (), ()).parse(passage.ids).text
+        summary: dict[str, Any] = {"tokens": len(passage.ids), "characters": len(kept), "decoded": decoded}
+        async with self._engine_slot():
+            if as_saved:
+                summary["decoded_as_saved"] = await asyncio.to_thread(self.tokenizer.round_trip_as_saved, kept)
+            if not top_logprobs:
+                return await score_passages(self.engine, [passage]) | summary
+            logprobs = await self.engine.prompt_top_logprobs(passage.ids, top_logprobs)
+        finite = [{token: value for token, value in position.items() if math.isfinite(value)} for position in logprobs]
+        return summary | {"ids": passage.ids, "top_logprobs": finite}
+
+    async def score_conversations(self, conversations: Sequence[Conversation], own_template: bool) -> dict[str, Any]:
+        """Scores the bot's messages. `own_template` uses the model's chat template in place of the formatter."""
+        passages = await asyncio.to_thread(self._passages, conversations, own_template)
+        is_unused = bool(self.tokenizer.chat_template) and not self.config.formatter.chat_template
+        async with self._engine_slot():
+            return await score_passages(self.engine, passages) | {"unused_chat_template": is_unused}
+
+    def _passages(self, conversations: Sequence[Conversation], own_template: bool) -> list[ScoredPassage]:
+        if not own_template or self.config.formatter.chat_template:
+            return [bot_passage(conversation, self._formatting, self.window) for conversation in conversations]
+        with closing(make_formatting(Formatter(chat_template=True), self.tokenizer)) as formatting:
+            return [bot_passage(conversation, formatting, self.window) for conversation in conversations]
+
+    @asynccontextmanager
+    async def _engine_slot(self) -> AsyncIterator[float]:
+        """Holds one of the engine's concurrency slots, and yields the seconds spent waiting for it."""
+        started = time.perf_counter()
+        async with self._engine_slots:
+            yield time.perf_counter() - started
+
+    def _format(self, instance: Instance, options: RequestOptions) -> tuple[Prompt, Thoughts | None]:
+        if isinstance(instance, Conversation):
+            prompt = self._formatting.prompt(instance, self.window, options.chat_template_kwargs or {})
+            thoughts = self._formatting.thoughts(prompt, instance)
+        else:
+            prompt, thoughts = self._raw_prompt(instance, options.add_special_tokens), None
+            if options.echo and len(prompt.text if isinstance(instance, str) else prompt.ids) < len(instance):
+                raise RefusedError(
+                    f"With echo a prompt cannot be truncated, and this one has more than {self.window:,} tokens. "
+                    "Shorten it, or raise the submission's max_input_tokens."
+                )
+        if not prompt.ids:
+            raise RefusedError("The prompt is empty, so the model has nothing to continue.")
+        return prompt, thoughts
+
+    def _raw_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
+        if isinstance(prompt, str):
+            tokenizer = self.tokenizer if add_special_tokens else self.tokenizer.unframed()
+            return cut_from_left(Text.trusted(prompt), tokenizer, self.window)
+        self._validate_ids("The prompt", ids := prompt[-self.window :])
+        return Prompt(Text.trusted(self.tokenizer.decode(ids)), ids)
+
+    def _validate_ids(self, subject: str, ids: Sequence[int]) -> None:
+        if (largest := max(ids, default=0)) >= self.tokenizer.size:
+            raise RefusedError(f"{subject} has the token id {largest}, but the largest is {self.tokenizer.size - 1}.")
+
+    async def _predict(
+        self, instance: Conversation | str, prompt: Prompt, request: GenerationRequest, echo: bool
+    ) -> Prediction:
+        async with self._engine_slot() as waited:
+            started, logprobs = time.perf_counter(), []
+            if echo and request.top_logprobs is not None:
+                logprobs = await self.engine.prompt_top_logprobs(prompt.ids, request.top_logprobs)
+            echo_seconds = time.perf_counter() - started if logprobs else 0.0
+            generation = await self.engine.generate(request)
+            started = time.perf_counter()
+            scored = await self._score(instance, generation.candidates)
+            reward_seconds = time.perf_counter() - started if self.reward else 0.0
+        ranked = sorted(scored, key=lambda one: (bool(one.reply.text.strip()), one.score), reverse=True)
+        longest = max(scored, key=lambda one: one.reply.tokens).reply
+        prefill, decode = echo_seconds + generation.prefill_seconds, generation.decode_seconds
+        self.latency.record(prefill + reward_seconds, decode, longest.tokens, longest.stopped)
+        seconds = {"queue": waited, "prefill": prefill, "decode": decode, "reward": reward_seconds}
+        return Prediction(prompt, ranked, generation.cached_tokens, seconds, logprobs)
+
+    async def _score(self, instance: Conversation | str, candidates: list[Candidate]) -> list[Candidate]:
+        if self.reward is None:
+            return [replace(one, score=one.mean_logprob) for one in candidates]
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._reward_thread, self._score_with_reward, instance, candidates)
+
+    def _score_with_reward(self, instance: Conversation | str, candidates: list[Candidate]) -> list[Candidate]:
+        reward = self.reward
+        assert reward and self._reward_formatting
+        window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.added_tokens + 1)
+        window = min(window, reward.context or window)
+        # Equal candidates are scored once.
+        texts = list(dict.fromkeys(one.reply.text for one in candidates))
+        if isinstance(instance, str):
+            prompts = [cut_from_left(Text.trusted(instance) + Text.typed(t), reward.tokenizer, window) for t in texts]
+        else:
+            prompts = self._reward_formatting.reward_inputs(instance, texts, window)
+        inputs = {text: prompt.text.string for text, prompt in zip(texts, prompts, strict=True)}
+        scores = dict(zip(texts, reward.score([prompt.ids for prompt in prompts]), strict=True))
+        return [replace(one, score=scores[one.reply.text], reward_input=inputs[one.reply.text]) for one in candidates]
