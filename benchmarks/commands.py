@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from storage.journal import Journal
+from stack_state.journal import Journal
 from storage.store import open_store
 from submission.spec import Spec
 from tests.support.slipway import ROOT, Slipway
@@ -43,7 +43,7 @@ def time_ls(slipway, name, count):
     copies = [f"copy_v{number}" for number in range(1, count)]
     for copy in copies:
         (stacks / f"{copy}.json").write_text(state.replace(name, copy))
-        journal.succeed(copy, Spec(model_repo="acme/copy"), "http://127.0.0.1")
+        journal.stack(copy).record_success("http://127.0.0.1", Spec(model_repo="acme/copy"))
     assert len(slipway.json("ls", "--status", "deployed")) == count
     taken = median(slipway.run, "ls")
     for copy in copies:
@@ -70,7 +70,7 @@ def measure(slipway):
     outputs = slipway.json("up", EXAMPLE)
     yield "cold `slipway up`", time.perf_counter() - began, ""
     name = outputs["submission_id"]
-    for event in Journal(open_store(str(slipway.home.journal))).events(name):
+    for event in Journal(open_store(str(slipway.home.journal))).stack(name).events():
         if event.kind == "stage":
             yield f"of which {event.name}", event.seconds, ""
     yield "`slipway up --json`, no change (it also refreshes)", median(slipway.json, "up", EXAMPLE), "about 5"

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import hardware, run
+from stack_state.journal import Journal
 from storage.folder import FolderStore
-from storage.journal import Journal
 from tests.support.checkpoints import generated_checkpoint
 from tests.support.gates import TINY_GATE
 from tests.support.slipway import Slipway
@@ -45,7 +45,7 @@ def time_up(source, folder):
         ended = time.time()
         ready = next(
             event.time
-            for event in Journal(FolderStore(slipway.home.journal)).events("m_v1")
+            for event in Journal(FolderStore(slipway.home.journal)).stack("m_v1").events()
             if event.name == "endpoint"
         )
     stages = {"build": timings["build_model"], "the rest of the load": timings["endpoint"]}

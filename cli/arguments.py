@@ -39,18 +39,18 @@ def file_of(argument: Path, platform: Path | None) -> Path:
         from fleet.core import Fleet
 
         fleet = Fleet(platform)
-        record = channels.routed(fleet, fleet.find_id(name)).record
+        record = channels.deployed_channel(fleet, fleet.find_id(name)).record
     if record is None:
         return argument
-    if file := channels.file_of(record):
+    if file := channels.find_channel_file(record):
         return file
     raise RefusedError(f"The file of the channel {argument} is not here. Give its path in place of the name.")
 
 
 def seconds_in(option: str, age: str) -> float:
-    from submission.settings.lifetimes import seconds_of
+    from submission.settings.lifetimes import parse_duration
 
     try:
-        return seconds_of(age)
+        return parse_duration(age)
     except ValueError as error:
         raise RefusedError(f"{option} is {age!r}: {error}.") from None

@@ -9,7 +9,7 @@ from cli.options import JsonOption, PlatformOption, say, say_json, tell
 from submission.errors import RefusedError
 
 if TYPE_CHECKING:
-    from fleet.history import Baseline
+    from fleet.changes.git_history import Baseline
 
 Since = Annotated[
     str | None,
@@ -28,7 +28,7 @@ def baseline(
     as_json: JsonOption = False,
 ) -> None:
     """Print the last commit that a workflow fully deployed, and then those that it has attempted since."""
-    from fleet import baseline as baselines
+    from fleet.changes import baseline as baselines
     from fleet.core import Fleet
 
     if begin and finish:
@@ -50,9 +50,9 @@ def starting_point(since: str | None, name: str | None, platform: Path | None) -
         return since
     if since:
         raise RefusedError("--since and --baseline both name the commit to start from. Choose one.")
-    from fleet import baseline as baselines
+    from fleet.changes import baseline as baselines
+    from fleet.changes.git_history import has_commit
     from fleet.core import Fleet
-    from fleet.history import has_commit
 
     found = baselines.read(Fleet(platform), name)
     if found.commit is None:

@@ -10,8 +10,8 @@ import typer
 from cli.display import open_display
 from cli.options import say_json, tell
 from components.progress import INTERRUPTED
-from fleet import interrupts
-from fleet.workspace import Listener
+from fleet.automation import interrupts
+from fleet.automation.workspace import Listener
 from submission.errors import SlipwayError
 from submission.unexpected_errors import as_error
 

@@ -31,7 +31,7 @@ def check(
     spec, warnings, findings = completed(submission.spec, submission.submission_id), submission.warnings, []
     if not offline:
         from checks.preflight import describe
-        from components.planning import Planner
+        from components.planning.planner import Planner
 
         plan = Planner(settings, token=os.environ.get("HF_TOKEN")).plan(submission.spec, submission.submission_id)
         spec, warnings = plan.resolved_spec, (*warnings, *plan.findings.warnings)
@@ -46,12 +46,12 @@ def check(
 
 
 def _check_channel(spec: "ChannelSpec", offline: bool, platform: Path | None, as_json: bool) -> None:
-    from components.channels.record import must_be_possible
+    from components.channels.members import validate_for_platform
     from fleet import channels
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
-    for text in must_be_possible(spec, fleet.platform) if offline else channels.check(fleet, spec):
+    for text in validate_for_platform(spec, fleet.platform) if offline else channels.validate_channel(fleet, spec):
         tell(f"warning: {text}")
     if as_json:
         say_json(spec.model_dump(mode="json"))

@@ -13,8 +13,8 @@ from cli.help import Command, Group
 from cli.options import JsonOption, PlatformOption, explained, say, say_json, tell
 
 if TYPE_CHECKING:
+    from fleet.automation.workspace import Listener
     from fleet.core import Fleet
-    from fleet.workspace import Listener
 
 platform_app = typer.Typer(cls=Group, no_args_is_help=True, help="Manage what a cluster's submissions share.")
 
@@ -23,25 +23,25 @@ def render(
     file: Annotated[Path, typer.Argument(metavar="FILE")], platform: PlatformOption = None, as_json: JsonOption = False
 ) -> None:
     """Print a submission's or a channel's Kubernetes objects as YAML, with secrets masked. It asks no cluster."""
-    from components.api_keys import choose_key
-    from components.channels.record import must_be_possible
-    from components.planning import Planner
+    from components.channels.members import validate_for_platform
+    from components.planning.api_keys import choose_key
+    from components.planning.planner import Planner
+    from stack_state.backends import backend_fingerprint, current_backend
+    from stack_state.site import Site
     from submission.channel import ChannelSpec
     from submission.reading import read_file, read_platform
-    from targets.backend import current_backend, fingerprint
     from targets.kubernetes.naming import Owner
     from targets.kubernetes.render import channel_objects, objects
-    from targets.site import Site
 
     settings = read_platform(platform).of_a_cluster()
     submission = read_file(file_of(file, platform), settings)
-    backend = fingerprint(settings.backend or current_backend() or "")
+    backend = backend_fingerprint(settings.backend or current_backend() or "")
     if isinstance(submission, ChannelSpec):
-        must_be_possible(submission, settings)
+        validate_for_platform(submission, settings)
         _print(channel_objects(Owner(submission.channel, settings.namespace, backend), submission, settings), as_json)
         return
     identifier, token = submission.submission_id, os.environ.get("HF_TOKEN")
-    key = choose_key(None, settings, Site.of(settings, identifier, backend), None, mode="offline")
+    key = choose_key(None, settings, Site.for_stack(settings, identifier, backend), None, mode="offline")
     plan = Planner(settings, token=token).plan(submission.spec, identifier, key)
     for warning in (*submission.warnings, *plan.findings.warnings):
         tell(f"warning: {warning}")
@@ -144,7 +144,7 @@ def _fleet(platform: Path | None) -> "Fleet":
 @contextmanager
 def _progress() -> Iterator["Listener"]:
     from cli.display import open_display
-    from fleet import interrupts
+    from fleet.automation import interrupts
 
     with interrupts.deferred(), open_display() as display:
         yield lambda message: display.show("", message)

@@ -15,8 +15,8 @@ from submission.errors import CapacityError, RefusedError, SlipwayError
 
 if TYPE_CHECKING:
     from cli.batch import Job
+    from fleet.automation.workspace import Listener
     from fleet.core import Deployed, Fleet
-    from fleet.workspace import Listener
     from submission.reading import SubmissionFile
 
 KeepFailed = Annotated[bool, typer.Option("--keep-failed", help="Leave a failed deployment for inspection.")]
@@ -45,20 +45,22 @@ def up(
     from cli.batch import conclude, run_in_turns
     from cli.verdicts import comment
     from fleet import capacity
+    from fleet.changes.selection import display_path, select_files
     from fleet.core import Fleet
-    from fleet.files import select, shown
 
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want the standard output. Choose one.")
     updates = _Updates(Fleet(platform), keep_failed, update_source)
     files = [file_of(file, platform) for file in files]
     several = len(files) > 1 or files[0].is_dir()
-    chosen = select(files, None, platform)
+    chosen = select_files(files, None, platform)
     missing = [gone.path for gone in chosen.removed] + [gone.path for gone in chosen.removed_channels]
-    refused = {shown(path): RefusedError(f"{shown(path)} does not exist.") for path in missing}
-    refused |= {shown(file.path): RefusedError(file.error) for file in (*chosen.files, *chosen.channels) if file.error}
+    refused = {display_path(path): RefusedError(f"{display_path(path)} does not exist.") for path in missing}
+    refused |= {
+        display_path(file.path): RefusedError(file.error) for file in (*chosen.files, *chosen.channels) if file.error
+    }
     sound = {file.name: (file.path, file.content) for file in chosen.files if file.content and not file.error}
-    over = capacity.refusals(updates.fleet, [content for _, content in sound.values()])
+    over = capacity.capacity_refusals(updates.fleet, [content for _, content in sound.values()])
     refused |= {name: CapacityError(text) for name, text in over.items()}
     jobs = {name: updates.job(name, *file) for name, file in sound.items() if name not in over}
     channels = {file.name: updates.channel_job(file.path) for file in chosen.channels if not file.error}
@@ -178,8 +180,10 @@ class _Updates:
         return lambda listener: update_channel(self.fleet, file, listener).outputs
 
     def _has_expired(self, file: "SubmissionFile") -> bool:
+        from fleet.expiry import stays_destroyed
+
         with suppress(SlipwayError):  # the update meets the same fault, and explains it
-            if self.fleet.has_expired(file):
+            if stays_destroyed(self.fleet, file):
                 state = self.fleet.backend.state(file.submission_id)
                 return not (state and state.has_record)
         return False

@@ -25,14 +25,18 @@ def doctor(
 ) -> None:
     """Check tools, credentials, buckets and, on a cluster, its permissions and KServe."""
     from fleet.core import Fleet
-    from targets.host import outcome
-    from targets.hosts import host_of
+    from targets.host import run_diagnosis
+    from targets.hosts import host_for
 
     fleet = Fleet(platform)
-    results = [outcome("pulumi", _pulumi), outcome("backend", partial(_backend, fleet)), outcome("hub", _hub)]
-    results += host_of(fleet.platform).diagnose(fleet.platform)
+    results = [
+        run_diagnosis("pulumi", _pulumi),
+        run_diagnosis("backend", partial(_backend, fleet)),
+        run_diagnosis("hub", _hub),
+    ]
+    results += host_for(fleet.platform).doctor.diagnose(fleet.platform)
     if deep and all(ok for _, ok, _ in results):
-        results += host_of(fleet.platform).rehearse(fleet.platform, fleet.fingerprint, tell)
+        results += host_for(fleet.platform).doctor.diagnose_deep(fleet.platform, fleet.fingerprint, tell)
     elif deep:
         tell("--deep goes further only once these checks pass.")
     if as_json:
@@ -45,7 +49,7 @@ def doctor(
 
 
 def _pulumi() -> str:
-    from fleet.engine import pulumi_command
+    from fleet.automation.pulumi_cli import pulumi_command
 
     version = pulumi_command().version
     if version is not None and version.compare(_OLDEST_PULUMI) < 0:
@@ -54,7 +58,10 @@ def _pulumi() -> str:
 
 
 def _backend(fleet: "Fleet") -> str:
-    return f"{fleet.login.url.partition('?')[0]} holds {len(fleet.stacks())} submissions"
+    from submission.names import PLATFORM_STACK
+
+    stacks = fleet.backend.summaries().keys() - {PLATFORM_STACK}
+    return f"{fleet.login.url.partition('?')[0]} holds {len(stacks)} submissions"
 
 
 def _hub() -> str:

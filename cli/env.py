@@ -8,13 +8,13 @@ from cli.options import JsonOption, PlatformOption, say_json, tell
 
 def env(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Print shell exports for plain pulumi and aws s3. Use: eval "$(slipway env)"."""
-    from fleet.login import log_in
+    from fleet.automation.login import log_in
+    from stack_state.home import Home
+    from stack_state.site import Site
     from storage.store import S3Access
     from submission.platform import PLATFORM_VARIABLE
     from submission.reading import read_platform
-    from targets.home import Home
     from targets.local.s3_server import S3Server
-    from targets.site import Site
     from targets.tools import find_tool
 
     settings, home = read_platform(platform), Home.default()
@@ -28,7 +28,7 @@ def env(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
         tell("note: The AWS variables are left as they are, since your Pulumi backend depends on them.")
     elif settings.s3:
         variables |= S3Access(settings.s3.endpoint, settings.s3.region).environment()
-    elif Site.shared(settings).has_own_s3_server:
+    elif Site.for_platform(settings).uses_builtin_s3:
         server = S3Server(home)
         variables |= (server.ensure() if any(home.stacks.glob("*")) else server.access()).environment()
         variables |= {"AWS_SESSION_TOKEN": "", "AWS_EC2_METADATA_DISABLED": "true"}

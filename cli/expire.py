@@ -9,8 +9,8 @@ from cli.deploy import Parallel
 from cli.options import JsonOption, PlatformOption, say, tell, tell_message
 
 if TYPE_CHECKING:
+    from fleet.automation.workspace import Listener
     from fleet.expiry import Due
-    from fleet.workspace import Listener
 
 
 def expire(

@@ -13,7 +13,7 @@ from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, t
 if TYPE_CHECKING:
     from fleet.core import Fleet
     from fleet.listing import Entry
-    from storage.journal import Status
+    from stack_state.status import Status
 
 StateName = StrEnum("StateName", ["pending", "deployed", "stopped", "failed", "inactive", "torndown"])
 
@@ -32,6 +32,7 @@ def ls(
     from concurrent.futures import ThreadPoolExecutor
 
     from fleet.core import Fleet
+    from fleet.listing import channels_by_name
     from submission.names import matches_pattern
 
     def is_chosen(status: "Status") -> bool:
@@ -44,9 +45,9 @@ def ls(
     chosen = [entry for entry in entries if is_chosen(entry.status)]
     with ThreadPoolExecutor(16) as pool:
         documents = list(pool.map(_checked, chosen) if check else map(_document, chosen))
-    channels = [entry for entry in entries if entry.traffic]
+    channels = channels_by_name(entries)
     for document in documents:
-        if names := sorted(each.status.submission_id for each in channels if document["submission_id"] in each.traffic):
+        if names := sorted(name for name, stack in channels.items() if document["submission_id"] in stack.traffic):
             document["channels"] = names
     if as_json:
         say_json(documents)
@@ -63,11 +64,11 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     """Show a submission or a channel: its status, why it failed, what is serving, and whether it answers."""
     from checks.stress_table import table
     from fleet.core import Fleet
-    from storage.journal import CHECKED
+    from stack_state.status import DEPLOYED_STATES
 
     fleet = Fleet(platform)
-    entry = fleet.known(name_of(identifier, fleet))
-    found, outputs = entry.status, entry.held.outputs if entry.held else {}
+    entry = fleet.require_entry(name_of(identifier, fleet))
+    found, outputs = entry.status, entry.outputs
     document: dict[str, Any] = _checked(entry) | _base(fleet, entry) | outputs | {"url": found.url or None}
     if replicas := entry.replicas():
         document["replicas"] = dict(zip(("ready", "wanted"), replicas, strict=True))
@@ -79,14 +80,14 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
             say(f"{'answers:':15}" + ("yes" if value else f"no: {document['problem']}"))
         elif name == "traffic":
             say(f"{'traffic:':15}{_shares(value)}")
-        elif name == "replicas" and entry.traffic:
+        elif name == "replicas" and "traffic" in document:
             say(
                 f"{'replicas:':15}"
                 + (f"{value['min']} to {value.get('max') or value['min']} each" if value else "the platform's")
             )
         elif name == "replicas":
             say(f"{'replicas:':15}{value['ready']} of {value['wanted']} ready")
-        elif name == "submission_id" and entry.traffic:
+        elif name == "submission_id" and "traffic" in document:
             continue
         elif value and name not in _SHOWN_APART:
             say(f"{name + ':':15}{value}")
@@ -95,7 +96,7 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     if outputs.get("stress"):
         say("\n" + "\n".join(table(outputs["stress"])))
     if found.reason:
-        say(f"\n{'Its last update failed' if found.state in CHECKED else 'Reason'}: {found.reason}")
+        say(f"\n{'Its last update failed' if found.state in DEPLOYED_STATES else 'Reason'}: {found.reason}")
     if remark := _remark(entry):
         say(f"\n{remark}")
 
@@ -107,13 +108,13 @@ def logs(
 ) -> None:
     """Show the build's and the predictor's logs; after a teardown, the journal's copy."""
     from fleet.core import Fleet
-    from targets.hosts import host_of
+    from targets.hosts import host_for
 
     fleet = Fleet(platform)
-    entry = fleet.known(name_of(identifier, fleet))
-    if entry.held:
-        site = entry.held.holding.site
-        for line in host_of(site).logs(site, follow):
+    entry = fleet.require_entry(name_of(identifier, fleet))
+    if entry.stack:
+        site = entry.stack.site
+        for line in host_for(site).endpoints.logs(site, follow):
             say(line)
         return
     for event in fleet.events(entry):
@@ -124,8 +125,10 @@ def logs(
 
 def _base(fleet: "Fleet", entry: "Entry") -> dict[str, Any]:
     """Finds a LoRA's base in the journal, for a submission that has no outputs to name it."""
-    checked = entry.held.holding.checked if entry.held else None
-    if checked and entry.held and (not checked.base_commit or "base_repo" in entry.held.outputs):
+    from stack_state.stacks import ChannelStack, SubmissionStack
+
+    checked = entry.stack if isinstance(entry.stack, SubmissionStack) else None
+    if isinstance(entry.stack, ChannelStack) or (checked and (not checked.base_commit or "base_repo" in entry.outputs)):
         return {}
     known = {"base_commit": checked.base_commit} if checked else {}
     for event in reversed(fleet.events(entry)):
@@ -136,9 +139,11 @@ def _base(fleet: "Fleet", entry: "Entry") -> dict[str, Any]:
 
 
 def _remark(entry: "Entry") -> str:
+    from stack_state.stacks import ChannelStack
+
     name = entry.status.submission_id
     if entry.status.state == "stopped":
-        command = f"up {name}" if entry.traffic else f"redeploy {name}"
+        command = f"up {name}" if isinstance(entry.stack, ChannelStack) else f"redeploy {name}"
         return f"Its processes are not running, as after a reboot. `slipway {command}` starts them."
     return f"It has expired. `slipway redeploy {name}` brings it back." if entry.status.expired else ""
 
@@ -149,10 +154,11 @@ def _checked(entry: "Entry") -> dict[str, Any]:
 
 
 def _document(entry: "Entry") -> dict[str, Any]:
+    from stack_state.stacks import ChannelStack, SubmissionStack
     from submission.errors import error_with_code
 
-    status, checked = entry.status, entry.held.holding.checked if entry.held else None
-    stress = checked.stress if checked else {}
+    status, stack = entry.status, entry.stack
+    stress = stack.stress if isinstance(stack, SubmissionStack) else {}
     return {
         "submission_id": status.submission_id,
         "status": status.state,
@@ -164,10 +170,10 @@ def _document(entry: "Entry") -> dict[str, Any]:
         "updated": _timestamp(status.updated),
         "p90": stress.get("percentiles", {}).get("p90"),
         "bits_per_byte": stress.get("bits_per_byte"),
-        **({"traffic": entry.traffic} if entry.traffic else {}),
+        **({"traffic": stack.traffic} if isinstance(stack, ChannelStack) else {}),
         **({"expired": True} if status.expired else {}),
         **({"code": status.code, "retryable": error_with_code(status.code, "").retryable} if status.code else {}),
-        **({"stack": entry.held.stack} if entry.held and not entry.held.is_managed else {}),
+        **({"stack": entry.foreign_stack} if entry.foreign_stack else {}),
     }
 
 
@@ -182,11 +188,11 @@ def _timestamp(seconds: float) -> str:
 
 
 def _row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
-    from storage.journal import CHECKED
+    from stack_state.status import DEPLOYED_STATES
 
     status, answers = entry.status, {True: "yes", False: "no", None: ""}[document.get("answers")]
     reason = status.reason.partition("\n")[0]
-    reason = f"last update failed: {reason}" if reason and status.state in CHECKED else reason
+    reason = f"last update failed: {reason}" if reason and status.state in DEPLOYED_STATES else reason
     reason = reason or ("expired" if status.expired else "")
     age = max(0, time.time() - status.updated)
     size, unit = next((s, u) for s, u in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if age >= s or s == 1)
@@ -199,6 +205,6 @@ def _row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
         answers,
         f"{int(age // size)} {unit} ago",
         *figures,
-        f"channel: {_shares(entry.traffic)}" if entry.traffic else status.model_repo,
+        f"channel: {_shares(document['traffic'])}" if "traffic" in document else status.model_repo,
         shortened,
     )

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, tell
+from stack_state.journal import stack_journal
+from stack_state.records import SubmissionRecord
 from submission.errors import RefusedError, SlipwayError
 
 if TYPE_CHECKING:
     from checks.client import Endpoint
     from checks.sweep import Level
-    from components.record import Recorded
     from submission.settings.gate import Gate
 
 
@@ -55,17 +56,17 @@ def _changed(gate: "Gate", requests: int | None, concurrency: int | None, rate: 
         raise RefusedError("; ".join(problems)) from None
 
 
-def _check(endpoint: "Endpoint", record: "Recorded", gate: "Gate", as_json: bool) -> bool:
+def _check(endpoint: "Endpoint", record: "SubmissionRecord", gate: "Gate", as_json: bool) -> bool:
     from checks.stress import run_gate
     from checks.stress_table import table
     from cli.report.data import ON_DEMAND
-    from storage.journal import Event
+    from stack_state.events import Event
 
     verdict = run_gate(endpoint, gate, record.plan.generation_params, on_progress=tell)
     data = verdict.model_dump(mode="json")
     try:
         event = Event(kind="verdict", name=ON_DEMAND, ok=verdict.passed, text=verdict.text, data=data)
-        record.site.journal().write(record.plan.submission_id, event)
+        stack_journal(record.site).write(event)
     except SlipwayError as error:
         tell(f"warning: the verdict is not in the journal: {error}")
     if as_json:
@@ -75,7 +76,7 @@ def _check(endpoint: "Endpoint", record: "Recorded", gate: "Gate", as_json: bool
     return verdict.passed
 
 
-def _sweep(endpoint: "Endpoint", record: "Recorded", gate: "Gate", highest: int, as_json: bool) -> bool:
+def _sweep(endpoint: "Endpoint", record: "SubmissionRecord", gate: "Gate", highest: int, as_json: bool) -> bool:
     from checks.sweep import sweep
 
     def progress(level: "Level") -> None:

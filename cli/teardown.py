@@ -17,8 +17,8 @@ from submission.errors import RefusedError
 
 if TYPE_CHECKING:
     from cli.batch import Job
+    from fleet.automation.workspace import Listener
     from fleet.teardown import Teardown
-    from fleet.workspace import Listener
 
 
 def destroy(
@@ -34,10 +34,10 @@ def destroy(
     """Tear submissions down. Only their journal remains."""
     from cli.batch import conclude, run_in_turns
     from fleet import teardown
-    from fleet.core import Fleet, valid_id
+    from fleet.core import Fleet, validate_id
 
     fleet, selector = Fleet(platform), None
-    names = [valid_id(name_of(argument, fleet)) for argument in ids or []]
+    names = [validate_id(name_of(argument, fleet)) for argument in ids or []]
     if failed or older_than is not None:
         selector = teardown.Selector(failed, None if older_than is None else seconds_in("--older-than", older_than))
         names = [name for name in selector.select(fleet, tell_message) if not names or name in names]
@@ -64,10 +64,10 @@ def prune(
     """Tear down the stacks whose files git knows were deleted. A replaced one stays until its successor serves."""
     from cli.batch import conclude, run_in_turns
     from fleet import prune
+    from fleet.changes.selection import select_files
     from fleet.core import Fleet
-    from fleet.files import select
 
-    fleet, selection = Fleet(platform), select(files, starting_point(since, baseline, platform), platform)
+    fleet, selection = Fleet(platform), select_files(files, starting_point(since, baseline, platform), platform)
     if misspelt := [file.error for file in selection.files if not os.path.lexists(file.path)]:
         raise RefusedError(misspelt[0])
     jobs = {each.content.submission_id: _job(partial(prune.prune, fleet, each)) for each in selection.removed}
@@ -88,10 +88,10 @@ def gc(
     ] = None,
 ) -> None:
     """List what Slipway made for this backend and none of its stacks owns."""
-    from fleet.core import Fleet, valid_id
+    from fleet.core import Fleet, validate_id
     from fleet.gc import collect
 
-    orphans = collect(Fleet(platform), remove, [valid_id(name.lower()) for name in ids or []])
+    orphans = collect(Fleet(platform), remove, [validate_id(name.lower()) for name in ids or []])
     if as_json:
         say_json([vars(orphan) | {"doubt": orphan.doubt or None} for orphan in orphans])
         return

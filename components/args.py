@@ -1,4 +1,4 @@
-"""What a `Submission` is given."""
+"""The arguments of a `Submission`."""
 
 import os
 from dataclasses import KW_ONLY, dataclass, field
@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pulumi
 
-from components.record import Recorded
-from components.runtime import explained
+from components.runtime import without_traceback
+from stack_state.records import SubmissionRecord
 from submission.errors import RefusedError
 from submission.platform import Platform
 from submission.spec import Spec
@@ -18,7 +18,7 @@ class SubmissionArgs:
     """Give one of `spec`, `file` and `from_record`. Preflight comes before any resource, so none may be an Output."""
 
     # A finished plan, which is deployed as it is. The program must then export the component's `record` itself.
-    recorded: Recorded | None = None
+    recorded: SubmissionRecord | None = None
     # Default: HF_TOKEN.
     hf_token: str | None = field(default=None, repr=False)
     _: KW_ONLY
@@ -34,7 +34,7 @@ class SubmissionArgs:
     api_key: str | None = field(default=None, repr=False)
     active: bool = True
     update_source: bool = False
-    # With `from_record` and not `active`: it stays so until its file changes.
+    # With `from_record` and not `active`, this keeps the submission inactive until its file changes.
     expires: bool = False
     # Deploys a submission that was destroyed as expired, though its file is unchanged.
     revives: bool = False
@@ -62,9 +62,9 @@ class SubmissionArgs:
         )
 
     @classmethod
-    @explained()
+    @without_traceback()
     def from_config(cls, config: pulumi.Config) -> "SubmissionArgs":
-        """From the stack's config keys. The stack's name is the id."""
+        """Reads the stack's config keys. The stack's name is the submission id."""
         file, platform, from_record = config.get("submission"), config.get("platform"), config.get_bool("fromRecord")
         if not (file or from_record):
             # Pulumi reads a missing stack file as empty config, and an empty program would delete everything.

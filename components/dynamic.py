@@ -1,4 +1,4 @@
-"""A provider as a Pulumi resource."""
+"""Declares a Pulumi resource for one of Slipway's dynamic providers."""
 
 import types
 from collections.abc import Mapping
@@ -6,26 +6,26 @@ from typing import Any
 
 import pulumi
 
-from components.provider import Provider, Result
+from components.providers.base import Provider, Result
 from components.stored import Stored
-from targets.site import Site
+from stack_state.site import Site
 
 
-class Dynamic(pulumi.dynamic.Resource):
+class DynamicResource(pulumi.dynamic.Resource):
     result: pulumi.Output[Result]
 
 
-def once(ready: pulumi.Output[Any], value: Any) -> pulumi.Output[Any]:
-    """`value`, but not before `ready`."""
+def wait_for(ready: pulumi.Output[Any], value: Any) -> pulumi.Output[Any]:
+    """Returns `value` as an output that resolves only after `ready`."""
     return pulumi.Output.all(ready, value).apply(lambda both: both[1])
 
 
 def declare(
     provider: type[Provider], name: str, site: Site, inputs: Mapping[str, Any], opts: pulumi.ResourceOptions
-) -> Dynamic:
-    """A resource of type `pulumi-python:dynamic/slipway:<class name>`."""
+) -> DynamicResource:
+    """Declares a resource of the type `pulumi-python:dynamic/slipway:<name in the provider's kind>`."""
     short_name = provider.kind.partition(":")[2]
-    resource_type = types.new_class(short_name, (Dynamic,), {"module": "slipway", "name": short_name})
+    resource_type = types.new_class(short_name, (DynamicResource,), {"module": "slipway", "name": short_name})
     properties = {**inputs, "site": site.model_dump_json(exclude_none=True), "result": None}
-    resource: Dynamic = resource_type(Stored(provider.kind), name, properties, opts)
+    resource: DynamicResource = resource_type(Stored(provider.kind), name, properties, opts)
     return resource

@@ -1,13 +1,13 @@
-"""Slipway's own Pulumi program, as a function, for a project folder that does not hold Slipway's source."""
+"""Slipway's own Pulumi program. It declares one channel, platform or submission, according to the stack's config."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pulumi
 
-from components.record import CHANNEL_RECORD, record_key
-from components.runtime import explained, last_outputs
+from components.runtime import read_stack_outputs, without_traceback
 from components.submission import Submission, SubmissionArgs
+from stack_state.records import CHANNEL_RECORD, record_key
 from submission.reading import read_platform
 
 if TYPE_CHECKING:
@@ -16,18 +16,15 @@ if TYPE_CHECKING:
 
 
 def run() -> None:
-    """The same as `__main__.py`."""
     name, config = pulumi.get_stack(), pulumi.Config()
     component = (
-        channel_stack(name, config)
-        or platform_stack(name, config)
-        or Submission(name, SubmissionArgs.from_config(config))
+        _channel(name, config) or _platform(name, config) or Submission(name, SubmissionArgs.from_config(config))
     )
     for key, value in component.outputs.items():
         pulumi.export(key, value)
 
 
-def channel_stack(name: str, config: pulumi.Config) -> "Channel | None":
+def _channel(name: str, config: pulumi.Config) -> "Channel | None":
     if not (config.get("channel") or config.get("channelShares")):
         return None
     from components.channels.channel import Channel, ChannelArgs
@@ -35,9 +32,9 @@ def channel_stack(name: str, config: pulumi.Config) -> "Channel | None":
     return Channel(name, ChannelArgs.from_config(config))
 
 
-@explained()
-def platform_stack(name: str, config: pulumi.Config) -> "PlatformStack | None":
-    """A stack whose config names a platform file and no submission, and that never had one, is the platform's."""
+@without_traceback()
+def _platform(name: str, config: pulumi.Config) -> "PlatformStack | None":
+    """A stack is the platform's if its config names only a platform file, and it has never had a record."""
     file = config.get("platform")
     if not file or config.get("submission") or config.get_bool("fromRecord") or _has_record(name):
         return None
@@ -47,5 +44,5 @@ def platform_stack(name: str, config: pulumi.Config) -> "PlatformStack | None":
 
 
 def _has_record(stack: str) -> bool:
-    outputs = last_outputs(stack)
+    outputs = read_stack_outputs(stack)
     return bool(outputs.get(record_key(stack, stack)) or outputs.get(CHANNEL_RECORD))

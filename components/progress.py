@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from submission.errors import SlipwayError
 
-VARIABLE = "SLIPWAY_PROGRESS"
+PROGRESS_VARIABLE = "SLIPWAY_PROGRESS"
 INTERRUPTED = "Interrupted."
 
 
@@ -29,20 +29,22 @@ class Message(BaseModel):
     data: dict[str, Any] = {}
 
 
-class Channel:
+class ProgressPipe:
+    """Both ends of the side channel: a file of messages, and a file whose existence asks for an interruption."""
+
     def __init__(self, folder: Path) -> None:
         self._messages = folder / "messages"
         self._interrupt = folder / "interrupt"
         self._offset = 0
 
     def send(self, message: Message) -> None:
-        """A message that cannot be written is dropped: Pulumi's own output still carries an error."""
+        """Drops a message that cannot be written, since Pulumi's own output still carries any error."""
         with suppress(OSError), self._messages.open("ab", buffering=0) as file:
             # The first line break ends a message that a full disk has cut short.
             file.write(b"\n" + message.model_dump_json().encode() + b"\n")
 
     def receive(self) -> Iterator[Message]:
-        """What has been sent since the last call."""
+        """Yields the messages that have been sent since the last call."""
         if self._messages.exists():
             with self._messages.open("rb") as file:
                 file.seek(self._offset)
@@ -64,14 +66,14 @@ class Channel:
         return self._interrupt.exists()
 
 
-def _channel() -> Channel | None:
-    folder = os.environ.get(VARIABLE)
-    return Channel(Path(folder)) if folder else None
+def _open_pipe() -> ProgressPipe | None:
+    folder = os.environ.get(PROGRESS_VARIABLE)
+    return ProgressPipe(Path(folder)) if folder else None
 
 
 def send(message: Message) -> None:
-    if channel := _channel():
-        channel.send(message)
+    if pipe := _open_pipe():
+        pipe.send(message)
 
 
 def send_error(error: SlipwayError, stage: str = "") -> None:
@@ -79,5 +81,5 @@ def send_error(error: SlipwayError, stage: str = "") -> None:
 
 
 def stop_if_interrupted() -> None:
-    if (channel := _channel()) and channel.interrupted:
+    if (pipe := _open_pipe()) and pipe.interrupted:
         raise SlipwayError(INTERRUPTED)

@@ -1,4 +1,4 @@
-"""What a running Pulumi program knows of its own stack, and how it fails without a traceback."""
+"""Helpers for a running Pulumi program: its stack's last outputs, its owner id, logging and error reporting."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,11 +9,11 @@ import pulumi
 import yaml
 
 from components import progress
-from components.prose import read_whole
+from components.pulumi_errors import retry_torn_read
+from stack_state.backends import current_backend, has_organizations, make_owner_id
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
 from submission.unexpected_errors import as_error
-from targets.backend import current_backend, has_organizations, mark
 
 
 class _ProgramError(pulumi.RunError, SlipwayError):
@@ -25,7 +25,8 @@ class _ProgramRefusedError(_ProgramError, RefusedError):
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def without_traceback() -> Iterator[None]:
+    """Turns any exception into one that Pulumi prints as a plain message."""
     try:
         yield
     except pulumi.RunError:
@@ -38,43 +39,45 @@ def explained() -> Iterator[None]:
         raise shown from None
 
 
-def tell(kind: Literal["note", "warning"], text: str) -> None:
+def log(kind: Literal["note", "warning"], text: str) -> None:
     (pulumi.log.warn if kind == "warning" else pulumi.log.info)(text)
     progress.send(progress.Message(kind=kind, text=text))
 
 
-def last_outputs(stack: str) -> dict[str, Any]:
-    """With secrets revealed. Resource names depend on them, so they cannot come through a StackReference."""
+def read_stack_outputs(stack: str) -> dict[str, Any]:
+    """Returns a stack's outputs, with secrets. Resource names depend on them, so a StackReference would not do."""
     name = f"{pulumi.get_organization()}/{pulumi.get_project()}/{stack}"
     reveal = pulumi.runtime.rpc.unwrap_rpc_secret
-    result = reveal(read_whole(lambda: pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": name}).value))
+    result = reveal(
+        retry_torn_read(lambda: pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": name}).value)
+    )
     return {key: reveal(value) for key, value in ((result or {}).get("outputs") or {}).items()}
 
 
-def outputs_if_any(stack: str) -> dict[str, Any]:
-    """Of another stack of this project. Empty where there is none."""
+def read_stack_outputs_if_any(stack: str) -> dict[str, Any]:
+    """Returns the outputs of another stack of this project, or nothing if there is no such stack."""
     try:
-        return last_outputs(stack)
+        return read_stack_outputs(stack)
     except Exception as error:  # the engine's error has no type
         if "unknown stack" not in str(error):
             raise
         return {}
 
 
-def stack_mark(platform: Platform, identifier: str) -> str:
-    """The ownership mark of a new submission or channel in this stack."""
-    url, organization, stack = backend_url(), pulumi.get_organization(), pulumi.get_stack()
+def new_owner_id(platform: Platform, identifier: str) -> str:
+    """Returns the owner id of a new submission or channel in this stack."""
+    url, organization, stack = current_backend_url(), pulumi.get_organization(), pulumi.get_stack()
     wanted = platform.organization
     if wanted and has_organizations(url) and wanted.lower() != organization.lower():
         raise RefusedError(
             f"The stack {stack} is in the organization {organization}, but the platform's is {wanted}. "
             f"Make it with `pulumi stack init {wanted}/{stack}`."
         )
-    return mark(url, pulumi.get_project(), stack, identifier, organization)
+    return make_owner_id(url, pulumi.get_project(), stack, identifier, organization)
 
 
-def backend_url() -> str:
-    """Pulumi does not tell a program, so it is found as the CLI finds it."""
+def current_backend_url() -> str:
+    """Finds the backend in the way that the CLI does, since Pulumi does not tell a program."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         for name in ("Pulumi.yaml", "Pulumi.yml", "Pulumi.json"):
             with suppress(OSError):

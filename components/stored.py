@@ -8,17 +8,15 @@ from importlib import import_module
 
 from pulumi.dynamic import CreateResult, DiffResult, ReadResult, ResourceProvider, UpdateResult
 
-from components.lifecycle import Lifecycle, Properties
+from components.providers.lifecycle import Properties, ProviderLifecycle
 
 _FAMILIES = {
-    "shared": "components.providers",
+    "shared": "components.providers.shared",
     "channel": "components.channels.providers",
     "local": "components.local.providers",
     "kubernetes": "components.kubernetes.providers",
     "platform": "components.platform.providers",
 }
-
-__all__ = ["Properties", "Stored"]
 
 
 class Stored(ResourceProvider):
@@ -38,11 +36,12 @@ class Stored(ResourceProvider):
 
     def read(self, id_: str, props: Properties) -> ReadResult:
         lifecycle = self._lifecycle()
-        return ReadResult(id_, lifecycle.refreshed(props)) if lifecycle.holds(props) else ReadResult("", {})
+        return ReadResult(id_, lifecycle.refreshed(props)) if lifecycle.exists(props) else ReadResult("", {})
 
     def delete(self, _id: str, props: Properties) -> None:
         self._lifecycle().remove(props)
 
-    def _lifecycle(self) -> Lifecycle:
-        family, _, name = self.kind.partition(":")
-        return Lifecycle(getattr(import_module(_FAMILIES[family]), name))
+    def _lifecycle(self) -> ProviderLifecycle:
+        module = import_module(_FAMILIES[self.kind.partition(":")[0]])
+        providers = {getattr(each, "kind", None): each for each in vars(module).values() if isinstance(each, type)}
+        return ProviderLifecycle(providers[self.kind])

@@ -11,66 +11,67 @@ from weakref import WeakKeyDictionary
 import pulumi
 from pulumi import Output, Resource, ResourceOptions
 
-from components import api_keys, providers
 from components.args import SubmissionArgs
-from components.dynamic import declare, once
-from components.preparation import hub_token, prepare
-from components.record import record_key, shown_fields
-from components.runtime import explained
-from components.target import Deployment, Target
+from components.dynamic import declare, wait_for
+from components.planning import api_keys
+from components.planning.preparation import hub_token, prepare
+from components.providers import shared
+from components.runtime import without_traceback
+from components.target import Deployment, TargetResources
+from stack_state.records import record_inputs, record_key
 from submission.errors import RefusedError
 from submission.plan import ArtifactPlan
 
-__all__ = ["Artifact", "ArtifactArgs", "Endpoint", "EndpointArgs", "Submission", "SubmissionArgs"]
+__all__ = ["Submission", "SubmissionArgs"]
 
 # The ids that each stack of this process has declared.
 _declared: WeakKeyDictionary[Resource, set[str]] = WeakKeyDictionary()
 
 
-class Artifact(pulumi.ComponentResource):
-    """A prefix, recorded first so that it owns whatever the build leaves, and the build that fills it."""
+class ArtifactComponent(pulumi.ComponentResource):
+    """One artifact: its S3 prefix, which is recorded first so that it owns what a build leaves, and its build."""
 
     def __init__(self, name: str, args: "ArtifactArgs", opts: ResourceOptions | None = None) -> None:
         super().__init__("slipway:index:Artifact", name, None, opts)
         artifact = args.artifact
         prefix = declare(
-            providers.Prefix,
+            shared.PrefixProvider,
             f"{name}-prefix-{artifact.digest}",
             args.deployment.site,
             {"role": artifact.role, "digest": artifact.digest},
             ResourceOptions(parent=self, depends_on=[args.claim]),
         )
-        self.built = args.target.build(name, artifact, self, [args.claim, prefix])
+        self.build = args.target.build(name, artifact, self, [args.claim, prefix])
         # The prefix is listed too: refresh may forget the build, and the order of deletion must not go with it.
-        self.resources: list[Resource] = [prefix, *self.built.resources]
+        self.resources: list[Resource] = [prefix, *self.build.resources]
         self.register_outputs({"uri": artifact.uri})
 
 
 @dataclass(frozen=True)
 class ArtifactArgs:
     deployment: Deployment
-    target: Target
+    target: TargetResources
     artifact: ArtifactPlan
     claim: Resource
 
 
 @dataclass(frozen=True)
 class EndpointArgs:
-    target: Target
+    target: TargetResources
     after: list[Resource]
 
 
-class Endpoint(pulumi.ComponentResource):
-    """The predictor of each revision: one, or two during an update."""
+class EndpointComponent(pulumi.ComponentResource):
+    """The predictor of the current revision. During an update, the previous one exists beside it."""
 
     def __init__(self, name: str, args: EndpointArgs, opts: ResourceOptions | None = None) -> None:
         super().__init__("slipway:index:Endpoint", name, None, opts)
-        self.served = args.target.endpoint(name, self, args.after)
+        self.endpoint = args.target.endpoint(name, self, args.after)
         self.register_outputs({})
 
 
 class Submission(pulumi.ComponentResource):
-    """A model, quantized into S3, served and checked. No output changes until the whole update has succeeded."""
+    """A model, quantized into S3, endpoint and checked. No output changes until the whole update has succeeded."""
 
     submission_id: Output[str]
     # The stable `:predict` address. It and `stress` are None while the submission is inactive.
@@ -84,44 +85,44 @@ class Submission(pulumi.ComponentResource):
     revision: Output[str]
     stress: Output[dict[str, Any] | None]
     timings: Output[dict[str, float]]
-    # All of those by name, and the secret `record`.
+    # All of the outputs above by name, and the secret `record`.
     outputs: dict[str, Output[Any]]
 
-    @explained()
+    @without_traceback()
     def __init__(self, name: str, args: SubmissionArgs, opts: ResourceOptions | None = None) -> None:
-        recorded = args.recorded or prepare(name, args)
+        record = args.recorded or prepare(name, args)
         if args.recorded:
-            api_keys.check_finished_plan(recorded)
-        plan, site = recorded.plan, recorded.site
-        _must_be_the_only(plan.submission_id)
+            api_keys.check_finished_plan(record)
+        plan, site = record.plan, record.site
+        _require_unique_id(plan.submission_id)
         super().__init__("slipway:index:Submission", name, None, opts)
-        secrets = (args.hf_token if args.recorded else hub_token(args), recorded.api_key)
+        secrets = (args.hf_token if args.recorded else hub_token(args), record.api_key)
         token, key = (Output.secret(value) if value else None for value in secrets)
         self._prefix, self._deployment = name, Deployment(plan, site, token, key)
         # A component's dependencies do not reach its children, and everything else comes after the claim.
         first = ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
-        claim = declare(providers.Claim, f"{name}-claim", site, {}, first)
-        target = _target(self._deployment, self, claim)
+        claim = declare(shared.ClaimProvider, f"{name}-claim", site, {}, first)
+        target = _target_resources(self._deployment, self, claim)
 
         after: list[Resource] = [claim]
         timings: dict[str, Output[float]] = {}
         for planned in plan.artifacts:
             artifact_args = ArtifactArgs(self._deployment, target, planned, claim)
-            artifact = Artifact(f"{name}-{planned.role}", artifact_args, ResourceOptions(parent=self))
+            artifact = ArtifactComponent(f"{name}-{planned.role}", artifact_args, ResourceOptions(parent=self))
             after = [*after, *artifact.resources]
-            timings[f"build_{planned.role}"] = artifact.built.seconds
+            timings[f"build_{planned.role}"] = artifact.build.seconds
 
         live: dict[str, Any] = {"url": None, "stress": None}
-        if recorded.active:
-            live, after = self._serve(target, after, timings, recorded.quality_before)
+        if record.active:
+            live, after = self._serve(target, after, timings, record.previous_quality)
 
         inputs = {
-            **shown_fields(recorded),
+            **record_inputs(record),
             "url": live["url"],
-            "inactive_since": recorded.inactive_since,
-            "expired": recorded.expired or None,
+            "inactive_since": record.inactive_since,
+            "expired": record.expired or None,
         }
-        record = declare(providers.Record, f"{name}-record", site, inputs, self._child(after))
+        record_resource = declare(shared.RecordProvider, f"{name}-record", site, inputs, self._child(after))
         values = {
             "submission_id": plan.submission_id,
             "model_uri": plan.model.uri,
@@ -132,42 +133,48 @@ class Submission(pulumi.ComponentResource):
             **live,
         }
         base = {"base_repo": plan.model.facts.base_repo, "base_commit": plan.model.facts.base_commit}
-        every = {key: once(record.id, value) for key, value in (values | base).items()}
-        vars(self).update(every)
-        public = {key: output for key, output in every.items() if key in values or base[key]}
+        outputs = {key: wait_for(record_resource.id, value) for key, value in (values | base).items()}
+        vars(self).update(outputs)
+        public = {key: output for key, output in outputs.items() if key in values or base[key]}
         self.register_outputs(public)
-        text = public["stress"].apply(lambda summary: recorded.after_check(summary).model_dump_json())
+        text = public["stress"].apply(lambda summary: record.with_measured_quality(summary).model_dump_json())
         secret: Output[Any] = Output.secret(text)
         self.outputs = public | {"record": secret}
         if not args.recorded:  # the next update starts from it
             pulumi.export(record_key(pulumi.get_stack(), plan.submission_id), self.outputs["record"])
 
     def _serve(
-        self, target: Target, after: list[Resource], timings: dict[str, Output[float]], before: float | None
+        self,
+        target: TargetResources,
+        after: list[Resource],
+        timings: dict[str, Output[float]],
+        previous_quality: float | None,
     ) -> tuple[dict[str, Any], list[Resource]]:
         name, plan = self._prefix, self._deployment.plan
-        served = Endpoint(f"{name}-endpoint", EndpointArgs(target, after), ResourceOptions(parent=self)).served
-        after = [*after, *served.resources]
+        endpoint = EndpointComponent(
+            f"{name}-endpoint", EndpointArgs(target, after), ResourceOptions(parent=self)
+        ).endpoint
+        after = [*after, *endpoint.resources]
         inputs = {
-            "url": served.url,
-            "instance": served.instance,
+            "url": endpoint.url,
+            "instance": endpoint.instance,
             "revision": plan.revision,
             "gate": plan.platform.gate.model_dump_json(),
             "params": plan.generation_params.model_dump_json(),
             "api_key": self._deployment.api_key,
-            "before": before,
+            "before": previous_quality,
         }
         check_name = f"{name}-check-{plan.revision}"
-        check = declare(providers.StressCheck, check_name, self._deployment.site, inputs, self._child(after))
-        routed = target.route(f"{name}-route", served, self, [*after, check])
-        timings.update(endpoint=served.seconds, stress=check.result["seconds"])
-        return {"url": routed.url, "stress": check.result["summary"]}, [*after, check, *routed.resources]
+        check = declare(shared.StressCheckProvider, check_name, self._deployment.site, inputs, self._child(after))
+        route = target.route(f"{name}-route", endpoint, self, [*after, check])
+        timings.update(endpoint=endpoint.seconds, stress=check.result["seconds"])
+        return {"url": route.url, "stress": check.result["summary"]}, [*after, check, *route.resources]
 
     def _child(self, after: list[Resource]) -> ResourceOptions:
         return ResourceOptions(parent=self, depends_on=after)
 
 
-def _must_be_the_only(identifier: str) -> None:
+def _require_unique_id(identifier: str) -> None:
     root = pulumi.runtime.get_root_resource()
     declared = _declared.setdefault(root, set()) if root else set()
     if identifier in declared:
@@ -177,12 +184,12 @@ def _must_be_the_only(identifier: str) -> None:
     declared.add(identifier)
 
 
-def _target(deployment: Deployment, parent: Resource, claim: Resource) -> Target:
-    """The resources of the chosen host. Each target's imports are slow, so only the chosen one is loaded."""
+def _target_resources(deployment: Deployment, parent: Resource, claim: Resource) -> TargetResources:
+    """Imports only the chosen target, since each one's imports are slow."""
     if deployment.site.target == "kubernetes":
-        from components.kubernetes.target import KubernetesTarget
+        from components.kubernetes.target import KubernetesResources
 
-        return KubernetesTarget(deployment, parent, claim)
-    from components.local.target import LocalTarget
+        return KubernetesResources(deployment, parent, claim)
+    from components.local.target import LocalResources
 
-    return LocalTarget(deployment, parent, claim)
+    return LocalResources(deployment, parent, claim)

@@ -1,12 +1,12 @@
-"""What differs between one machine and a cluster. `components.submission` declares the rest."""
+"""The resources that differ between one machine and a cluster. `components.submission` declares the rest."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 import pulumi
 
+from stack_state.site import Site
 from submission.plan import ArtifactPlan, Plan
-from targets.site import Site
 
 
 @dataclass(frozen=True)
@@ -19,43 +19,47 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class Built:
-    """What must exist before the artifact is used, and outlive its users."""
+class BuildResources:
+    """The resources that must exist before an artifact is used, and must be deleted after its users."""
 
     resources: list[pulumi.Resource]
     seconds: pulumi.Output[float]
 
 
 @dataclass(frozen=True)
-class Served:
+class EndpointResources:
     resources: list[pulumi.Resource]
     # This revision's own `:predict` address, known only once it is ready.
     url: pulumi.Output[str]
-    # Differs after a restart, so that the endpoint is checked again.
+    # This changes after a restart, so that the endpoint is checked again.
     instance: pulumi.Output[str]
     seconds: pulumi.Output[float]
 
 
 @dataclass(frozen=True)
-class Routed:
+class RouteResources:
     resources: list[pulumi.Resource]
     # The stable `:predict` address, known only once it answers with this revision.
     url: pulumi.Output[str]
 
 
-class Target(Protocol):
-    """Built as `Target(deployment, parent, claim)`: what the whole stack needs goes under `parent`, after `claim`.
+class TargetResources(Protocol):
+    """Declares a target's resources. Its constructor takes the deployment, the parent component and the stack's claim.
 
-    In each method `name` starts the names of the new resources, `parent` is theirs, and every one of them must depend
-    on `after` itself, since a component's dependencies do not reach its children. The names of a build and of an
-    endpoint must end in its digest or revision.
+    In each method, `name` is the prefix of the new resources' names. Each new resource must depend on `after`
+    itself, since a component's dependencies do not reach its children. The names of a build and of an endpoint
+    must end in its digest or revision.
     """
 
-    def build(self, name: str, artifact: ArtifactPlan, parent: pulumi.Resource, after: list[pulumi.Resource]) -> Built:
-        """Fills `artifact.uri`, whose owner is in `after`."""
+    def build(
+        self, name: str, artifact: ArtifactPlan, parent: pulumi.Resource, after: list[pulumi.Resource]
+    ) -> BuildResources:
+        """Builds the artifact at `artifact.uri`. The resource that owns that prefix is in `after`."""
 
-    def endpoint(self, name: str, parent: pulumi.Resource, after: list[pulumi.Resource]) -> Served:
+    def endpoint(self, name: str, parent: pulumi.Resource, after: list[pulumi.Resource]) -> EndpointResources:
         """Starts this revision beside any other."""
 
-    def route(self, name: str, served: Served, parent: pulumi.Resource, after: list[pulumi.Resource]) -> Routed:
-        """Points the stable address at `served`. The passed check is in `after`."""
+    def route(
+        self, name: str, candidate: EndpointResources, parent: pulumi.Resource, after: list[pulumi.Resource]
+    ) -> RouteResources:
+        """Points the stable address at `candidate`. The stress check is in `after`."""

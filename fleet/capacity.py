@@ -1,24 +1,28 @@
-"""Handing out the platform's places to several submissions at once, in order, by what the backend holds."""
+"""Applies the caps on endpoints to a batch of submissions, in order, before any of them is deployed."""
 
 from collections.abc import Iterable
 
 from fleet.core import Fleet
+from fleet.expiry import stays_without_endpoint
+from stack_state.stacks import ChannelStack
 from submission.reading import SubmissionFile, completed
 
-_HOLDING_A_PLACE = ("deployed", "stopped", "pending")
+_COUNTED_STATES = ("deployed", "stopped", "pending")
 
 
-def refusals(fleet: Fleet, files: Iterable[SubmissionFile]) -> dict[str, str]:
-    """By id, for those that would be over a cap. The program judges each again, by what is really there."""
+def capacity_refusals(fleet: Fleet, files: Iterable[SubmissionFile]) -> dict[str, str]:
+    """Returns the refusal for each id that would exceed a cap. Each update later checks the live endpoints again."""
     capacity = fleet.platform.capacity
     if not capacity.is_limited:
         return {}
-    entries = {entry.status.submission_id: entry for entry in fleet.entries() if not entry.traffic}
-    live = {name: e.status.developer_uid for name, e in entries.items() if e.status.state in _HOLDING_A_PLACE}
+    entries = {
+        entry.status.submission_id: entry for entry in fleet.entries() if not isinstance(entry.stack, ChannelStack)
+    }
+    live = {name: e.status.developer_uid for name, e in entries.items() if e.status.state in _COUNTED_STATES}
     refused = {}
     for file in files:
         name = file.submission_id
-        if fleet.gets_no_endpoint(entries.get(name), file):
+        if stays_without_endpoint(fleet, entries.get(name), file):
             continue
         developer = completed(file.spec, name).developer_uid or ""
         if problem := capacity.objection(name, developer, live):

@@ -1,4 +1,4 @@
-"""Rewriting the shares in a channel's file, and as little else as can be."""
+"""Rewrites the shares in a channel's file."""
 
 import json
 import re
@@ -15,13 +15,13 @@ from submission.parsing.documents import read_text
 from submission.reading import parse_file
 
 
-def rewrite(path: Path, wanted: ChannelSpec) -> None:
-    """Comments and layout stay, unless the file is too unusual for that."""
+def rewrite_shares(path: Path, wanted: ChannelSpec) -> None:
+    """Keeps the file's comments and layout, unless it is too unusual for that."""
     text = read_text(path)
     document = wanted.model_dump(mode="json", exclude_unset=True)
     written = json.dumps(document, indent=2) + "\n" if path.suffix == ".json" else yaml.dump(document, sort_keys=False)
     with suppress(RefusedError, yaml.YAMLError, StopIteration):
-        if parse_file(edited := _edited(text, wanted.traffic), path) == wanted:
+        if parse_file(edited := _replace_traffic(text, wanted.traffic), path) == wanted:
             written = edited
     try:
         write_file(path, written.replace("\n", "\r\n" if b"\r\n" in path.read_bytes() else "\n").encode())
@@ -33,7 +33,7 @@ def rewrite(path: Path, wanted: ChannelSpec) -> None:
         raise SlipwayError(f"Cannot write {path}: {error.strerror}. Put the new shares into it yourself.") from None
 
 
-def _edited(text: str, traffic: Shares) -> str:
+def _replace_traffic(text: str, traffic: Shares) -> str:
     root: Any = yaml.compose(text, yaml.SafeLoader)
     node = next(value for key, value in root.value if key.value == "traffic")
     if node.flow_style:

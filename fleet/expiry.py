@@ -1,92 +1,124 @@
-"""Deactivating and destroying what the platform's lifetimes say is due."""
+"""Deactivates and destroys the submissions whose lifetimes have ended. `stack_state.expiry` has the stored side."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from components import revival
+from fleet.automation.workspace import Listener, ignore_progress
 from fleet.core import Fleet
 from fleet.listing import Entry
-from fleet.state import Holding, StackState
-from fleet.teardown import destroy
-from fleet.update import deactivate_expired
-from fleet.workspace import Listener, ignore
+from fleet.teardown import Objection, destroy
+from fleet.update import run_update
+from stack_state import expiry
+from stack_state.snapshot import StackSnapshot
+from stack_state.stacks import SubmissionStack
 from submission.errors import SlipwayError
-from submission.settings.lifetimes import age_text, seconds_of
-from targets.channels import membership, names_holding
-from targets.hosts import host_of
-from targets.usage import last_request
+from submission.reading import SubmissionFile
+from submission.settings.lifetimes import format_duration, parse_duration
+from targets.channels import channels_with_member, describe_membership
+from targets.hosts import host_for
+from targets.usage import last_request_time
 
-_AT_A_TIME = 8
+_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Due:
+    """An action that the platform's lifetimes call for."""
+
     submission_id: str
     action: Literal["deactivate", "destroy"]
     reason: str
-    # Why it stays all the same.
+    # The reason why it is left alone although it is due.
     spared: str = ""
     done: bool = False
 
 
-def due(fleet: Fleet, listener: Listener = ignore) -> list[Due]:
-    """Also what is spared, or may be due for all that is known. It changes nothing."""
-    with ThreadPoolExecutor(_AT_A_TIME) as pool:
-        found = pool.map(lambda entry: _judge(fleet, entry), fleet.entries(listener))
+def due(fleet: Fleet, listener: Listener = ignore_progress) -> list[Due]:
+    """Lists what is due, including what is spared or cannot be determined. It changes nothing."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        found = pool.map(lambda entry: _find_due_action(fleet, entry), fleet.entries(listener))
         return sorted(filter(None, found), key=lambda each: each.submission_id)
 
 
-def expire(fleet: Fleet, selected: Due, listener: Listener = ignore) -> Due:
-    """It is judged again under its lock."""
+def expire(fleet: Fleet, selected: Due, listener: Listener = ignore_progress) -> Due:
+    """Carries out one action, if it is still due once the stack is locked."""
     identifier = selected.submission_id
 
-    def objection(entry: Entry, state: StackState | None) -> str | None:
-        now = _judge(fleet, entry)
+    def objection(entry: Entry, state: StackSnapshot | None) -> str | None:
+        now = _find_due_action(fleet, entry)
         if now is None or now.action != selected.action or now.spared:
             return now.spared if now and now.spared else "it is no longer due"
         if now.action == "destroy" and state and (record := state.record):
-            revival.remember(record)
+            expiry.mark_destroyed(record)
         return None
 
     if selected.action == "destroy":
         spared = destroy(fleet, identifier, listener, if_exists=True, objection=objection).reason
     else:
-        spared = deactivate_expired(fleet, identifier, objection, listener) or ""
+        spared = _deactivate(fleet, identifier, objection, listener)
     return replace(selected, spared=spared, done=not spared)
 
 
-def _judge(fleet: Fleet, entry: Entry) -> Due | None:
-    if not (entry.held and entry.held.is_managed and (checked := entry.held.holding.checked)) or checked.traffic:
+def stays_destroyed(fleet: Fleet, file: SubmissionFile) -> bool:
+    """Returns True if expiry destroyed the file's submission, and the file has not changed since."""
+    return expiry.stays_destroyed(fleet.stack_journal(file.submission_id), file.spec, fleet.platform)
+
+
+def stays_without_endpoint(fleet: Fleet, entry: Entry | None, file: SubmissionFile) -> bool:
+    """Returns True if an `up` of the file would leave its submission inactive or expired."""
+    if not (entry and isinstance(entry.stack, SubmissionStack)):
+        return fleet.platform.lifetimes.destroy_inactive is not None and stays_destroyed(fleet, file)
+    if entry.stack.expired and (state := fleet.state(file.submission_id)) and state.record:
+        return expiry.stays_inactive(state.record, file.spec, fleet.platform)
+    return not entry.stack.url
+
+
+def _deactivate(fleet: Fleet, identifier: str, objection: Objection, listener: Listener) -> str:
+    """Deactivates a submission until its file changes. Returns the objection, if there is one under the lock."""
+    with fleet.locked_workspace(identifier, listener) as workspace:
+        before = workspace.state(show_secrets=False)
+        if not (before and (entry := fleet.listing.one(identifier, before))):
+            return "it is gone"
+        if reason := objection(entry, before):
+            return reason
+        run_update(workspace, before, {"fromRecord": True, "active": False, "expires": True})
+    return ""
+
+
+def _find_due_action(fleet: Fleet, entry: Entry) -> Due | None:
+    stack, rules, identifier = entry.stack, fleet.platform.lifetimes, entry.status.submission_id
+    if entry.foreign_stack or not isinstance(stack, SubmissionStack):
         return None
-    holding, rules, identifier = entry.held.holding, fleet.platform.lifetimes, entry.status.submission_id
-    age = time.time() - (checked.since or holding.changed or time.time())
+    age = time.time() - (stack.since or stack.changed or time.time())
     found = None
-    if checked.url:
-        found = _of_a_live_one(holding, checked.revision, age, rules.deactivate_idle, rules.deactivate_after)
-    elif rules.destroy_inactive and age > seconds_of(rules.destroy_inactive):
-        found = Due(identifier, "destroy", f"it has been inactive for {age_text(age)}")
+    if stack.url:
+        found = _due_deactivation(stack, age, rules.deactivate_idle, rules.deactivate_after)
+    elif rules.destroy_inactive and age > parse_duration(rules.destroy_inactive):
+        found = Due(identifier, "destroy", f"it has been inactive for {format_duration(age)}")
     if found and rules.protects(identifier):
         return replace(found, spared="the platform protects it")
     if found and not found.spared:
         try:
-            names = names_holding(host_of(holding.site).tables(holding.site), identifier, holding.site.backend)
+            names = channels_with_member(host_for(stack.site).channels.routing_tables(stack.site), stack.site)
         except SlipwayError as error:
             return replace(found, spared=f"its channels cannot be learnt: {str(error).rstrip('.')}")
-        return replace(found, spared=f"it is {membership(names)}") if names else found
+        return replace(found, spared=f"it is {describe_membership(names)}") if names else found
     return found
 
 
-def _of_a_live_one(holding: Holding, revision: str, age: float, idle: str | None, after: str | None) -> Due | None:
-    is_old = after is not None and age > seconds_of(after)
-    if not (is_old or (idle and age > seconds_of(idle))):
+def _due_deactivation(stack: SubmissionStack, age: float, idle: str | None, after: str | None) -> Due | None:
+    is_old = after is not None and age > parse_duration(after)
+    if not (is_old or (idle and age > parse_duration(idle))):
         return None
-    found = Due(holding.site.submission_id, "deactivate", f"it was deployed {age_text(age)} ago")
+    found = Due(stack.site.submission_id, "deactivate", f"it was deployed {format_duration(age)} ago")
     try:
-        unused = time.time() - last_request(host_of(holding.site).usage(holding.site, revision).values())
+        unused = time.time() - last_request_time(
+            host_for(stack.site).endpoints.usage(stack.site, stack.revision).values()
+        )
     except SlipwayError as error:
         return replace(found, spared=f"its use cannot be learnt: {str(error).rstrip('.')}")
-    if idle and unused > seconds_of(idle):
-        return replace(found, reason=f"it has had no request for {age_text(unused)}")
+    if idle and unused > parse_duration(idle):
+        return replace(found, reason=f"it has had no request for {format_duration(unused)}")
     return found if is_old else None

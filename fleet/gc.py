@@ -1,7 +1,7 @@
-"""What carries this backend's mark and belongs to none of its stacks, as after `pulumi stack rm --force`.
+"""Finds resources with this backend's owner id that none of its stacks holds, as after `pulumi stack rm --force`.
 
-That no stack here holds it proves too little: a stack that was exported to another backend leaves the same picture. So
-only what cannot be in use is removed, unless someone names it.
+A stack that was exported to another backend looks the same. So only what cannot be in use is removed, unless the user
+names it.
 """
 
 from collections import defaultdict
@@ -9,110 +9,113 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fleet.core import Fleet
-from fleet.status import cannot_be_in_use
-from storage.journal import CHECKED, of_backend, retell
+from stack_state.backends import fingerprint_from_owner_id
+from stack_state.site import Site
+from stack_state.status import DEPLOYED_STATES, cannot_be_in_use, state_from_events
 from submission.errors import SlipwayError
 from submission.names import canonical_id
-from targets import engine_watch, ownership, scratch, stack
-from targets.backend import backend_of
-from targets.channels import membership, must_be_free, names_holding
+from targets import engine_watch, s3_prefixes, scratch, stack_resources
+from targets.channels import channels_with_member, describe_membership, require_not_member
 from targets.host import Leftover
-from targets.hosts import host_of
-from targets.site import Site
+from targets.hosts import host_for
 
 
 @dataclass(frozen=True)
 class Orphan:
-    # None for what a killed command has left, which is no submission's.
+    """The leftovers of one stack that no longer exists."""
+
+    # None for the processes and folders that a killed command has left.
     submission_id: str | None
     items: list[str]
-    # Why it may belong to a stack elsewhere. Empty where it cannot.
+    # The reason why it may belong to a stack in another backend, if there is one.
     doubt: str = ""
     removed: bool = False
 
 
 def collect(fleet: Fleet, remove: bool = False, named: Collection[str] = ()) -> list[Orphan]:
-    """With `named`, only those submissions, and they are removed on the caller's word."""
-    host, made = host_of(fleet.platform), defaultdict(list)
+    """Lists or removes orphans. With `named` it covers only those ids, and removes them even if they may be in use."""
+    host, by_stack = host_for(fleet.platform), defaultdict(list)
     try:
-        for leftover in _select(fleet, host.leftovers(fleet.platform), named):
-            made[leftover.submission_id, leftover.backend].append(leftover)
+        for leftover in _select(fleet, host.cleanup.leftovers(fleet.platform), named):
+            by_stack[leftover.submission_id, leftover.owner_id].append(leftover)
         # The stacks are read second: one that has made something by now has recorded its claim before.
         orphans = [
-            _collect(fleet, host.locate(fleet.platform, *key), made[key], remove, bool(named))
-            for key in sorted(_unheld(fleet, set(made)))
+            _collect_stack(fleet, host.updates.locate(fleet.platform, *key), by_stack[key], remove, bool(named))
+            for key in sorted(_without_stack(fleet, set(by_stack)))
         ]
-        return [*filter(None, orphans), *([] if named else _of_killed_commands(fleet, remove))]
+        return [*filter(None, orphans), *([] if named else _collect_killed_commands(fleet, remove))]
     finally:
-        host.rest(Site.shared(fleet.platform))
+        host.cleanup.stop_idle_s3_server(Site.for_platform(fleet.platform))
 
 
-def remove_unowned(fleet: Fleet, site: Site, on_my_word: bool) -> None:
-    """For a caller who holds the id's lock."""
-    if _unheld(fleet, {(site.submission_id, site.backend)}) and (on_my_word or not _doubt(fleet, site, True)):
-        stack.remove_stack(site)
+def remove_unowned(fleet: Fleet, site: Site, force: bool) -> None:
+    """Removes the leftovers of one id that has no stack. The caller holds its lock."""
+    if _without_stack(fleet, {(site.submission_id, site.owner_id)}) and (
+        force or not _reason_to_keep(fleet, site, True)
+    ):
+        stack_resources.remove_stack(site)
 
 
 def _select(fleet: Fleet, leftovers: list[Leftover], named: Collection[str]) -> list[Leftover]:
-    """Those of this backend, and of the named ids in either spelling."""
+    """Selects this backend's leftovers. With `named`, it keeps only those ids, in either spelling."""
     if not named:
-        # An older mark of Pulumi Cloud has no organization, so what carries it may be a teammate's.
-        return [each for each in leftovers if backend_of(each.backend) == fleet.fingerprint]
-    ours = [each for each in leftovers if backend_of(each.backend) in fleet.fingerprints]
+        # On Pulumi Cloud an older owner id has no organization, so its resources may be a teammate's.
+        return [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) == fleet.fingerprint]
+    ours = [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) in fleet.listing.fingerprints]
     respelled = {canonical_id(name) for name in set(named) - {each.submission_id for each in ours}}
     return [each for each in ours if each.submission_id in named or canonical_id(each.submission_id) in respelled]
 
 
-def _unheld(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, str]]:
-    """Of these ids and marks, those that no stack of any project holds. The likeliest holders are read first."""
+def _without_stack(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Returns the pairs of submission id and owner id that no stack holds. Stacks of the same name are read first."""
     backend, unreadable = fleet.backend, []
-    for everywhere in (False, True):
+    for all_projects in (False, True):
         if keys:
-            stacks = backend.stacks(everywhere)
+            stacks = backend.stacks(all_projects)
             ids = {identifier for identifier, _ in keys}
-            for state in backend.states(each for each in stacks if everywhere or each in ids).values():
+            for state in backend.states(each for each in stacks if all_projects or each in ids).values():
                 if isinstance(state, SlipwayError):
                     unreadable.append(state)
                 else:
-                    keys = keys - {(each.site.submission_id, each.site.backend) for each in state.holdings}
+                    keys = keys - {(each.site.submission_id, each.site.owner_id) for each in state.stacks}
     if keys and unreadable:
         raise SlipwayError(f"{unreadable[0]}\nUntil it can be, nothing shows that it does not own {min(keys)[0]}.")
     return keys
 
 
-def _collect(fleet: Fleet, site: Site, leftovers: list[Leftover], remove: bool, is_named: bool) -> Orphan | None:
+def _collect_stack(fleet: Fleet, site: Site, leftovers: list[Leftover], remove: bool, is_named: bool) -> Orphan | None:
     has_address = any(leftover.is_address for leftover in leftovers)
     orphan = Orphan(site.submission_id, [leftover.description for leftover in leftovers])
-    tables = host_of(site).tables(site)
+    tables = host_for(site).channels.routing_tables(site)
     if remove and is_named:
-        must_be_free(site, tables, "collected")
-    if names := names_holding(tables, site.submission_id, site.backend):
-        return replace(orphan, doubt=f"it is {membership(names)}")
+        require_not_member(site, tables, "collected")
+    if names := channels_with_member(tables, site):
+        return replace(orphan, doubt=f"it is {describe_membership(names)}")
     if not remove:
-        return replace(orphan, doubt=_doubt(fleet, site, has_address))
-    with fleet.exclusive(site.submission_id) as workspace:
-        # Pulumi's own word, and no command on this machine can change it now.
+        return replace(orphan, doubt=_reason_to_keep(fleet, site, has_address))
+    with fleet.locked_workspace(site.submission_id) as workspace:
+        # This asks Pulumi itself, under a lock that keeps other commands on this machine from changing the answer.
         state = workspace.state(show_secrets=False)
-        if state and any(holding.site.backend == site.backend for holding in state.holdings):
+        if state and any(each.site.owner_id == site.owner_id for each in state.stacks):
             return None
-        if not is_named and (doubt := _doubt(fleet, site, has_address)):
+        if not is_named and (doubt := _reason_to_keep(fleet, site, has_address)):
             return replace(orphan, doubt=doubt)
-        stack.remove_stack(site)
+        stack_resources.remove_stack(site)
     return replace(orphan, removed=True)
 
 
-def _doubt(fleet: Fleet, site: Site, has_address: bool) -> str:
-    events = of_backend(fleet.journal.latest(site.submission_id), site.backend)
-    if fleet.listing.is_at_work(site, events):
+def _reason_to_keep(fleet: Fleet, site: Site, has_address: bool) -> str:
+    events = fleet.journal.stack(site.submission_id, site.owner_id).status_events()
+    if fleet.listing.is_updating(site, events):
         return "an update of it may be running"
     if cannot_be_in_use(events):
         return ""
-    if (told := retell(site.submission_id, events)) and told.state in CHECKED:
-        return f"it was {told.state} and never torn down"
-    return "it may have been deployed" if has_address or ownership.has_finished_artifact(site) else ""
+    if (state := state_from_events(events)) in DEPLOYED_STATES:
+        return f"it was {state} and never torn down"
+    return "it may have been deployed" if has_address or s3_prefixes.has_finished_artifact(site) else ""
 
 
-def _of_killed_commands(fleet: Fleet, remove: bool) -> list[Orphan]:
+def _collect_killed_commands(fleet: Fleet, remove: bool) -> list[Orphan]:
     plugins = [f"process {plugin.pid} (a Pulumi plugin)" for plugin in engine_watch.stray_plugins(fleet.home)]
     items = [*plugins, *map(str, scratch.abandoned(fleet.home))]
     if items and remove:

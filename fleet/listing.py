@@ -1,64 +1,65 @@
-"""What each submission's status is made from, read without writing anything."""
+"""Lists the submissions and channels with their statuses, from the backend and the journal. It writes nothing."""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from fleet.backend import Backend, is_own
-from fleet.state import Holding, StackState
-from fleet.status import is_unfinished, status_of
-from storage.journal import CHECKED, Event, Journal, Status, of_backend, retell
+from fleet.automation.backend import Backend, is_slipway_project
+from stack_state import expiry
+from stack_state.backends import backend_fingerprint, fingerprint_from_owner_id
+from stack_state.events import Event, events_of_owner
+from stack_state.journal import Journal
+from stack_state.site import Site
+from stack_state.snapshot import StackSnapshot
+from stack_state.stacks import ChannelStack, Stack, SubmissionStack, UnfinishedStack
+from stack_state.status import DEPLOYED_STATES, Status, current_status, state_from_events
 from submission.errors import SlipwayError
 from submission.platform import Platform
 from submission.unexpected_errors import as_error
-from targets.backend import backend_of, fingerprint
 from targets.engine_watch import providers_are_gone
-from targets.hosts import host_of
+from targets.hosts import host_for
 from targets.local.liveness import Liveness
-from targets.site import Site
-
-
-@dataclass(frozen=True)
-class Held:
-    holding: Holding
-    stack: str
-    # Whether it is the `slipway` command's to change. If not, it is part of someone's own Pulumi program.
-    is_managed: bool
-    # The stack's public outputs, where they are the submission's.
-    outputs: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Entry:
-    status: Status
-    # The mark under which the journal knows it.
-    mark: str
-    # None where the backend holds nothing of it.
-    held: Held | None
+    """One submission or channel in a listing."""
 
-    @property
-    def traffic(self) -> dict[str, int]:
-        """Empty unless it is a channel."""
-        return self.held.holding.checked.traffic if self.held and self.held.holding.checked else {}
+    status: Status
+    # The owner id under which the journal has its events.
+    owner_id: str
+    # None if only the journal knows it.
+    stack: Stack | None = None
+    # The name of its Pulumi stack, if that belongs to a user's own program, which alone may change it.
+    foreign_stack: str | None = None
+    # The stack's public outputs, unless it is a foreign stack.
+    outputs: dict[str, Any] = field(default_factory=dict)
 
     def probe(self) -> str | None:
-        """Why its `url` does not answer, or None."""
-        if not (self.held and (checked := self.held.holding.checked) and checked.url):
+        """Returns the reason why its `url` does not answer, or None if it answers."""
+        stack = self.stack
+        if stack is None or isinstance(stack, UnfinishedStack) or not stack.url:
             return f"it is {self.status.state}"
-        site = self.held.holding.site
+        revision = stack.revision if isinstance(stack, SubmissionStack) else ""
         try:
-            return host_of(site).probe(site, checked.url, checked.revision)
+            return host_for(stack.site).endpoints.probe(stack.site, stack.url, revision)
         except Exception as error:
             return str(as_error(error))
 
     def replicas(self) -> tuple[int, int] | None:
-        """How many are ready and how many are wanted. None on one machine, and where the cluster does not say."""
-        if self.held and (checked := self.held.holding.checked) and checked.url and not self.traffic:
+        """Returns the numbers of ready and desired replicas of a submission on a cluster, if they can be read."""
+        if isinstance(self.stack, SubmissionStack) and self.stack.url:
             with suppress(SlipwayError):
-                return host_of(self.held.holding.site).replicas(self.held.holding.site, checked.revision)
+                return host_for(self.stack.site).endpoints.replicas(self.stack.site, self.stack.revision)
         return None
+
+
+class _BackendEntry(NamedTuple):
+    stack: Stack
+    foreign_stack: str | None
+    outputs: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -68,84 +69,88 @@ class Listing:
     journal: Journal
 
     def all(self, on_unreadable: Callable[[SlipwayError], None]) -> list[Entry]:
-        """The latest change first. A stack that cannot be read has no status, and is left out."""
+        """Returns every entry, the latest change first. A stack that cannot be read is left out."""
         states = self.backend.states(self.backend.stacks())
-        unreadable = {stack: state for stack, state in states.items() if isinstance(state, SlipwayError)}
+        unreadable = {name: state for name, state in states.items() if isinstance(state, SlipwayError)}
         for error in unreadable.values():
             on_unreadable(error)
-        held = _by_id(states)
-        latest = self.journal.all_latest(sorted({*held, *self.journal.ids()} - unreadable.keys()))
-        if any(name not in held and self._points_elsewhere(events) for name, events in latest.items()):
-            held = _by_id(self._other_projects()) | held
+        found = _by_id(states)
+        events = self.journal.status_events(sorted({*found, *self.journal.ids()} - unreadable.keys()))
+        if any(name not in found and self._may_be_in_another_project(each) for name, each in events.items()):
+            others = (name for name in self.backend.stacks(all_projects=True) if not is_slipway_project(name))
+            found = _by_id(self.backend.states(others)) | found
         liveness = Liveness()
-        entries = (self._entry(name, held.get(name), events, liveness) for name, events in latest.items())
+        entries = (self._entry(name, found.get(name), each, liveness) for name, each in events.items())
         return sorted(filter(None, entries), key=lambda entry: entry.status.updated, reverse=True)
 
-    def one(self, identifier: str, state: StackState | None) -> Entry | None:
-        """`state` is that of the stack with this name."""
-        events = self.journal.latest(identifier)
-        held = _by_id({identifier: state}).get(identifier) if state else None
-        if held is None and (not events or self._points_elsewhere(events)):
-            held = _by_id(self.backend.states(self.backend.stacks(everywhere=True))).get(identifier)
-        entry = self._entry(identifier, held, events, Liveness())
-        return entry if held or (entry and entry.status.expired) else self._with_expiry_marks(identifier, entry)
-
-    def is_at_work(self, site: Site, events: Sequence[Event]) -> bool:
-        if site.submission_id in self.backend.busy:
-            return True
-        if not is_unfinished(events):
-            return False
-        return time.time() - events[-1].time < host_of(site).silence or not providers_are_gone(site, patience=0)
-
-    @property
-    def fingerprints(self) -> list[str]:
-        """The mark of new stacks and, on Pulumi Cloud, that of the stacks whose mark has no organization in it."""
-        url = self.backend.url
-        return list(dict.fromkeys([fingerprint(url, self.backend.organization), fingerprint(url)]))
-
-    def _entry(self, identifier: str, held: Held | None, events: list[Event], liveness: Liveness) -> Entry | None:
-        holding = held.holding if held else None
-        mark = holding.site.backend if holding else self._mark_in(events)
-        own = of_backend(events, mark)
-        at_work = bool(own or holding) and not (holding and holding.checked)
-        at_work = at_work and self.is_at_work(Site.of(self.platform, identifier, mark), own)
-        if not (status := status_of(identifier, holding, own, at_work)):
-            return None
-        entry = Entry(status, mark, held)
-        if holding and status.state == "deployed" and liveness.has_stopped(holding.site, not entry.traffic):
-            return replace(entry, status=status.model_copy(update={"state": "stopped"}))
-        return entry
-
-    def _with_expiry_marks(self, identifier: str, entry: Entry | None) -> Entry | None:
-        """The marks outlast the events, but reading them costs a request for each submission."""
-        if entry and Journal(self.journal.store, entry.mark).expired_as(identifier):
+    def one(self, identifier: str, state: StackSnapshot | None) -> Entry | None:
+        """Returns the entry of one id. `state` is the snapshot of the stack with that name."""
+        events = self.journal.stack(identifier).status_events()
+        found = _by_id({identifier: state}).get(identifier) if state else None
+        if found is None and (not events or self._may_be_in_another_project(events)):
+            found = _by_id(self.backend.states(self.backend.stacks(all_projects=True))).get(identifier)
+        entry = self._entry(identifier, found, events, Liveness())
+        # Expiry markers outlast the events. `all` does not read them, since that costs a request for each id.
+        is_unexplained = entry and not found and not entry.status.expired
+        if entry and is_unexplained and expiry.was_destroyed(self.journal.stack(identifier, entry.owner_id)):
             return replace(entry, status=entry.status.model_copy(update={"expired": True}))
         return entry
 
-    def _mark_in(self, events: list[Event]) -> str:
-        """Of this backend's stacks, the one that last had the id."""
+    def is_updating(self, site: Site, events: Sequence[Event]) -> bool:
+        """Returns True if an update or a teardown of the stack may be running."""
+        if site.submission_id in self.backend.busy:
+            return True
+        if state_from_events(events) != "pending":
+            return False
+        is_recent = time.time() - events[-1].time < host_for(site).updates.MAX_SILENCE_SECONDS
+        return is_recent or not providers_are_gone(site, wait_seconds=0)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """The backend's fingerprint and, on Pulumi Cloud, also the older one without the organization."""
+        url = self.backend.url
+        return list(dict.fromkeys([backend_fingerprint(url, self.backend.organization), backend_fingerprint(url)]))
+
+    def _entry(self, name: str, found: _BackendEntry | None, events: list[Event], liveness: Liveness) -> Entry | None:
+        stack = found.stack if found else None
+        owner_id = stack.site.owner_id if stack else self._last_owner_id(events)
+        events = events_of_owner(events, owner_id)
+        may_be_updating = isinstance(stack, UnfinishedStack) or (stack is None and bool(events))
+        is_updating = may_be_updating and self.is_updating(Site.for_stack(self.platform, name, owner_id), events)
+        if not (status := current_status(name, stack, events, is_updating)):
+            return None
+        if stack and status.state == "deployed" and liveness.has_stopped(stack):
+            status = status.model_copy(update={"state": "stopped"})
+        return Entry(status, owner_id, *found) if found else Entry(status, owner_id)
+
+    def _last_owner_id(self, events: list[Event]) -> str:
+        """Returns the owner id of this backend's stack that last had the submission id."""
         own = self.fingerprints
-        return next((event.backend for event in reversed(events) if backend_of(event.backend) in own), own[0])
+        return next((e.backend for e in reversed(events) if fingerprint_from_owner_id(e.backend) in own), own[0])
 
-    def _points_elsewhere(self, events: list[Event]) -> bool:
-        """Other projects can be many and large, so they are read only where one may hold a submission."""
+    def _may_be_in_another_project(self, events: list[Event]) -> bool:
+        """Other projects can be many and large, so they are read only if the journal suggests that one has the id."""
         own = self.fingerprints
-        marks = {event.backend or own[0] for event in events if backend_of(event.backend) in ("", *own)}
-        told = ((mark, retell("", of_backend(events, mark))) for mark in marks)
-        return any(s and (s.state in CHECKED if mark in own else s.state != "torndown") for mark, s in told)
+        owner_ids = {e.backend or own[0] for e in events if fingerprint_from_owner_id(e.backend) in ("", *own)}
+        states = {owner_id: state_from_events(events_of_owner(events, owner_id)) for owner_id in owner_ids}
+        return any(
+            state in DEPLOYED_STATES if owner_id in own else state not in (None, "torndown")
+            for owner_id, state in states.items()
+        )
 
-    def _other_projects(self) -> dict[str, StackState | SlipwayError]:
-        return self.backend.states(stack for stack in self.backend.stacks(everywhere=True) if not is_own(stack))
+
+def channels_by_name(entries: Sequence[Entry]) -> dict[str, ChannelStack]:
+    return {entry.status.submission_id: entry.stack for entry in entries if isinstance(entry.stack, ChannelStack)}
 
 
-def _by_id(states: dict[str, StackState | SlipwayError]) -> dict[str, Held]:
-    """Where two stacks hold one id, only one of them can have a checked version."""
-    found: dict[str, Held] = {}
-    for stack, state in states.items():
-        if isinstance(state, StackState):
-            is_managed = is_own(stack) and state.is_one_submission
-            for holding in state.holdings:
-                identifier = stack if is_managed else holding.site.submission_id
-                if holding.checked or identifier not in found:
-                    found[identifier] = Held(holding, stack, is_managed, state.outputs if is_managed else {})
+def _by_id(states: dict[str, StackSnapshot | SlipwayError]) -> dict[str, _BackendEntry]:
+    """Two Pulumi stacks can hold the same id. At most one of them has deployed it, and that one is chosen."""
+    found: dict[str, _BackendEntry] = {}
+    for name, state in states.items():
+        if isinstance(state, StackSnapshot):
+            is_managed = is_slipway_project(name) and state.is_managed
+            for stack in state.stacks:
+                identifier = name if is_managed else stack.site.submission_id
+                if not isinstance(stack, UnfinishedStack) or identifier not in found:
+                    found[identifier] = _BackendEntry(stack, *((None, state.outputs) if is_managed else (name, {})))
     return found

@@ -1,4 +1,4 @@
-"""Moving a channel's traffic to one member a step at a time, and back."""
+"""Moves a channel's traffic to one member in steps, and rolls it back."""
 
 import os
 import time
@@ -9,25 +9,25 @@ from pathlib import Path
 
 from checks.live_traffic import live_problems
 from checks.stress import run_gate
-from components.channels.moving import through
+from components.channels.traffic_change import member_endpoint
 from components.progress import INTERRUPTED, Message
-from fleet import interrupts
-from fleet.channel_file import rewrite
-from fleet.channels import Routed, check, file_of, routed, set_shares
+from fleet.automation import interrupts
+from fleet.automation.workspace import Listener, ignore_progress
+from fleet.changes.selection import display_path
+from fleet.channel_file import rewrite_shares
+from fleet.channels import Routed, deployed_channel, find_channel_file, set_shares, validate_channel
 from fleet.core import Deployed, Fleet
-from fleet.files import shown
-from fleet.workspace import Listener, ignore
 from submission.channel import MOST_MEMBERS, WHOLE, ChannelSpec, shares_text, with_share
 from submission.disk import require_room
 from submission.errors import RefusedError, SlipwayError
 from submission.reading import read_channel
 from submission.settings.gate import QUALITY_RULES
 from targets import usage
-from targets.hosts import host_of
+from targets.hosts import host_for
 
-STEPS = (10, 50, WHOLE)
+DEFAULT_STEPS = (10, 50, WHOLE)
 
-# The model itself was judged when it was deployed.
+# The model's quality was checked when it was deployed.
 _ONLY_ERRORS_AND_LATENCY: dict[str, object] = {
     **dict.fromkeys([*QUALITY_RULES, "max_perplexity", "max_degenerate_rate"]),
     "first_token": {},
@@ -38,72 +38,77 @@ def promote(
     fleet: Fleet,
     name: str,
     member: str,
-    steps: Sequence[int] = STEPS,
-    listener: Listener = ignore,
+    steps: Sequence[int] = DEFAULT_STEPS,
+    listener: Listener = ignore_progress,
     *,
     file: Path | None = None,
     hold: float = 0,
 ) -> Routed:
-    """Each step lasts for its check and `hold` more seconds. The file is rewritten only once all have passed."""
+    """Gives `member` each share in `steps`, checks it and waits `hold` seconds. At the end it rewrites the file."""
     if not steps or not all(earlier < later <= WHOLE for earlier, later in pairwise([0, *steps])):
         raise RefusedError(f"The steps must be rising percentages from 1 to {WHOLE}, such as 10,50,100.")
-    with fleet.exclusive(name, listener) as workspace:
-        now = start = routed(fleet, name)
-        original, file = start.record.spec.traffic, _in_step_with(start, file)
-        had = original.get(member, 0)
-        if had > steps[-1]:
-            raise RefusedError(f"{member} has {had}% of {name} already. To give it less, edit {shown(file)}.")
-        if had == WHOLE:
+    with fleet.locked_workspace(name, listener) as workspace:
+        channel = start = deployed_channel(fleet, name)
+        original, file = start.record.spec.traffic, _require_current_file(start, file)
+        current_share = original.get(member, 0)
+        if current_share > steps[-1]:
+            raise RefusedError(
+                f"{member} has {current_share}% of {name} already. To give it less, edit {display_path(file)}."
+            )
+        if current_share == WHOLE:
             return start
         if len({*original, member}) > MOST_MEMBERS:
             raise RefusedError(f"A channel may have {MOST_MEMBERS} members, and {name} has that many. Take one out.")
-        newcomer = Deployed(*fleet.deployed(member))
-        check(fleet, start.record.spec.model_copy(update={"traffic": with_share(original, member, 1)}))
+        newcomer = fleet.deployed(member)
+        validate_channel(fleet, start.record.spec.model_copy(update={"traffic": with_share(original, member, 1)}))
         try:
-            for step in (step for step in steps if step >= had):
-                # Until the last step has passed, those who are to leave stay members, so that none can be torn down.
+            for step in (step for step in steps if step >= current_share):
+                # Outgoing members stay at 0% until the last step has passed, so that none can be torn down.
                 shares = dict.fromkeys(original, 0) | with_share(original, member, step)
-                now = set_shares(fleet, workspace, shares, original)
-                _judge(fleet, now, newcomer, hold, f"at {step}%", listener)
+                channel = set_shares(fleet, workspace, shares, original)
+                _check_step(fleet, channel, newcomer, hold, f"at {step}%", listener)
             if (last := with_share(original, member, steps[-1])) != shares:
-                now = set_shares(fleet, workspace, last, original)
+                channel = set_shares(fleet, workspace, last, original)
         except SlipwayError as error:
-            cause = str(error).partition("\nIts shares are still")[0]
-            if now is not start:
+            if channel is not start:
                 listener(Message(kind="progress", stage="rollback", text=f"going back to {shares_text(original)}"))
                 set_shares(fleet, workspace, original, start.record.before or {}, interruptible=False)
-            raise type(error)(f"{cause}\n{name} is as it was: {shares_text(original)}.") from None
-        _write_down(now, file, listener)
-    return now
+            error.outcome = f"{name} is as it was: {shares_text(original)}."
+            raise
+        _save_shares(channel, file, listener)
+    return channel
 
 
-def roll_back_channel(fleet: Fleet, name: str, listener: Listener = ignore, *, file: Path | None = None) -> Routed:
-    """It does without the file if need be. A second call undoes the first."""
-    with fleet.exclusive(name, listener) as workspace:
-        record = routed(fleet, name).record
+def roll_back_channel(
+    fleet: Fleet, name: str, listener: Listener = ignore_progress, *, file: Path | None = None
+) -> Routed:
+    """Restores the previous shares, even without the channel's file. A second call undoes the first."""
+    with fleet.locked_workspace(name, listener) as workspace:
+        record = deployed_channel(fleet, name).record
         if not record.before:
             raise RefusedError(f"{name} has only ever had the shares {shares_text(record.spec.traffic)}.")
-        now = set_shares(fleet, workspace, record.before)
-        _write_down(now, file or file_of(record), listener)
-    return now
+        channel = set_shares(fleet, workspace, record.before)
+        _save_shares(channel, file or find_channel_file(record), listener)
+    return channel
 
 
-def _in_step_with(channel: Routed, file: Path | None) -> Path:
+def _require_current_file(channel: Routed, file: Path | None) -> Path:
+    """Returns the channel's file, and refuses one that differs from the shares in force or cannot be written."""
     spec = channel.record.spec
-    if not (file := file or file_of(channel.record)):
+    if not (file := file or find_channel_file(channel.record)):
         raise RefusedError(f"The file of {spec.channel} is not here. Give its path in place of the channel's name.")
     if (written := read_channel(file).respelled(spec.traffic).traffic) != spec.traffic:
         raise RefusedError(
-            f"{shown(file)} says {shares_text(written)}, but {shares_text(spec.traffic)} is in force. "
-            f"Pull the latest file, or run `slipway up {shown(file)}`."
+            f"{display_path(file)} says {shares_text(written)}, but {shares_text(spec.traffic)} is in force. "
+            f"Pull the latest file, or run `slipway up {display_path(file)}`."
         )
     if not os.access(file, os.W_OK):
-        raise RefusedError(f"{shown(file)} is to get the new shares, but cannot be written.")
+        raise RefusedError(f"{display_path(file)} is to get the new shares, but cannot be written.")
     require_room(file)
     return file
 
 
-def _write_down(channel: Routed, file: Path | None, listener: Listener) -> None:
+def _save_shares(channel: Routed, file: Path | None, listener: Listener) -> None:
     spec = channel.record.spec
     if file is None:
         text = f"The file of {spec.channel} is not here. Put these shares into it, or the next `up` undoes them."
@@ -111,40 +116,42 @@ def _write_down(channel: Routed, file: Path | None, listener: Listener) -> None:
         return
     written = read_channel(file)
     traffic = spec.respelled(written.traffic).traffic  # the file keeps its own spellings
-    rewrite(file, ChannelSpec.model_validate(written.model_dump(exclude_unset=True) | {"traffic": traffic}))
-    listener(Message(kind="note", text=f"{shown(file)} has the new shares. Commit it, or the next merge undoes them."))
+    rewrite_shares(file, ChannelSpec.model_validate(written.model_dump(exclude_unset=True) | {"traffic": traffic}))
+    listener(
+        Message(kind="note", text=f"{display_path(file)} has the new shares. Commit it, or the next merge undoes them.")
+    )
 
 
-def _judge(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, stage: str, listener: Listener) -> None:
-    """By the gate's requests, which compete with the real ones, and then by the real ones themselves."""
+def _check_step(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, stage: str, listener: Listener) -> None:
+    """Checks the new member with the gate's requests, beside the real traffic, and then by the real requests."""
     record, gate = newcomer.record, fleet.platform.gate.model_copy(update=_ONLY_ERRORS_AND_LATENCY)
     site, plan = record.site, record.plan
 
-    def say(text: str) -> None:
+    def report(text: str) -> None:
         listener(Message(kind="progress", stage=stage, text=text))
 
-    def counts() -> dict[str, usage.Usage] | None:
+    def read_usage() -> dict[str, usage.Usage] | None:
         with suppress(SlipwayError):
-            return host_of(site).usage(site, plan.revision)
+            return host_for(site).endpoints.usage(site, plan.revision)
         return None
 
-    before = counts()
+    before = read_usage()
     urls = newcomer.outputs["url"], channel.record.spec.channel, channel.outputs["url"]
-    with through(site, *urls, record.api_key) as endpoint:
-        verdict = run_gate(endpoint, gate, plan.generation_params, on_progress=say, on_waiting=_go_on)
+    with member_endpoint(site, *urls, record.api_key) as endpoint:
+        verdict = run_gate(endpoint, gate, plan.generation_params, on_progress=report, on_waiting=_stop_if_interrupted)
     if not verdict.passed:
         raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {verdict.text}")
-    say(verdict.text.partition("\n")[0])
-    if len(verdict.attempts) > 1:  # the gate has forgiven what went wrong until now
-        before = counts()
+    report(verdict.text.partition("\n")[0])
+    if len(verdict.attempts) > 1:  # the gate has forgiven what went wrong until channel
+        before = read_usage()
     until = time.monotonic() + hold
     while True:
-        _go_on()
-        if before is None or (after := counts()) is None:
+        _stop_if_interrupted()
+        if before is None or (after := read_usage()) is None:
             if hold:
                 raise SlipwayError(f"The real requests of {plan.submission_id} cannot be watched: it has no metrics.")
             return
-        seen = usage.since(before, after)
+        seen = usage.difference(before, after)
         is_last = time.monotonic() >= until
         # A share of few requests says little, unless the budget allows no failure at all.
         early = gate.model_copy(update={"latency": {}, "max_error_rate": 1 if gate.max_error_rate else 0})
@@ -152,10 +159,10 @@ def _judge(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, stage
             raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {' '.join(problems)}")
         if is_last:
             return
-        say(f"watching real requests: {seen.statuses.total()} so far")
+        report(f"watching real requests: {seen.statuses.total()} so far")
         interrupts.requested.wait(min(5, max(0, until - time.monotonic())))
 
 
-def _go_on() -> None:
+def _stop_if_interrupted() -> None:
     if interrupts.requested.is_set():
         raise SlipwayError(INTERRUPTED)

@@ -1,78 +1,79 @@
-"""Tearing down the stacks that git no longer has a file for."""
+"""Tears down the stacks whose files were deleted from git."""
 
 from pathlib import Path
 
-from components.admission import in_any_clone
-from components.planning import as_deployed
-from components.record import Recorded, path_in_git
+from fleet.automation.workspace import Listener, ignore_progress
+from fleet.changes.selection import RemovedChannel, RemovedSubmission, SelectedFile, display_path
 from fleet.core import Fleet
-from fleet.files import File, Removed, RemovedChannel, shown
 from fleet.listing import Entry
-from fleet.state import StackState
 from fleet.teardown import Teardown, destroy
-from fleet.workspace import Listener, ignore
+from stack_state import expiry
+from stack_state.records import SubmissionRecord, path_in_git, spec_as_deployed, with_portable_paths
+from stack_state.snapshot import StackSnapshot
+from stack_state.stacks import SubmissionStack, UnfinishedStack
 from submission.errors import SlipwayError
 from submission.reading import completed
 from submission.spec import Spec
 
 
-def prune(fleet: Fleet, removed: Removed, listener: Listener = ignore) -> Teardown:
-    """A stack that did not come from the file is kept. One whose successor has not passed is kept, and is an error."""
+def prune(fleet: Fleet, removed: RemovedSubmission, listener: Listener = ignore_progress) -> Teardown:
+    """Keeps a stack that did not come from the file, and raises if the stack's successor is not serving yet."""
     identifier = removed.content.submission_id
 
-    def objection(entry: Entry, state: StackState | None) -> str | None:
-        if entry.held and not entry.held.is_managed:
-            return f"it is part of the Pulumi stack {entry.held.stack}"
+    def objection(entry: Entry, state: StackSnapshot | None) -> str | None:
+        if entry.foreign_stack:
+            return f"it is part of the Pulumi stack {entry.foreign_stack}"
         if state and state.record:
-            if not (reason := why_not_from(state.record, removed.versions)):
-                _must_be_replaced(fleet, removed)
+            if not (reason := origin_mismatch(state.record, removed.versions)):
+                _require_serving_successor(fleet, removed)
             return reason
         developers = {completed(spec, identifier).developer_uid for _, spec in removed.versions}
-        if entry.held and (entry.held.holding.checked or entry.status.developer_uid not in ("", *developers)):
-            return f"nothing shows that it came from {shown(removed.path)}"
+        is_own_failure = isinstance(entry.stack, UnfinishedStack) and entry.status.developer_uid in ("", *developers)
+        if entry.stack and not is_own_failure:
+            return f"nothing shows that it came from {display_path(removed.path)}"
         return None
 
     done = destroy(fleet, identifier, listener, if_exists=True, objection=objection)
-    if done.status != "kept":  # a file that comes back is a changed file
-        fleet.site(identifier).journal().forget_expiry(identifier)
+    if done.status != "kept":  # if the file is added again, it must not count as expired
+        expiry.clear_markers(fleet.stack_journal(identifier))
     return done
 
 
-def prune_channel(fleet: Fleet, removed: RemovedChannel, listener: Listener = ignore) -> Teardown:
-    def objection(entry: Entry, state: StackState | None) -> str | None:
+def prune_channel(fleet: Fleet, removed: RemovedChannel, listener: Listener = ignore_progress) -> Teardown:
+    def objection(entry: Entry, state: StackSnapshot | None) -> str | None:
         if state and state.resources and not state.is_channel:
             return "it is no channel"
-        return removed.why_not_of(state.channel.origin, state.channel.spec) if state and state.channel else None
+        return removed.origin_mismatch(state.channel.origin, state.channel.spec) if state and state.channel else None
 
     return destroy(fleet, removed.spec.channel, listener, if_exists=True, objection=objection)
 
 
-def why_not_from(record: Recorded, versions: tuple[tuple[Path, Spec], ...]) -> str | None:
-    """None if the stack came from one of these versions of a file. One that knows of no file is judged by its spec."""
-    plan, name = record.plan, shown(versions[0][0])
-    specs = [(path, as_deployed(spec, plan.submission_id, plan.platform)) for path, spec in versions]
+def origin_mismatch(record: SubmissionRecord, versions: tuple[tuple[Path, Spec], ...]) -> str | None:
+    """Returns the reason why the stack did not come from a version of this file, or None if it did."""
+    plan, name = record.plan, display_path(versions[0][0])
+    specs = [(path, spec_as_deployed(spec, plan.submission_id, plan.platform)) for path, spec in versions]
     own = [(path, spec) for path, spec in specs if spec.developer_uid == plan.spec.developer_uid]
     if not own:
         return f"it belongs to the developer {plan.spec.developer_uid}, but {name} was from {specs[0][1].developer_uid}"
     if record.origin:
         is_ours = any(path_in_git(path) == record.origin for path, _ in own)
         return None if is_ours else f"it was deployed from {record.origin}, not from {name}"
-    is_ours = any(in_any_clone(spec) == in_any_clone(plan.spec) for _, spec in own)
+    is_ours = any(with_portable_paths(spec) == with_portable_paths(plan.spec) for _, spec in own)
     return None if is_ours else f"it was deployed with other settings than {name} had"
 
 
-def _must_be_replaced(fleet: Fleet, removed: Removed) -> None:
-    if removed.successors and not any(_has_passed(fleet, file) for file in removed.successors):
+def _require_serving_successor(fleet: Fleet, removed: RemovedSubmission) -> None:
+    if removed.successors and not any(_is_serving(fleet, file) for file in removed.successors):
         raise SlipwayError(
             f"{removed.content.submission_id} is kept, since {' or '.join(file.name for file in removed.successors)}, "
             "which replaces it, is not serving. Mend that, or name it to `slipway destroy`."
         )
 
 
-def _has_passed(fleet: Fleet, file: File) -> bool:
+def _is_serving(fleet: Fleet, file: SelectedFile) -> bool:
     if file.content is None or file.error:
         return False
     state = fleet.state(file.content.submission_id)
-    if not (state and state.record and any(each.checked and each.checked.url for each in state.holdings)):
+    if not (state and state.record and any(isinstance(each, SubmissionStack) and each.url for each in state.stacks)):
         return False
-    return why_not_from(state.record, ((file.path, file.content.spec),)) is None
+    return origin_mismatch(state.record, ((file.path, file.content.spec),)) is None

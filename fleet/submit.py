@@ -1,4 +1,4 @@
-"""Submitting a model as a new version: the call that a platform's backend makes."""
+"""Submits a model as a new version. This is the call that a platform's backend makes."""
 
 import hashlib
 import os
@@ -7,13 +7,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from components.admission import in_any_clone
 from components.progress import Message
-from fleet.core import Deployed, Fleet, valid_id
+from fleet.automation.workspace import Listener, ignore_progress
+from fleet.core import Deployed, Fleet, validate_id
 from fleet.update import deploy_file
-from fleet.versions import as_version, last_spec, take_version
-from fleet.workspace import Listener, ignore
-from storage.journal import CHECKED, KeyedSubmission, of_backend
+from fleet.versions import last_spec, reserve_version, with_new_id
+from stack_state.journal import IdempotentRequest
+from stack_state.records import with_portable_paths
+from stack_state.status import DEPLOYED_STATES
 from submission.disk import write_file
 from submission.errors import IdempotencyError, RefusedError, refuse
 from submission.reading import read_submission, to_yaml
@@ -21,13 +22,13 @@ from submission.spec import Spec
 from submission.unexpected_errors import as_error
 from targets import scratch
 
-_KEY_LENGTH = 255
+_MAX_KEY_LENGTH = 255
 
 
 def submit(
     fleet: Fleet,
     source: Spec | str | os.PathLike[str],
-    listener: Listener = ignore,
+    listener: Listener = ignore_progress,
     *,
     idempotency_key: str | None = None,
     keep_failed: bool = False,
@@ -39,24 +40,24 @@ def submit(
     waiting for it or, if that failed, deploying it again under the same id. `write` is a file or a folder in which to
     save the new version's file. An error has the `submission_id`, once one was chosen.
     """
-    if idempotency_key is not None and not 0 < len(idempotency_key.strip()) <= _KEY_LENGTH:
-        raise RefusedError(f"An idempotency key has 1 to {_KEY_LENGTH} characters.")
+    if idempotency_key is not None and not 0 < len(idempotency_key.strip()) <= _MAX_KEY_LENGTH:
+        raise RefusedError(f"An idempotency key has 1 to {_MAX_KEY_LENGTH} characters.")
     spec, request = _read(fleet, source, listener)
     # Repeats on this machine take turns, so that none uses up a version in vain.
     with FileLock(fleet.home.lock("idempotency")) if idempotency_key else nullcontext():
-        known = fleet.own_journal.keyed(idempotency_key) if idempotency_key else None
+        known = fleet.journal.find_request(fleet.fingerprint, idempotency_key) if idempotency_key else None
         if known is None:
             if write:
                 _check_destination(write, source)
-            ours = KeyedSubmission(submission_id=take_version(fleet, spec), request=request)
-            known = fleet.own_journal.put_keyed(idempotency_key, ours) if idempotency_key else ours
+            ours = IdempotentRequest(submission_id=reserve_version(fleet, spec), request=request)
+            known = fleet.journal.add_request(fleet.fingerprint, idempotency_key, ours) if idempotency_key else ours
     identifier = known.submission_id
     try:
         if known.request != request:
             raise IdempotencyError(
                 f"The idempotency key was used for {identifier}, which has other settings. Give this one a new key."
             )
-        return _deploy(fleet, as_version(spec, identifier), identifier, listener, keep_failed, write)
+        return _deploy(fleet, with_new_id(spec, identifier), identifier, listener, keep_failed, write)
     except Exception as cause:
         error = as_error(cause)
         error.submission_id = identifier
@@ -74,9 +75,9 @@ def _read(fleet: Fleet, source: Spec | str | os.PathLike[str], listener: Listene
             listener(Message(kind="note", text=note))
         spec = file.spec
     else:
-        identifier = valid_id(fleet.find_id(str(source)))
+        identifier = validate_id(fleet.find_id(str(source)))
         return last_spec(fleet, identifier), _digest(identifier)
-    return spec, _digest(in_any_clone(spec).model_dump_json(exclude_defaults=True))
+    return spec, _digest(with_portable_paths(spec).model_dump_json(exclude_defaults=True))
 
 
 def _is_file(source: str | os.PathLike[str]) -> bool:
@@ -97,13 +98,13 @@ def _check_destination(destination: Path, source: Spec | str | os.PathLike[str])
 def _deploy(
     fleet: Fleet, spec: Spec, identifier: str, listener: Listener, keep_failed: bool, write: Path | None
 ) -> Deployed:
-    with fleet.exclusive(identifier, listener) as workspace, scratch.folder(fleet.home) as folder:
-        events = of_backend(fleet.journal.latest(identifier), fleet.fingerprint)
+    with fleet.locked_workspace(identifier, listener) as workspace, scratch.folder(fleet.home) as folder:
+        events = fleet.stack_journal(identifier).status_events()
         state = workspace.state() if events else None
         if state and state.record:
             listener(Message(kind="note", text=f"This was already submitted, as {identifier}."))
             return Deployed(state.record, state.outputs)
-        if any(event.name in CHECKED for event in events):
+        if any(event.name in DEPLOYED_STATES for event in events):
             raise IdempotencyError(
                 f"The idempotency key was used for {identifier}, which has since been torn down. "
                 "Submit it again with a new key."

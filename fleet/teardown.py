@@ -1,4 +1,4 @@
-"""Tearing submissions down: by name, or by a rule that is applied again under the stack's lock."""
+"""Tears down submissions, by name or by a rule that is checked again once the stack is locked."""
 
 import time
 from collections.abc import Callable
@@ -7,51 +7,54 @@ from typing import Literal
 
 from components.progress import Message
 from fleet import gc
-from fleet.core import Fleet, must_be_managed, of_another_program
-from fleet.listing import Entry
-from fleet.state import StackState
-from fleet.workspace import PATIENCE, Listener, ignore
-from storage.journal import CHECKED
+from fleet.automation.workspace import LOCK_WAIT_SECONDS, Listener, ignore_progress
+from fleet.core import Fleet, foreign_stack_error, require_managed
+from fleet.listing import Entry, channels_by_name
+from stack_state.journal import stack_journal
+from stack_state.snapshot import StackSnapshot
+from stack_state.stacks import ChannelStack
+from stack_state.status import DEPLOYED_STATES
 from submission.errors import SlipwayError
 from targets import capacity
-from targets.channels import membership
-from targets.hosts import host_of
+from targets.channels import describe_membership
+from targets.hosts import host_for
 
-# Given the submission as it is now, and its stack's state: why it must stay, or None.
-Objection = Callable[[Entry, StackState | None], str | None]
+# Takes a submission's current entry and snapshot, and returns the reason why it must stay, or None.
+Objection = Callable[[Entry, StackSnapshot | None], str | None]
 
 
 @dataclass(frozen=True)
 class Teardown:
     submission_id: str
     status: Literal["torndown", "absent", "kept"]
-    # Why it was kept.
+    # The reason why it was kept.
     reason: str = ""
 
 
 @dataclass(frozen=True)
 class Selector:
-    """Both conditions must hold."""
+    """Selects the submissions that meet both conditions."""
 
     failed: bool = False
-    # Unchanged for so many seconds.
+    # The number of seconds for which a submission must have been unchanged.
     older_than: float | None = None
 
-    def select(self, fleet: Fleet, listener: Listener = ignore) -> list[str]:
+    def select(self, fleet: Fleet, listener: Listener = ignore_progress) -> list[str]:
         entries = fleet.entries(listener)
         chosen = [entry.status.submission_id for entry in entries if self.objection(entry, None) is None]
-        channels = {name: [each.status.submission_id for each in entries if name in each.traffic] for name in chosen}
+        stacks = channels_by_name(entries).items()
+        channels = {name: [channel for channel, stack in stacks if name in stack.traffic] for name in chosen}
         for name in filter(channels.get, chosen):
-            listener(Message(kind="note", text=f"{name} is kept: it is {membership(channels[name])}."))
+            listener(Message(kind="note", text=f"{name} is kept: it is {describe_membership(channels[name])}."))
         return [name for name in chosen if not channels[name]]
 
-    def objection(self, entry: Entry, _state: StackState | None) -> str | None:
+    def objection(self, entry: Entry, _state: StackSnapshot | None) -> str | None:
         status = entry.status
-        if entry.held and not entry.held.is_managed:
-            return f"it is part of the Pulumi stack {entry.held.stack}"
-        if entry.traffic:
+        if entry.foreign_stack:
+            return f"it is part of the Pulumi stack {entry.foreign_stack}"
+        if isinstance(entry.stack, ChannelStack):
             return "it is a channel"
-        if status.state != "failed" and (self.failed or status.state not in CHECKED):
+        if status.state != "failed" and (self.failed or status.state not in DEPLOYED_STATES):
             return f"it is {status.state} now"
         if self.older_than is not None and time.time() - status.updated <= self.older_than:
             return "it has changed since it was selected"
@@ -61,50 +64,50 @@ class Selector:
 def destroy(
     fleet: Fleet,
     identifier: str,
-    listener: Listener = ignore,
+    listener: Listener = ignore_progress,
     *,
     if_exists: bool = False,
     objection: Objection | None = None,
 ) -> Teardown:
-    """Leaves only the journal. With an `objection` it waits for no other update, whose outcome it could not judge."""
-    with fleet.exclusive(identifier, listener) as workspace:
+    """Removes everything but the journal. With an `objection` it does not wait for another running update."""
+    with fleet.locked_workspace(identifier, listener) as workspace:
         state = workspace.state(show_secrets=objection is not None)
-        must_be_managed(identifier, state)
-        is_held = bool(state and state.resources)
+        require_managed(identifier, state)
+        has_resources = bool(state and state.resources)
         # A teardown by name does not depend on reading the journal, whose store may be what has failed.
-        entry = fleet.listing.one(identifier, state) if objection or not is_held else None
+        entry = fleet.listing.one(identifier, state) if objection or not has_resources else None
         if entry and objection and (reason := objection(entry, state)):
             return Teardown(identifier, "kept", reason)
-        if entry and entry.held and not entry.held.is_managed:
-            raise of_another_program(identifier, entry.held.stack)
-        if not is_held:
-            _without_resources(fleet, identifier, is_named=not (if_exists or objection))
+        if entry and entry.foreign_stack:
+            raise foreign_stack_error(identifier, entry.foreign_stack)
+        if not has_resources:
+            _remove_without_stack(fleet, identifier, is_named=not (if_exists or objection))
             capacity.release(fleet.site(identifier))  # it may have been killed before it had a resource
-        if state is None and entry is None and fleet.site(identifier).journal().status(identifier) is None:
+        if state is None and entry is None and fleet.stack_journal(identifier).status() is None:
             if if_exists:
                 return Teardown(identifier, "absent")
-            raise fleet.unknown(identifier)
-        if is_held:
-            host_of(workspace.site).must_allow_removal(workspace.site)
+            raise fleet.unknown_id_error(identifier)
+        if has_resources:
+            host_for(workspace.site).cleanup.validate_removal(workspace.site)
         listener(Message(kind="progress", stage="teardown", text="removing everything"))
         if state:
-            workspace.destroy(0 if objection else PATIENCE)
+            workspace.destroy(0 if objection else LOCK_WAIT_SECONDS)
         else:
             workspace.remove_backups()
-        journal = workspace.site.model_copy(update={"backend": fleet.fingerprint}).journal()
-        if not ((told := journal.status(identifier)) and told.state == "torndown"):
-            journal.tear_down(identifier)
+        journal = stack_journal(workspace.site.with_stack(identifier, fleet.fingerprint))
+        if not ((status := journal.status()) and status.state == "torndown"):
+            journal.record_teardown()
     return Teardown(identifier, "torndown")
 
 
-def _without_resources(fleet: Fleet, identifier: str, is_named: bool) -> None:
-    """Removes what a lost state has left on this machine, and refuses to call gone what may be serving."""
+def _remove_without_stack(fleet: Fleet, identifier: str, is_named: bool) -> None:
+    """Removes what a lost state has left on this machine, and raises if the submission may still be serving."""
     site = fleet.site(identifier)
     if site.folder.exists():
-        host_of(site).must_allow_removal(site)
-        gc.remove_unowned(fleet, site, on_my_word=is_named)
-    told = site.journal().status(identifier) or fleet.journal.status(identifier)
-    if site.folder.exists() or (told and told.state in CHECKED):
+        host_for(site).cleanup.validate_removal(site)
+        gc.remove_unowned(fleet, site, force=is_named)
+    status = stack_journal(site).status() or fleet.journal.stack(identifier).status()
+    if site.folder.exists() or (status and status.state in DEPLOYED_STATES):
         raise SlipwayError(
             f"{identifier} may still be serving, but this Pulumi backend holds nothing of it. Use the one that has "
             f"it; if its state is lost, `slipway gc --remove {identifier}` removes what it left."

@@ -1,16 +1,16 @@
-"""Changing one stack, and leaving it in a good state whatever happens."""
+"""Updates one submission's stack, and leaves it in a good state if the update fails."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from components.progress import Message
-from components.prose import StackBusyError
-from components.revival import expired_plan
-from fleet.core import Deployed, Fleet, must_be_managed, must_be_no_channel, valid_id
-from fleet.state import StackState
-from fleet.teardown import Objection
+from components.pulumi_errors import StackBusyError
+from fleet.automation.workspace import Listener, StackConfig, Workspace, ignore_progress
+from fleet.core import Deployed, Fleet, require_managed, require_not_channel, validate_id
 from fleet.versions import last_spec
-from fleet.workspace import Config, Listener, Workspace, ignore
+from stack_state import expiry
+from stack_state.journal import stack_journal
+from stack_state.snapshot import StackSnapshot
 from storage.folder_source import digesting
 from submission.disk import write_file
 from submission.errors import DiskFullError, RefusedError, SlipwayError
@@ -23,13 +23,13 @@ def update(
     fleet: Fleet,
     identifier: str,
     file: Path,
-    listener: Listener = ignore,
+    listener: Listener = ignore_progress,
     *,
     keep_failed: bool = False,
     update_source: bool = False,
 ) -> Deployed:
-    """Creates, updates or repairs. After a failure, what served still serves, and what this began is gone."""
-    with fleet.exclusive(identifier, listener) as workspace:
+    """Creates, updates or repairs a stack. If that fails, the old version still serves and the new one is removed."""
+    with fleet.locked_workspace(identifier, listener) as workspace:
         return deploy_file(fleet, workspace, file, keep_failed=keep_failed, update_source=update_source)
 
 
@@ -44,105 +44,104 @@ def deploy_file(
 ) -> Deployed:
     """Does what `update` does, for a caller who holds the stack's lock."""
     identifier, before = workspace.name, workspace.prepare()
-    must_be_managed(identifier, before)
-    must_be_no_channel(identifier, before)
+    require_managed(identifier, before)
+    require_not_channel(identifier, before)
     config = {**workspace.config(file, fleet.platform_file, before, update_source), "revives": revives or None}
-    # A refresh would take the old way to the stack's place, which may be closed.
-    refresh = before.site is not None and fleet.site(identifier).is_reached_as(before.site)
-    # Pulumi's start leaves a core idle for seconds.
-    with digesting(_folders(file) if update_source or not before.has_record else []):
-        return _update(workspace, before, config, refresh, keep_failed)
+    # A refresh would use the old connection settings, which may no longer work.
+    refresh = before.site is not None and fleet.site(identifier).has_same_connection(before.site)
+    # Pulumi leaves a core idle for seconds while it starts, so local models are hashed meanwhile.
+    with digesting(_source_folders(file) if update_source or not before.has_record else []):
+        return run_update(workspace, before, config, refresh, keep_failed)
 
 
-def _folders(file: Path) -> list[str]:
+def _source_folders(file: Path) -> list[str]:
     with suppress(SlipwayError):
         return list(filter(is_folder, read_submission(file).spec.sources.values()))
     return []
 
 
 def set_active(
-    fleet: Fleet, identifier: str, active: bool, listener: Listener = ignore, *, keep_failed: bool = False
+    fleet: Fleet, identifier: str, active: bool, listener: Listener = ignore_progress, *, keep_failed: bool = False
 ) -> Deployed:
     """Removes or restores the endpoint, with no file and no rebuild."""
     return _from_record(fleet, identifier, active, listener, keep_failed)
 
 
-def deactivate_expired(fleet: Fleet, identifier: str, objection: Objection, listener: Listener = ignore) -> str | None:
-    """As `set_active`, but a changed file brings it back. Returns the objection, if there is one under the lock."""
-    with fleet.exclusive(identifier, listener) as workspace:
-        before = workspace.state(show_secrets=False)
-        entry = fleet.listing.one(identifier, before)
-        if reason := objection(entry, before) if before and entry else "it is gone":
-            return reason
-        assert before
-        _update(workspace, before, {"fromRecord": True, "active": False, "expires": True}, True, keep_failed=False)
-    return None
-
-
 def revive(
-    fleet: Fleet, identifier: str, file: Path | None = None, listener: Listener = ignore, *, update_source: bool = False
+    fleet: Fleet,
+    identifier: str,
+    file: Path | None = None,
+    listener: Listener = ignore_progress,
+    *,
+    update_source: bool = False,
 ) -> Deployed:
     """Restores an endpoint. One that was destroyed as expired is built again, from its file or else its journal.
 
     It gets the commits that it had, unless `update_source` is set.
     """
-    state = fleet.backend.state(valid_id(identifier))
-    if (state and (state.has_record or state.is_channel)) or not fleet.own_journal.expired_as(identifier):
+    state = fleet.backend.state(validate_id(identifier))
+    if (state and (state.has_record or state.is_channel)) or not expiry.was_destroyed(fleet.stack_journal(identifier)):
         if update_source and state:
             raise RefusedError(
                 f"{identifier} still has its stack. `slipway up FILE --update-source` moves its commits."
             )
         return set_active(fleet, identifier, True, listener)
-    with fleet.exclusive(identifier, listener) as workspace, scratch.folder(fleet.home) as folder:
+    with fleet.locked_workspace(identifier, listener) as workspace, scratch.folder(fleet.home) as folder:
         if file is None:
-            plan = expired_plan(workspace.site)
+            plan = expiry.last_served_plan(workspace.site)
             spec = plan.spec if plan else last_spec(fleet, identifier)
             write_file(file := folder / f"{identifier}.yaml", to_yaml(spec).encode())
         return deploy_file(fleet, workspace, file, update_source=update_source, revives=True)
 
 
-def roll_back(fleet: Fleet, identifier: str, listener: Listener = ignore) -> Deployed:
-    """Goes back to the last good spec and settings, and removes what a failed update has left."""
+def roll_back(fleet: Fleet, identifier: str, listener: Listener = ignore_progress) -> Deployed:
+    """Deploys the last good spec and settings again, which removes what a failed update has left."""
     return _from_record(fleet, identifier, None, listener, keep_failed=False)
 
 
 def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: Listener, keep_failed: bool) -> Deployed:
-    with fleet.exclusive(identifier, listener) as workspace:
+    with fleet.locked_workspace(identifier, listener) as workspace:
         before = workspace.state(show_secrets=False)
-        must_be_managed(identifier, before)
-        must_be_no_channel(identifier, before)
+        require_managed(identifier, before)
+        require_not_channel(identifier, before)
         if before is None or not before.has_record:
-            raise fleet.not_deployed(identifier)
+            raise fleet.not_deployed_error(identifier)
         active = not before.is_inactive if active is None else active
-        config: Config = {"fromRecord": True, "active": active, "platform": fleet.platform_file if active else None}
-        return _update(workspace, before, config, refresh=True, keep_failed=keep_failed)
+        config: StackConfig = {
+            "fromRecord": True,
+            "active": active,
+            "platform": fleet.platform_file if active else None,
+        }
+        return run_update(workspace, before, config, keep_failed=keep_failed)
 
 
-def _update(workspace: Workspace, before: StackState, config: Config, refresh: bool, keep_failed: bool) -> Deployed:
+def run_update(
+    workspace: Workspace, before: StackSnapshot, config: StackConfig, refresh: bool = True, keep_failed: bool = False
+) -> Deployed:
+    """Runs `pulumi up` with this config, and cleans up if it fails. The caller holds the stack's lock."""
     try:
         workspace.up(config, refresh=refresh)
     except StackBusyError:
         raise
     except SlipwayError as error:
-        raise type(error)(f"{error}\n{_after_failure(workspace, before, error, keep_failed)}".strip()) from None
-    after, journal = workspace.state(), workspace.site.journal()
+        error.outcome = _recover(workspace, before, error, keep_failed)
+        raise
+    after = workspace.state()
     assert after and after.record
-    if (told := journal.status(workspace.name)) and told.reason:  # an update with no change has no step to say so
-        with suppress(DiskFullError):
-            journal.succeed(workspace.name, after.record.plan.spec, after.outputs["url"])
+    stack_journal(workspace.site).clear_failure(after.outputs["url"], after.record.plan.spec)
     return Deployed(after.record, after.outputs)
 
 
-def _after_failure(workspace: Workspace, before: StackState, error: SlipwayError, keep_failed: bool) -> str:
-    """Cleans up, and says what became of the stack."""
+def _recover(workspace: Workspace, before: StackSnapshot, error: SlipwayError, keep_failed: bool) -> str:
+    """Cleans up after a failed update, and describes the outcome."""
     name = workspace.name
     try:
-        after = workspace.state(show_secrets=False) or StackState({})
+        after = workspace.state(show_secrets=False) or StackSnapshot({})
         try:
             return _clean_up(workspace, before, after, keep_failed)
         finally:
             with suppress(DiskFullError):
-                workspace.site.journal().fail(name, str(error), isinstance(error, RefusedError), code=error.code)
+                stack_journal(workspace.site).record_failure(error)
                 capacity.cancel(workspace.site)
     except DiskFullError as second:
         cause = "" if isinstance(error, DiskFullError) else f" {second}\n"
@@ -152,7 +151,7 @@ def _after_failure(workspace: Workspace, before: StackState, error: SlipwayError
         return f"Cleaning up failed too.{also} Mend that, then run `slipway up` or `slipway destroy {name}`."
 
 
-def _clean_up(workspace: Workspace, before: StackState, after: StackState, keep_failed: bool) -> str:
+def _clean_up(workspace: Workspace, before: StackSnapshot, after: StackSnapshot, keep_failed: bool) -> str:
     if after.resources and after.inputs == before.inputs:
         return "Nothing was changed."
     if keep_failed and after.resources:
@@ -161,13 +160,13 @@ def _clean_up(workspace: Workspace, before: StackState, after: StackState, keep_
         workspace.listener(Message(kind="progress", stage="rollback", text="going back to the last good version"))
         workspace.up({"fromRecord": True, "active": not after.is_inactive}, refresh=True, interruptible=False)
         return "It is still inactive." if after.is_inactive else "The last good version is still serving."
-    if any(holding.checked for holding in after.holdings):
+    if after.has_finished_update:
         return "Its version had passed the check, and is kept. Run `slipway up` again to finish."
     made = [urn for urn in after.inputs if urn not in before.inputs]
     if made:
         workspace.listener(Message(kind="progress", stage="teardown", text="removing what was made"))
     if workspace.is_new:
-        workspace.destroy(patience=0)
+        workspace.destroy(wait_seconds=0)
     elif made:
         workspace.destroy_only(made if before.resources else None)
     return "Everything that it made was removed." if made else ""

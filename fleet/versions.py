@@ -1,49 +1,50 @@
-"""Choosing a submission's next version. No version is ever used twice, also when many are submitted at once."""
+"""Chooses a submission's next version. No version is used twice, even if many are submitted at once."""
 
 from collections.abc import Callable
 from itertools import count
 
-from fleet.core import Fleet, valid_id
+from fleet.core import Fleet, validate_id
 from submission.errors import RefusedError
 from submission.names import submission_id, version_of
 from submission.spec import Spec
 from submission.stored import restore
 
 
-def as_version(spec: Spec, identifier: str) -> Spec:
-    """The spec under its new id. A `model_name` that only repeated the old id follows the new one."""
+def with_new_id(spec: Spec, identifier: str) -> Spec:
+    """Returns the spec under a new id. A `model_name` that only repeated the old id follows the new one."""
     name = None if spec.model_name == spec.submission_id else spec.model_name
     return spec.model_copy(update={"submission_id": identifier, "model_name": name})
 
 
 def last_spec(fleet: Fleet, identifier: str) -> Spec:
+    """Returns the spec that was last submitted under the id, from its record or else the journal."""
     state = fleet.state(identifier)
     if state and state.record:
-        return state.record.must_be_understood().plan.spec
-    for event in reversed(fleet.site(identifier).journal().events(identifier)):
+        return state.record.require_known_format().plan.spec
+    for event in reversed(fleet.stack_journal(identifier).events()):
         if "spec" in event.data:
             return restore(Spec, event.data["spec"]).model_copy(update={"submission_id": identifier})
     if identifier in fleet.journal.ids():
         raise RefusedError(
             f"The journal no longer holds the settings of {identifier}. Give its file in place of the id."
         )
-    raise fleet.unknown(identifier)
+    raise fleet.unknown_id_error(identifier)
 
 
-def take_version(fleet: Fleet, spec: Spec) -> str:
+def reserve_version(fleet: Fleet, spec: Spec) -> str:
     """Returns the id of the next free version, which no other caller will get."""
-    name_of = _series(spec)
+    name_of = _version_namer(spec)
     used = [
         version_of(name)
         for name in {*fleet.journal.ids(), *fleet.backend.stacks()}
         if name == name_of(version_of(name))
     ]
     first = max(max(used, default=0) + 1, version_of(spec.submission_id or ""))
-    return next(name for name in map(name_of, count(first)) if fleet.journal.take(valid_id(name)))
+    return next(name for name in map(name_of, count(first)) if fleet.journal.reserve_id(validate_id(name)))
 
 
-def _series(spec: Spec) -> Callable[[int], str]:
-    """The id of each version: made from the repo, unless the submission has a name of its own."""
+def _version_namer(spec: Spec) -> Callable[[int], str]:
+    """Returns a function from version to id. The id comes from the repo, unless the submission has its own name."""
     given = spec.submission_id
     if given is None or given == submission_id(spec.model_source, version_of(given)):
         return lambda version: submission_id(spec.model_source, version)

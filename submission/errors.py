@@ -7,10 +7,20 @@ class SlipwayError(Exception):
     exit_code = 1
     # Programs branch on the code, so it never changes. docs/errors.md lists them all.
     code = "failed"
-    # Whether the same call can succeed later, with no change to its input.
+    # True if the same call can succeed later, with no change to its input.
     retryable = True
     # `submit` chooses the id itself, and sets it here.
     submission_id: str | None = None
+
+    def __init__(self, cause: str = "", *, hint: str = "") -> None:
+        """`hint` points to `slipway doctor`, which itself shows only the cause."""
+        super().__init__(cause)
+        self.cause, self.hint = cause, hint
+        # Code that cleans up after the error says here what became of the stack.
+        self.outcome = ""
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [self.cause + self.hint, self.outcome]))
 
     def as_json(self) -> dict[str, str | bool]:
         return {"error": str(self), "code": self.code, "retryable": self.retryable}
@@ -25,8 +35,8 @@ class RefusedError(SlipwayError):
 
 
 class _RepoError(RefusedError):
-    def __init__(self, message: str, repo: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, repo: str = "") -> None:
+        super().__init__(cause)
         self.repo = repo
 
 
@@ -37,7 +47,7 @@ class GatedRepoError(_RepoError):
 
 
 class HiddenRepoError(_RepoError):
-    """The repo is missing or private. Which of the two is not told."""
+    """The repo is missing or private. The Hub does not say which."""
 
     code = "repo_not_found"
 
@@ -112,7 +122,7 @@ def error_with_code(code: str, message: str) -> SlipwayError:
 
 
 def refuse(subject: str, problems: list[str]) -> None:
-    """Raise one refusal for all of `problems`, if there are any."""
+    """Raises one refusal for all of `problems`, if there are any."""
     if len(problems) == 1:
         raise RefusedError(f"{subject}: {problems[0]}")
     if problems:

@@ -12,57 +12,58 @@ from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
-from storage.journal import HISTORY_PREFIX
+from stack_state.journal import Journal
+from stack_state.site import HISTORY_PREFIX, Site
 from storage.store import Store
 from submission.errors import CapacityError, DiskFullError
 from submission.settings.lifetimes import Capacity
+from targets.buckets import open_bucket
 from targets.engine_watch import providers_are_gone
-from targets.hosts import host_of
-from targets.site import Site
+from targets.hosts import host_for
 
 # Nothing shows whether another machine's update is alive, so its reservation lasts longer than any build.
 _REMOTE_SECONDS = 6 * 3600
 
 
-class Reservation(BaseModel):
+class CapacityReservation(BaseModel):
     submission_id: str
     developer_uid: str
     # The machine and home of a local stack. It is empty on a cluster, whose endpoints every machine can see.
     machine: str
     time: float
-    # Whether the update has succeeded.
+    # True once the update has succeeded.
     confirmed: bool = False
 
 
-class _Document(BaseModel):
+class _ReservationsDocument(BaseModel):
     # S3 compares content, so this keeps a document that has changed and changed back from looking untouched.
     nonce: str = ""
-    reservations: dict[str, Reservation] = {}
+    reservations: dict[str, CapacityReservation] = {}
 
 
-def check(site: Site, capacity: Capacity, developer: str, developer_of: Callable[[str], str]) -> None:
+def require_free_place(site: Site, capacity: Capacity, developer: str, find_developer: Callable[[str], str]) -> None:
     """Raises if the platform has no place for the submission. It writes nothing."""
     reservations = _parse(_store(site).get(_document_name(site))).reservations
-    _check(site, capacity, developer, developer_of, reservations)
+    _require_free_place(site, capacity, developer, find_developer, reservations)
 
 
-def reserve(site: Site, capacity: Capacity, developer: str, developer_of: Callable[[str], str]) -> None:
-    """Takes a place, or raises. `developer_of` gives the developer of a submission that has an endpoint."""
+def reserve(site: Site, capacity: Capacity, developer: str, find_developer: Callable[[str], str]) -> None:
+    """Takes a place, or raises. `find_developer` gives the developer of a submission that has an endpoint."""
 
-    def add(reservations: dict[str, Reservation]) -> dict[str, Reservation]:
-        _check(site, capacity, developer, developer_of, reservations)
-        pending = {key: each for key, each in reservations.items() if each.confirmed or _holds_a_place(each, site)}
+    def add(reservations: dict[str, CapacityReservation]) -> dict[str, CapacityReservation]:
+        _require_free_place(site, capacity, developer, find_developer, reservations)
+        pending = {key: each for key, each in reservations.items() if each.confirmed or _is_counted(each, site)}
         return pending | {_key(site): _reservation(site, developer)}
 
-    if not site.has_own_s3_server:
-        site.store(site.models_bucket).ensure_bucket()
+    if not site.uses_builtin_s3:
+        open_bucket(site, site.models_bucket).ensure_bucket()
     _update(site, add)
 
 
 def confirm(site: Site) -> None:
     """Marks the reservation, if there is one, as that of a running endpoint."""
 
-    def settle(reservations: dict[str, Reservation]) -> dict[str, Reservation]:
+    def settle(reservations: dict[str, CapacityReservation]) -> dict[str, CapacityReservation]:
         own = reservations.get(_key(site))
         return reservations | {_key(site): own.model_copy(update={"confirmed": True})} if own else reservations
 
@@ -85,51 +86,51 @@ def release(site: Site) -> None:
         _update(site, lambda found: {key: each for key, each in found.items() if key != _key(site)})
 
 
-def _check(
+def _require_free_place(
     site: Site,
     capacity: Capacity,
     developer: str,
-    developer_of: Callable[[str], str],
-    reservations: dict[str, Reservation],
+    find_developer: Callable[[str], str],
+    reservations: dict[str, CapacityReservation],
 ) -> None:
     # The endpoints are listed after the document was read, so an update that ends in between is in one of the two.
-    live = {each.submission_id: each.developer_uid for each in reservations.values() if _holds_a_place(each, site)}
-    live |= {name: developer_of(name) for name in host_of(site).occupants(site) if name not in live}
+    live = {each.submission_id: each.developer_uid for each in reservations.values() if _is_counted(each, site)}
+    live |= {name: find_developer(name) for name in host_for(site).endpoints.submission_ids(site) if name not in live}
     if problem := capacity.objection(site.submission_id, developer, live):
         raise CapacityError(problem)
 
 
-def _holds_a_place(reservation: Reservation, site: Site) -> bool:
-    """Where the endpoints can be seen, they replace confirmed reservations, so a stale one can block nothing."""
+def _is_counted(reservation: CapacityReservation, site: Site) -> bool:
+    """Decides if a reservation takes a place. Live endpoints replace confirmed ones, so a stale one blocks nothing."""
     age = time.time() - reservation.time
     if reservation.machine != _machine(site):
         return reservation.confirmed or age < _REMOTE_SECONDS
     if reservation.confirmed:
         return False
-    holder = site.of_another(reservation.submission_id, site.backend)
-    return age < host_of(site).silence or not providers_are_gone(holder, patience=0)
+    holder = site.with_stack(reservation.submission_id, site.owner_id)
+    return age < host_for(site).updates.MAX_SILENCE_SECONDS or not providers_are_gone(holder, wait_seconds=0)
 
 
-def _update(site: Site, change: Callable[[dict[str, Reservation]], dict[str, Reservation]]) -> None:
+def _update(site: Site, change: Callable[[dict[str, CapacityReservation]], dict[str, CapacityReservation]]) -> None:
     def rewrite(data: bytes | None) -> bytes | None:
         before = _parse(data).reservations
         if (after := change(before)) == before:
             return None
-        return _Document(nonce=uuid.uuid4().hex, reservations=after).model_dump_json().encode()
+        return _ReservationsDocument(nonce=uuid.uuid4().hex, reservations=after).model_dump_json().encode()
 
     _store(site).update(_document_name(site), rewrite)
 
 
-def _parse(data: bytes | None) -> _Document:
+def _parse(data: bytes | None) -> _ReservationsDocument:
     try:
-        return _Document.model_validate_json(data or b"")
+        return _ReservationsDocument.model_validate_json(data or b"")
     except ValidationError:
-        return _Document()
+        return _ReservationsDocument()
 
 
 def _store(site: Site) -> Store:
-    """Machines that share a bucket share the cap, on the local target too."""
-    return site.journal().store if site.has_own_s3_server else site.store(site.models_bucket, HISTORY_PREFIX)
+    """Returns the store of the reservations. Machines that share a bucket share the cap, on the local target too."""
+    return Journal.at(site).store if site.uses_builtin_s3 else open_bucket(site, site.models_bucket, HISTORY_PREFIX)
 
 
 def _document_name(site: Site) -> str:
@@ -137,15 +138,15 @@ def _document_name(site: Site) -> str:
 
 
 def _key(site: Site) -> str:
-    return f"{site.submission_id}.{site.backend}"
+    return f"{site.submission_id}.{site.owner_id}"
 
 
 def _machine(site: Site) -> str:
     return f"{socket.gethostname()}:{site.home}" if site.home else ""
 
 
-def _reservation(site: Site, developer: str, confirmed: bool = False) -> Reservation:
-    return Reservation(
+def _reservation(site: Site, developer: str, confirmed: bool = False) -> CapacityReservation:
+    return CapacityReservation(
         submission_id=site.submission_id,
         developer_uid=developer,
         machine=_machine(site),

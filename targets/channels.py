@@ -1,32 +1,32 @@
-"""A channel where it takes effect: its table, and the seam to whatever routes by it."""
+"""A channel's routing table, and the interface to whatever routes requests by it."""
 
 import hashlib
 import json
 from collections.abc import Iterable
 from typing import Protocol
 
+from stack_state.site import Site
 from submission.base_model import Model
 from submission.channel import Bounds, Shares
 from submission.errors import RefusedError
 from submission.settings.cluster import RouteSettings
-from targets.reporting import Reporter
-from targets.site import Site
+from targets.reporter import Reporter
 
 
-class Member(Model):
+class RouteMember(Model):
     share: int
-    # The mark of its stack, and the replicas that it has outside any channel.
+    # The owner id of its stack, and the replicas that it has outside any channel.
     backend: str
     own: Bounds = Bounds()
 
 
-class Table(Model):
-    """It is kept with the route itself, where a member's teardown looks for it. So it is a stored format."""
+class RoutingTable(Model):
+    """A channel's members and shares. It is stored with the route, where a member's teardown looks for it."""
 
     channel: str
-    members: dict[str, Member]
+    members: dict[str, RouteMember]
     replicas: Bounds | None = None
-    # On a cluster.
+    # Only a cluster has route settings.
     route: RouteSettings | None = None
 
     @property
@@ -34,7 +34,7 @@ class Table(Model):
         return {name: member.share for name, member in self.members.items()}
 
     @property
-    def mark(self) -> str:
+    def routing_hash(self) -> str:
         decisive = [
             self.shares,
             self.route and self.route.model_dump(mode="json", include={"gateway", "timeout_seconds"}),
@@ -45,44 +45,44 @@ class Table(Model):
     def path(self) -> str:
         return f"/v1/models/{self.channel}:predict"
 
-    def holds(self, identifier: str, backend: str) -> bool:
-        return identifier in self.members and self.members[identifier].backend == backend
+    def has_member(self, submission_id: str, owner_id: str) -> bool:
+        return submission_id in self.members and self.members[submission_id].backend == owner_id
 
-    def on_the_way_to(self, other: "Table") -> "Table":
-        """The newcomers can be asked for, and get no other traffic yet."""
+    def staged_for(self, other: "RoutingTable") -> "RoutingTable":
+        """Returns a step towards `other` in which its new members can be addressed by name, and get no traffic yet."""
         newcomers = {name: member.model_copy(update={"share": 0}) for name, member in other.members.items()}
         staying = {name: member for name, member in self.members.items() if member.share or name in newcomers}
         return other.model_copy(update={"members": newcomers | staying})
 
 
-class Board(Protocol):
-    """One channel's route. A write is a single step, in which no request is lost."""
+class TrafficRouter(Protocol):
+    """One channel's route. A write is atomic, and loses no request."""
 
-    def read(self) -> Table | None: ...
+    def read(self) -> RoutingTable | None: ...
 
-    def follows(self, table: Table) -> bool:
-        """Whether the route is there, and is just what `table` asks for."""
+    def matches(self, table: RoutingTable) -> bool:
+        """Returns True if the route exists and is exactly what `table` asks for."""
 
-    def write(self, table: Table, reporter: Reporter) -> str:
-        """Returns the channel's `url`, once the route has taken the table."""
+    def write(self, table: RoutingTable, reporter: Reporter) -> str:
+        """Applies the table, and returns the channel's `url` once the route has accepted it."""
 
     def remove(self) -> None: ...
 
-    def resize(self, members: dict[str, Member], reporter: Reporter | None) -> None:
-        """Gives each the replicas that its channels now set, or its own. With a `reporter`, it waits for them."""
+    def resize(self, members: dict[str, RouteMember], reporter: Reporter | None) -> None:
+        """Gives each member the replicas that its channels set, or else its own. With a `reporter`, it waits."""
 
 
-def names_holding(tables: Iterable[Table], identifier: str, backend: str) -> list[str]:
-    return sorted(table.channel for table in tables if table.holds(identifier, backend))
+def channels_with_member(tables: Iterable[RoutingTable], site: Site) -> list[str]:
+    return sorted(table.channel for table in tables if table.has_member(site.submission_id, site.owner_id))
 
 
-def membership(names: list[str]) -> str:
+def describe_membership(names: list[str]) -> str:
     return f"a member of the channel{'s' * (len(names) > 1)} {' and '.join(names)}"
 
 
-def must_be_free(site: Site, tables: Iterable[Table], fate: str) -> None:
-    if names := names_holding(tables, site.submission_id, site.backend):
+def require_not_member(site: Site, tables: Iterable[RoutingTable], action: str) -> None:
+    if names := channels_with_member(tables, site):
         raise RefusedError(
-            f"{site.submission_id} cannot be {fate}: it is {membership(names)}. "
+            f"{site.submission_id} cannot be {action}: it is {describe_membership(names)}. "
             f"Take it out of the traffic of {names[0]} first, or destroy that channel."
         )

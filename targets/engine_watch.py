@@ -19,10 +19,10 @@ from typing import IO
 
 import psutil
 
+from stack_state.home import Home
+from stack_state.site import Site
 from submission.errors import SlipwayError
 from targets import processes, scratch
-from targets.home import Home
-from targets.site import Site
 
 _PLUGIN = re.compile(r"\bpulumi(-language-|-resource-|\.dynamic\b)")
 _ADDRESS = re.compile(r"127\.0\.0\.1:\d+")
@@ -59,8 +59,8 @@ def ending_with_the_engine(tag: Path) -> Iterator[None]:
         _unfinished.discard(tag)
 
 
-def providers_are_gone(site: Site, patience: float) -> bool:
-    deadline = time.monotonic() + patience
+def providers_are_gone(site: Site, wait_seconds: float) -> bool:
+    deadline = time.monotonic() + wait_seconds
     with suppress(FileNotFoundError), (site.local_home.locks / _lock_name(site)).open("rb") as file:
         while not _is_free(file):
             if time.monotonic() > deadline:

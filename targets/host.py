@@ -1,116 +1,150 @@
-"""The seam between the targets and all that is above them. `targets.hosts` chooses one."""
+"""The interface between a target, which is this machine or a cluster, and the packages above it.
+
+A host has five parts. Each target implements each part as a module of its `host` package.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from stack_state.home import Home
+from stack_state.site import Site
+from storage.store import Store
 from submission.errors import SlipwayError
 from submission.plan import Plan
 from submission.platform import Platform
 from submission.spec import Role
-from targets.channels import Board, Table
-from targets.home import Home
-from targets.site import Site
+from targets.channels import RoutingTable, TrafficRouter
 
 if TYPE_CHECKING:
     from targets.usage import Usage
 
-# A check's name, whether it passed, and what was found or what to do.
-Diagnosis = tuple[str, bool, str]
+
+class Diagnosis(NamedTuple):
+    """The result of one of `slipway doctor`'s checks."""
+
+    name: str
+    passed: bool
+    detail: str
 
 
 @dataclass(frozen=True)
 class Leftover:
-    """Something that carries a stack's mark, whether or not that stack still exists."""
+    """Something that is labeled with a stack's owner id, whether or not that stack still exists."""
 
     submission_id: str
-    backend: str
+    owner_id: str
     description: str
-    # Only a version that has passed its check gets one.
+    # Only a version that has passed its stress check gets an address.
     is_address: bool = False
 
 
-class Host(Protocol):
-    # For how many seconds a living update may write nothing to the journal, and show no other sign of life.
-    silence: float
+class Updates(Protocol):
+    """The steps that come before an update creates anything."""
+
+    # The longest that a running update may go without writing to the journal or showing another sign of life.
+    MAX_SILENCE_SECONDS: int
+    # False where endpoints listen only on loopback.
+    REQUIRES_API_KEY: bool
 
     def default_backend(self, home: Home) -> str:
-        """Where state goes if the user has not chosen."""
+        """Returns the URL of the Pulumi backend to use if the user has not chosen one."""
 
-    def log_in(self, platform: Platform, home: Home, backend: str) -> dict[str, str]:
-        """What else Pulumi's environment needs."""
+    def pulumi_environment(self, platform: Platform, home: Home, backend: str) -> dict[str, str]:
+        """Returns the additional variables that Pulumi needs on this target."""
 
-    def locate(self, platform: Platform, submission_id: str, backend: str) -> Site:
-        """As `Site.of`, and it asks a cluster who it is."""
+    def locate(self, platform: Platform, submission_id: str, owner_id: str) -> Site:
+        """Returns a stack's site, including the identity of its cluster."""
 
-    def is_occupied(self, site: Site) -> bool:
-        """Whether a stack of this id and mark has made something here."""
+    def is_claimed(self, site: Site) -> bool:
+        """Returns True if a stack with this submission id and owner id has created something here."""
 
-    def must_allow_update(self, site: Site, plan: Plan, previous: Plan | None, active: bool, dry_run: bool) -> None:
-        """Raises what can already be known to stop it. `previous` is the plan of the last good update."""
+    def validate(self, site: Site, plan: Plan, previous: Plan | None, active: bool, dry_run: bool) -> None:
+        """Raises if the update is already known to fail. `previous` is the plan of the last good update."""
 
-    def must_allow_removal(self, site: Site) -> None:
-        """The same for a teardown."""
+    def describe_cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
+        """Says what resources this revision needs to start while `previous` serves. It needs no credentials."""
 
-    def cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
-        """What starting this revision asks for, where `previous` is serving. It needs no credentials."""
+    def local_folders(self, site: Site) -> list[Path]:
+        """Lists the folders of this machine that an update writes to, apart from Pulumi's own."""
 
-    def prepare(self, site: Site, role: Role) -> None:
-        """Before the stack first writes to the bucket of `role`."""
+    def baseline_store(self, site: Site) -> Store:
+        """Opens the store for the baselines of deploy workflows."""
 
-    def end_builds(self, site: Site) -> None:
-        """Ends those that a killed update has left, unless the next update would take them over."""
+    def prepare_bucket(self, site: Site, role: Role) -> None: ...
 
-    def sweep_artifact(self, site: Site, digest: str) -> None:
-        """Removes what there is of one artifact outside S3."""
 
-    def sweep(self, site: Site) -> None:
-        """Ends everything of the stack's that runs, so that nothing can write any more."""
+class Cleanup(Protocol):
+    def validate_removal(self, site: Site) -> None:
+        """Raises if a teardown is already known to fail."""
 
-    def release(self, site: Site) -> None:
-        """Gives up what is left, once the stack's objects are gone from S3."""
+    def stop_builds(self, site: Site) -> None:
+        """Stops the builds of a killed update, unless the next update would take them over."""
 
-    def rest(self, site: Site) -> None:
-        """After a look into the store: stops what that has started, if no stack needs it."""
+    def remove_artifact(self, site: Site, digest: str) -> None:
+        """Removes an artifact's build process and cached copy."""
 
-    def reach(self, site: Site, url: str) -> AbstractContextManager[str]:
-        """An address for `url` that this process can call."""
+    def stop_workloads(self, site: Site) -> None:
+        """Stops everything that the stack runs, so that nothing can write to S3 any more."""
+
+    def remove_remains(self, site: Site) -> None:
+        """Removes what is left of a stack once its S3 objects are gone."""
+
+    def stop_idle_s3_server(self, site: Site) -> None: ...
+
+    def leftovers(self, platform: Platform) -> list[Leftover]:
+        """Lists what every stack of every backend has created, in S3 too."""
+
+
+class Endpoints(Protocol):
+    def connect(self, site: Site, url: str) -> AbstractContextManager[str]:
+        """Gives an address for `url` that this process can call."""
 
     def probe(self, site: Site, url: str, revision: str) -> str | None:
-        """Why `url` is not ready to answer, or None. It generates nothing, and needs no API key."""
+        """Returns the reason why `url` does not answer, or None. It generates nothing, and needs no API key."""
 
     def replicas(self, site: Site, revision: str) -> tuple[int, int] | None:
-        """How many are ready and how many are wanted, where an endpoint has replicas."""
+        """Returns the numbers of ready and desired replicas, if the target has replicas."""
 
-    def board(self, site: Site) -> Board:
-        """The route of the channel at `site`."""
-
-    def channel_url(self, site: Site, table: Table) -> str | None:
-        """Where that follows from the settings."""
-
-    def tables(self, site: Site) -> list[Table]:
-        """Of every channel in the same place."""
-
-    def occupants(self, site: Site) -> list[str]:
-        """The submissions that have an endpoint in the same place."""
+    def submission_ids(self, site: Site) -> list[str]:
+        """Lists the submissions that have an endpoint in the same home or namespace."""
 
     def usage(self, site: Site, revision: str) -> dict[str, "Usage"]:
-        """Of each of the revision's processes. It raises if one cannot be asked, and wakes none."""
+        """Reads the metrics of each of the revision's processes. It raises if one does not answer, and starts none."""
 
     def logs(self, site: Site, follow: bool) -> Iterator[str]: ...
 
-    def leftovers(self, platform: Platform) -> list[Leftover]:
-        """Of every stack and backend, in S3 too."""
 
+class ChannelRoutes(Protocol):
+    def router(self, site: Site) -> TrafficRouter: ...
+
+    def url(self, site: Site, table: RoutingTable) -> str | None:
+        """Returns the channel's address, if the settings alone determine it."""
+
+    def routing_tables(self, site: Site) -> list[RoutingTable]:
+        """Reads the table of every channel in the same home or namespace."""
+
+
+class Doctor(Protocol):
     def diagnose(self, platform: Platform) -> list[Diagnosis]: ...
 
-    def rehearse(self, platform: Platform, backend: str, tell: Callable[[str], None]) -> list[Diagnosis]:
-        """Proves by doing what `diagnose` cannot see, and leaves nothing."""
+    def diagnose_deep(self, platform: Platform, owner_id: str, log: Callable[[str], None]) -> list[Diagnosis]:
+        """Runs a trial deployment to test what `diagnose` cannot see, and removes it."""
 
 
-def outcome(name: str, check: Callable[[], str]) -> Diagnosis:
+@dataclass(frozen=True)
+class Host:
+    updates: Updates
+    cleanup: Cleanup
+    endpoints: Endpoints
+    channels: ChannelRoutes
+    doctor: Doctor
+
+
+def run_diagnosis(name: str, check: Callable[[], str]) -> Diagnosis:
     try:
-        return name, True, check()
+        return Diagnosis(name, True, check())
     except SlipwayError as error:
-        return name, False, str(error).partition(" `slipway doctor`")[0]
+        return Diagnosis(name, False, error.cause)

@@ -1,16 +1,14 @@
-"""The one place where a host is chosen."""
+"""Chooses the host for a target."""
 
+from stack_state.site import Site
 from submission.platform import Platform
 from targets.host import Host
-from targets.site import Site
 
 
-def host_of(place: Platform | Site) -> Host:
-    """Only the chosen one is imported, since a cluster's clients are slow to load."""
-    if place.target == "kubernetes":
-        from targets.kubernetes.host import KubernetesHost
-
-        return KubernetesHost()
-    from targets.local.host import LocalHost
-
-    return LocalHost()
+def host_for(settings: Platform | Site) -> Host:
+    """Imports only the chosen host, since a cluster's clients are slow to load."""
+    if settings.target == "kubernetes":
+        from targets.kubernetes.host import HOST
+    else:
+        from targets.local.host import HOST
+    return HOST

@@ -102,12 +102,12 @@ def kill(doomed: Collection[psutil.Process]) -> None:
 
 
 def _end(
-    doomed: Collection[psutil.Process], signal: Callable[[psutil.Process], None], patience: float
+    doomed: Collection[psutil.Process], signal: Callable[[psutil.Process], None], wait_seconds: float
 ) -> list[psutil.Process]:
     for process in doomed:
         with suppress(psutil.NoSuchProcess):
             signal(process)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + wait_seconds
     while (alive := list(filter(is_alive, doomed))) and time.monotonic() < deadline:
         time.sleep(0.02)
     return alive

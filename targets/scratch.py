@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from targets.home import Home
+from stack_state.home import Home
 
 _LOCK = ".in-use"
 

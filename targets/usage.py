@@ -1,4 +1,4 @@
-"""What an endpoint's predictors say of their own use, from their metrics."""
+"""Reads the request counts of an endpoint's predictors from their Prometheus metrics."""
 
 import math
 import time
@@ -13,23 +13,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from submission.errors import SlipwayError
 from submission.settings.serving import LAST_USE_METRIC
 
-_SECONDS = 10
-_GENERATING = ("predict", "chat", "text")
+_TIMEOUT_SECONDS = 10
+_GENERATING_ROUTES = ("predict", "chat", "text")
 
 
 @dataclass
 class Usage:
-    """Of one process."""
+    """The request counts of one predictor process."""
 
-    # A process that has had no request gives its start. None from a predictor that does not say.
+    # A process that has had no request reports its start time. An older predictor reports nothing.
     last_request: float | None = None
-    # Predictions by status, and the successful ones by the seconds that they took at most.
+    # Predictions by HTTP status, and the successful ones as a cumulative histogram of their seconds.
     statuses: Counter[int] = field(default_factory=Counter)
     within: Counter[float] = field(default_factory=Counter)
 
 
 def scrape(origin: str) -> Usage:
-    connection = HTTPConnection(urlsplit(origin).netloc, timeout=_SECONDS)
+    connection = HTTPConnection(urlsplit(origin).netloc, timeout=_TIMEOUT_SECONDS)
     try:
         connection.request("GET", "/metrics")
         response = connection.getresponse()
@@ -42,7 +42,7 @@ def scrape(origin: str) -> Usage:
     usage, plain = Usage(), {sample.name: sample.value for sample in samples if not sample.labels}
     if LAST_USE_METRIC in plain:  # it is an age, so the two clocks need not agree
         usage.last_request = time.time() - plain[LAST_USE_METRIC]
-    for sample in (sample for sample in samples if sample.labels.get("route") in _GENERATING):
+    for sample in (sample for sample in samples if sample.labels.get("route") in _GENERATING_ROUTES):
         if sample.name == "slipway_requests_total":
             usage.statuses[int(sample.labels["status"])] += int(sample.value)
         elif sample.name == "slipway_request_seconds_bucket":
@@ -50,15 +50,15 @@ def scrape(origin: str) -> Usage:
     return usage
 
 
-def last_request(processes: Iterable[Usage]) -> float:
+def last_request_time(processes: Iterable[Usage]) -> float:
     times = [usage.last_request for usage in processes]
     if not times or None in times:
         raise SlipwayError("its predictor is from an older release" if times else "no predictor is running")
     return max(filter(None, times))
 
 
-def since(before: dict[str, Usage], after: dict[str, Usage]) -> Usage:
-    """What all processes have done in between. One that was restarted has counted from zero."""
+def difference(before: dict[str, Usage], after: dict[str, Usage]) -> Usage:
+    """Sums what all processes have served between two readings. One that was restarted has counted from zero."""
     total = Usage()
     for name, now in after.items():
         then = before.get(name, Usage())

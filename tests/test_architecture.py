@@ -21,7 +21,7 @@ def test_few_files_ask_which_target_it_is(root):
         "components/submission.py",
         "submission/platform.py",
         "targets/hosts.py",
-        "targets/site.py",
+        "stack_state/site.py",
     }
 
 

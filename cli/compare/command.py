@@ -54,7 +54,7 @@ def compare(
     from cli import pages
     from cli.compare import page, text
     from cli.display import stages
-    from fleet.core import Deployed, Fleet
+    from fleet.core import Fleet
     from submission.names import canonical_id
 
     if markdown and as_json:
@@ -65,7 +65,7 @@ def compare(
         raise RefusedError(f"{html} is a folder. Give --html the name of a file.")
     own, fleet, seed = _read(file), Fleet(platform), random.randrange(10**6) if seed is None else seed
     with ThreadPoolExecutor(4) as pool:
-        stacks = [Deployed(*found) for found in pool.map(fleet.deployed, map(fleet.find_id, ids))]
+        stacks = list(pool.map(fleet.deployed, map(fleet.find_id, ids)))
     settings = fleet.platform if platform else stacks[0].record.plan.platform
     conversations = _conversations(own or settings.gate.conversations, stacks, requests, seed)
     with ExitStack() as opened, stages() as progress:

@@ -39,16 +39,16 @@ def preview(
 ) -> None:
     """Show what up would change. A file that git knows was deleted shows as a teardown."""
     from cli.preview.markdown import comment
+    from fleet.changes.selection import select_files
     from fleet.core import Fleet
-    from fleet.files import select
-    from fleet.preview.compare import Comparison
+    from fleet.preview.compare import Previewer
 
     if markdown and as_json:
         raise RefusedError("--markdown and --json both want standard output. Choose one.")
     try:
         files = [file_of(file, platform) for file in files]
-        selection = select(files, starting_point(since, baseline, platform), platform)
-        results = Comparison(Fleet(platform), update_source, engine).run(selection)
+        selection = select_files(files, starting_point(since, baseline, platform), platform)
+        results = Previewer(Fleet(platform), update_source, engine).run(selection)
     except RefusedError as error:
         if markdown:  # a broken platform file belongs in the comment too
             say(comment([Preview(" ".join(map(str, files)), error=error)]).rstrip())
@@ -74,14 +74,16 @@ def changes(
     baseline: BaselineName = None,
 ) -> None:
     """List the files to give to up, and the ids that prune would consider. It reads no stack."""
-    from fleet.files import select, shown
+    from fleet.changes.selection import display_path, select_files
 
-    selection = select([file_of(file, platform) for file in files], starting_point(since, baseline, platform), platform)
+    selection = select_files(
+        [file_of(file, platform) for file in files], starting_point(since, baseline, platform), platform
+    )
     present = [*selection.files, *selection.channels]
     if only != Part.FILES:  # while a file's id is unknown, a stack that looks abandoned may be that file's
         refuse("The list of changes", list(dict.fromkeys(file.error for file in present if file.error)))
     found = {
-        Part.FILES: [shown(file.path) for file in present],
+        Part.FILES: [display_path(file.path) for file in present],
         Part.REMOVED: [
             *(removed.spec.channel for removed in selection.removed_channels),
             *(removed.content.submission_id for removed in selection.removed),

@@ -23,10 +23,10 @@ def report(
     identifier = fleet.find_id(identifier)
     if entry := fleet.entry(identifier):
         text = page(entry.status, fleet.events(entry))
-    elif told := fleet.journal.status(identifier):  # it is another backend's
-        text = page(told, fleet.journal.events(identifier))
+    elif told := fleet.journal.stack(identifier).status():  # it is another backend's
+        text = page(told, fleet.journal.stack(identifier).events())
     else:
-        raise fleet.unknown(identifier)
+        raise fleet.unknown_id_error(identifier)
     path = output or Path(f"{identifier}.html")
     save(path, text)
     if as_json:

@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from checks.results import Attempt, Verdict
-from storage.journal import BEGAN, CLAIMED, FAILED, REMOVED, REMOVING, Event
+from stack_state.events import (
+    FIRST_UPDATE_STARTED,
+    NAME_CLAIMED,
+    TEARDOWN_FINISHED,
+    TEARDOWN_STARTED,
+    UPDATE_FAILED,
+    Event,
+)
 from submission.plan import Plan
 from submission.stored import restore
 from submission.text import visible
@@ -67,7 +74,13 @@ def runs(events: list[Event]) -> list[Run]:
 
 
 def _as_state(event: Event) -> Event:
-    states = {BEGAN: "pending", CLAIMED: "pending", REMOVING: "pending", FAILED: "failed", REMOVED: "torndown"}
+    states = {
+        FIRST_UPDATE_STARTED: "pending",
+        NAME_CLAIMED: "pending",
+        TEARDOWN_STARTED: "pending",
+        UPDATE_FAILED: "failed",
+        TEARDOWN_FINISHED: "torndown",
+    }
     return event.model_copy(update={"name": states.get(event.name, event.name)}) if event.kind == "status" else event
 
 

@@ -7,7 +7,9 @@ from checks.results import PHASES
 from cli import pages
 from cli.report import data as report_data
 from cli.report import plot as report_plot
-from storage.journal import KEPT_DAYS, Event, Status
+from stack_state.events import Event
+from stack_state.journal import RETENTION_DAYS
+from stack_state.status import Status
 
 _MOST_RUNS = 12
 
@@ -29,7 +31,7 @@ def page(status: Status, events: list[Event]) -> str:
         frame=report_plot,
         phases=(*PHASES, "other"),
         logs=report_data.logs(events),
-        kept_days=KEPT_DAYS,
+        kept_days=RETENTION_DAYS,
     )
 
 

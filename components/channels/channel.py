@@ -11,27 +11,26 @@ from typing import Any
 import pulumi
 from pulumi import Output, ResourceOptions
 
-from components import api_keys
-from components import providers as shared
 from components.channels import providers
-from components.channels.record import (
-    ChannelRecord,
-    must_be_possible,
-    problems_with,
+from components.channels.members import (
+    member_problems,
     resolve_members,
+    routing_table,
     shared_key,
-    table_of,
+    validate_for_platform,
 )
-from components.dynamic import declare, once
-from components.record import CHANNEL_RECORD, path_in_git, read_record
-from components.runtime import explained, last_outputs, outputs_if_any, stack_mark, tell
+from components.dynamic import declare, wait_for
+from components.planning import api_keys
+from components.providers import shared
+from components.runtime import log, new_owner_id, read_stack_outputs, read_stack_outputs_if_any, without_traceback
+from stack_state.records import CHANNEL_RECORD, ChannelRecord, SubmissionRecord, path_in_git
 from submission.channel import ChannelSpec, Shares
 from submission.errors import RefusedError, refuse
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import read_channel, read_platform
 from targets import engine_watch
-from targets.channels import Table
-from targets.hosts import host_of
+from targets.channels import RoutingTable
+from targets.hosts import host_for
 
 _Outputs = dict[str, Any]
 
@@ -42,13 +41,13 @@ class ChannelArgs:
     file: Path | None
     platform: Path | None = None
     traffic: Shares | None = None
-    # What a rollback is to restore afterwards. Default: the shares that this update replaces.
+    # The shares that a later rollback restores. Default: the shares that this update replaces.
     before: Shares | None = None
     # Default: SLIPWAY_API_KEY. The members check the key, so any other than theirs is refused.
     api_key: str | None = field(default=None, repr=False)
 
     @classmethod
-    @explained()
+    @without_traceback()
     def from_config(cls, config: pulumi.Config) -> "ChannelArgs":
         file, shares = config.get("channel"), config.get("channelShares")
         if config.get("submission"):
@@ -68,28 +67,32 @@ class Channel(pulumi.ComponentResource):
     url: Output[str]
     outputs: dict[str, Output[Any]]
 
-    @explained()
+    @without_traceback()
     def __init__(self, name: str, args: ChannelArgs, opts: ResourceOptions | None = None) -> None:
         engine_watch.watch()
-        platform, own = read_platform(args.platform), last_outputs(name)
-        outputs_of = cache(outputs_if_any)
-        record = _next_record(name, args, platform, own, outputs_of)
+        platform, last_outputs = read_platform(args.platform), read_stack_outputs(name)
+        read_outputs = cache(read_stack_outputs_if_any)
+        record = _next_record(name, args, platform, last_outputs, read_outputs)
         spec, site = record.spec, record.site
-        for warning in must_be_possible(spec, platform):
-            tell("warning", warning)
-        found = {member: outputs_of(member) for member in spec.traffic}
-        members = {key: read_record(outputs["record"]) for key, outputs in found.items() if outputs.get("record")}
-        refuse(f"The channel {name}", problems_with(site, {member: members.get(member) for member in found}))
-        table = table_of(spec, platform, members)
-        _must_keep_its_url(record, table, own.get("url"))
+        for warning in validate_for_platform(spec, platform):
+            log("warning", warning)
+        found = {member: read_outputs(member) for member in spec.traffic}
+        members = {
+            key: SubmissionRecord.read(outputs["record"]) for key, outputs in found.items() if outputs.get("record")
+        }
+        refuse(f"The channel {name}", member_problems(site, {member: members.get(member) for member in found}))
+        table = routing_table(spec, platform, members)
+        _require_same_url(record, table, last_outputs.get("url"))
         key = shared_key(members)
         if args.file:
             api_keys.check_channel_key(name, platform, key, args.api_key)
-        elif key is None and not _is_open_now(own, outputs_of):  # a rollback always works, unless it drops the key
+        elif key is None and not _has_open_member(
+            last_outputs, read_outputs
+        ):  # a rollback always works, unless it drops the key
             api_keys.check_open_channel(name, platform)
 
         super().__init__("slipway:index:Channel", name, None, opts)
-        claim = declare(shared.Claim, f"{name}-claim", site, {}, ResourceOptions(parent=self))
+        claim = declare(shared.ClaimProvider, f"{name}-claim", site, {}, ResourceOptions(parent=self))
         inputs = {
             "table": table.model_dump_json(),
             "urls": {member: outputs["url"] for member, outputs in found.items()},
@@ -97,31 +100,33 @@ class Channel(pulumi.ComponentResource):
             "timeout": platform.gate.timeout,
         }
         options = ResourceOptions(parent=self, depends_on=[claim])
-        traffic = declare(providers.Traffic, f"{name}-traffic", site, inputs, options)
+        traffic = declare(providers.TrafficProvider, f"{name}-traffic", site, inputs, options)
         values = spec.model_dump(mode="json") | {"url": traffic.result["url"]}
         options = ResourceOptions(parent=self, depends_on=[claim, traffic])
-        shares = declare(providers.Shares, f"{name}-shares", site, values, options)
+        shares = declare(providers.ChannelRecordProvider, f"{name}-shares", site, values, options)
         values[CHANNEL_RECORD] = record.model_dump_json()
-        self.outputs = {key: once(shares.id, value) for key, value in values.items()}
+        self.outputs = {key: wait_for(shares.id, value) for key, value in values.items()}
         self.url = self.outputs["url"]
         self.register_outputs(self.outputs)
 
 
-def _is_open_now(own: _Outputs, outputs_of: Callable[[str], _Outputs]) -> bool:
-    records = (outputs_of(member).get("record") for member in ChannelRecord.read(own[CHANNEL_RECORD]).spec.traffic)
-    return any(read_record(record).api_key is None for record in records if record)
+def _has_open_member(last_outputs: _Outputs, read_outputs: Callable[[str], _Outputs]) -> bool:
+    records = (
+        read_outputs(member).get("record") for member in ChannelRecord.read(last_outputs[CHANNEL_RECORD]).spec.traffic
+    )
+    return any(SubmissionRecord.read(record).api_key is None for record in records if record)
 
 
 def _next_record(
-    name: str, args: ChannelArgs, platform: Platform, own: _Outputs, outputs_of: Callable[[str], _Outputs]
+    name: str, args: ChannelArgs, platform: Platform, last_outputs: _Outputs, read_outputs: Callable[[str], _Outputs]
 ) -> ChannelRecord:
-    if own and CHANNEL_RECORD not in own:
+    if last_outputs and CHANNEL_RECORD not in last_outputs:
         raise RefusedError(f"The stack {name} is not a channel's, and a channel would replace it. Choose another name.")
-    previous = ChannelRecord.read(own[CHANNEL_RECORD]) if own else None
-    backend = previous.site.backend if previous else stack_mark(platform, name)
-    site = host_of(platform).locate(platform, name, backend)
+    previous = ChannelRecord.read(last_outputs[CHANNEL_RECORD]) if last_outputs else None
+    owner_id = previous.site.owner_id if previous else new_owner_id(platform, name)
+    site = host_for(platform).updates.locate(platform, name, owner_id)
     if previous:
-        site.must_stay_at(previous.site)
+        site.require_same_location(previous.site)
     if args.file:
         spec, origin = read_channel(args.file), path_in_git(args.file)
         if spec.channel != name:
@@ -132,14 +137,14 @@ def _next_record(
         origin, file = previous.origin, previous.file
     else:
         raise RefusedError(f"The channel {name} has never been deployed, so it has no record to deploy from.")
-    spec = resolve_members(spec, site, lambda member: bool(outputs_of(member).get("record")))
+    spec = resolve_members(spec, site, lambda member: bool(read_outputs(member).get("record")))
     replaced = previous and (previous.before if spec.traffic == previous.spec.traffic else previous.spec.traffic)
     before = replaced if args.before is None else args.before
     return ChannelRecord(spec=spec, before=before or None, site=site, origin=origin, file=file)
 
 
-def _must_keep_its_url(record: ChannelRecord, table: Table, url: str | None) -> None:
-    if url and (new := host_of(record.site).channel_url(record.site, table)) and new != url:
+def _require_same_url(record: ChannelRecord, table: RoutingTable, url: str | None) -> None:
+    if url and (new := host_for(record.site).channels.url(record.site, table)) and new != url:
         raise RefusedError(
             f"The address of the channel {table.channel} never changes, but these settings would move it from {url} to "
             f"{new}. Keep route.host and route.scheme, or destroy the channel first."

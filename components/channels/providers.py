@@ -1,23 +1,22 @@
 """A channel's dynamic providers, the same on both targets."""
 
-from contextlib import suppress
 from typing import Annotated, ClassVar
 
-from components.provider import Provider, Result
-from submission.errors import SlipwayError
+from components.providers.base import Provider, Result
+from stack_state.journal import stack_journal
 from submission.stored import lenient
-from targets.channels import Table
-from targets.hosts import host_of
+from targets.channels import RoutingTable
+from targets.hosts import host_for
 
 
-class Traffic(Provider):
-    """It writes the route itself, since Pulumi could not take a write back when a probe fails."""
+class TrafficProvider(Provider):
+    """Writes the channel's route directly, since Pulumi could not undo a write when a member's probe fails."""
 
     kind = "channel:Traffic"
-    watched: ClassVar = ("table",)
-    secrets: ClassVar = ("api_key", "urls", "timeout")
+    watched_inputs: ClassVar = ("table",)
+    transient_inputs: ClassVar = ("api_key", "urls", "timeout")
 
-    table: Annotated[Table, lenient(Table)]
+    table: Annotated[RoutingTable, lenient(RoutingTable)]
     urls: dict[str, str] | None = None
     api_key: str | None = None
     timeout: float = 60
@@ -27,33 +26,32 @@ class Traffic(Provider):
         return "traffic"
 
     def apply(self) -> Result:
-        from components.channels.moving import Move
+        from components.channels.traffic_change import TrafficChange
 
-        return {"url": Move(self.site, self.table, self.urls or {}, self.api_key, self.timeout, self).make()}
+        return {"url": TrafficChange(self.site, self.table, self.urls or {}, self.api_key, self.timeout, self).apply()}
 
-    def holds(self, result: Result) -> bool:
-        return host_of(self.site).board(self.site).follows(self.table)
+    def exists(self, result: Result) -> bool:
+        return host_for(self.site).channels.router(self.site).matches(self.table)
 
     def remove(self, result: Result) -> None:
-        board = host_of(self.site).board(self.site)
-        board.remove()
+        router = host_for(self.site).channels.router(self.site)
+        router.remove()
         if self.table.replicas:
-            board.resize(self.table.members, None)
+            router.resize(self.table.members, None)
 
 
-class Shares(Provider):
-    """The last resource of a channel's update, so it describes what is in force."""
+class ChannelRecordProvider(Provider):
+    """The last resource of a channel's update, which therefore describes the shares in force."""
 
     kind = "channel:Shares"
-    watched: ClassVar = ("traffic", "replicas", "url")
+    watched_inputs: ClassVar = ("traffic", "replicas", "url")
 
     url: str
 
     def apply(self) -> Result:
-        self.site.journal().set_status(self.site.submission_id, "deployed", url=self.url)
+        stack_journal(self.site).record_success(self.url)
         return {}
 
     def remove(self, result: Result) -> None:
-        host_of(self.site).must_allow_removal(self.site)
-        with suppress(SlipwayError):
-            self.site.journal().begin_teardown(self.site.submission_id)
+        host_for(self.site).cleanup.validate_removal(self.site)
+        stack_journal(self.site).record_teardown_start()

@@ -1,4 +1,4 @@
-"""Plain manifests as pulumi-kubernetes resources, so that `render` and `up` cannot disagree."""
+"""Declares plain manifests as pulumi-kubernetes resources, so that `render` and `up` cannot disagree."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,9 +7,9 @@ from importlib import import_module
 import pulumi
 import pulumi_kubernetes
 
+from stack_state.site import Site
 from targets.kubernetes.naming import Manifest
 from targets.kubernetes.pods import encoded
-from targets.site import Site
 
 _MODULES = {
     "v1": "core.v1",
@@ -51,8 +51,8 @@ def declare_object(name: str, manifest: Manifest, opts: pulumi.ResourceOptions) 
     return resource
 
 
-def uid_of(resource: pulumi.CustomResource, look_up: Callable[[], str | None] = lambda: None) -> pulumi.Output[str]:
-    """`look_up` is for a viewer's preview: where the dry run is forbidden, the plugin answers with its inputs."""
+def object_uid(resource: pulumi.CustomResource, look_up: Callable[[], str | None] = lambda: None) -> pulumi.Output[str]:
+    """Falls back on `look_up` in a viewer's preview, where the dry run is forbidden and the plugin gives no uid."""
     metadata: pulumi.Output[Mapping[str, str]] = resource.metadata  # type: ignore[attr-defined]
     return metadata.apply(lambda known: known.get("uid") or look_up() or "")
 

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 from pydantic import Json
 
 from components import progress
-from components.provider import Provider, Result
+from components.providers.base import Provider, Result
+from stack_state.journal import stack_journal
 from storage.store import Store, open_store
 from submission.errors import SlipwayError
 from submission.spec import Role
-from targets import stack
-from targets.builds import fingerprint, losses
+from targets import stack_resources
+from targets.buckets import s3_access
+from targets.builds import artifact_fingerprint, quantization_error
 from targets.kubernetes import diagnosis, gateway, ownership, rollout
 from targets.kubernetes.identity import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
@@ -22,31 +24,31 @@ from targets.kubernetes.waiting import Watched, await_endpoint
 _CONTROLLER_SECONDS = 120
 
 
-class _OnCluster(Provider):
+class _ClusterProvider(Provider):
     @property
     def owner(self) -> Owner:
         return Owner.of(self.site)
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         connect(self.site)
         return True
 
     def remove(self, result: Result) -> None:
-        """Pulumi deletes this before the objects that it waited for, so the wrong cluster stops it in time."""
+        """Checks the cluster's identity. Pulumi deletes this resource before the objects that it waited for."""
         connect_to_remove(self.site)
 
     @contextmanager
     def _keeping_log(self, name: str, watched: Watched) -> Iterator[None]:
-        """Pods go with their stack, and the journal stays."""
+        """Copies the pods' log into the journal, which outlives them."""
         try:
             yield
         finally:
             with suppress(SlipwayError):
-                self.site.journal().write_log(self.site.submission_id, name, watched.log())
+                stack_journal(self.site).write_log(name, watched.log())
 
 
-class Reservation(_OnCluster):
-    """The stack's name in the namespace. The claim gives it up, after everything else."""
+class NameReservationProvider(_ClusterProvider):
+    """Reserves the stack's name in the namespace. The stack's claim releases it, after everything else."""
 
     kind = "kubernetes:Reservation"
 
@@ -54,11 +56,11 @@ class Reservation(_OnCluster):
         ownership.reserve(connect(self.site), self.owner)
         return {}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         return ownership.is_reserved(connect(self.site), self.owner)
 
 
-class Part(_OnCluster):
+class ObjectOwnerProvider(_ClusterProvider):
     """Owns the objects of one build or one revision, also those that a killed `up` never recorded."""
 
     kind = "kubernetes:Part"
@@ -77,11 +79,13 @@ class Part(_OnCluster):
             except SlipwayError as error:  # what was to be removed is gone, and that must be recorded
                 print(f"The previous version has not come back: {error}", flush=True)
 
-    def say(self, text: str, fraction: float | None = None) -> None:
+    def report(self, text: str, fraction: float | None = None) -> None:
         print(f"bringing the previous version back: {text}", flush=True)
 
 
-class Build(_OnCluster):
+class BuildJobProvider(_ClusterProvider):
+    """Waits for an artifact's build Job."""
+
     kind = "kubernetes:Build"
 
     role: Role
@@ -94,24 +98,26 @@ class Build(_OnCluster):
 
     def apply(self) -> Result:
         job = Watched(connect(self.site), "Job", self.job["metadata"]["name"])
-        stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
+        stack_resources.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         with self._keeping_log("build", job):
             return {"objects": rollout.finish_build(job, self.job, self._store(), self)}
 
-    def for_the_journal(self) -> Result:
-        return losses(self._store())
+    def journal_data(self) -> Result:
+        return quantization_error(self._store())
 
-    def holds(self, result: Result) -> bool:
-        return super().holds(result) and bool(result["objects"] == fingerprint(self._store()))
+    def exists(self, result: Result) -> bool:
+        return super().exists(result) and bool(result["objects"] == artifact_fingerprint(self._store()))
 
     def _store(self) -> Store:
-        return open_store(self.uri, self.site.access())
+        return open_store(self.uri, s3_access(self.site))
 
 
-class Readiness(_OnCluster):
+class ReadinessProvider(_ClusterProvider):
+    """Waits until a revision's InferenceService is ready."""
+
     kind = "kubernetes:Readiness"
-    # Another uid is another InferenceService of the same name.
-    watched: ClassVar = ("uid",)
+    # A new uid means that the InferenceService was recreated under the same name.
+    watched_inputs: ClassVar = ("uid",)
 
     service: str
     revision: str
@@ -124,18 +130,18 @@ class Readiness(_OnCluster):
 
     def apply(self) -> Result:
         service = self._watched()
-        # A revision that once made room needs it back, whatever strategy it was deployed with.
+        # A revision that was stopped to make room needs room to resume, whatever its strategy.
         needs_room = rollout.resume(service) or self.recreate
         if raised := rollout.start_as_large(service, rollout.ready_elsewhere(service.api, self.owner, self.revision)):
-            self.say(f"starting {raised} replicas, as many as are serving")
+            self.report(f"starting {raised} replicas, as many as are serving")
         if needs_room and (stopped := rollout.stop_others(service.api, self.owner, self.revision)):
-            self.say(f"stopped {', '.join(stopped)} to make room")
+            self.report(f"stopped {', '.join(stopped)} to make room")
         rollout.restart_failed_pods(service)
         with self._keeping_log("predictor", service):
             await_endpoint(service, self.controller_seconds, self)
         return {"instance": uuid.uuid4().hex[:12]}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         service = self._watched()
         found = service.get()
         if found is None or diagnosis.is_stopped(found):
@@ -147,11 +153,11 @@ class Readiness(_OnCluster):
         return Watched(connect(self.site), "InferenceService", self.service)
 
 
-class Switch(_OnCluster):
-    """Holds the update until the stable address leads to the new revision, so that the old one is not needed."""
+class RouteSwitchProvider(_ClusterProvider):
+    """Waits until the stable address leads to the new revision, so that the old one can be deleted."""
 
     kind = "kubernetes:Switch"
-    watched: ClassVar = ("url", "revision", "uids")
+    watched_inputs: ClassVar = ("url", "revision", "uids")
 
     url: str
     revision: str
@@ -169,16 +175,16 @@ class Switch(_OnCluster):
             gateway.await_acceptance(connect(self.site), self.http_route, self.controller_seconds, self)
         rollout.await_switch(self.site, self.url, self.revision, self.seconds, self)
         if self.keeps_ingress and gateway.answers(self.url):
-            self.say("the gateway answers, so one more `up` removes the Ingress")
+            self.report("the gateway answers, so one more `up` removes the Ingress")
             progress.send(progress.Message(kind="again"))
         return {}
 
 
-class Replicas(_OnCluster):
-    """After the switch, or after a change in place: the service has its own minimum again, and that many are ready."""
+class ReplicasProvider(_ClusterProvider):
+    """Restores the InferenceService's own minimum of replicas after the switch, and waits until they are ready."""
 
     kind = "kubernetes:Replicas"
-    watched: ClassVar = ("minimum", "instance")
+    watched_inputs: ClassVar = ("minimum", "instance")
 
     service: str
     minimum: int

@@ -7,21 +7,22 @@ from typing import Any
 import pulumi
 from pulumi import CustomResource, Resource, ResourceOptions
 
-from components.dynamic import Dynamic, declare
+from components.dynamic import DynamicResource, declare
 from components.kubernetes import objects, providers
-from components.provider import Provider
-from components.runtime import tell
-from components.target import Built, Deployment, Routed, Served
+from components.providers.base import Provider
+from components.runtime import log
+from components.target import BuildResources, Deployment, EndpointResources, RouteResources
 from storage.manifest import damage
 from submission.plan import ArtifactPlan
 from submission.settings.serving import API_KEY_VARIABLE
+from targets.buckets import open_bucket
 from targets.kubernetes import accounts, build, channel, endpoint, gateway, rollout, route, scaling
 from targets.kubernetes.api import Api
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Manifest, Owner
 
 
-class KubernetesTarget:
+class KubernetesResources:
     def __init__(self, deployment: Deployment, parent: Resource, claim: Resource) -> None:
         self.deployment = deployment
         self.site = deployment.site
@@ -29,40 +30,40 @@ class KubernetesTarget:
         self.plan = scaling.within(deployment.plan, channel.replicas_of(self.api, self.owner))
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
-        self.reservation = declare(providers.Reservation, f"{name}-reservation", self.site, {}, options)
+        self.reservation = declare(providers.NameReservationProvider, f"{name}-reservation", self.site, {}, options)
 
     @cached_property
     def api(self) -> Api:
         return connect(self.site)
 
-    def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> Built:
-        chain, digest = _Chain(self, parent, after), artifact.digest
+    def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
+        chain, digest = _ResourceChain(self, parent, after), artifact.digest
         # Once the artifact exists, neither another build image nor another's token is a reason to run the Job again.
-        built = damage(self.site.store(artifact.bucket, artifact.prefix)) is None
+        built = damage(open_bucket(self.site, artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
         if not pulumi.runtime.is_dry_run():  # no resource could tell whether state has the Job
             rollout.make_way_for(self.api, job)
-        chain.begin_part(name, digest)
+        chain.declare_owner(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
         chain.object(f"{name}-token-{digest}", secret, ignored=["data"] if built else None)
         chain.object(f"{name}-job-{digest}", job, ignored=["spec"] if built else None)
         inputs = {"role": artifact.role, "uri": artifact.uri, "job": json.dumps(job)}
-        done = chain.dynamic(providers.Build, f"{name}-build-{digest}", **inputs)
-        return Built(chain.made, done.result["seconds"])
+        done = chain.dynamic(providers.BuildJobProvider, f"{name}-build-{digest}", **inputs)
+        return BuildResources(chain.resources, done.result["seconds"])
 
-    def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> Served:
-        chain, plan, revision = _Chain(self, parent, after), self.plan, self.plan.revision
+    def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
+        chain, plan, revision = _ResourceChain(self, parent, after), self.plan, self.plan.revision
         service = self._inference_service()
-        chain.begin_part(name, revision)
+        chain.declare_owner(name, revision)
         if plan.key_fingerprint:
             key = objects.secret_data({API_KEY_VARIABLE: self.deployment.api_key})
             chain.object(f"{name}-key-{revision}", endpoint.key_secret(self.owner, plan, key))
-        uid = chain.identified(f"{name}-service-{revision}", service)
+        uid = chain.object_with_uid(f"{name}-service-{revision}", service)
         for budget in self._disruption_budgets():
             chain.object(f"{name}-budget-{revision}", budget)
         ready = chain.dynamic(
-            providers.Readiness,
+            providers.ReadinessProvider,
             f"{name}-readiness-{revision}",
             service=self.owner.endpoint_name(plan),
             uid=uid,
@@ -73,41 +74,43 @@ class KubernetesTarget:
         url = route.candidate_url(self.owner, plan)
         if published := route.candidate_objects(self.owner, plan):
             self._publish(chain, f"{name}-{revision}", published, url)
-        return Served(chain.made, ready.id.apply(lambda _: url), ready.result["instance"], ready.result["seconds"])
+        return EndpointResources(
+            chain.resources, ready.id.apply(lambda _: url), ready.result["instance"], ready.result["seconds"]
+        )
 
-    def route(self, name: str, served: Served, parent: Resource, after: list[Resource]) -> Routed:
-        chain, url = _Chain(self, parent, after), route.route_url(self.owner, self.plan)
+    def route(self, name: str, candidate: EndpointResources, parent: Resource, after: list[Resource]) -> RouteResources:
+        chain, url = _ResourceChain(self, parent, after), route.route_url(self.owner, self.plan)
         switch = self._publish(chain, name, route.route_objects(self.owner, self.plan), url)
         cluster = self.plan.platform.cluster
         if cluster.replicas.at_most > 1:
             chain.dynamic(
-                providers.Replicas,
+                providers.ReplicasProvider,
                 f"{name}-replicas",
                 service=self.owner.endpoint_name(self.plan),
-                instance=served.instance,
+                instance=candidate.instance,
                 minimum=cluster.replicas.min,
                 settle_seconds=cluster.deadlines.settle,
                 controller_seconds=cluster.deadlines.controller,
             )
-        return Routed(chain.made, switch.result.apply(lambda _: url))
+        return RouteResources(chain.resources, switch.result.apply(lambda _: url))
 
-    def _publish(self, chain: "_Chain", name: str, manifests: list[Manifest], url: str) -> Dynamic:
+    def _publish(self, chain: "_ResourceChain", name: str, manifests: list[Manifest], url: str) -> DynamicResource:
         platform = self.plan.platform
         inputs: dict[str, Any] = {"url": url, "revision": self.plan.revision, "seconds": platform.route.probe_seconds}
-        uids = [chain.identified(f"{name}-{each['kind'].lower()}", each) for each in manifests]
+        uids = [chain.object_with_uid(f"{name}-{each['kind'].lower()}", each) for each in manifests]
         if platform.route.gateway:
             http_route = manifests[-1]
             inputs.update(
                 http_route=http_route["metadata"]["name"], controller_seconds=platform.cluster.deadlines.controller
             )
             if ingress := gateway.ingress_to_keep(self.api, self.owner, http_route, url):
-                tell("note", f"The Ingress {ingress['metadata']['name']} stays until its host leads to the gateway.")
+                log("note", f"The Ingress {ingress['metadata']['name']} stays until its host leads to the gateway.")
                 chain.object(f"{name}-ingress", ingress)
                 inputs["keeps_ingress"] = True
-        return chain.dynamic(providers.Switch, f"{name}-switch", uids=uids, **inputs)
+        return chain.dynamic(providers.RouteSwitchProvider, f"{name}-switch", uids=uids, **inputs)
 
     def _inference_service(self) -> Manifest:
-        """It also tells what a new one costs."""
+        """Returns the revision's manifest, and logs what it costs if it is new."""
         plan, service = self.plan, endpoint.inference_service(self.owner, self.plan)
         if live := self.api.get("InferenceService", service["metadata"]["name"]):
             initial = int(live["metadata"].get("annotations", {}).get(scaling.INITIAL_SCALE, 0))
@@ -116,7 +119,7 @@ class KubernetesTarget:
             initial = scaling.starting_with(plan, serving) if serving > plan.platform.cluster.replicas.at_start else 0
             running = rollout.other_revisions(self.api, self.owner, plan.revision)
             if cost := scaling.cost_of_update(plan, running, serving):
-                tell("note", cost)
+                log("note", cost)
         if initial and scaling.is_knative(service):
             service["metadata"]["annotations"][scaling.INITIAL_SCALE] = str(initial)
         return service
@@ -124,7 +127,7 @@ class KubernetesTarget:
     def _disruption_budgets(self) -> list[Manifest]:
         budgets = endpoint.disruption_budgets(self.owner, self.plan)
         if budgets and not accounts.is_upgraded(self.api):
-            tell(
+            log(
                 "warning",
                 "A drain may evict every replica at once, until `slipway platform up` has upgraded the roles.",
             )
@@ -132,41 +135,41 @@ class KubernetesTarget:
         return budgets
 
 
-class _Chain:
-    """Declares resources under one parent, each after all those before it.
+class _ResourceChain:
+    """Declares resources under one parent, each depending on all those before it.
 
-    Every dependency is named, not only the last: refresh may forget a link, and the order must not go with it.
+    Every dependency is listed, because a refresh may forget a resource in the middle, and the order must survive that.
     """
 
-    def __init__(self, target: KubernetesTarget, parent: Resource, after: list[Resource]) -> None:
+    def __init__(self, target: KubernetesResources, parent: Resource, after: list[Resource]) -> None:
         self.target, self.parent, self.after = target, parent, [*after, target.reservation]
-        self.made: list[Resource] = []
-        # It removes the objects by their labels, once it has made sure of the cluster. The plugin would delete by name
-        # in whichever cluster answers, and in a stack that is half made no provider of ours comes before it.
+        self.resources: list[Resource] = []
+        # This resource checks the cluster's identity and then removes the objects by label. The Kubernetes plugin would
+        # delete by name in whichever cluster answers, and in a partial stack none of our providers runs before it.
         self._remover = target.claim
 
-    def begin_part(self, name: str, part: str) -> None:
-        self._remover = self.dynamic(providers.Part, f"{name}-part-{part}", part=part)
+    def declare_owner(self, name: str, part: str) -> None:
+        self._remover = self.dynamic(providers.ObjectOwnerProvider, f"{name}-part-{part}", part=part)
 
-    def dynamic(self, provider: type[Provider], name: str, **inputs: Any) -> Dynamic:
+    def dynamic(self, provider: type[Provider], name: str, **inputs: Any) -> DynamicResource:
         resource = declare(provider, name, self.target.site, inputs, self._options())
-        self.made.append(resource)
+        self.resources.append(resource)
         return resource
 
     def object(self, name: str, manifest: Manifest, ignored: list[str] | None = None) -> CustomResource:
         options = self._options(provider=self.target.provider, ignore_changes=ignored, deleted_with=self._remover)
         resource = objects.declare_object(name, manifest, options)
-        self.made.append(resource)
+        self.resources.append(resource)
         return resource
 
-    def identified(self, name: str, manifest: Manifest) -> pulumi.Output[str]:
-        """Declares an object, and gives its uid."""
+    def object_with_uid(self, name: str, manifest: Manifest) -> pulumi.Output[str]:
+        """Declares an object, and returns its uid."""
 
         def look_up() -> str | None:
             live = self.target.api.get(manifest["kind"], manifest["metadata"]["name"])
             return str(live["metadata"]["uid"]) if live else None
 
-        return objects.uid_of(self.object(name, manifest), look_up)
+        return objects.object_uid(self.object(name, manifest), look_up)
 
     def _options(self, **more: Any) -> ResourceOptions:
-        return ResourceOptions(parent=self.parent, depends_on=[*self.after, *self.made], **more)
+        return ResourceOptions(parent=self.parent, depends_on=[*self.after, *self.resources], **more)

@@ -4,21 +4,22 @@ import uuid
 from contextlib import suppress
 from typing import Annotated, ClassVar
 
-from components.provider import Provider, Result
+from components.providers.base import Provider, Result
 from storage.manifest import MANIFEST
 from storage.store import open_store
 from submission.errors import DiskFullError, SlipwayError
 from submission.settings.serving import PredictorConfig
 from submission.spec import Role
 from submission.stored import lenient, restore
-from targets import stack
-from targets.builds import fingerprint, losses
+from targets import stack_resources
+from targets.buckets import s3_access
+from targets.builds import artifact_fingerprint, quantization_error
 from targets.local import build, predictor, route
 
 
-class Build(Provider):
+class LocalBuildProvider(Provider):
     kind = "local:Build"
-    secrets: ClassVar = ("token",)
+    transient_inputs: ClassVar = ("token",)
 
     role: Role
     digest: str
@@ -31,37 +32,37 @@ class Build(Provider):
         return f"build {self.role}"
 
     def apply(self) -> Result:
-        self.say("starting", 0)
-        stack.claim_prefix(self.site, self.role)  # a repair can come long after the claim
+        self.report("starting", 0)
+        stack_resources.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         try:
-            build.run(self.site, self.digest, self.arguments, self.token, self.say, self.pause)
+            build.run(self.site, self.digest, self.arguments, self.token, self.report, self.pause)
         except DiskFullError:
             self._discard()
             raise
-        return {"objects": self._objects()}
+        return {"objects": self._fingerprint()}
 
-    def for_the_journal(self) -> Result:
-        return losses(open_store(self.uri, self.site.access()))
+    def journal_data(self) -> Result:
+        return quantization_error(open_store(self.uri, s3_access(self.site)))
 
-    def holds(self, result: Result) -> bool:
-        return bool(result["objects"] == self._objects())
+    def exists(self, result: Result) -> bool:
+        return bool(result["objects"] == self._fingerprint())
 
     def _discard(self) -> None:
         """Frees an unfinished build's space at once. Until then Pulumi may have no room even to record the failure."""
         with suppress(SlipwayError):
             predictor.abandon(self.site)
-            if open_store(self.uri, self.site.access()).entry(MANIFEST) is None:
-                stack.remove_artifact(self.site, self.role, self.digest)
+            if open_store(self.uri, s3_access(self.site)).entry(MANIFEST) is None:
+                stack_resources.remove_artifact(self.site, self.role, self.digest)
 
-    def _objects(self) -> str:
-        return fingerprint(open_store(self.uri, self.site.access()))
+    def _fingerprint(self) -> str:
+        return artifact_fingerprint(open_store(self.uri, s3_access(self.site)))
 
 
-class Berth(Provider):
-    """Owns one revision's folder and process. It does not wait for the builds, so the process can load beside them."""
+class PredictorProcessProvider(Provider):
+    """Owns one revision's folder and process. It starts the process while the builds still run."""
 
     kind = "local:Berth"
-    secrets: ClassVar = ("config", "artifacts", "api_key")
+    transient_inputs: ClassVar = ("config", "artifacts", "api_key")
 
     revision: str
     config: str | None = None
@@ -77,9 +78,11 @@ class Berth(Provider):
         predictor.remove(self.site, self.revision)
 
 
-class Predictor(Provider):
+class PredictorProvider(Provider):
+    """Waits until the revision's predictor is ready, and starts it if its early process has ended."""
+
     kind = "local:Predictor"
-    secrets: ClassVar = ("api_key",)
+    transient_inputs: ClassVar = ("api_key",)
 
     config: Annotated[PredictorConfig, lenient(PredictorConfig)]
     artifacts: dict[Role, str]
@@ -90,18 +93,18 @@ class Predictor(Provider):
         return "endpoint"
 
     def apply(self) -> Result:
-        self.say("loading the model")
+        self.report("loading the model")
         port = predictor.start(self.site, self.config, self.artifacts, self.api_key, self.pause)
         return {"port": port, "instance": uuid.uuid4().hex[:12]}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         revision, port = self.config.revision, int(result["port"])
-        # One that is loading again is alive, but could not be checked.
+        # A predictor that is loading after a restart is alive, but could not pass a stress check.
         is_back = not predictor.restarts(self.site, revision) or predictor.is_ready(port, self.config.name)
         return is_back and predictor.is_healthy(self.site, revision, port)
 
     def refreshed(self, result: Result) -> Result:
-        """After a restart it is another instance, so the next `up` checks it again."""
+        """Changes `instance` after a restart, so that the next `up` runs the stress check again."""
         restarts = predictor.restarts(self.site, self.config.revision)
         return result | {"instance": f"{result['instance'].partition('+')[0]}+{restarts}"} if restarts else result
 
@@ -109,16 +112,16 @@ class Predictor(Provider):
         predictor.stop(self.site, self.config.revision, self.config.serving)
 
 
-class Route(Provider):
+class LocalRouteProvider(Provider):
     kind = "local:Route"
-    watched: ClassVar = ("upstream",)
+    watched_inputs: ClassVar = ("upstream",)
 
     upstream: str
 
     def apply(self) -> Result:
         return {"port": route.point(self.site, self.upstream)}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         return route.points_at(self.site, self.upstream)
 
     def remove(self, result: Result) -> None:

@@ -4,18 +4,18 @@ from pulumi import Resource, ResourceOptions
 
 from components.dynamic import declare
 from components.local import providers
-from components.target import Built, Deployment, Routed, Served
+from components.target import BuildResources, Deployment, EndpointResources, RouteResources
 from submission.plan import ArtifactPlan
 from targets.processes import LOOPBACK
 
 
-class LocalTarget:
+class LocalResources:
     def __init__(self, deployment: Deployment, _parent: Resource, _claim: Resource) -> None:
         self.deployment = deployment
         self.plan, self.site = deployment.plan, deployment.site
         self._builds: list[Resource] = []
 
-    def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> Built:
+    def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
         inputs = {
             "role": artifact.role,
             "digest": artifact.digest,
@@ -24,11 +24,11 @@ class LocalTarget:
             "token": self.deployment.hf_token,
         }
         options = ResourceOptions(parent=parent, depends_on=after)
-        build = declare(providers.Build, f"{name}-build-{artifact.digest}", self.site, inputs, options)
+        build = declare(providers.LocalBuildProvider, f"{name}-build-{artifact.digest}", self.site, inputs, options)
         self._builds.append(build)
-        return Built([build], build.result["seconds"])
+        return BuildResources([build], build.result["seconds"])
 
-    def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> Served:
+    def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
         revision = self.plan.revision
         inputs = {
             "config": self.plan.predictor.model_dump_json(),
@@ -36,18 +36,22 @@ class LocalTarget:
             "api_key": self.deployment.api_key,
         }
         options = ResourceOptions(parent=parent, depends_on=[each for each in after if each not in self._builds])
-        berth = declare(
-            providers.Berth, f"{name}-berth-{revision}", self.site, {"revision": revision, **inputs}, options
+        process = declare(
+            providers.PredictorProcessProvider,
+            f"{name}-berth-{revision}",
+            self.site,
+            {"revision": revision, **inputs},
+            options,
         )
-        options = ResourceOptions(parent=parent, depends_on=[*after, berth])
-        predictor = declare(providers.Predictor, f"{name}-predictor-{revision}", self.site, inputs, options)
+        options = ResourceOptions(parent=parent, depends_on=[*after, process])
+        predictor = declare(providers.PredictorProvider, f"{name}-predictor-{revision}", self.site, inputs, options)
         url = predictor.result["port"].apply(self._url)
-        return Served([berth, predictor], url, predictor.result["instance"], predictor.result["seconds"])
+        return EndpointResources([process, predictor], url, predictor.result["instance"], predictor.result["seconds"])
 
-    def route(self, name: str, served: Served, parent: Resource, after: list[Resource]) -> Routed:
+    def route(self, name: str, candidate: EndpointResources, parent: Resource, after: list[Resource]) -> RouteResources:
         options = ResourceOptions(parent=parent, depends_on=after)
-        route = declare(providers.Route, name, self.site, {"upstream": served.url}, options)
-        return Routed([route], route.result["port"].apply(self._url))
+        route = declare(providers.LocalRouteProvider, name, self.site, {"upstream": candidate.url}, options)
+        return RouteResources([route], route.result["port"].apply(self._url))
 
     def _url(self, port: float) -> str:
         return f"http://{LOOPBACK}:{int(port)}{self.plan.predict_path}"

@@ -13,7 +13,7 @@ _TAGS = {"app": "slipway"}
 
 
 def options(name: str, platform: Platform, parent: Resource, after: list[Resource]) -> ResourceOptions:
-    """The platform file's region where it has one, else that of the user's AWS settings."""
+    """Uses the platform file's region if it has one, and otherwise that of the user's AWS settings."""
     provider = None
     if platform.s3:
         provider = aws.Provider(f"{name}-aws", region=platform.s3.region, opts=ResourceOptions(parent=parent))
@@ -21,7 +21,7 @@ def options(name: str, platform: Platform, parent: Resource, after: list[Resourc
 
 
 def bucket(name: str, platform: Platform, bucket_name: str, opts: ResourceOptions) -> list[Resource]:
-    """Unless `force_destroy` is set, `destroy` leaves the bucket, and with it everything that keeps it private."""
+    """Declares a private, encrypted bucket. Unless `force_destroy` is set, `destroy` leaves it and its settings."""
     settings = platform.cluster.buckets
     opts = opts.merge(ResourceOptions(retain_on_delete=not settings.force_destroy))
     made = aws.s3.Bucket(name, bucket=bucket_name, force_destroy=settings.force_destroy, tags=_TAGS, opts=opts)
@@ -43,16 +43,16 @@ def bucket(name: str, platform: Platform, bucket_name: str, opts: ResourceOption
         rules=[{"apply_server_side_encryption_by_default": cipher, "bucket_key_enabled": bool(settings.kms_key)}],
         opts=opts,
     )
-    rules = [_rule(rule) for rule in policies.lifecycle_rules(platform, bucket_name)]
+    rules = [_lifecycle_rule(rule) for rule in policies.lifecycle_rules(platform, bucket_name)]
     expiry = aws.s3.BucketLifecycleConfiguration(f"{name}-expiry", bucket=made.bucket, rules=rules, opts=opts)
-    # After the block: S3 refuses two changes to one bucket's access at once.
+    # The policy waits for the public access block, since S3 refuses two changes of access at once.
     document = json.dumps(policies.bucket_policy(platform, bucket_name))
     tls = aws.s3.BucketPolicy(f"{name}-tls", bucket=private.bucket, policy=document, opts=opts)
     return [made, private, encrypted, expiry, tls]
 
 
 def role(name: str, platform: Platform, account: str, opts: ResourceOptions) -> tuple[Output[str], list[Resource]]:
-    """The ARN of the role that the pods of `account` take."""
+    """Declares the role that the pods of `account` assume. Returns its ARN and its resources."""
     made = aws.iam.Role(
         name,
         name_prefix=f"{account}-",
@@ -65,8 +65,8 @@ def role(name: str, platform: Platform, account: str, opts: ResourceOptions) -> 
     return made.arn, [made, aws.iam.RolePolicy(f"{name}-s3", role=made.name, policy=document, opts=opts)]
 
 
-def _rule(rule: policies.Document) -> Any:
-    """From S3's words to the provider's."""
+def _lifecycle_rule(rule: policies.Document) -> Any:
+    """Converts a rule from the form of S3's API to that of pulumi-aws."""
     common = {"id": rule["ID"], "status": rule["Status"]}
     if uploads := rule.get("AbortIncompleteMultipartUpload"):
         abort = {"days_after_initiation": uploads["DaysAfterInitiation"]}

@@ -4,19 +4,19 @@ from typing import Any, ClassVar
 
 from pydantic import Json
 
-from components.provider import Provider, Result
+from components.providers.base import Provider, Result
 from targets.kubernetes import platform_key, shared
 from targets.kubernetes.identity import connect, connect_to_remove
 
 
-class Guard(Provider):
-    """Declared twice. The first refuses a move before anything is made; the last is the first that `destroy` meets."""
+class GuardProvider(Provider):
+    """The platform's first and last resource. The first refuses a move, and the last a `destroy` while it is in use."""
 
     kind = "platform:Guard"
-    watched: ClassVar = ("makes_namespace", "removes")
+    watched_inputs: ClassVar = ("makes_namespace", "removes")
 
     makes_namespace: bool = False
-    # Of the first. It removes the objects itself, since the plugin would delete them in whichever cluster answers.
+    # The first guard removes the objects itself, since the plugin would delete them in whichever cluster answers.
     removes: bool = False
 
     def apply(self) -> Result:
@@ -24,7 +24,7 @@ class Guard(Provider):
             shared.must_not_be_foreign(connect(self.site))
         return {}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         connect(self.site)
         return True
 
@@ -35,7 +35,7 @@ class Guard(Provider):
                 shared.sweep(api, self.makes_namespace)
 
 
-class ApiKey(Provider):
+class ApiKeyProvider(Provider):
     """Generates the endpoints' key once, straight into its Secret. The first guard removes that with the rest."""
 
     kind = "platform:ApiKey"
@@ -44,15 +44,15 @@ class ApiKey(Provider):
         platform_key.ensure(connect(self.site))
         return {}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         return platform_key.read(connect(self.site)) is not None
 
 
-class StoreBucket(Provider):
+class BucketProvider(Provider):
     """A bucket in an S3 store other than AWS, whose provider needs calls that such stores lack."""
 
     kind = "platform:StoreBucket"
-    watched: ClassVar = ("rules", "force_destroy")
+    watched_inputs: ClassVar = ("rules", "force_destroy")
 
     bucket: str
     rules: Json[list[dict[str, Any]]]
@@ -63,7 +63,7 @@ class StoreBucket(Provider):
             print(f"The store does not take the lifecycle rule {rule} for {self.bucket}; it goes without.", flush=True)
         return {}
 
-    def holds(self, result: Result) -> bool:
+    def exists(self, result: Result) -> bool:
         return shared.bucket_exists(self.site, self.bucket)
 
     def remove(self, result: Result) -> None:

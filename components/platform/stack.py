@@ -13,13 +13,13 @@ from components.platform import providers
 from submission.errors import RefusedError
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform
-from targets.hosts import host_of
+from targets.hosts import host_for
 from targets.kubernetes import accounts, isolation, monitoring, policies, prerequisites
 from targets.kubernetes.build import KEY_VARIABLES
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest
 
-# Where `platform up` finds each account's keys: this, followed by the usual AWS variable.
+# `platform up` reads each account's keys from the usual AWS variables with these prefixes.
 KEY_PREFIXES = {BUILDER: "SLIPWAY_BUILDER_", PREDICTOR: "SLIPWAY_READER_"}
 
 
@@ -27,9 +27,9 @@ class PlatformStack(pulumi.ComponentResource):
     outputs: dict[str, Any]
 
     def __init__(self, name: str, platform: Platform, opts: ResourceOptions | None = None) -> None:
-        _must_suit(platform)
+        _validate_platform(platform)
         keys = {} if platform.cluster.oidc_provider_arn else _keys_from_the_environment()
-        self._site = host_of(platform).locate(platform, PLATFORM_STACK, "")  # it marks nothing
+        self._site = host_for(platform).updates.locate(platform, PLATFORM_STACK, "")  # its objects carry no owner id
         optional = [*isolation.policies(platform), *monitoring.objects(platform)]
         if platform.cluster.monitoring.operator:
             prerequisites.must_have_the_operator(connect(self._site))
@@ -41,15 +41,15 @@ class PlatformStack(pulumi.ComponentResource):
         self._provider = objects.provider(f"{name}-cluster", self._site, self._child())
         self._aws: ResourceOptions | None = None
 
-        made = [] if platform.cluster.buckets.existing else self._buckets()
+        resources = [] if platform.cluster.buckets.existing else self._buckets()
         if makes_namespace:
             self._after.append(self._object(accounts.namespace(platform)))
         roles: dict[str, pulumi.Output[str]] = {}
         for account in (BUILDER, PREDICTOR):
-            made += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
-        made += [self._object(manifest) for manifest in (*accounts.permissions(platform), *optional)]
-        made.append(declare(providers.ApiKey, f"{name}-api-key", self._site, {}, self._child()))
-        self._after += made
+            resources += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
+        resources += [self._object(manifest) for manifest in (*accounts.permissions(platform), *optional)]
+        resources.append(declare(providers.ApiKeyProvider, f"{name}-api-key", self._site, {}, self._child()))
+        self._after += resources
         self._guard("last", makes_namespace=False)
 
         self.outputs = {
@@ -64,18 +64,18 @@ class PlatformStack(pulumi.ComponentResource):
 
     def _buckets(self) -> list[Resource]:
         platform = self._platform
-        made: list[Resource] = []
+        resources: list[Resource] = []
         for bucket in policies.bucket_names(platform):
             name = f"{self._prefix}-bucket-{bucket}"
             if platform.s3 and platform.s3.endpoint:
                 rules = json.dumps(policies.lifecycle_rules(platform, bucket))
                 inputs = {"bucket": bucket, "rules": rules, "force_destroy": platform.cluster.buckets.force_destroy}
-                made += [declare(providers.StoreBucket, name, self._site, inputs, self._child())]
+                resources += [declare(providers.BucketProvider, name, self._site, inputs, self._child())]
             else:
                 from components.platform import aws
 
-                made += aws.bucket(name, platform, bucket, self._aws_options())
-        return made
+                resources += aws.bucket(name, platform, bucket, self._aws_options())
+        return resources
 
     def _with_keys(self, account: str, keys: dict[str, str]) -> list[Resource]:
         secret = accounts.keys_secret(self._platform, account, objects.secret_data(keys))
@@ -84,18 +84,18 @@ class PlatformStack(pulumi.ComponentResource):
     def _with_role(self, account: str, roles: dict[str, pulumi.Output[str]]) -> list[Resource]:
         from components.platform import aws
 
-        roles[account], made = aws.role(f"{self._prefix}-{account}", self._platform, account, self._aws_options())
-        return [*made, self._object(accounts.role_account(self._platform, account, roles[account]))]
+        roles[account], resources = aws.role(f"{self._prefix}-{account}", self._platform, account, self._aws_options())
+        return [*resources, self._object(accounts.role_account(self._platform, account, roles[account]))]
 
     def _aws_options(self) -> ResourceOptions:
-        """Made on first use, since a platform with another store needs no AWS plugin."""
+        """Creates the AWS provider on first use, since a platform with another store needs no AWS plugin."""
         from components.platform import aws
 
         self._aws = self._aws or aws.options(self._prefix, self._platform, self, self._after[:1])
         return self._aws
 
     def _guard(self, which: str, **inputs: bool) -> Resource:
-        return declare(providers.Guard, f"{self._prefix}-guard-{which}", self._site, inputs, self._child())
+        return declare(providers.GuardProvider, f"{self._prefix}-guard-{which}", self._site, inputs, self._child())
 
     def _object(self, manifest: Manifest) -> Resource:
         name = f"{self._prefix}-{manifest['kind'].lower()}-{manifest['metadata']['name']}"
@@ -108,14 +108,14 @@ class PlatformStack(pulumi.ComponentResource):
         return ResourceOptions(parent=self, depends_on=list(self._after))
 
 
-def _must_suit(platform: Platform) -> None:
+def _validate_platform(platform: Platform) -> None:
     platform.of_a_cluster()
     if platform.cluster.oidc_provider_arn and platform.s3 and platform.s3.endpoint:
         raise RefusedError("cluster.oidc_provider_arn gives pods AWS roles, which the store at s3.endpoint cannot use.")
 
 
 def _keys_from_the_environment() -> dict[str, dict[str, str]]:
-    """The operator's own keys are never a default: a predictor must not be able to write."""
+    """Reads the pods' S3 keys. The operator's own keys are never a default, since a predictor must not write."""
     names = [prefix + variable for prefix in KEY_PREFIXES.values() for variable in KEY_VARIABLES]
     if missing := [name for name in names if not os.environ.get(name)]:
         raise RefusedError(

@@ -1,1 +1,1 @@
-"""What `up` and `prune` would change, found without changing anything."""
+"""Predicts what `up` and `prune` would change, without changing anything."""

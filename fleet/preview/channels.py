@@ -1,23 +1,27 @@
-"""Previews of channels. Within one merge submissions come first, so a member may be one that it deploys."""
+"""Previews channels. A merge deploys its submissions first, so a channel's member may be new in the same merge."""
 
 from collections.abc import Mapping
 
-from components.api_keys import check_channel_key
-from components.channels.record import must_be_possible, problems_with, shared_key
-from components.record import Recorded
-from fleet.channels import must_be_a_channel
+from components.channels.members import member_problems, shared_key, validate_for_platform
+from components.planning.api_keys import check_channel_key
+from fleet.changes.selection import RemovedChannel, SelectedFile, Selection
+from fleet.channels import require_channel_stack
 from fleet.core import Fleet
-from fleet.files import File, RemovedChannel, Selection
-from fleet.preview.result import Change, Effect, Preview, differences
-from fleet.state import StackState
+from fleet.preview.result import Effect, FieldChange, Preview, differences
+from stack_state.records import SubmissionRecord
+from stack_state.snapshot import StackSnapshot
 from submission.channel import ChannelSpec
 from submission.errors import refuse
 
 
 def compare_channel(
-    fleet: Fleet, result: Preview, file: File, state: StackState | None, members: Mapping[str, Recorded | None]
+    fleet: Fleet,
+    result: Preview,
+    file: SelectedFile,
+    state: StackSnapshot | None,
+    members: Mapping[str, SubmissionRecord | None],
 ) -> None:
-    """`members` are the records that they will have by then. One that is left out could not be read."""
+    """Fills in `result`. `members` has the records that the members will have by then, where those could be read."""
     spec = file.channel
     assert spec
     before = (state.channel.spec if state and state.channel else None) if result.compared else file.earlier_channel
@@ -25,10 +29,10 @@ def compare_channel(
     result.is_new = before is None
     result.changes = _changes(before, spec)
     result.shares = (before.traffic if before else {}, spec.traffic)
-    must_be_a_channel(spec.channel, state)
-    result.warnings += must_be_possible(spec, fleet.platform)
+    require_channel_stack(spec.channel, state)
+    result.warnings += validate_for_platform(spec, fleet.platform)
     site = fleet.site(spec.channel).model_copy(update={"home": None})
-    refuse(f"The channel {spec.channel}", problems_with(site, members))
+    refuse(f"The channel {spec.channel}", member_problems(site, members))
     if members:
         check_channel_key(spec.channel, fleet.platform, shared_key(members))
     if result.compared and result.changes:
@@ -37,9 +41,9 @@ def compare_channel(
         result.effects = [Effect("traffic", f"{text}, after a probe of each member")]
 
 
-def preview_removal(result: Preview, removed: RemovedChannel, state: StackState | None) -> None:
+def preview_removal(result: Preview, removed: RemovedChannel, state: StackSnapshot | None) -> None:
     record = state.channel if state else None
-    if record and (reason := removed.why_not_of(record.origin, record.spec)):
+    if record and (reason := removed.origin_mismatch(record.origin, record.spec)):
         result.kept = reason
         result.warnings.append(f"The stack is kept: {reason}.")
     elif record or not result.compared:
@@ -48,13 +52,13 @@ def preview_removal(result: Preview, removed: RemovedChannel, state: StackState 
 
 
 def channels_after(selection: Selection, deployed: Mapping[str, ChannelSpec]) -> dict[str, ChannelSpec]:
-    """As they will be when the teardowns begin."""
+    """Returns the channels as they will be when the merge begins to tear submissions down."""
     gone = {each.spec.channel for each in selection.removed_channels}
     written = {file.channel.channel: file.channel for file in selection.channels if file.channel}
     return {name: spec for name, spec in deployed.items() if name not in gone} | written
 
 
-def _changes(before: ChannelSpec | None, after: ChannelSpec) -> list[Change]:
+def _changes(before: ChannelSpec | None, after: ChannelSpec) -> list[FieldChange]:
     def fields(spec: ChannelSpec | None) -> dict[str, object]:
         return spec.model_dump(mode="json", exclude={"channel"}, exclude_none=True) if spec else {}
 

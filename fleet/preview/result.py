@@ -1,4 +1,4 @@
-"""What a preview finds for one submission, and its words for it. Nothing here reads or writes."""
+"""The result of previewing one submission or channel, and its wording."""
 
 import json
 from collections.abc import Iterator
@@ -10,30 +10,30 @@ from submission.errors import SlipwayError
 
 EffectKind = Literal["teardown", "build", "endpoint", "check", "settings", "cleanup", "traffic"]
 
-_LONGEST_VALUE = 240
+_MAX_VALUE_LENGTH = 240
 
 
 @dataclass(frozen=True)
-class Change:
-    """None stands for a field that is absent."""
+class FieldChange:
+    """A field that differs. None stands for a field that is absent."""
 
     field: str
     before: Any
     after: Any
 
     def lines(self) -> list[str]:
-        """As a diff shows them. Long values are cut around their first difference."""
+        """Formats the change as diff lines. Long values are cut around their first difference."""
         values = {"-": self.before, "+": self.after}
         texts = {sign: json.dumps(value, ensure_ascii=False) for sign, value in values.items() if value is not None}
         pairs = zip(texts.get("-", ""), texts.get("+", ""), strict=False)
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        start = shared - _LONGEST_VALUE // 4 if shared > _LONGEST_VALUE // 2 else 0
-        return [f"{sign} {self.field}: {_window(text, start)}" for sign, text in texts.items()]
+        start = shared - _MAX_VALUE_LENGTH // 4 if shared > _MAX_VALUE_LENGTH // 2 else 0
+        return [f"{sign} {self.field}: {_excerpt(text, start)}" for sign, text in texts.items()]
 
 
 @dataclass(frozen=True)
 class Effect:
-    """Its text holds nothing that was submitted."""
+    """One consequence of a change. Its text never quotes the submission."""
 
     kind: EffectKind
     text: str
@@ -42,8 +42,8 @@ class Effect:
 
 
 @dataclass(frozen=True)
-class Moved:
-    """A pinned commit that its branch has left behind."""
+class OutdatedPin:
+    """A pinned commit whose branch has moved on."""
 
     source: str
     revision: str
@@ -59,26 +59,26 @@ class Moved:
 class Preview:
     file: str
     submission_id: str = ""
-    # No file holds this id any more.
+    # True if no file has this id any more.
     removed: bool = False
-    # Whether it was compared with its stack. If not, `effects` are unknown, and `changes` come from git.
+    # True if it was compared with its stack. Otherwise `update_effects` are unknown, and `changes` come from git.
     compared: bool = False
     is_new: bool = False
-    changes: list[Change] = field(default_factory=list)
+    changes: list[FieldChange] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    moved: list[Moved] = field(default_factory=list)
-    # What could not be checked, and why.
+    moved: list[OutdatedPin] = field(default_factory=list)
+    # Each check that could not be made, with the reason.
     unchecked: list[str] = field(default_factory=list)
-    # With --engine, Pulumi's steps on real resources: the operation, the type's last word and the name.
+    # With --pulumi_cli, Pulumi's steps on real resources: the operation, the type's last word and the name.
     steps: list[tuple[str, str, str]] = field(default_factory=list)
     error: SlipwayError | None = None
     # The ids or files that take a removed one's place. It goes only after one of them has passed its check.
     replaced_by: list[str] = field(default_factory=list)
-    # Why a removed one stays all the same.
+    # The reason why the stack of a removed file is kept.
     kept: str = ""
-    # Of a channel, before and after.
+    # A channel's shares before and after.
     shares: tuple[dict[str, int], dict[str, int]] | None = None
 
     @property
@@ -97,7 +97,7 @@ class Preview:
 
     @property
     def consequence(self) -> str:
-        """What follows, as a sentence; empty where that is not known."""
+        """A sentence that says what the change will cause. It is empty if that is not known."""
         texts = [effect.text for effect in self.effects]
         if self.error or not (self.compared or texts):
             return ""
@@ -128,23 +128,23 @@ class Preview:
         }
 
 
-def differences(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
-    old, new = dict(_flat(before)), dict(_flat(after))
-    return [Change(name, old.get(name), new.get(name)) for name in new | old if old.get(name) != new.get(name)]
+def differences(before: dict[str, Any], after: dict[str, Any]) -> list[FieldChange]:
+    old, new = dict(_flatten(before)), dict(_flatten(after))
+    return [FieldChange(name, old.get(name), new.get(name)) for name in new | old if old.get(name) != new.get(name)]
 
 
-def _flat(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in document.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) and "name" in item for item in value):
             value = {item["name"]: item for item in value}
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
-def _window(text: str, start: int) -> str:
-    if len(text) <= _LONGEST_VALUE:
+def _excerpt(text: str, start: int) -> str:
+    if len(text) <= _MAX_VALUE_LENGTH:
         return text
-    end = start + _LONGEST_VALUE
+    end = start + _MAX_VALUE_LENGTH
     return f"{'…' if start else ''}{text[start:end]}{'…' if end < len(text) else ''}"

@@ -1,4 +1,4 @@
-"""How long submissions live, and how many may at once: the platform's rules, as pure functions."""
+"""The platform file's `lifetimes` and `capacity` sections."""
 
 import re
 from collections.abc import Mapping
@@ -13,27 +13,27 @@ _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _SHOWN_HOLDERS = 30
 
 
-def seconds_of(age: str) -> float:
+def parse_duration(age: str) -> float:
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", age)):
         raise ValueError("give a number and a unit (s, m, h, d or w), such as 30d")
     return float(match[1]) * _UNITS[match[2]]
 
 
-def age_text(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     unit = next(unit for unit in "dhms" if seconds >= _UNITS[unit] or unit == "s")
     return f"{int(seconds // _UNITS[unit])}{unit}"
 
 
-def _checked(age: str) -> str:
-    seconds_of(age)
+def _validate_duration(age: str) -> str:
+    parse_duration(age)
     return age
 
 
-Age = Annotated[str, BeforeValidator(str), AfterValidator(_checked)]
+Age = Annotated[str, BeforeValidator(str), AfterValidator(_validate_duration)]
 
 
 class Lifetimes(Model):
-    """What `slipway expire` does. Nothing expires by default."""
+    """The rules that `slipway expire` applies. Nothing expires by default."""
 
     deactivate_idle: Age | None = Field(None, description="After so long without a request, such as 3d.")
     deactivate_after: Age | None = Field(None, description="So long after its version was deployed, even if in use.")
@@ -45,7 +45,7 @@ class Lifetimes(Model):
 
 
 class Capacity(Model):
-    """The most live endpoints. One that is already live may always be updated."""
+    """The caps on live endpoints. An endpoint that is already live may always be updated."""
 
     endpoints: Whole | None = Field(None, ge=0, description="In all.")
     endpoints_per_developer: Whole | None = Field(None, ge=0, description="Of each developer_uid.")
@@ -55,16 +55,16 @@ class Capacity(Model):
         return (self.endpoints, self.endpoints_per_developer) != (None, None)
 
     def objection(self, identifier: str, developer: str, live: Mapping[str, str]) -> str | None:
-        """`live` is the developer of each submission that holds a place."""
+        """Returns the refusal if a new endpoint would exceed a cap. `live` maps each counted id to its developer."""
         if identifier in live:
             return None
         own = [name for name, uid in live.items() if uid.casefold() == developer.casefold()]
         for key, whose, holders in (("endpoints_per_developer", f" for {developer}", own), ("endpoints", "", [*live])):
-            if (most := getattr(self, key)) is not None and len(holders) >= most:
+            if (limit := getattr(self, key)) is not None and len(holders) >= limit:
                 more = f" and {len(holders) - _SHOWN_HOLDERS} more" if len(holders) > _SHOWN_HOLDERS else ""
                 held = ", ".join(sorted(holders)[:_SHOWN_HOLDERS]) + more
                 remedy = f" The places are held by {held}. Deactivate or destroy one first." if holders else ""
                 return (
-                    f"{identifier} needs an endpoint, and this platform allows {most}{whose} (capacity.{key}).{remedy}"
+                    f"{identifier} needs an endpoint, and this platform allows {limit}{whose} (capacity.{key}).{remedy}"
                 )
         return None

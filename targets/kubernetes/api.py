@@ -51,17 +51,13 @@ _TIMEOUT = urllib3.Timeout(connect=10, read=60)
 _RETRIES = urllib3.Retry(
     total=4, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), allowed_methods=None, raise_on_status=False
 )
-_REMEDIES = {
-    401: " Log in to the cluster again.",
-    403: " `slipway doctor` lists the permissions that are missing.",
-}
 
 
 class ApiError(SlipwayError):
     """`status` is HTTP's, or 0 where the cluster did not answer."""
 
-    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, status: int = 0, reason: str = "", *, hint: str = "") -> None:
+        super().__init__(cause, hint=hint)
         self.status, self.reason = status, reason
 
     @property
@@ -225,9 +221,10 @@ class Api:
             raise kind(f"Cannot reach the cluster at {host}: {cause}") from None
         if response.status >= 400 and response.status not in harmless:
             reason = _reason(response.data).rstrip(".")
-            remedy = _REMEDIES.get(response.status, "")
+            remedy = " Log in to the cluster again." if response.status == 401 else ""
+            hint = " `slipway doctor` lists the permissions that are missing." if response.status == 403 else ""
             text = f"The cluster at {host} answered {response.status}: {reason}.{remedy}"
-            raise ApiError(text, response.status, reason)
+            raise ApiError(text, response.status, reason, hint=hint)
         return response
 
     def _document(self, response: Any) -> Manifest:

@@ -1,24 +1,24 @@
 """A channel on a cluster: one HTTPRoute over its members' stable Services, and the replicas that it sets."""
 
 from http_support.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
+from stack_state.site import Site
 from submission.channel import Bounds
 from submission.errors import SlipwayError
 from submission.names import spellings_regex
 from submission.stored import restore
-from targets.channels import Member, Table
+from targets.channels import RouteMember, RoutingTable
 from targets.kubernetes import endpoint, gateway, ownership, rollout, route
 from targets.kubernetes.api import KINDS, Api, if_permitted
 from targets.kubernetes.identity import connect, connect_to_remove
 from targets.kubernetes.naming import COMPONENT, MANAGED, PART, Manifest, Owner, selector
 from targets.kubernetes.waiting import Watched, await_endpoint
-from targets.reporting import Reporter
-from targets.site import Site
+from targets.reporter import Reporter
 
 _COMPONENT, _TABLE = "channel", "slipway/table"
 _CONTROLLER_SECONDS = 120
 
 
-def http_route(owner: Owner, table: Table) -> Manifest:
+def http_route(owner: Owner, table: RoutingTable) -> Manifest:
     """With every default written out, so that the stored object can be compared with it."""
     settings = table.route
     assert settings and settings.gateway
@@ -32,7 +32,7 @@ def http_route(owner: Owner, table: Table) -> Manifest:
     def rule(match: Manifest, backends: list[Manifest]) -> Manifest:
         # A gateway cannot rewrite the model's name in a body, so the predictor is told the channel's.
         told = {CHANNEL_HEADER: table.channel, MEMBERS_HEADER: ",".join(sorted(table.members))}
-        filters = [_setting("Request", told), _setting("Response", {TABLE_HEADER: table.mark})]
+        filters = [_setting("Request", told), _setting("Response", {TABLE_HEADER: table.routing_hash})]
         return {
             "matches": [{"path": {"type": "PathPrefix", "value": "/"}, **match}],
             "filters": filters,
@@ -48,12 +48,12 @@ def http_route(owner: Owner, table: Table) -> Manifest:
     return {"apiVersion": KINDS["HTTPRoute"][0], "kind": "HTTPRoute", "metadata": metadata, "spec": spec}
 
 
-def url_of(owner: Owner, table: Table) -> str:
+def url_of(owner: Owner, table: RoutingTable) -> str:
     assert table.route
     return f"{table.route.scheme}://{_host(owner, table)}{table.path}"
 
 
-def tables(api: Api) -> list[Table]:
+def routing_tables(api: Api) -> list[RoutingTable]:
     """Roles that may not list HTTPRoutes are those of a platform that has none."""
     with if_permitted():
         routes = api.find("HTTPRoute", selector({MANAGED: "slipway", COMPONENT: _COMPONENT}))
@@ -63,22 +63,26 @@ def tables(api: Api) -> list[Table]:
 
 def replicas_of(api: Api, owner: Owner) -> Bounds | None:
     """The most that any of its channels sets."""
-    found = [each.replicas for each in tables(api) if each.replicas and each.holds(owner.submission_id, owner.backend)]
+    found = [
+        each.replicas
+        for each in routing_tables(api)
+        if each.replicas and each.has_member(owner.submission_id, owner.backend)
+    ]
     return Bounds(min=max(each.min for each in found), max=max(each.at_most for each in found)) if found else None
 
 
-class GatewayBoard:
+class GatewayRouter:
     def __init__(self, site: Site) -> None:
         self._site, self._owner = site, Owner.of(site)
 
-    def read(self) -> Table | None:
+    def read(self) -> RoutingTable | None:
         return _table_in(self._live(connect(self._site)))
 
-    def follows(self, table: Table) -> bool:
+    def matches(self, table: RoutingTable) -> bool:
         live = self._live(connect(self._site))
         return bool(live and _table_in(live) == table and live["spec"] == http_route(self._owner, table)["spec"])
 
-    def write(self, table: Table, reporter: Reporter) -> str:
+    def write(self, table: RoutingTable, reporter: Reporter) -> str:
         api, manifest = connect(self._site), http_route(self._owner, table)
         ownership.reserve(api, self._owner)
         if live := self._live(api):
@@ -99,7 +103,7 @@ class GatewayBoard:
         if (api := connect_to_remove(self._site)) and (live := self._live(api)):
             ownership.remove_object(api, live)
 
-    def resize(self, members: dict[str, Member], reporter: Reporter | None) -> None:
+    def resize(self, members: dict[str, RouteMember], reporter: Reporter | None) -> None:
         if not (api := connect_to_remove(self._site)):
             return
         grown = []
@@ -144,11 +148,11 @@ def _setting(side: str, headers: dict[str, str]) -> Manifest:
     return {"type": f"{side}HeaderModifier", f"{side.lower()}HeaderModifier": {"set": pairs}}
 
 
-def _host(owner: Owner, table: Table) -> str:
+def _host(owner: Owner, table: RoutingTable) -> str:
     assert table.route
     return route.host_name(table.route, owner.namespace, owner.name)
 
 
-def _table_in(found: Manifest | None) -> Table | None:
+def _table_in(found: Manifest | None) -> RoutingTable | None:
     text = found and found["metadata"].get("annotations", {}).get(_TABLE)
-    return restore(Table, text) if text else None
+    return restore(RoutingTable, text) if text else None

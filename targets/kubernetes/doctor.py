@@ -5,7 +5,7 @@ from functools import partial
 
 from submission.errors import SlipwayError
 from submission.platform import Platform
-from targets.host import Diagnosis, outcome
+from targets.host import Diagnosis, run_diagnosis
 from targets.kubernetes import accounts, entrance, kserve, monitoring, nodes, platform_key, prerequisites, scaling
 from targets.kubernetes.api import KINDS, Api, if_permitted
 from targets.kubernetes.identity import api_of, identity_of
@@ -22,7 +22,7 @@ _LATER = [KINDS[kind][1] for kind in (*LATER_KINDS, *accounts.OPTIONAL_KINDS)]
 
 def diagnose(platform: Platform) -> list[Diagnosis]:
     api = api_of(platform)
-    results = [outcome("cluster", partial(_cluster, api, platform))]
+    results = [run_diagnosis("cluster", partial(_cluster, api, platform))]
     if not results[0][1]:
         return results
     checks: dict[str, Check] = {
@@ -36,7 +36,7 @@ def diagnose(platform: Platform) -> list[Diagnosis]:
         **({"monitoring": _monitoring} if platform.cluster.monitoring.operator else {}),
         "nodes": nodes.check,
     }
-    return results + [outcome(name, partial(_if_visible, check, api, platform)) for name, check in checks.items()]
+    return results + [run_diagnosis(name, partial(_if_visible, check, api, platform)) for name, check in checks.items()]
 
 
 def _if_visible(check: Check, api: Api, platform: Platform) -> str:

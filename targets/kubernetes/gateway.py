@@ -7,7 +7,7 @@ from submission.settings.cluster import RouteSettings
 from targets.kubernetes import pods
 from targets.kubernetes.api import KINDS, Api
 from targets.kubernetes.naming import Manifest, Owner
-from targets.reporting import Reporter
+from targets.reporter import Reporter
 
 # On the readiness route's replies. It tells a gateway's answer from that of an Ingress with the same host.
 _MARK = "X-Slipway-Gateway"

@@ -2,10 +2,10 @@
 
 import os
 
+from stack_state.site import Site
 from submission.errors import RefusedError
 from submission.platform import Platform
 from targets.kubernetes.api import Api, ApiError, NoClusterError
-from targets.site import Site
 
 # Pulumi's own switch for the stacks of a cluster that no longer exists.
 GONE_VARIABLE = "PULUMI_K8S_DELETE_UNREACHABLE"

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from stack_state.site import Site
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.diagnosis import DOWNLOADER, container_statuses
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import COMPONENT, PART, Owner
 from targets.kubernetes.ownership import is_reserved
 from targets.kubernetes.waiting import readable
-from targets.site import Site
 
 _LINES = 2000
 _LOOK_EVERY = 1.0

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from stack_state.site import Site
 from submission.names import kubernetes_name, s3_name
 from submission.plan import ArtifactPlan, Plan
-from targets.site import Site
 
 Manifest = dict[str, Any]
 
@@ -38,7 +38,7 @@ class Owner:
 
     @classmethod
     def of(cls, site: Site) -> "Owner":
-        return cls(site.submission_id, str(site.namespace), site.backend)
+        return cls(site.submission_id, str(site.namespace), site.owner_id)
 
     @property
     def labels(self) -> dict[str, str]:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from stack_state.site import Site
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
 from targets.kubernetes.api import Api, ApiError, if_permitted
 from targets.kubernetes.identity import api_of, connect_to_remove
 from targets.kubernetes.naming import BACKEND, MANAGED, SUBMISSION, Manifest, Owner
-from targets.site import Site
 
 # What Slipway makes for a submission. The reservation is a ConfigMap.
 # The roles of a platform that has not been upgraded lack the later kinds, and it holds none of them.

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from storage.journal import HISTORY_PREFIX, KEPT_DAYS
+from stack_state.journal import RETENTION_DAYS
+from stack_state.site import HISTORY_PREFIX
 from submission.platform import Platform
 from targets.kubernetes.naming import BUILDER
 
@@ -28,7 +29,7 @@ def lifecycle_rules(platform: Platform, bucket: str) -> list[Document]:
         "ID": "old-journals",
         "Status": "Enabled",
         "Filter": {"And": {"Prefix": HISTORY_PREFIX, "ObjectSizeGreaterThan": 1}},
-        "Expiration": {"Days": KEPT_DAYS},
+        "Expiration": {"Days": RETENTION_DAYS},
     }
     return [uploads, journals] if bucket == platform.models_bucket else [uploads]
 

@@ -6,6 +6,7 @@ Each raises the cause, or says what it found. What the user's roles hide is left
 import base64
 from collections.abc import Callable
 
+from stack_state.site import Site
 from storage.store import S3Access
 from submission.errors import SlipwayError
 from submission.plan import Plan
@@ -15,7 +16,6 @@ from targets.kubernetes.api import KINDS, Api, if_permitted
 from targets.kubernetes.build import KEY_VARIABLES
 from targets.kubernetes.identity import connect, connect_to_remove
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner, keys_name
-from targets.site import Site
 
 Check = Callable[[Api, Platform], str]
 
@@ -101,7 +101,7 @@ def _must_have_keys(api: Api, platform: Platform, account: str) -> None:
     if not set(KEY_VARIABLES) <= set(data):
         raise SlipwayError(f"The Secret {keys_name(account)} lacks the S3 keys of {account}. {PLATFORM_UP}")
     keys = [base64.b64decode(data[name]).decode(errors="replace") for name in KEY_VARIABLES]
-    ours = Site.shared(platform).access()
+    ours = Site.for_platform(platform).external_s3
     try:
         store = S3Store(f"s3://{platform.models_bucket}", S3Access(ours.endpoint, ours.region, *keys))
         next(store.entries(keys_name(account)), None)

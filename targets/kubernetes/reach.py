@@ -12,12 +12,12 @@ from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
 
+from stack_state.site import Site
 from submission.errors import SlipwayError
 from targets.kubernetes.api import Api, if_permitted
 from targets.kubernetes.diagnosis import is_ready
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Manifest, Owner, selector
-from targets.site import Site
 
 _SERVICE_HOST = re.compile(r"(?P<name>[^.]+)\.(?P<namespace>[^.]+)\.svc(\..+)?")
 _BLOCK = 2**16

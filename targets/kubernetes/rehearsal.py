@@ -3,19 +3,20 @@
 import time
 from collections.abc import Callable
 
+from stack_state.site import Site
 from submission.errors import SlipwayError
 from submission.facts import Findings, ModelFacts
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, stack_prefix
 from submission.platform import Platform
 from submission.settings.serving import REVISION_HEADER
 from submission.spec import Role, Spec
-from targets import ownership as prefixes
-from targets.host import Diagnosis, outcome
+from targets import s3_prefixes as prefixes
+from targets.buckets import open_bucket
+from targets.host import Diagnosis, run_diagnosis
 from targets.kubernetes import build, endpoint, gateway, ownership, rollout, route
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.waiting import Watched, await_endpoint, await_job
-from targets.site import Site
 
 # Both use only what every release's images have. Exit code 2 keeps Kubernetes from trying again.
 _BUILD = """
@@ -60,15 +61,15 @@ class Rehearsal:
         results = []
         try:
             for name, step in (("build pod", self._build), ("predictor pod", self._serve), ("url", self._publish)):
-                self.say(f"trying a {name}")
-                results.append(outcome(name, step))
+                self.report(f"trying a {name}")
+                results.append(run_diagnosis(name, step))
                 if not results[-1][1]:
                     break
         finally:
-            results.append(outcome("clean-up", self._clean_up))
+            results.append(run_diagnosis("clean-up", self._clean_up))
         return results
 
-    def say(self, text: str, fraction: float | None = None) -> None:
+    def report(self, text: str, fraction: float | None = None) -> None:
         self._tell(text)
 
     def pause(self, seconds: float) -> None:
@@ -82,7 +83,7 @@ class Rehearsal:
         (container,) = job["spec"]["template"]["spec"]["containers"]
         container["args"] = ["-c", _BUILD, *(artifact.uri for artifact in self.plan.artifacts)]
         await_job(Watched(self.api, "Job", self.api.create(job)["metadata"]["name"]), self)
-        if self.site.store(self.plan.model.bucket, self.plan.model.prefix).get("proof") is None:
+        if open_bucket(self.site, self.plan.model.bucket, self.plan.model.prefix).get("proof") is None:
             raise SlipwayError("cluster.s3_endpoint and s3.endpoint lead to different stores.")
         return f"{container['image']} runs, writes to both buckets and reaches the Hub"
 

@@ -6,7 +6,7 @@ from submission.channel import Bounds, ChannelSpec
 from submission.plan import Plan
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
-from targets.channels import Member, Table
+from targets.channels import RouteMember, RoutingTable
 from targets.kubernetes import accounts, build, channel, endpoint, isolation, monitoring, platform_key, route
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner
 
@@ -28,8 +28,8 @@ def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
 
 def channel_objects(owner: Owner, spec: ChannelSpec, platform: Platform) -> list[Manifest]:
     own = Bounds(min=platform.cluster.replicas.at_start, max=platform.cluster.replicas.at_most)
-    members = {name: Member(share=share, backend=owner.backend, own=own) for name, share in spec.traffic.items()}
-    table = Table(channel=spec.channel, members=members, replicas=spec.replicas, route=platform.route)
+    members = {name: RouteMember(share=share, backend=owner.backend, own=own) for name, share in spec.traffic.items()}
+    table = RoutingTable(channel=spec.channel, members=members, replicas=spec.replicas, route=platform.route)
     return [channel.http_route(owner, table)]
 
 

@@ -5,20 +5,20 @@ from collections import Counter
 from http import HTTPStatus
 
 from http_support.headers import CHANNEL_HEADER
+from stack_state.site import Site
 from storage.manifest import damage
 from storage.store import Store
 from submission.channel import Bounds
 from submission.errors import SlipwayError
 from submission.settings.serving import REVISION_HEADER
-from targets.builds import fingerprint
+from targets.builds import artifact_fingerprint
 from targets.kubernetes import diagnosis, scaling
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.naming import PART, Manifest, Owner
 from targets.kubernetes.ownership import remove_object
 from targets.kubernetes.reach import reach
 from targets.kubernetes.waiting import Watched, await_job
-from targets.reporting import Reporter
-from targets.site import Site
+from targets.reporter import Reporter
 
 # On a Job: the fingerprint of what it built.
 _BUILT = "slipway/built"
@@ -32,7 +32,7 @@ def finish_build(job: Watched, manifest: Manifest, store: Store, reporter: Repor
     """Follows the Job, which is run again if what it built has changed since. Returns the artifact's fingerprint."""
     found = job.get()
     if found and _is_outdated(found, store):
-        reporter.say("the artifact is not as it was built, so the Job runs again")
+        reporter.report("the artifact is not as it was built, so the Job runs again")
         remove_object(job.api, found)
         found = None
     if found is None:
@@ -43,7 +43,7 @@ def finish_build(job: Watched, manifest: Manifest, store: Store, reporter: Repor
             f"The build {job.name} succeeded, but in {store.uri} {problem}. "
             "Check that cluster.s3_endpoint and s3.endpoint lead to the same store."
         )
-    built = fingerprint(store)
+    built = artifact_fingerprint(store)
     job.api.annotate("Job", job.name, {_BUILT: built})
     return built
 
@@ -65,7 +65,7 @@ def _is_outdated(job: Manifest, store: Store) -> bool:
     if diagnosis.condition(job, "Complete").get("status") != "True":
         return False
     built = job["metadata"].get("annotations", {}).get(_BUILT)
-    return built != fingerprint(store) if built else damage(store) is not None
+    return built != artifact_fingerprint(store) if built else damage(store) is not None
 
 
 def restart_failed_pods(service: Watched) -> None:
@@ -126,7 +126,7 @@ def settle(service: Watched, minimum: int, seconds: float, reporter: Reporter) -
     found = service.get()
     if found is None or (held := found["spec"]["predictor"]["minReplicas"]) <= minimum:
         return
-    reporter.say(f"keeping {held} replicas for {seconds:g} s, until the autoscaler has seen the traffic")
+    reporter.report(f"keeping {held} replicas for {seconds:g} s, until the autoscaler has seen the traffic")
     until = time.monotonic() + seconds
     while time.monotonic() < until:
         reporter.pause(0.2)
@@ -169,7 +169,7 @@ def await_switch(site: Site, url: str, revision: str, seconds: float, reporter: 
                 "cluster.reach: port-forward."
             )
         if problem and problem != last:
-            reporter.say(f"waiting: {(last := problem)}")
+            reporter.report(f"waiting: {(last := problem)}")
         reporter.pause(0.5 if problem else 0.1)
 
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from stack_state.site import Site
 from storage.s3 import S3Store
 from submission.errors import RefusedError
+from targets.buckets import s3_access
 from targets.kubernetes.accounts import LABELS, OPTIONAL_KINDS, cluster_role
 from targets.kubernetes.api import Api, if_permitted
 from targets.kubernetes.naming import Manifest, selector
 from targets.kubernetes.ownership import remove_all, tenants
-from targets.site import Site
 
 _SHARED = ("RoleBinding", "Role", "ServiceAccount", "Secret", "ConfigMap")
 _UNSUPPORTED = ("MalformedXML", "NotImplemented", "InvalidArgument", "InvalidRequest")
@@ -84,4 +85,4 @@ def remove_bucket(site: Site, name: str) -> None:
 
 
 def _store(site: Site, name: str) -> S3Store:
-    return S3Store(f"s3://{name}", site.access())
+    return S3Store(f"s3://{name}", s3_access(site))

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from submission.errors import RefusedError, SlipwayError
-from targets.builds import progress_in
+from targets.builds import parse_progress
 from targets.kubernetes import diagnosis, endpoint
 from targets.kubernetes.api import Api, ApiError
 from targets.kubernetes.diagnosis import Finding, Log
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest
-from targets.reporting import Reporter
+from targets.reporter import Reporter
 
 _POLL_SECONDS = 0.5
 _SHOWN_LINES = 20
@@ -73,8 +73,8 @@ def await_job(job: Watched, reporter: Reporter) -> None:
 
     def show(finding: Finding) -> None:
         lines = job.api.log(finding.log.pod, finding.log.container, 10).splitlines() if finding.log else []
-        latest = next(filter(None, map(progress_in, reversed(lines))), None)
-        shown.say(*(latest or (finding.text, None)))
+        latest = next(filter(None, map(parse_progress, reversed(lines))), None)
+        shown.report(*(latest or (finding.text, None)))
 
     finding = _until_settled(job, reporter, show)
     if finding.state == "done":
@@ -94,7 +94,7 @@ def await_endpoint(service: Watched, controller_seconds: float, reporter: Report
     start_seconds = endpoint.start_seconds_of(found) if found else 0
 
     def show(finding: Finding) -> None:
-        shown.say(f"waiting: {finding.text}")
+        shown.report(f"waiting: {finding.text}")
         waited = time.monotonic() - started
         if finding == diagnosis.UNSEEN and waited > min(controller_seconds, start_seconds):
             raise SlipwayError(
@@ -112,7 +112,7 @@ def await_endpoint(service: Watched, controller_seconds: float, reporter: Report
 
 
 def readable(line: str) -> str:
-    progress = progress_in(line)
+    progress = parse_progress(line)
     return f"progress: {progress[0]}" if progress else line
 
 
@@ -122,10 +122,10 @@ class _Changes:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter, self.text = reporter, ""
 
-    def say(self, text: str, fraction: float | None = None) -> None:
+    def report(self, text: str, fraction: float | None = None) -> None:
         if text != self.text:
             self.text = text
-            self.reporter.say(text, fraction)
+            self.reporter.report(text, fraction)
 
 
 def _until_settled(watched: Watched, reporter: Reporter, show: Callable[[Finding], None]) -> Finding:
@@ -152,7 +152,7 @@ def _last_lines(api: Api, log: Log | None) -> str:
     text = api.log(log.pod, log.container, _KEPT_LINES, log.previous)
     if not text.strip() or text.startswith("unable to retrieve container logs"):
         text = log.fallback
-    lines = [line for line in text.splitlines() if line.strip() and not progress_in(line)]
+    lines = [line for line in text.splitlines() if line.strip() and not parse_progress(line)]
     return "\n".join(lines[-_SHOWN_LINES:])[-4000:]
 
 

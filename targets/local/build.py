@@ -8,12 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from stack_state.journal import stack_journal
+from stack_state.site import Site
 from submission.disk import disk_full_error, is_full, mentions_no_space, writing_to
 from submission.errors import DiskFullError, RefusedError, SlipwayError
 from targets import processes
-from targets.builds import progress_in
+from targets.buckets import s3_environment
+from targets.builds import parse_progress
 from targets.engine_watch import ending_with_the_engine
-from targets.site import Site
 
 _PROGRESS = "progress: "
 # MinIO frees the parts that it was receiving when its disk fills, so this much can be free again by the time we look.
@@ -30,27 +32,27 @@ def run(
     digest: str,
     arguments: list[str],
     token: str | None,
-    say: Callable[[str, float], None],
+    report: Callable[[str, float], None],
     pause: Callable[[float], None],
 ) -> None:
-    """`say` and `pause` may raise, which ends the build."""
+    """`report` and `pause` may raise, which ends the build."""
     tag = builds_of(site) / digest
     processes.stop(tag, grace=0)
-    environment = site.child_environment() | ({"HF_TOKEN": token} if token else {})
+    environment = s3_environment(site) | ({"HF_TOKEN": token} if token else {})
     child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)
     assert child.stdout
     try:
         with ending_with_the_engine(tag), writing_to(site.folder), processes.log_of(tag).open("a", buffering=1) as log:
             for line in _lines(child.stdout, pause):
-                if progress := progress_in(line):
+                if progress := parse_progress(line):
                     log.write(f"{_PROGRESS}{progress[0]}\n")
-                    say(*progress)
+                    report(*progress)
         code = child.wait()
     finally:
         processes.stop(tag, grace=2)
         log_text = processes.log_tail(tag)
         with suppress(DiskFullError):
-            site.journal().write_log(site.submission_id, "build", log_text)
+            stack_journal(site).write_log("build", log_text)
     if code:
         message = "\n".join(line for line in log_text.splitlines() if not line.startswith(_PROGRESS))[-2000:]
         if code == RefusedError.exit_code:
@@ -64,7 +66,7 @@ def run(
 
 def _full_folder(site: Site, message: str) -> Path | None:
     """The folder whose disk the build has filled. MinIO may blame the request, and the build's log may be empty."""
-    if site.has_own_s3_server:
+    if site.uses_builtin_s3:
         store = site.local_home.s3
         was_cut_off = "IncompleteBody" in message and is_full(store, _PARTS_IN_FLIGHT_BYTES)
         if was_cut_off or is_full(store) or (mentions_no_space(message) and "s3://" in message):

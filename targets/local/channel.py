@@ -3,38 +3,38 @@
 import json
 from pathlib import Path
 
+from stack_state.home import Home
+from stack_state.site import Site
 from storage.folder import FolderStore
 from submission.stored import restore
 from targets import processes
-from targets.channels import Member, Table
-from targets.home import Home
+from targets.channels import RouteMember, RoutingTable
 from targets.local import route
-from targets.reporting import Reporter
-from targets.site import Site
+from targets.reporter import Reporter
 
 _TABLE = "channel.json"
 
 
-def tables(home: Home) -> list[Table]:
+def routing_tables(home: Home) -> list[RoutingTable]:
     return list(filter(None, (_read(path.parent) for path in home.stacks.glob(f"*/{_TABLE}"))))
 
 
-def _read(folder: Path) -> Table | None:
+def _read(folder: Path) -> RoutingTable | None:
     data = FolderStore(folder).get(_TABLE)
-    return restore(Table, data.decode()) if data else None
+    return restore(RoutingTable, data.decode()) if data else None
 
 
-class LocalBoard:
+class LocalRouter:
     def __init__(self, site: Site) -> None:
         self._site, self._files = site, FolderStore(site.folder)
 
-    def read(self) -> Table | None:
+    def read(self) -> RoutingTable | None:
         return _read(self._site.folder)
 
-    def follows(self, table: Table) -> bool:
+    def matches(self, table: RoutingTable) -> bool:
         return self.read() == table and route.follows(self._site, self._for_the_proxy(table))
 
-    def write(self, table: Table, reporter: Reporter) -> str:
+    def write(self, table: RoutingTable, reporter: Reporter) -> str:
         """Whoever the proxy may send a request to is in the table at every moment."""
         self._site.local_home.make(self._site.folder)
         before = self.read()
@@ -48,13 +48,13 @@ class LocalBoard:
         route.stop(self._site)
         self._files.delete([_TABLE])
 
-    def resize(self, members: dict[str, Member], reporter: Reporter | None) -> None:
+    def resize(self, members: dict[str, RouteMember], reporter: Reporter | None) -> None:
         """A predictor here is one process."""
 
-    def _for_the_proxy(self, table: Table) -> bytes:
+    def _for_the_proxy(self, table: RoutingTable) -> bytes:
         """It names each member's own upstream file, so requests take one hop, and follow the member's updates."""
         members = {
-            name: (member.share, str(route.upstream_file(self._site.of_another(name, member.backend))))
+            name: (member.share, str(route.upstream_file(self._site.with_stack(name, member.backend))))
             for name, member in table.members.items()
         }
-        return json.dumps({"channel": table.channel, "mark": table.mark, "members": members}).encode()
+        return json.dumps({"channel": table.channel, "mark": table.routing_hash, "members": members}).encode()

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from stack_state.journal import stack_journal
+from stack_state.site import Site
 from storage.folder import FolderStore
 from submission.disk import disk_full_error, mentions_no_space
 from submission.errors import DiskFullError, SlipwayError
 from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig, Serving
 from submission.spec import Role
 from targets import processes
+from targets.buckets import s3_environment
 from targets.engine_watch import ending_with_the_engine
 from targets.local import supervised
 from targets.local.probe import status_of
-from targets.site import Site
 
 _READY_SECONDS = 1800
 _EXIT_SECONDS = 60
@@ -47,7 +49,7 @@ def _launch(
 ) -> _Launched:
     tag = _tag(site, config.revision)
     processes.stop(tag, grace=0)
-    environment = site.child_environment() | {CONFIG_VARIABLE: config.model_dump_json(), **variables}
+    environment = s3_environment(site) | {CONFIG_VARIABLE: config.model_dump_json(), **variables}
     if api_key:
         environment[API_KEY_VARIABLE] = api_key
     options = [word for role, uri in artifacts.items() for word in (f"--{role}", uri)]
@@ -106,5 +108,5 @@ def remove(site: Site, revision: str) -> None:
     tag = _tag(site, revision)
     processes.stop(tag, grace=2)
     with suppress(DiskFullError):  # a full disk must not stop the deletions that would make room
-        site.journal().write_log(site.submission_id, f"predictor {revision}", processes.log_tail(tag))
+        stack_journal(site).write_log(f"predictor {revision}", processes.log_tail(tag))
     FolderStore(tag.parent).clear()

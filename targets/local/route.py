@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from stack_state.site import Site
 from storage.folder import FolderStore
 from submission.errors import SlipwayError
 from targets import processes
 from targets.local import supervised
 from targets.local.probe import status_of
-from targets.site import Site
 
 _START_SECONDS = 60
 

@@ -5,12 +5,12 @@ import time
 
 from filelock import FileLock
 
+from stack_state.home import Home
 from storage.folder import FolderStore
 from storage.store import S3Access
 from submission.disk import require_room
 from submission.errors import SlipwayError
 from targets import processes
-from targets.home import Home
 from targets.local import supervised
 from targets.local.probe import status_of
 from targets.tools import find_tool

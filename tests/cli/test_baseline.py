@@ -7,7 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from cli.main import app
-from storage.journal import HISTORY_PREFIX
+from stack_state.site import HISTORY_PREFIX
 from storage.store import open_store
 from tests.cli.repository import commit, git
 

@@ -10,10 +10,11 @@ from typer.testing import CliRunner
 
 from cli import chat
 from cli.main import app
-from fleet.core import Fleet
+from fleet.core import Deployed, Fleet
+from stack_state.journal import stack_journal
+from stack_state.site import Site
 from submission.platform import Platform
 from submission.spec import Spec
-from targets.site import Site
 from tests.support.fake_predictor import REPLY, FakePredictor
 from tests.support.gates import TINY_GATE
 
@@ -34,9 +35,9 @@ def deploy(tmp_path, monkeypatch):
         server = servers.enter_context(FakePredictor(script, api_key="key"))
         plan = SimpleNamespace(submission_id="m_v1", revision=server.revision, platform=platform)
         plan.spec = Spec(model_repo="acme/m")
-        record = SimpleNamespace(plan=plan, site=Site.of(platform, "m_v1", "b"), active=True, api_key="key")
-        record.site.journal().set_status("m_v1", "deployed")
-        monkeypatch.setattr(Fleet, "deployed", lambda *_: (record, {"url": server.url}))
+        record = SimpleNamespace(plan=plan, site=Site.for_stack(platform, "m_v1", "b"), active=True, api_key="key")
+        stack_journal(record.site).record_success("http://x")
+        monkeypatch.setattr(Fleet, "deployed", lambda *_: Deployed(record, {"url": server.url}))
         return server
 
     with ExitStack() as servers:

@@ -8,11 +8,11 @@ import pytest
 
 from checks.compare.results import Comparison
 from cli.compare import page, text
-from fleet.core import Fleet
+from fleet.core import Deployed, Fleet
 from quantize.build import build
+from stack_state.site import Site
 from submission.platform import Platform
 from submission.spec import Spec
-from targets.site import Site
 from tests.cli.test_chat_and_stress import slipway
 from tests.cli.test_report_page import MARKUP, Page
 from tests.serving.rig import started
@@ -43,8 +43,8 @@ def folder(tmp_path_factory):
             model = SimpleNamespace(facts=SimpleNamespace(prequantized=None, artifact_bytes=2_000_000))
             plan = SimpleNamespace(submission_id=name, revision=None, platform=Platform(), model=model)
             plan.spec = Spec(model_repo="acme/m", generation_params=PARAMS)
-            site = Site.of(plan.platform, name, "b")
-            return SimpleNamespace(plan=plan, site=site, active=True, api_key=None), {"url": urls[name]}
+            site = Site.for_stack(plan.platform, name, "b")
+            return Deployed(SimpleNamespace(plan=plan, site=site, active=True, api_key=None), {"url": urls[name]})
 
         patch.setattr(Fleet, "deployed", deployed)
         yield folder

@@ -6,11 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 from cli.main import app
-from fleet.channel_file import rewrite
+from fleet.channel_file import rewrite_shares
 from fleet.core import Fleet
 from quantize.build import build
 from submission.channel import ChannelSpec
-from submission.errors import DiskFullError
+from submission.errors import DiskFullError, SlipwayError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.disks import small_disk
 
@@ -35,7 +35,7 @@ def contents(disk):
 @pytest.mark.parametrize("command", ["init", "submit", "report"])
 def test_the_users_file_stays_as_it_was(disk, model, command):
     (file := disk.folder / "m.yaml").write_text(text := f"model_repo: {model}\nsubmission_id: m_v1\n")
-    Fleet(None).site("m_v1").journal().fail("m_v1", "It failed.", refused=False)
+    Fleet(None).stack_journal("m_v1").record_failure(SlipwayError("It failed."))
     arguments = {"init": [model, "--force", "-o"], "submit": [file, "--write"], "report": ["m_v1", "-o"]}[command]
     disk.fill()
     result = CliRunner().invoke(app, [command, *map(str, arguments), str(file), "--json"])
@@ -49,7 +49,7 @@ def test_a_channels_file_keeps_its_old_shares(disk):
     (file := disk.folder / "prod.yaml").write_text(text := "channel: prod\ntraffic: {a_v1: 100}\n")
     disk.fill()
     with pytest.raises(DiskFullError, match="is full, so the file is unchanged"):
-        rewrite(file, ChannelSpec(channel="prod", traffic={"a_v2": 100}))
+        rewrite_shares(file, ChannelSpec(channel="prod", traffic={"a_v2": 100}))
     assert contents(disk) == {"prod.yaml": text}
 
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from cli.preview.markdown import comment
-from fleet.preview.result import Change, Effect, Moved, Preview, differences
+from fleet.preview.result import Effect, FieldChange, OutdatedPin, Preview, differences
 from submission.errors import RefusedError
 
 PIECES = [
@@ -29,7 +29,7 @@ submitted = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=10)
 
 def everywhere(text):
     lists = {name: [text] for name in ("findings", "warnings", "unchecked")}
-    changes, moved = [Change(text, text, [text])], [Moved(text, text, "a" * 40, "b" * 40)]
+    changes, moved = [FieldChange(text, text, [text])], [OutdatedPin(text, text, "a" * 40, "b" * 40)]
     return [
         Preview(text, "m_v1", compared=True, changes=changes, moved=moved, steps=[("create", "Job", text)], **lists),
         Preview(text, error=RefusedError(text)),
@@ -76,7 +76,7 @@ def test_a_comment():
 
 
 def test_a_long_value_is_shown_around_its_change():
-    before, after = Change("template", "a" * 2000 + "OLD" + "z" * 2000, "a" * 2000 + "NEW" + "z" * 2000).lines()
+    before, after = FieldChange("template", "a" * 2000 + "OLD" + "z" * 2000, "a" * 2000 + "NEW" + "z" * 2000).lines()
     assert ("OLD" in before, "NEW" in after, len(after) < 300) == (True, True, True)
 
 

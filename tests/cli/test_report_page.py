@@ -8,7 +8,8 @@ from checks.results import Attempt, Result, Sample, Verdict
 from cli.report import data as report_data
 from cli.report import plot as report_plot
 from cli.report.page import page
-from storage.journal import Event, Status
+from stack_state.events import Event
+from stack_state.status import Status
 
 MARKUP = '</pre></title><script src="x">alert(1)</script><img src=x> {{ 7 * 7 }} &amp; " \''
 

@@ -4,21 +4,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from components import api_keys
-from components.channels.record import problems_with, shared_key
-from components.record import Recorded
+from components.channels.members import member_problems, shared_key
+from components.planning import api_keys
+from stack_state.records import SubmissionRecord
+from stack_state.site import Site
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
-from targets.channels import Member, Table
+from targets.channels import RouteMember, RoutingTable
 from targets.kubernetes import doctor, endpoint, ownership, platform_key, pods, route
 from targets.kubernetes.api import ApiError
-from targets.site import Site
 from tests.cluster.rig.bench import BASICS, make_plan
 from tests.cluster.rig.client import path_of
 
 PUBLISHED = {"route": {"host": "{name}.test"}}
 OPEN = {"cluster": {"open_endpoints": ["M-V*"]}}
-SITE = Site.of(Platform.model_validate(BASICS), "m_v1", "ourbackend")
+SITE = Site.for_stack(Platform.model_validate(BASICS), "m_v1", "ourbackend")
 
 
 def platform(**settings):
@@ -27,7 +27,7 @@ def platform(**settings):
 
 def record(key, settings=None, site=SITE, active=True):
     plan = make_plan(platform(**settings or {}), site.submission_id, key=key and "fingerprint")
-    return Recorded(plan=plan, site=site, api_key=key, active=active)
+    return SubmissionRecord(plan=plan, site=site, api_key=key, active=active)
 
 
 def choose(given, settings, previous, site=SITE, mode="offline", **options):
@@ -118,7 +118,7 @@ def test_redeploy_from_a_record_is_judged_by_todays_file(key, recorded, today, i
 
 def test_redeploy_does_not_drop_a_key_that_it_is_given(monkeypatch):
     monkeypatch.setenv("SLIPWAY_API_KEY", "own")
-    for site in (SITE, Site.of(Platform(), "m_v1", "ourbackend")):
+    for site in (SITE, Site.for_stack(Platform(), "m_v1", "ourbackend")):
         api_keys.check_redeploy(record("own", OPEN, site, active=False), None)
         with pytest.raises(RefusedError, match="would come back open"):
             api_keys.check_redeploy(record(None, OPEN, site, active=False), None)
@@ -226,14 +226,16 @@ def test_a_key_given_to_a_channel_must_be_its_members(settings, shared, given, c
 def test_a_channel_is_open_only_where_it_is_declared_so_itself():
     with pytest.raises(RefusedError, match=r"open_endpoints: \[prod\]"):
         api_keys.check_channel_key("prod", platform(**OPEN), None)
-    alone = Table(channel="prod", members={"m_v1": Member(share=100, backend=SITE.backend)})
+    alone = RoutingTable(channel="prod", members={"m_v1": RouteMember(share=100, backend=SITE.backend)})
     with pytest.raises(RefusedError, match="which would then be open"):
         api_keys.check_member_key_change(record(None, OPEN), [alone])
     api_keys.check_member_key_change(record(None, {"cluster": {"open_endpoints": ["*"]}}), [alone])
 
 
 def test_members_may_move_one_by_one_only_to_the_platforms_key():
-    both = Table(channel="prod", members=dict.fromkeys(("m_v1", "m_v2"), Member(share=50, backend=SITE.backend)))
+    both = RoutingTable(
+        channel="prod", members=dict.fromkeys(("m_v1", "m_v2"), RouteMember(share=50, backend=SITE.backend))
+    )
     api_keys.check_member_key_change(record("slipway_0123"), [both])
     with pytest.raises(RefusedError, match="whose members share one"):
         api_keys.check_member_key_change(record("own"), [both])
@@ -241,6 +243,6 @@ def test_members_may_move_one_by_one_only_to_the_platforms_key():
 
 def test_a_preview_knows_that_a_new_member_will_have_the_platforms_key():
     members = {"new_v1": record(platform_key.PLACEHOLDER), "m_v1": record("slipway_0123")}
-    assert (problems_with(SITE, members), shared_key(members)) == ([], "slipway_0123")
+    assert (member_problems(SITE, members), shared_key(members)) == ([], "slipway_0123")
     for other in ("own", None):
-        assert "must share one API key" in problems_with(SITE, members | {"m_v1": record(other)})[0]
+        assert "must share one API key" in member_problems(SITE, members | {"m_v1": record(other)})[0]

@@ -1,7 +1,8 @@
 import pytest
 
 from submission.platform import Platform
-from targets.hosts import host_of
+from targets.buckets import open_bucket
+from targets.hosts import host_for
 from targets.kubernetes.doctor import diagnose
 from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_of, path_to
@@ -63,7 +64,10 @@ def test_nodes_that_cannot_run_their_class(bench, cluster, labels, disk, expecte
 
 
 def deep(made):
-    return {name: (ok, detail) for name, ok, detail in host_of(made.site).rehearse(made.platform, "ours", print)}
+    return {
+        name: (ok, detail)
+        for name, ok, detail in host_for(made.site).doctor.diagnose_deep(made.platform, "ours", print)
+    }
 
 
 @pytest.mark.parametrize("gateway", [None, PUBLIC], ids=["Ingress", "HTTPRoute"])
@@ -75,7 +79,7 @@ def test_a_deep_check_proves_the_path_and_leaves_nothing(bench, cluster, tiny_hu
     ]
     assert found["url"][1] == f"http://{cluster.network.hosts[-1]} answered"
     assert cluster.contents(made.namespace) == []
-    assert [entry for bucket in made.site.buckets for entry in made.site.store(bucket).entries()] == []
+    assert [entry for bucket in made.site.buckets for entry in open_bucket(made.site, bucket).entries()] == []
 
 
 @pytest.mark.parametrize(

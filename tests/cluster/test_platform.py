@@ -12,6 +12,7 @@ from botocore.exceptions import ClientError
 from components.platform.stack import PlatformStack
 from submission.errors import RefusedError
 from submission.platform import Platform
+from targets.buckets import open_bucket
 from targets.kubernetes import policies, shared
 from targets.kubernetes.api import Api
 from tests.cluster.rig.bench import BASICS
@@ -157,7 +158,7 @@ def test_a_bucket_in_another_store_keeps_others_rules_and_goes_only_by_force(ben
     shared.make_bucket(made.site, name, [theirs])
     for _ in range(2):
         shared.make_bucket(made.site, name, policies.lifecycle_rules(made.platform, name))
-    store = made.site.store(name)
+    store = open_bucket(made.site, name)
     rules = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
     assert [rule["ID"] for rule in rules if "Expiration" in rule] == ["theirs", "old-journals"]
     store.put("_history/m_v1/taken", b"")

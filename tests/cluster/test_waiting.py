@@ -5,9 +5,10 @@ The deadlines are a quarter of an hour, so each error here came from the diagnos
 
 import pytest
 
-from components.kubernetes.providers import Readiness
+from components.kubernetes.providers import ReadinessProvider
 from submission.errors import RefusedError, SlipwayError
 from submission.settings.cluster import Replicas
+from targets.buckets import open_bucket
 from targets.kubernetes import diagnosis, rollout
 from targets.kubernetes.waiting import await_endpoint, await_job
 from tests.cluster.rig.bench import Notes, make_plan
@@ -51,10 +52,10 @@ def test_a_failed_download_is_tried_afresh_once_it_is_mended(bench):
 def test_refresh_forgets_a_predictor_that_has_died(bench, cluster):
     made = bench()
     service = made.start_endpoint()
-    readiness = Readiness.model_construct(site=made.site, service=service.name)
+    readiness = ReadinessProvider.model_construct(site=made.site, service=service.name)
     await_endpoint(service, 120, Notes())
     assert readiness.holds({})
-    made.site.store(made.platform.models_bucket).clear()
+    open_bucket(made.site, made.platform.models_bucket).clear()
     made.api.delete(service.pods()[0])
     wait_until(lambda: service.finding().state == "failed")
     assert not readiness.holds({})

@@ -7,9 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from cli.main import app
-from components.admission import own_digest
-from components.planning import Planner
-from components.record import read_record
+from components.planning.planner import Planner
+from stack_state.expiry import _file_digest
+from stack_state.records import SubmissionRecord
 from submission.errors import RefusedError
 from submission.platform import Platform
 from submission.reading import parse_submission, to_yaml
@@ -46,7 +46,7 @@ def plan(models):
 
 
 def stored(document):
-    return read_record(json.dumps({"plan": document})).plan
+    return SubmissionRecord.read(json.dumps({"plan": document})).plan
 
 
 def as_earlier_releases_stored(plan):
@@ -147,7 +147,7 @@ def test_writing_a_spec_out_keeps_what_is_given_and_what_is_not(tmp_path, text, 
 def test_the_record_has_the_digest_of_its_file(plan, models):
     platform, file = Platform(), Spec(model_repo=str(models / "chat"))
     for each in (plan(), as_earlier_releases_stored(plan(formatter={}))):
-        assert own_digest(each.spec, "a", platform) == own_digest(file, "a", platform)
+        assert _file_digest(each.spec, "a", platform) == _file_digest(file, "a", platform)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from tests.support.slipway import Slipway
 # The first reading of the stack's outputs meets the empty file, as it does by chance once in some hundred runs.
 PROGRAM = """
 import os, pathlib, pulumi
-from components.runtime import last_outputs
+from components.runtime import read_stack_outputs
 
 attributes = pathlib.Path(os.environ["SLIPWAY_HOME"], "state/.pulumi/stacks/slipway/other.json.attrs")
 whole, invoke, calls = attributes.read_bytes(), pulumi.runtime.invoke, []
@@ -16,7 +16,7 @@ def torn_once(*arguments):
     return invoke(*arguments)
 
 pulumi.runtime.invoke = torn_once
-pulumi.export("outcome", f"{last_outputs('other')} after {len(calls)} readings")
+pulumi.export("outcome", f"{read_stack_outputs('other')} after {len(calls)} readings")
 """
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from fleet.core import Fleet
 from fleet.teardown import Selector, destroy
-from targets.ownership import MARKER
+from targets.s3_prefixes import MARKER
 from tests.support.kms import running_kms
 from tests.support.slipway import PULUMI_FAILED, ask
 

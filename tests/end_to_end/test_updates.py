@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import requests
 
-from storage.journal import Journal
+from stack_state.journal import Journal
 from storage.store import open_store
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.gates import TINY_GATE
@@ -38,7 +38,7 @@ def steady_client(url):
 
 
 def stages(slipway, name="m_v1"):
-    events = Journal(open_store(str(slipway.home.journal))).events(name)
+    events = Journal(open_store(str(slipway.home.journal))).stack(name).events()
     return [event.name for event in events if event.kind == "stage" and event.name != "preflight"]
 
 

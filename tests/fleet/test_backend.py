@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from fleet.backend import Backend
-from fleet.engine import open_engine
-from fleet.login import Login
+from fleet.automation.backend import Backend
+from fleet.automation.login import Login
+from fleet.automation.pulumi_cli import open_pulumi_cli
 from submission.errors import SlipwayError
 
 THEIRS = "organization/theirs/dev"
@@ -19,7 +19,7 @@ def deployment(project, stack):
 
 def fill(url, **variables):
     login = Login(url, None, {"PULUMI_BACKEND_URL": url, "PULUMI_CONFIG_PASSPHRASE": "p", **variables})
-    with open_engine(login.environment) as engine:
+    with open_pulumi_cli(login.environment) as engine:
         engine.run("stack", "init", "empty_v1")
         for project, stack in (("slipway", "m_v1"), ("theirs", "dev")):
             (engine.folder / "Pulumi.yaml").write_text(f"name: {project}\nruntime: python\n")
@@ -32,7 +32,7 @@ def fill(url, **variables):
 
 
 def read(backend):
-    states = backend.states([*backend.stacks(everywhere=True), "absent_v1"])
+    states = backend.states([*backend.stacks(all_projects=True), "absent_v1"])
     return sorted(backend.stacks()), {stack: state.outputs for stack, state in states.items()}
 
 

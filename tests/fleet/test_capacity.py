@@ -5,18 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stack_state.site import Site
 from submission.errors import CapacityError
 from submission.platform import Platform
 from submission.settings.lifetimes import Capacity, Lifetimes
 from targets import capacity
-from targets.site import Site
+from targets.buckets import open_bucket
 
 ONE = Capacity(endpoints=1)
 
 
 @pytest.fixture
 def alone(tmp_path):
-    return lambda name, _home="": Site.of(Platform(), name, "mark").model_copy(update={"home": str(tmp_path)})
+    return lambda name, _home="": Site.for_stack(Platform(), name, "mark").model_copy(update={"home": str(tmp_path)})
 
 
 @pytest.fixture
@@ -24,7 +25,9 @@ def shared(tmp_path, minio, bucket, monkeypatch):
     for name, value in minio.environment().items():
         monkeypatch.setenv(name, value)
     platform = Platform(s3={"endpoint": minio.endpoint}, models_bucket=bucket)
-    return lambda name, home="": Site.of(platform, name, "mark").model_copy(update={"home": str(tmp_path / home)})
+    return lambda name, home="": Site.for_stack(platform, name, "mark").model_copy(
+        update={"home": str(tmp_path / home)}
+    )
 
 
 def gets_a_place(site, caps=ONE, developer="ann"):
@@ -105,7 +108,7 @@ def test_without_a_cap_nothing_is_written(shared):
     site = shared("a_v1")
     for step in (capacity.confirm, capacity.cancel, capacity.release):
         step(site)
-    assert list(site.store(site.models_bucket).entries()) == []
+    assert list(open_bucket(site, site.models_bucket).entries()) == []
 
 
 @pytest.mark.parametrize("pattern", ["baseline_v1", "baseline-v1", "Baseline_*", "BASELINE-*", "*-v1", " baseline_v1"])

@@ -2,14 +2,14 @@
 
 import pytest
 
-from components.record import Recorded
-from fleet.preview.effects import changed_fields, effects, teardown
-from fleet.state import StackState
+from fleet.preview.effects import changed_fields, teardown_effects, update_effects
+from stack_state.records import SubmissionRecord
+from stack_state.site import Site
+from stack_state.snapshot import StackSnapshot
 from submission.facts import Findings, ModelFacts
 from submission.plan import ArtifactPlan, Plan, build_digest
 from submission.platform import Platform
 from submission.spec import Spec
-from targets.site import Site
 
 CLUSTER = {"target": "kubernetes", "namespace": "n", "image": "i:1", "models_bucket": "aaa", "rewards_bucket": "bbb"}
 
@@ -27,7 +27,7 @@ def recorded(commit="a" * 40, active=True, **settings):
         model=ArtifactPlan(role="model", source="acme/m", profile="w8a16", facts=facts, **place),
         findings=Findings(memory_bytes=1, serving_class="small" if platform.target == "kubernetes" else None),
     )
-    return Recorded(plan=plan, site=Site.of(platform, "m_v1", "backend"), active=active)
+    return SubmissionRecord(plan=plan, site=Site.for_stack(platform, "m_v1", "backend"), active=active)
 
 
 def resource(kind, **outputs):
@@ -42,19 +42,19 @@ def state_of(record, without="nothing", leftovers=()):
     serving = [resource("Berth", revision=revision), ready, resource("StressCheck", revision=revision)]
     made = [resource("Prefix", digest=model.digest), resource("Build", uri=model.uri), *serving * record.active]
     root = {"type": "pulumi:pulumi:Stack", "outputs": {"record": record.model_dump_json()}}
-    return StackState({"resources": [root, *leftovers, *(each for each in made if without not in each["type"])]})
+    return StackSnapshot({"resources": [root, *leftovers, *(each for each in made if without not in each["type"])]})
 
 
 def kinds(state, after):
-    return [effect.kind for effect in effects(state, after)]
+    return [effect.kind for effect in update_effects(state, after)]
 
 
 def test_a_rebuild_and_a_teardown_give_their_size():
     before, after = recorded(), recorded("b" * 40)
-    assert effects(state_of(before), after)[0].text == "a rebuild of the model (16.1 GB read, 9.1 GB written)"
+    assert update_effects(state_of(before), after)[0].text == "a rebuild of the model (16.1 GB read, 9.1 GB written)"
     assert [change.field for change in changed_fields(before, after)] == ["model_commit"]
-    assert teardown(state_of(before))[0].text == "a teardown of its endpoint and 9.1 GB of artifacts"
-    assert teardown(None) == []
+    assert teardown_effects(state_of(before))[0].text == "a teardown of its endpoint and 9.1 GB of artifacts"
+    assert teardown_effects(None) == []
 
 
 @pytest.mark.parametrize(
@@ -90,4 +90,4 @@ def test_a_clusters_settings(change, field, expected):
 
 def test_downtime_is_called_so():
     cluster = CLUSTER | {"cluster": {"strategy": "recreate"}}
-    assert "downtime" in effects(state_of(recorded(**cluster)), recorded(**cluster | {"image": "i:2"}))[0].text
+    assert "downtime" in update_effects(state_of(recorded(**cluster)), recorded(**cluster | {"image": "i:2"}))[0].text

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from fleet.login import log_in
+from fleet.automation.login import log_in
+from stack_state.backends import backend_fingerprint
+from stack_state.home import Home
 from submission.errors import RefusedError
 from submission.platform import Platform
-from targets.backend import fingerprint
-from targets.home import Home
 
 CLUSTER = {"target": "kubernetes", "namespace": "n", "image": "i", "models_bucket": "aaa", "rewards_bucket": "bbb"}
 
@@ -36,5 +36,7 @@ def test_a_cluster_gets_neither_state_nor_passphrase_from_a_laptop(home, monkeyp
 
 def test_a_backend_is_the_same_whatever_its_connection_options():
     assert (
-        fingerprint("s3://team/state/?region=eu-west-1") == fingerprint("s3://team/state") != fingerprint("s3://team")
+        backend_fingerprint("s3://team/state/?region=eu-west-1")
+        == backend_fingerprint("s3://team/state")
+        != backend_fingerprint("s3://team")
     )

@@ -2,11 +2,11 @@
 
 import pytest
 
-from fleet.engine import EngineCrashedError, NoSuchStackError
-from fleet.workspace import Workspace
+from components.pulumi_errors import EngineCrashedError, NoSuchStackError
+from fleet.automation.workspace import Workspace
+from stack_state.site import Site
 from submission.errors import SlipwayError
 from submission.platform import Platform
-from targets.site import Site
 
 
 class StandInEngine:
@@ -24,7 +24,7 @@ class StandInEngine:
 
 
 def destroy(engine):
-    Workspace(engine, Site.of(Platform(), "m_v1", "backend"), None, lambda _: None).destroy()
+    Workspace(engine, Site.for_stack(Platform(), "m_v1", "backend"), None, lambda _: None).destroy()
     return engine.calls
 
 

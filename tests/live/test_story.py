@@ -3,10 +3,11 @@
 import pytest
 import requests
 
+from stack_state.site import Site
 from submission.reading import read_platform
+from targets.buckets import open_bucket
 from targets.kubernetes.diagnosis import is_living, is_ready
 from targets.kubernetes.naming import SERVICE_LABEL
-from targets.site import Site
 from tests.support.minio import wait_until
 from tests.support.traffic import traffic
 
@@ -109,7 +110,7 @@ def test_destroy_leaves_nothing(user):
     user.run("destroy", user.name)
     for kind in ("Pod", "Job", "InferenceService", "Service", "Ingress", "HTTPRoute", "PodDisruptionBudget", "Secret"):
         assert user.api.find(kind, "slipway/submission") == []
-    site = Site.shared(read_platform(user.platform_file))
-    assert [name for bucket in site.buckets for name in site.store(bucket).folders() if user.name in name] == []
+    site = Site.for_platform(read_platform(user.platform_file))
+    assert [name for bucket in site.buckets for name in open_bucket(site, bucket).folders() if user.name in name] == []
     user.run("platform", "destroy")
     assert user.api.get("Namespace", user.namespace) is None

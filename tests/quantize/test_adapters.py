@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from checks.preflight import inspect, resolve
-from components.planning import Planner
+from components.planning.planner import Planner
 from quantize.build import build
 from submission.errors import RefusedError
 from submission.platform import Limits, Platform

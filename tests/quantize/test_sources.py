@@ -8,10 +8,10 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from components.planning import Planner
-from components.record import read_record
+from components.planning.planner import Planner
 from quantize.build import build
 from quantize.command import main
+from stack_state.records import SubmissionRecord
 from storage.cache import cache_folder
 from storage.manifest import MANIFEST
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
@@ -241,7 +241,7 @@ def test_a_fine_grained_token_without_the_permission_for_gated_repos(hub, base):
 def unreviewed(planned):
     document = planned.model_dump(mode="json")
     del document["model"]["facts"]["builder_version"]
-    return read_record(json.dumps({"plan": document})).plan
+    return SubmissionRecord.read(json.dumps({"plan": document})).plan
 
 
 def test_facts_of_an_earlier_release_are_reviewed_once(hub, base):

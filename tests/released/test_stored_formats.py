@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from components.planning import Planner
-from components.record import read_record
+from components.planning.planner import Planner
+from stack_state.records import SubmissionRecord
 from storage.folder import FolderStore
 from storage.manifest import MANIFEST, FileRecord, damage, read_manifest
 from submission.errors import RefusedError
@@ -97,7 +97,7 @@ SIZED = {
 _PLAN_AS_RELEASED = """
 import json, sys
 from checks import preflight
-from components.planning import Planner
+from components.planning.planner import Planner
 from submission.facts import ModelFacts
 from submission.platform import Platform
 from submission.spec import Spec
@@ -118,7 +118,7 @@ def sized(release):
     cases = json.dumps([(CLUSTER | settings, billions) for settings, billions, _ in SIZED.values()])
     lines = subprocess.check_output([release.python, "-I", "-c", _PLAN_AS_RELEASED], input=cases, text=True)
     records = zip(SIZED, lines.splitlines(), strict=True)
-    return {name: (read_record(line).plan, json.loads(line)["revision"]) for name, line in records}
+    return {name: (SubmissionRecord.read(line).plan, json.loads(line)["revision"]) for name, line in records}
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +130,7 @@ def _hub_without_their_repos(monkeypatch, tiny_hub):
 def replanned(previous, settings, **params):
     spec = Spec(model_repo="acme/m", generation_params=params)
     plan = Planner(Platform(**CLUSTER | settings), previous).plan(spec, "m_v1")
-    return read_record(json.dumps({"plan": plan.model_dump(mode="json")})).plan
+    return SubmissionRecord.read(json.dumps({"plan": plan.model_dump(mode="json")})).plan
 
 
 @pytest.mark.parametrize("case", SIZED)

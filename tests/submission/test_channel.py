@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks.live_traffic import live_problems
-from fleet.channel_file import rewrite
+from fleet.channel_file import rewrite_shares
 from submission.channel import ChannelSpec, with_share
 from submission.errors import RefusedError
 from submission.reading import read_channel, read_file, read_platform
@@ -36,7 +36,7 @@ def saved(tmp_path):
 def test_every_way_of_writing_a_channel_reads_the_same_and_can_be_rewritten(saved, text, saver):
     file = saved(SAVERS[saver](text))
     assert read_channel(file) == ChannelSpec(channel="prod", traffic={"a_v1": 90, "007": 10})
-    rewrite(file, wanted := ChannelSpec(channel="prod", traffic={"007": 50, "no": 50}))
+    rewrite_shares(file, wanted := ChannelSpec(channel="prod", traffic={"007": 50, "no": 50}))
     assert read_channel(file) == wanted
 
 
@@ -69,7 +69,7 @@ def test_members_are_found_in_any_spelling_and_a_rewrite_keeps_the_files_own(sav
     spec = read_channel(file)
     assert spec.respelled(["a_v1", "b-v1", "b_v1", "a_v10"]).traffic == {"a_v1": 90, "b_v1": 10}
     assert spec.has_member("a_v1") and not spec.has_member("a_v10")
-    rewrite(file, ChannelSpec(channel="prod", traffic={"a_v1": 40, "b_v1": 60}).respelled(spec.traffic))
+    rewrite_shares(file, ChannelSpec(channel="prod", traffic={"a_v1": 40, "b_v1": 60}).respelled(spec.traffic))
     assert file.read_text() == "channel: prod\ntraffic:\n  A-V1: 40  # the old one\n  b_v1: 60\n"
 
 
@@ -99,7 +99,7 @@ def test_a_submission_with_a_field_called_channel_is_still_a_submission(saved):
     ],
 )
 def test_rewriting_changes_only_the_shares(saved, name, before, after):
-    rewrite(file := saved(before, name), ChannelSpec(channel="p", traffic={"b": 60, "c": 40}))
+    rewrite_shares(file := saved(before, name), ChannelSpec(channel="p", traffic={"b": 60, "c": 40}))
     assert file.read_bytes().decode() == after
 
 

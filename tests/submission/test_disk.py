@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from components.progress import Channel, Message
+from components.progress import Message, ProgressPipe
 from storage.folder import FolderStore
 from submission.disk import is_full, write_file
 from submission.errors import DiskFullError, RefusedError, SlipwayError
@@ -39,7 +39,7 @@ def test_a_write_that_does_not_fit_changes_nothing(disk, write, name):
 
 
 def test_a_message_that_is_cut_short_spoils_no_later_one(disk):
-    channel = Channel(disk.folder)
+    channel = ProgressPipe(disk.folder)
     disk.fill(leave=4096)
     for _ in range(2):
         channel.send(Message(kind="note", text="x" * 10_000))

@@ -2,7 +2,7 @@ import json
 
 import yaml
 
-from components.providers import Record, StressCheck
+from components.providers.shared import RecordProvider, StressCheckProvider
 from submission.platform import Platform
 from submission.reading import read_platform
 from submission.settings.gate import Gate
@@ -29,11 +29,15 @@ def test_no_rule_is_applied_and_unknown_fields_are_passed_over():
 def test_a_setting_that_a_release_adds_changes_no_resource():
     gate = Gate().model_dump(mode="json")
     earlier = {key: value for key, value in gate.items() if key != "pause"}
-    assert StressCheck.meaning("gate", json.dumps(earlier)) == StressCheck.meaning("gate", json.dumps(gate))
+    assert StressCheckProvider.comparable("gate", json.dumps(earlier)) == StressCheckProvider.comparable(
+        "gate", json.dumps(gate)
+    )
     settings = Platform().model_dump(mode="json", exclude_none=True)
-    assert Record.meaning("settings", settings | {"limits": {}}) == Record.meaning("settings", settings)
+    assert RecordProvider.comparable("settings", settings | {"limits": {}}) == RecordProvider.comparable(
+        "settings", settings
+    )
     turned_off = settings | {"gate": {key: value for key, value in settings["gate"].items() if key != "max_perplexity"}}
-    assert Record.meaning("settings", turned_off) != Record.meaning("settings", settings)
+    assert RecordProvider.comparable("settings", turned_off) != RecordProvider.comparable("settings", settings)
 
 
 def test_pods_are_told_only_what_differs_from_the_defaults():

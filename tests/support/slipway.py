@@ -12,10 +12,10 @@ import psutil
 import requests
 import yaml
 
+from stack_state.home import Home
 from storage.folder import FolderStore
 from storage.store import open_store
 from targets import processes
-from targets.home import Home
 from targets.local.s3_server import S3Server
 from targets.tools import cache_folder
 from tests.support.gates import TINY_GATE

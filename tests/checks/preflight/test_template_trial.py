@@ -2,7 +2,7 @@
 
 import pytest
 
-from components.planning import Planner
+from components.planning.planner import Planner
 from submission.errors import RefusedError
 from submission.platform import Platform
 from submission.spec import Spec

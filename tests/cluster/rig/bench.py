@@ -6,7 +6,7 @@ from storage.store import open_store
 from submission.facts import Findings, ModelFacts
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.spec import Spec
-from targets.hosts import host_of
+from targets.hosts import host_for
 from targets.kubernetes import build, endpoint, route
 from targets.kubernetes.identity import connect
 from targets.kubernetes.naming import Owner
@@ -54,7 +54,7 @@ class Notes:
         self.lines, self.then = [], then
         self._deadline = time.monotonic() + 180
 
-    def say(self, text, fraction=None):
+    def report(self, text, fraction=None):
         self.lines.append(text if fraction is None else (text, fraction))
         self.then(text)
 
@@ -68,7 +68,7 @@ class Bench:
         self.cluster = cluster
         self.platform = cluster.prepare(cluster.settings(**settings.pop("cluster", {})) | settings)
         self.namespace, self.plan = self.platform.namespace, make_plan(self.platform)
-        self.site = host_of(self.platform).locate(self.platform, self.plan.submission_id, "ourbackend")
+        self.site = host_for(self.platform).updates.locate(self.platform, self.plan.submission_id, "ourbackend")
         self.owner, self.api = Owner.of(self.site), connect(self.site)
 
     def start_job(self):

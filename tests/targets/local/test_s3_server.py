@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 import psutil
 import requests
 
+from stack_state.home import Home
 from storage.manifest import CLAIM, Claim, remove_artifact
 from storage.store import open_store
 from targets import processes
-from targets.home import Home
 from targets.local.s3_server import S3Server
 
 

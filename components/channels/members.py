@@ -1,0 +1,77 @@
+"""The rules on which submissions may be members of a channel."""
+
+from collections.abc import Callable, Mapping
+
+from stack_state.journal import Journal
+from stack_state.records import SubmissionRecord
+from stack_state.site import Site
+from submission.channel import Bounds, ChannelSpec
+from submission.errors import refuse
+from submission.names import canonical_id
+from submission.platform import Platform
+from submission.settings.serving import API_KEY_VARIABLE
+from targets.channels import RouteMember, RoutingTable
+from targets.kubernetes.platform_key import PLACEHOLDER, looks_generated
+
+
+def validate_for_platform(spec: ChannelSpec, platform: Platform) -> list[str]:
+    """Refuses a channel that the platform cannot route, and returns warnings."""
+    refuse(f"The channel {spec.channel}", platform.objections_to_channels())
+    if spec.replicas and "cluster" in platform.unused_sections:
+        return ["replicas has no effect on this machine, where each submission is one process."]
+    return []
+
+
+def resolve_members(spec: ChannelSpec, site: Site, is_deployed: Callable[[str], bool]) -> ChannelSpec:
+    """Returns the spec with each member under its stack's own id, however the file spells it."""
+    missing = {canonical_id(name) for name in spec.traffic if not is_deployed(name)}
+    # A program cannot list the stacks, but the journal knows every id that was ever deployed.
+    spellings = [name for name in Journal.at(site).ids() if canonical_id(name) in missing] if missing else []
+    return spec.respelled(list(filter(is_deployed, spellings)))
+
+
+def member_problems(site: Site, members: Mapping[str, SubmissionRecord | None]) -> list[str]:
+    """Lists the reasons why these submissions cannot be members. `members` has their records."""
+    problems, keys = [], {}
+    for name, record in members.items():
+        if record is None:
+            problems.append(f"{name} is not a deployed submission: only one that has passed its check can be a member")
+        elif not record.active:
+            problems.append(f"{name} is inactive: `slipway redeploy {name}` starts it")
+        elif not site.is_colocated_with(record.site):
+            problems.append(f"{name} is deployed in another home, cluster or namespace")
+        elif record.plan.platform.cluster.mode == "knative" and record.plan.serving_class:
+            problems.append(f"{name} was deployed with cluster.mode: knative")
+        else:
+            keys[name] = record.api_key
+    # In a preview, a new member's placeholder stands for the platform's key, which the others may have already.
+    generated = next((key for key in keys.values() if looks_generated(key) and key != PLACEHOLDER), PLACEHOLDER)
+    keys = {name: generated if key == PLACEHOLDER else key for name, key in keys.items()}
+    if len(set(keys.values())) > 1:
+        groups = ([name for name in keys if keys[name] == key] for key in dict.fromkeys(keys.values()))
+        details = [f"{' and '.join(names)}: {'a key' if keys[names[0]] else 'no key'}" for names in groups]
+        problems.append(
+            f"its members must share one API key, but they differ ({'; '.join(details)}). "
+            f"Run `slipway up` on them with the same {API_KEY_VARIABLE}"
+        )
+    return problems
+
+
+def shared_key(members: Mapping[str, SubmissionRecord | None]) -> str | None:
+    """Returns the API key of members that `member_problems` has accepted."""
+    keys = [record.api_key for record in members.values() if record]
+    return next((key for key in keys if key != PLACEHOLDER), PLACEHOLDER)
+
+
+def routing_table(spec: ChannelSpec, platform: Platform, members: Mapping[str, SubmissionRecord]) -> RoutingTable:
+    def member(record: SubmissionRecord, share: int) -> RouteMember:
+        own = record.plan.platform.cluster.replicas
+        return RouteMember(share=share, backend=record.site.owner_id, own=Bounds(min=own.at_start, max=own.at_most))
+
+    is_on_cluster = "route" not in platform.unused_sections
+    return RoutingTable(
+        channel=spec.channel,
+        members={name: member(members[name], share) for name, share in spec.traffic.items()},
+        replicas=spec.replicas if is_on_cluster else None,
+        route=platform.route if is_on_cluster else None,
+    )

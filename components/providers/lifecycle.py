@@ -1,0 +1,120 @@
+"""Wraps each provider call: it parses the inputs, times the call, writes the journal and hides tracebacks."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from components import progress
+from components.providers.base import Provider
+from stack_state.events import Event
+from stack_state.journal import stack_journal
+from stack_state.site import Site
+from submission.errors import SlipwayError
+from submission.names import PLATFORM_STACK
+from submission.stored import restore
+from submission.unexpected_errors import as_error
+from targets.engine_watch import attend, watch
+
+Properties = dict[str, Any]
+
+
+class ProviderLifecycle:
+    def __init__(self, provider: type[Provider]) -> None:
+        self.provider = provider
+
+    def differs(self, olds: Properties, news: Properties) -> bool:
+        """Compares only the watched inputs and the site, since `olds` are outputs and `news` are inputs."""
+        watch()
+        with _without_traceback():
+            old, new = restore(Site, olds["site"]), restore(Site, news["site"])
+            new.require_same_location(old)
+            return self._has_changed_inputs(olds, news) or not new.has_same_connection(old)
+
+    def update(self, olds: Properties, news: Properties) -> Properties:
+        """Applies changed inputs. If only the connection settings changed, it just stores them."""
+        return (
+            self.apply(news) if self._has_changed_inputs(olds, news) else self._outputs(news, olds.get("result") or {})
+        )
+
+    def apply(self, inputs: Properties) -> Properties:
+        provider = self._load_provider(inputs)
+        started = time.monotonic()
+        try:
+            with _without_traceback(provider.stage or ""):
+                progress.stop_if_interrupted()
+                result = provider.apply()
+        except SlipwayError as error:
+            _write_journal(provider.site, _stage_event(provider, started, error), error)
+            raise
+        if stage := _stage_event(provider, started, None):
+            result["seconds"], stage.data = stage.seconds, provider.journal_data()
+            _write_journal(provider.site, stage, None)
+            progress.send(progress.Message(kind="done", stage=stage.name, text=f"{stage.seconds:.1f} s"))
+        return self._outputs(inputs, result)
+
+    def exists(self, outputs: Properties) -> bool:
+        with _without_traceback():
+            return self._load_provider(outputs).exists(outputs.get("result") or {})
+
+    def refreshed(self, outputs: Properties) -> Properties:
+        with _without_traceback():
+            return outputs | {"result": self._load_provider(outputs).refreshed(outputs.get("result") or {})}
+
+    def remove(self, outputs: Properties) -> None:
+        provider = self._load_provider(outputs)
+        try:
+            with _without_traceback():
+                provider.remove(outputs.get("result") or {})
+        except SlipwayError as error:
+            _write_journal(provider.site, None, error)
+            raise
+
+    def _has_changed_inputs(self, olds: Properties, news: Properties) -> bool:
+        comparable = self.provider.comparable
+        return any(
+            comparable(name, olds.get(name)) != comparable(name, news.get(name))
+            for name in self.provider.watched_inputs
+        )
+
+    def _outputs(self, inputs: Properties, result: Properties) -> Properties:
+        return {name: value for name, value in inputs.items() if name not in self.provider.transient_inputs} | {
+            "result": result
+        }
+
+    def _load_provider(self, properties: Properties) -> Provider:
+        provider = self.provider.model_validate(properties)
+        attend(provider.site)
+        return provider
+
+
+@contextmanager
+def _without_traceback(stage: str = "") -> Iterator[None]:
+    """Cuts an exception down to its message, since Pulumi prints a whole traceback for whatever a provider raises."""
+    try:
+        yield
+    except Exception as cause:
+        error = as_error(cause)
+        progress.send_error(error, stage)
+        sys.tracebacklimit = 0
+        raise error from None
+
+
+def _stage_event(provider: Provider, started: float, error: SlipwayError | None) -> Event | None:
+    if provider.stage is None:
+        return None
+    seconds = round(time.monotonic() - started, 2)
+    return Event(kind="stage", name=provider.stage, seconds=seconds, ok=not error, text=str(error or ""))
+
+
+def _write_journal(site: Site, stage: Event | None, error: SlipwayError | None) -> None:
+    if site.submission_id == PLATFORM_STACK:
+        return
+    # The journal may be in the very store that has just failed; the work's own outcome matters more.
+    with suppress(SlipwayError):
+        journal = stack_journal(site)
+        if stage:
+            journal.write(stage)
+        if error:
+            journal.record_failure(error)

@@ -1,0 +1,122 @@
+"""The dynamic providers that both targets share."""
+
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from components.progress import stop_if_interrupted
+from components.providers.base import Provider, Result
+from stack_state import expiry
+from stack_state.events import Event
+from stack_state.journal import stack_journal
+from submission.errors import CheckFailedError
+from submission.platform import Platform
+from submission.settings.gate import Gate
+from submission.spec import GenerationParams, Role, Spec
+from submission.stored import lenient, restore
+from targets import capacity, stack_resources
+from targets.hosts import host_for
+
+if TYPE_CHECKING:
+    from checks.stress import Attempt
+
+
+class ClaimProvider(Provider):
+    """A stack's first resource, and so the last to be deleted. It removes whatever no other resource recorded."""
+
+    kind = "shared:Claim"
+
+    def apply(self) -> Result:
+        stack_resources.claim_stack(self.site)
+        stack_journal(self.site).record_claim()
+        return {}
+
+    def remove(self, result: Result) -> None:
+        stack_resources.remove_stack(self.site)
+
+
+class PrefixProvider(Provider):
+    """Owns one artifact's objects and unfinished uploads and, on one machine, its build process and cached copy."""
+
+    kind = "shared:Prefix"
+
+    role: Role
+    digest: str
+
+    def apply(self) -> Result:
+        stack_resources.claim_prefix(self.site, self.role)
+        return {}
+
+    def remove(self, result: Result) -> None:
+        stack_resources.remove_artifact(self.site, self.role, self.digest)
+
+
+class StressCheckProvider(Provider):
+    kind = "shared:StressCheck"
+    watched_inputs: ClassVar = ("gate", "instance")
+    transient_inputs: ClassVar = ("api_key",)
+
+    url: str
+    revision: str
+    gate: Annotated[Gate, lenient(Gate)]
+    params: Annotated[GenerationParams, lenient(GenerationParams)]
+    api_key: str | None = None
+    # The bits per byte of the version that it replaces.
+    before: float | None = None
+
+    @property
+    def stage(self) -> str:
+        return "stress check"
+
+    @classmethod
+    def comparable(cls, name: str, value: Any) -> Any:
+        return restore(Gate, value) if name == "gate" else value
+
+    def apply(self) -> Result:
+        from checks.client import Endpoint
+        from checks.stress import run_gate
+
+        journal = stack_journal(self.site)
+
+        def record_attempt(attempt: "Attempt") -> None:
+            journal.write(Event(kind="attempt", ok=attempt.passed, data=attempt.model_dump(mode="json")))
+
+        with host_for(self.site).endpoints.connect(self.site, self.url) as url:
+            endpoint = Endpoint(url, self.revision, self.api_key)
+            verdict = run_gate(
+                endpoint, self.gate, self.params, record_attempt, self.report, stop_if_interrupted, self.before
+            )
+        data = verdict.model_dump(mode="json")
+        journal.write(Event(kind="verdict", ok=verdict.passed, text=verdict.text, data=data))
+        if not verdict.passed:
+            raise CheckFailedError(verdict.text)
+        self.report(verdict.text.removesuffix("".join(f"\n{note}" for note in verdict.notes)))
+        for kind, _, text in (note.partition(": ") for note in verdict.notes):
+            self.log("warning" if kind == "Warning" else "note", text)
+        return {"summary": verdict.summary()}
+
+
+class RecordProvider(Provider):
+    """The last resource of an update, which therefore describes what is serving."""
+
+    kind = "shared:Record"
+    watched_inputs: ClassVar = ("spec", "commits", "settings", "revision", "active", "url")
+
+    spec: Annotated[Spec, lenient(Spec)]
+    url: str | None = None
+
+    @classmethod
+    def comparable(cls, name: str, value: Any) -> Any:
+        if name in ("spec", "settings"):
+            return restore(Spec if name == "spec" else Platform, value, without_none=True)
+        return value
+
+    def apply(self) -> Result:
+        journal = stack_journal(self.site)
+        (capacity.confirm if self.url else capacity.release)(self.site)
+        expiry.clear_markers(journal)
+        journal.record_success(self.url, self.spec)
+        return {}
+
+    def remove(self, result: Result) -> None:
+        """Runs first in a `destroy`, and at no other time."""
+        host_for(self.site).cleanup.validate_removal(self.site)
+        stack_journal(self.site).record_teardown_start()

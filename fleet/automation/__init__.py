@@ -1,0 +1,1 @@
+"""Runs the Pulumi CLI, and reads and repairs its backend."""

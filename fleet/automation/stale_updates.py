@@ -1,0 +1,47 @@
+"""Detects an update that was killed, and stops the work that it left running."""
+
+import socket
+from datetime import datetime
+
+import psutil
+
+from components.pulumi_errors import LockHolder, StackBusyError
+from stack_state.site import Site
+from targets import processes
+from targets.engine_watch import end_strays, providers_are_gone
+from targets.hosts import host_for
+
+_PROVIDER_WAIT_SECONDS = 10
+_CLOCK_SLACK = 2
+
+
+def is_stale_lock(error: StackBusyError) -> bool:
+    return bool(error.holders) and all(map(is_dead, error.holders))
+
+
+def is_dead(holder: LockHolder) -> bool:
+    """Returns True if the process that took a lock has ended. That cannot be known for another machine."""
+    return holder.host == socket.gethostname() and not _still_runs(holder.pid, holder.since)
+
+
+def _still_runs(pid: int, locked_at: str) -> bool:
+    """A process that started after the lock was taken only reuses the pid."""
+    try:
+        process = psutil.Process(pid)
+        is_older = process.create_time() <= datetime.fromisoformat(locked_at).timestamp() + _CLOCK_SLACK
+        return is_older and processes.is_alive(process)
+    except psutil.NoSuchProcess:
+        return False
+    except (psutil.Error, ValueError):
+        return True
+
+
+def stop_leftover_work(site: Site) -> None:
+    """Returns once no provider or build of an earlier update can still write."""
+    if not providers_are_gone(site, _PROVIDER_WAIT_SECONDS):
+        raise StackBusyError(
+            f"Another update of {site.submission_id} is still running: its provider (`python -m pulumi.dynamic`) "
+            "is alive. Try again when it has ended."
+        )
+    end_strays(site.local_home)
+    host_for(site).cleanup.stop_builds(site)

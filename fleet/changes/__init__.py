@@ -1,0 +1,1 @@
+"""Finds out from git which submission files have changed."""

@@ -1,0 +1,70 @@
+"""The layout of `SLIPWAY_HOME`, which is a stored format."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from storage.folder import FolderStore
+from submission.disk import writing_to
+from submission.errors import SlipwayError
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def default(cls) -> "Home":
+        return cls(Path(os.environ.get("SLIPWAY_HOME") or user_data_path("slipway")).expanduser().resolve())
+
+    @property
+    def state(self) -> Path:
+        """The folder of the Pulumi backend that is used unless the user has one."""
+        return self.root / "state"
+
+    @property
+    def backend(self) -> str:
+        return f"file://{self.state}"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "journal"
+
+    @property
+    def s3(self) -> Path:
+        return self.root / "s3"
+
+    @property
+    def stacks(self) -> Path:
+        """The folder that has a subfolder for each live stack, with its model cache, logs and route."""
+        return self.root / "stacks"
+
+    @property
+    def locks(self) -> Path:
+        return self.root / "locks"
+
+    def make(self, folder: Path) -> Path:
+        """Creates a folder in the home that only the user can read."""
+        try:
+            with writing_to(folder):
+                self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SlipwayError(
+                f"Cannot create {folder}: {error.strerror}. Set SLIPWAY_HOME to another folder."
+            ) from None
+        return folder
+
+    def lock(self, name: str) -> Path:
+        return self.make(self.locks) / name
+
+    def secret(self, name: str) -> Path:
+        """Returns the path of a file that holds a random value, and creates it on first use."""
+        folder = self.make(self.root / "secrets")
+        if not (folder / name).exists():
+            FolderStore(folder).put_new(name, secrets.token_hex(16).encode())
+            (folder / name).chmod(0o600)
+        return folder / name

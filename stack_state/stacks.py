@@ -1,0 +1,48 @@
+"""The kinds of stack that a snapshot can hold, with what can be read of each without decrypting it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from stack_state.site import Site
+
+
+@dataclass(frozen=True)
+class _Stack:
+    site: Site
+    # Both times are 0 if an imported state lacks them.
+    created: float
+    changed: float
+
+
+@dataclass(frozen=True)
+class UnfinishedStack(_Stack):
+    """A stack with resources and no record: no update of it has succeeded, or its teardown has begun."""
+
+
+@dataclass(frozen=True)
+class SubmissionStack(_Stack):
+    """A submission, described by its last version that passed the stress check."""
+
+    revision: str
+    # None while the submission is inactive.
+    url: str | None
+    model_repo: str
+    developer_uid: str
+    # The commit of a LoRA's base.
+    base_commit: str | None = None
+    # The summary of its stress check.
+    stress: dict[str, Any] = field(default_factory=dict)
+    # The time at which its endpoint was deployed or, if it is inactive, removed. 0 if the state lacks it.
+    since: float = 0
+    # True if `slipway expire` deactivated it.
+    expired: bool = False
+
+
+@dataclass(frozen=True)
+class ChannelStack(_Stack):
+    url: str
+    # The percentage of requests that each member gets.
+    traffic: dict[str, int]
+
+
+Stack = SubmissionStack | ChannelStack | UnfinishedStack

@@ -1,0 +1,20 @@
+"""Gives access to the channels on a cluster."""
+
+from stack_state.site import Site
+from targets.channels import RoutingTable, TrafficRouter
+from targets.kubernetes import channel
+from targets.kubernetes.identity import connect_to_remove
+from targets.kubernetes.naming import Owner
+
+
+def router(site: Site) -> TrafficRouter:
+    return channel.GatewayRouter(site)
+
+
+def url(site: Site, table: RoutingTable) -> str | None:
+    return channel.url_of(Owner.of(site), table)
+
+
+def routing_tables(site: Site) -> list[RoutingTable]:
+    api = connect_to_remove(site)
+    return channel.routing_tables(api) if api else []

@@ -1,0 +1,79 @@
+"""Checks that a cluster and the user's Pulumi login are ready for an update."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from stack_state.backends import PASSPHRASE, PASSPHRASE_FILE, has_organizations
+from stack_state.home import Home
+from stack_state.site import Site
+from storage.store import Store
+from submission.errors import RefusedError, SlipwayError
+from submission.plan import Plan
+from submission.platform import Platform
+from submission.spec import Role
+from targets.buckets import open_bucket
+from targets.kubernetes import channel, endpoint, ownership, prerequisites, rollout, scaling
+from targets.kubernetes.identity import cluster_identity, connect
+from targets.kubernetes.naming import Owner
+
+# An update may run on another machine, and this is longer than any build.
+MAX_SILENCE_SECONDS = 6 * 3600
+REQUIRES_API_KEY = True
+
+validate = prerequisites.must_allow_update
+
+
+def default_backend(home: Home) -> str:
+    raise RefusedError(
+        "A cluster's state needs a backend that your team shares. "
+        "Set `backend` in the platform file (such as s3://bucket/state), or run `pulumi login`."
+    )
+
+
+def pulumi_environment(platform: Platform, home: Home, backend: str) -> dict[str, str]:
+    file = os.environ.get(PASSPHRASE_FILE)
+    has_passphrase = PASSPHRASE in os.environ or (file and not file.startswith(f"{home.root}/secrets/"))
+    default_provider = "default" if has_organizations(backend) else "passphrase"
+    if (platform.secrets_provider or default_provider) == "passphrase" and not has_passphrase:
+        raise RefusedError(
+            "A cluster's state needs a secrets provider that your team shares. "
+            f"Set `secrets_provider` in the platform file (such as awskms://alias/slipway), or {PASSPHRASE}."
+        )
+    return {}
+
+
+def locate(platform: Platform, submission_id: str, owner_id: str) -> Site:
+    return Site.for_stack(platform, submission_id, owner_id, cluster_identity(platform))
+
+
+def is_claimed(site: Site) -> bool:
+    return ownership.is_reserved(connect(site), Owner.of(site))
+
+
+def describe_cost(site: Site, plan: Plan, previous: Plan | None) -> str | None:
+    owner = Owner.of(site)
+    if previous and plan.platform.route.gateway:
+        with suppress(SlipwayError):
+            plan = scaling.within(plan, channel.replicas_of(connect(site), owner))
+    replicas = plan.platform.cluster.replicas
+    if previous is None or previous.revision == plan.revision:
+        return scaling.cost_of_update(plan, [])
+    serving = None
+    if replicas.at_most > replicas.at_start:
+        with suppress(SlipwayError):
+            serving = rollout.ready_elsewhere(connect(site), owner, plan.revision)
+    return scaling.cost_of_update(plan, [endpoint.inference_service(owner, previous)], serving)
+
+
+def local_folders(site: Site) -> list[Path]:
+    return []
+
+
+def baseline_store(site: Site) -> Store:
+    """The prefix is outside the journal's, whose objects a lifecycle rule deletes."""
+    return open_bucket(site, site.models_bucket, "_baselines/")
+
+
+def prepare_bucket(site: Site, role: Role) -> None:
+    """Does nothing, since the platform stack creates the buckets."""

@@ -1,0 +1,62 @@
+"""Inspects the endpoints that run on this machine."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from stack_state.site import Site
+from storage.folder import FolderStore
+from targets import processes
+from targets.local import route
+from targets.local.probe import status_of
+
+if TYPE_CHECKING:
+    from targets.usage import Usage
+
+
+def connect(site: Site, url: str) -> AbstractContextManager[str]:
+    return nullcontext(url)
+
+
+def probe(site: Site, url: str, revision: str) -> str | None:
+    address = urlsplit(url)
+    status = status_of(address.port or 0, address.path.removesuffix(":predict"), timeout=5)
+    return None if status == 200 else f"it answers {status}" if status else "it cannot be reached"
+
+
+def replicas(site: Site, revision: str) -> tuple[int, int] | None:
+    return None
+
+
+def submission_ids(site: Site) -> list[str]:
+    return sorted({path.parents[1].stem for path in site.local_home.stacks.glob("*/endpoints/*")})
+
+
+def usage(site: Site, revision: str) -> "dict[str, Usage]":
+    from targets.usage import scrape
+
+    origin = FolderStore(site.folder).get(route.upstream_file(site).name)
+    # If the process has ended, its port may belong to another program by now.
+    is_running = bool(processes.tagged(site.folder / "endpoints" / revision))
+    return {revision: scrape(origin.decode())} if origin and is_running else {}
+
+
+def logs(site: Site, follow: bool) -> Iterator[str]:
+    offsets: dict[tuple[str, int], int] = {}
+    while True:
+        for path in [*site.folder.glob("builds/*.log"), *site.folder.glob("endpoints/*/predictor.log")]:
+            label = "build" if path.parent.name == "builds" else f"predictor {path.parent.name}"
+            try:
+                with path.open("rb") as log:
+                    key = (str(path), path.stat().st_ino)
+                    log.seek(offsets.get(key, 0))
+                    lines = [line for line in log if line.endswith(b"\n") or not follow]
+            except FileNotFoundError:
+                continue
+            offsets[key] = offsets.get(key, 0) + sum(map(len, lines))
+            yield from (f"[{label}] {line.decode(errors='replace').rstrip()}" for line in lines)
+        if not follow or not site.folder.exists():
+            return
+        time.sleep(0.2)

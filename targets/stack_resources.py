@@ -1,0 +1,54 @@
+"""Claims and removes a stack's name, prefixes and artifacts, on either target."""
+
+import os
+
+from stack_state.journal import stack_journal
+from stack_state.site import Site
+from submission.errors import RefusedError
+from submission.spec import Role
+from targets import capacity, s3_prefixes
+from targets.channels import require_not_member
+from targets.hosts import host_for
+from targets.local.s3_server import S3Server
+
+# Set for an update of a stack whose checkpoint was restored from an earlier copy.
+RESTORED_VARIABLE = "SLIPWAY_STATE_RESTORED"
+
+
+def claim_stack(site: Site) -> None:
+    """Refuses a new stack if its resources exist, since they may be serving for a stack that was moved or renamed."""
+    # A restored checkpoint can be older than the stack's own claim.
+    if not os.environ.get(RESTORED_VARIABLE) and host_for(site).updates.is_claimed(site):
+        raise RefusedError(
+            f"{site.submission_id} is already here, made by a stack that was moved to another backend, renamed or "
+            f"lost. Use that stack. If there is none, `slipway gc --remove {site.submission_id}` clears it."
+        )
+
+
+def claim_prefix(site: Site, role: Role) -> None:
+    host_for(site).updates.prepare_bucket(site, role)
+    s3_prefixes.claim(site, role)
+
+
+def remove_artifact(site: Site, role: Role, digest: str) -> None:
+    host_for(site).cleanup.remove_artifact(site, digest)
+    s3_prefixes.clear_artifact(site, role, digest)
+    _reclaim_space(site)
+
+
+def remove_stack(site: Site) -> None:
+    """Removes everything of the stack's but its journal: first what might still write, then what was written."""
+    host = host_for(site)
+    require_not_member(site, host.channels.routing_tables(site), "destroyed")
+    host.cleanup.stop_workloads(site)
+    for role in s3_prefixes.ROLES:
+        s3_prefixes.release(site, role)
+    _reclaim_space(site)
+    capacity.release(site)
+    stack_journal(site).record_teardown()
+    host.cleanup.remove_remains(site)
+
+
+def _reclaim_space(site: Site) -> None:
+    if site.uses_builtin_s3:
+        S3Server(site.local_home).empty_trash()
