@@ -12,9 +12,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks.gate_cases import DAMAGED, HEALTHY, Case
-from checks.client import Endpoint
-from checks.results import Verdict, bits_per_token, pooled
-from checks.stress import run_gate
+from checks.client import HttpEndpoint
+from checks.stress.results import Verdict, all_results, bits_per_token
+from checks.stress.runner import run_gate
 from quantize.build import build
 from submission.platform import Platform
 from tests.serving.rig import started
@@ -23,18 +23,18 @@ from tests.serving.rig import started
 GATE = Platform().gate.model_copy(update={"pause": 0})
 
 
-def downloaded(repo: str) -> Path:
+def download_checkpoint(repo: str) -> Path:
     return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
 
 
 def run_gate_on_case(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
-    source, spec = downloaded(case.repo), case.spec
+    source, spec = download_checkpoint(case.repo), case.spec
     if case.damage:
         case.damage(source := shutil.copytree(source, scratch / "source"))
     build(str(source), str(scratch / "artifact"), case.profile)
     config = spec.model_dump(include={"formatter", "generation_params"})
     with started("--model", scratch / "artifact", **config) as server:
-        endpoint = Endpoint(f"{server.wait_until_ready().url}/v1/models/model:predict", None)
+        endpoint = HttpEndpoint(f"{server.wait_until_ready().url}/v1/models/model:predict", None)
         for _ in range(runs):
             yield run_gate(endpoint, GATE, spec.generation_params)
 
@@ -44,7 +44,7 @@ def table_row(case: Case, outcomes: list[Verdict]) -> str:
     quality = next((attempt.quality for attempt in last if attempt.quality), None)
     perplexity = next((attempt.perplexity for attempt in last if attempt.perplexity), None)
     bits = quality and (quality.bits_per_byte if quality.fits else quality.plain)
-    replies = [value for verdict in outcomes if (value := bits_per_token(pooled(verdict.attempts)))]
+    replies = [value for verdict in outcomes if (value := bits_per_token(all_results(verdict.attempts)))]
     causes = Counter(re.split("[:.]", attempt.problems[0])[0].lower() for attempt in last if attempt.problems)
     cells = (
         case.name,

@@ -33,7 +33,7 @@ _Body = TypeVar("_Body", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpEndpoint:
     """A full `:predict` URL and its credentials. If `revision` is set, a response from another revision fails."""
 
     url: str
@@ -67,7 +67,7 @@ class TimedPrediction:
 class PredictorClient:
     """The connections to one endpoint, which stay open for an `async with` block."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: HttpEndpoint) -> None:
         self.endpoint = endpoint
         self.headers = _request_headers(endpoint)
         self.proxy = _proxy_for(endpoint.url)
@@ -153,7 +153,7 @@ class PredictorClient:
 
 
 def predict(
-    endpoint: Endpoint, instance: Mapping[str, Any] | str, *, candidates: bool = False, timeout: float = 300
+    endpoint: HttpEndpoint, instance: Mapping[str, Any] | str, *, candidates: bool = False, timeout: float = 300
 ) -> dict[str, Any]:
     """Sends one request and returns its prediction, which always has a `model_output`."""
 
@@ -162,13 +162,13 @@ def predict(
             return (await client.predict(instance, timeout, {"candidates": True} if candidates else {})).prediction
 
     try:
-        return run(send()).model_dump(exclude_unset=True)
+        return run_coroutine(send()).model_dump(exclude_unset=True)
     except RequestError as error:
         limit = f" ({timeout:g} s)" if error.kind == "timeout" else ""
         raise RequestError(error.kind, f"The request to {endpoint.url} failed: {error}{limit}") from None
 
 
-def run(work: Coroutine[Any, Any, _T]) -> _T:
+def run_coroutine(work: Coroutine[Any, Any, _T]) -> _T:
     """Runs a coroutine like `asyncio.run`, even in a thread that has a running loop, as a Pulumi program's has."""
     try:
         asyncio.get_running_loop()
@@ -198,7 +198,7 @@ def one_line(text: str, limit: int = 160) -> str:
     return flat if len(flat) <= limit else flat[: limit - 1] + "…"
 
 
-def _request_headers(endpoint: Endpoint) -> dict[str, str]:
+def _request_headers(endpoint: HttpEndpoint) -> dict[str, str]:
     key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     headers = key | {name.title(): value for name, value in endpoint.headers.items()}
     for name, value in headers.items():

@@ -72,10 +72,10 @@ _SMALL_TALK = (
 # How many words of small talk precede the last message, used in rotation. None fills the window.
 _SMALL_TALK_WORDS = (0, None, 50, 150)
 # This many conversations combine each scene with each length.
-BUILT_IN = len(_SCENES) * len(_SMALL_TALK_WORDS)
+BUILT_IN_COUNT = len(_SCENES) * len(_SMALL_TALK_WORDS)
 
 
-def conversations(
+def cycle_conversations(
     custom: Sequence[Conversation] | None, window: int, seed: int | None = None
 ) -> Iterator[Conversation]:
     """Cycles through `custom`, or else the built-in chats, forever. Each gets a unique tag, from a random start."""

@@ -13,7 +13,7 @@ from cli.options import IdArgument, JsonOption, PlatformOption, say, say_json, t
 from submission.errors import RefusedError, SlipwayError
 
 if TYPE_CHECKING:
-    from checks.client import Endpoint
+    from checks.client import HttpEndpoint
 
 _HELP = "/prompt and /candidates show or hide those, /reset forgets the chat, and /quit or Ctrl-D ends it."
 _COMMANDS = ("/prompt", "/candidates", "/reset", "/help", "/quit")
@@ -55,7 +55,7 @@ def chat(
 
 @dataclass
 class _Talk:
-    endpoint: "Endpoint"
+    endpoint: "HttpEndpoint"
     scene: dict[str, Any]
     show_prompt: bool
     candidates: bool

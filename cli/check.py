@@ -30,12 +30,12 @@ def check(
         return
     spec, warnings, findings = completed(submission.spec, submission.submission_id), submission.warnings, []
     if not offline:
-        from checks.preflight import describe
+        from checks.preflight import summary_lines
         from components.planning.planner import Planner
 
         plan = Planner(settings, token=os.environ.get("HF_TOKEN")).plan(submission.spec, submission.submission_id)
         spec, warnings = plan.resolved_spec, (*warnings, *plan.findings.warnings)
-        findings = describe(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings)
+        findings = summary_lines(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings)
     for kind, texts in (("note", submission.notes), ("warning", warnings)):
         for text in texts:
             tell(f"{kind}: {text}")

@@ -189,14 +189,14 @@ class _Updates:
         return False
 
     def summary(self, outputs: dict[str, Any]) -> None:
-        from checks.stress_table import table
+        from checks.stress.table import format_stress_table
 
         if "channel" in outputs or outputs.get("expired"):
             _one_line(outputs)
             return
         name = outputs["submission_id"]
         if outputs["url"]:
-            say("\n" + "\n".join(table(outputs["stress"])))
+            say("\n" + "\n".join(format_stress_table(outputs["stress"])))
             say(f"\n{_sample(self._done[name])}\n")
         _one_line(outputs)
         option = f" --platform {self.fleet.platform_file}" if self.fleet.platform_file else ""

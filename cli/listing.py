@@ -62,7 +62,7 @@ def ls(
 
 def status(identifier: IdArgument, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Show a submission or a channel: its status, why it failed, what is serving, and whether it answers."""
-    from checks.stress_table import table
+    from checks.stress.table import format_stress_table
     from fleet.core import Fleet
     from stack_state.status import DEPLOYED_STATES
 
@@ -94,7 +94,7 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     if timings := outputs.get("timings"):
         say(f"{'timings:':15}" + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in timings.items()))
     if outputs.get("stress"):
-        say("\n" + "\n".join(table(outputs["stress"])))
+        say("\n" + "\n".join(format_stress_table(outputs["stress"])))
     if found.reason:
         say(f"\n{'Its last update failed' if found.state in DEPLOYED_STATES else 'Reason'}: {found.reason}")
     if remark := _remark(entry):

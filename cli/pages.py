@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from checks import explain
+from checks.stress import messages
 from submission.disk import write_file
 
 
@@ -16,7 +16,7 @@ def environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    made.filters["seconds"] = explain.seconds
+    made.filters["seconds"] = messages.format_seconds
     return made
 
 

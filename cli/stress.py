@@ -10,14 +10,14 @@ from stack_state.records import SubmissionRecord
 from submission.errors import RefusedError, SlipwayError
 
 if TYPE_CHECKING:
-    from checks.client import Endpoint
-    from checks.sweep import Level
+    from checks.client import HttpEndpoint
+    from checks.stress.sweep import SweepLevel
     from submission.settings.gate import Gate
 
 
 def stress(
     identifier: IdArgument,
-    sweep: Annotated[bool, typer.Option("--sweep", help="Find the highest throughput within budget.")] = False,
+    run_sweep: Annotated[bool, typer.Option("--sweep", help="Find the highest throughput within budget.")] = False,
     requests: Annotated[int | None, typer.Option(help="In each attempt, or at least in each level of a sweep.")] = None,
     concurrency: Annotated[int | None, typer.Option(help="Requests in flight; a sweep's highest (64).")] = None,
     rate: Annotated[float | None, typer.Option(help="Requests a second, in place of --concurrency.")] = None,
@@ -27,12 +27,12 @@ def stress(
     """Run the stress check now, with the platform file's gate, or else the one that the stack last passed."""
     from fleet.core import Fleet
 
-    if rate is not None and (sweep or concurrency is not None):
+    if rate is not None and (run_sweep or concurrency is not None):
         raise RefusedError("--rate waits for no reply, so it goes with neither --concurrency nor --sweep.")
     fleet = Fleet(platform)
     with fleet.endpoint(fleet.find_id(identifier)) as (endpoint, record):
         gate = fleet.platform.gate if platform else record.plan.platform.gate
-        if sweep:
+        if run_sweep:
             highest = _changed(gate, None, 64 if concurrency is None else concurrency, None).concurrency
             passed = _sweep(endpoint, record, _changed(gate, requests, 1, None), highest, as_json)
         else:
@@ -56,9 +56,9 @@ def _changed(gate: "Gate", requests: int | None, concurrency: int | None, rate: 
         raise RefusedError("; ".join(problems)) from None
 
 
-def _check(endpoint: "Endpoint", record: "SubmissionRecord", gate: "Gate", as_json: bool) -> bool:
-    from checks.stress import run_gate
-    from checks.stress_table import table
+def _check(endpoint: "HttpEndpoint", record: "SubmissionRecord", gate: "Gate", as_json: bool) -> bool:
+    from checks.stress.runner import run_gate
+    from checks.stress.table import format_stress_table
     from cli.report.data import ON_DEMAND
     from stack_state.events import Event
 
@@ -72,18 +72,18 @@ def _check(endpoint: "Endpoint", record: "SubmissionRecord", gate: "Gate", as_js
     if as_json:
         say_json({**verdict.summary(), "text": verdict.text})
     else:
-        say("\n".join([*table(verdict.summary()), "", verdict.text]))
+        say("\n".join([*format_stress_table(verdict.summary()), "", verdict.text]))
     return verdict.passed
 
 
-def _sweep(endpoint: "Endpoint", record: "SubmissionRecord", gate: "Gate", highest: int, as_json: bool) -> bool:
-    from checks.sweep import sweep
+def _sweep(endpoint: "HttpEndpoint", record: "SubmissionRecord", gate: "Gate", highest: int, as_json: bool) -> bool:
+    from checks.stress.sweep import run_sweep
 
-    def progress(level: "Level") -> None:
+    def progress(level: "SweepLevel") -> None:
         outcome = f"{level.replies_per_second:.2f} replies/s" if level.passed else level.problems[0]
         tell(f"concurrency {level.concurrency}: {outcome}")
 
-    found = sweep(endpoint, gate, record.plan.generation_params, highest, progress)
+    found = run_sweep(endpoint, gate, record.plan.generation_params, highest, progress)
     if as_json:
         say_json(found.model_dump(mode="json"))
     else:

@@ -33,7 +33,7 @@ from submission.reading import read_platform
 from targets.hosts import host_for
 
 if TYPE_CHECKING:
-    from checks.client import Endpoint
+    from checks.client import HttpEndpoint
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Deployed:
     outputs: dict[str, Any]
 
     @contextmanager
-    def endpoint(self) -> Iterator["Endpoint"]:
+    def endpoint(self) -> Iterator["HttpEndpoint"]:
         """Gives the submission's stable address, in a form that this process can call."""
-        from checks.client import Endpoint
+        from checks.client import HttpEndpoint
 
         record, identifier = self.record, self.record.plan.submission_id
         if record.expired:
@@ -55,7 +55,7 @@ class Deployed:
         if not record.active:
             raise RefusedError(f"{identifier} is inactive. `slipway redeploy {identifier}` starts it again.")
         with host_for(record.site).endpoints.connect(record.site, self.outputs["url"]) as url:
-            yield Endpoint(url, record.plan.revision, record.api_key)
+            yield HttpEndpoint(url, record.plan.revision, record.api_key)
 
 
 class Fleet:
@@ -185,7 +185,7 @@ class Fleet:
         raise self.not_deployed_error(identifier)
 
     @contextmanager
-    def endpoint(self, identifier: str) -> Iterator[tuple["Endpoint", SubmissionRecord]]:
+    def endpoint(self, identifier: str) -> Iterator[tuple["HttpEndpoint", SubmissionRecord]]:
         deployed = self.deployed(identifier)
         with deployed.endpoint() as endpoint:
             yield endpoint, deployed.record

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from checks.live_traffic import live_problems
-from checks.stress import run_gate
+from checks.stress.live_traffic import live_traffic_problems
+from checks.stress.runner import run_gate
 from components.channels.traffic_change import member_endpoint
 from components.progress import INTERRUPTED, Message
 from fleet.automation import interrupts
@@ -155,7 +155,7 @@ def _check_step(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, 
         is_last = time.monotonic() >= until
         # A share of few requests says little, unless the budget allows no failure at all.
         early = gate.model_copy(update={"latency": {}, "max_error_rate": 1 if gate.max_error_rate else 0})
-        if problems := live_problems(gate if is_last else early, seen.statuses, seen.within):
+        if problems := live_traffic_problems(gate if is_last else early, seen.statuses, seen.within):
             raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {' '.join(problems)}")
         if is_last:
             return

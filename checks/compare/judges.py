@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, Field
 
-from checks.client import Endpoint, PredictorClient, RequestError, one_line
-from checks.compare.results import Exchange
+from checks.client import HttpEndpoint, PredictorClient, RequestError, one_line
+from checks.compare.results import ConversationReplies
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError, SlipwayError
 from submission.prompts.prompt import Conversation, Message
@@ -31,14 +31,14 @@ _OUTCOME_BY_CHOICE = {"a": 0.0, "tie": 0.5, "b": 1.0}
 _MAX_HISTORY, _CONCURRENCY, _MAX_TRIES, _TIMEOUT_SECONDS = 12, 4, 4, 300
 
 
-class Judge(Protocol):
+class PairwiseJudge(Protocol):
     name: str
 
-    async def judge(self, exchange: Exchange) -> Outcomes:
+    async def judge(self, exchange: ConversationReplies) -> Outcomes:
         """Judges each pair of submissions that both replied. A reward model also sets each reply's `score`."""
 
 
-def _reply_texts(exchange: Exchange) -> dict[int, str]:
+def _reply_texts(exchange: ConversationReplies) -> dict[int, str]:
     return {number: reply.text for number, reply in enumerate(exchange.replies) if reply.text is not None}
 
 
@@ -46,7 +46,7 @@ class _RewardJudge:
     def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
         self.name, self._process = name, process
 
-    async def judge(self, exchange: Exchange) -> Outcomes:
+    async def judge(self, exchange: ConversationReplies) -> Outcomes:
         if not (texts := _reply_texts(exchange)):
             return {}
         values = await self.ask(conversation=exchange.conversation.model_dump(), replies=list(texts.values()))
@@ -70,7 +70,9 @@ class _RewardJudge:
 
 
 @asynccontextmanager
-async def reward_judge(source: str, revision: str = "main", formatter: Formatter | None = None) -> AsyncIterator[Judge]:
+async def reward_judge(
+    source: str, revision: str = "main", formatter: Formatter | None = None
+) -> AsyncIterator[PairwiseJudge]:
     """Runs a reward model as a judge, in a child process on this machine."""
     pipe, devnull = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     command = (sys.executable, "-P", "-m", "serving.judge")
@@ -102,7 +104,7 @@ class _ChatJudge:
         self.name, self._client, self._model = name, client, model
         self._semaphore = asyncio.Semaphore(_CONCURRENCY)
 
-    async def judge(self, exchange: Exchange) -> Outcomes:
+    async def judge(self, exchange: ConversationReplies) -> Outcomes:
         texts = _reply_texts(exchange)
         pairs = list(combinations(texts, 2))
         both = (self._judge_pair(exchange.conversation, texts[a].strip(), texts[b].strip()) for a, b in pairs)
@@ -141,11 +143,11 @@ def _parse_choice(answer: str) -> float | None:
 
 
 @asynccontextmanager
-async def chat_judge(url: str, model: str | None, api_key: str | None) -> AsyncIterator[Judge]:
+async def chat_judge(url: str, model: str | None, api_key: str | None) -> AsyncIterator[PairwiseJudge]:
     """Connects to a chat model as a judge. A test question first finds a wrong URL, key or model early."""
     base = url.rstrip("/").removesuffix("/chat/completions")
     base += "/v1" if base.count("/") == 2 else ""
-    async with PredictorClient(Endpoint(f"{base}/chat/completions", None, api_key)) as client:
+    async with PredictorClient(HttpEndpoint(f"{base}/chat/completions", None, api_key)) as client:
         judge = _ChatJudge(model or re.sub(r"//[^/]*@", "//", base), client, model)
         greeting = Conversation(chat_history=(Message(sender="User", message="Good morning!"),))
         if _parse_choice(answer := await judge.ask(greeting, ("Good morning to you.", "fish the the"))) is None:

@@ -16,7 +16,7 @@ class SubmissionReply(BaseModel):
     score: float | None = None
 
 
-class Exchange(BaseModel):
+class ConversationReplies(BaseModel):
     """One conversation, and each submission's reply to it."""
 
     conversation: Conversation
@@ -24,7 +24,7 @@ class Exchange(BaseModel):
     replies: list[SubmissionReply]
 
 
-class Figures(BaseModel):
+class SubmissionMetrics(BaseModel):
     """The measurements of one submission. A value that could not be measured is None."""
 
     submission_id: str
@@ -73,14 +73,14 @@ class PairResult(BaseModel):
         )
 
 
-class Comparison(BaseModel):
+class ComparisonResult(BaseModel):
     judge: str | None
     seed: int
-    submissions: list[Figures]
+    submissions: list[SubmissionMetrics]
     pairs: list[PairResult]
     notes: list[str]
-    exchanges: list[Exchange]
+    exchanges: list[ConversationReplies]
 
-    def against_the_first(self, identifier: str) -> PairResult | None:
+    def pair_with_baseline(self, identifier: str) -> PairResult | None:
         first = self.submissions[0].submission_id
         return next((pair for pair in self.pairs if (pair.challenger, pair.against) == (identifier, first)), None)

@@ -37,7 +37,7 @@ def top1_agreement(first: Sequence[TopLogprobs], second: Sequence[TopLogprobs]) 
     return fmean(_top_token(ours) == _top_token(theirs) for ours, theirs in zip(first, second, strict=True))
 
 
-def divergence(first: Sequence[TopLogprobs], second: Sequence[TopLogprobs]) -> float:
+def kl_divergence(first: Sequence[TopLogprobs], second: Sequence[TopLogprobs]) -> float:
     """Returns a lower bound of KL(first ‖ second) in nats per token. Tokens that either omits are pooled as one."""
     return max(0.0, fmean(_divergence_at(ours, theirs) for ours, theirs in zip(first, second, strict=True)))
 

@@ -1,7 +1,15 @@
 """Preflight: refuses a submission that cannot be served before anything is built. It reads headers, never weights."""
 
-from checks.preflight.inspection import holds_adapter, inspect, resolve, try_chat_template
-from checks.preflight.judgement import judge, with_remarks
-from checks.preflight.summary import describe
+from checks.preflight.findings import check_submission, with_warnings
+from checks.preflight.inspection import holds_adapter, inspect_model, resolve_commit, try_chat_template
+from checks.preflight.summary import summary_lines
 
-__all__ = ["describe", "holds_adapter", "inspect", "judge", "resolve", "try_chat_template", "with_remarks"]
+__all__ = [
+    "check_submission",
+    "holds_adapter",
+    "inspect_model",
+    "resolve_commit",
+    "summary_lines",
+    "try_chat_template",
+    "with_warnings",
+]

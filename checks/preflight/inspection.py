@@ -31,14 +31,14 @@ class _CachedFacts(Model):
     facts: ModelFacts
 
 
-def resolve(source: str, revision: str, token: str | None, limits: Limits | None = None) -> str:
+def resolve_commit(source: str, revision: str, token: str | None, limits: Limits | None = None) -> str:
     """Returns the commit of a revision. A private repo that `limits` do not allow is reported as missing."""
     if is_folder(source):
         return open_source(source, revision, None).commit
     return _check_access(source, revision, token, limits)[0]
 
 
-def inspect(
+def inspect_model(
     source: str,
     commit: str,
     *,
@@ -56,11 +56,11 @@ def inspect(
     identity: list[Any] = ["" if is_folder(source) else source, commit, profile, role]
     if not base and base_revision == "main" and (cached := _read_cache(cache, identity, source, limits)):
         return cached
-    from checks.preflight.survey import survey
+    from checks.preflight.model_facts import read_model_facts
     from quantize.adapters.source import Merged, open_model
 
     def open_base(repo: str, revision: str) -> Source:
-        return open_source(repo, resolve(repo, revision, token, limits), token)
+        return open_source(repo, resolve_commit(repo, revision, token, limits), token)
 
     private = not is_folder(source) and _check_access(source, commit, token, limits)[1]
     opened = open_model(source, commit, token, base, base_revision, role=role, open_base=open_base)
@@ -76,7 +76,7 @@ def inspect(
         identity += [opened.commit, extra_facts, notes]
         if cached := _read_cache(cache, identity, source, limits):
             return cached
-    facts = survey(opened, profile, role)
+    facts = read_model_facts(opened, profile, role)
     facts = facts.model_copy(update={**extra_facts, "notes": (*notes, *facts.notes)})
     with suppress(SlipwayError):
         FolderStore(cache).put(

@@ -9,7 +9,7 @@ from submission.facts import Findings, ModelFacts
 from submission.spec import FORMATTER_FIELD, ROLE_NAME, Formatter, Role, Spec
 
 
-def describe(model: ModelFacts, reward: ModelFacts | None, findings: Findings) -> list[str]:
+def summary_lines(model: ModelFacts, reward: ModelFacts | None, findings: Findings) -> list[str]:
     lines = [_describe_model("Model", model), *([_describe_model("Reward model", reward)] if reward else [])]
     parts = f"weights {format_memory(findings.weights_bytes)}, KV cache {format_memory(findings.cache_bytes)}"
     where = f", in serving class {findings.serving_class}" if findings.serving_class else ""

@@ -12,8 +12,8 @@ from cli.options import JsonOption, PlatformOption, say, say_json, tell
 from submission.errors import RefusedError
 
 if TYPE_CHECKING:
-    from checks.compare.judges import Judge
-    from checks.compare.running import Entrant
+    from checks.compare.judges import PairwiseJudge
+    from checks.compare.runner import ComparedSubmission
     from fleet.core import Deployed
     from submission.platform import Platform
     from submission.prompts.prompt import Conversation
@@ -49,8 +49,8 @@ def compare(
     import random
     from concurrent.futures import ThreadPoolExecutor
 
-    from checks.client import run
-    from checks.compare import running
+    from checks.client import run_coroutine
+    from checks.compare import runner
     from cli import pages
     from cli.compare import page, text
     from cli.display import stages
@@ -67,13 +67,15 @@ def compare(
     with ThreadPoolExecutor(4) as pool:
         stacks = list(pool.map(fleet.deployed, map(fleet.find_id, ids)))
     settings = fleet.platform if platform else stacks[0].record.plan.platform
-    conversations = _conversations(own or settings.gate.conversations, stacks, requests, seed)
+    cycle_conversations = _conversations(own or settings.gate.conversations, stacks, requests, seed)
     with ExitStack() as opened, stages() as progress:
         entrants = [_entrant(stack, opened) for stack in stacks]
         judging, timeout = _judging(judge, judge_model, settings), max(settings.gate.timeout, _LEAST_TIMEOUT)
         if not isinstance(judging, nullcontext):
             progress("judge", "starting", 0)
-        found = run(running.compare(entrants, conversations, judging, seed=seed, timeout=timeout, on_progress=progress))
+        found = run_coroutine(
+            runner.compare(entrants, cycle_conversations, judging, seed=seed, timeout=timeout, on_progress=progress)
+        )
     if as_json:
         say_json(found.model_dump(mode="json"))
     elif markdown:
@@ -97,28 +99,30 @@ def _read(file: Path | None) -> "tuple[Conversation, ...]":
 def _conversations(
     own: "tuple[Conversation, ...] | None", stacks: "list[Deployed]", requests: int | None, seed: int
 ) -> "list[Conversation]":
-    from checks.conversations import BUILT_IN, conversations
+    from checks.conversations import BUILT_IN_COUNT, cycle_conversations
 
     window = max(stack.record.plan.spec.generation_params.max_input_tokens for stack in stacks)
-    return list(islice(conversations(own, window, seed), requests or (len(own) if own else BUILT_IN)))
+    return list(islice(cycle_conversations(own, window, seed), requests or (len(own) if own else BUILT_IN_COUNT)))
 
 
-def _entrant(stack: "Deployed", opened: ExitStack) -> "Entrant":
-    from checks.compare.results import Figures
-    from checks.compare.running import Entrant
+def _entrant(stack: "Deployed", opened: ExitStack) -> "ComparedSubmission":
+    from checks.compare.results import SubmissionMetrics
+    from checks.compare.runner import ComparedSubmission
 
     plan, facts = stack.record.plan, stack.record.plan.model.facts
-    known = Figures(
+    known = SubmissionMetrics(
         submission_id=plan.submission_id,
         model_repo=plan.spec.model_source,
         profile=facts.prequantized or plan.spec.profile,
         revision=plan.revision,
         artifact_bytes=facts.artifact_bytes,
     )
-    return Entrant(opened.enter_context(stack.endpoint()), known)
+    return ComparedSubmission(opened.enter_context(stack.endpoint()), known)
 
 
-def _judging(judge: str | None, model: str | None, settings: "Platform") -> "AbstractAsyncContextManager[Judge | None]":
+def _judging(
+    judge: str | None, model: str | None, settings: "Platform"
+) -> "AbstractAsyncContextManager[PairwiseJudge | None]":
     from checks.compare.judges import chat_judge, reward_judge
     from submission.sources import parse_source, split_url
 

@@ -1,13 +1,13 @@
 """A comparison as a page."""
 
-from checks.compare.results import Comparison, Exchange
+from checks.compare.results import ComparisonResult, ConversationReplies
 from cli import pages
 from cli.compare import text
 
 _MOST_EXCHANGES = 200
 
 
-def page(found: Comparison) -> str:
+def page(found: ComparisonResult) -> str:
     plots = [
         ("Latency", "p50, and p90 paler", "p50", "p90", "{:.2f} s".format),
         ("Length of a reply", "in characters; judges favour long ones", "characters", None, "{:.0f}".format),
@@ -36,7 +36,7 @@ def page(found: Comparison) -> str:
     )
 
 
-def _best(exchange: Exchange) -> float | None:
+def _best(exchange: ConversationReplies) -> float | None:
     """The highest score, unless all have it."""
     scores = {reply.score for reply in exchange.replies if reply.score is not None}
     return max(scores) if len(scores) > 1 else None

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from checks.compare.results import Comparison, Figures
-from checks.explain import counted, seconds
+from checks.compare.results import ComparisonResult, SubmissionMetrics
+from checks.stress.messages import format_seconds, plural
 from cli.markdown import code, fence
 
 _MOST_PAIRS = 6
@@ -23,15 +23,15 @@ def size(count: float) -> str:
     )
 
 
-def table(found: Comparison) -> list[list[str]]:
+def table(found: ComparisonResult) -> list[list[str]]:
     """The headings, and a row for each submission. A column that has no figure is left out."""
     rows = [_row(found, figures) for figures in found.submissions]
     names = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
     return [names, *([row[name] for name in names] for row in rows)]
 
 
-def _row(found: Comparison, figures: Figures) -> dict[str, str]:
-    pair = found.against_the_first(figures.submission_id)
+def _row(found: ComparisonResult, figures: SubmissionMetrics) -> dict[str, str]:
+    pair = found.pair_with_baseline(figures.submission_id)
     return {
         "submission": figures.submission_id,
         "profile": figures.profile,
@@ -39,8 +39,8 @@ def _row(found: Comparison, figures: Figures) -> dict[str, str]:
         "beats all": _or_dash(figures.win_rate if len(found.submissions) > 2 else None, "{:.0%}".format),
         "score": _or_dash(figures.score, "{:.3f}".format),
         "length": _or_dash(figures.characters, "{:.0f}".format),
-        "p50": _or_dash(figures.p50, seconds),
-        "p90": _or_dash(figures.p90, seconds),
+        "p50": _or_dash(figures.p50, format_seconds),
+        "p90": _or_dash(figures.p90, format_seconds),
         "tokens/s": _or_dash(figures.tokens_per_second, "{:.0f}".format),
         "size": size(figures.artifact_bytes),
         "bits/byte": _or_dash(figures.bits_per_byte, "{:.3f}".format),
@@ -50,7 +50,7 @@ def _row(found: Comparison, figures: Figures) -> dict[str, str]:
     }
 
 
-def verdicts(found: Comparison) -> list[str]:
+def verdicts(found: ComparisonResult) -> list[str]:
     """Of many pairs, only those of the leader."""
     if not found.judge:
         return ["There is no judge, so no win rates. Name one with --judge, or set the platform's default_reward."]
@@ -60,19 +60,19 @@ def verdicts(found: Comparison) -> list[str]:
     return [f"{leader} wins most often.", *(p.text for p in found.pairs if leader in (p.challenger, p.against))]
 
 
-def method(found: Comparison) -> str:
+def method(found: ComparisonResult) -> str:
     judged = f", judged by {found.judge}. All intervals together hold with 95% confidence" if found.judge else ""
-    return f"{counted(len(found.exchanges), 'conversation')} with --seed {found.seed}{judged}. Length is in characters."
+    return f"{plural(len(found.exchanges), 'conversation')} with --seed {found.seed}{judged}. Length is in characters."
 
 
-def plain(found: Comparison) -> str:
+def plain(found: ComparisonResult) -> str:
     rows = table(found)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])]) for row in rows]
     return "\n".join([*lines, "", *verdicts(found), *found.notes, method(found)])
 
 
-def markdown(found: Comparison) -> str:
+def markdown(found: ComparisonResult) -> str:
     names, *rows = table(found)
     cells = [names, ["---"] * 2 + ["---:"] * (len(names) - 2), *([code(row[0]), *row[1:]] for row in rows)]
     lines = "\n".join(f"| {' | '.join(row)} |" for row in cells)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from checks.results import Attempt, Verdict
+from checks.stress.results import Attempt, Verdict
 from stack_state.events import (
     FIRST_UPDATE_STARTED,
     NAME_CLAIMED,

@@ -2,8 +2,8 @@
 
 import time
 
-from checks import explain
-from checks.results import PHASES
+from checks.stress import messages
+from checks.stress.results import PHASES
 from cli import pages
 from cli.report import data as report_data
 from cli.report import plot as report_plot
@@ -16,7 +16,7 @@ _MOST_RUNS = 12
 
 def page(status: Status, events: list[Event]) -> str:
     environment = pages.environment()
-    environment.filters |= {"moment": _moment, "kind": explain.kind_name}
+    environment.filters |= {"moment": _moment, "kind": messages.format_failure_kind}
     plan, checks, runs = report_data.last_plan(events), report_data.checks(events), report_data.runs(events)
     return environment.get_template("report/report.html").render(
         status=status,

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from checks.explain import kind_name, seconds
-from checks.results import PHASES, Result, Verdict, latencies, pooled
+from checks.stress.messages import format_failure_kind, format_seconds
+from checks.stress.results import PHASES, RequestResult, Verdict, all_results, latencies
 
 WIDTH, HEIGHT = 600, 230
 LEFT, TOP, BOTTOM = 46, 14, 204
@@ -40,7 +40,7 @@ class Plot:
 
 
 def plot(verdict: Verdict) -> Plot:
-    everything = pooled(verdict.attempts)
+    everything = all_results(verdict.attempts)
     slowest = max(latencies(everything), default=0) or max(verdict.budgets.values(), default=1)
     shown = {name: value for name, value in verdict.budgets.items() if value <= _HEADROOM * slowest}
     step = _round_step(max([slowest, *shown.values()]) / 4)
@@ -78,16 +78,16 @@ def _round_step(least: float) -> float:
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
 
 
-def _worst_of_each(results: list[Result], size: int) -> list[Result]:
+def _worst_of_each(results: list[RequestResult], size: int) -> list[RequestResult]:
     groups = (results[start : start + size] for start in range(0, len(results), size))
     return [max(group, key=lambda result: (result.failure is not None, result.seconds)) for group in groups]
 
 
-def _bar(result: Result, middle: float, slot: float, scale: float) -> Bar:
+def _bar(result: RequestResult, middle: float, slot: float, scale: float) -> Bar:
     width = min(0.72 * slot, _WIDEST_BAR)
     if result.failure:
         # A failure has no latency, so its mark has no height to read.
-        title = f"{kind_name(result.failure)} after {seconds(result.seconds)}. {result.detail}"
+        title = f"{format_failure_kind(result.failure)} after {format_seconds(result.seconds)}. {result.detail}"
         return Bar(middle - width / 2, width, title, True, [("failed", TOP, BOTTOM - TOP)])
     parts, below = [], 0.0
     for phase in (*PHASES, "other"):
@@ -96,5 +96,5 @@ def _bar(result: Result, middle: float, slot: float, scale: float) -> Bar:
         below += spent
         if spent > 0:
             parts.append((phase, BOTTOM - below * scale, spent * scale))
-    title = f"{seconds(result.seconds)}: {result.prompt_tokens} tokens in, {result.completion_tokens} out"
+    title = f"{format_seconds(result.seconds)}: {result.prompt_tokens} tokens in, {result.completion_tokens} out"
     return Bar(middle - width / 2, width, title, False, parts)

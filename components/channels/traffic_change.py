@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import requests
 
-from checks.client import Endpoint, one_line
+from checks.client import HttpEndpoint, one_line
 from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from stack_state.site import Site
 from storage.store import is_loopback
@@ -26,14 +26,14 @@ _PROBE_BODY = {"instances": [{"chat_history": [{"sender": "User", "message": "Hi
 
 
 @contextmanager
-def member_endpoint(member: Site, own_url: str, channel: str, url: str, api_key: str | None) -> Iterator[Endpoint]:
+def member_endpoint(member: Site, own_url: str, channel: str, url: str, api_key: str | None) -> Iterator[HttpEndpoint]:
     """Gives an endpoint for one member through the channel. With a port-forward, it imitates the gateway's request."""
     if member.reach != "port-forward":
-        yield Endpoint(url, None, api_key, {SUBMISSION_HEADER: member.submission_id})
+        yield HttpEndpoint(url, None, api_key, {SUBMISSION_HEADER: member.submission_id})
         return
     with host_for(member).endpoints.connect(member, own_url) as address:
         path = f"{address.partition('/v1/')[0]}/v1/models/{channel}:predict"
-        yield Endpoint(path, None, api_key, {CHANNEL_HEADER: channel})
+        yield HttpEndpoint(path, None, api_key, {CHANNEL_HEADER: channel})
 
 
 class _RollbackReporter:
@@ -109,7 +109,7 @@ class TrafficChange:
             name, hangs = names[misses % len(names)], False
             try:
                 reply = _request(
-                    "GET", Endpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: name}), 10
+                    "GET", HttpEndpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: name}), 10
                 )
                 problem = (
                     None if reply.headers.get(TABLE_HEADER) == table.routing_hash else f"it answers {reply.status_code}"
@@ -152,7 +152,7 @@ class TrafficChange:
         return None
 
 
-def _request(method: str, endpoint: Endpoint, seconds: float) -> requests.Response:
+def _request(method: str, endpoint: HttpEndpoint, seconds: float) -> requests.Response:
     key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     with requests.Session() as session:
         session.trust_env = not is_loopback(endpoint.url)

@@ -96,9 +96,9 @@ class Planner:
         spec, model, reward = draft.resolved_spec, draft.model.facts, draft.reward.facts if draft.reward else None
         plan = self.previous and _keep_serving_class(draft, self.previous)
         if plan:
-            plan = plan.model_copy(update={"findings": preflight.with_remarks(plan.findings, spec, model, reward)})
+            plan = plan.model_copy(update={"findings": preflight.with_warnings(plan.findings, spec, model, reward)})
         else:
-            plan = draft.model_copy(update={"findings": preflight.judge(spec, self.platform, model, reward)})
+            plan = draft.model_copy(update={"findings": preflight.check_submission(spec, self.platform, model, reward)})
             plan = (self.previous and _continue_revision(plan, self.previous)) or plan
         return _with_warnings(plan, warnings)
 

@@ -205,7 +205,9 @@ class _Preflight:
             raise error from None
 
     def _report_plan(self, plan: Plan) -> None:
-        for line in preflight.describe(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings):
+        for line in preflight.summary_lines(
+            plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings
+        ):
             log("note", line)
         for warning in plan.findings.warnings:
             log("warning", warning)

@@ -26,7 +26,7 @@ class SourceCache:
         self._lock = threading.Lock()
 
     def resolve(self, source: str, revision: str, token: str | None, limits: Limits | None = None) -> str:
-        return self._cached(preflight.resolve, source, revision, token, limits)
+        return self._cached(preflight.resolve_commit, source, revision, token, limits)
 
     def inspect(
         self,
@@ -40,7 +40,7 @@ class SourceCache:
     ) -> ModelFacts:
         options = {"profile": profile, "role": role, "limits": limits, "token": token}
         options |= {"base": base[0], "base_revision": base[1]}
-        return self._cached(preflight.inspect, source, commit, **options, cache=cache_folder() / "preflight")
+        return self._cached(preflight.inspect_model, source, commit, **options, cache=cache_folder() / "preflight")
 
     def _cached(self, function: Callable[..., _Result], *arguments: Hashable, **options: Hashable) -> _Result:
         own: Future[Any] = Future()

@@ -16,7 +16,7 @@ from targets import capacity, stack_resources
 from targets.hosts import host_for
 
 if TYPE_CHECKING:
-    from checks.stress import Attempt
+    from checks.stress.results import Attempt
 
 
 class ClaimProvider(Provider):
@@ -71,8 +71,8 @@ class StressCheckProvider(Provider):
         return restore(Gate, value) if name == "gate" else value
 
     def apply(self) -> Result:
-        from checks.client import Endpoint
-        from checks.stress import run_gate
+        from checks.client import HttpEndpoint
+        from checks.stress.runner import run_gate
 
         journal = stack_journal(self.site)
 
@@ -80,7 +80,7 @@ class StressCheckProvider(Provider):
             journal.write(Event(kind="attempt", ok=attempt.passed, data=attempt.model_dump(mode="json")))
 
         with host_for(self.site).endpoints.connect(self.site, self.url) as url:
-            endpoint = Endpoint(url, self.revision, self.api_key)
+            endpoint = HttpEndpoint(url, self.revision, self.api_key)
             verdict = run_gate(
                 endpoint, self.gate, self.params, record_attempt, self.report, stop_if_interrupted, self.before
             )
@@ -88,9 +88,9 @@ class StressCheckProvider(Provider):
         journal.write(Event(kind="verdict", ok=verdict.passed, text=verdict.text, data=data))
         if not verdict.passed:
             raise CheckFailedError(verdict.text)
-        self.report(verdict.text.removesuffix("".join(f"\n{note}" for note in verdict.notes)))
-        for kind, _, text in (note.partition(": ") for note in verdict.notes):
-            self.log("warning" if kind == "Warning" else "note", text)
+        self.report(verdict.conclusion)
+        for note in verdict.remarks:
+            self.log(note.level, note.text)
         return {"summary": verdict.summary()}
 
 

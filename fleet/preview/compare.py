@@ -224,7 +224,7 @@ class Previewer:
             result.unchecked.append(f"Preflight could not be run without a Hub token: {error}")
             return
         reward = plan.reward.facts if plan.reward else None
-        result.findings = preflight.describe(plan.model.facts, reward, plan.findings)
+        result.findings = preflight.summary_lines(plan.model.facts, reward, plan.findings)
         result.warnings += plan.findings.warnings
         if is_revived:
             result.warnings += self._revival_warnings(expired, plan)

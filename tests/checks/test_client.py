@@ -8,7 +8,7 @@ import sys
 import pytest
 import requests
 
-from checks.client import Endpoint, RequestError, _proxy_for, predict
+from checks.client import HttpEndpoint, RequestError, _proxy_for, predict
 from submission.errors import RefusedError, SlipwayError
 from tests.support.fake_predictor import REPLY, FakePredictor
 
@@ -17,7 +17,7 @@ HELLO = {"chat_history": [{"sender": "User", "message": "Hello"}], "bot_name": "
 
 def test_a_prediction_with_and_without_candidates():
     with FakePredictor() as server:
-        endpoint = Endpoint(server.url, server.revision)
+        endpoint = HttpEndpoint(server.url, server.revision)
         plain, full = predict(endpoint, HELLO), predict(endpoint, HELLO, candidates=True)
         assert predict(endpoint, "A finished prompt")["model_output"] == REPLY
     assert (plain["model_output"], plain["model_name"], "candidates" in plain) == (REPLY, "fake", False)
@@ -42,7 +42,7 @@ def test_a_prediction_with_and_without_candidates():
 def test_a_wrong_shape_names_the_field_and_what_was_there(body, words):
     with FakePredictor("body") as server, pytest.raises(RequestError) as caught:
         server.body = body
-        predict(Endpoint(server.url, server.revision), HELLO)
+        predict(HttpEndpoint(server.url, server.revision), HELLO)
     assert caught.value.kind == "wrong_shape"
     assert words in str(caught.value)
     assert str(caught.value).isprintable()
@@ -54,18 +54,18 @@ def test_nothing_listening():
         pytest.raises(SlipwayError, match=r"cannot connect to 127.0.0.1:\d+ \(connection ref"),
     ):
         held.bind(("127.0.0.1", 0))
-        predict(Endpoint(f"http://127.0.0.1:{held.getsockname()[1]}/v1/models/m:predict", None), HELLO)
+        predict(HttpEndpoint(f"http://127.0.0.1:{held.getsockname()[1]}/v1/models/m:predict", None), HELLO)
 
 
 def test_the_key_and_extra_headers_are_sent_and_never_shown():
     with FakePredictor(api_key="s3cret") as server:
-        endpoint = Endpoint(server.url, None, "s3cret", {"Host": "models.example"})
+        endpoint = HttpEndpoint(server.url, None, "s3cret", {"Host": "models.example"})
         predict(endpoint, HELLO)
-        predict(Endpoint(server.url, None, "other", {"authorization": "Bearer s3cret"}), HELLO)
+        predict(HttpEndpoint(server.url, None, "other", {"authorization": "Bearer s3cret"}), HELLO)
         with pytest.raises(SlipwayError, match="HTTP 401"):
-            predict(Endpoint(server.url, None), HELLO)
+            predict(HttpEndpoint(server.url, None), HELLO)
         with pytest.raises(RefusedError, match="line break") as caught:
-            predict(Endpoint(server.url, None, "s3cret\n"), HELLO)
+            predict(HttpEndpoint(server.url, None, "s3cret\n"), HELLO)
     assert server.request_headers[0]["Host"] == "models.example"
     assert "s3cret" not in repr(endpoint) + str(caught.value)
 
@@ -81,9 +81,9 @@ def test_tls_is_verified_with_the_given_context(tmp_path):
     with FakePredictor(listener=listener) as server:
         url = server.url.replace("http:", "https:")
         trusting = ssl.create_default_context(cafile=certificate)
-        assert predict(Endpoint(url, None, ssl_context=trusting), HELLO)["model_output"] == REPLY
+        assert predict(HttpEndpoint(url, None, ssl_context=trusting), HELLO)["model_output"] == REPLY
         with pytest.raises(SlipwayError, match="certificate verify failed"):
-            predict(Endpoint(url, None), HELLO)
+            predict(HttpEndpoint(url, None), HELLO)
 
 
 def test_a_proxy_is_for_other_hosts_only(monkeypatch):
@@ -102,6 +102,6 @@ def test_the_stand_in_takes_the_predictors_command_line(root):
         with subprocess.Popen(command, cwd=root, env=environment, pass_fds=[listener.fileno()]) as process:
             try:
                 assert requests.get(url, timeout=120).json()["ready"]
-                assert predict(Endpoint(f"{url}:predict", "r1"), HELLO)["model_output"] == " "
+                assert predict(HttpEndpoint(f"{url}:predict", "r1"), HELLO)["model_output"] == " "
             finally:
                 process.kill()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from checks.compare.results import Comparison
+from checks.compare.results import ComparisonResult
 from cli.compare import page, text
 from fleet.core import Deployed, Fleet
 from quantize.build import build
@@ -51,7 +51,7 @@ def folder(tmp_path_factory):
 
 
 def compared(*arguments):
-    return Comparison.model_validate_json(slipway("compare", *arguments, "--json").stdout)
+    return ComparisonResult.model_validate_json(slipway("compare", *arguments, "--json").stdout)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks.results import Attempt, Result, Sample, Verdict
+from checks.stress.results import Attempt, RequestResult, SampleReply, Verdict
 from cli.report import data as report_data
 from cli.report import plot as report_plot
 from cli.report.page import page
@@ -29,7 +29,9 @@ class Page(HTMLParser):
 
 
 def verdict(results, text="Passed.", budgets=None, reply="Hello."):
-    attempt = Attempt(number=1, planned=5, seconds=9, results=results, samples=[Sample(message=reply, reply=reply)])
+    attempt = Attempt(
+        number=1, planned=5, seconds=9, results=results, samples=[SampleReply(message=reply, reply=reply)]
+    )
     return Verdict(passed=True, text=text, timeout=12, budgets=budgets or {"p90": 5}, attempts=[attempt])
 
 
@@ -38,7 +40,7 @@ def event(kind, time, document=None, **fields):
 
 
 def test_every_text_stays_text_and_nothing_is_fetched():
-    results = [Result(seconds=2), Result(seconds=1, failure="http_status", detail=f"detail{MARKUP}")]
+    results = [RequestResult(seconds=2), RequestResult(seconds=1, failure="http_status", detail=f"detail{MARKUP}")]
     events = [
         event("plan", 0, data={"spec": {"model_name": f"name{MARKUP}"}}),
         event("stage", 5, name=f"stage{MARKUP}", seconds=5),
@@ -70,7 +72,7 @@ def test_a_status_alone_makes_a_page(state, refused, heading):
 
 
 def test_an_interrupted_check_and_an_unreadable_verdict():
-    attempt = verdict([Result(seconds=12, failure="timeout")]).attempts[0]
+    attempt = verdict([RequestResult(seconds=12, failure="timeout")]).attempts[0]
     events = [event("verdict", 1, data={"from": "a later release"}), event("attempt", 2, attempt)]
     text = Page(page(Status(submission_id="m_v1"), events)).text
     assert "has no verdict" in text
@@ -103,7 +105,7 @@ def test_a_failure_that_is_written_again_after_the_clean_up_shows_once():
 
 
 def test_a_bar_over_budget_crosses_its_line_and_a_far_budget_is_named():
-    results = [Result(seconds=4, phases={"prefill": 1, "decode": 2}), Result(seconds=6)]
+    results = [RequestResult(seconds=4, phases={"prefill": 1, "decode": 2}), RequestResult(seconds=6)]
     plot = report_plot.plot(verdict(results, budgets={"p90": 5, "p99": 180}))
     under, over = (min(top for _, top, _ in bar.parts) for bar in plot.bars)
     assert over < plot.budgets[0][1] < under
@@ -112,10 +114,10 @@ def test_a_bar_over_budget_crosses_its_line_and_a_far_budget_is_named():
 
 
 def test_thousands_of_requests_make_a_small_plot_that_keeps_the_worst():
-    results = [Result(seconds=1)] * 5000 + [
-        Result(seconds=4),
-        *[Result(seconds=1)] * 99,
-        Result(seconds=0, failure="timeout"),
+    results = [RequestResult(seconds=1)] * 5000 + [
+        RequestResult(seconds=4),
+        *[RequestResult(seconds=1)] * 99,
+        RequestResult(seconds=0, failure="timeout"),
     ]
     plot = report_plot.plot(verdict(results))
     assert len(plot.bars) <= 200
@@ -125,7 +127,7 @@ def test_thousands_of_requests_make_a_small_plot_that_keeps_the_worst():
 
 @given(st.lists(st.tuples(st.floats(1e-4, 3600), st.floats(0, 9999)), min_size=1, max_size=8), st.floats(1e-3, 3600))
 def test_the_plot_stays_in_its_frame(timings, budget):
-    results = [Result(seconds=seconds, phases={"decode": claimed}) for seconds, claimed in timings]
+    results = [RequestResult(seconds=seconds, phases={"decode": claimed}) for seconds, claimed in timings]
     plot = report_plot.plot(verdict(results, budgets={"p50": budget}))
     heights = [top for bar in plot.bars for _, top, _ in bar.parts] + [line[1] for line in plot.budgets + plot.ticks]
     assert all(report_plot.TOP - 1e-6 <= y <= report_plot.BOTTOM + 1e-6 for y in heights)

@@ -97,7 +97,7 @@ def test_an_unquantized_70b_gets_several_gpus():
     shape = {"layers": 80, "heads": 64, "kv_heads": 8, "head_size": 128, "vocabulary": 128_256, "context": 8192}
     sizes = {"parameters": 70 * 10**9, "source_bytes": 141 * 10**9, "artifact_bytes": 141 * 10**9}
     facts = ModelFacts(commit="c" * 40, architecture="llama", **sizes, **shape)
-    chosen = preflight.judge(Spec(model_repo="acme/large"), platform(), facts, None).serving_class
+    chosen = preflight.check_submission(Spec(model_repo="acme/large"), platform(), facts, None).serving_class
     limits = predictor(make_plan(platform(), serving_class=chosen))["containers"][0]["resources"]["limits"]
     assert (chosen, limits["nvidia.com/gpu"]) == ("large-2", "2")
 

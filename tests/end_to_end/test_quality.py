@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from benchmarks.gate import downloaded
+from benchmarks.gate import download_checkpoint
 from benchmarks.gate_cases import DAMAGED, EXAMPLE, SMALL
 from tests.support.slipway import Slipway, ask
 
@@ -25,7 +25,7 @@ def submission(slipway, name, source=SMALL, params=(), **fields):
 
 
 def test_an_update_that_is_much_worse_fails_with_both_figures(slipway, tmp_path):
-    source = shutil.copytree(downloaded(SMALL), tmp_path / "source")
+    source = shutil.copytree(download_checkpoint(SMALL), tmp_path / "source")
     first = slipway.json("up", submission(slipway, "m_v1", source))
     before = first["stress"]["bits_per_byte"]
     next(case for case in DAMAGED if case.name == "every weight times 0.8").damage(source)

@@ -19,7 +19,7 @@ def test_in_a_batch():
 
 @pytest.mark.parametrize("command", ["preview", "check"])
 def test_in_a_checkpoint_that_many_files_share(command, tmp_path, monkeypatch):
-    good, inspect, asked = tiny_checkpoint(tmp_path / "good"), preflight.inspect, []
+    good, inspect, asked = tiny_checkpoint(tmp_path / "good"), preflight.inspect_model, []
     bad = tiny_checkpoint(tmp_path / "bad", seed=1)
     (tmp_path / "s").mkdir()
     for number, model in enumerate([bad, good] * 3):
@@ -31,7 +31,7 @@ def test_in_a_checkpoint_that_many_files_share(command, tmp_path, monkeypatch):
             raise MemoryError
         return inspect(source, *arguments, **options)
 
-    monkeypatch.setattr(preflight, "inspect", stumbling)
+    monkeypatch.setattr(preflight, "inspect_model", stumbling)
     variables = {"SLIPWAY_HOME": str(tmp_path / "home"), "SLIPWAY_CACHE": str(tmp_path / "cache")}
     path = tmp_path / ("s" if command == "preview" else "s/0.yaml")
     result = CliRunner().invoke(app, [command, str(path), "--json"], env=variables, catch_exceptions=False)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from checks.preflight import inspect, resolve
+from checks.preflight import inspect_model, resolve_commit
 from quantize.build import build
 from storage import transport
 from submission.platform import Limits
@@ -38,9 +38,9 @@ def accepted(tmp_path_factory):
     """Preflight's facts and the artifact, whose size preflight must have foreseen to the byte."""
 
     def run(source, profile="w8a16"):
-        dest, commit = tmp_path_factory.mktemp("artifact"), resolve(str(source), "main", None)
+        dest, commit = tmp_path_factory.mktemp("artifact"), resolve_commit(str(source), "main", None)
         options = {"role": "model", "limits": Limits(), "token": None, "cache": tmp_path_factory.mktemp("cache")}
-        facts = inspect(str(source), commit, profile=profile, **options)
+        facts = inspect_model(str(source), commit, profile=profile, **options)
         assert build(str(source), str(dest), profile, revision=commit).manifest.size == facts.artifact_bytes
         return facts, dest
 

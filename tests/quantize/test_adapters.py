@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from checks.preflight import inspect, resolve
+from checks.preflight import inspect_model, resolve_commit
 from components.planning.planner import Planner
 from quantize.build import build
 from submission.errors import RefusedError
@@ -159,7 +159,7 @@ def published(hub, llama, tmp_path):
 
 def facts_of(cache, limits=None, token=None, **base):
     options = {"profile": "w8a16", "role": "model", "limits": limits or Limits(), "token": token, "cache": cache}
-    return inspect("acme/lora", resolve("acme/lora", "main", None), **options, **base)
+    return inspect_model("acme/lora", resolve_commit("acme/lora", "main", None), **options, **base)
 
 
 def test_an_upload_cannot_name_a_folder_of_this_machine(tmp_path, llama, published):

@@ -7,8 +7,8 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from checks.compare.statistics import divergence
-from checks.dialogues import DIALOGUES, PASSAGES
+from checks.compare.statistics import kl_divergence
+from checks.scoring_texts import DIALOGUES, PASSAGES
 from submission.settings.serving import LOGPROB_HEADER
 from tests.serving.conftest import SMOLLM2
 from tests.serving.rig import started
@@ -67,7 +67,7 @@ def test_the_likeliest_tokens_give_most_of_the_divergence(server, tokenizer, log
     ours = [{int(token): value for token, value in place.items()} for place in found["top_logprobs"]]
     theirs = [dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) for top in (r.topk(512) for r in other)]
     whole = (exact.exp() * (exact - other)).sum(-1).mean().item()
-    assert 0.85 * whole < divergence(ours, theirs) < 1.01 * whole
+    assert 0.85 * whole < kl_divergence(ours, theirs) < 1.01 * whole
 
 
 def test_a_replys_likelihood_is_the_models_own_whatever_the_temperature(server, tokenizer, logprobs):

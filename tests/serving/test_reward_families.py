@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from checks.preflight.survey import survey
+from checks.preflight.model_facts import read_model_facts
 from quantize.build import build
 from serving.reward import RewardModel
 from storage.source import open_source
@@ -22,7 +22,7 @@ QUICK = {"gemma3", "qwen3_5", "fnet", "bart"}
 
 
 def facts_of(source):
-    return survey(open_source(str(source), "main", None), "none", "reward")
+    return read_model_facts(open_source(str(source), "main", None), "none", "reward")
 
 
 def assert_scored_as_alone(source, artifact):

@@ -3,7 +3,8 @@
 import openai
 import pytest
 
-from checks.stress import Endpoint, run_gate
+from checks.client import HttpEndpoint
+from checks.stress.runner import run_gate
 from serving.web.streaming import TextStream
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
@@ -70,7 +71,7 @@ def test_a_client_that_leaves_a_stream_frees_the_engine(server, chat):
 def test_the_gate_budgets_the_first_token(server):
     def verdict(seconds, **params):
         gate = Gate(**TINY_GATE, attempts=1, first_token={"p90": seconds})
-        return run_gate(Endpoint(f"{server.url}/v1/models/model:predict", None), gate, GenerationParams(**params))
+        return run_gate(HttpEndpoint(f"{server.url}/v1/models/model:predict", None), gate, GenerationParams(**params))
 
     passed = verdict(120, best_of=1)
     assert passed.passed and passed.summary()["first_token"]["p90"] > 0 and "first token p90" in passed.text

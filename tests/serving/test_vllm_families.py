@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checks.preflight import inspect, resolve
+from checks.preflight import inspect_model, resolve_commit
 from quantize.architectures.vllm import overrides
 from quantize.build import build
 from submission.platform import Limits
@@ -84,7 +84,9 @@ def with_seven_bits(tensors):
 
 def obstacle(source):
     options = {"role": "model", "limits": Limits(), "token": None, "cache": source.with_name("cache")}
-    return inspect(str(source), resolve(str(source), "main", None), profile="w8a8", **options).vllm_obstacle
+    return inspect_model(
+        str(source), resolve_commit(str(source), "main", None), profile="w8a8", **options
+    ).vllm_obstacle
 
 
 def tiny(tmp_path, family, **changes):

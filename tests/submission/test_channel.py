@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks.live_traffic import live_problems
+from checks.stress.live_traffic import live_traffic_problems
 from fleet.channel_file import rewrite_shares
 from submission.channel import ChannelSpec, with_share
 from submission.errors import RefusedError
@@ -115,9 +115,13 @@ def test_a_new_share_leaves_the_others_their_proportions(cuts, share):
 
 def test_real_requests_are_held_to_the_gates_budgets():
     gate, fast = Gate(max_error_rate=0.1, latency={"p90": 4}), {3: 0, 5: 18, float("inf"): 20}
-    assert live_problems(gate, {200: 20, 400: 50, 499: 9, 503: 1, 429: 1}, fast) == live_problems(gate, {}, {}) == []
-    assert "3 of its 23 real requests" in live_problems(gate, {200: 20, 500: 2, 429: 1}, fast)[0]
-    assert "3 of its 20 real replies took more than 5 s" in live_problems(gate, {200: 20}, fast | {5: 17})[0]
+    assert (
+        live_traffic_problems(gate, {200: 20, 400: 50, 499: 9, 503: 1, 429: 1}, fast)
+        == live_traffic_problems(gate, {}, {})
+        == []
+    )
+    assert "3 of its 23 real requests" in live_traffic_problems(gate, {200: 20, 500: 2, 429: 1}, fast)[0]
+    assert "3 of its 20 real replies took more than 5 s" in live_traffic_problems(gate, {200: 20}, fast | {5: 17})[0]
 
 
 def test_a_cap_names_who_holds_the_places_and_lets_them_update():

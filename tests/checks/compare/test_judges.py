@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from checks.compare.judges import chat_judge
-from checks.compare.results import Exchange, SubmissionReply
+from checks.compare.results import ConversationReplies, SubmissionReply
 from submission.errors import SlipwayError
 from submission.prompts.prompt import Conversation
 
@@ -32,7 +32,7 @@ def run_judge(decide, *texts, path="", key="key"):
         (app := web.Application()).router.add_post("/v1/chat/completions", complete)
         async with TestServer(app) as server, chat_judge(str(server.make_url(path)), "big", key) as judge:
             return await judge.judge(
-                Exchange(conversation=Conversation(), replies=[SubmissionReply(text=t) for t in texts])
+                ConversationReplies(conversation=Conversation(), replies=[SubmissionReply(text=t) for t in texts])
             )
 
     return asyncio.run(main()), [(case["A"], case["B"]) for case in seen[1:]]

@@ -4,8 +4,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from checks.compare.running import pair_result
-from checks.compare.statistics import divergence, top1_agreement, win_rate_interval
+from checks.compare.runner import pair_result
+from checks.compare.statistics import kl_divergence, top1_agreement, win_rate_interval
 
 
 @pytest.mark.parametrize(("count", "ties"), [*((n, 0) for n in (1, 3, 5, 8, 13, 20, 28, 60)), (8, 0.5), (28, 0.5)])
@@ -40,5 +40,5 @@ def test_the_words_take_the_winners_side():
 
 def test_divergence_and_agreement():
     first, second = ({token: math.log(p) for token, p in enumerate(side)} for side in ((0.7, 0.3), (0.4, 0.6)))
-    assert divergence([first], [second]) == pytest.approx(0.7 * math.log(0.7 / 0.4) + 0.3 * math.log(0.3 / 0.6))
-    assert (divergence([first], [first]), top1_agreement([first, first], [first, second])) == (0, 0.5)
+    assert kl_divergence([first], [second]) == pytest.approx(0.7 * math.log(0.7 / 0.4) + 0.3 * math.log(0.3 / 0.6))
+    assert (kl_divergence([first], [first]), top1_agreement([first, first], [first, second])) == (0, 0.5)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from checks.preflight import judge
+from checks.preflight import check_submission
 from serving.embedded.batch_decoder import BatchDecoder
 from submission.errors import RefusedError
 from submission.platform import Platform
@@ -26,14 +26,16 @@ from tests.support.reference import decoder_for
 def test_what_vllm_cannot_load_is_refused_only_where_it_would_serve(tmp_path, accepted, family, settings, message):
     facts = accepted(tiny_family(tmp_path, family, **settings))[0]
     with pytest.raises(RefusedError, match=message):
-        judge(spec(), cluster(), facts, None)
-    assert judge(spec(), Platform(), facts, None).memory_bytes
-    assert judge(spec(), cluster(serving={"engine": "embedded"}), facts, None).memory_bytes
+        check_submission(spec(), cluster(), facts, None)
+    assert check_submission(spec(), Platform(), facts, None).memory_bytes
+    assert check_submission(spec(), cluster(serving={"engine": "embedded"}), facts, None).memory_bytes
 
 
 def test_an_operator_can_list_what_a_later_vllm_has(tmp_path, accepted):
     serving = {"engine": "vllm", "vllm": {"architectures": ["OpenAIGPTLMHeadModel"]}}
-    assert judge(spec(), cluster(serving=serving), accepted(tiny_family(tmp_path, "openai-gpt"))[0], None).serving_class
+    assert check_submission(
+        spec(), cluster(serving=serving), accepted(tiny_family(tmp_path, "openai-gpt"))[0], None
+    ).serving_class
 
 
 @needs_kernels
@@ -42,7 +44,7 @@ def test_the_estimate_is_for_the_decoder_that_the_predictor_chooses(tmp_path, ac
     with edited_json(generated_checkpoint(tmp_path, layers=2) / "config.json") as config:
         config["rope_scaling"] = rope
     facts, artifact = accepted(tmp_path)
-    a_weight = judge(spec(), Platform(), facts, None).weights_bytes / facts.parameters
+    a_weight = check_submission(spec(), Platform(), facts, None).weights_bytes / facts.parameters
     assert (round(a_weight), decoder_for(artifact).description.split()[0]) == ((4, "torch") if rope else (1, "native"))
 
 
@@ -56,7 +58,9 @@ def test_the_caches_estimate_is_what_transformers_holds(tmp_path, accepted, fami
     tensors = [each for value in values for each in (value.values() if isinstance(value, dict) else [value])]
     held = sum(tensor.nbytes for tensor in tensors if hasattr(tensor, "nbytes"))
     # The prompt, and one candidate's copy of it.
-    estimate = judge(spec(best_of=1, max_input_tokens=180, max_output_tokens=4), Platform(), facts, None).cache_bytes
+    estimate = check_submission(
+        spec(best_of=1, max_input_tokens=180, max_output_tokens=4), Platform(), facts, None
+    ).cache_bytes
     assert estimate == pytest.approx(2 * held, rel=0.03)
 
 

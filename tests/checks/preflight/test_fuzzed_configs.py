@@ -13,7 +13,7 @@ import transformers
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from checks.preflight import inspect, judge, resolve
+from checks.preflight import check_submission, inspect_model, resolve_commit
 from quantize.architectures import decoders
 from quantize.build import build
 from submission.errors import RefusedError
@@ -92,8 +92,8 @@ def check_then_serve(runner, original, edits):
                 document.pop(key, None) if value == DELETE else document.update({key: value})
         options = {"profile": "none", "role": "model", "limits": Limits(), "token": None, "cache": Path(name, "cache")}
         try:
-            facts = inspect(str(source), resolve(str(source), "main", None), **options)
-            judge(Spec(model_repo="acme/m", generation_params=PARAMS), Platform(), facts, None)
+            facts = inspect_model(str(source), resolve_commit(str(source), "main", None), **options)
+            check_submission(Spec(model_repo="acme/m", generation_params=PARAMS), Platform(), facts, None)
         except RefusedError as error:
             return str(error)
         build(str(source), str(artifact), "none")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from checks.preflight import judge, memory
+from checks.preflight import check_submission, memory
 from checks.preflight.memory import GIB
-from checks.preflight.survey import survey
+from checks.preflight.model_facts import read_model_facts
 from serving.vllm.start import Gpus, command
 from storage.source import open_source
 from submission.errors import RefusedError, SlipwayError
@@ -33,7 +33,9 @@ def qwen_72b(artifact_gb, group):
 
 
 def read_facts(folder, architecture, profile, **config):
-    return survey(open_source(str(tiny_checkpoint(folder, architecture, **config)), "main", None), profile, "model")
+    return read_model_facts(
+        open_source(str(tiny_checkpoint(folder, architecture, **config)), "main", None), profile, "model"
+    )
 
 
 def test_classes_have_the_memory_that_their_gpus_report():
@@ -41,18 +43,18 @@ def test_classes_have_the_memory_that_their_gpus_report():
     assert ServingClass(name="a").gpu_memory_gib == 22
     examples = [each for path in EXAMPLES.glob("*.yaml") for each in read_platform(path).serving_classes]
     assert {each.gpu_memory_gib for each in examples} == {22, 44}
-    assert judge(spec(), cluster(), llama(18), None).serving_class == "medium"
+    assert check_submission(spec(), cluster(), llama(18), None).serving_class == "medium"
 
 
 def test_a_reward_model_counts_against_every_gpu():
     model, reward = llama(22, artifact_bytes=22_600_000_000), llama(8, parameters=7_500_000_000)
-    assert judge(spec(), cluster_with_gpus((2, 22)), model, None).serving_class == "2x22"
+    assert check_submission(spec(), cluster_with_gpus((2, 22)), model, None).serving_class == "2x22"
     with pytest.raises(RefusedError, match=r"26\.9 GiB of memory on each of 2 GPUs .* offers 19\.8 GiB\. The reward"):
-        judge(spec(), cluster_with_gpus((2, 22)), model, reward)
+        check_submission(spec(), cluster_with_gpus((2, 22)), model, reward)
     # Their sum is far less than these four have together.
     with pytest.raises(RefusedError, match="on each of 4 GPUs"):
-        judge(spec(), cluster_with_gpus((4, 22)), model, reward)
-    assert judge(spec(), cluster_with_gpus((2, 22), (4, 22), (2, 44)), model, reward).serving_class == "2x44"
+        check_submission(spec(), cluster_with_gpus((4, 22)), model, reward)
+    assert check_submission(spec(), cluster_with_gpus((2, 22), (4, 22), (2, 44)), model, reward).serving_class == "2x44"
 
 
 @pytest.mark.parametrize(("gpus", "gib", "billions"), [(1, 22, 8), (2, 22, 22), (4, 44, 70), (1, 79, 0.1)])
@@ -68,7 +70,7 @@ def test_preflight_accepts_just_what_the_predictors_share_leaves_room_for(gpus, 
         except SlipwayError:
             loads = False
         try:
-            passes = judge(spec(), platform, model, reward).serving_class == size.name
+            passes = check_submission(spec(), platform, model, reward).serving_class == size.name
         except RefusedError:
             passes = False
         assert passes == loads, reward.parameters
@@ -78,29 +80,32 @@ def test_preflight_accepts_just_what_the_predictors_share_leaves_room_for(gpus, 
 
 def test_the_reward_models_largest_batch_counts():
     reward = llama(1, hidden_size=2048)
-    assert judge(spec(), cluster(), llama(), reward).serving_class == "small"
-    assert judge(spec(best_of=32, reward_max_token_input=4096), cluster(), llama(), reward).serving_class == "medium"
+    assert check_submission(spec(), cluster(), llama(), reward).serving_class == "small"
+    assert (
+        check_submission(spec(best_of=32, reward_max_token_input=4096), cluster(), llama(), reward).serving_class
+        == "medium"
+    )
 
 
 def test_beside_a_server_elsewhere_the_reward_model_has_one_gpu_and_nothing_is_split():
     remote = cluster_with_gpus((3, 22), serving={"vllm": {"url": "http://127.0.0.1:8000"}})
-    assert judge(spec(), remote, llama(70), llama(8)).serving_class == "3x22"
+    assert check_submission(spec(), remote, llama(70), llama(8)).serving_class == "3x22"
     with pytest.raises(RefusedError, match=r"offers 19\.8 GiB"):
-        judge(spec(), remote, llama(70), llama(13))
+        check_submission(spec(), remote, llama(70), llama(13))
 
 
 def test_each_gpu_must_get_whole_groups():
     eks, model = read_platform(EXAMPLES / "eks.yaml"), qwen_72b(42, group=128)
     cause = r"29,568 columns of its down_proj cannot be split across 4 GPUs in whole groups of 128\. "
     with pytest.raises(RefusedError, match=rf"l40s-4 has the memory .* {cause}Choose the profile w8a16.* one GPU"):
-        judge(W4A16, eks, model, None)
-    assert judge(spec(), eks, qwen_72b(75, group=4), None).serving_class == "l40s-4"
-    assert judge(W4A16, cluster(), model, None).serving_class == "large"
+        check_submission(W4A16, eks, model, None)
+    assert check_submission(spec(), eks, qwen_72b(75, group=4), None).serving_class == "l40s-4"
+    assert check_submission(W4A16, cluster(), model, None).serving_class == "large"
 
 
 def test_a_class_that_cannot_split_it_is_passed_over():
     model = llama(30, splits=[{"layer": "down_proj", "columns": 14336, "group": 128}], heads=48, kv_heads=12)
-    assert judge(W4A16, cluster_with_gpus((3, 22), (4, 22)), model, None).serving_class == "4x22"
+    assert check_submission(W4A16, cluster_with_gpus((3, 22), (4, 22)), model, None).serving_class == "4x22"
 
 
 @pytest.mark.parametrize(
@@ -119,16 +124,16 @@ def test_a_class_that_cannot_split_it_is_passed_over():
 )
 def test_what_else_vllm_demands_of_a_shape(gpus, shape, cause):
     if cause is None:
-        assert judge(spec(), cluster_with_gpus((gpus, 22)), llama(**shape), None).serving_class
+        assert check_submission(spec(), cluster_with_gpus((gpus, 22)), llama(**shape), None).serving_class
     else:
         with pytest.raises(RefusedError, match=cause):
-            judge(spec(), cluster_with_gpus((gpus, 22)), llama(**shape), None)
+            check_submission(spec(), cluster_with_gpus((gpus, 22)), llama(**shape), None)
 
 
 def test_a_layout_of_the_operators_own_is_not_judged():
     arguments = ["--tensor_parallel_size=1", "-pp", "4"]
     platform = cluster_with_gpus((4, 44), serving={"vllm": {"arguments": arguments}})
-    assert judge(W4A16, platform, qwen_72b(42, group=128), None).serving_class == "4x44"
+    assert check_submission(W4A16, platform, qwen_72b(42, group=128), None).serving_class == "4x44"
 
 
 @pytest.mark.parametrize(
@@ -149,4 +154,4 @@ def test_the_facts_have_the_columns_and_groups_of_the_artifact(tmp_path, archite
 
 def test_a_checkpoint_whose_o_proj_is_one_group_is_refused_on_two_gpus(tmp_path):
     with pytest.raises(RefusedError, match="64 columns of its o_proj cannot be split across 2 GPUs in whole groups"):
-        judge(W4A16, cluster_with_gpus((2, 22)), read_facts(tmp_path, "llama", "w4a16"), None)
+        check_submission(W4A16, cluster_with_gpus((2, 22)), read_facts(tmp_path, "llama", "w4a16"), None)

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from checks.preflight import inspect, resolve
+from checks.preflight import inspect_model, resolve_commit
 from quantize.build import build
 from submission.errors import RefusedError
 from submission.platform import Limits
@@ -21,8 +21,8 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:5af571cb\nsize
 
 
 def read_facts(folder, role="model"):
-    commit, cache = resolve(str(folder), "main", None), folder.parent / "cache"
-    return inspect(str(folder), commit, profile="w8a16", role=role, limits=Limits(), token=None, cache=cache)
+    commit, cache = resolve_commit(str(folder), "main", None), folder.parent / "cache"
+    return inspect_model(str(folder), commit, profile="w8a16", role=role, limits=Limits(), token=None, cache=cache)
 
 
 def edit_config(file="config.json", **changes):

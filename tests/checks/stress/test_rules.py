@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks import explain, rules
-from checks.load import schedule
-from checks.results import Attempt, Result, Verdict, percentile, time_split
-from checks.stress_table import table
+from checks.stress import messages, rules
+from checks.stress.load_generator import schedule
+from checks.stress.results import Attempt, RequestResult, Verdict, percentile, time_split
+from checks.stress.table import format_stress_table
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 
@@ -15,7 +15,7 @@ durations = st.lists(st.floats(0, 100), min_size=1, max_size=30)
 
 
 def results_taking(*seconds, **more):
-    return [Result(seconds=value, **more) for value in seconds]
+    return [RequestResult(seconds=value, **more) for value in seconds]
 
 
 def summary(results, budgets=None):
@@ -94,8 +94,8 @@ def test_empty_and_repetitive_replies_count_together():
     ],
 )
 def test_slowness_names_the_figure_the_budget_and_the_knob_of_the_largest_phase(phase, knob):
-    results = [Result(seconds=value, phases={phase: 0.95 * value}) for value in SLOW]
-    problem = explain.latency_problem(
+    results = [RequestResult(seconds=value, phases={phase: 0.95 * value}) for value in SLOW]
+    problem = messages.latency_problem(
         Gate(), GenerationParams(best_of=16), results, rules.missed_budgets(Gate().latency, results)
     )
     assert problem.finding == "Too slow: p90 is 8.63 s, over its budget of 5 s (5 replies)."
@@ -104,7 +104,7 @@ def test_slowness_names_the_figure_the_budget_and_the_knob_of_the_largest_phase(
 
 
 def test_a_narrow_miss_shows_enough_digits():
-    problem = explain.latency_problem(Gate(), GenerationParams(), results_taking(5.001), {"p90": 5.001})
+    problem = messages.latency_problem(Gate(), GenerationParams(), results_taking(5.001), {"p90": 5.001})
     assert "p90 is 5.001 s, over its budget of 5 s" in problem.finding
 
 
@@ -114,7 +114,7 @@ def test_the_table_reads_what_pulumi_hands_back():
     )
     actual |= {"count": 6.0, "failures": 1.0, "failures_by_kind": {"timeout": 1.0}, "attempts": 2.0}
     actual["percentiles"] = dict(sorted(actual["percentiles"].items()))
-    assert table(actual) == [
+    assert format_stress_table(actual) == [
         "6 requests, 1 failed (timeout ×1), in 2 attempts",
         "          p5  p10  p20  p30  p40  p50  p60  p70  p80  p90  p95  p99",
         "seconds 2.01 2.55 3.63 4.19 4.25 4.30 5.83 7.35 8.29 8.63 8.81 8.94",
@@ -124,7 +124,7 @@ def test_the_table_reads_what_pulumi_hands_back():
 
 
 def test_a_wide_table_wraps_and_an_empty_one_says_so():
-    lines = table(summary(results_taking(*SLOW), {f"p99.{digit}": 9 for digit in range(1, 10)}))
+    lines = format_stress_table(summary(results_taking(*SLOW), {f"p99.{digit}": 9 for digit in range(1, 10)}))
     assert max(map(len, lines)) <= 80
     assert "p99.9" in "".join(lines)
-    assert table(summary(results_taking(12, failure="timeout")))[1] == "no good reply, so no latencies"
+    assert format_stress_table(summary(results_taking(12, failure="timeout")))[1] == "no good reply, so no latencies"

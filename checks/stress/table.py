@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from checks.explain import counted, format_time_split, kind_name, seconds
-from checks.results import percentile_rank
+from checks.stress.messages import format_failure_kind, format_seconds, format_time_split, plural
+from checks.stress.results import percentile_rank
 
 _WIDTH = 80
 _ROW_LABELS = [label.ljust(7) for label in ("", "seconds", "budget")]
 
 
-def table(summary: Mapping[str, Any]) -> list[str]:
+def format_stress_table(summary: Mapping[str, Any]) -> list[str]:
     """Formats `Verdict.summary()`, also after Pulumi has turned its integers into floats and reordered its keys."""
     kinds = summary.get("failures_by_kind") or {}
-    heading = f"{counted(int(summary.get('count', 0)), 'request')}, {int(summary.get('failures', 0))} failed"
+    heading = f"{plural(int(summary.get('count', 0)), 'request')}, {int(summary.get('failures', 0))} failed"
     if kinds:
-        heading += f" ({', '.join(f'{kind_name(kind)} ×{int(kinds[kind])}' for kind in sorted(kinds))})"
+        heading += f" ({', '.join(f'{format_failure_kind(kind)} ×{int(kinds[kind])}' for kind in sorted(kinds))})"
     if summary.get("attempts", 1) > 1:
         heading += f", in {int(summary['attempts'])} attempts"
     if summary.get("perplexity") is not None:
@@ -26,7 +26,7 @@ def table(summary: Mapping[str, Any]) -> list[str]:
         return [heading, "no good reply, so no latencies"]
     split = summary.get("time_split") or {}
     largest_first = {phase: split[phase] for phase in sorted(split, key=lambda phase: -split[phase])}
-    mean = f"mean {seconds(summary['mean'])}" + (f": {format_time_split(largest_first)}" if split else "")
+    mean = f"mean {format_seconds(summary['mean'])}" + (f": {format_time_split(largest_first)}" if split else "")
     return [heading, *_percentile_rows(summary), mean]
 
 

@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from checks.client import Endpoint, RequestError
-from checks.dialogues import ROUND_TRIP_TEXT
-from checks.quality import OLDER_PREDICTOR_NOTE, assess_model
-from checks.replies import find_leaked_markup, reply_problems
+from checks.client import HttpEndpoint, RequestError
 from checks.responses import ScoreBody
-from checks.results import Result
-from checks.stress import run_gate
+from checks.scoring_texts import ROUND_TRIP_TEXT
+from checks.stress.model_quality import OLDER_PREDICTOR_NOTE, assess_model
+from checks.stress.reply_quality import find_leaked_markup, reply_problems
+from checks.stress.results import RequestResult
+from checks.stress.runner import run_gate
 from submission.prompts.prompt import Conversation, Message
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
@@ -96,8 +96,10 @@ def test_a_small_window_is_not_held_against_the_version_before():
 def test_an_older_predictor_is_judged_by_the_older_rules_with_a_note():
     gate = Gate(requests=2, warmup=0, timeout=120, latency={}, first_token={"p50": 1e-6})
     with FakePredictor() as server:
-        verdict = run_gate(Endpoint(server.url, None), gate, GenerationParams(best_of=1), before=0.1)
-    assert verdict.passed and verdict.notes[0] == OLDER_PREDICTOR_NOTE and "first_token is not judged" in verdict.text
+        verdict = run_gate(HttpEndpoint(server.url, None), gate, GenerationParams(best_of=1), before=0.1)
+    assert (
+        verdict.passed and verdict.notes[0] == str(OLDER_PREDICTOR_NOTE) and "first_token is not judged" in verdict.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ def test_markup_is_what_only_a_template_or_a_tokenizer_would_write(reply, leak):
 
 
 def reply_result(bits, tokens=20, **more):
-    return Result(seconds=1, bits=bits * tokens, reply_tokens=tokens, **more)
+    return RequestResult(seconds=1, bits=bits * tokens, reply_tokens=tokens, **more)
 
 
 @pytest.mark.parametrize(

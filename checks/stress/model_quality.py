@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from checks.client import PredictorClient, RequestError, one_line
-from checks.dialogues import DIALOGUES, PERPLEXITY_TEXT, ROUND_TRIP_TEXT
-from checks.explain import Problem
 from checks.responses import ScoreBody
-from checks.results import QualityScores
+from checks.scoring_texts import DIALOGUES, PERPLEXITY_TEXT, ROUND_TRIP_TEXT
+from checks.stress.messages import Problem
+from checks.stress.results import Note, QualityScores
 from submission.settings.gate import Gate
 
 # Templates get a warning if their bits per byte exceed those of the model's own template by this factor.
@@ -15,9 +15,9 @@ _TEMPLATE_WARNING_FACTOR = 1.2
 # Plain text gives a model nothing to copy, so its budget is larger by this factor.
 _PLAIN_TEXT_BUDGET_FACTOR = 1.5
 
-OLDER_PREDICTOR_NOTE = "Note: the predictor is from an older image, so only the perplexity judges its quality."
-_SMALL_WINDOW_NOTE = (
-    "Note: the gate's dialogues do not fit max_input_tokens, or the templates alter them. So the model is judged on "
+OLDER_PREDICTOR_NOTE = Note("the predictor is from an older image, so only the perplexity judges its quality.")
+_SMALL_WINDOW_NOTE = Note(
+    "the gate's dialogues do not fit max_input_tokens, or the templates alter them. So the model is judged on "
     "plain text, and not against the version before."
 )
 _WEIGHTS_ADVICE = (
@@ -37,7 +37,7 @@ class ModelAssessment:
     # None from a predictor that measures only the perplexity.
     quality: QualityScores | None = None
     problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 async def assess_model(client: PredictorClient, gate: Gate, previous_bits: float | None) -> ModelAssessment:
@@ -125,13 +125,14 @@ def _own_template_is_far_better(quality: QualityScores) -> bool:
     return bool(quality.own_template and (quality.bits_per_byte or 0) > _TEMPLATE_WARNING_FACTOR * quality.own_template)
 
 
-def _notes(quality: QualityScores) -> list[str]:
+def _notes(quality: QualityScores) -> list[Note]:
     if not _own_template_is_far_better(quality):
         return [] if quality.fits else [_SMALL_WINDOW_NOTE]
-    return [
-        f"Warning: with these templates the model needs {_format_bits(quality.bits_per_byte)} for each byte, and "
+    text = (
+        f"with these templates the model needs {_format_bits(quality.bits_per_byte)} for each byte, and "
         f"with its own {quality.own_template:.3f}. To use its own, {_OWN_TEMPLATE_ADVICE}."
-    ]
+    )
+    return [Note(text, "warning")]
 
 
 def _format_bits(bits: float | None) -> str:

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from checks.client import one_line
-from checks.explain import Problem
-from checks.results import Result, bits_per_token
+from checks.stress.messages import Problem
+from checks.stress.results import RequestResult, bits_per_token
 from submission.chat.controls import MARKER
 from submission.prompts.prompt import Conversation
 from submission.settings.gate import Gate
@@ -37,14 +37,14 @@ def find_leaked_markup(reply: str, prompt: str, conversation: Conversation) -> s
     return next((one_line(each, 60) for each in markup if each not in chat_text), "")
 
 
-def reply_problems(gate: Gate, params: GenerationParams, results: list[Result]) -> list[Problem]:
+def reply_problems(gate: Gate, params: GenerationParams, results: list[RequestResult]) -> list[Problem]:
     """Checks the replies that come with a likelihood. Those of an older predictor have none, and are skipped."""
     replies = [result for result in results if result.bits is not None]
     found = _bits_problem(gate, params, replies), _leak_problem(gate, replies), _loop_problem(gate, params, replies)
     return [problem for problem in found if problem]
 
 
-def _bits_problem(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
+def _bits_problem(gate: Gate, params: GenerationParams, replies: list[RequestResult]) -> Problem | None:
     budget, bits = gate.rule("max_reply_bits"), bits_per_token(replies)
     tokens = sum(reply.reply_tokens for reply in replies)
     if budget is None or bits is None or bits * tokens <= budget * (tokens + _SPARE_TOKENS):
@@ -67,7 +67,7 @@ def _bits_problem(gate: Gate, params: GenerationParams, replies: list[Result]) -
     return Problem(finding, (advice,))
 
 
-def _leak_problem(gate: Gate, replies: list[Result]) -> Problem | None:
+def _leak_problem(gate: Gate, replies: list[RequestResult]) -> Problem | None:
     budget, leaks = gate.rule("max_leak_rate"), Counter(reply.leak for reply in replies if reply.leak)
     if budget is None or leaks.total() <= budget * len(replies):
         return None
@@ -84,7 +84,7 @@ def _leak_problem(gate: Gate, replies: list[Result]) -> Problem | None:
     return Problem(finding, (advice,))
 
 
-def _loop_problem(gate: Gate, params: GenerationParams, replies: list[Result]) -> Problem | None:
+def _loop_problem(gate: Gate, params: GenerationParams, replies: list[RequestResult]) -> Problem | None:
     """Checks for loops, which `max_reply_bits` misses because a model finds them very likely."""
     budget, loops = gate.rule("max_loop_rate"), sum(reply.loops for reply in replies)
     if budget is None or loops <= budget * len(replies):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from pydantic import BaseModel
 
-from checks.client import Endpoint
-from checks.explain import seconds
-from checks.results import latencies, percentile_rank
-from checks.stress import run_gate
+from checks.client import HttpEndpoint
+from checks.stress.messages import format_seconds
+from checks.stress.results import latencies, percentile_rank
+from checks.stress.runner import run_gate
 from submission.settings.gate import QUALITY_RULES, Gate
 from submission.spec import GenerationParams
 
@@ -17,7 +17,7 @@ _MIN_REQUESTS_PER_SENDER = 4
 _MIN_GAIN = 1.05
 
 
-class Level(BaseModel):
+class SweepLevel(BaseModel):
     """The measurements at one concurrency."""
 
     concurrency: int
@@ -31,9 +31,9 @@ class Level(BaseModel):
 
 
 class SweepResult(BaseModel):
-    levels: list[Level]
+    levels: list[SweepLevel]
     # The level with the highest throughput among those within budget.
-    best: Level | None
+    best: SweepLevel | None
 
     def table(self, budgeted: list[str]) -> list[str]:
         names = sorted({"p50", *budgeted}, key=percentile_rank)
@@ -41,7 +41,7 @@ class SweepResult(BaseModel):
         for level in self.levels:
             counts = map(str, (level.concurrency, level.requests, level.failures))
             rates = (f"{level.replies_per_second:.2f}", f"{level.tokens_per_second:.0f}")
-            percentile_cells = (seconds(level.percentiles[name]) if level.percentiles else "-" for name in names)
+            percentile_cells = (format_seconds(level.percentiles[name]) if level.percentiles else "-" for name in names)
             rows.append([*counts, *rates, *percentile_cells, "within" if level.passed else "missed"])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
@@ -51,14 +51,14 @@ class SweepResult(BaseModel):
         return [*lines, "", f"The highest throughput within budget is {rate}, at concurrency {self.best.concurrency}."]
 
 
-def sweep(
-    endpoint: Endpoint,
+def run_sweep(
+    endpoint: HttpEndpoint,
     gate: Gate,
     params: GenerationParams,
     max_concurrency: int,
-    on_level: Callable[[Level], None] = lambda _: None,
+    on_level: Callable[[SweepLevel], None] = lambda _: None,
 ) -> SweepResult:
-    levels: list[Level] = []
+    levels: list[SweepLevel] = []
     while concurrency := next_concurrency(levels, max_concurrency):
         levels.append(_measure_level(endpoint, gate, params, concurrency, warmup=0 if levels else gate.warmup))
         on_level(levels[-1])
@@ -66,7 +66,7 @@ def sweep(
     return SweepResult(levels=sorted(levels, key=lambda level: level.concurrency), best=best)
 
 
-def next_concurrency(levels: list[Level], max_concurrency: int) -> int | None:
+def next_concurrency(levels: list[SweepLevel], max_concurrency: int) -> int | None:
     """Doubles until a level fails, then bisects. Returns None when done, or if two passing levels gained nothing."""
     if not levels:
         return 1
@@ -79,7 +79,9 @@ def next_concurrency(levels: list[Level], max_concurrency: int) -> int | None:
     return following if following > passed else None
 
 
-def _measure_level(endpoint: Endpoint, gate: Gate, params: GenerationParams, concurrency: int, warmup: int) -> Level:
+def _measure_level(
+    endpoint: HttpEndpoint, gate: Gate, params: GenerationParams, concurrency: int, warmup: int
+) -> SweepLevel:
     load = {
         "concurrency": concurrency,
         "rate": None,
@@ -89,7 +91,7 @@ def _measure_level(endpoint: Endpoint, gate: Gate, params: GenerationParams, con
     single_attempt = gate.model_copy(update={**load, **no_quality_rules, "warmup": warmup, "attempts": 1})
     verdict = run_gate(endpoint, single_attempt, params)
     attempt, summary = verdict.attempts[0], verdict.summary()
-    return Level(
+    return SweepLevel(
         concurrency=concurrency,
         passed=verdict.passed,
         requests=summary["count"],

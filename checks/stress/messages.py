@@ -4,16 +4,16 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from checks import rules
-from checks.results import (
+from checks.stress import rules
+from checks.stress.results import (
     Attempt,
-    Result,
+    RequestResult,
+    all_results,
     all_streamed_results,
     bits_per_token,
     failures_by_kind,
     latencies,
     percentiles,
-    pooled,
     time_split,
 )
 from submission.settings.gate import Gate
@@ -44,38 +44,42 @@ class Problem:
     advice: tuple[str, ...]
 
 
-def seconds(value: float) -> str:
+def format_seconds(value: float) -> str:
     return "0 s" if value < 0.0005 else f"{value:.3f} s" if value < 0.1 else f"{value:.2f} s"
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+def plural(count: int, noun: str, plural_noun: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural_noun or noun + 's'}"
 
 
-def kind_name(kind: str) -> str:
+def format_failure_kind(kind: str) -> str:
     return kind.replace("_", " ").replace("http", "HTTP")
 
 
 def format_time_split(split: dict[str, float]) -> str:
-    return ", ".join(f"{phase} {seconds(value)}" for phase, value in split.items())
+    return ", ".join(f"{phase} {format_seconds(value)}" for phase, value in split.items())
 
 
-def error_rate_problem(gate: Gate, params: GenerationParams, attempt: list[Result], history: list[Result]) -> Problem:
+def error_rate_problem(
+    gate: Gate, params: GenerationParams, attempt: list[RequestResult], history: list[RequestResult]
+) -> Problem:
     failed = [result for result in history if result.is_error]
     parts = [
-        f"{kind_name(kind)} ×{count} ({_most_common_detail(failed, kind, gate)})"
+        f"{format_failure_kind(kind)} ×{count} ({_most_common_detail(failed, kind, gate)})"
         for kind, count in failures_by_kind(failed).items()
     ]
     allowed = f"{gate.allowed_errors} in {gate.requests}" if gate.allowed_errors else "none"
-    finding = f"{len(failed)} of {counted(len(history), 'request')} failed, and the budget allows {allowed}"
+    finding = f"{len(failed)} of {plural(len(history), 'request')} failed, and the budget allows {allowed}"
     kinds = failures_by_kind(result for result in attempt if result.is_error)
     remedies = [_remedy(kind, _most_common_detail(attempt, kind, gate), params) for kind in kinds]
     return Problem(f"{finding}: {'; '.join(parts)}.", tuple(remedies))
 
 
-def latency_problem(gate: Gate, params: GenerationParams, results: list[Result], missed: dict[str, float]) -> Problem:
+def latency_problem(
+    gate: Gate, params: GenerationParams, results: list[RequestResult], missed: dict[str, float]
+) -> Problem:
     values = [f"{name} is {_format_overrun(value, gate.latency[name])}" for name, value in missed.items()]
-    finding = f"Too slow: {'; '.join(values)} ({counted(len(latencies(results)), 'reply', 'replies')})."
+    finding = f"Too slow: {'; '.join(values)} ({plural(len(latencies(results)), 'reply', 'replies')})."
     tightest = min(gate.latency[name] for name in missed)
     split = time_split(result for result in results if result.seconds > tightest)
     percent = math.ceil(100 * max(1 - gate.latency[name] / value for name, value in missed.items()))
@@ -89,7 +93,7 @@ def first_token_problem(gate: Gate, params: GenerationParams, missed: dict[str, 
     return Problem(f"The first token is too late: {values} (gate.first_token).", (advice,))
 
 
-def degenerate_replies_problem(gate: Gate, params: GenerationParams, results: list[Result]) -> Problem:
+def degenerate_replies_problem(gate: Gate, params: GenerationParams, results: list[RequestResult]) -> Problem:
     empty, repetitive, replies = rules.count_degenerate(results)
     counts = [f"{n} {what}" for n, what in ((empty, "empty"), (repetitive, "repeating one token")) if n]
     finding = (
@@ -108,29 +112,29 @@ def degenerate_replies_problem(gate: Gate, params: GenerationParams, results: li
 
 
 def failure_text(gate: Gate, attempts: list[Attempt], problems: list[Problem]) -> str:
-    early = len(pooled(attempts)) < gate.requests * gate.attempts
-    heading = f"The stress check failed after {counted(len(attempts), 'attempt')}"
+    early = len(all_results(attempts)) < gate.requests * gate.attempts
+    heading = f"The stress check failed after {plural(len(attempts), 'attempt')}"
     heading += ", cut short once it could not pass." if early else "."
     return "\n".join([heading, *(line for problem in problems for line in (problem.finding, *problem.advice))])
 
 
 def success_text(gate: Gate, attempts: list[Attempt]) -> str:
-    results = pooled(attempts)
-    failed = ", ".join(f"{kind_name(kind)} ×{count}" for kind, count in failures_by_kind(results).items())
+    results = all_results(attempts)
+    failed = ", ".join(f"{format_failure_kind(kind)} ×{count}" for kind, count in failures_by_kind(results).items())
     when = f" on attempt {len(attempts)}" if len(attempts) > 1 else ""
     values = _format_percentiles(results, gate.latency)
     if (score := attempts[-1].perplexity) is not None:
         values.append(f"perplexity {score:.1f}{_budget_suffix(gate.max_perplexity)}")
     values += [f"first token {text}" for text in _format_percentiles(all_streamed_results(attempts), gate.first_token)]
-    facts = ", ".join([counted(len(results), "request"), failed or "no failures", *values])
+    facts = ", ".join([plural(len(results), "request"), failed or "no failures", *values])
     split = time_split(results)
     breakdown = [f"A reply spent: {format_time_split(split)}."] if split else []
     return "\n".join([f"The stress check passed{when}: {facts}.", *_quality_lines(gate, attempts), *breakdown])
 
 
-def _format_percentiles(results: list[Result], budgets: dict[str, float]) -> list[str]:
+def _format_percentiles(results: list[RequestResult], budgets: dict[str, float]) -> list[str]:
     measured = percentiles(results, budgets)
-    return [f"{name} {seconds(value)} (budget {budgets[name]:g} s)" for name, value in measured.items()]
+    return [f"{name} {format_seconds(value)} (budget {budgets[name]:g} s)" for name, value in measured.items()]
 
 
 def _quality_lines(gate: Gate, attempts: list[Attempt]) -> list[str]:
@@ -138,7 +142,7 @@ def _quality_lines(gate: Gate, attempts: list[Attempt]) -> list[str]:
     if (quality := attempts[-1].quality) and quality.bits_per_byte is not None:
         values.append(f"{quality.bits_per_byte:.3f} bits for each byte{_budget_suffix(gate.rule('max_bits_per_byte'))}")
         values += [f"against {quality.before:.3f} in the version before"] if quality.before else []
-    if (budget := gate.rule("max_reply_bits")) and (bits := bits_per_token(pooled(attempts))) is not None:
+    if (budget := gate.rule("max_reply_bits")) and (bits := bits_per_token(all_results(attempts))) is not None:
         values.append(f"{bits:.1f} bits for each token of its replies{_budget_suffix(budget)}")
     return [f"The model needs {', '.join(values)}."] if values else []
 
@@ -149,11 +153,11 @@ def _budget_suffix(value: float | None) -> str:
 
 def _format_overrun(value: float, budget: float) -> str:
     """Formats a latency and its budget, with enough digits to show that they differ."""
-    shown = seconds(value) if float(seconds(value)[:-2]) > budget else f"{value:.6g} s"
+    shown = format_seconds(value) if float(format_seconds(value)[:-2]) > budget else f"{value:.6g} s"
     return f"{shown}, over its budget of {budget:g} s"
 
 
-def _most_common_detail(results: list[Result], kind: str, gate: Gate) -> str:
+def _most_common_detail(results: list[RequestResult], kind: str, gate: Gate) -> str:
     detail = Counter(result.detail for result in results if result.failure == kind).most_common(1)[0][0]
     return detail.replace("in time", f"within {gate.timeout:g} s") if kind == "timeout" else detail
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -13,7 +13,7 @@ PERCENTILES = tuple(f"p{rank}" for rank in (5, *range(10, 100, 10), 95, 99))
 PHASES = ("queue", "prefill", "decode", "reward")
 
 
-class Result(BaseModel):
+class RequestResult(BaseModel):
     """The measurements of one request."""
 
     # When it was scheduled, in seconds since the attempt began, and the seconds from then to its last byte or failure.
@@ -41,7 +41,7 @@ class Result(BaseModel):
         return self.failure not in (None, "empty_reply")
 
 
-class Sample(BaseModel):
+class SampleReply(BaseModel):
     message: str
     reply: str
 
@@ -67,17 +67,27 @@ class Attempt(BaseModel):
     number: int
     planned: int
     seconds: float
-    results: list[Result]
-    samples: list[Sample] = []
+    results: list[RequestResult]
+    samples: list[SampleReply] = []
     perplexity: float | None = None
     quality: QualityScores | None = None
     # The requests repeated as streams. Their `seconds` are the time to the first token.
-    streamed: list[Result] = []
+    streamed: list[RequestResult] = []
     problems: list[str] = []
 
     @property
     def passed(self) -> bool:
         return not self.problems
+
+
+class Note(NamedTuple):
+    """A remark that comes with a verdict, and does not affect it."""
+
+    text: str
+    level: Literal["note", "warning"] = "note"
+
+    def __str__(self) -> str:
+        return f"{self.level.capitalize()}: {self.text}"
 
 
 class Verdict(BaseModel):
@@ -96,10 +106,13 @@ class Verdict(BaseModel):
     # Mean seconds of a successful request in each phase.
     time_split: dict[str, float] = {}
     attempts: list[Attempt]
+    # The two parts of `text`, for showing them separately. Earlier releases stored neither.
+    conclusion: str = ""
+    remarks: list[Note] = []
 
     def summary(self) -> dict[str, Any]:
         """Returns a stack's `stress` output, over all attempts. It omits nulls, which Pulumi would drop."""
-        results = pooled(self.attempts)
+        results = all_results(self.attempts)
         durations = latencies(results)
         kinds = failures_by_kind(results)
         names = sorted({*PERCENTILES, *self.budgets}, key=percentile_rank)
@@ -135,35 +148,35 @@ def percentile(values: Sequence[float], rank: float) -> float:
     return low + (high - low) * fraction
 
 
-def percentiles(results: Iterable[Result], names: Iterable[str]) -> dict[str, float]:
+def percentiles(results: Iterable[RequestResult], names: Iterable[str]) -> dict[str, float]:
     """Returns the latency at each percentile, named like `p90`. It is empty if no request succeeded."""
     values = latencies(results)
     return {name: percentile(values, percentile_rank(name)) for name in names if values}
 
 
-def pooled(attempts: Iterable[Attempt]) -> list[Result]:
+def all_results(attempts: Iterable[Attempt]) -> list[RequestResult]:
     return [result for attempt in attempts for result in attempt.results]
 
 
-def all_streamed_results(attempts: Iterable[Attempt]) -> list[Result]:
+def all_streamed_results(attempts: Iterable[Attempt]) -> list[RequestResult]:
     return [result for attempt in attempts for result in attempt.streamed]
 
 
-def bits_per_token(results: Sequence[Result]) -> float | None:
+def bits_per_token(results: Sequence[RequestResult]) -> float | None:
     tokens = sum(result.reply_tokens for result in results)
     return sum(result.bits or 0 for result in results) / tokens if tokens else None
 
 
-def latencies(results: Iterable[Result]) -> list[float]:
+def latencies(results: Iterable[RequestResult]) -> list[float]:
     """Returns the latencies of successes. A fast error would lower them, and a timeout only repeats a setting."""
     return [result.seconds for result in results if result.failure is None]
 
 
-def failures_by_kind(results: Iterable[Result]) -> dict[str, int]:
+def failures_by_kind(results: Iterable[RequestResult]) -> dict[str, int]:
     return dict(Counter(result.failure for result in results if result.failure).most_common())
 
 
-def time_split(results: Iterable[Result]) -> dict[str, float]:
+def time_split(results: Iterable[RequestResult]) -> dict[str, float]:
     """Returns the mean seconds by phase. `other` is time that the predictor did not report, such as the network's."""
     timed = [result for result in results if result.failure is None and result.phases]
     if not timed:

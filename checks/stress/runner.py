@@ -5,27 +5,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from checks import explain, rules
-from checks.client import Endpoint, PredictorClient, RequestError, await_with_polling, run
-from checks.conversations import conversations
-from checks.explain import Problem
-from checks.load import LoadGenerator
-from checks.quality import ModelAssessment, assess_model
-from checks.replies import reply_problems
-from checks.results import Attempt, Result, Verdict, all_streamed_results, pooled, time_split
+from checks.client import HttpEndpoint, PredictorClient, RequestError, await_with_polling, run_coroutine
+from checks.conversations import cycle_conversations
+from checks.stress import messages, rules
+from checks.stress.load_generator import LoadGenerator
+from checks.stress.messages import Problem
+from checks.stress.model_quality import ModelAssessment, assess_model
+from checks.stress.reply_quality import reply_problems
+from checks.stress.results import Attempt, Note, RequestResult, Verdict, all_results, all_streamed_results, time_split
 from submission.settings.gate import QUALITY_RULES, Gate
 from submission.spec import GenerationParams
 
-__all__ = ["Attempt", "Endpoint", "Verdict", "run_gate"]
-
 _MAX_RETRY_AFTER_SECONDS = 30
 _PROGRESS_LINES = 10
-_NO_STREAMING_NOTE = "Note: the predictor is from an older image and does not stream, so first_token is not judged."
+_NO_STREAMING_NOTE = Note("the predictor is from an older image and does not stream, so first_token is not judged.")
 _NO_SCORE_ADVICE = "Look at the predictor's log. For a server without a :score route, set gate.max_perplexity to null."
 
 
 def run_gate(
-    endpoint: Endpoint,
+    endpoint: HttpEndpoint,
     gate: Gate,
     params: GenerationParams,
     on_attempt: Callable[[Attempt], None] = lambda _: None,
@@ -47,12 +45,14 @@ def run_gate(
             return check.verdict(problems)
         on_progress(f"attempt {len(check.attempts)} of {gate.attempts} failed. {problems[0].finding}")
         retry_after = max(result.retry_after for result in check.attempts[-1].results)
-        run(await_with_polling(asyncio.sleep(max(gate.pause, min(retry_after, _MAX_RETRY_AFTER_SECONDS))), on_waiting))
+        run_coroutine(
+            await_with_polling(asyncio.sleep(max(gate.pause, min(retry_after, _MAX_RETRY_AFTER_SECONDS))), on_waiting)
+        )
 
 
 @dataclass
 class _StressCheck:
-    endpoint: Endpoint
+    endpoint: HttpEndpoint
     gate: Gate
     params: GenerationParams
     on_progress: Callable[[str], None]
@@ -60,12 +60,12 @@ class _StressCheck:
     before: float | None
     attempts: list[Attempt] = field(default_factory=list)
     assessment: ModelAssessment | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def warm_up(self) -> None:
         """Sends unmeasured requests. It stops at the first error, which the attempts will meet again and count."""
         if self.gate.warmup:
-            self.on_progress(f"warming up with {explain.counted(self.gate.warmup, 'request')}")
+            self.on_progress(f"warming up with {messages.plural(self.gate.warmup, 'request')}")
             self._send(self.gate.warmup, lambda results: not results[-1].is_error)
 
     def run_attempt(self) -> list[Problem]:
@@ -85,51 +85,59 @@ class _StressCheck:
     def should_retry(self) -> bool:
         remaining = (self.gate.attempts - len(self.attempts)) * self.gate.requests
         is_broken = self.assessment and self.assessment.problems
-        return remaining > 0 and not is_broken and not rules.cannot_pass(self.gate, pooled(self.attempts), remaining)
+        return (
+            remaining > 0 and not is_broken and not rules.cannot_pass(self.gate, all_results(self.attempts), remaining)
+        )
 
     def verdict(self, problems: list[Problem]) -> Verdict:
         gate, attempts = self.gate, self.attempts
-        text = explain.failure_text(gate, attempts, problems) if problems else explain.success_text(gate, attempts)
+        text = messages.failure_text(gate, attempts, problems) if problems else messages.success_text(gate, attempts)
         return Verdict(
             passed=not problems,
-            text="\n".join([text, *self.notes]),
+            text="\n".join([text, *map(str, self.notes)]),
             rules={name: budget for name in QUALITY_RULES if (budget := gate.rule(name)) is not None},
-            notes=self.notes,
+            notes=list(map(str, self.notes)),
+            conclusion=text,
+            remarks=self.notes,
             revision=self.endpoint.revision,
             budgets=gate.latency,
             timeout=gate.timeout,
             max_perplexity=gate.max_perplexity,
-            time_split=time_split(pooled(attempts)),
+            time_split=time_split(all_results(attempts)),
             attempts=attempts,
         )
 
-    def _send(self, count: int, should_continue: Callable[[list[Result]], bool], stream: bool = False) -> LoadGenerator:
+    def _send(
+        self, count: int, should_continue: Callable[[list[RequestResult]], bool], stream: bool = False
+    ) -> LoadGenerator:
         """Starts from the first conversation each time, so that no attempt skips the one that failed the last."""
-        source = conversations(self.gate.conversations, self.params.max_input_tokens)
+        source = cycle_conversations(self.gate.conversations, self.params.max_input_tokens)
         load = LoadGenerator(self.endpoint, self.gate, source, should_continue, stream)
-        return run(await_with_polling(load.send(count), self.on_waiting))
+        return run_coroutine(await_with_polling(load.send(count), self.on_waiting))
 
-    def _should_continue(self, results: list[Result]) -> bool:
+    def _should_continue(self, results: list[RequestResult]) -> bool:
         gate, last, done = self.gate, results[-1], len(results)
         if done % math.ceil(gate.requests / _PROGRESS_LINES) == 0:
-            outcome = explain.kind_name(last.failure) if last.failure else explain.seconds(last.seconds)
+            outcome = (
+                messages.format_failure_kind(last.failure) if last.failure else messages.format_seconds(last.seconds)
+            )
             self.on_progress(f"attempt {len(self.attempts) + 1}, request {done} of {gate.requests}: {outcome}")
         if last.is_error:
             return not rules.too_many_errors(gate, results)
         # The rule sorts every latency, on the loop that times the other requests: do it only after a bad reply.
         if last.failure or last.repetitive or last.seconds > min(gate.latency.values(), default=math.inf):
             remaining = (gate.attempts - len(self.attempts)) * gate.requests - done
-            return not rules.cannot_pass(gate, pooled(self.attempts) + results, remaining)
+            return not rules.cannot_pass(gate, all_results(self.attempts) + results, remaining)
         return True
 
     def _check_load(self, attempt: Attempt) -> list[Problem]:
-        gate, results, problems = self.gate, pooled(self.attempts), []
+        gate, results, problems = self.gate, all_results(self.attempts), []
         if rules.too_many_errors(gate, attempt.results):
-            problems.append(explain.error_rate_problem(gate, self.params, attempt.results, results))
+            problems.append(messages.error_rate_problem(gate, self.params, attempt.results, results))
         if missed := rules.missed_budgets(gate.latency, results):
-            problems.append(explain.latency_problem(gate, self.params, results, missed))
+            problems.append(messages.latency_problem(gate, self.params, results, missed))
         if rules.too_many_degenerate(gate, results):
-            problems.append(explain.degenerate_replies_problem(gate, self.params, results))
+            problems.append(messages.degenerate_replies_problem(gate, self.params, results))
         return problems
 
     def _check_quality(self, attempt: Attempt) -> list[Problem]:
@@ -138,15 +146,15 @@ class _StressCheck:
         if self.assessment is None and (gate.max_perplexity is not None or gate.has_newer_rules):
             self.on_progress("measuring the model's quality")
             try:
-                self.assessment = run(await_with_polling(self._assess(), self.on_waiting))
+                self.assessment = run_coroutine(await_with_polling(self._assess(), self.on_waiting))
             except RequestError as error:
-                finding = f"The perplexity could not be measured: {explain.kind_name(error.kind)} ({error})."
+                finding = f"The perplexity could not be measured: {messages.format_failure_kind(error.kind)} ({error})."
                 return [Problem(finding, (_NO_SCORE_ADVICE,))]
             self.notes += self.assessment.notes
         if not (assessment := self.assessment):
             return []
         attempt.perplexity, attempt.quality = assessment.perplexity, assessment.quality
-        return assessment.problems or reply_problems(gate, self.params, pooled(self.attempts))
+        return assessment.problems or reply_problems(gate, self.params, all_results(self.attempts))
 
     async def _assess(self) -> ModelAssessment:
         async with PredictorClient(self.endpoint) as client:
@@ -157,7 +165,7 @@ class _StressCheck:
         if not gate.first_token:
             return []
         if (best_of := self.params.best_of) > 1 and self.params.temperature:
-            self.notes.append(f"Note: with best_of {best_of} nothing streams, so first_token is not judged.")
+            self.notes.append(Note(f"with best_of {best_of} nothing streams, so first_token is not judged."))
             return []
         if all(result.bits is None for result in attempt.results):
             self.notes.append(_NO_STREAMING_NOTE)
@@ -166,6 +174,6 @@ class _StressCheck:
         attempt.streamed = self._send(gate.requests, lambda done: not rules.too_many_errors(gate, done), True).results
         streamed = all_streamed_results(self.attempts)
         if rules.too_many_errors(gate, attempt.streamed):
-            return [explain.error_rate_problem(gate, self.params, attempt.streamed, streamed)]
+            return [messages.error_rate_problem(gate, self.params, attempt.streamed, streamed)]
         missed = rules.missed_budgets(gate.first_token, streamed)
-        return [explain.first_token_problem(gate, self.params, missed)] if missed else []
+        return [messages.first_token_problem(gate, self.params, missed)] if missed else []

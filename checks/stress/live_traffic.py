@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from checks.results import percentile_rank
+from checks.stress.results import percentile_rank
 from submission.settings.gate import Gate
 
 _TOO_MANY_REQUESTS = 429
 
 
-def live_problems(gate: Gate, statuses: Mapping[int, int], buckets: Mapping[float, int]) -> list[str]:
+def live_traffic_problems(gate: Gate, statuses: Mapping[int, int], buckets: Mapping[float, int]) -> list[str]:
     """Describes each missed budget. Client errors (4xx other than 429) are ignored.
 
     `statuses` counts requests by HTTP status, and `buckets` is the cumulative histogram of their seconds.

@@ -20,7 +20,7 @@ from submission.spec import Profile, Role
 _MAX_FUSED_SHARE = 0.5
 
 
-def survey(source: Source, profile: Profile, role: Role) -> ModelFacts:
+def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts:
     profile = "none" if role == "reward" else profile
     checkpoint = read_checkpoint(source, role, thorough=False, to_quantize=profile != "none")
     layout = lay_out(checkpoint, profile)

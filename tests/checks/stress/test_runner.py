@@ -9,13 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from checks.client import Endpoint
-from checks.conversations import conversations
-from checks.dialogues import PERPLEXITY_TEXT
-from checks.load import LoadGenerator
-from checks.results import Verdict
-from checks.stress import run_gate
-from checks.sweep import Level, next_concurrency, sweep
+from checks.client import HttpEndpoint
+from checks.conversations import cycle_conversations
+from checks.scoring_texts import PERPLEXITY_TEXT
+from checks.stress.load_generator import LoadGenerator
+from checks.stress.results import Verdict
+from checks.stress.runner import run_gate
+from checks.stress.sweep import SweepLevel, next_concurrency, run_sweep
 from submission.prompts.prompt import Conversation
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
@@ -26,7 +26,7 @@ LENIENT_GATE = {"requests": 5, "warmup": 0, "timeout": 120, "pause": 0, "latency
 
 def run_against(server, **settings):
     return run_gate(
-        Endpoint(server.url, server.revision), Gate(**LENIENT_GATE | settings), GenerationParams(best_of=16)
+        HttpEndpoint(server.url, server.revision), Gate(**LENIENT_GATE | settings), GenerationParams(best_of=16)
     )
 
 
@@ -40,7 +40,7 @@ def test_a_healthy_endpoint_passes_and_its_verdict_survives_json():
     with FakePredictor() as server:
         gate = Gate(**LENIENT_GATE | {"warmup": 2, "latency": {"p99.9": 120}})
         verdict = run_gate(
-            Endpoint(server.url, server.revision), gate, GenerationParams(), attempts.append, lines.append
+            HttpEndpoint(server.url, server.revision), gate, GenerationParams(), attempts.append, lines.append
         )
     summary = verdict.summary()
     assert verdict.passed
@@ -90,7 +90,7 @@ def test_retry_after_lengthens_the_pause(monkeypatch):
     async def sleep(seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr("checks.stress.asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("checks.stress.runner.asyncio", SimpleNamespace(sleep=sleep))
     assert run_script("status:429,status:500,healthy", pause=0.25)[0].passed
     assert pauses == [1, 0.25]
 
@@ -121,7 +121,7 @@ def test_a_callback_can_interrupt_any_wait(script, callback, settings):
 
     with FakePredictor(script) as server, pytest.raises(InterruptedError):
         run_gate(
-            Endpoint(server.url, None), Gate(**LENIENT_GATE | settings), GenerationParams(), **{callback: interrupt}
+            HttpEndpoint(server.url, None), Gate(**LENIENT_GATE | settings), GenerationParams(), **{callback: interrupt}
         )
 
 
@@ -196,7 +196,9 @@ def test_a_request_that_leaves_late_counts_from_when_it_was_due():
         return True
 
     with FakePredictor() as server:
-        load = LoadGenerator(Endpoint(server.url, None), Gate(**LENIENT_GATE, rate=5), conversations(None, 64), stall)
+        load = LoadGenerator(
+            HttpEndpoint(server.url, None), Gate(**LENIENT_GATE, rate=5), cycle_conversations(None, 64), stall
+        )
         asyncio.run(load.send(2))
     assert max(result.seconds for result in load.results) >= 0.3
 
@@ -212,7 +214,7 @@ def test_it_runs_in_any_thread_and_inside_an_event_loop():
 
 @pytest.mark.parametrize("window", [16, 1024, 8192])
 def test_built_in_conversations_differ_from_their_start_and_some_fill_the_window(window):
-    sent = list(itertools.islice(conversations(None, window), 60))
+    sent = list(itertools.islice(cycle_conversations(None, window), 60))
     words = [sum(len(turn.message.split()) for turn in conversation.chat_history) for conversation in sent]
     assert len({conversation.memory[:13] for conversation in sent}) == 60
     assert len({conversation.prompt[:13] for conversation in sent}) == 60
@@ -242,13 +244,15 @@ def test_a_sweep_doubles_then_bisects_and_stops_on_a_plateau(limit, saturation, 
     levels = []
     while level := next_concurrency(levels, highest):
         rate = min(level, saturation)
-        levels.append(Level.model_construct(concurrency=level, passed=level <= limit, replies_per_second=rate))
+        levels.append(SweepLevel.model_construct(concurrency=level, passed=level <= limit, replies_per_second=rate))
     assert [level.concurrency for level in levels] == visited
 
 
 def test_a_sweeps_best_level_is_within_budget():
     with FakePredictor("healthy*13,status:429") as server:
-        result = sweep(Endpoint(server.url, server.revision), Gate(**LENIENT_GATE, rate=1), GenerationParams(), 64)
+        result = run_sweep(
+            HttpEndpoint(server.url, server.revision), Gate(**LENIENT_GATE, rate=1), GenerationParams(), 64
+        )
     assert [(level.concurrency, level.passed) for level in result.levels] == [
         (1, True),
         (2, True),

@@ -12,7 +12,7 @@ from submission.settings.serving import Serving
 from submission.spec import Spec
 
 
-def judge(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> Findings:
+def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> Findings:
     """Returns the memory estimate, serving class and warnings. Raises `RefusedError` if it cannot be served."""
     finder = FitFinder(spec, platform, model, reward)
     fit = finder.on_a_cluster() if platform.target == "kubernetes" else finder.on_this_machine()
@@ -24,10 +24,10 @@ def judge(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts 
         cache_bytes=fit.estimate.kv_cache,
         serving_class=fit.serving_class,
     )
-    return with_remarks(findings, spec, model, reward)
+    return with_warnings(findings, spec, model, reward)
 
 
-def with_remarks(findings: Findings, spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> Findings:
+def with_warnings(findings: Findings, spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> Findings:
     """Returns the findings with fresh warnings and prompt descriptions, which only inform the user."""
     updates = {"warnings": tuple(_warnings(spec, model, reward)), "prompts": describe_prompts(spec, model, reward)}
     return findings.model_copy(update=updates)

@@ -7,14 +7,14 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from checks.client import Endpoint, PredictorClient, RequestError
-from checks.compare.judges import Judge
-from checks.compare.results import Comparison, Exchange, Figures, PairResult, SubmissionReply
-from checks.compare.statistics import divergence, top1_agreement, win_rate_interval
-from checks.dialogues import PASSAGES
-from checks.quality import score_dialogues
+from checks.client import HttpEndpoint, PredictorClient, RequestError
+from checks.compare.judges import PairwiseJudge
+from checks.compare.results import ComparisonResult, ConversationReplies, PairResult, SubmissionMetrics, SubmissionReply
+from checks.compare.statistics import kl_divergence, top1_agreement, win_rate_interval
 from checks.responses import ScoreBody
-from checks.results import percentile
+from checks.scoring_texts import PASSAGES
+from checks.stress.model_quality import score_dialogues
+from checks.stress.results import percentile
 from submission.errors import SlipwayError
 from submission.prompts.prompt import Conversation
 
@@ -24,21 +24,21 @@ _MAX_INITIAL_FAILURES = 3
 
 
 @dataclass(frozen=True)
-class Entrant:
-    endpoint: Endpoint
+class ComparedSubmission:
+    endpoint: HttpEndpoint
     # The fields that its stack provides. The comparison fills in the rest.
-    metrics: Figures
+    metrics: SubmissionMetrics
 
 
 async def compare(
-    submissions: Sequence[Entrant],
+    submissions: Sequence[ComparedSubmission],
     conversations: Sequence[Conversation],
-    judge_context: AbstractAsyncContextManager[Judge | None],
+    judge_context: AbstractAsyncContextManager[PairwiseJudge | None],
     *,
     seed: int,
     timeout: float,
     on_progress: Callable[[str, str, float], None] = lambda *_: None,
-) -> Comparison:
+) -> ComparisonResult:
     """Compares the submissions. `on_progress` gets a stage name, a message and the fraction that is done."""
     async with AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(PredictorClient(each.endpoint)) for each in submissions]
@@ -50,24 +50,26 @@ async def compare(
     for index, metrics in enumerate(run.metrics):
         run.summarize(metrics, [exchange.replies[index] for exchange in exchanges], pairs)
     name = judge.name if judge else None
-    return Comparison(judge=name, seed=seed, submissions=run.metrics, pairs=pairs, notes=run.notes, exchanges=exchanges)
+    return ComparisonResult(
+        judge=name, seed=seed, submissions=run.metrics, pairs=pairs, notes=run.notes, exchanges=exchanges
+    )
 
 
 @dataclass
 class _ComparisonRun:
     clients: list[PredictorClient]
-    metrics: list[Figures]
+    metrics: list[SubmissionMetrics]
     timeout: float
     on_progress: Callable[[str, str, float], None]
     notes: list[str] = field(default_factory=list)
 
-    async def collect_replies(self, conversations: Sequence[Conversation], seed: int) -> list[Exchange]:
+    async def collect_replies(self, conversations: Sequence[Conversation], seed: int) -> list[ConversationReplies]:
         """Sends one request at a time, to each submission in turn, so that all see the same load and the same seed."""
-        exchanges: list[Exchange] = []
+        exchanges: list[ConversationReplies] = []
         for done, conversation in enumerate(conversations):
             self.on_progress("replies", f"conversation {done + 1} of {len(conversations)}", done / len(conversations))
             replies = [await self._request_reply(client, conversation, seed * 2**20 + done) for client in self.clients]
-            exchanges.append(Exchange(conversation=conversation, replies=replies))
+            exchanges.append(ConversationReplies(conversation=conversation, replies=replies))
             if len(exchanges) == min(_MAX_INITIAL_FAILURES, len(conversations)):
                 for index, metrics in enumerate(self.metrics):
                     if all(exchange.replies[index].error for exchange in exchanges):
@@ -83,7 +85,7 @@ class _ComparisonRun:
         seconds = time.monotonic() - began
         return SubmissionReply(text=prediction.model_output, seconds=seconds, tokens=prediction.usage.completion_tokens)
 
-    async def judge_replies(self, judge: Judge, exchanges: list[Exchange]) -> list[PairResult]:
+    async def judge_replies(self, judge: PairwiseJudge, exchanges: list[ConversationReplies]) -> list[PairResult]:
         outcomes = defaultdict(list)
         for done, exchange in enumerate(exchanges):
             self.on_progress("judging", f"conversation {done + 1} of {len(exchanges)}", done / len(exchanges))
@@ -119,9 +121,12 @@ class _ComparisonRun:
             comparable = [(a, b) for a, b in zip(baseline, scores, strict=False) if a.characters == b.characters]
             if comparable and all(a.ids == b.ids for a, b in comparable):
                 ours, theirs = ([top for pair in comparable for top in pair[side].top_logprobs] for side in (0, 1))
-                metrics.top1_agreement, metrics.kl_divergence = top1_agreement(ours, theirs), divergence(ours, theirs)
+                metrics.top1_agreement, metrics.kl_divergence = (
+                    top1_agreement(ours, theirs),
+                    kl_divergence(ours, theirs),
+                )
 
-    def summarize(self, metrics: Figures, replies: list[SubmissionReply], pairs: list[PairResult]) -> None:
+    def summarize(self, metrics: SubmissionMetrics, replies: list[SubmissionReply], pairs: list[PairResult]) -> None:
         name, good = metrics.submission_id, [reply for reply in replies if reply.text is not None]
         if errors := [reply.error for reply in replies if reply.error]:
             self.notes.append(

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from checks.client import Endpoint, PredictorClient, RequestError
+from checks.client import HttpEndpoint, PredictorClient, RequestError
 from checks.conversations import to_openai_request
-from checks.replies import LOOP_SHARE, find_leaked_markup
-from checks.results import PHASES, Result, Sample
-from checks.rules import is_repetitive
+from checks.stress.reply_quality import LOOP_SHARE, find_leaked_markup
+from checks.stress.results import PHASES, RequestResult, SampleReply
+from checks.stress.rules import is_repetitive
 from submission.prompts.prompt import Conversation
 from submission.settings.gate import Gate
 
@@ -30,15 +30,15 @@ class LoadGenerator:
     and not counted. With `stream`, requests use the OpenAI chat route, and `seconds` is the time to the first token.
     """
 
-    endpoint: Endpoint
+    endpoint: HttpEndpoint
     gate: Gate
     conversations: Iterator[Conversation]
-    should_continue: Callable[[list[Result]], bool]
+    should_continue: Callable[[list[RequestResult]], bool]
     stream: bool = False
 
     def __post_init__(self) -> None:
-        self.results: list[Result] = []
-        self.samples: list[Sample] = []
+        self.results: list[RequestResult] = []
+        self.samples: list[SampleReply] = []
         self.seconds = self._start_time = 0.0
         self._client = PredictorClient(self.endpoint)
         self._stopped = False
@@ -82,7 +82,7 @@ class LoadGenerator:
                     if task is not asyncio.current_task():
                         task.cancel()
 
-    async def _measure(self, conversation: Conversation, due: float) -> Result:
+    async def _measure(self, conversation: Conversation, due: float) -> RequestResult:
         """Sends one request. Latency and timeout count from `due`, so that a late send does not hide queueing."""
         start = due - self._start_time
         try:
@@ -90,19 +90,19 @@ class LoadGenerator:
             if self.stream:
                 first_token = await self._client.time_of_first_token(to_openai_request(conversation), timeout)
                 seconds = (first_token or time.monotonic()) - due
-                return Result(start=start, seconds=seconds, failure=None if first_token else "empty_reply")
+                return RequestResult(start=start, seconds=seconds, failure=None if first_token else "empty_reply")
             response = await self._client.predict(conversation.model_dump(), timeout, {})
         except RequestError as error:
             seconds = time.monotonic() - due
-            return Result(
+            return RequestResult(
                 start=start, seconds=seconds, failure=error.kind, detail=str(error), retry_after=error.retry_after
             )
         prediction = response.prediction
         seconds, reply = time.monotonic() - due, prediction.model_output
         if len(self.samples) < _MAX_SAMPLES:
             message = conversation.chat_history[-1].message if conversation.chat_history else ""
-            self.samples.append(Sample(message=message[:_SAMPLE_CHARACTERS], reply=reply[:_SAMPLE_CHARACTERS]))
-        return Result(
+            self.samples.append(SampleReply(message=message[:_SAMPLE_CHARACTERS], reply=reply[:_SAMPLE_CHARACTERS]))
+        return RequestResult(
             start=start,
             seconds=seconds,
             failure=None if reply.strip() else "empty_reply",
