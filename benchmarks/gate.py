@@ -17,7 +17,7 @@ from checks.stress.results import Verdict, all_results, bits_per_token
 from checks.stress.runner import run_gate
 from quantize.build import build
 from submission.platform import Platform
-from tests.serving.rig import started
+from tests.serving.predictors import run_predictor
 
 # The local target's gate is the hardest case: it sends the fewest requests, so chance matters most. Nothing is timed.
 GATE = Platform().gate.model_copy(update={"pause": 0})
@@ -33,7 +33,7 @@ def run_gate_on_case(case: Case, scratch: Path, runs: int) -> Iterator[Verdict]:
         case.damage(source := shutil.copytree(source, scratch / "source"))
     build(str(source), str(scratch / "artifact"), case.profile)
     config = spec.model_dump(include={"formatter", "generation_params"})
-    with started("--model", scratch / "artifact", **config) as server:
+    with run_predictor("--model", scratch / "artifact", **config) as server:
         endpoint = HttpEndpoint(f"{server.wait_until_ready().url}/v1/models/model:predict", None)
         for _ in range(runs):
             yield run_gate(endpoint, GATE, spec.generation_params)

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.common import SMALL, download
 from benchmarks.peers import peers_python
 from quantize.build import build
-from tests.serving.rig import REAL_VLLM, started
+from tests.serving.predictors import REAL_VLLM, run_predictor
 
 # The correct answer comes first.
 QUESTIONS = {
@@ -74,7 +74,7 @@ def main():
         folder = Path(scratch)
         write_tasks(folder)
         build(str(source), str(folder / "artifact"), "none")
-        with started("--model", folder / "artifact", serving=serving) as server:
+        with run_predictor("--model", folder / "artifact", serving=serving) as server:
             address = f"base_url={server.wait_until_ready().url}/v1/completions"
             ours = run_harness(folder, "local-completions", f"model=model,{address},tokenizer={source},max_length=1024")
         theirs = run_harness(folder, "hf", f"pretrained={source},dtype=float32,max_length=1024")

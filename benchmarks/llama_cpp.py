@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from serving.hardware import usable_cores
+from serving.engines.hardware import usable_cores
 
 
 def llama_cpp_seconds(

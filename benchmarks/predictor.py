@@ -19,7 +19,7 @@ from benchmarks.common import LARGE, SMALL, download, hardware
 from benchmarks.llama_cpp import llama_cpp_seconds
 from benchmarks.predictor_quality import PROSE, REWARD_EXAMPLE, memory_growth, reward_gain, top1_agreement
 from quantize.build import build
-from tests.serving.rig import REAL_VLLM, Started, started
+from tests.serving.predictors import REAL_VLLM, RunningPredictor, run_predictor
 from tests.support.checkpoints import tiny_checkpoint
 
 TOKENS_IN, CANDIDATES, TOKENS_OUT = 512, 8, 64
@@ -44,7 +44,7 @@ def passage(number: int) -> str:
     return PROSE[number * 1013 :][:5000]
 
 
-def time_request(server: Started, instance: object, **parameters: object) -> tuple[Timing, dict[str, int]]:
+def time_request(server: RunningPredictor, instance: object, **parameters: object) -> tuple[Timing, dict[str, int]]:
     began = time.perf_counter()
     response = server.predict(instance, ignore_eos=True, candidates=True, **parameters)
     total = time.perf_counter() - began
@@ -55,7 +55,7 @@ def time_request(server: Started, instance: object, **parameters: object) -> tup
     return Timing(total, stages["prefill"], stages["decode"]), response.json()["predictions"][0]["usage"]
 
 
-def time_full_request(server: Started, runs: int) -> Timing:
+def time_full_request(server: RunningPredictor, runs: int) -> Timing:
     """Returns the median timing of full-size requests whose prompts are not in the prefix cache."""
     timings = []
     for number in range(runs):
@@ -66,7 +66,7 @@ def time_full_request(server: Started, runs: int) -> Timing:
     return sorted(timings, key=lambda timing: timing.total)[runs // 2]
 
 
-def time_next_turn(server: Started, runs: int) -> tuple[float, float, int]:
+def time_next_turn(server: RunningPredictor, runs: int) -> tuple[float, float, int]:
     """Returns the prefill seconds of a turn without and with its history cached, and the prompt's tokens."""
     cold, warm = [], []
     for number in range(runs):
@@ -117,7 +117,7 @@ class PredictorBenchmark:
 
     def speed(self) -> Iterator[Row]:
         artifact, began = self.artifact(), time.perf_counter()
-        with started("--model", artifact, generation_params=PARAMS) as server:
+        with run_predictor("--model", artifact, generation_params=PARAMS) as server:
             engine = re.search(r"\((.*)\)", server.wait_until_ready().log)[1]
             yield "from start to ready", f"{time.perf_counter() - began:.1f} s", ""
             timing = time_full_request(server, 3 if self.large else 5)
@@ -134,13 +134,13 @@ class PredictorBenchmark:
 
     def torch(self) -> Iterator[Row]:
         serving = {"embedded": {"kernels": False}}
-        with started("--model", self.artifact(), generation_params=PARAMS, serving=serving) as server:
+        with run_predictor("--model", self.artifact(), generation_params=PARAMS, serving=serving) as server:
             timing = time_full_request(server.wait_until_ready(), 3)
         yield "embedded, w8a16, torch (no compiler)", self.with_speedup(timing), ""
 
     def vllm(self) -> Iterator[Row]:
         serving = {"engine": "vllm", "vllm": {"python": REAL_VLLM}}
-        with started("--model", self.artifact("w8a8"), generation_params=PARAMS, serving=serving) as server:
+        with run_predictor("--model", self.artifact("w8a8"), generation_params=PARAMS, serving=serving) as server:
             timing = time_full_request(server.wait_until_ready(), 1 if self.large else 3)
         yield "vLLM on the CPU, w8a8, eager", self.with_speedup(timing), ""
 

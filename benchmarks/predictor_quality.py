@@ -12,12 +12,12 @@ import torch
 import transformers
 import yaml
 
-from serving.checkpoint import Checkpoint
-from serving.embedded.start import open_decoder
+from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.engines.embedded.factory import open_decoder
 from serving.tokenizer import ModelTokenizer
 from submission.prompts.text import Text
 from submission.settings.serving import Embedded
-from tests.serving.rig import ROOT, started
+from tests.serving.predictors import ROOT, run_predictor
 
 # Ordinary English that every Python has: the language reference.
 PROSE = " ".join(" ".join(topics[name] for name in ("objects", "naming", "exceptions", "types", "compound")).split())
@@ -36,13 +36,13 @@ def top1_agreement(artifact: Path) -> tuple[float, int]:
     """Returns the top-1 agreement with transformers in fp32, over prefill and batched decoding, and its tokens."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
     length = _PROMPT + _STEPS
-    decoder = open_decoder(Embedded(), Checkpoint(artifact), length)
+    decoder = open_decoder(Embedded(), ArtifactCheckpoint(artifact), length)
     ids = ModelTokenizer.load(artifact).encode(Text.typed(PROSE[:20_000])).ids
     same = []
     for start in range(0, _PASSAGES * length, length):
-        passage, memory = ids[start : start + length], decoder.remember(None, 0, _PROMPT)
-        ours = list(decoder.read(memory, 0, passage[:_PROMPT], "all").argmax(-1))
-        step = decoder.branch(memory, _PROMPT, _CANDIDATES, _STEPS)
+        passage, memory = ids[start : start + length], decoder.new_cache(None, 0, _PROMPT)
+        ours = list(decoder.prefill(memory, 0, passage[:_PROMPT], "all").argmax(-1))
+        step = decoder.start_decoding(memory, _PROMPT, _CANDIDATES, _STEPS)
         ours += [step(list(range(_CANDIDATES)), [token] * _CANDIDATES)[-1].argmax() for token in passage[_PROMPT:]]
         with torch.no_grad():
             same += list(np.array(ours) == stock(torch.tensor([passage])).logits[0].argmax(-1).numpy())
@@ -53,7 +53,7 @@ def memory_growth(artifact: Path, count: int = 2000) -> list[float]:
     """Returns resident MiB after a warm-up that fills the prefix cache, and after each quarter of the requests."""
     rng, words = random.Random(0), PROSE.split()
     params = {"best_of": 4, "max_input_tokens": 256, "max_output_tokens": 8}
-    with started("--model", artifact, generation_params=params) as server, requests.Session() as session:
+    with run_predictor("--model", artifact, generation_params=params) as server, requests.Session() as session:
         server.wait_until_ready()
 
         def resident_after(requests_made: int) -> float:
@@ -69,7 +69,7 @@ def memory_growth(artifact: Path, count: int = 2000) -> list[float]:
 def reward_gain(model: Path, reward: Path) -> tuple[float, float, int, int]:
     """Returns the mean reward at best-of-1 and best-of-8, how many chats best-of-8 won, and the number of chats."""
     config = {key: REWARD_EXAMPLE[key] for key in ("formatter", "reward_formatter", "generation_params")}
-    with started("--model", model, "--reward", reward, **config) as server:
+    with run_predictor("--model", model, "--reward", reward, **config) as server:
         server.wait_until_ready()
 
         def score(message: str, best_of: int, seed: int) -> float:

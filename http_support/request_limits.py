@@ -16,14 +16,14 @@ _COUNT_DELAY_SECONDS = 0.05
 _READ_BYTES = 2**14
 
 
-def allow_many_connections() -> None:
+def raise_open_file_limit() -> None:
     """Raises the soft limit on open files: at the usual 1,024, a few hundred stalled clients lock out all others."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-class GivenUpError(Exception):
+class RequestAbortedError(Exception):
     """A request exceeded a limit while being received. It carries the status and headers of the response."""
 
     def __init__(self, status: int, text: str) -> None:
@@ -32,13 +32,13 @@ class GivenUpError(Exception):
         self.headers = {"Connection": "close", **({"Retry-After": "1"} if status == 429 else {})}
 
 
-class Arrival:
+class IncomingRequest:
     """Headers or a body being received. It is aborted on timeout, or if it is the largest once memory runs out."""
 
-    def __init__(self, limiter: "Intake", abort: Callable[[], object]) -> None:
+    def __init__(self, limiter: "RequestLimiter", abort: Callable[[], object]) -> None:
         self._limiter, self._abort, self.size = limiter, abort, 0
-        self.error: GivenUpError | None = None
-        timed_out = GivenUpError(408, f"The request did not arrive within {limiter.timeout_seconds:g} s.")
+        self.error: RequestAbortedError | None = None
+        timed_out = RequestAbortedError(408, f"The request did not arrive within {limiter.timeout_seconds:g} s.")
         self._timer = asyncio.get_running_loop().call_later(limiter.timeout_seconds, self._fail, timed_out)
         limiter.incoming[self] = None
 
@@ -49,7 +49,7 @@ class Arrival:
             limiter.size += size
         while limiter.size > limiter.max_bytes:
             largest = max(limiter.incoming, key=lambda request: request.size)
-            largest._fail(GivenUpError(429, "Too many large requests are arriving at once. Try again in 1 s."))
+            largest._fail(RequestAbortedError(429, "Too many large requests are arriving at once. Try again in 1 s."))
 
     def close(self) -> None:
         if self in self._limiter.incoming:
@@ -57,24 +57,24 @@ class Arrival:
             self._limiter.size -= self.size
             self._timer.cancel()
 
-    def _fail(self, error: GivenUpError) -> None:
+    def _fail(self, error: RequestAbortedError) -> None:
         self.close()
         self.error = error
         self._abort()
 
 
-class Intake:
+class RequestLimiter:
     """One server's timeout and shared memory budget for incoming requests."""
 
     def __init__(self, max_bytes: int = MAX_BUFFERED_BYTES) -> None:
         self.timeout_seconds, self.max_bytes, self.size = TIMEOUT_SECONDS, max_bytes, 0
         self.read_buffer = bytearray(_READ_BYTES)  # shared by all connections
-        self.incoming: dict[Arrival, None] = {}  # an ordered set, oldest first
+        self.incoming: dict[IncomingRequest, None] = {}  # an ordered set, oldest first
 
     @asynccontextmanager
-    async def body(self) -> AsyncIterator[Arrival]:
+    async def track_body(self) -> AsyncIterator[IncomingRequest]:
         """Tracks a request's body. Until that is closed, the block can be interrupted with a `RequestAbortedError`."""
-        request = Arrival(self, lambda: timeout.reschedule(0))
+        request = IncomingRequest(self, lambda: timeout.reschedule(0))
         try:
             async with asyncio.timeout(None) as timeout:
                 yield request
@@ -84,22 +84,24 @@ class Intake:
             request.close()
 
 
-class Connection(asyncio.BufferedProtocol):
+class HeaderTimeoutProtocol(asyncio.BufferedProtocol):
     """Wraps an HTTP server's protocol, and closes a connection whose headers do not arrive in time.
 
     The application reports when each request starts and finishes. Between requests the connection may idle.
     """
 
-    def __init__(self, limiter: Intake, make_inner: Callable[["Connection"], asyncio.Protocol]) -> None:
+    def __init__(
+        self, limiter: RequestLimiter, make_inner: Callable[["HeaderTimeoutProtocol"], asyncio.Protocol]
+    ) -> None:
         self._limiter, self._inner = limiter, make_inner(self)
-        self._pending_headers: Arrival | None = None
+        self._pending_headers: IncomingRequest | None = None
         self._active_requests = 0
 
-    def begun(self) -> None:
+    def request_started(self) -> None:
         self._active_requests += 1
         self._untrack_headers()
 
-    def ended(self) -> None:
+    def request_finished(self) -> None:
         self._active_requests -= 1
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -129,8 +131,8 @@ class Connection(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def _track_headers(self) -> Arrival:
-        self._pending_headers = self._pending_headers or Arrival(self._limiter, self._transport.abort)
+    def _track_headers(self) -> IncomingRequest:
+        self._pending_headers = self._pending_headers or IncomingRequest(self._limiter, self._transport.abort)
         return self._pending_headers
 
     def _untrack_headers(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from http_support.request_limits import Connection, allow_many_connections
+from http_support.request_limits import HeaderTimeoutProtocol, raise_open_file_limit
 from serving.artifacts.shard_downloader import ShardDownloader
 from serving.web.app import create_app
 from serving.web.exchange import CONNECTION_KEY
@@ -44,11 +44,11 @@ class _DrainingServer(uvicorn.Server):
 
 
 def create_server(service: PredictorService, api_key: str | None) -> uvicorn.Server:
-    def make_protocol(app_state: dict[str, Any], **kwargs: Any) -> Connection:
-        def h11(outer: Connection) -> H11Protocol:  # unlike httptools, h11 limits the size of headers
+    def make_protocol(app_state: dict[str, Any], **kwargs: Any) -> HeaderTimeoutProtocol:
+        def h11(outer: HeaderTimeoutProtocol) -> H11Protocol:  # unlike httptools, h11 limits the size of headers
             return H11Protocol(app_state=app_state | {CONNECTION_KEY: outer}, **kwargs)
 
-        return Connection(service.limiter, h11)
+        return HeaderTimeoutProtocol(service.limiter, h11)
 
     options = uvicorn.Config(
         create_app(service, api_key),
@@ -76,7 +76,7 @@ async def serve(
     downloader: ShardDownloader | None = None,
 ) -> None:
     """Serves until a signal arrives and accepted requests are answered. Raises if the model cannot be loaded."""
-    allow_many_connections()
+    raise_open_file_limit()
     service = PredictorService(config)
     server = create_server(service, api_key)
 

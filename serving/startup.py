@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from serving.artifacts.checkpoint import ArtifactCheckpoint, DownloadingCheckpoint
 from serving.artifacts.shard_downloader import ShardDownloader
-from serving.checkpoint import Checkpoint, DownloadingCheckpoint
 from serving.datatypes import RequestOptions
 from serving.engines.base import InferenceEngine
 from serving.engines.gpu_check import check_gpus
@@ -21,7 +21,7 @@ from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams, default_formatter, default_stopping_words
 
 if TYPE_CHECKING:
-    from serving.reward import RewardModel
+    from serving.engines.reward import RewardModel
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +44,19 @@ async def load_predictor(
     folder = asyncio.ensure_future(model)
     # vLLM reads the files itself, and needs them all.
     outline = await asyncio.wrap_future(downloader.outline) if downloader and config.serving.engine != "vllm" else None
-    checkpoint = DownloadingCheckpoint(downloader, outline) if downloader and outline else Checkpoint(await folder)
+    checkpoint = (
+        DownloadingCheckpoint(downloader, outline) if downloader and outline else ArtifactCheckpoint(await folder)
+    )
     window = _prompt_window(checkpoint, config.generation_params)
     context = window + config.generation_params.max_output_tokens
     loading = _load_tokenizer(folder, config)
     if config.serving.engine == "vllm":
-        from serving.vllm.start import start_vllm
+        from serving.engines.vllm.launcher import start_vllm
 
         tokenizer = await loading
         engine: InferenceEngine = await start_vllm(config, checkpoint, tokenizer, context, reward_model)
     else:
-        from serving.embedded.start import start_embedded
+        from serving.engines.embedded.factory import start_embedded
 
         engine, tokenizer = await start_embedded(config.serving.embedded, checkpoint, loading, context)
     cleanup.push_async_callback(engine.close)
@@ -78,7 +80,7 @@ def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: "
     return config.model_copy(update={"generation_params": params})
 
 
-def _prompt_window(checkpoint: Checkpoint, params: GenerationParams) -> int:
+def _prompt_window(checkpoint: ArtifactCheckpoint, params: GenerationParams) -> int:
     """Returns the maximum prompt length: max_input_tokens, reduced if the model's context is too short."""
     if not checkpoint.context or params.max_input_tokens + params.max_output_tokens <= checkpoint.context:
         return params.max_input_tokens
@@ -97,7 +99,7 @@ async def _load_tokenizer(folder: Awaitable[Path], config: PredictorConfig) -> M
 
 
 async def _load_reward(folder: Awaitable[Path], config: PredictorConfig) -> "RewardModel":
-    module = await asyncio.to_thread(importlib.import_module, "serving.reward")  # torch is slow to import
+    module = await asyncio.to_thread(importlib.import_module, "serving.engines.reward")  # torch is slow to import
     threads, templates = config.serving.embedded.threads, config.reward_formatter.templates
     model: RewardModel = await asyncio.to_thread(module.RewardModel, await folder, threads, templates)
     return model

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from quantize.architectures.families import text_settings
 from quantize.reference.loaded import FILES, Loaded, load_tokenizer
 from quantize.tokenizer import token_text
-from serving.checkpoint import read_json
+from serving.artifacts.checkpoint import read_json
 from submission.chat.controls import is_control
 from submission.errors import RefusedError
 from submission.prompts.text import Text, Tokens
@@ -38,7 +38,7 @@ class ModelTokenizer:
         backend: Tokenizer,
         *,
         bos: str | None = None,
-        closed: bool = False,
+        add_closing_tokens: bool = False,
         size: int | None = None,
         templates: Sequence[str] = (),
         chat_template: str = "",
@@ -61,7 +61,7 @@ class ModelTokenizer:
         self._opening, closing = _surrounding_tokens(backend)
         if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
             self._opening = [bos_id]
-        self._closing = closing if closed else []
+        self._closing = closing if add_closing_tokens else []
         if (largest := max([0, *self._opening, *self._closing])) >= self.size:
             raise RefusedError(
                 f"The tokenizer adds the token id {largest:,} to every text, but the model has only {self.size:,} "
@@ -71,7 +71,7 @@ class ModelTokenizer:
         self._anchor_length = len(backend.decode(self._anchor))
 
     @classmethod
-    def load(cls, folder: Path, *, closed: bool = False, templates: Sequence[str] = ()) -> "ModelTokenizer":
+    def load(cls, folder: Path, *, add_closing_tokens: bool = False, templates: Sequence[str] = ()) -> "ModelTokenizer":
         """Loads the tokenizer in `folder` as `AutoTokenizer` would."""
         try:
             loaded = _load_files(folder)
@@ -83,7 +83,7 @@ class ModelTokenizer:
         return cls(
             backend,
             bos=loaded.opens_with,
-            closed=closed,
+            add_closing_tokens=add_closing_tokens,
             size=size,
             templates=templates,
             chat_template=loaded.chat_template,
@@ -91,7 +91,7 @@ class ModelTokenizer:
             file=folder / "tokenizer.json",
         )
 
-    def unframed(self) -> "ModelTokenizer":
+    def without_special_tokens(self) -> "ModelTokenizer":
         """Returns a copy that adds no BOS or other token around a text."""
         other = copy(self)
         other._opening, other._closing = [], []

@@ -75,7 +75,7 @@ async def reward_judge(
 ) -> AsyncIterator[PairwiseJudge]:
     """Runs a reward model as a judge, in a child process on this machine."""
     pipe, devnull = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
-    command = (sys.executable, "-P", "-m", "serving.judge")
+    command = (sys.executable, "-P", "-m", "serving.reward_worker")
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=devnull)
     try:
         judge = _RewardJudge(source, process)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from serving.datatypes import TextCallback, TokenLogprobs
-from serving.replies import Reply, ReplyReader
+from serving.engines.replies import Reply, ReplyParser
 from serving.tokenizer import ModelTokenizer
 from submission.chat.thoughts import Thoughts
 from submission.spec import GenerationParams
@@ -27,9 +27,9 @@ class GenerationRequest:
     top_logprobs: int | None = None
     stop_token_ids: tuple[int, ...] = ()
 
-    def reply_parser(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyReader:
+    def reply_parser(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyParser:
         ends = {*(() if self.ignore_eos else end_tokens), *self.stop_token_ids}
-        return ReplyReader(tokenizer, self.params.stopping_words, ends, self.thoughts, self.min_tokens)
+        return ReplyParser(tokenizer, self.params.stopping_words, ends, self.thoughts, self.min_tokens)
 
     @property
     def min_tokens(self) -> int:

@@ -7,7 +7,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from serving.hardware import has_gpu_device
+from serving.engines.hardware import has_gpu_device
 from submission.errors import SlipwayError
 from submission.settings.serving import Serving
 

@@ -9,7 +9,7 @@ import transformers
 from quantize.architectures import llama4
 from quantize.architectures.loading import attention_for, settled_config
 from quantize.architectures.prequantized import is_plain
-from serving.checkpoint import Checkpoint, StoredTensor
+from serving.artifacts.checkpoint import ArtifactCheckpoint, StoredTensor
 from serving.engines.prepacked_linear import prepack
 from submission.errors import RefusedError
 
@@ -28,7 +28,7 @@ def dtype_for(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
 
 
-def load_causal_model(checkpoint: Checkpoint, threads: int) -> Any:
+def load_causal_model(checkpoint: ArtifactCheckpoint, threads: int) -> Any:
     torch.set_num_threads(threads)
     config, device = settled_config(checkpoint.config), best_device()
     model = load_model(checkpoint, config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, device, **attention_for(config))
@@ -37,7 +37,7 @@ def load_causal_model(checkpoint: Checkpoint, threads: int) -> Any:
     return model
 
 
-def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.device, **options: Any) -> Any:
+def load_model(checkpoint: ArtifactCheckpoint, config: Any, classes: Any, device: torch.device, **options: Any) -> Any:
     """Builds the model. `classes` is a transformers mapping from config class to model class."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -55,7 +55,7 @@ def load_model(checkpoint: Checkpoint, config: Any, classes: Any, device: torch.
     return model.to(device).eval().requires_grad_(False)
 
 
-def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _state_dict(checkpoint: ArtifactCheckpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     settings = checkpoint.config.get("quantization_config") or {}
     if settings.get("quant_method") != "compressed-tensors" or is_plain(settings):
         return {name: _dequantize(checkpoint.weight(name), dtype) for name in checkpoint.names()}

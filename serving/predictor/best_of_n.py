@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from serving.datatypes import Instance, RequestOptions, TextCallback, TokenLogprobs
 from serving.engines.base import Candidate, GenerationRequest, InferenceEngine
+from serving.engines.replies import ReplyParser
 from serving.predictor.formatting import make_formatting
 from serving.predictor.latency import LatencyEstimator
 from serving.predictor.perplexity import ScoredPassage, bot_passage, score_passages, text_passage
-from serving.replies import ReplyReader
 from serving.tokenizer import ModelTokenizer
 from submission.chat.thoughts import Thoughts
 from submission.errors import RefusedError
@@ -24,7 +24,7 @@ from submission.settings.serving import PredictorConfig
 from submission.spec import Formatter, GenerationParams
 
 if TYPE_CHECKING:
-    from serving.reward import RewardModel
+    from serving.engines.reward import RewardModel
 
 _MAX_LOGPROBS = 2**17  # in one response
 
@@ -103,7 +103,7 @@ class Predictor:
         passage, kept = await asyncio.to_thread(text_passage, text, self.tokenizer, self.window)
         if top_logprobs * len(passage.scored_positions) > _MAX_LOGPROBS:
             raise RefusedError(f"top_logprobs times the text's tokens may be at most {_MAX_LOGPROBS:,}.")
-        decoded = ReplyReader(self.tokenizer, (), ()).parse(passage.ids).text
+        decoded = ReplyParser(self.tokenizer, (), ()).parse(passage.ids).text
         summary: dict[str, Any] = {"tokens": len(passage.ids), "characters": len(kept), "decoded": decoded}
         async with self._engine_slot():
             if as_saved:
@@ -151,7 +151,7 @@ class Predictor:
 
     def _raw_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(prompt, str):
-            tokenizer = self.tokenizer if add_special_tokens else self.tokenizer.unframed()
+            tokenizer = self.tokenizer if add_special_tokens else self.tokenizer.without_special_tokens()
             return cut_from_left(Text.trusted(prompt), tokenizer, self.window)
         self._validate_ids("The prompt", ids := prompt[-self.window :])
         return Prompt(Text.trusted(self.tokenizer.decode(ids)), ids)

@@ -48,7 +48,7 @@ class ChatTemplateFormatting:
         self._formatter = ChatFormatter(self._template, formatter.chat_template_kwargs, tokenizer.controls)
         self._thoughts = Thoughts.of(tokenizer.chat_template, tokenizer.added)
         # As in transformers, the template alone decides on a BOS.
-        self.tokenizer = tokenizer.unframed()
+        self.tokenizer = tokenizer.without_special_tokens()
 
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
         with _explain_template_errors():

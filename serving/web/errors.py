@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
-from http_support.request_limits import GivenUpError
+from http_support.request_limits import RequestAbortedError
 from serving.errors import EngineDownError
 from submission.errors import RefusedError, SlipwayError
 
@@ -52,7 +52,7 @@ def describe_validation_error(error: ValidationError) -> str:
 def as_http_error(error: BaseException) -> HttpError:
     if isinstance(error, HttpError):
         return error
-    if isinstance(error, GivenUpError):
+    if isinstance(error, RequestAbortedError):
         return HttpError(error.status, str(error), error.headers)
     if isinstance(error, ClientDisconnect):
         return HttpError(CLIENT_CLOSED_REQUEST, "The client disconnected.")

@@ -6,7 +6,7 @@ from typing import Self
 
 from starlette.types import Message, Receive, Scope, Send
 
-from http_support.request_limits import Connection
+from http_support.request_limits import HeaderTimeoutProtocol
 
 # The key under which the ASGI scope's state holds the connection's `HeaderTimeoutProtocol`.
 CONNECTION_KEY = "slipway.connection"
@@ -17,19 +17,19 @@ class AsgiExchange:
         """Wraps a request whose body may take `timeout` seconds to arrive. `headers` are added to the response."""
         self._receive, self._send = receive, send
         self._headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        self._connection: Connection | None = scope.get("state", {}).get(CONNECTION_KEY)
+        self._connection: HeaderTimeoutProtocol | None = scope.get("state", {}).get(CONNECTION_KEY)
         self._deadline = asyncio.get_running_loop().time() + timeout
         self._body_received = False
         self.status = 0
 
     def __enter__(self) -> Self:
         if self._connection:
-            self._connection.begun()
+            self._connection.request_started()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._connection:
-            self._connection.ended()
+            self._connection.request_finished()
 
     async def receive(self) -> Message:
         message = await self._receive()

@@ -18,8 +18,8 @@ from serving.web.streaming import TextStream
 
 if TYPE_CHECKING:
     from serving.engines.base import Candidate
+    from serving.engines.replies import Reply
     from serving.predictor.best_of_n import Prediction
-    from serving.replies import Reply
 
 Json = dict[str, Any]
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from http_support.headers import CHANNEL_HEADER
-from http_support.request_limits import MAX_BUFFERED_BYTES, Intake
+from http_support.request_limits import MAX_BUFFERED_BYTES, RequestLimiter
 from serving.datatypes import Instance, RequestOptions, TextCallback
 from serving.predictor.latency import RequestSize
 from serving.web.errors import HttpError, describe_validation_error
@@ -35,7 +35,7 @@ class PredictorService:
         self.names = list(dict.fromkeys([config.name, *config.serving.aliases]))
         self.predictor: Predictor | None = None
         self.draining = False
-        self.limiter = Intake(max(MAX_BUFFERED_BYTES, 2 * config.serving.max_body_bytes))
+        self.limiter = RequestLimiter(max(MAX_BUFFERED_BYTES, 2 * config.serving.max_body_bytes))
         self._in_flight: list[RequestSize] = []
         self.metrics = Metrics(config, ready=lambda: not self.unready_reason(), in_flight=lambda: len(self._in_flight))
         self._last_use = time.monotonic()
@@ -71,7 +71,7 @@ class PredictorService:
             raise too_large
         body = bytearray()
         try:
-            async with self.limiter.body() as incoming:
+            async with self.limiter.track_body() as incoming:
                 has_more = True
                 while has_more:
                     size, has_more = await _read_chunk(request, body)

@@ -20,7 +20,13 @@ from aiohttp import web
 from yarl import URL
 
 from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
-from http_support.request_limits import Arrival, Connection, GivenUpError, Intake, allow_many_connections
+from http_support.request_limits import (
+    HeaderTimeoutProtocol,
+    IncomingRequest,
+    RequestAbortedError,
+    RequestLimiter,
+    raise_open_file_limit,
+)
 from submission.names import find_spelling
 
 _PER_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
@@ -58,7 +64,7 @@ def _passed_on(headers: Mapping[str, str], own: dict[str, str]) -> list[tuple[st
     return [*((name, value) for name, value in headers.items() if name.lower() not in dropped), *own.items()]
 
 
-async def _chunks(request: web.BaseRequest, arrival: Arrival) -> AsyncIterator[bytes]:
+async def _chunks(request: web.BaseRequest, arrival: IncomingRequest) -> AsyncIterator[bytes]:
     async for chunk in request.content.iter_any():
         yield chunk
     arrival.close()
@@ -66,22 +72,22 @@ async def _chunks(request: web.BaseRequest, arrival: Arrival) -> AsyncIterator[b
 
 class Proxy:
     def __init__(self, upstream: Path, session: aiohttp.ClientSession) -> None:
-        self._upstream, self._session, self.intake = upstream, session, Intake()
+        self._upstream, self._session, self.intake = upstream, session, RequestLimiter()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection = cast(Connection, request.transport.get_protocol()) if request.transport else None
+        connection = cast(HeaderTimeoutProtocol, request.transport.get_protocol()) if request.transport else None
         if connection:
-            connection.begun()
+            connection.request_started()
         try:
             way = _way(self._upstream, request.headers.get(SUBMISSION_HEADER))
             return await self._forward(request, way)
-        except GivenUpError as error:
+        except RequestAbortedError as error:
             headers = error.headers | way.told
             return _closing(web.json_response({"error": str(error)}, status=error.status, headers=headers))
         finally:
             # Otherwise aiohttp passes over the rest of the body for a while, and then closes the connection.
             if connection and request.content.is_eof():
-                connection.ended()
+                connection.request_finished()
 
     async def _forward(self, request: web.BaseRequest, way: _Way) -> web.StreamResponse:
         try:
@@ -103,7 +109,7 @@ class Proxy:
         headers = _passed_on(request.headers, way.asked)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        async with self.intake.body() as arrival:
+        async with self.intake.track_body() as arrival:
             if request.content.is_eof():
                 arrival.close()
             arrival.add(_BODY_BYTES)
@@ -132,7 +138,7 @@ async def serve(listener: socket.socket, upstream: Path, stop: asyncio.Event) ->
             keepalive_timeout=_KEEP_ALIVE_SECONDS,
         )
         listening = await asyncio.get_running_loop().create_server(
-            lambda: Connection(proxy.intake, lambda _: server()), sock=listener, backlog=1024
+            lambda: HeaderTimeoutProtocol(proxy.intake, lambda _: server()), sock=listener, backlog=1024
         )
         await stop.wait()
         listening.close()
@@ -148,7 +154,7 @@ async def _main() -> None:
 
 
 def main() -> None:
-    allow_many_connections()
+    raise_open_file_limit()
     asyncio.run(_main())
 
 

@@ -15,7 +15,7 @@ from submission.platform import Platform
 from submission.spec import Spec
 from tests.cli.test_chat_and_stress import slipway
 from tests.cli.test_report_page import MARKUP, Page
-from tests.serving.rig import started
+from tests.serving.predictors import run_predictor
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.fake_predictor import FakePredictor
 
@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
         urls, source = {}, tiny_checkpoint(folder / "tiny")
         for profile in ("none", "w8a16"):
             build(str(source), str(folder / profile), profile)
-            server = stack.enter_context(started("--model", folder / profile, generation_params=PARAMS))
+            server = stack.enter_context(run_predictor("--model", folder / profile, generation_params=PARAMS))
             urls[profile] = f"{server.wait_until_ready().url}/v1/models/model:predict"
         urls["copy"] = urls["none"]
         for name, script in {"older": "healthy", "flaky": "status:500,healthy", "down": "status:503"}.items():

@@ -9,7 +9,7 @@ import transformers
 
 from quantize.adapters.source import open_model
 from quantize.checkpoint import read_config
-from serving.reward import RewardModel
+from serving.engines.reward import RewardModel
 from submission.errors import RefusedError
 from tests.quantize.lora import logits, merged, planned, train
 from tests.quantize.test_families import wrapper

@@ -9,7 +9,7 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.serving.rig import behind_proxy, started
+from tests.serving.predictors import behind_proxy, run_predictor
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -26,7 +26,7 @@ def folder(artifact):
 @pytest.fixture(scope="module")
 def url(folder, tmp_path_factory):
     with (
-        started("--model", folder, name="acme-v1", generation_params=PARAMS) as server,
+        run_predictor("--model", folder, name="acme-v1", generation_params=PARAMS) as server,
         behind_proxy(server.wait_until_ready("acme-v1").url, tmp_path_factory.mktemp("proxy")) as address,
     ):
         yield f"{address}/v1"

@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from serving.checkpoint import Checkpoint
-from serving.embedded.llama_shape import LlamaShape
-from serving.embedded.start import open_decoder
+from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.engines.embedded.factory import open_decoder
+from serving.engines.embedded.llama_shape import LlamaShape
 from submission.settings.serving import Embedded
-from tests.serving.rig import needs_kernels
+from tests.serving.predictors import needs_kernels
 from tests.support.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.support.reference import CONTEXT, IDS, assert_agrees, stock
 
@@ -27,7 +27,7 @@ def kernels(request):
 
 
 def decoder_of(folder, kernels):
-    decoder = open_decoder(Embedded(kernels=kernels, threads=2 if kernels else 1), Checkpoint(folder), CONTEXT)
+    decoder = open_decoder(Embedded(kernels=kernels, threads=2 if kernels else 1), ArtifactCheckpoint(folder), CONTEXT)
     assert ("native" in decoder.description) == kernels
     return decoder
 
@@ -42,8 +42,8 @@ def test_torch_runs_every_architecture(artifact, architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_profile_of_every_architecture_is_close_to_the_original(artifact, architecture, profile):
     def logits(folder):
-        decoder = open_decoder(Embedded(threads=1), Checkpoint(folder), CONTEXT)
-        return decoder.read(decoder.remember(None, 0, len(IDS)), 0, IDS, "all").ravel()
+        decoder = open_decoder(Embedded(threads=1), ArtifactCheckpoint(folder), CONTEXT)
+        return decoder.prefill(decoder.new_cache(None, 0, len(IDS)), 0, IDS, "all").ravel()
 
     likeness = np.corrcoef(logits(artifact(architecture, profile)), logits(artifact(architecture, "none")))[0, 1]
     assert likeness > {"w4a16": 0.85, "fp8": 0.97}.get(profile, 0.99)
@@ -122,30 +122,32 @@ def test_the_kernels_read_a_config_of_transformers_4(artifact, tmp_path):
 )
 def test_what_the_kernels_lack_goes_to_torch(artifact, architecture, config):
     folder = artifact(architecture, "none", **config)
-    assert LlamaShape.of(Checkpoint(folder).config, CONTEXT) is None
+    assert LlamaShape.from_config(ArtifactCheckpoint(folder).config, CONTEXT) is None
     assert_agrees(decoder_of(folder, False), stock(folder))
 
 
 def test_without_the_kernels_it_uses_torch(artifact, monkeypatch):
     monkeypatch.delattr("serving._kernels", raising=False)
     monkeypatch.setitem(sys.modules, "serving._kernels", None)
-    assert "torch" in open_decoder(Embedded(threads=1), Checkpoint(artifact()), CONTEXT).description
+    assert "torch" in open_decoder(Embedded(threads=1), ArtifactCheckpoint(artifact()), CONTEXT).description
 
 
 @needs_kernels
 def test_a_reused_prefix_changes_no_bit(artifact):
     decoder = decoder_of(artifact(), True)
-    whole = decoder.remember(None, 0, len(IDS))
-    expected = decoder.read(whole, 0, IDS, "last")
+    whole = decoder.new_cache(None, 0, len(IDS))
+    expected = decoder.prefill(whole, 0, IDS, "last")
     for kept in (1, 16, 33, len(IDS) - 1):
-        assert np.array_equal(decoder.read(decoder.remember(whole, kept, len(IDS)), kept, IDS[kept:], "last"), expected)
+        assert np.array_equal(
+            decoder.prefill(decoder.new_cache(whole, kept, len(IDS)), kept, IDS[kept:], "last"), expected
+        )
 
 
 @pytest.mark.parametrize("stray", [{"sliding_window": 16}, {"attention_chunk_size": 16}])
 def test_a_key_of_another_family_changes_nothing(artifact, stray):
     folder = artifact("llama", "none", **stray)
     for kernels in (True, False):
-        decoder = open_decoder(Embedded(kernels=kernels, threads=1), Checkpoint(folder), CONTEXT)
+        decoder = open_decoder(Embedded(kernels=kernels, threads=1), ArtifactCheckpoint(folder), CONTEXT)
         assert_agrees(decoder, stock(artifact("llama", "none")))
 
 
@@ -155,10 +157,10 @@ def test_longrope_follows_the_length_of_each_sequence(artifact, trained_for):
     lengths = {"max_position_embeddings": 131072, "original_max_position_embeddings": trained_for}
     folder = artifact("phi3", "none", rope_parameters=rope, **lengths)
     decoder, expected = decoder_of(folder, False), stock(folder)
-    memory = decoder.remember(None, 0, len(IDS))
-    decoder.read(memory, 0, IDS[:20], "none")
-    np.testing.assert_allclose(decoder.read(memory, 20, IDS[20:], "last"), expected(IDS)[-1:], atol=3e-3)
-    step = decoder.branch(memory, len(IDS), 1, 10)
+    memory = decoder.new_cache(None, 0, len(IDS))
+    decoder.prefill(memory, 0, IDS[:20], "none")
+    np.testing.assert_allclose(decoder.prefill(memory, 20, IDS[20:], "last"), expected(IDS)[-1:], atol=3e-3)
+    step = decoder.start_decoding(memory, len(IDS), 1, 10)
     for count in range(1, 11):
         np.testing.assert_allclose(step([0], [IDS[count - 1]]), expected(IDS + IDS[:count])[-1:], atol=3e-3)
 

@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pytest
 
-from serving.embedded.engine import EmbeddedEngine
-from serving.embedded.prefix_cache import PrefixCache
 from serving.engines.base import GenerationRequest
-from serving.hardware import usable_cores
+from serving.engines.embedded.engine import EmbeddedEngine
+from serving.engines.embedded.prefix_cache import PrefixCache
+from serving.engines.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.spec import GenerationParams
 from tests.serving.vocabularies import byte_level
@@ -25,15 +25,15 @@ class RecordingDecoder:
     def __init__(self):
         self.tokens_read, self.batches, self.on_work = 0, [], lambda: None
 
-    def remember(self, earlier, kept, capacity):
+    def new_cache(self, earlier, kept, capacity):
         return object()
 
-    def read(self, memory, start, ids, wanted):
+    def prefill(self, memory, start, ids, wanted):
         self.on_work()
         self.tokens_read += len(ids)
         return self.logits([WORD])
 
-    def branch(self, memory, length, count, steps):
+    def start_decoding(self, memory, length, count, steps):
         self.batches = []
 
         def step(running, ids):

@@ -8,13 +8,13 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from serving.checkpoint import Checkpoint
-from serving.embedded.start import open_decoder
+from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.base import GenerationRequest
+from serving.engines.embedded.factory import open_decoder
 from submission.prompts.text import Text
 from submission.settings.serving import Embedded
 from submission.spec import GenerationParams
-from tests.serving.rig import REAL_VLLM, loaded, needs_kernels, stand_in_python
+from tests.serving.predictors import REAL_VLLM, loaded_predictor, needs_kernels, stand_in_python
 
 STORY = "Tell me a story about the river and the forest. Once there was a"
 QUESTION = "<|im_start|>user\nWhat is the capital of France? Answer in one word.<|im_end|>\n<|im_start|>assistant\n"
@@ -47,8 +47,8 @@ class EngineUnderTest:
 
     def logits(self, ids):
         """Returns the logits after each token, from the decoder that is tested against transformers."""
-        decoder = open_decoder(Embedded(), Checkpoint(self.folder), len(ids))
-        return decoder.read(decoder.remember(None, 0, len(ids)), 0, ids, "all")
+        decoder = open_decoder(Embedded(), ArtifactCheckpoint(self.folder), len(ids))
+        return decoder.prefill(decoder.new_cache(None, 0, len(ids)), 0, ids, "all")
 
     def reference(self, ids):
         logits = self.logits(ids)
@@ -73,7 +73,7 @@ def subject(request, run, artifact, smollm2, tmp_path_factory):
     }[request.param]
     # vLLM also rounds a w8a8 artifact's activations to 8 bits.
     folder, tolerance = (smollm2("w8a8"), 0.4) if request.param == "vllm" else (artifact(), 0.01)
-    with loaded(run, folder, serving=serving, generation_params={"max_output_tokens": 512}) as predictor:
+    with loaded_predictor(run, folder, serving=serving, generation_params={"max_output_tokens": 512}) as predictor:
         yield EngineUnderTest(run, predictor, folder, tolerance)
 
 

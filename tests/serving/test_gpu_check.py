@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from serving.engines.gpu_check import check_gpus
-from serving.hardware import has_gpu_device
-from serving.reward import RewardModel
-from serving.vllm.start import Gpus, _detect_gpus
+from serving.engines.hardware import has_gpu_device
+from serving.engines.reward import RewardModel
+from serving.engines.vllm.launcher import GpuInfo, _detect_gpus
 from submission.errors import SlipwayError
 from submission.settings.serving import PredictorConfig, Serving
-from tests.serving.rig import started
+from tests.serving.predictors import run_predictor
 
 VLLM = Serving(engine="vllm")
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12080). Please update your GPU driver."
@@ -29,7 +29,7 @@ def machine(monkeypatch, tmp_path):
         version = tmp_path / "version"
         version.write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Fri May 23 2025\nGCC 12.3.0\n")
         monkeypatch.setattr("serving.engines.gpu_check._DRIVER_VERSION_FILE", version)
-        monkeypatch.setattr("serving.hardware._GPU_DEVICES", [version])
+        monkeypatch.setattr("serving.engines.hardware._GPU_DEVICES", [version])
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "init", init)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda and not failure))
@@ -60,7 +60,7 @@ def test_gpus_that_work_reach_vllm_even_on_an_old_driver_with_compatibility_libr
     machine(pod=True, driver="570.86.10", capability=(12, 0))
     check_gpus(VLLM)
     assert not caplog.text
-    assert _detect_gpus(PredictorConfig(), None) == Gpus(2, 0.0, 120)
+    assert _detect_gpus(PredictorConfig(), None) == GpuInfo(2, 0.0, 120)
 
 
 def test_outside_a_pod_only_a_vllm_that_needs_them_fails(machine, caplog):
@@ -78,7 +78,7 @@ def test_a_vllm_with_a_torch_of_its_own_gets_all_of_the_gpus(machine, artifact, 
     machine(pod=True, driver="570.86.10", failure=TOO_OLD)
     check_gpus(Serving(engine="vllm", vllm={"python": "/other/python"}))
     assert "needs 580 or later" in caplog.text
-    assert _detect_gpus(PredictorConfig(), RewardModel(artifact(role="reward"))) == Gpus(2)
+    assert _detect_gpus(PredictorConfig(), RewardModel(artifact(role="reward"))) == GpuInfo(2)
 
 
 def test_hidden_gpus_are_not_asked_about(machine, monkeypatch, caplog):
@@ -91,9 +91,9 @@ def test_hidden_gpus_are_not_asked_about(machine, monkeypatch, caplog):
 @pytest.mark.skipif(has_gpu_device(), reason="it needs a machine without a GPU")
 def test_a_pod_whose_gpus_did_not_reach_its_container_ends_with_one_plain_message(artifact):
     pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "NVIDIA_VISIBLE_DEVICES": "GPU-1a2b"}
-    with started("--model", artifact(), environment=pod) as server:
+    with run_predictor("--model", artifact(), environment=pod) as server:
         status, last_line = server.failure()
         assert status == 1 and "Set the serving class's runtime_class" in last_line
         assert "Traceback" not in server.log
-    with started("--model", artifact(), environment=pod | {"NVIDIA_VISIBLE_DEVICES": "all"}) as server:
+    with run_predictor("--model", artifact(), environment=pod | {"NVIDIA_VISIBLE_DEVICES": "all"}) as server:
         assert server.wait_until_ready().predict("hello").ok

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.checkpoint import StoredTensor
-from serving.hardware import have_kernels
+from serving.artifacts.checkpoint import StoredTensor
+from serving.engines.hardware import have_kernels
 
 if not have_kernels():
     pytest.skip("the native kernels need a C compiler and AVX2", allow_module_level=True)
 
 from serving import _kernels
-from serving.embedded.matrix import EMPTY, PackedMatrix
+from serving.engines.embedded.matrix import EMPTY, PackedMatrix
 
 _kernels.use_threads(2)
 

@@ -11,13 +11,13 @@ from checks.compare.statistics import kl_divergence
 from checks.scoring_texts import DIALOGUES, PASSAGES
 from submission.settings.serving import LOGPROB_HEADER
 from tests.serving.conftest import SMOLLM2
-from tests.serving.rig import started
+from tests.serving.predictors import run_predictor
 
 
 @pytest.fixture(scope="module")
 def server(smollm2):
     config = {"formatter": {"chat_template": True}, "generation_params": {"max_input_tokens": 160}}
-    with started("--model", smollm2("none"), **config) as running:
+    with run_predictor("--model", smollm2("none"), **config) as running:
         yield running.wait_until_ready()
 
 

@@ -8,18 +8,18 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from serving.checkpoint import Checkpoint
+from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.base import Candidate, GenerationResult
 from serving.engines.end_tokens import end_tokens
+from serving.engines.replies import Reply
+from serving.engines.reward import RewardModel
 from serving.errors import BrokenModelError
 from serving.predictor.best_of_n import Predictor
-from serving.replies import Reply
-from serving.reward import RewardModel
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation, Message
 from submission.settings.serving import PredictorConfig
-from tests.serving.rig import loaded
+from tests.serving.predictors import loaded_predictor
 from tests.serving.vocabularies import byte_level
 from tests.support.checkpoints import tiny_classifier
 
@@ -114,9 +114,9 @@ def test_the_reward_window_is_held_within_what_the_model_takes(run, artifact, as
 def test_where_a_gpu_would_use_16_bits_a_small_reward_model_and_any_head_keep_32(artifact, monkeypatch, architecture):
     folder, rows = artifact(architecture, role="reward", labels=1), [[5, 6, 7], [8, 9], [7, 7, 7, 7]]
     exact = RewardModel(folder).score(rows)
-    monkeypatch.setattr("serving.reward.dtype_for", lambda _: torch.bfloat16)
+    monkeypatch.setattr("serving.engines.reward.dtype_for", lambda _: torch.bfloat16)
     assert RewardModel(folder).score(rows) == exact
-    monkeypatch.setattr("serving.reward.SMALL_REWARD_PARAMETERS", 0)
+    monkeypatch.setattr("serving.engines.reward.SMALL_REWARD_PARAMETERS", 0)
     large = RewardModel(folder).score(rows)
     assert large != exact and large == pytest.approx(exact, abs=0.1 * max(map(abs, exact)) + 0.02)
     assert torch.tensor(large).bfloat16().tolist() != large
@@ -135,9 +135,9 @@ def test_perplexity_is_null_where_it_is_not_finite(run, logprobs, expected):
 
 def test_a_short_context_cuts_the_prompt_or_is_refused(run, artifact):
     folder = artifact("gpt2", n_positions=64)
-    with loaded(run, folder, generation_params={"max_output_tokens": 24, "stopping_words": []}) as predictor:
+    with loaded_predictor(run, folder, generation_params={"max_output_tokens": 24, "stopping_words": []}) as predictor:
         assert predict(run, predictor, "the story " * 200).usage["prompt_tokens"] == 40
-    with pytest.raises(RefusedError, match="takes 64 tokens in all"), loaded(run, folder):
+    with pytest.raises(RefusedError, match="takes 64 tokens in all"), loaded_predictor(run, folder):
         pass
 
 
@@ -156,7 +156,7 @@ def test_a_model_that_computes_nan_never_becomes_ready(run, artifact, tmp_path, 
         }
 
     folder = edited(artifact(), tmp_path / "nan", spoil)
-    with pytest.raises(BrokenModelError), loaded(run, folder, serving={"embedded": {"kernels": kernels}}):
+    with pytest.raises(BrokenModelError), loaded_predictor(run, folder, serving={"embedded": {"kernels": kernels}}):
         pass
 
 
@@ -166,7 +166,7 @@ def test_a_missing_tensor_is_refused_and_never_made_up(run, artifact, tmp_path, 
         artifact(), tmp_path / "gap", lambda tensors: {n: t for n, t in tensors.items() if n != "model.norm.weight"}
     )
     refused = pytest.raises(RefusedError, match=r"has no tensor model\.norm\.weight")
-    with refused, loaded(run, folder, serving={"embedded": {"kernels": kernels}}):
+    with refused, loaded_predictor(run, folder, serving={"embedded": {"kernels": kernels}}):
         pass
 
 
@@ -174,4 +174,4 @@ def test_every_file_that_names_an_end_token_counts(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 1, "vocab_size": 100}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 100]}')
     tokenizer = ModelTokenizer(byte_level(), named_tokens={"eos_token": "<|im_end|>"})
-    assert end_tokens(Checkpoint(tmp_path), tokenizer) == {1, 3, 7}
+    assert end_tokens(ArtifactCheckpoint(tmp_path), tokenizer) == {1, 3, 7}

@@ -14,7 +14,7 @@ import requests
 
 from serving.artifacts.cache import _locked
 from storage.store import open_store
-from tests.serving.rig import ROOT, needs_kernels, started
+from tests.serving.predictors import ROOT, needs_kernels, run_predictor
 from tests.support.minio import wait_until
 
 LONG = {"best_of": 32, "max_output_tokens": 512, "stopping_words": []}
@@ -30,7 +30,7 @@ def test_it_serves_a_model_and_a_reward_model_from_s3_and_is_alive_while_it_load
     model = upload(artifact(), f"s3://{bucket}/acme/one/", minio)
     reward = upload(artifact("bert", role="reward", labels=2), f"s3://{bucket}/acme_reward/two/", minio)
     arguments = ["--model", model, "--reward", reward, "--cache", tmp_path]
-    with started(*arguments, environment=minio.environment()) as server:
+    with run_predictor(*arguments, environment=minio.environment()) as server:
         with _locked(tmp_path / "one"):  # as another predictor that is downloading it
             assert [server.get(path).status_code for path in ("/healthz", "/v1/models/model")] == [200, 503]
         (prediction,) = server.wait_until_ready().predict({"memory": "kind"}, candidates=True).json()["predictions"]
@@ -42,7 +42,7 @@ def test_it_serves_a_model_and_a_reward_model_from_s3_and_is_alive_while_it_load
 @needs_kernels
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_fast_path_starts_without_torch(artifact):
-    with started("--model", artifact()) as server:
+    with run_predictor("--model", artifact()) as server:
         assert "native kernels" in server.wait_until_ready().log
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
@@ -50,7 +50,7 @@ def test_the_fast_path_starts_without_torch(artifact):
 @pytest.mark.parametrize(("drain_seconds", "instances", "status"), [(300, 1, 200), (0, 16, 503)])
 def test_sigterm_drains_for_the_time_allowed_and_exits_with_0(artifact, drain_seconds, instances, status):
     config = {"generation_params": LONG, "serving": {"drain_seconds": drain_seconds}}
-    with started("--model", artifact(), **config) as server, ThreadPoolExecutor() as pool:
+    with run_predictor("--model", artifact(), **config) as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.wait_until_ready().predict, *["hello"] * instances, ignore_eos=True)
         wait_until(lambda: server.metric("slipway_requests_in_flight") or reply.done())
         server.process.terminate()
@@ -77,7 +77,7 @@ def test_under_overload_every_request_is_answered_or_turned_away_through_a_sigte
                 time.sleep(0.05)
 
     config = {"generation_params": LONG | {"best_of": 8}, "serving": {"drain_seconds": 5, "max_queue": 8}}
-    with started("--model", artifact(), **config) as server, ThreadPoolExecutor(24) as pool:
+    with run_predictor("--model", artifact(), **config) as server, ThreadPoolExecutor(24) as pool:
         url = f"{server.wait_until_ready().url}/v1/models/model:predict"
         clients = [pool.submit(client, url) for _ in range(24)]
         wait_until(lambda: {200, 429} <= set(answers))
@@ -90,7 +90,7 @@ def test_under_overload_every_request_is_answered_or_turned_away_through_a_sigte
 
 def test_sigterm_while_loading_exits_with_0(artifact, minio, bucket, tmp_path):
     arguments = ["--model", upload(artifact(), f"s3://{bucket}/one/", minio), "--cache", tmp_path]
-    with _locked(tmp_path / "one"), started(*arguments, environment=minio.environment()) as server:
+    with _locked(tmp_path / "one"), run_predictor(*arguments, environment=minio.environment()) as server:
         assert server.get("/healthz").ok
         server.process.terminate()
         assert server.process.wait(120) == 0
@@ -99,13 +99,13 @@ def test_sigterm_while_loading_exits_with_0(artifact, minio, bucket, tmp_path):
 def test_a_damaged_artifact_exits_with_2_and_a_plain_message(artifact, tmp_path):
     folder = shutil.copytree(artifact(), tmp_path / "copy")
     (folder / "tokenizer.json").unlink()
-    with started("--model", folder) as server:
+    with run_predictor("--model", folder) as server:
         assert server.failure() == (2, f"The artifact {folder} is damaged: tokenizer.json is missing. Build it again.")
         assert "Traceback" not in server.log
 
 
 def test_a_wrong_setting_exits_with_2():
-    with started("--model", "any", serving={"max_queue": -1}) as server:
+    with run_predictor("--model", "any", serving={"max_queue": -1}) as server:
         message = "$SLIPWAY_PREDICTOR: serving.max_queue: Input should be greater than or equal to 0"
         assert server.failure() == (2, message)
 
@@ -124,7 +124,7 @@ def test_it_writes_nothing_beside_a_folder_that_it_serves(artifact, tmp_path):
         return {path: path.stat().st_mtime_ns for path in [artifact(), *artifact().iterdir()]}
 
     before = state()
-    with started("--model", artifact(), "--cache", tmp_path / "cache") as server:
+    with run_predictor("--model", artifact(), "--cache", tmp_path / "cache") as server:
         assert server.wait_until_ready().predict("hello").ok
         assert not psutil.Process(server.process.pid).children()
     assert state() == before

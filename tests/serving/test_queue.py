@@ -8,9 +8,9 @@ import aiohttp
 import pytest
 
 from serving.engines.base import Candidate, GenerationResult
+from serving.engines.replies import Reply
 from serving.predictor.best_of_n import Predictor
 from serving.predictor.latency import LatencyEstimator, RequestSize
-from serving.replies import Reply
 from serving.server import create_server
 from serving.tokenizer import ModelTokenizer
 from serving.web.service import PredictorService

@@ -7,7 +7,7 @@ import yaml
 from quantize.build import build
 from submission.prompts.prompt import Conversation, Message
 from submission.spec import Spec
-from tests.serving.rig import REAL_VLLM, ROOT, loaded
+from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor
 from tests.support.slipway import Slipway, ask
 
 EXAMPLE = ROOT / "examples" / "smollm2.yaml"
@@ -19,7 +19,7 @@ def predictor(run, smollm2, tmp_path_factory):
     reward = tmp_path_factory.mktemp("sst2")
     build(SPEC.reward_repo, str(reward), role="reward")
     config = SPEC.model_dump(include={"formatter", "reward_formatter", "generation_params"})
-    with loaded(run, smollm2(), reward, **config) as predictor:
+    with loaded_predictor(run, smollm2(), reward, **config) as predictor:
         yield predictor
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.replies import Reply, ReplyReader
+from serving.engines.replies import Reply, ReplyParser
 from serving.tokenizer import ModelTokenizer
 from submission.chat.thoughts import Thoughts
 from tests.serving.vocabularies import byte_level, sentencepiece
@@ -19,7 +19,7 @@ class Vocabulary:
         return self.backend.encode(f"</s>{text}", add_special_tokens=False).ids[1:]
 
     def parser(self, *stop_words):
-        return ReplyReader(self.tokenizer, stop_words, {self.backend.token_to_id("</s>")})
+        return ReplyParser(self.tokenizer, stop_words, {self.backend.token_to_id("</s>")})
 
     def generate(self, ids, *stop_words):
         parser = self.parser(*stop_words)

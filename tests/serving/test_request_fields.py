@@ -17,7 +17,7 @@ from serving.web.app import create_app
 from serving.web.openai import _ChatCompletionRequest, _CompletionRequest, _RequestMessage
 from serving.web.service import PredictorService
 from tests.cli.chat_templates import THINKING
-from tests.serving.rig import loaded
+from tests.serving.predictors import loaded_predictor
 
 HELLO = [{"role": "user", "content": "hello"}]
 PREFILL = [*HELLO, {"role": "assistant", "content": "tell me a"}]
@@ -88,14 +88,14 @@ def folder(artifact, tmp_path_factory):
 @pytest.fixture(scope="module")
 def native(run, folder):
     """A predictor that was given no formatter, and so takes the model's own template."""
-    with loaded(run, folder, generation_params=PARAMS) as predictor:
+    with loaded_predictor(run, folder, generation_params=PARAMS) as predictor:
         assert predictor.config.generation_params.stopping_words == ()
         yield client_of(predictor)
 
 
 @pytest.fixture(scope="module")
 def templated(run, folder):
-    with loaded(run, folder, formatter={}, generation_params=PARAMS) as predictor:
+    with loaded_predictor(run, folder, formatter={}, generation_params=PARAMS) as predictor:
         assert predictor.config.generation_params.stopping_words == ("\n",)
         yield client_of(predictor)
 

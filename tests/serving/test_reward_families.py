@@ -6,7 +6,7 @@ import transformers
 
 from checks.preflight.model_facts import read_model_facts
 from quantize.build import build
-from serving.reward import RewardModel
+from serving.engines.reward import RewardModel
 from storage.source import open_source
 from submission.errors import RefusedError
 from submission.prompts.text import Text

@@ -17,7 +17,7 @@ from submission.prompts.prompt import format_prompt
 from submission.settings.serving import API_KEY_VARIABLE, REVISION_HEADER, Serving
 from submission.spec import Formatter
 from tests.cli.chat_templates import THINKING
-from tests.serving.rig import started
+from tests.serving.predictors import run_predictor
 from tests.serving.vocabularies import byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
@@ -43,7 +43,7 @@ def server(artifact):
         "generation_params": {"best_of": 4, "max_output_tokens": 8, "max_input_tokens": 128, "stopping_words": []},
         "serving": {"aliases": ["chat"], "max_body_bytes": 100_000, "max_instances": 3, "max_messages": 1500},
     }
-    with started("--model", artifact(), environment={API_KEY_VARIABLE: KEY}, **config) as running:
+    with run_predictor("--model", artifact(), environment={API_KEY_VARIABLE: KEY}, **config) as running:
         yield running.wait_until_ready("acme-v1")
 
 
@@ -301,7 +301,7 @@ def test_both_routes_use_the_models_own_template(artifact, tmp_path):
     (folder / "chat_template.jinja").write_text(runaway + "{{ raise_exception('not so') if refuse }}" + THINKING)
     theirs, formatter = AutoTokenizer.from_pretrained(folder), {"chat_template": True}
     instance = {"chat_history": [{"sender": "User", "message": "hello"}]}
-    with started("--model", folder, formatter=formatter, generation_params={"max_output_tokens": 2}) as server:
+    with run_predictor("--model", folder, formatter=formatter, generation_params={"max_output_tokens": 2}) as server:
 
         def complete(**arguments):
             body = {"messages": MESSAGES, "chat_template_kwargs": arguments}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serving.embedded.sampling import Sampler, log_sum_exp, portable_log_sum_exp
 from serving.engines.base import GenerationRequest
+from serving.engines.embedded.sampling import Sampler, log_sum_exp, portable_log_sum_exp
 from serving.errors import BrokenModelError
 from submission.spec import GenerationParams
 

@@ -9,14 +9,14 @@ import pytest
 from quantize.build import build
 from quantize.destination import Destination
 from serving.artifacts.cache import fetch_artifact_by_shard
+from serving.artifacts.checkpoint import DownloadingCheckpoint
 from serving.artifacts.shard_downloader import ShardDownloader
-from serving.checkpoint import DownloadingCheckpoint
-from serving.embedded.start import open_decoder
+from serving.engines.embedded.factory import open_decoder
 from storage.manifest import MANIFEST, read_manifest
 from storage.store import open_store
 from submission.errors import RefusedError
 from submission.settings.serving import FOLLOW_VARIABLE, Embedded
-from tests.serving.rig import needs_kernels, started
+from tests.serving.predictors import needs_kernels, run_predictor
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.minio import wait_until
 
@@ -56,14 +56,14 @@ def shards(folder):
 @pytest.mark.parametrize("kernels", [pytest.param(True, marks=needs_kernels), False], ids=["native", "torch"])
 def test_it_is_ready_only_once_the_artifact_is_whole_and_answers_as_ever(source, uri, tmp_path, monkeypatch, kernels):
     arguments, serving = ("--model", uri, "--cache", tmp_path), {"embedded": {"kernels": kernels}}
-    with started(*arguments, environment={FOLLOW_VARIABLE: "1"}, serving=serving) as early:
+    with run_predictor(*arguments, environment={FOLLOW_VARIABLE: "1"}, serving=serving) as early:
         assert early.get("/healthz").ok
         with unfinished(source, uri, monkeypatch):
             built = [entry.key for entry in open_store(uri).entries() if entry.key.endswith(".safetensors")]
             wait_until(lambda: shards(tmp_path / "one") == built)
             assert len(built) > 4 and early.get("/v1/models/model").status_code == 503
         reply = early.wait_until_ready().predict("hello", seed=1).json()
-    with started("--model", tmp_path / "one", serving=serving) as usual:
+    with run_predictor("--model", tmp_path / "one", serving=serving) as usual:
         assert usual.wait_until_ready().predict("hello", seed=1).json() == reply
 
 
@@ -80,7 +80,7 @@ def test_weights_load_before_the_manifest_and_only_large_near_ones_are_not_kept(
             decoder = open_decoder(Embedded(), DownloadingCheckpoint(downloader, downloader.outline.result()), 16)
             assert not download.done() and not open_store(uri).get(MANIFEST)
         assert bool(shards(download.result())) != (is_large and store_is_local)
-    assert decoder.read(decoder.remember(None, 0, 2), 0, [5, 6], "last").any()
+    assert decoder.prefill(decoder.new_cache(None, 0, 2), 0, [5, 6], "last").any()
 
 
 def test_a_shard_that_is_damaged_in_the_store_is_never_loaded_and_is_named(source, uri, tmp_path):
@@ -92,7 +92,7 @@ def test_a_shard_that_is_damaged_in_the_store_is_never_loaded_and_is_named(sourc
     with pytest.raises(RefusedError, match=f"{name} does not match its checksum"):
         fetch_artifact_by_shard(uri, "model", tmp_path, downloader)
     assert downloader.verified and name not in downloader.verified
-    with started("--model", uri, "--cache", tmp_path) as server:
+    with run_predictor("--model", uri, "--cache", tmp_path) as server:
         assert server.failure()[0] == 2 and "Traceback" not in server.log
 
 
@@ -110,6 +110,6 @@ def test_shards_of_a_build_that_another_has_replaced_are_not_served(source, uri,
 
 
 def test_without_being_told_to_wait_it_refuses_an_unfinished_artifact(uri, tmp_path):
-    with started("--model", uri, "--cache", tmp_path) as server:
+    with run_predictor("--model", uri, "--cache", tmp_path) as server:
         code, message = server.failure()
     assert code == 2 and "no finished artifact" in message

@@ -8,7 +8,7 @@ from checks.stress.runner import run_gate
 from serving.web.streaming import TextStream
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
-from tests.serving.rig import REAL_VLLM, stand_in_python, started
+from tests.serving.predictors import REAL_VLLM, run_predictor, stand_in_python
 from tests.support.gates import TINY_GATE
 from tests.support.minio import wait_until
 
@@ -21,7 +21,7 @@ def server(request, smollm2, tmp_path_factory):
     python = REAL_VLLM if request.param == "vllm" else stand_in_python(tmp_path_factory.mktemp("vllm"))
     serving = {} if request.param == "embedded" else {"engine": "vllm", "vllm": {"python": python}}
     config = {"serving": serving, "formatter": {"chat_template": True}, "generation_params": PARAMS}
-    with started("--model", smollm2("w8a8"), **config) as running:
+    with run_predictor("--model", smollm2("w8a8"), **config) as running:
         yield running.wait_until_ready()
 
 

@@ -104,8 +104,11 @@ def test_a_classifiers_text_is_closed_and_a_prompt_is_not():
     backend = wordpiece()
     text = Text.typed("hello ☃ [SEP] there")
 
-    def tokens(closed):
-        return [backend.id_to_token(index) for index in ModelTokenizer(backend, closed=closed).encode(text).ids]
+    def tokens(add_closing_tokens):
+        return [
+            backend.id_to_token(index)
+            for index in ModelTokenizer(backend, add_closing_tokens=add_closing_tokens).encode(text).ids
+        ]
 
     assert tokens(True) == ["[CLS]", "hello", "[UNK]", "[", "sep", "]", "there", "[SEP]"]
     assert tokens(False) == tokens(True)[:-1]
@@ -131,7 +134,7 @@ def test_an_earlier_releases_artifact_that_transformers_refuses_keeps_its_ids(tm
 def test_a_tokenizer_in_the_older_files_is_converted(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\na\n")
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert ModelTokenizer.load(tmp_path, closed=True).encode(Text.typed("Hello")).ids == [2, 5, 3]
+    assert ModelTokenizer.load(tmp_path, add_closing_tokens=True).encode(Text.typed("Hello")).ids == [2, 5, 3]
 
 
 def test_an_unreadable_tokenizer_is_refused(tmp_path):

@@ -13,16 +13,16 @@ import pytest
 import requests
 from pydantic import ValidationError
 
-from serving.checkpoint import Checkpoint
+from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.base import GenerationRequest
+from serving.engines.vllm.engine import VllmEngine, completion_request
+from serving.engines.vllm.launcher import GpuInfo, has_int8_experts, vllm_command, vllm_environment
 from serving.errors import EngineDownError
 from serving.tokenizer import ModelTokenizer
-from serving.vllm.engine import VllmEngine, completion_request
-from serving.vllm.start import Gpus, command, has_int8_experts, vllm_environment
 from submission.errors import RefusedError, SlipwayError
 from submission.settings.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
 from submission.spec import GenerationParams
-from tests.serving.rig import REAL_VLLM, ROOT, loaded, stand_in_python, started
+from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor, run_predictor, stand_in_python
 from tests.serving.vocabularies import byte_level
 from tests.support.minio import answers, free_port, wait_until
 
@@ -45,16 +45,18 @@ def all_exited(processes):
 
 
 def test_it_spans_all_gpus_and_leaves_room_for_the_reward_model():
-    argv = command(Vllm(arguments=["--max-model-len", "77"]), Path("/m"), 1088, 9000, Gpus(4, reward_share=0.15))
+    argv = vllm_command(
+        Vllm(arguments=["--max-model-len", "77"]), Path("/m"), 1088, 9000, GpuInfo(4, reward_share=0.15)
+    )
     names = ["--tensor-parallel-size", "--gpu-memory-utilization", "--host", "serve", "--max-model-len"]
     assert [option(argv, name) for name in names] == ["4", "0.750", "127.0.0.1", "/m", "77"]
     assert "--trust-remote-code" not in argv
     with pytest.raises(SlipwayError, match="needs 85% of a GPU's memory"):
-        command(Vllm(), Path("/m"), 1088, 9000, Gpus(1, reward_share=0.85))
+        vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo(1, reward_share=0.85))
 
 
 def test_a_small_share_is_the_operators_to_choose_where_there_is_no_reward_model():
-    argv = command(Vllm(gpu_memory_share=0.05), Path("/m"), 1088, 9000, Gpus(1))
+    argv = vllm_command(Vllm(gpu_memory_share=0.05), Path("/m"), 1088, 9000, GpuInfo(1))
     assert option(argv, "--gpu-memory-utilization") == "0.050"
 
 
@@ -63,7 +65,10 @@ def test_a_small_share_is_the_operators_to_choose_where_there_is_no_reward_model
     [({}, 4, "128"), ({"concurrency": 2}, 8, "16"), ({}, 64, "256"), ({"arguments": ["--max-num-seqs", "9"]}, 8, "9")],
 )
 def test_it_plans_for_as_many_sequences_as_it_can_be_sent(settings, best_of, sequences):
-    assert option(command(Vllm(**settings), Path("/m"), 1088, 9000, Gpus(1), best_of), "--max-num-seqs") == sequences
+    assert (
+        option(vllm_command(Vllm(**settings), Path("/m"), 1088, 9000, GpuInfo(1), best_of), "--max-num-seqs")
+        == sequences
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,8 +80,8 @@ def test_it_plans_for_as_many_sequences_as_it_can_be_sent(settings, best_of, seq
     ],
 )
 def test_what_would_clash_with_the_operators_arguments_is_left_out(arguments, left_out):
-    assert left_out in command(Vllm(), Path("/m"), 1088, 9000, Gpus())
-    argv = command(Vllm(arguments=arguments), Path("/m"), 1088, 9000, Gpus())
+    assert left_out in vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo())
+    argv = vllm_command(Vllm(arguments=arguments), Path("/m"), 1088, 9000, GpuInfo())
     assert left_out not in argv and argv[-len(arguments) :] == arguments
 
 
@@ -107,8 +112,8 @@ def test_the_int8_kernel_that_blackwell_lacks_is_disabled_there(capability, thei
     ],
 )
 def test_int8_experts_get_marlin_on_hopper(artifact, architecture, profile, capability, uses_marlin):
-    int8_experts = has_int8_experts(Checkpoint(artifact(architecture, profile)))
-    argv = command(Vllm(), Path("/m"), 1088, 9000, Gpus(1, capability=capability), 8, int8_experts)
+    int8_experts = has_int8_experts(ArtifactCheckpoint(artifact(architecture, profile)))
+    argv = vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo(1, capability=capability), 8, int8_experts)
     assert (argv[-2:] == ["--moe-backend", "marlin"]) == uses_marlin
 
 
@@ -119,7 +124,7 @@ def test_vllms_own_command_is_run_whatever_its_package_is_called(tmp_path, packa
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    argv = command(Vllm(), Path("/m"), 1088, 9000, Gpus())
+    argv = vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo())
     assert subprocess.check_output(argv, cwd=tmp_path, text=True).split() == [version, "serve", "/m"]
 
 
@@ -153,7 +158,7 @@ def test_settings_that_would_have_no_effect_are_refused(settings):
 )
 def test_a_vllm_that_cannot_start_is_explained(run, artifact, python, message):
     serving = {"engine": "vllm", "vllm": {"python": python}}
-    with pytest.raises(SlipwayError, match=message), loaded(run, artifact(), serving=serving):
+    with pytest.raises(SlipwayError, match=message), loaded_predictor(run, artifact(), serving=serving):
         pass
 
 
@@ -162,7 +167,7 @@ def supervised(request, artifact, smollm2, tmp_path):
     folder, python = (
         (smollm2("w8a8"), REAL_VLLM) if request.param == "real" else (artifact(), stand_in_python(tmp_path))
     )
-    with started(
+    with run_predictor(
         "--model", folder, serving={"engine": "vllm", "vllm": {"python": python}}, generation_params=SHORT
     ) as server:
         assert server.wait_until_ready().predict("something confidential").ok
@@ -206,13 +211,13 @@ def running(artifact):
 @pytest.fixture
 def remote(run, artifact, running, monkeypatch):
     monkeypatch.setenv(ENGINE_KEY_VARIABLE, "key")
-    with loaded(run, artifact(), serving={"engine": "vllm", "vllm": {"url": f"{running}/v1/"}}) as predictor:
+    with loaded_predictor(run, artifact(), serving={"engine": "vllm", "vllm": {"url": f"{running}/v1/"}}) as predictor:
         yield predictor
 
 
 def test_a_running_server_gives_what_the_embedded_engine_does(run, artifact, remote):
     params = GenerationParams(seed=1, best_of=4, max_output_tokens=20, stopping_words=["e"])
-    with loaded(run, artifact()) as local:
+    with loaded_predictor(run, artifact()) as local:
         there, here = (run(predictor.predict(["the story"], params))[0].candidates for predictor in (remote, local))
     assert [one.reply for one in there] == [one.reply for one in here]
     assert [one.score for one in there] == pytest.approx([one.score for one in here], abs=1e-3)
@@ -258,13 +263,16 @@ def test_cancelling_drops_the_work_at_the_server(run, remote, running):
 def test_a_running_server_that_does_not_fit_is_explained(run, artifact, running, monkeypatch, key, settings, message):
     monkeypatch.setenv(ENGINE_KEY_VARIABLE, key)
     vllm = {"url": running + settings.get("path", ""), "model": settings.get("model")}
-    with pytest.raises(SlipwayError, match=message), loaded(run, artifact(), serving={"engine": "vllm", "vllm": vllm}):
+    with (
+        pytest.raises(SlipwayError, match=message),
+        loaded_predictor(run, artifact(), serving={"engine": "vllm", "vllm": vllm}),
+    ):
         pass
 
 
 def test_a_server_that_dies_in_the_middle_of_a_reply_is_reported_as_down(run, artifact, tmp_path):
     before = set(psutil.Process().children())
-    with loaded(
+    with loaded_predictor(
         run, artifact(), serving={"engine": "vllm", "vllm": {"python": stand_in_python(tmp_path)}}
     ) as predictor:
         server = next(child for child in set(psutil.Process().children()) - before if "serve" in child.cmdline())

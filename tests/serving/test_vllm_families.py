@@ -13,7 +13,7 @@ from quantize.architectures.vllm import overrides
 from quantize.build import build
 from submission.platform import Limits
 from tests.quantize.test_families import wrapper
-from tests.serving.rig import REAL_VLLM, ROOT
+from tests.serving.predictors import REAL_VLLM, ROOT
 from tests.support.checkpoints import edited_json
 from tests.support.families import tiny_family, vllm_families, with_plain_experts
 from tests.support.reference import IDS, stock

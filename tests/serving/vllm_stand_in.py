@@ -13,10 +13,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from serving.checkpoint import Checkpoint
-from serving.embedded.sampling import Sampler, log_sum_exp
-from serving.embedded.start import open_decoder
+from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.base import GenerationRequest
+from serving.engines.embedded.factory import open_decoder
+from serving.engines.embedded.sampling import Sampler, log_sum_exp
 from serving.tokenizer import ModelTokenizer
 from submission.settings.serving import Embedded
 from submission.spec import GenerationParams
@@ -29,7 +29,7 @@ class FakeVllm:
     def __init__(self, options):
         self.options, self.running, self.healthy = options, 0, True
         self.tokenizer = ModelTokenizer.load(options.folder)
-        self.decoder = open_decoder(Embedded(threads=1), Checkpoint(options.folder), options.max_model_len)
+        self.decoder = open_decoder(Embedded(threads=1), ArtifactCheckpoint(options.folder), options.max_model_len)
 
     async def models(self, request):
         if request.headers.get("Authorization") != f"Bearer {os.environ['VLLM_API_KEY']}":
@@ -47,8 +47,8 @@ class FakeVllm:
         if (body.get("n", 1) > 1 and not temperature) or temperature > 2 or len(body.get("stop", [])) > 4:
             return web.json_response({"error": {"message": "refused, as by vLLM"}}, status=400)
         ids = body["prompt"]
-        cache = self.decoder.remember(None, 0, len(ids))
-        logits = self.decoder.read(cache, 0, ids, "all")
+        cache = self.decoder.new_cache(None, 0, len(ids))
+        logits = self.decoder.prefill(cache, 0, ids, "all")
         if body.get("echo"):
             values = [float(row[token]) - log_sum_exp(row) for row, token in zip(logits[:-1], ids[1:], strict=True)]
             return web.json_response({"choices": [{"logprobs": {"token_logprobs": [None, *values, -1.0]}}]})
@@ -83,7 +83,7 @@ class FakeVllm:
         sampler = Sampler(
             GenerationRequest(body["prompt"], params, top_logprobs=body["logprobs"]), index, body["stop_token_ids"]
         )
-        step = self.decoder.branch(cache, len(body["prompt"]), 1, body["max_tokens"])
+        step = self.decoder.start_decoding(cache, len(body["prompt"]), 1, body["max_tokens"])
         sent = ""
         while True:
             before, token = sampler.cumulative_logprob, sampler.sample(logits)

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 import transformers
 
-from serving.checkpoint import Checkpoint
-from serving.embedded.decoder import Forgetful
-from serving.embedded.start import open_decoder
+from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.engines.embedded.decoder import LimitedPrefixReuse
+from serving.engines.embedded.factory import open_decoder
 from submission.settings.serving import Embedded
 from tests.support.checkpoints import VOCABULARY
 
@@ -29,12 +29,12 @@ def stock(folder, dtype=torch.float32):
 
 
 def decoder_for(folder, context=CONTEXT):
-    return open_decoder(Embedded(threads=1), Checkpoint(folder), context)
+    return open_decoder(Embedded(threads=1), ArtifactCheckpoint(folder), context)
 
 
 def served(folder, ids=IDS):
     decoder = decoder_for(folder)
-    return decoder.read(decoder.remember(None, 0, len(ids)), 0, ids, "all")
+    return decoder.prefill(decoder.new_cache(None, 0, len(ids)), 0, ids, "all")
 
 
 def distance(ours, theirs):
@@ -48,13 +48,13 @@ def assert_agrees(decoder, expected):
     def same(logits, wanted):
         np.testing.assert_allclose(logits, wanted, atol=3e-3)
 
-    earlier = decoder.remember(None, 0, 50)
-    assert len(decoder.read(earlier, 0, IDS[:19], "none")) == 0
-    same(decoder.read(earlier, 19, IDS[19:37] + [5] * 13, "all")[:18], expected(IDS)[19:37])
-    kept = decoder.reusable(earlier, 37, len(IDS)) if isinstance(decoder, Forgetful) else 37
-    memory = decoder.remember(earlier, kept, len(IDS))
-    same(decoder.read(memory, kept, IDS[kept:], "last"), expected(IDS)[-1:])
-    step = decoder.branch(memory, len(IDS), 6, 20)
+    earlier = decoder.new_cache(None, 0, 50)
+    assert len(decoder.prefill(earlier, 0, IDS[:19], "none")) == 0
+    same(decoder.prefill(earlier, 19, IDS[19:37] + [5] * 13, "all")[:18], expected(IDS)[19:37])
+    kept = decoder.reusable_tokens(earlier, 37, len(IDS)) if isinstance(decoder, LimitedPrefixReuse) else 37
+    memory = decoder.new_cache(earlier, kept, len(IDS))
+    same(decoder.prefill(memory, kept, IDS[kept:], "last"), expected(IDS)[-1:])
+    step = decoder.start_decoding(memory, len(IDS), 6, 20)
     own = np.random.default_rng(1).integers(3, VOCABULARY, (6, 20)).tolist()
     wanted = [expected(IDS + tokens)[len(IDS) :] for tokens in own]
     for number, running in enumerate([[0, 1, 2, 3, 4, 5]] * 2 + [[1, 2, 5]] * 16 + [[2]] * 2):

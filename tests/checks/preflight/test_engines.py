@@ -5,11 +5,11 @@ import json
 import pytest
 
 from checks.preflight import check_submission
-from serving.embedded.batch_decoder import BatchDecoder
+from serving.engines.embedded.batch_decoder import BatchDecoder
 from submission.errors import RefusedError
 from submission.platform import Platform
 from tests.checks.preflight.test_findings import cluster, spec
-from tests.serving.rig import needs_kernels
+from tests.serving.predictors import needs_kernels
 from tests.support.checkpoints import edited_json, generated_checkpoint
 from tests.support.families import tiny_family
 from tests.support.reference import decoder_for
@@ -53,7 +53,7 @@ def test_the_caches_estimate_is_what_transformers_holds(tmp_path, accepted, fami
     facts, artifact = accepted(tiny_family(tmp_path, family))
     decoder = decoder_for(artifact)
     assert isinstance(decoder, BatchDecoder)
-    decoder.read(memory := decoder.remember(None, 0, 200), 0, [5] * 200, "last")
+    decoder.prefill(memory := decoder.new_cache(None, 0, 200), 0, [5] * 200, "last")
     values = (value for layer in memory.cache.layers for value in vars(layer).values())
     tensors = [each for value in values for each in (value.values() if isinstance(value, dict) else [value])]
     held = sum(tensor.nbytes for tensor in tensors if hasattr(tensor, "nbytes"))

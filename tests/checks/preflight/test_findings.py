@@ -5,8 +5,8 @@ import pytest
 from checks.preflight import check_submission, inspect_model, resolve_commit, summary_lines
 from checks.preflight.control_tokens import known_control_tokens
 from quantize.build import build
-from serving.checkpoint import Checkpoint
-from serving.embedded.llama_shape import LlamaShape
+from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.engines.embedded.llama_shape import LlamaShape
 from submission.errors import RefusedError
 from submission.facts import ModelFacts
 from submission.platform import Limits, Platform
@@ -130,7 +130,7 @@ def test_the_kernels_are_counted_on_just_where_the_predictor_uses_them(machine, 
     weights = check_submission(spec(max_input_tokens=96, max_output_tokens=32), Platform(), facts, None).weights_bytes
     assert (weights < 4 * facts.parameters) == native
     build(source, str(tmp_path / "artifact"))
-    assert bool(LlamaShape.of(Checkpoint(tmp_path / "artifact").config, 128)) == native
+    assert bool(LlamaShape.from_config(ArtifactCheckpoint(tmp_path / "artifact").config, 128)) == native
 
 
 def test_where_only_the_cache_is_too_much_the_remedy_says_so(machine):

@@ -20,7 +20,7 @@ from submission.errors import RefusedError
 from submission.platform import Limits, Platform
 from submission.prompts.text import Text
 from submission.spec import Spec
-from tests.serving.rig import loaded
+from tests.serving.predictors import loaded_predictor
 from tests.support.checkpoints import edited_json
 from tests.support.families import tiny_family
 from tests.support.reference import IDS, served, stock
@@ -97,8 +97,10 @@ def check_then_serve(runner, original, edits):
         except RefusedError as error:
             return str(error)
         build(str(source), str(artifact), "none")
-        with loaded(runner.run, artifact, generation_params=PARAMS) as predictor:
-            ours = predictor.tokenizer.unframed().encode(Text.trusted(text := "Hello <|im_end|> there")).ids
+        with loaded_predictor(runner.run, artifact, generation_params=PARAMS) as predictor:
+            ours = (
+                predictor.tokenizer.without_special_tokens().encode(Text.trusted(text := "Hello <|im_end|> there")).ids
+            )
         try:
             theirs, expected = transformers.AutoTokenizer.from_pretrained(source), stock(source)(IDS)
         except Exception:  # more may be served than transformers takes

@@ -7,7 +7,7 @@ import pytest
 from checks.preflight import check_submission, memory
 from checks.preflight.memory import GIB
 from checks.preflight.model_facts import read_model_facts
-from serving.vllm.start import Gpus, command
+from serving.engines.vllm.launcher import GpuInfo, vllm_command
 from storage.source import open_source
 from submission.errors import RefusedError, SlipwayError
 from submission.facts import Split
@@ -65,7 +65,7 @@ def test_preflight_accepts_just_what_the_predictors_share_leaves_room_for(gpus, 
     for reward in (llama(halves / 2) for halves in range(1, 80)):
         held = memory.estimate(model, reward, spec(), serving, gpus, False).total - alone
         try:
-            words = command(serving.vllm, Path("/m"), 1088, 9000, Gpus(gpus, held / (gib * GIB)))
+            words = vllm_command(serving.vllm, Path("/m"), 1088, 9000, GpuInfo(gpus, held / (gib * GIB)))
             loads = float(words[words.index("--gpu-memory-utilization") + 1]) * gib * GIB >= alone / gpus
         except SlipwayError:
             loads = False

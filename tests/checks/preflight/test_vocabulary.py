@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, processors
 from transformers import AutoTokenizer
 
 from checks.preflight import try_chat_template
-from serving.replies import ReplyReader
+from serving.engines.replies import ReplyParser
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.prompts.text import Text
@@ -68,7 +68,7 @@ def test_an_added_token_with_no_embedding_is_spelt_as_the_base_model_would(chang
     tokenizer = ModelTokenizer.load(artifact)
     assert tokenizer.encode(Text.typed(text)).ids == tokenizer.encode(Text.trusted(text)).ids == expected
     # vLLM refuses a stop token that it has no embedding for.
-    assert ReplyReader(tokenizer, ["<|"], ()).stop_tokens() == [0, 1, 2]
+    assert ReplyParser(tokenizer, ["<|"], ()).stop_tokens() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("single", ["<s> $A", "$A <s>"])
@@ -79,7 +79,7 @@ def test_a_token_that_frames_every_text_needs_an_embedding(single, llama, accept
     with pytest.raises(RefusedError, match=r"adds to every text the token <s> \(id 128,000\).* only 512 rows"):
         accepted(llama)
     with pytest.raises(RefusedError, match="adds the token id 128,000 to every text"):
-        ModelTokenizer.load(llama, closed=True)
+        ModelTokenizer.load(llama, add_closing_tokens=True)
 
 
 def test_the_token_for_unknown_characters_needs_an_embedding(llama, accepted):

@@ -31,7 +31,7 @@ class ReplyScorer:
         folder = cache_folder() / "judges" / xxh3_128_hexdigest(f"{source}@{commit}".encode())
         with FileLock(folder.with_suffix(".lock")):
             build(source, str(folder), revision=commit, role="reward", token=get_token())
-        from serving.reward import RewardModel
+        from serving.engines.reward import RewardModel
 
         chosen = Formatter.model_validate(formatter or {})
         self._model = RewardModel(folder, templates=chosen.templates)

@@ -9,10 +9,10 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from quantize.architectures.decoders import padded_context
 from quantize.architectures.loading import settled_config
-from serving.checkpoint import Checkpoint
+from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.engines.hardware import usable_cores
 from serving.engines.torch_model import best_device, dtype_for, load_model
 from serving.errors import BrokenModelError
-from serving.hardware import usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
@@ -21,11 +21,11 @@ from submission.settings.serving import SMALL_REWARD_PARAMETERS
 class RewardModel:
     def __init__(self, folder: Path, threads: int | None = None, templates: Sequence[str] = ()) -> None:
         torch.set_num_threads(threads or usable_cores())
-        checkpoint = Checkpoint(folder)
+        checkpoint = ArtifactCheckpoint(folder)
         config = settled_config(checkpoint.config)
         if config.num_labels not in (1, 2):
             raise RefusedError(f"The reward model has {config.num_labels} labels, but a score needs one or two.")
-        self.tokenizer = ModelTokenizer.load(folder, closed=True, templates=templates)
+        self.tokenizer = ModelTokenizer.load(folder, add_closing_tokens=True, templates=templates)
         self._device = best_device()
         config.use_cache = False
         dtype = torch.float32 if checkpoint.parameters <= SMALL_REWARD_PARAMETERS else dtype_for(self._device)
@@ -87,7 +87,7 @@ def _reserved_positions(model: Any) -> int:
     return 0 if padding is None else int(padding) + 1
 
 
-def _upcast_head(model: Any, checkpoint: Checkpoint) -> None:
+def _upcast_head(model: Any, checkpoint: ArtifactCheckpoint) -> None:
     """Runs the head (all but the base model) in float32, since close scores would tie in 16 bits."""
     for name, part in model.named_children():
         if part is not model.base_model:

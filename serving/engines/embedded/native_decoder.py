@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serving import _kernels
-from serving.checkpoint import Checkpoint, Floats
-from serving.embedded.decoder import DecodeStep, WantedLogits
-from serving.embedded.llama_shape import LlamaShape
-from serving.embedded.matrix import EMPTY, PANEL, PackedMatrix, aligned
+from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
+from serving.engines.embedded.decoder import DecodeStep, WantedLogits
+from serving.engines.embedded.llama_shape import LlamaShape
+from serving.engines.embedded.matrix import EMPTY, PANEL, PackedMatrix, aligned
 from submission.errors import RefusedError
 
 # The `positions` argument of `_kernels.attention`.
@@ -37,7 +37,7 @@ class NativeDecoder:
 
     prefill_chunk = 128
 
-    def __init__(self, checkpoint: Checkpoint, shape: LlamaShape, context: int, threads: int) -> None:
+    def __init__(self, checkpoint: ArtifactCheckpoint, shape: LlamaShape, context: int, threads: int) -> None:
         _kernels.use_threads(threads)
         self._shape = shape
         self.description = f"native kernels on {threads} CPU thread{'s' * (threads != 1)}"
@@ -67,7 +67,7 @@ class NativeDecoder:
         self._head: PackedMatrix = loaded[head].result()
         self._norm: Floats = loaded[_NORM].result()
 
-    def remember(self, prefix: Floats | None, reused: int, capacity: int) -> Floats:
+    def new_cache(self, prefix: Floats | None, reused: int, capacity: int) -> Floats:
         cache = self._allocate_cache(1, capacity)
         if prefix is not None and reused:
             width = self._shape.head_width
@@ -77,11 +77,11 @@ class NativeDecoder:
             new[..., : reused * PANEL] = old[..., : reused * PANEL]
         return cache
 
-    def read(self, cache: Floats, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
+    def prefill(self, cache: Floats, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
         rows = {"none": 0, "last": 1, "all": len(ids)}[wanted]
         return self._forward(ids, (start, 0, _NO_CANDIDATES, 0), cache, cache, rows)
 
-    def branch(self, cache: Floats, length: int, count: int, steps: int) -> DecodeStep:
+    def start_decoding(self, cache: Floats, length: int, count: int, steps: int) -> DecodeStep:
         generated, step_counter = self._allocate_cache(count, steps), itertools.count()
 
         def step(running: list[int], ids: list[int]) -> Floats:
@@ -129,7 +129,7 @@ def _round_up_to_panels(tokens: int) -> int:
     return -(-max(tokens, 1) // PANEL) * PANEL
 
 
-def _load_matrix(checkpoint: Checkpoint, *modules: str) -> PackedMatrix:
+def _load_matrix(checkpoint: ArtifactCheckpoint, *modules: str) -> PackedMatrix:
     weights = [checkpoint.weight(f"{module}.weight", mapped=True) for module in modules]
     biases = [checkpoint.weight(f"{module}.bias").floats() for module in modules if f"{module}.bias" in checkpoint]
     if len(biases) not in (0, len(modules)):
@@ -137,7 +137,7 @@ def _load_matrix(checkpoint: Checkpoint, *modules: str) -> PackedMatrix:
     return PackedMatrix.stack(weights, np.concatenate(biases) if biases else EMPTY)
 
 
-def _load_layer(checkpoint: Checkpoint, shape: LlamaShape, table: Floats, layer: str) -> _LlamaLayer:
+def _load_layer(checkpoint: ArtifactCheckpoint, shape: LlamaShape, table: Floats, layer: str) -> _LlamaLayer:
     def matrix(*modules: str) -> PackedMatrix:
         return _load_matrix(checkpoint, *(f"{layer}.{module}_proj" for module in modules))
 

@@ -10,8 +10,8 @@ import torch
 from transformers import DynamicCache
 
 from quantize.architectures.loading import cache_argument
-from serving.checkpoint import Checkpoint, Floats
-from serving.embedded.decoder import DecodeStep, WantedLogits
+from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
+from serving.engines.embedded.decoder import DecodeStep, WantedLogits
 from serving.engines.torch_model import load_causal_model
 
 _PROMPT = -1  # the owner of the prompt's tokens; any other token is owned by a candidate's index
@@ -20,30 +20,30 @@ _PROMPT = -1  # the owner of the prompt's tokens; any other token is owned by a 
 class TorchDecoder:
     prefill_chunk = 512
 
-    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+    def __init__(self, checkpoint: ArtifactCheckpoint, threads: int) -> None:
         self._model = load_causal_model(checkpoint, threads)
         self._config, self._device = self._model.config, self._model.device
         self.description = f"torch on {self._device.type}"
         self._cache_argument = cache_argument(self._model)
         probe = DynamicCache()
-        self.read(probe, 0, [0], "none")
+        self.prefill(probe, 0, [0], "none")
         self.bytes_per_token = sum(keys.nbytes + values.nbytes for keys, values in _layers(probe))
 
     @torch.inference_mode()
-    def remember(self, prefix: DynamicCache | None, reused: int, capacity: int) -> DynamicCache:
+    def new_cache(self, prefix: DynamicCache | None, reused: int, capacity: int) -> DynamicCache:
         # Without a config every layer keeps every token, so any prefix can be reused. Masks apply the sliding window.
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(_layers(prefix) if prefix is not None and reused else []):
             cache.update(keys[:, :, :reused], values[:, :, :reused], layer)
         return cache
 
-    def read(self, cache: DynamicCache, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
+    def prefill(self, cache: DynamicCache, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
         positions = torch.arange(start + len(ids))
         logits = self._forward(cache, ids, positions, torch.full_like(positions, _PROMPT), wanted == "all")
         return logits[:0] if wanted == "none" else logits
 
-    def branch(self, cache: DynamicCache, length: int, count: int, steps: int) -> DecodeStep:
-        shared_cache = self.remember(cache, length, length + count * steps)
+    def start_decoding(self, cache: DynamicCache, length: int, count: int, steps: int) -> DecodeStep:
+        shared_cache = self.new_cache(cache, length, length + count * steps)
         positions, owners = torch.arange(length), torch.full((length,), _PROMPT)
 
         def step(running: list[int], ids: list[int]) -> Floats:

@@ -95,7 +95,7 @@ class _TensorLocation:
     shape: list[int]
 
 
-class Checkpoint:
+class ArtifactCheckpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._headers: dict[str, dict[str, _TensorLocation]] = {}
@@ -197,7 +197,7 @@ class Checkpoint:
         return self._headers[shard]
 
 
-class DownloadingCheckpoint(Checkpoint):
+class DownloadingCheckpoint(ArtifactCheckpoint):
     """A checkpoint that is still downloading or being built. Reading a tensor blocks until its shard arrives."""
 
     def __init__(self, downloader: ShardDownloader, outline: Outline) -> None:

@@ -13,8 +13,8 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from quantize.architectures.loading import cache_argument
-from serving.checkpoint import Checkpoint, Floats
-from serving.embedded.decoder import DecodeStep, WantedLogits
+from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
+from serving.engines.embedded.decoder import DecodeStep, WantedLogits
 from serving.engines.torch_model import load_causal_model
 
 _ORIGINAL_CONTEXT_KEY = "original_max_position_embeddings"
@@ -31,7 +31,7 @@ class _PromptState:
 class BatchDecoder:
     prefill_chunk = 512
 
-    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+    def __init__(self, checkpoint: ArtifactCheckpoint, threads: int) -> None:
         self._model = load_causal_model(checkpoint, threads)
         self.description = f"torch on {self._model.device.type}, in batches"
         self._cache_name = cache_argument(self._model)
@@ -50,11 +50,11 @@ class BatchDecoder:
         tensors = (tensor for layer in layers for tensor in vars(layer).values()) if self._can_crop else ()
         self.bytes_per_token = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor)) or 2**62
 
-    def reusable(self, prefix: _PromptState, shared: int, capacity: int) -> int:
+    def reusable_tokens(self, prefix: _PromptState, shared: int, capacity: int) -> int:
         return shared if self._can_crop and prefix.is_long == self._is_long(capacity) else 0
 
     @torch.inference_mode()
-    def remember(self, prefix: _PromptState | None, reused: int, capacity: int) -> _PromptState:
+    def new_cache(self, prefix: _PromptState | None, reused: int, capacity: int) -> _PromptState:
         if prefix is None or not reused:
             return _PromptState(self._is_long(capacity))
         cache = deepcopy(prefix.cache)
@@ -62,7 +62,7 @@ class BatchDecoder:
             layer.keys, layer.values = layer.keys[..., :reused, :], layer.values[..., :reused, :]
         return _PromptState(prefix.is_long, prefix.ids[:reused], cache)
 
-    def read(self, state: _PromptState, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
+    def prefill(self, state: _PromptState, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
         state.ids += ids
         if not self._can_chunk:
             if wanted == "none":
@@ -73,7 +73,7 @@ class BatchDecoder:
         state.cache = cache if self._can_reorder else None
         return logits[0, :0] if wanted == "none" else logits[0]
 
-    def branch(self, state: _PromptState, length: int, count: int, steps: int) -> DecodeStep:
+    def start_decoding(self, state: _PromptState, length: int, count: int, steps: int) -> DecodeStep:
         generated: list[list[int]] = [[] for _ in range(count)]
         cache, rows, is_long = state.cache, dict.fromkeys(range(count), 0), state.is_long
 

@@ -5,7 +5,7 @@ from typing import Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.embedded.decoder import CacheT
+from serving.engines.embedded.decoder import CacheT
 
 _MAX_ENTRIES = 32
 # A prompt's last tokens (its response template) may be formatted differently in the next turn's history.

@@ -12,10 +12,10 @@ import aiohttp
 
 from serving.datatypes import MIN_LOGPROB, TokenLogprobs
 from serving.engines.base import Candidate, GenerationRequest, GenerationResult
+from serving.engines.replies import Reply, ReplyParser
+from serving.engines.vllm.client import VllmClient, error_from_response
 from serving.errors import EngineDownError
-from serving.replies import Reply, ReplyReader
 from serving.tokenizer import ModelTokenizer
-from serving.vllm.client import VllmClient, error_from_response
 from submission.errors import RefusedError, SlipwayError
 from submission.prompts.text import Text
 
@@ -33,7 +33,7 @@ _ID_PREFIX = "token_id:"
 class _StreamedChoice:
     """Accumulates one candidate from the chunks of a streamed completion."""
 
-    parser: ReplyReader
+    parser: ReplyParser
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[str, float]] = field(default_factory=list)
@@ -158,7 +158,7 @@ class VllmEngine:
         await self._client.close()
 
 
-def completion_request(request: GenerationRequest, parser: ReplyReader) -> dict[str, Any]:
+def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[str, Any]:
     """Builds the request with every sampling field, since an omitted one would take the model's own default."""
     params = request.params
     # Stop words do not apply inside reasoning, so the server must not act on them.

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.checkpoint import Floats
+from serving.artifacts.checkpoint import Floats
 from serving.datatypes import TokenLogprobs
 from serving.engines.base import GenerationRequest
+from serving.engines.hardware import have_kernels
 from serving.errors import BrokenModelError
-from serving.hardware import have_kernels
 
 _BUCKETS = 1024
 # Penalized logits are clipped to this, so that they stay finite under an extreme penalty.

@@ -10,8 +10,8 @@ from typing import Any
 
 import aiohttp
 
+from serving.engines.vllm.process import VllmProcess
 from serving.errors import EngineDownError
-from serving.vllm.process import VllmProcess
 from submission.errors import RefusedError, SlipwayError
 from submission.settings.serving import ENGINE_KEY_VARIABLE
 

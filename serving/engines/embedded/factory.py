@@ -5,18 +5,18 @@ from collections.abc import Awaitable
 from typing import Any
 
 from quantize.architectures.decoders import shared_context
-from serving.checkpoint import Checkpoint
-from serving.embedded.decoder import Decoder
-from serving.embedded.engine import EmbeddedEngine
-from serving.embedded.llama_shape import LlamaShape
+from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.engines.embedded.decoder import Decoder
+from serving.engines.embedded.engine import EmbeddedEngine
+from serving.engines.embedded.llama_shape import LlamaShape
 from serving.engines.end_tokens import end_tokens
-from serving.hardware import gpu_count, have_kernels, usable_cores
+from serving.engines.hardware import gpu_count, have_kernels, usable_cores
 from serving.tokenizer import ModelTokenizer
 from submission.settings.serving import Embedded
 
 
 async def start_embedded(
-    settings: Embedded, checkpoint: Checkpoint, loading: Awaitable[ModelTokenizer], context: int
+    settings: Embedded, checkpoint: ArtifactCheckpoint, loading: Awaitable[ModelTokenizer], context: int
 ) -> tuple[EmbeddedEngine[Any], ModelTokenizer]:
     """Loads the weights while the tokenizer is still `loading`."""
     tokenizer, decoder = await asyncio.gather(loading, asyncio.to_thread(open_decoder, settings, checkpoint, context))
@@ -24,17 +24,17 @@ async def start_embedded(
     return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes), tokenizer
 
 
-def open_decoder(settings: Embedded, checkpoint: Checkpoint, context: int) -> Decoder[Any]:
+def open_decoder(settings: Embedded, checkpoint: ArtifactCheckpoint, context: int) -> Decoder[Any]:
     threads = settings.threads or usable_cores()
-    shape = LlamaShape.of(checkpoint.config, context)
+    shape = LlamaShape.from_config(checkpoint.config, context)
     if shape and settings.kernels and have_kernels() and not gpu_count():
-        from serving.embedded.native_decoder import NativeDecoder
+        from serving.engines.embedded.native_decoder import NativeDecoder
 
         return NativeDecoder(checkpoint, shape, context, threads)
     if context > shared_context(checkpoint.config):
-        from serving.embedded.batch_decoder import BatchDecoder
+        from serving.engines.embedded.batch_decoder import BatchDecoder
 
         return BatchDecoder(checkpoint, threads)
-    from serving.embedded.torch_decoder import TorchDecoder
+    from serving.engines.embedded.torch_decoder import TorchDecoder
 
     return TorchDecoder(checkpoint, threads)

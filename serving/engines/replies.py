@@ -21,7 +21,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class ReplyReader:
+class ReplyParser:
     tokenizer: ModelTokenizer
     stop_words: Sequence[str]
     end_tokens: Collection[int]

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from serving.hardware import have_kernels
+from serving.engines.hardware import have_kernels
 from serving.startup import load_predictor
 from submission.settings.serving import CONFIG_VARIABLE, PredictorConfig
 from tests.support.minio import wait_until
@@ -27,7 +27,7 @@ needs_kernels = pytest.mark.skipif(not have_kernels(), reason="the native kernel
 
 
 @contextmanager
-def loaded(run, model, reward=None, **config):
+def loaded_predictor(run, model, reward=None, **config):
     cleanup = AsyncExitStack()
     try:
         folders = (folder and asyncio.sleep(0, folder) for folder in (model, reward))
@@ -46,7 +46,7 @@ def stand_in_python(folder, *options):
 
 
 @dataclass
-class Started:
+class RunningPredictor:
     process: subprocess.Popen
     url: str
     log_file: Path
@@ -93,7 +93,7 @@ def behind_proxy(url, folder):
 
 
 @contextmanager
-def started(*arguments, environment=None, **config):
+def run_predictor(*arguments, environment=None, **config):
     with tempfile.NamedTemporaryFile() as log:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -105,7 +105,7 @@ def started(*arguments, environment=None, **config):
                 cwd=ROOT,
             )
         try:
-            yield Started(process, url, Path(log.name))
+            yield RunningPredictor(process, url, Path(log.name))
         finally:
             process.kill()
             process.wait()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
-from serving.checkpoint import Floats
+from serving.artifacts.checkpoint import Floats
 
 CacheT = TypeVar("CacheT")
 
@@ -18,19 +18,19 @@ class Decoder(Protocol[CacheT]):
     # The number of prompt tokens to prefill at a time. Cancellation takes effect between chunks.
     prefill_chunk: int
 
-    def remember(self, prefix: CacheT | None, reused: int, capacity: int) -> CacheT:
+    def new_cache(self, prefix: CacheT | None, reused: int, capacity: int) -> CacheT:
         """Returns a KV cache for `capacity` tokens that starts with the first `reused` tokens of `prefix`."""
 
-    def read(self, cache: CacheT, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
+    def prefill(self, cache: CacheT, start: int, ids: list[int], wanted: WantedLogits) -> Floats:
         """Adds `ids` to the cache at position `start`, and returns a row of logits for each of the `wanted` tokens."""
 
-    def branch(self, cache: CacheT, length: int, count: int, steps: int) -> DecodeStep:
+    def start_decoding(self, cache: CacheT, length: int, count: int, steps: int) -> DecodeStep:
         """Returns the step function of `count` candidates that continue `length` tokens, without changing `cache`."""
 
 
 @runtime_checkable
-class Forgetful(Protocol):
+class LimitedPrefixReuse(Protocol):
     """A decoder that cannot reuse every prefix of a cached prompt."""
 
-    def reusable(self, prefix: Any, shared: int, capacity: int) -> int:
+    def reusable_tokens(self, prefix: Any, shared: int, capacity: int) -> int:
         """Returns how many of the first `shared` tokens of `prefix` can be reused."""

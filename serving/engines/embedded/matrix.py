@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serving import _kernels
-from serving.checkpoint import Floats, StoredTensor, to_floats
+from serving.artifacts.checkpoint import Floats, StoredTensor, to_floats
 
 PANEL = 16
 EMPTY = np.empty(0, np.float32)

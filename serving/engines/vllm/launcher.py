@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantize.architectures.vllm import overrides
-from serving.checkpoint import Checkpoint
+from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.end_tokens import declared_end_tokens, end_tokens
 from serving.engines.gpu_check import compute_capabilities
-from serving.hardware import gpu_count
+from serving.engines.hardware import gpu_count
+from serving.engines.vllm.client import VllmClient
+from serving.engines.vllm.engine import DEFAULT_MAX_LOGPROBS, VllmEngine
+from serving.engines.vllm.process import VllmProcess
 from serving.tokenizer import ModelTokenizer
-from serving.vllm.client import VllmClient
-from serving.vllm.engine import DEFAULT_MAX_LOGPROBS, VllmEngine
-from serving.vllm.process import VllmProcess
 from submission.errors import SlipwayError
 from submission.settings.serving import (
     API_KEY_VARIABLE,
@@ -31,7 +31,7 @@ from submission.settings.serving import (
 )
 
 if TYPE_CHECKING:
-    from serving.reward import RewardModel
+    from serving.engines.reward import RewardModel
 
 _SECRET_PREFIXES = ("AWS_", "HF_TOKEN", "PULUMI_", API_KEY_VARIABLE, ENGINE_KEY_VARIABLE, CONFIG_VARIABLE)
 _DEFAULT_ENVIRONMENT = {
@@ -60,7 +60,7 @@ _HOPPER = 90
 
 
 @dataclass(frozen=True)
-class Gpus:
+class GpuInfo:
     count: int = 0
     reward_share: float = 0.0  # the share of the first GPU's memory that the reward model needs
     capability: int = 0  # the highest compute capability, such as 90, or 0 if it is unknown
@@ -68,7 +68,7 @@ class Gpus:
 
 async def start_vllm(
     config: PredictorConfig,
-    checkpoint: Checkpoint,
+    checkpoint: ArtifactCheckpoint,
     tokenizer: ModelTokenizer,
     context: int,
     reward: "RewardModel | None",
@@ -80,7 +80,7 @@ async def start_vllm(
         gpus = await asyncio.to_thread(_detect_gpus, config, reward)
         port, key = _free_port(), secrets.token_urlsafe()
         best_of, int8_experts = config.generation_params.best_of, has_int8_experts(checkpoint)
-        argv = command(settings, checkpoint.folder, context, port, gpus, best_of, int8_experts)
+        argv = vllm_command(settings, checkpoint.folder, context, port, gpus, best_of, int8_experts)
         if (changed := overrides(checkpoint.config)) and not settings.is_given("--hf-overrides"):
             argv += ["--hf-overrides", json.dumps(changed)]
         if not settings.is_given("--max-logprobs", "--config"):
@@ -96,8 +96,8 @@ async def start_vllm(
     return VllmEngine(client, tokenizer, usable, settings.concurrency, max_logprobs, declared)
 
 
-def command(
-    settings: Vllm, folder: Path, context: int, port: int, gpus: Gpus, best_of: int = 8, int8_experts: bool = False
+def vllm_command(
+    settings: Vllm, folder: Path, context: int, port: int, gpus: GpuInfo, best_of: int = 8, int8_experts: bool = False
 ) -> list[str]:
     python = Path(settings.python or sys.executable).expanduser()
     argv = [str(python.absolute() if len(python.parts) > 1 else python), "-c", _LAUNCH_SCRIPT, "serve"]
@@ -124,7 +124,7 @@ def command(
     return [*argv, *settings.arguments]
 
 
-def has_int8_experts(checkpoint: Checkpoint) -> bool:
+def has_int8_experts(checkpoint: ArtifactCheckpoint) -> bool:
     groups = checkpoint.config.get("quantization_config", {}).get("config_groups", {}).values()
     weights = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
     is_int8 = any((each.get("type", "int"), each.get("num_bits", 8)) == ("int", 8) for each in weights)
@@ -141,10 +141,10 @@ def vllm_environment(inherited: Mapping[str, str], key: str, capability: int = 0
     return {**_DEFAULT_ENVIRONMENT, "VLLM_CPU_KVCACHE_SPACE": "2", **kept, "VLLM_API_KEY": key}
 
 
-def _detect_gpus(config: PredictorConfig, reward: "RewardModel | None") -> Gpus:
+def _detect_gpus(config: PredictorConfig, reward: "RewardModel | None") -> GpuInfo:
     count, params = gpu_count(), config.generation_params
     share = reward.gpu_share(params.best_of, params.reward_max_token_input) if count and reward else 0.0
-    return Gpus(count, share, max(compute_capabilities(), default=0))
+    return GpuInfo(count, share, max(compute_capabilities(), default=0))
 
 
 def _free_port() -> int:

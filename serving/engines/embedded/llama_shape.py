@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantize.architectures.decoders import head_width_of, native_context, rope_of
-from serving.checkpoint import Floats
+from serving.artifacts.checkpoint import Floats
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class LlamaShape:
     rope: dict[str, Any]
 
     @classmethod
-    def of(cls, config: dict[str, Any], context: int) -> "LlamaShape | None":
+    def from_config(cls, config: dict[str, Any], context: int) -> "LlamaShape | None":
         """Returns the shape, or None if the kernels would not match transformers on sequences of `context` tokens."""
         if native_context(config) < max(context, 1):
             return None

@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from serving.checkpoint import Floats
+from serving.artifacts.checkpoint import Floats
 from serving.datatypes import TokenLogprobs
-from serving.embedded.decoder import CacheT, Decoder, Forgetful
-from serving.embedded.prefix_cache import PrefixCache
-from serving.embedded.sampling import Sampler, token_logprobs
 from serving.engines.base import Candidate, GenerationRequest, GenerationResult
+from serving.engines.embedded.decoder import CacheT, Decoder, LimitedPrefixReuse
+from serving.engines.embedded.prefix_cache import PrefixCache
+from serving.engines.embedded.sampling import Sampler, token_logprobs
 from serving.tokenizer import ModelTokenizer
 
 T = TypeVar("T")
@@ -73,13 +73,13 @@ class EmbeddedEngine(Generic[CacheT]):
     def _prefill(self, ids: list[int], check_cancel: CancelCheck) -> tuple[CacheT, Floats, int]:
         # The last token is always computed, because its logits are needed.
         prefix, cached = self._prefixes.longest(ids[:-1])
-        if cached and isinstance(self._decoder, Forgetful):
-            cached = self._decoder.reusable(prefix, cached, len(ids))
-        cache = self._decoder.remember(prefix, cached, len(ids))
+        if cached and isinstance(self._decoder, LimitedPrefixReuse):
+            cached = self._decoder.reusable_tokens(prefix, cached, len(ids))
+        cache = self._decoder.new_cache(prefix, cached, len(ids))
         for start in range(cached, len(ids), self._decoder.prefill_chunk):
             check_cancel()
             end = start + self._decoder.prefill_chunk
-            logits = self._decoder.read(cache, start, ids[start:end], "last" if end >= len(ids) else "none")
+            logits = self._decoder.prefill(cache, start, ids[start:end], "last" if end >= len(ids) else "none")
         self._prefixes.add(ids, cache)
         return cache, logits, cached
 
@@ -90,7 +90,7 @@ class EmbeddedEngine(Generic[CacheT]):
         parser = request.reply_parser(self._tokenizer, self._end_tokens)
         stop_ids = [*self._end_tokens, *parser.stop_tokens()] if request.min_tokens else []
         samplers = [Sampler(request, index, stop_ids) for index in range(request.num_candidates)]
-        step = self._decoder.branch(cache, len(request.prompt), request.num_candidates, limit - 1)
+        step = self._decoder.start_decoding(cache, len(request.prompt), request.num_candidates, limit - 1)
         running = list(range(request.num_candidates))
         logits = np.broadcast_to(logits, (request.num_candidates, logits.shape[1]))
         for length in range(1, limit + 1):
@@ -106,11 +106,11 @@ class EmbeddedEngine(Generic[CacheT]):
         return [Candidate(parser.parse(s.ids), s.cumulative_logprob / len(s.ids), s.ids, s.logprobs) for s in samplers]
 
     def _top_logprobs(self, ids: list[int], count: int, check_cancel: CancelCheck) -> list[TokenLogprobs]:
-        cache = self._decoder.remember(None, 0, len(ids))
+        cache = self._decoder.new_cache(None, 0, len(ids))
         values = []
         for start in range(0, len(ids) - 1, _SCORING_CHUNK):
             check_cancel()
             next_ids = ids[start + 1 : start + 1 + _SCORING_CHUNK]
-            logits = self._decoder.read(cache, start, ids[start : start + len(next_ids)], "all")
+            logits = self._decoder.prefill(cache, start, ids[start : start + len(next_ids)], "all")
             values += [token_logprobs(row, token, count) for row, token in zip(logits, next_ids, strict=True)]
         return values
