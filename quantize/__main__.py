@@ -1,4 +1,4 @@
-"""`python -m quantize SOURCE DEST`."""
+"""The entry point of `python -m quantize SOURCE DEST`."""
 
 import os
 import sys

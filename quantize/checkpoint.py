@@ -1,60 +1,59 @@
-"""Reads everything of a checkpoint but its weights, and refuses one that cannot be served."""
+"""Reads and validates a checkpoint's config, tokenizer and tensor headers. Refuses one that cannot be served."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantize.adapters.adapter import Adapter
-from quantize.adapters.changes import Change
-from quantize.adapters.plan import Plan
-from quantize.adapters.source import Merged
-from quantize.adapters.tying import give_same_tensor
+from quantize.adapters.changes import TensorChange
+from quantize.adapters.planning.planner import MergePlan
 from quantize.architectures.config import Config
 from quantize.architectures.description import Slot
+from quantize.architectures.matching import MatchedTensors, match_tensors
+from quantize.documents import CONFIG as CONFIG
 from quantize.documents import parse_settings, read_files, uses_versioned_files
-from quantize.matching import Matched, match_tensors
-from quantize.reward_heads import classifier_document, from_openrlhf, with_adapter_head
+from quantize.formats.tensor_reader import same_values
+from quantize.formats.weight_files import Weights, find_weights, require_weight_files
+from quantize.reward_heads import classifier_config, from_openrlhf, with_adapter_head
 from quantize.tensors import FLOATS, Tensor
 from quantize.tokenizer import TOKENIZER_FILES, Tokenizer
-from quantize.weights import Weights, check_has_weights, find_weights
 from storage.source import Source
 from submission.errors import RefusedError
 from submission.spec import Role
 
-CONFIG = "config.json"
-
-_GENERATION = "generation_config.json"
+_GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A validated checkpoint, with any adapter planned in. The weights themselves have not been read."""
+
     config: Config
-    tokenizer: Tokenizer
     tensors: dict[str, Tensor]
     # The tensors that a profile quantizes.
     linear: set[str]
     # Small files that go into the artifact as they are.
     files: dict[str, bytes]
-    # What the submitter should know, though it stops nothing.
+    # Warnings for the submitter.
     notes: list[str]
-    changes: dict[str, Change] = field(default_factory=dict)
-    slots: dict[str, Slot] = field(default_factory=dict)
-    # The name and the rows of its embeddings.
-    embedding: tuple[str, int] = ("", 0)
-    # 2 where the first version of the build made another model of these files, so that its artifact is never reused.
-    merge_version: int = 1
+    changes: dict[str, TensorChange]
+    slots: dict[str, Slot]
+    # The name of the embedding matrix, and its number of rows.
+    embedding: tuple[str, int]
+    # 2 if version 1 of the build made a different model from these files, whose artifact must not be reused.
+    merge_version: int
 
     @property
     def parameters(self) -> int:
         return sum(map(self.parameters_in, self.tensors))
 
     def parameters_in(self, name: str) -> int:
-        holds = slot.holds if (slot := self.slots.get(name)) else None
-        return self.tensors[name].elements if holds is None else holds
+        count = slot.holds if (slot := self.slots.get(name)) else None
+        return self.tensors[name].elements if count is None else count
 
     @property
     def dtype(self) -> str:
-        """That of most of its weights. After a merge, config.json often names another."""
+        """The dtype of most of the weights. After a model merge, config.json often names another."""
         elements: Counter[str] = Counter()
         for tensor in self.tensors.values():
             elements[tensor.dtype] += tensor.elements if tensor.dtype in FLOATS else 0
@@ -62,34 +61,30 @@ class Checkpoint:
 
 
 def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: bool = False) -> Checkpoint:
-    """`thorough` compares all of a stored head with the embeddings that it is tied to, not just its start."""
-    check_has_weights(source)
-    adapter = Adapter.read(source, role) if isinstance(source, Merged) else None
+    """Reads a checkpoint. `thorough` compares all of a tied head with the embeddings, not only the first block."""
+    require_weight_files(source)
+    adapter = Adapter.read(source, role)
     if role == "reward":
         config, weights = _read_reward(source, adapter)
     else:
         config, weights = read_config(source, role, to_quantize), find_weights(source)
-    matched, plan = match_tensors(config, weights.tensors), Plan({}, [], 1)
-    if _unties_head(source, config, matched, {}, thorough):
-        matched.notes.append(
-            f"config.json ties {_head(matched)} to the embeddings, but the stored head differs, and is kept."
-        )
+    matched, plan = match_tensors(config, weights.tensors), MergePlan({}, [], 1)
+    head = matched.architecture.head if matched.architecture else ""
+    if _resolve_tied_head(source, config, matched, {}, thorough):
+        matched.notes.append(f"config.json ties {head} to the embeddings, but the stored head differs, and is kept.")
     if adapter:
         config, matched, plan = adapter.apply(config, matched, to_quantize, thorough)
-        if _unties_head(source, config, matched, plan.changes, thorough):
-            plan.notes.append(f"The adapter makes {_head(matched)} differ from the embeddings, so the two are untied.")
-    files = read_files(source, (*TOKENIZER_FILES, _GENERATION))
+        if _resolve_tied_head(source, config, matched, plan.changes, thorough):
+            plan.notes.append(f"The adapter makes {head} differ from the embeddings, so the two are untied.")
+    files = read_files(source, (*TOKENIZER_FILES, _GENERATION_CONFIG))
     tokenizer = Tokenizer(source.label, files)
-    embedding = (
-        matched.embedding,
-        (matched.tensors.get(matched.embedding) or matched.tensors[f"{matched.embedding}_packed"]).shape[0],
-    )
-    tokenizer.check_fits(*embedding)
-    if _GENERATION in files:
-        parse_settings(source.label, _GENERATION, files[_GENERATION])
+    table = matched.tensors.get(matched.embedding) or matched.tensors[f"{matched.embedding}_packed"]
+    embedding = matched.embedding, table.shape[0]
+    tokenizer.require_embeddings(*embedding)
+    if _GENERATION_CONFIG in files:
+        parse_settings(source.label, _GENERATION_CONFIG, files[_GENERATION_CONFIG])
     return Checkpoint(
         config,
-        tokenizer,
         matched.tensors,
         matched.linear,
         files | tokenizer.files,
@@ -103,24 +98,22 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: 
 
 def read_config(source: Source, role: Role, to_quantize: bool = False) -> Config:
     if role == "reward":
-        return _read_reward(source, Adapter.read(source, role) if isinstance(source, Merged) else None)[0]
-    return Config(source.label, _read_document(source), role, to_quantize)
+        return _read_reward(source, Adapter.read(source, role))[0]
+    return Config(source.label, _read_config_json(source), role, to_quantize)
 
 
-def _read_document(source: Source) -> dict[str, Any]:
+def _read_config_json(source: Source) -> dict[str, Any]:
     if CONFIG not in source.files:
-        raise RefusedError(
-            f"{source.label} has no {CONFIG}. Save the model with save_pretrained, and upload all files."
-        )
+        raise RefusedError(f"{source.label} has no {CONFIG}. Save the model with save_pretrained, and upload it all.")
     return parse_settings(source.label, CONFIG, read_files(source, (CONFIG,))[CONFIG])
 
 
 def _read_reward(source: Source, adapter: Adapter | None) -> tuple[Config, Weights]:
-    """A reward model's config depends on its tensors, since the head may be OpenRLHF's or an adapter's."""
-    document, weights = _read_document(source), find_weights(source)
+    """Reads a reward model's config together with its tensors, since the head may be OpenRLHF's or an adapter's."""
+    document, weights = _read_config_json(source), find_weights(source)
     document, stored, notes = from_openrlhf(document, weights.tensors)
     if adapter:
-        document = classifier_document(document, adapter.settings, adapter.contents)
+        document = classifier_config(document, adapter.settings, adapter.contents)
     config = Config(source.label, document, "reward")
     config.notes += notes
     if config.labels > 2:
@@ -130,14 +123,12 @@ def _read_reward(source: Source, adapter: Adapter | None) -> tuple[Config, Weigh
     return config, replace(weights, tensors=stored)
 
 
-def _head(matched: Matched) -> str:
-    return matched.architecture.head if matched.architecture else ""
+def _resolve_tied_head(
+    source: Source, config: Config, matched: MatchedTensors, changes: dict[str, TensorChange], thorough: bool
+) -> bool:
+    """Drops a tied head that equals the embeddings, or else unties it. Returns whether it was untied.
 
-
-def _unties_head(source: Source, config: Config, matched: Matched, changes: dict[str, Change], thorough: bool) -> bool:
-    """Drop a tied head that equals the embeddings, or else untie it, and return whether it was untied.
-
-    vLLM ignores the stored head of a tied model and transformers uses it, so the artifact leaves no doubt.
+    vLLM ignores the stored head of a tied model and transformers uses it, so the artifact must be unambiguous.
     """
     architecture, tensors = matched.architecture, matched.tensors
     if not (architecture and architecture.tied and config.document.get("tie_word_embeddings", True)):
@@ -145,8 +136,8 @@ def _unties_head(source: Source, config: Config, matched: Matched, changes: dict
     head, embedding = architecture.head, architecture.embedding
     if head not in tensors or embedding not in tensors:
         return False
-    ours, theirs = (changes.get(name) or Change(tensors[name]) for name in (head, embedding))
-    if give_same_tensor(source, ours, theirs, thorough):
+    first, second = (changes.get(name) or TensorChange(tensors[name]) for name in (head, embedding))
+    if replace(first, start=second.start) == second and same_values(source, first.start, second.start, thorough):
         del tensors[head]
         return False
     config.document["tie_word_embeddings"] = False

@@ -12,23 +12,23 @@ from types import FrameType
 from typing import get_args
 
 from quantize.build import build
-from quantize.progress import Display, Progress
-from quantize.workers import GRACE_SECONDS
+from quantize.progress import Progress, ProgressPrinter
+from quantize.thread_pool import GRACE_SECONDS
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, is_folder, parse_source, split_url
 from submission.spec import Profile, Role
 from submission.unexpected_errors import as_error
 
-_STOPPED = "The build was stopped. The same command goes on from the shards that are finished."
+_STOPPED = "The build was stopped. Run the same command again to resume from the finished shards."
 
 
-class _Signalled(BaseException):
+class _Interrupted(BaseException):
     pass
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    display = Display(options.progress)
+    display = ProgressPrinter(options.progress)
     try:
         try:
             _run(options, Progress(display))
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
     except SlipwayError as error:
         print(error, file=sys.stderr)
         return error.exit_code
-    except _Signalled:
+    except _Interrupted:
         print(_STOPPED, file=sys.stderr)
         return 1
     except BrokenPipeError:
@@ -50,27 +50,27 @@ def main(arguments: list[str]) -> int:
 
 
 def stop_on_signals() -> None:
-    def give_up() -> None:
+    def force_exit() -> None:
         with suppress(OSError):
             print(_STOPPED, file=sys.stderr, flush=True)
         os._exit(1)
 
     def stop(number: int, frame: FrameType | None) -> None:
-        for ending in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(ending, signal.SIG_DFL)
-        # Unwinding aborts the uploads, but it may also come to wait for a thread that hangs in a read.
-        threading.Timer(GRACE_SECONDS + 0.5, give_up).start()
-        raise _Signalled
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, signal.SIG_DFL)
+        # Unwinding aborts the uploads, but it can block on a thread that hangs in a read.
+        threading.Timer(GRACE_SECONDS + 0.5, force_exit).start()
+        raise _Interrupted
 
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, stop)
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, stop)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m quantize",
         description="Quantizes a checkpoint into a compressed-tensors artifact, with no copy of it on disk.",
-        epilog="S3 is reached by the usual AWS variables, and the Hub by HF_TOKEN and HF_ENDPOINT.",
+        epilog="The usual AWS variables configure S3. HF_TOKEN and HF_ENDPOINT configure the Hub.",
     )
     parser.add_argument(
         "source",
@@ -81,20 +81,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--profile", choices=get_args(Profile), default="w8a16", help="default: %(default)s")
     parser.add_argument("--revision", help="a branch, tag or commit; for a folder, the digest that it must have")
     parser.add_argument("--base", help="for a LoRA adapter: the model to merge it into; default: the one that it names")
-    parser.add_argument("--base-revision", help="as --revision, of the base")
-    parser.add_argument("--merge-version", type=int, help="what preflight found; the build refuses any other")
-    parser.add_argument("--role", choices=get_args(Role), default="model", help="a reward model is not quantized")
+    parser.add_argument("--base-revision", help="the base model's branch, tag or commit")
+    parser.add_argument("--merge-version", type=int, help="fail unless the build has this merge version")
+    parser.add_argument("--role", choices=get_args(Role), default="model", help="reward models are never quantized")
     parser.add_argument(
         "--copy-siblings",
         action="store_true",
         help="copy a finished s3://bucket/*/<DEST's last segment>/ if there is one",
     )
-    parser.add_argument("--progress", choices=("auto", "json"), default="auto", help="json: one object a line")
+    parser.add_argument("--progress", choices=("auto", "json"), default="auto", help="json prints one object per line")
     return parser
 
 
 def _run(options: argparse.Namespace, progress: Progress) -> None:
-    source, base = _source("SOURCE", options.source), options.base and _source("--base", options.base)
+    source, base = _parse_source("SOURCE", options.source), options.base and _parse_source("--base", options.base)
     if not re.fullmatch(r"s3://[\w.-]{3,}(/.*)?|(?!\w+:/).+", options.dest):
         raise RefusedError(f"DEST is {options.dest!r}, but must be s3://bucket/prefix/ or a folder.")
     build(
@@ -103,7 +103,7 @@ def _run(options: argparse.Namespace, progress: Progress) -> None:
         options.profile,
         revision=options.revision or split_url(options.source)[1] or "main",
         role=options.role,
-        token=_token() if _may_reach_the_hub(source) else None,
+        token=_hub_token() if _needs_hub(source) else None,
         copy_siblings=options.copy_siblings,
         progress=progress,
         base=base or None,
@@ -112,19 +112,19 @@ def _run(options: argparse.Namespace, progress: Progress) -> None:
     )
 
 
-def _source(argument: str, text: str) -> str:
+def _parse_source(argument: str, text: str) -> str:
     try:
         return parse_source(text, Path.cwd())
     except ValueError as error:
         raise RefusedError(f"{argument} is {text!r}, but {error}.") from None
 
 
-def _may_reach_the_hub(source: str) -> bool:
+def _needs_hub(source: str) -> bool:
     return not is_folder(source) or os.path.lexists(f"{source}/{ADAPTER_CONFIG}")
 
 
-def _token() -> str | None:
-    """HF_TOKEN, or else the one that `hf auth login` stored."""
+def _hub_token() -> str | None:
+    """Returns HF_TOKEN, or else the token that `hf auth login` stored."""
     if "HF_TOKEN" in os.environ:
         return os.environ["HF_TOKEN"]
     from huggingface_hub import get_token

@@ -1,4 +1,4 @@
-"""A checkpoint's small files."""
+"""Reads and parses a checkpoint's small files, such as config.json, as transformers would."""
 
 import json
 import re
@@ -6,53 +6,52 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 
-from quantize.tensors import MalformedError, shown
+from quantize.tensors import MalformedFileError, shown
 from storage.source import Source, read_whole
 from submission.errors import RefusedError, refuse
 
+CONFIG = "config.json"
 # In a config.json, these would make transformers look for other files, or pick code that a server may lack.
-DROPPED = ("transformers_weights", "configuration_files", "_attn_implementation", "attn_implementation")
+DROPPED_KEYS = ("transformers_weights", "configuration_files", "_attn_implementation", "attn_implementation")
 
-# A settings file can list versions of these files, of which transformers takes the newest that it is not too old for.
+# Maps a file to the settings file and key that list its versions. transformers takes the newest that it supports.
 _VERSION_LISTS = {
     "config.json": ("config.json", "configuration_files"),
     "tokenizer.json": ("tokenizer_config.json", "fast_tokenizer_files"),
 }
 _VERSIONED = re.compile(r"(config|tokenizer)\.([0-9]{1,9}(?:\.[0-9]{1,9}){0,3})\.json")
 
-_DEEPEST = 32
-# Real ones have a few kB, or some 100 kB where they list modules. Parsing takes many times a file's size.
-_LIMITS = dict.fromkeys(
-    ("config.json", "generation_config.json", "adapter_config.json", "special_tokens_map.json"), 2**20
-)
+_MAX_DEPTH = 32
+# Size limits. Real files have a few kB, or about 100 kB if they list modules. Parsing takes many times that.
+_MAX_BYTES = dict.fromkeys((CONFIG, "generation_config.json", "adapter_config.json", "special_tokens_map.json"), 2**20)
 
 
-def check_not_a_pointer(start: bytes) -> None:
+def reject_lfs_pointer(start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
-        raise MalformedError("is a Git LFS pointer, not the file itself (`git lfs pull` fetches it)")
+        raise MalformedFileError("is a Git LFS pointer, not the file itself (`git lfs pull` fetches it)")
 
 
 def read_files(source: Source, names: tuple[str, ...]) -> dict[str, bytes]:
-    """Read those of `names` that the source has, each in the version that transformers would read."""
+    """Reads those of `names` that the source has, each in the version that transformers would read."""
     present = {name: stored for name in names if (stored := _stored_name(source, name)) in source.files}
 
     def read(name: str) -> bytes:
-        return read_whole(source, present[name], _LIMITS.get(name))
+        return read_whole(source, present[name], _MAX_BYTES.get(name))
 
     with ThreadPoolExecutor(source.streams) as pool:
         files = dict(zip(present, pool.map(read, present), strict=True))
     problems = []
     for name, data in files.items():
         try:
-            check_not_a_pointer(data)
-        except MalformedError as error:
+            reject_lfs_pointer(data)
+        except MalformedFileError as error:
             problems.append(f"{name} {error}. Upload the real file.")
     refuse(source.label, problems)
     return files
 
 
 def uses_versioned_files(source: Source) -> bool:
-    """Whether a file such as config.4.0.0.json takes the place of the plain one, which earlier releases read."""
+    """Returns whether a file such as config.4.0.0.json replaces the plain one, which earlier releases read."""
     return any(_stored_name(source, name) != name for name in _VERSION_LISTS)
 
 
@@ -62,13 +61,13 @@ def _stored_name(source: Source, name: str) -> str:
     settings, key = _VERSION_LISTS[name]
     if settings not in source.files:
         return name
-    listed = parse_object(source.label, settings, read_whole(source, settings, _LIMITS.get(settings))).get(key)
+    listed = parse_object(source.label, settings, read_whole(source, settings, _MAX_BYTES.get(settings))).get(key)
     matches = (_VERSIONED.fullmatch(str(each)) for each in (listed if isinstance(listed, list) else ()))
     options = {match[2]: match[0] for match in matches if match and f"{match[1]}.json" == name}
-    chosen, installed = name, _numbers(version("transformers"))
+    chosen, installed = name, _parse_version(version("transformers"))
     # transformers sorts the versions as text, and stops at the first that is too new.
     for number in sorted(options):
-        if _numbers(number) > installed:
+        if _parse_version(number) > installed:
             break
         chosen = options[number]
     if chosen != name and chosen not in source.files:
@@ -79,12 +78,12 @@ def _stored_name(source: Source, name: str) -> str:
     return chosen
 
 
-def _numbers(release: str) -> tuple[int, ...]:
+def _parse_version(release: str) -> tuple[int, ...]:
     return tuple(int(part) for part in release.split(".") if part.isdigit())
 
 
 def parse_object(label: str, name: str, data: bytes) -> dict[str, Any]:
-    """Reads as transformers does, so that what passes here loads there."""
+    """Parses a JSON object as transformers does, so that a file that passes here loads there."""
     try:
         document = json.loads(data.decode())
     except json.JSONDecodeError as error:
@@ -99,9 +98,9 @@ def parse_object(label: str, name: str, data: bytes) -> dict[str, Any]:
 
 
 def parse_settings(label: str, name: str, data: bytes) -> dict[str, Any]:
-    """As `parse_object`, for a document that is written out again."""
+    """Parses a JSON object that will be serialized again, and therefore limits its nesting."""
     level: list[Any] = [document := parse_object(label, name, data)]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         nested = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
         level = [child for children in nested for child in children]
     if level:

@@ -1,13 +1,13 @@
-"""The safetensors header, read and written apart from the data.
+"""Reads and writes safetensors headers without the tensor data.
 
-The safetensors library wants a whole local file, or every tensor in memory; a build has neither.
+The safetensors library needs a whole local file, or every tensor in memory. A build has neither.
 """
 
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from quantize.tensors import DTYPE_BYTES, MalformedError, Shape, Tensor, counts, shown
+from quantize.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, parse_shape, shown
 
 ReadRange = Callable[[int, int], bytes]
 
@@ -15,31 +15,31 @@ ReadRange = Callable[[int, int], bytes]
 FIRST_READ = 2**16
 
 # A thousand tensors take about 120 kB.
-_LONGEST_HEADER = 2**25
+_MAX_HEADER_BYTES = 2**25
 
 
 def read_header(file: str, size: int, start: bytes, read: ReadRange) -> dict[str, Tensor]:
-    """The tensors of a file of `size` bytes that begins with `start`."""
+    """Returns the tensors of a file that has `size` bytes and begins with `start`."""
     length = int.from_bytes(start[:8], "little")
     if size < 10:
-        raise MalformedError(f"is truncated: it has only {size} bytes")
-    if length > _LONGEST_HEADER or start[8:9] != b"{":
-        raise MalformedError("is not a safetensors file")
+        raise MalformedFileError(f"is truncated: it has only {size} bytes")
+    if length > _MAX_HEADER_BYTES or start[8:9] != b"{":
+        raise MalformedFileError("is not a safetensors file")
     if 8 + length > size:
-        raise MalformedError(f"is truncated: it has {size:,} bytes, and its header alone needs {8 + length:,}")
+        raise MalformedFileError(f"is truncated: it has {size:,} bytes, and its header alone needs {8 + length:,}")
     text = start[8 : 8 + length] if 8 + length <= len(start) else read(8, length)
     try:
-        entries = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        entries = json.loads(text.decode(), object_pairs_hook=_reject_duplicates)
     except (ValueError, RecursionError):
-        raise MalformedError("has a header that is not JSON") from None
+        raise MalformedFileError("has a header that is not JSON") from None
     entries.pop("__metadata__", None)
-    tensors = {name: _tensor(file, name, entry, 8 + length) for name, entry in entries.items()}
+    tensors = {name: _parse_entry(file, name, entry, 8 + length) for name, entry in entries.items()}
     _check_layout(tensors, 8 + length, size)
     return tensors
 
 
 def write_header(tensors: Iterable[tuple[str, str, Shape]]) -> bytes:
-    """The header of a file with these names, dtypes and shapes, in this order."""
+    """Returns the header of a file that holds these (name, dtype, shape) entries in this order."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, dtype, shape in tensors:
@@ -51,36 +51,40 @@ def write_header(tensors: Iterable[tuple[str, str, Shape]]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
-            raise MalformedError(f"has a header that lists {shown(name)} twice")
+            raise MalformedFileError(f"has a header that lists {shown(name)} twice")
         found[name] = value
     return found
 
 
-def _tensor(file: str, name: str, entry: Any, data_start: int) -> Tensor:
+def _parse_entry(file: str, name: str, entry: Any, data_start: int) -> Tensor:
     fields = entry if isinstance(entry, dict) else {}
-    dtype, shape, offsets = fields.get("dtype"), counts(fields.get("shape")), counts(fields.get("data_offsets"))
+    dtype, shape, offsets = (
+        fields.get("dtype"),
+        parse_shape(fields.get("shape")),
+        parse_shape(fields.get("data_offsets")),
+    )
     if shape is None or offsets is None or len(offsets) != 2:
-        raise MalformedError(f"gives no valid shape and offsets for {shown(name)}")
+        raise MalformedFileError(f"gives no valid shape and offsets for {shown(name)}")
     if not isinstance(dtype, str) or dtype not in DTYPE_BYTES:
-        raise MalformedError(f"stores {shown(name)} as {shown(dtype)}, which is no known type")
+        raise MalformedFileError(f"stores {shown(name)} as {shown(dtype)}, which is no known type")
     tensor = Tensor(file, dtype, shape, data_start + offsets[0])
     if offsets[1] - offsets[0] != tensor.size:
-        raise MalformedError(
+        raise MalformedFileError(
             f"gives {shown(name)} {offsets[1] - offsets[0]:,} bytes, but {dtype} {list(shape)} takes {tensor.size:,}"
         )
     return tensor
 
 
-def _check_layout(tensors: dict[str, Tensor], position: int, size: int) -> None:
+def _check_layout(tensors: dict[str, Tensor], end: int, size: int) -> None:
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].size)):
-        if tensor.offset != position:
-            raise MalformedError(f"has {'a gap' if tensor.offset > position else 'an overlap'} before {shown(name)}")
-        position += tensor.size
-    if position > size:
-        raise MalformedError(f"is truncated: it has {size:,} bytes, and its header describes {position:,}")
-    if position < size:
-        raise MalformedError(f"has {size - position:,} bytes after its last tensor")
+        if tensor.offset != end:
+            raise MalformedFileError(f"has {'a gap' if tensor.offset > end else 'an overlap'} before {shown(name)}")
+        end += tensor.size
+    if end > size:
+        raise MalformedFileError(f"is truncated: it has {size:,} bytes, and its header describes {end:,}")
+    if end < size:
+        raise MalformedFileError(f"has {size - end:,} bytes after its last tensor")

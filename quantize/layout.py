@@ -1,14 +1,14 @@
-"""Every file of the artifact, and the place of every tensor in it, worked out before a weight is read.
+"""Plans the artifact's files, and each tensor's place in them, before any weight is read.
 
-It follows from the checkpoint and the profile alone, never from the machine, so the same input gives the same bytes.
+The layout depends only on the checkpoint and the profile, so the same input gives the same bytes on any machine.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from quantize.adapters.changes import Change
+from quantize.adapters.changes import TensorChange
 from quantize.checkpoint import CONFIG, Checkpoint
-from quantize.documents import DROPPED, encode
+from quantize.documents import DROPPED_KEYS, encode
 from quantize.headers import write_header
 from quantize.profiles import Scheme, choose_schemes, quantization_config
 from quantize.tensors import FLOATS, Shape, Tensor
@@ -20,22 +20,22 @@ PRODUCER = "slipway"
 
 # A shard is the unit of parallel work and of resuming, so even a small model has many.
 SMALLEST_SHARD = 2**24
-_LARGEST_SHARD = 2**30
-_SHARDS = 32
+_MAX_SHARD_BYTES = 2**30
+_TARGET_SHARDS = 32
 
 
 @dataclass(frozen=True)
 class Item:
-    """One tensor of the checkpoint."""
+    """A tensor of the checkpoint, with its quantization scheme and the adapter's change to it, if any."""
 
     name: str
     tensor: Tensor
     scheme: Scheme | None
-    # What an adapter does to it.
-    change: Change | None = None
+    change: TensorChange | None = None
 
     @cached_property
     def stored(self) -> list[tuple[str, str, Shape]]:
+        """The name, dtype and shape of each tensor that this one becomes in the artifact."""
         tensor = self.tensor
         return self.scheme.stored(self.name, tensor) if self.scheme else [(self.name, tensor.dtype, tensor.shape)]
 
@@ -81,7 +81,7 @@ class Layout:
 
     @property
     def outline(self) -> Outline:
-        return Outline(config=self.files[CONFIG].decode(), shards=_places(self.shards), size=self.size)
+        return Outline(config=self.files[CONFIG].decode(), shards=_weight_map(self.shards), size=self.size)
 
 
 def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
@@ -90,14 +90,14 @@ def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
         Item(name, tensor, schemes.get(name), checkpoint.changes.get(name))
         for name, tensor in checkpoint.tensors.items()
     ]
-    # In the source's order, which is read forward; but a tensor of odd size goes last, where it misaligns no other.
-    groups = _grouped(sorted(items, key=lambda item: (item.size % 8 != 0, item.tensor.position, item.name)))
+    # Keep the source's order, so that reads go forward. Tensors of odd size go last, where they misalign no other.
+    groups = _split_into_shards(sorted(items, key=lambda item: (item.size % 8 != 0, item.tensor.position, item.name)))
     shards = [Shard(f"model-{n:05}-of-{len(groups):05}.safetensors", group) for n, group in enumerate(groups, 1)]
-    return Layout(shards, checkpoint.files | {CONFIG: _config(checkpoint, schemes), INDEX: _index(shards)})
+    return Layout(shards, checkpoint.files | {CONFIG: _config_json(checkpoint, schemes), INDEX: _index_json(shards)})
 
 
-def _grouped(items: list[Item]) -> list[list[Item]]:
-    limit = min(max(sum(item.size for item in items) // _SHARDS, SMALLEST_SHARD), _LARGEST_SHARD)
+def _split_into_shards(items: list[Item]) -> list[list[Item]]:
+    limit = min(max(sum(item.size for item in items) // _TARGET_SHARDS, SMALLEST_SHARD), _MAX_SHARD_BYTES)
     groups: list[list[Item]] = []
     room = 0
     for item in items:
@@ -109,19 +109,19 @@ def _grouped(items: list[Item]) -> list[list[Item]]:
     return groups
 
 
-def _config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
+def _config_json(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
     dtype = FLOATS[checkpoint.dtype]
     document = checkpoint.config.document | {"dtype": dtype, "torch_dtype": dtype}
-    document = {key: value for key, value in document.items() if key not in (*DROPPED, "quantization_config")}
+    document = {key: value for key, value in document.items() if key not in (*DROPPED_KEYS, "quantization_config")}
     if schemes or checkpoint.config.quantization:
         document["quantization_config"] = checkpoint.config.quantization or quantization_config(checkpoint, schemes)
     return encode(document)
 
 
-def _places(shards: list[Shard]) -> dict[str, str]:
+def _weight_map(shards: list[Shard]) -> dict[str, str]:
     return dict(sorted((name, shard.name) for shard in shards for item in shard.items for name, _, _ in item.stored))
 
 
-def _index(shards: list[Shard]) -> bytes:
+def _index_json(shards: list[Shard]) -> bytes:
     total = sum(item.size for shard in shards for item in shard.items)
-    return encode({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": _places(shards)})
+    return encode({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": _weight_map(shards)})

@@ -1,9 +1,9 @@
-"""What each profile makes of a Linear weight, and how config.json says so in compressed-tensors' terms."""
+"""Chooses how a profile quantizes each Linear weight, and writes the matching compressed-tensors config."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from quantize.architectures import ignored_modules
+from quantize.architectures import architecture_of
 from quantize.checkpoint import Checkpoint
 from quantize.tensors import Shape, Tensor
 from submission.errors import RefusedError
@@ -13,14 +13,16 @@ Code = Literal["int8", "packed8", "packed4", "fp8"]
 
 _CODES: dict[Profile, Code] = {"w8a16": "packed8", "w8a8": "int8", "fp8": "fp8", "w4a16": "packed4"}
 _FORMATS = {"int8": "int-quantized", "fp8": "float-quantized", "packed8": "pack-quantized", "packed4": "pack-quantized"}
-_GROUPS = (128, 64, 32)
+_GROUP_SIZES = (128, 64, 32)
 _EXPERTS = ".experts."
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """The quantized format of one weight."""
+
     code: Code
-    # The columns that share a scale; None for the whole row.
+    # The number of columns that share a scale, or None for a whole row.
     group: int | None = None
 
     @property
@@ -33,19 +35,16 @@ class Scheme:
 
     @property
     def column_multiple(self) -> int:
-        """The columns that cannot be parted, since they share a scale or a packed word."""
+        """The number of columns that must stay together, since they share a scale or a packed word."""
         return self.group or (32 // self.bits if self.packed else 1)
 
     def stored(self, name: str, tensor: Tensor) -> list[tuple[str, str, Shape]]:
-        """The name, dtype and shape of each tensor that a weight becomes, in the order in which they are written."""
+        """Returns the name, dtype and shape of each tensor that a weight becomes, in the order of writing."""
         rows, columns = tensor.shape
         scales = (f"{name}_scale", tensor.dtype, (rows, columns // (self.group or columns)))
         if self.packed:
-            return [
-                (f"{name}_shape", "I64", (2,)),
-                (f"{name}_packed", "I32", (rows, columns * self.bits // 32)),
-                scales,
-            ]
+            words = (f"{name}_packed", "I32", (rows, columns * self.bits // 32))
+            return [(f"{name}_shape", "I64", (2,)), words, scales]
         return [(name, "I8" if self.code == "int8" else "F8_E4M3", tensor.shape), scales]
 
     def config_group(self, targets: list[str]) -> dict[str, Any]:
@@ -60,15 +59,15 @@ class Scheme:
 
 
 def choose_schemes(checkpoint: Checkpoint, profile: Profile) -> dict[str, Scheme]:
-    """The scheme of each tensor that is quantized."""
+    """Returns the scheme of each tensor that the profile quantizes."""
     if profile == "none" or not checkpoint.linear:
         return {}
     columns = {name: checkpoint.tensors[name].shape[1] for name in sorted(checkpoint.linear)}
-    group = next((size for size in _GROUPS if all(count % size == 0 for count in columns.values())), _GROUPS[-1])
+    group = next((size for size in _GROUP_SIZES if all(n % size == 0 for n in columns.values())), _GROUP_SIZES[-1])
     scheme = Scheme(_CODES[profile], group if profile == "w4a16" else None)
     # transformers loads experts only from packed or fp8 weights, so under w8a8 they keep 16-bit activations.
-    of_experts = Scheme("packed8") if profile == "w8a8" else scheme
-    schemes = {name: of_experts if _EXPERTS in name else scheme for name in columns}
+    expert_scheme = Scheme("packed8") if profile == "w8a8" else scheme
+    schemes = {name: expert_scheme if _EXPERTS in name else scheme for name in columns}
     _check_columns(checkpoint, profile, schemes)
     return schemes
 
@@ -82,7 +81,7 @@ def quantization_config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> d
         "format": _FORMATS[main.code] if len(groups) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": ignored_modules(checkpoint.config),
+        "ignore": list(architecture_of(checkpoint.config).ignored),
     }
 
 

@@ -1,4 +1,4 @@
-"""How far a build has come: bytes, rate and time left, for a terminal or for another program."""
+"""Tracks a build's bytes, rate and time left, and prints them for a terminal, a log or another program."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-Show = Callable[[int, int, str], None]
+Report = Callable[[int, int, str], None]
 
 _RATE_SECONDS = 10
 
@@ -31,18 +31,18 @@ def status_text(done: int, total: int, rate: float) -> str:
 
 
 class Progress:
-    """Any thread may advance it; the one that waits for them calls `tick`."""
+    """Counts finished bytes. Any thread may call `advance`; the thread that waits for the others calls `tick`."""
 
-    def __init__(self, show: Show = lambda done, total, text: None) -> None:
-        self._show = show
+    def __init__(self, report: Report = lambda done, total, text: None) -> None:
+        self._report = report
         self._lock = threading.Lock()
-        self._began = time.monotonic()
+        self._started = time.monotonic()
         self._done = self._total = 0
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_SECONDS)
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self._started
 
     def start(self, total: int, done: int = 0) -> None:
         self._total, self._done = total, done
@@ -56,14 +56,14 @@ class Progress:
     def tick(self) -> None:
         (then, before), now, done = self._samples[0], time.monotonic(), self._done
         self._samples.append((now, done))
-        self._show(done, self._total, status_text(done, self._total, (done - before) / max(now - then, 1e-3)))
+        self._report(done, self._total, status_text(done, self._total, (done - before) / max(now - then, 1e-3)))
 
     def finish(self, text: str) -> None:
-        self._show(self._total, self._total, text)
+        self._report(self._total, self._total, text)
 
 
-class Display:
-    """`json` is a line of JSON for each report. `auto` redraws one line on a terminal, and prints few in a log."""
+class ProgressPrinter:
+    """Prints reports. `json` prints a line for each; `auto` redraws one line on a terminal, and prints few in a log."""
 
     def __init__(self, style: str) -> None:
         self._style = "terminal" if style == "auto" and sys.stdout.isatty() else style
@@ -73,17 +73,13 @@ class Display:
     def __call__(self, done: int, total: int, text: str) -> None:
         self._reports += 1
         if self._style == "json":
-            self._print(json.dumps({"done": done, "total": total, "text": text}) + "\n")
+            print(json.dumps({"done": done, "total": total, "text": text}), flush=True)
         elif self._style == "terminal":
-            self._print(f"\r\x1b[K{text}")
+            print(f"\r\x1b[K{text}", end="", flush=True)
             self._drawn = True
         elif done == total or self._reports % 5 == 1:
-            self._print(text + "\n")
+            print(text, flush=True)
 
     def close(self) -> None:
         if self._drawn:
-            self._print("\n")
-
-    def _print(self, text: str) -> None:
-        sys.stdout.write(text)
-        sys.stdout.flush()
+            print(flush=True)

@@ -1,15 +1,15 @@
-"""Reward models whose head is not where transformers' sequence classifier has it: in an adapter, or OpenRLHF's."""
+"""Converts a reward model into a plain sequence classifier when its head is OpenRLHF's or lies in an adapter."""
 
 import re
 from dataclasses import replace
 from typing import Any
 
-from quantize.adapters.contents import Contents
-from quantize.adapters.settings import Settings
+from quantize.adapters.config import AdapterConfig
+from quantize.adapters.contents import AdapterTensors
 from quantize.architectures import architecture_of
-from quantize.architectures.config import Config
+from quantize.architectures.config import Config, class_name
 from quantize.architectures.families import DECODERS, ENCODERS
-from quantize.naming import Names
+from quantize.architectures.tensor_names import NameResolver
 from quantize.tensors import Tensor, shown, some
 
 _CLASSIFIER = "ForSequenceClassification"
@@ -18,7 +18,7 @@ _LAST_LAYERS = ("score.weight", "classifier.out_proj.weight", "classifier.weight
 # The classes that OpenRLHF makes around a bare model, and its usual names for their head.
 _OPENRLHF_CLASSES = ("RewardModel", "LLMForSequenceRegression")
 _OPENRLHF_HEADS = ("score", "value_head")
-# For each encoder, the start of its class names and the modules between its last layer and the score.
+# Each encoder's class name prefix, and the modules between its last layer and the score.
 _TWO_LAYERS = ("classifier.dense", "classifier.out_proj")
 _ENCODER_HEADS = {
     "bert": ("Bert", ("bert.pooler.dense", "classifier")),
@@ -34,8 +34,8 @@ _ENCODER_HEADS = {
 def from_openrlhf(
     document: dict[str, Any], stored: dict[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor], list[str]]:
-    """Return OpenRLHF's reward model as a sequence classifier, with notes, and any other checkpoint as it is."""
-    named, prefix = _class_name(document), document.get("value_head_prefix")
+    """Returns OpenRLHF's reward model as a sequence classifier, with notes, and any other checkpoint as it is."""
+    named, prefix = class_name(document), document.get("value_head_prefix")
     heads = [prefix] if isinstance(prefix, str) else _OPENRLHF_HEADS
     head = next((name for each in heads if (name := f"{each}.weight") in stored), None)
     is_classifier = named.endswith(_CLASSIFIER)
@@ -43,7 +43,7 @@ def from_openrlhf(
         return document, stored, []
     if not (prefix or is_classifier or named in _OPENRLHF_CLASSES):
         return document, stored, []
-    if is_classifier and "score.weight" in stored and (not prefix or _labels(document) == 1):
+    if is_classifier and "score.weight" in stored and (not prefix or _label_count(document) == 1):
         return document, stored, []
     notes = [f"It is an OpenRLHF reward model, and is served as a sequence classifier whose head is {shown(head)}."]
     if document.get("normalize_reward") and "mean" in document:
@@ -53,9 +53,9 @@ def from_openrlhf(
     return _as_classifier(document, 1) | {"pad_token_id": None}, renamed, notes
 
 
-def classifier_document(document: dict[str, Any], settings: Settings, contents: Contents) -> dict[str, Any]:
-    """Return the config of a reward adapter's base as a sequence classifier, with as many labels as its head has."""
-    is_classifier = _class_name(document).endswith(_CLASSIFIER)
+def classifier_config(document: dict[str, Any], settings: AdapterConfig, contents: AdapterTensors) -> dict[str, Any]:
+    """Returns the config of a reward adapter's base as a sequence classifier, with as many labels as its head has."""
+    is_classifier = class_name(document).endswith(_CLASSIFIER)
     if not is_classifier:
         contents.copies = [
             replace(copy, name="score.weight") if copy.name == "value_head.weight" else copy for copy in contents.copies
@@ -65,22 +65,22 @@ def classifier_document(document: dict[str, Any], settings: Settings, contents: 
     if name is None and is_classifier:
         return document
     if name is None:
-        raise settings.adapter_refusal(
+        raise settings.weights_error(
             "has no classifier head (score.weight or classifier.weight), and its base has none, so the head that it "
             "was trained with is not there. Train it with task_type SEQ_CLS, which saves the head, or call "
             "merge_and_unload() on the trained model and submit the result"
         )
     if len(shape := copies[name].shape) != 2 or shape[0] not in (1, 2):
-        raise settings.adapter_refusal(
+        raise settings.weights_error(
             f"has {name} with the shape {list(shape)}. A reward model gives one score, or two (bad and good)"
         )
-    return document if is_classifier and _labels(document) == shape[0] else _as_classifier(document, shape[0])
+    return document if is_classifier and _label_count(document) == shape[0] else _as_classifier(document, shape[0])
 
 
 def with_adapter_head(
-    config: Config, stored: dict[str, Tensor], settings: Settings, contents: Contents
+    config: Config, stored: dict[str, Tensor], settings: AdapterConfig, contents: AdapterTensors
 ) -> dict[str, Tensor]:
-    """Return the base's tensors without the head of another task, and with the classifier head of the adapter."""
+    """Returns the base's tensors without the head of another task, and with the classifier head of the adapter."""
     copies = {copy.name: copy.tensor for copy in contents.copies if copy.holder != "original_module"}
     if config.is_encoder:
         modules = _ENCODER_HEADS[config.model_type][1]
@@ -90,12 +90,12 @@ def with_adapter_head(
     else:
         architecture = architecture_of(config)
         kept = {name: tensor for name, tensor in stored.items() if not re.search(r"(^|\.)(lm_head|embed_out)\.", name)}
-        found = Names(architecture, config.multimodal).place(kept)
+        found = NameResolver(architecture, config.multimodal).assign(kept)
         head = [slot for slot in architecture.slots if not slot.name.startswith(architecture.prefix)]
         own = {slot.name: copies[slot.name] for slot in head if slot.name in copies}
         missing = [slot.name for slot in head if slot.name not in own and slot.name not in found and not slot.optional]
     if missing:
-        raise settings.adapter_refusal(
+        raise settings.weights_error(
             f"lacks {some(missing)}, and so does its base, so it was trained with random weights there that were not "
             "saved. Add that module to modules_to_save and train it again, or submit the merged model"
         )
@@ -103,7 +103,7 @@ def with_adapter_head(
 
 
 def _encoder_tensors(config: Config, stored: dict[str, Tensor], modules: tuple[str, ...]) -> dict[str, Tensor]:
-    """A pretrained encoder may be saved without its prefix, with the old names of its norms, or with another head."""
+    """Normalizes a pretrained encoder, which may lack its prefix, use old names for norms, or have another head."""
     prefix, kept = f"{ENCODERS[config.model_type]}.", {}
     is_bare = not any(name.startswith(prefix) for name in stored)
     for name, tensor in stored.items():
@@ -115,7 +115,7 @@ def _encoder_tensors(config: Config, stored: dict[str, Tensor], modules: tuple[s
 
 def _as_classifier(document: dict[str, Any], labels: int) -> dict[str, Any]:
     kind, names = str(document.get("model_type")), [f"LABEL_{number}" for number in range(labels)]
-    # The config of a decoder finds its own class.
+    # For a decoder, `Config` fills in the class name.
     stem = _ENCODER_HEADS[kind][0] if kind in ENCODERS else ""
     dropped = ("num_labels", "problem_type", *(("auto_map",) if kind in DECODERS else ()))
     return {key: value for key, value in document.items() if key not in dropped} | {
@@ -125,11 +125,6 @@ def _as_classifier(document: dict[str, Any], labels: int) -> dict[str, Any]:
     }
 
 
-def _class_name(document: dict[str, Any]) -> str:
-    listed = document.get("architectures")
-    return str(listed[0]) if isinstance(listed, list) and listed else ""
-
-
-def _labels(document: dict[str, Any]) -> object:
+def _label_count(document: dict[str, Any]) -> object:
     names = document.get("id2label")
     return len(names) if isinstance(names, dict) and names else document.get("num_labels", 2)

@@ -6,21 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from quantize.destination import Destination, Identity
+from quantize.destination import BuildIdentity, Destination
 from quantize.progress import Progress
-from quantize.shards import Written
-from quantize.workers import run_all
+from quantize.shards import WrittenFile
+from quantize.thread_pool import run_jobs
 from storage.manifest import MANIFEST, Manifest
 from storage.s3 import S3Store
 from submission.errors import RefusedError, SlipwayError
 
 _HISTORY = "_history"
-_SEARCHERS = 16
-_COPIERS = 8
+_SEARCH_THREADS = 16
+_COPY_THREADS = 8
 
 
 def copy_sibling(destination: Destination, progress: Progress) -> tuple[str, Manifest] | None:
-    """Where the artifact came from; None if there is no sound sibling. What a failed copy finished is kept."""
+    """Returns the URI and manifest of the copied sibling, or None if none is intact. A partial copy is kept."""
     if not isinstance(store := destination.store, S3Store):
         return None
     for sibling in _candidates(store):
@@ -37,14 +37,14 @@ def copy_sibling(destination: Destination, progress: Progress) -> tuple[str, Man
 
 
 def _candidates(store: S3Store) -> Iterator[S3Store]:
-    """Each `<bucket>/*/<the same last segment>/` that has a manifest."""
+    """Returns each `<bucket>/*/<the store's last segment>/` that has a manifest."""
     segment = store.prefix.rstrip("/").rpartition("/")[2]
     stacks: list[str] = []
     with suppress(SlipwayError):
         stacks = store.at("").folders() if segment else []
     others = [store.at(f"{stack}/{segment}") for stack in stacks if stack != _HISTORY]
     others = [other for other in others if other.uri != store.uri]
-    with ThreadPoolExecutor(_SEARCHERS) as pool:
+    with ThreadPoolExecutor(_SEARCH_THREADS) as pool:
         found = list(pool.map(_has_manifest, others))
     return (other for other, finished in zip(others, found, strict=True) if finished)
 
@@ -56,14 +56,15 @@ def _has_manifest(store: S3Store) -> bool:
 
 
 def _copy(sibling: S3Store, origin: Destination, manifest: Manifest, store: S3Store, progress: Progress) -> None:
-    destination = Destination(store, Identity.of(manifest))
+    destination = Destination(store, BuildIdentity.from_manifest(manifest))
     kept = destination.begin(list(manifest.files))
     progress.start(manifest.size, sum(written.record.size for written in kept.values()))
 
     def copy(name: str) -> None:
         store.copy(sibling, origin.entries[name])
-        destination.record(name, Written(record=manifest.files[name], worst_error=manifest.worst_error))
+        destination.write_receipt(name, WrittenFile(record=manifest.files[name], worst_error=manifest.worst_error))
         progress.advance(manifest.files[name].size)
 
-    run_all([partial(copy, name) for name in manifest.files if name not in kept], _COPIERS, progress, threading.Event())
+    jobs = [partial(copy, name) for name in manifest.files if name not in kept]
+    run_jobs(jobs, _COPY_THREADS, progress, threading.Event())
     destination.finish(manifest)

@@ -1,4 +1,4 @@
-"""The kernels' own tests again, on a copy that is compiled with AddressSanitizer and UndefinedBehaviorSanitizer."""
+"""Runs the kernels' tests on a copy that is compiled with AddressSanitizer and UndefinedBehaviorSanitizer."""
 
 import os
 import shutil
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-SOURCES = ("submission", "storage", "quantize", "serving", "tests")
-TESTS = ("serving/test_kernels.py", "serving/test_embedded.py", "quantize/test_arithmetic.py")
+SOURCES = ("submission", "http_support", "storage", "quantize", "serving", "tests")
+TESTS = ("serving/test_kernels.py", "serving/test_embedded.py", "quantize/test_kernels.py")
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1"
 
 
@@ -34,8 +34,10 @@ def test_the_kernels_touch_only_their_own_memory_and_do_nothing_undefined(root, 
 
     run("setup.py", "build_ext", "--inplace", CFLAGS=FLAGS, LDFLAGS=FLAGS, SLIPWAY_REQUIRE_KERNELS="1")
     # Python frees little at its exit, and hides small overruns in its own allocator.
-    watched = {"ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    watched["LD_PRELOAD"] = f"{library('libasan.so')} {library('libstdc++.so')}"
-    found = run("-c", "import quantize._kernels as a, serving._kernels as b; print(a.__file__, b.__file__)", **watched)
+    sanitizer_env = {"ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    sanitizer_env["LD_PRELOAD"] = f"{library('libasan.so')} {library('libstdc++.so')}"
+    found = run(
+        "-c", "import quantize._kernels as a, serving._kernels as b; print(a.__file__, b.__file__)", **sanitizer_env
+    )
     assert all(tmp_path in Path(path).parents and b"__asan_" in Path(path).read_bytes() for path in found.split())
-    run("-m", "pytest", "-q", "--capture=no", *(f"tests/{name}" for name in TESTS), **watched)
+    run("-m", "pytest", "-q", "--capture=no", *(f"tests/{name}" for name in TESTS), **sanitizer_env)

@@ -1,4 +1,4 @@
-"""What an adapter does to one tensor of its base."""
+"""The steps that an adapter applies to one tensor of its base model."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,32 +7,32 @@ from quantize.tensors import Tensor
 
 
 @dataclass(frozen=True)
-class Window:
-    """The part of a product that goes to one tensor, where a parameter of the running model is stored as several."""
+class DeltaWindow:
+    """The slice of a LoRA delta that goes to one stored tensor, if a parameter is stored as several tensors."""
 
     rows: range
     columns: range
-    # None for a 3-D tensor, which takes this part of each expert's product.
+    # None for a 3-D tensor, which takes this slice of each expert's delta.
     expert: int | None = 0
 
 
 @dataclass(frozen=True)
-class Product:
-    """`scale` times `b` [rows, rank] times `a` [rank, columns], or the transpose of that."""
+class LoraDelta:
+    """The matrix `scale * b @ a`, or its transpose. `b` is lora_B [rows, rank] and `a` is lora_A [rank, columns]."""
 
-    # None where `b` is a bias.
+    # None if `b` is a bias.
     a: Tensor | None
     b: Tensor
     scale: float
     transposed: bool = False
-    window: Window | None = None
+    window: DeltaWindow | None = None
     # `a` holds the matrices of this many experts one after another, and `b` holds them with their columns interleaved.
     experts: int = 1
     # Older releases of Unsloth put each expert's columns of `b` side by side instead.
     grouped: bool = False
     # KaSA's factor for each rank.
     diagonal: Tensor | None = None
-    # BD-LoRA stores only the diagonal blocks of `a` or of `b`. These are their numbers.
+    # BD-LoRA stores only the diagonal blocks of `a` or of `b`. These are the numbers of blocks in each.
     blocks: tuple[int, int] = (1, 1)
 
     @property
@@ -42,7 +42,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Reduction:
-    """The part of a base weight that PEFT removes whenever it loads the adapter."""
+    """The low-rank part of a base weight that PEFT subtracts whenever it loads the adapter."""
 
     method: Literal["pissa", "olora", "kasa"]
     rank: int
@@ -52,20 +52,30 @@ class Reduction:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """Trainable tokens: rows that take the place of those at `indices`."""
+    """The rows of PEFT's trainable tokens, which replace the rows at `indices`."""
 
     indices: tuple[int, ...]
     values: Tensor
 
 
 @dataclass(frozen=True)
-class Change:
-    """The steps are applied in the order of the fields."""
+class TensorChange:
+    """The recipe for one merged tensor. The steps are applied in the order of the fields."""
 
-    # The adapter's own copy may have another type than the model. Any rows that it lacks start as zeros.
+    # The base's tensor or the adapter's full copy, which may have another dtype. Missing rows start as zeros.
     start: Tensor
     reduction: Reduction | None = None
     tokens: TokenRows | None = None
-    product: Product | None = None
-    # DoRA's length for each row, or for each column if the product is transposed.
+    delta: LoraDelta | None = None
+    # DoRA's magnitude for each row, or for each column if the delta is transposed.
     magnitude: Tensor | None = None
+
+
+class TensorChanges(dict[str, TensorChange]):
+    """The changes by tensor name. Looking up an unchanged tensor gives a change with no steps."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __missing__(self, name: str) -> TensorChange:
+        return TensorChange(self._tensors[name])

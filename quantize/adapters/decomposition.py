@@ -1,16 +1,16 @@
-"""The part of a base weight that PiSSA, OLoRA and KaSA remove, as the product of two thin matrices."""
+"""Computes the part of a base weight that PiSSA, OLoRA and KaSA subtract, as the product of two thin matrices."""
 
 import numpy as np
 
 from quantize.adapters.changes import Reduction
-from quantize.portable import Floats
+from quantize.kernels.numpy_kernels import Floats
 
-# The rows that are widened to float64 at a time.
+# The number of columns that are converted to float64 at a time.
 _STEP = 1024
 
 
 def removed_part(weight: Floats, reduction: Reduction) -> tuple[Floats, Floats]:
-    """Return `left` and `right` such that `weight + left @ right` is the weight that PEFT leaves.
+    """Returns `left` and `right` such that `weight + left @ right` is the weight that PEFT leaves.
 
     Each method projects the weight on a subspace, so the signs that a decomposition chooses make no difference.
     """

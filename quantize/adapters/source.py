@@ -1,8 +1,8 @@
-"""An adapter and its base, as one source."""
+"""Opens a model's source. An adapter and its base model are presented as one source."""
 
 import threading
 
-from quantize.adapters.base import Base, BaseFinder, Opener
+from quantize.adapters.base_finder import BaseFinder, Opener, ResolvedBase
 from quantize.tensors import some
 from quantize.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from storage.source import Reader, Source, open_source
@@ -10,23 +10,21 @@ from submission.errors import RefusedError
 from submission.sources import ADAPTER_WEIGHTS, has_weights, holds_model, is_adapter, model_folders
 from submission.spec import BASE_PREFIX, Role
 
-WEIGHTS = ADAPTER_WEIGHTS
-
 
 class Merged:
-    """The base's files, under those of the adapter that take their place."""
+    """A source with the base model's files, overlaid by the adapter's weights, tokenizer and generation config."""
 
-    def __init__(self, adapter: Source, base: Base, role: Role = "model") -> None:
+    def __init__(self, adapter: Source, base: ResolvedBase, role: Role = "model") -> None:
         self.adapter, self.base, self.notes = adapter, base.opened, base.notes
         self.base_repo, self.base_revision = base.repo, base.revision
         # The submission's field that names another base.
         self.base_field = f"{BASE_PREFIX[role]}_repo"
         self.label = adapter.label if self.base.label == adapter.label else f"{adapter.label} on {self.base.label}"
-        own = (*WEIGHTS, *TOKENIZER_FILES, "generation_config.json")
-        self._own = {name: size for name, size in adapter.files.items() if name in own}
+        overlaid = (*ADAPTER_WEIGHTS, *TOKENIZER_FILES, "generation_config.json")
+        self._adapter_files = {name: size for name, size in adapter.files.items() if name in overlaid}
         # The files of two tokenizers do not mix.
-        hidden = (*WEIGHTS, *(TOKENIZER_FILES if self._own.keys() & VOCABULARY_FILES else ()))
-        self.files = {name: size for name, size in self.base.files.items() if name not in hidden} | self._own
+        hidden = (*ADAPTER_WEIGHTS, *(TOKENIZER_FILES if self._adapter_files.keys() & VOCABULARY_FILES else ()))
+        self.files = {name: size for name, size in self.base.files.items() if name not in hidden} | self._adapter_files
 
     @property
     def commit(self) -> str:
@@ -37,7 +35,7 @@ class Merged:
         return self.base.streams
 
     def open(self, name: str) -> Reader:
-        return (self.adapter if name in self._own else self.base).open(name)
+        return (self.adapter if name in self._adapter_files else self.base).open(name)
 
     def nested_files(self) -> list[str]:
         return []
@@ -61,7 +59,7 @@ def open_model(
     role: Role = "model",
     open_base: Opener | None = None,
 ) -> Source:
-    """Opens a whole model as it is, and an adapter with its base: `base`, or else the one that it names."""
+    """Opens a whole model, or an adapter together with its base: `base`, or else the one that the adapter names."""
     opened, prefix = open_source(source, revision, token, stop), BASE_PREFIX[role]
     if is_adapter(opened.files):
         open_base = open_base or (lambda repo, at: open_source(repo, at, token, stop))

@@ -1,15 +1,15 @@
-"""Which of the embedded engine's decoders takes a config. Both the predictor and preflight ask here."""
+"""Decides which of the embedded engine's decoders can run a config. The predictor and preflight both use this."""
 
 from typing import Any
 
 from quantize.architectures.families import DECODERS, ENCODERS
 from quantize.architectures.prequantized import is_plain
 
-# Of the native kernels.
+# The model types that the native kernels implement.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ANY_LENGTH = 2**31
 
-# Every key that transformers reads for those families is in one of these three, as a test shows by watching it.
+# Every key that transformers reads for those families is in one of these three lists, as a test verifies.
 UNDERSTOOD = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
     *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings", "pad_token_id"),
@@ -31,18 +31,18 @@ UNSUPPORTED = (
     "original_max_position_embeddings",
 )
 
-# Each kind of RoPE, and the numbers that it takes beside its base.
-_ROPES = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
-_OF_ANY_ROPE = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_MULTIPLE = 16
-# Well within float32. Whatever lies beyond is left to preflight's trial.
-_SMALLEST, _LARGEST = 1e-20, 1e20
+# The supported RoPE types, and the parameters that each takes besides rope_theta.
+_ROPE_PARAMETERS = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
+_COMMON_ROPE_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_SIZE_MULTIPLE = 16
+# These lie well within float32. Values beyond them are left to preflight's dry run.
+_MIN_VALUE, _MAX_VALUE = 1e-20, 1e20
 # Without these, transformers would use defaults that differ between the families.
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
 def native_context(config: dict[str, Any]) -> int:
-    """The most tokens for which the kernels compute what transformers does; 0 if they never do."""
+    """Returns the longest context in which the native kernels match transformers, or 0 if they never do."""
     family = config.get("model_type")
     if family not in FAMILIES or not all(key in config for key in _REQUIRED):
         return 0
@@ -54,7 +54,7 @@ def native_context(config: dict[str, Any]) -> int:
         sizes = (config["hidden_size"], config["intermediate_size"], head_width_of(config))
         fits = (
             not any(config.get(key) not in (None, False) for key in UNSUPPORTED)
-            and not any(size % _MULTIPLE for size in sizes)
+            and not any(size % _SIZE_MULTIPLE for size in sizes)
             and config.get("hidden_act", "silu") == "silu"
             and config.get("is_causal", True) is True
             and _is_positive(config.get("rms_norm_eps", 1))
@@ -70,9 +70,9 @@ def native_context(config: dict[str, Any]) -> int:
 
 
 def shared_context(config: dict[str, Any]) -> int:
-    """The most tokens for which torch can hold one copy of a prompt for all candidates; 0 if it never can.
+    """Returns the longest context in which torch can share one prompt's cache among all candidates, or 0.
 
-    That takes masks of our own, so it is kept to the families whose attention is known to be all that a mask says.
+    Sharing needs custom attention masks, so it is limited to the families whose attention a mask fully determines.
     """
     if config.get("model_type") not in DECODERS or config.get("use_bidirectional_attention"):
         return 0
@@ -82,14 +82,14 @@ def shared_context(config: dict[str, Any]) -> int:
     if isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type")) in ("longrope", "su", "yarn"):
         if "short_factor" not in rope:
             return ANY_LENGTH
-        # Beyond this, LongRoPE turns every position in another way.
+        # Beyond this length, LongRoPE rotates every position differently.
         limit = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
         return limit if type(limit) is int else 0
     return ANY_LENGTH
 
 
 def padded_context(config: dict[str, Any]) -> int:
-    """Return the most tokens for which padding changes no score of a classifier, so that texts can share a batch.
+    """Returns the longest context in which padding changes no classifier score, so that texts can share a batch.
 
     In other families it can: some pool or convolve over the padding, or look for the pad token in a nested config.
     """
@@ -102,7 +102,7 @@ def head_width_of(config: dict[str, Any]) -> int:
 
 
 def rope_of(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 writes `rope_parameters`; before, the same was spread over several keys."""
+    """Returns the RoPE settings. transformers 5 writes `rope_parameters`; older releases used several keys."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     outer = ("rope_theta", "partial_rotary_factor")
     defaults = {
@@ -115,10 +115,10 @@ def rope_of(config: dict[str, Any]) -> dict[str, Any]:
 
 def _has_plain_rope(config: dict[str, Any]) -> bool:
     rope = rope_of(config)
-    numbers = _ROPES[rope["rope_type"]]
+    numbers = _ROPE_PARAMETERS[rope["rope_type"]]
     is_llama3 = rope["rope_type"] == "llama3"
     return (
-        set(rope) <= {*_OF_ANY_ROPE, *numbers}
+        set(rope) <= {*_COMMON_ROPE_KEYS, *numbers}
         and config.get("rope_theta", 1) is not None
         and all(_is_positive(rope[key]) for key in ("rope_theta", *numbers))
         and rope.get("partial_rotary_factor", 1) == 1
@@ -128,4 +128,4 @@ def _has_plain_rope(config: dict[str, Any]) -> bool:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and _SMALLEST < value < _LARGEST
+    return type(value) in (int, float) and _MIN_VALUE < value < _MAX_VALUE

@@ -1,4 +1,4 @@
-"""What a config calls for, whether transformers or the table says it."""
+"""The tensors that a config calls for, as derived from the table or from transformers."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,58 +8,58 @@ from quantize.tensors import Shape
 from submission.facts import CacheLayers
 
 HEAD = "lm_head.weight"
-# The number of the layer that a tensor is in.
+# Captures the layer index in a tensor's name.
 LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.([0-9]{1,9})\.")
-MOST_EXPERTS = 40_000
+MAX_LAYERS, MAX_EXPERTS = 1024, 40_000
 
 
 @dataclass(frozen=True)
-class Origin:
-    """A slot as part of a tensor of the running model, which a checkpoint may also be saved as: fused experts, say."""
+class FusedView:
+    """A slot's place in a tensor of the loaded model, such as fused experts. Checkpoints may store either form."""
 
     name: str
     shape: Shape
-    # Both count elements.
+    # The offset and the strides count elements, not bytes.
     offset: int
     strides: Shape
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor, under the name that `save_pretrained` gives it."""
+    """A tensor that the checkpoint must supply, under the name that `save_pretrained` gives it."""
 
     name: str
     shape: Shape
-    # The weight of a Linear layer that profiles quantize.
+    # True for the weight of a Linear layer that profiles quantize.
     linear: bool = False
-    # None where it has the same name and shape in the running model, or is made of several tensors there.
-    origin: Origin | None = None
-    # As safetensors names it. None: bf16, fp16 or fp32.
+    # None if the loaded model has it under the same name and shape, or builds it from several tensors.
+    origin: FusedView | None = None
+    # The required safetensors dtype. None allows bf16, fp16 or fp32.
     dtype: str | None = None
     optional: bool = False
-    # A Conv1D's weight, whose rows are the inputs.
+    # True for a Conv1D's weight, whose rows are the inputs.
     transposed: bool = False
-    # For a tensor of a weight that is already quantized: how many parameters it stands for.
+    # The number of parameters that it represents, if it is part of an already quantized weight.
     holds: int | None = None
 
 
 @dataclass(frozen=True)
 class Architecture:
     slots: tuple[Slot, ...]
-    # What the names of the bare model's tensors start with.
+    # The prefix of the base model's tensor names, such as "model.".
     prefix: str
     embedding: str
     head: str
-    # The head is the embedding.
+    # True if the head shares the embedding matrix.
     tied: bool
     # The modules that stay unquantized, as compressed-tensors' `ignore` lists them.
     ignored: tuple[str, ...]
-    # Patterns of stored tensors that transformers passes over, such as a layer for speculative decoding.
+    # Patterns of stored tensors that transformers ignores, such as a layer for speculative decoding.
     droppable: tuple[str, ...] = ()
-    # The rest is known only from transformers.
+    # Only transformers fills in the remaining fields.
     cache: tuple[CacheLayers, ...] = ()
-    # Under transformers' usual keys, with its defaults filled in.
+    # Sizes under transformers' standard keys, with its defaults filled in.
     sizes: dict[str, int] = field(default_factory=dict)
-    # The config of the model that is served, and whether it lay inside another model's.
+    # The config of the served model, and whether it was nested in a multimodal model's config.
     document: dict[str, Any] = field(default_factory=dict)
     wrapped: bool = False

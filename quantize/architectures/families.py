@@ -1,4 +1,4 @@
-"""The families that are written out, and what transformers assumes of each."""
+"""The model families that Slipway knows without transformers, with transformers' defaults for each."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +11,9 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class Family:
-    # What its class names start with.
+    # The prefix of the family's class names.
     stem: str
-    # What transformers assumes where config.json is silent. None follows from the other sizes.
+    # transformers' defaults for keys that config.json lacks. None means derived from the other sizes.
     defaults: dict[str, Any]
 
 
@@ -37,7 +37,7 @@ DECODERS = {
     "phi3": _family("Phi3", 32064, 3072, 8192, 32, 32, None, None, 4096, False),
     "gpt2": _family("GPT2", 50257, 768, None, 12, 12, None, None, 1024, True),
 }  # fmt: skip
-# These can only be reward models. Each has the prefix of its tensors' names.
+# These can only be reward models. Each maps to the prefix of its tensors' names.
 ENCODERS = {
     "bert": "bert",
     "roberta": "roberta",
@@ -48,14 +48,16 @@ ENCODERS = {
     "modernbert": "model",
 }
 
-# Their classifiers read a text at its end-of-text token, and fail on a text that has none.
+# These families' classifiers score a text at its end-of-text token, and fail on a text that has none.
 SCORED_AT_EOS = ("bart", "bigbird_pegasus", "mbart", "mt5", "mvp", "plbart", "t5", "umt5")
 
-# Their attention obeys `sliding_window`. In the others it is a leftover, which transformers' forward pass ignores.
-SLIDING = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3")
+# These families obey `sliding_window`. In the others it is a leftover that transformers' forward pass ignores.
+SLIDING_WINDOW = ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3")
 
-# Other names that configs have for transformers' usual keys.
-SPELLINGS = {
+# A multimodal model's config sets these for its language model.
+SHARED_WITH_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+# Other names that configs use for transformers' standard keys.
+KEY_ALIASES = {
     "hidden_size": ("n_embd", "dim"),
     "num_hidden_layers": ("n_layer", "n_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
@@ -64,7 +66,7 @@ SPELLINGS = {
 }
 
 
-def stock_class(model_type: str, reward: bool) -> str:
+def built_in_class(model_type: str, reward: bool) -> str:
     stem = DECODERS[model_type].stem
     if reward:
         return f"{stem}{'Text' if stem == 'Gemma3' else ''}ForSequenceClassification"
@@ -72,13 +74,13 @@ def stock_class(model_type: str, reward: bool) -> str:
 
 
 def text_settings(document: dict[str, Any]) -> dict[str, Any]:
-    """Return a config's settings, with those of its language model on top where that is nested in it."""
+    """Returns a config's settings, with those of its language model on top where that is nested in it."""
     nested = document.get("text_config")
     return document | nested if isinstance(nested, dict) else document
 
 
 def context_of(document: dict[str, Any]) -> int | None:
-    """The most tokens that a config allows, if it says."""
+    """Returns the maximum context length that a config states, or None."""
     settings = text_settings(document)
-    keys = ("max_position_embeddings", *SPELLINGS["max_position_embeddings"], "max_seq_len")
+    keys = ("max_position_embeddings", *KEY_ALIASES["max_position_embeddings"], "max_seq_len")
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), None)

@@ -1,4 +1,4 @@
-"""transformers' own description of a config: its model, built on the meta device. This runs in the child process."""
+"""Derives an `Architecture` by building the model on torch's meta device. This runs in the introspection worker."""
 
 import json
 import math
@@ -13,14 +13,14 @@ from pydantic import TypeAdapter
 from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
-from quantize.architectures.description import LAYER, MOST_EXPERTS, Architecture, Origin, Slot
-from quantize.architectures.families import SPELLINGS
+from quantize.architectures.description import LAYER, MAX_EXPERTS, Architecture, FusedView, Slot
+from quantize.architectures.families import KEY_ALIASES, SHARED_WITH_WRAPPER
 from quantize.architectures.llama4 import experts_apart
 from quantize.architectures.loading import attention_for, settled_config
-from quantize.architectures.numbers import check_numbers, check_rotary_tables, remedy_for
-from quantize.architectures.trial import check_buffers, try_out
+from quantize.architectures.trial import check_buffers, dry_run
+from quantize.architectures.value_checks import check_numbers, check_rotary_tables, remedy_for
 from quantize.architectures.vllm import stays_unquantized
-from quantize.reference.blame import blamed
+from quantize.reference.errors import refuse_on_error
 from quantize.tensors import shown
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
@@ -30,55 +30,51 @@ _SIZES = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("max_position_embeddings", "num_local_experts", "num_labels", "kv_lora_rank", "qk_rope_head_dim"),
 )
-_OF_THE_WRAPPER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8", "bool": "BOOL", "float8_e4m3fn": "F8_E4M3"}
 
 
 def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | None, apart: bool) -> Any:
-    """An `Architecture`, as JSON. `apart` asks for a Llama 4's experts one by one."""
+    """Returns the `Architecture` as JSON. `apart` requests a slot for each expert of a Llama 4."""
     transformers.logging.set_verbosity_error()
     mapping = "MODEL_FOR_CAUSAL_LM_MAPPING" if role == "model" else "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
     classes, remedy = getattr(transformers, mapping), remedy_for(document)
-    with blamed("transformers cannot read config.json", remedy):
-        served, config = _served(document, role, classes)
+    with refuse_on_error("transformers cannot read config.json", remedy):
+        served, config = _served_config(document, role, classes)
         check_numbers(config)
-        kind = classes[type(config)]
+        cls = classes[type(config)]
         # A classifier keeps its wrapper, but its sizes are those of its language model.
         sizes = _sizes(config.get_text_config()) | _sizes(config)
         pad = getattr(config, "pad_token_id", None)
         if isinstance(pad, int) and pad >= sizes.get("vocab_size", math.inf):
             served, config.pad_token_id = served | {"pad_token_id": pad}, None
-        if sizes.get("num_local_experts", 0) * sizes.get("num_hidden_layers", 0) > MOST_EXPERTS:
-            raise RefusedError(f"config.json describes more than {MOST_EXPERTS:,} experts in all. Correct it.")
-    with blamed(f"transformers cannot make a {kind.__name__} from config.json", remedy):
+        if sizes.get("num_local_experts", 0) * sizes.get("num_hidden_layers", 0) > MAX_EXPERTS:
+            raise RefusedError(f"config.json describes more than {MAX_EXPERTS:,} experts in all. Correct it.")
+    with refuse_on_error(f"transformers cannot make a {cls.__name__} from config.json", remedy):
         with torch.device("meta"):
-            model = kind._from_config(config, dtype=torch.bfloat16, **attention_for(config)).eval()
+            model = cls._from_config(config, dtype=torch.bfloat16, **attention_for(config)).eval()
         check_buffers(model)
         check_rotary_tables(model)
         architecture = _architecture(model, role, sizes, apart)
     if not architecture.embedding:
-        raise RefusedError(
-            f"config.json describes a {kind.__name__}, which has no embeddings of tokens. Submit another."
-        )
+        raise RefusedError(f"config.json describes a {cls.__name__}, which has no token embeddings. Submit another.")
     # A small reward model is served in fp32, which is all that some families run in. Experts are tried only in bf16.
     if role == "reward" and model.num_parameters() <= SMALL_REWARD_PARAMETERS and "num_local_experts" not in sizes:
         model.float()
-    with blamed(f"the {kind.__name__} that config.json describes cannot run", remedy):
-        cache = try_out(model, role)
+    with refuse_on_error(f"the {cls.__name__} that config.json describes cannot run", remedy):
+        cache = dry_run(model, role)
     if compressed:
-        from quantize.architectures.compressed import as_compressed
+        from quantize.architectures.compressed import compressed_slots
 
-        architecture = replace(architecture, slots=as_compressed(architecture, model, compressed))
-    served, wrapped = served | {"architectures": [kind.__name__]}, served["model_type"] != document["model_type"]
+        architecture = replace(architecture, slots=compressed_slots(architecture, model, compressed))
+    served, wrapped = served | {"architectures": [cls.__name__]}, served["model_type"] != document["model_type"]
     architecture = replace(architecture, cache=cache, sizes=sizes, document=served, wrapped=wrapped)
+    encoded = TypeAdapter(Architecture).dump_python(architecture, mode="json", exclude_defaults=True)
     # pydantic would write null for infinity, which is the usual time_step_limit of Mamba layers.
-    return TypeAdapter(Architecture).dump_python(architecture, mode="json", exclude_defaults=True) | {
-        "document": served
-    }
+    return encoded | {"document": served}
 
 
-def _served(document: dict[str, Any], role: Role, classes: Any) -> tuple[dict[str, Any], Any]:
-    """The document and the config of the model, or of the language model inside it."""
+def _served_config(document: dict[str, Any], role: Role, classes: Any) -> tuple[dict[str, Any], Any]:
+    """Returns the config of the model, or of the language model inside it, as a dict and as an object."""
     name = document.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         raise RefusedError(
@@ -87,11 +83,11 @@ def _served(document: dict[str, Any], role: Role, classes: Any) -> tuple[dict[st
         )
     config = settled_config(document)
     if role == "model" and (text := getattr(config, "text_config", None)) is not None:
-        outer = {key: value for key in _OF_THE_WRAPPER if (value := getattr(config, key, None)) is not None}
+        outer = {key: value for key in SHARED_WITH_WRAPPER if (value := getattr(config, key, None)) is not None}
         document = json.loads(text.to_json_string()) | outer | {"model_type": text.model_type}
         document.pop("auto_map", None)
         config = settled_config(document)
-    if type(config) not in classes or (role == "model" and _encodes(config)):
+    if type(config) not in classes or (role == "model" and _is_encoder(config)):
         raise RefusedError(
             f"config.json has model_type {name}, an architecture that cannot be served as a "
             + ("chat model. Submit a causal language model." if role == "model" else "reward model. Submit another.")
@@ -99,8 +95,8 @@ def _served(document: dict[str, Any], role: Role, classes: Any) -> tuple[dict[st
     return document, config
 
 
-def _encodes(config: Any) -> bool:
-    """Some decoders carry a meaningless `is_decoder: false`. Encoders that can also decode know of cross attention."""
+def _is_encoder(config: Any) -> bool:
+    """Detects encoders. Some decoders carry a meaningless `is_decoder: false`, but no `add_cross_attention`."""
     is_either = all(hasattr(type(config), key) for key in ("add_cross_attention", "is_decoder"))
     return bool(config.is_encoder_decoder or (is_either and not config.is_decoder))
 
@@ -108,15 +104,15 @@ def _encodes(config: Any) -> bool:
 def _sizes(config: Any) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for key in _SIZES:
-        for name in (key, *SPELLINGS.get(key, ())):
+        for name in (key, *KEY_ALIASES.get(key, ())):
             value = vars(config).get(config.attribute_map.get(name, name))
             if type(value) is int and value > 0:
                 sizes.setdefault(key, value)
     return sizes | {"num_labels": config.num_labels}
 
 
-class _KeepingViews(TorchFunctionMode):
-    """Under it, what is cut from a tensor still says where in that tensor it lies."""
+class _KeepViews(TorchFunctionMode):
+    """Turns `contiguous` and `clone` into no-ops, so that a slice keeps its offset in the original tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in (torch.Tensor.contiguous, torch.Tensor.clone) else func(*args, **(kwargs or {}))
@@ -124,38 +120,36 @@ class _KeepingViews(TorchFunctionMode):
 
 def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) -> Architecture:
     # Tied tensors share their storage, by which each view is traced.
-    running = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
-    by_storage = {tensor.untyped_storage()._cdata: name for name, tensor in running.items()}
-    with _KeepingViews():
-        saved = revert_weight_conversion(model, dict(running))
+    state = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
+    by_storage = {tensor.untyped_storage()._cdata: name for name, tensor in state.items()}
+    with _KeepViews():
+        saved = revert_weight_conversion(model, dict(state))
     modules = dict(model.named_modules(remove_duplicate=False))
-    tied = {target: source for target, source in (model.all_tied_weights_keys or {}).items() if target in running}
+    tied = {target: source for target, source in (model.all_tied_weights_keys or {}).items() if target in state}
     unquantized = {*tied, *tied.values()}
     optional = list(model._keys_to_ignore_on_load_missing or ())
     slots, names = [], {}
     for name, tensor in saved.items():
-        whole = by_storage.get(tensor.untyped_storage()._cdata, "")
-        module = modules.get(whole.rpartition(".")[0])
+        owner = by_storage.get(tensor.untyped_storage()._cdata, "")
+        module = modules.get(owner.rpartition(".")[0])
         is_matrix = name.endswith(".weight") and tensor.dim() == 2
-        is_expert = bool(whole) and running[whole].dim() == 3 and ".experts." in name
-        is_linear = isinstance(module, torch.nn.Linear) and tensor.shape == running[whole].shape
-        place = Origin(whole, tuple(running[whole].shape), tensor.storage_offset(), tensor.stride()) if whole else None
-        names[whole] = name
-        slots.append(
-            Slot(
-                name,
-                tuple(tensor.shape),
-                linear=is_matrix
-                and (is_expert or is_linear)
-                and whole not in unquantized
-                and bool(LAYER.search(name))
-                and not stays_unquantized(name, model.config.model_type),
-                origin=None if whole == name else place,
-                dtype=dtype_name(tensor),
-                optional=whole in tied or any(re.search(pattern, whole) for pattern in optional),
-                transposed=is_matrix and type(module).__name__ == "Conv1D",
-            )
+        is_expert = bool(owner) and state[owner].dim() == 3 and ".experts." in name
+        is_linear = isinstance(module, torch.nn.Linear) and tensor.shape == state[owner].shape
+        origin = (
+            FusedView(owner, tuple(state[owner].shape), tensor.storage_offset(), tensor.stride()) if owner else None
         )
+        names[owner] = name
+        is_quantizable = is_matrix and (is_expert or is_linear) and owner not in unquantized and LAYER.search(name)
+        slot = Slot(
+            name,
+            tuple(tensor.shape),
+            linear=bool(is_quantizable) and not stays_unquantized(name, model.config.model_type),
+            origin=None if owner == name else origin,
+            dtype=_DTYPES.get(str(tensor.dtype).removeprefix("torch.")),
+            optional=owner in tied or any(re.search(pattern, owner) for pattern in optional),
+            transposed=is_matrix and type(module).__name__ == "Conv1D",
+        )
+        slots.append(slot)
 
     def weight_of(wanted: Any) -> str:
         return next((names.get(f"{name}.weight", "") for name, each in modules.items() if each is wanted), "")
@@ -168,26 +162,26 @@ def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) ->
     slots = [replace(slot, optional=False) if slot.name in (embedding, head) else slot for slot in slots]
     slots = list(experts_apart(slots)) if apart else slots
     prefix = embedding.partition(".")[0] + "."
-    droppable = (*(model._keys_to_ignore_on_load_unexpected or ()), *_speculative(model.config, sizes))
-    ignored = _ignored(slots, modules, head)
+    droppable = (*(model._keys_to_ignore_on_load_unexpected or ()), *_speculative_layers(model.config, sizes))
+    ignored = _ignore_list(slots, modules, head)
     return Architecture(tuple(slots), prefix, embedding, head, is_tied, ignored, tuple(sorted(droppable)))
 
 
-def dtype_name(tensor: torch.Tensor) -> str | None:
-    return _DTYPES.get(str(tensor.dtype).removeprefix("torch."))
-
-
-def _speculative(config: Any, sizes: dict[str, int]) -> list[str]:
-    """The layers after the last, which only guess at further tokens."""
+def _speculative_layers(config: Any, sizes: dict[str, int]) -> list[str]:
+    """Returns patterns for the multi-token prediction layers that follow the last real layer."""
     layers, more = sizes.get("num_hidden_layers", 0), getattr(config, "num_nextn_predict_layers", None)
     return [rf"\.layers\.{layers + number}\." for number in range(min(more, 8) if type(more) is int else 0)]
 
 
-def _ignored(slots: list[Slot], modules: dict[str, Any], head: str) -> tuple[str, ...]:
-    """Each by the shortest ending that no quantized module has, since vLLM names those above it in its own way."""
+def _ignore_list(slots: list[Slot], modules: dict[str, Any], head: str) -> tuple[str, ...]:
+    """Returns compressed-tensors' `ignore` list.
+
+    Each module is matched by the shortest suffix that no quantized module has, since vLLM names parent modules
+    differently.
+    """
     quantized = {name.removesuffix(".weight") for slot in slots if slot.linear for name in _names(slot)}
     parts = [name.split(".") for name in quantized]
-    endings = {".".join(part[start:]) for part in parts for start in range(len(part))}
+    suffixes = {".".join(part[start:]) for part in parts for start in range(len(part))}
     # vLLM makes Linear layers of routers, and of experts, that are bare tensors to transformers.
     others = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear)} - quantized
     others |= {
@@ -200,8 +194,8 @@ def _ignored(slots: list[Slot], modules: dict[str, Any], head: str) -> tuple[str
     for name in others - patterns:
         part = name.split(".")
         starts = (start for start in range(len(part) - 1, 0, -1) if not part[start].isdigit())
-        ending = next((text for start in starts if (text := ".".join(part[start:])) not in endings), None)
-        patterns.add(rf"re:.*\.{re.escape(ending)}$" if ending else name)
+        suffix = next((text for start in starts if (text := ".".join(part[start:])) not in suffixes), None)
+        patterns.add(rf"re:.*\.{re.escape(suffix)}$" if suffix else name)
     if any(len(slot.shape) == 3 and re.search(r"expert|moe", slot.name) for slot in slots):
         patterns.add(r"re:.*\.experts(\..*)?$")
     return tuple(sorted(patterns))

@@ -1,4 +1,4 @@
-"""A `quantization_config`: whether such a checkpoint can be passed through, and what it holds."""
+"""Interprets the `quantization_config` of an already quantized checkpoint, and refuses unsupported ones."""
 
 import re
 from collections.abc import Callable
@@ -9,35 +9,36 @@ from submission.errors import RefusedError
 from submission.spec import Role
 
 _KEYS = ("quantization_config", "compression_config", "quantization")
-_PASSED = ("compressed-tensors", "fp8")
+_SUPPORTED_METHODS = ("compressed-tensors", "fp8")
 # The lists that name modules.
-_LISTS = ("ignore", "targets", "modules_to_not_convert", "ignored_layers")
-# What a multimodal model puts before the names of its language model, in a name or in a pattern.
+_MODULE_LISTS = ("ignore", "targets", "modules_to_not_convert", "ignored_layers")
+# The prefix that a multimodal model gives its language model's modules, in a name or in a pattern.
 _WRAPPER = re.compile(r"(model\\?\.)?(language_model|text_model)(\\?\.model\b)?")
 _PLAIN_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-ORIGINAL = "Submit the repo with the original bf16, fp16 or fp32 weights"
+SUBMIT_ORIGINAL = "Submit the repo with the original bf16, fp16 or fp32 weights"
 
 
-def quantization_of(document: dict[str, Any], role: Role, refusal: Callable[[str], RefusedError]) -> dict[str, Any]:
-    """Takes it out of `document`. Empty where the weights are not quantized."""
+def pop_quantization(document: dict[str, Any], role: Role, refusal: Callable[[str], RefusedError]) -> dict[str, Any]:
+    """Removes the quantization_config from `document` and returns it. Returns {} for unquantized weights."""
     key = next((key for key in _KEYS if document.get(key)), None)
     if key is None:
         return {}
     settings = document.pop(key)
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method not in _PASSED or key != _KEYS[0] or role == "reward":
-        passed = "" if role == "reward" else ", or one in compressed-tensors or FP8"
+    if method not in _SUPPORTED_METHODS or key != _KEYS[0] or role == "reward":
+        alternative = "" if role == "reward" else ", or one in compressed-tensors or FP8"
         how = f" ({shown(method)})" if method else ""
-        raise refusal(f"has a {key}: the model is already quantized{how}. {ORIGINAL}{passed}")
+        raise refusal(f"has a {key}: the model is already quantized{how}. {SUBMIT_ORIGINAL}{alternative}")
     sparsity = settings.get("sparsity_config")
     is_sparse = isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense"
     if is_sparse or settings.get("transform_config"):
-        raise refusal(f"has a {'sparsity' if is_sparse else 'transform'}_config, which cannot be served. {ORIGINAL}")
-    return dict(_unwrapped(settings) if "text_config" in document else settings)
+        key = "sparsity_config" if is_sparse else "transform_config"
+        raise refusal(f"has a {key}, which cannot be served. {SUBMIT_ORIGINAL}")
+    return dict(_strip_wrapper(settings) if "text_config" in document else settings)
 
 
 def label_of(settings: dict[str, Any]) -> str:
-    """The nearest profile, or one in the same manner, such as w4a4. `settings` have passed their checks."""
+    """Returns the nearest profile's name, or one in the same style such as w4a4, for validated settings."""
     groups = [group for group in _groups(settings) if group.get("weights")]
     if settings["quant_method"] == "fp8" or not groups:
         return "fp8"
@@ -49,7 +50,7 @@ def label_of(settings: dict[str, Any]) -> str:
 
 
 def is_plain(settings: dict[str, Any]) -> bool:
-    """Whether its weights are stored as a profile would store them: values times a scale for each row or group."""
+    """Returns whether the weights are stored as a profile would store them: values times a row or group scale."""
     groups = _groups(settings)
     return bool(groups) and all(
         isinstance(weights := group.get("weights"), dict)
@@ -67,11 +68,11 @@ def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [group if isinstance(group, dict) else {} for group in groups.values()] if isinstance(groups, dict) else []
 
 
-def _unwrapped(node: Any, key: str = "") -> Any:
-    """With the names that modules have once the language model stands alone."""
+def _strip_wrapper(node: Any, key: str = "") -> Any:
+    """Renames the listed modules to their names in the language model alone."""
     if isinstance(node, dict):
-        return {name: _unwrapped(value, name) for name, value in node.items()}
-    if not (key in _LISTS and isinstance(node, list)):
+        return {name: _strip_wrapper(value, name) for name, value in node.items()}
+    if not (key in _MODULE_LISTS and isinstance(node, list)):
         return node
     renamed = (_WRAPPER.sub("model", name, count=1) if isinstance(name, str) else name for name in node)
     return ["lm_head" if name == "model.lm_head" else name for name in renamed]

@@ -1,10 +1,12 @@
-"""The tensors of the decoders in `families`. A test holds each to what transformers says."""
+"""The tensors of the models in `families`, derived without transformers. A test compares the decoders' with it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from quantize.architectures.config import Config
-from quantize.architectures.description import HEAD, MOST_EXPERTS, Architecture, Origin, Slot
+from quantize.architectures.description import HEAD, LAYER, MAX_EXPERTS, Architecture, FusedView, Slot
+from quantize.architectures.families import ENCODERS
+from quantize.tensors import Tensor
 
 
 def from_table(config: Config) -> Architecture:
@@ -57,7 +59,7 @@ def _feed_forward(config: Config, layer: int, hidden: int) -> Iterator[Slot]:
     elif kind == "qwen3_moe" and _is_sparse(config, layer):
         yield from _experts(config, f"{name}.mlp", projections, hidden, config.size("moe_intermediate_size"))
     else:
-        yield from _gated(f"{name}.mlp", projections, hidden, inner, kind == "llama" and config.flag("mlp_bias"))
+        yield from _gated_mlp(f"{name}.mlp", projections, hidden, inner, kind == "llama" and config.flag("mlp_bias"))
 
 
 def _is_sparse(config: Config, layer: int) -> bool:
@@ -67,25 +69,25 @@ def _is_sparse(config: Config, layer: int) -> bool:
 
 def _experts(config: Config, name: str, parts: tuple[str, str, str], hidden: int, inner: int) -> Iterator[Slot]:
     experts = config.size("num_local_experts")
-    if experts * config.size("num_hidden_layers") > MOST_EXPERTS:
-        raise config.refusal(f"describes more than {MOST_EXPERTS:,} experts in all. Correct it")
-    # The running model calls the block `mlp`, and holds all of its experts in two tensors.
+    if experts * config.size("num_hidden_layers") > MAX_EXPERTS:
+        raise config.refusal(f"describes more than {MAX_EXPERTS:,} experts in all. Correct it")
+    # The loaded model calls the block `mlp`, and fuses all of its experts in two tensors.
     block, size = f"{name.rpartition('.')[0]}.mlp", inner * hidden
-    router = Origin(f"{block}.gate.weight", (experts, hidden), 0, (hidden, 1))
+    router = FusedView(f"{block}.gate.weight", (experts, hidden), 0, (hidden, 1))
     yield Slot(f"{name}.gate.weight", router.shape, origin=None if name == block else router)
     gate_up = f"{block}.experts.gate_up_proj", (experts, 2 * inner, hidden)
     down = f"{block}.experts.down_proj", (experts, hidden, inner)
     for expert in range(experts):
         origins = (
-            Origin(*gate_up, 2 * expert * size, (hidden, 1)),
-            Origin(*gate_up, (2 * expert + 1) * size, (hidden, 1)),
-            Origin(*down, expert * size, (inner, 1)),
+            FusedView(*gate_up, 2 * expert * size, (hidden, 1)),
+            FusedView(*gate_up, (2 * expert + 1) * size, (hidden, 1)),
+            FusedView(*down, expert * size, (inner, 1)),
         )
-        slots = _gated(f"{name}.experts.{expert}", parts, hidden, inner)
+        slots = _gated_mlp(f"{name}.experts.{expert}", parts, hidden, inner)
         yield from (replace(slot, origin=origin) for slot, origin in zip(slots, origins, strict=True))
 
 
-def _gated(name: str, parts: tuple[str, str, str], hidden: int, inner: int, bias: bool = False) -> Iterator[Slot]:
+def _gated_mlp(name: str, parts: tuple[str, str, str], hidden: int, inner: int, bias: bool = False) -> Iterator[Slot]:
     gate, up, down = parts
     yield from _linear(f"{name}.{gate}", inner, hidden, bias)
     yield from _linear(f"{name}.{up}", inner, hidden, bias)
@@ -100,7 +102,7 @@ def _norms(config: Config, name: str, hidden: int) -> Iterator[Slot]:
 
 
 def _gpt2(config: Config, hidden: int) -> Iterator[Slot]:
-    """Its projections are Conv1D modules, stored transposed, which no engine loads quantized."""
+    """Yields GPT-2's slots. Its projections are Conv1D modules, stored transposed, which no engine loads quantized."""
     inner = config.size("n_inner", 4 * hidden)
     block = {
         "ln_1": (hidden,),
@@ -115,3 +117,19 @@ def _gpt2(config: Config, hidden: int) -> Iterator[Slot]:
     for name, shape in (modules | {"ln_f": (hidden,)}).items():
         yield Slot(f"transformer.{name}.weight", shape, transposed=len(shape) == 2)
         yield Slot(f"transformer.{name}.bias", shape[-1:])
+
+
+def encoder_slots(config: Config, stored: dict[str, Tensor]) -> list[Slot]:
+    """Returns an encoder's slots. Encoders vary widely, so each layer is expected to match the stored first one."""
+    prefix, hidden = ENCODERS[config.model_type], config.size("hidden_size")
+    table = "tok_embeddings" if config.model_type == "modernbert" else "word_embeddings"
+    head = "classifier.out_proj.weight" if prefix in ("roberta", "electra") else "classifier.weight"
+    slots = [
+        Slot(f"{prefix}.embeddings.{table}.weight", (config.size("vocab_size"), config.size("embedding_size", hidden))),
+        Slot(head, (config.labels, config.size("pooler_hidden_size", hidden))),
+    ]
+    for name, tensor in stored.items():
+        if (match := LAYER.search(name)) and match[1] == "0":
+            before, after = name[: match.start(1)], name[match.end(1) :]
+            slots += [Slot(f"{before}{n}{after}", tensor.shape) for n in range(config.size("num_hidden_layers"))]
+    return slots

@@ -1,1 +1,1 @@
-"""transformers is the reference. It is asked in a child process, and its answers are remembered."""
+"""Asks transformers about untrusted configs and tokenizers, in a resource-limited worker process, with a cache."""

@@ -1,7 +1,7 @@
-"""The time and memory that the child process may spend on an outsider's files.
+"""Limits the CPU time and memory that the worker process spends on untrusted files.
 
-A regular expression can run for hours inside one call of native code, where no Python handler is reached. So the timer
-kills the process, and each stage first writes down the refusal that stands if it does.
+A regular expression can run for hours inside one native call, where no Python signal handler runs. So the timer kills
+the process, and each stage first prints the error that the parent should report in that case.
 """
 
 import json
@@ -12,17 +12,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-# Beyond what the imports take.
+# The limit excludes the memory that imports take.
 _MEMORY_BYTES = 2**31
-_MOMENT = 0.001
+_MIN_SECONDS = 0.001
 
-# Only the child process sets this. Without it, a budget has no effect.
+# Only the worker process sets this. Without it, a budget has no effect.
 _output: BinaryIO | None = None
 _refusals: list[str] = []
 
 
 def enforce(output: BinaryIO) -> None:
-    """Turn the limits on. The parent takes the last line of `output` as the outcome."""
+    """Turns the limits on. The parent takes the last line of `output` as the outcome."""
     global _output
     _output = output
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
@@ -34,14 +34,14 @@ def enforce(output: BinaryIO) -> None:
 
 @contextmanager
 def cpu_budget(seconds: float, refusal: str) -> Iterator[None]:
-    """Allow the block this much processor time, or what is left of an enclosing budget if that is less."""
+    """Allows the block this much CPU time, or what is left of an enclosing budget if that is less."""
     if _output is None:
         yield
         return
     outer = signal.getitimer(signal.ITIMER_PROF)[0]
     allowed = min(seconds, outer or seconds)
     _refusals.append(refusal)
-    _announce(_output, refusal)
+    _print_refusal(_output, refusal)
     signal.setitimer(signal.ITIMER_PROF, allowed)
     try:
         yield
@@ -49,10 +49,10 @@ def cpu_budget(seconds: float, refusal: str) -> Iterator[None]:
         spent = allowed - signal.setitimer(signal.ITIMER_PROF, 0)[0]
         _refusals.pop()
         if _refusals:
-            _announce(_output, _refusals[-1])
-            signal.setitimer(signal.ITIMER_PROF, max(outer - spent, _MOMENT))
+            _print_refusal(_output, _refusals[-1])
+            signal.setitimer(signal.ITIMER_PROF, max(outer - spent, _MIN_SECONDS))
 
 
-def _announce(output: BinaryIO, refusal: str) -> None:
+def _print_refusal(output: BinaryIO, refusal: str) -> None:
     output.write(json.dumps({"refusal": refusal}).encode() + b"\n")
     output.flush()

@@ -1,49 +1,48 @@
-"""A checkpoint's tokenizer, as `AutoTokenizer` loads it."""
+"""Describes a checkpoint's tokenizer as `AutoTokenizer` loads it, without importing transformers here."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from quantize.documents import DROPPED, encode, parse_object
+from quantize.documents import DROPPED_KEYS, encode, parse_object
 from quantize.reference.asking import ask
 from quantize.tokenizer import TOKENIZER_FILES
 
 FILES = (*TOKENIZER_FILES, "config.json", "generation_config.json")
 
-_OF_THE_BUILD = (*DROPPED, "quantization_config", "dtype", "torch_dtype", "auto_map")
+_BUILD_KEYS = (*DROPPED_KEYS, "quantization_config", "dtype", "torch_dtype", "auto_map")
 
 
 @dataclass(frozen=True)
 class Loaded:
-    # As a tokenizer.json. transformers rebuilds that of many classes, and adds tokens from three other files.
+    # The text of a tokenizer.json. transformers rebuilds it for many classes, and adds tokens from three other files.
     backend: str
-    # By the names under which a chat template gets them, such as `eos_token`.
+    # The special tokens by the names that a chat template uses, such as `eos_token`.
     special_tokens: dict[str, str]
     chat_template: str = ""
     splits_special_tokens: bool = False
-    # Why `AutoConfig` refuses config.json, if it does.
+    # The error that `AutoConfig` raises for config.json, if any.
     config_problem: str | None = None
-    # Why generation_config.json cannot be used, if it cannot.
+    # The reason why generation_config.json is unusable, if it is.
     generation_problem: str | None = None
-    # A token to put before each text, where `backend` puts none.
+    # A token to prepend to each text, if `backend` prepends none.
     opens_with: str | None = None
-    # The id and the text of each token that it puts before or after every text.
+    # The id and text of each token that the tokenizer adds before or after every text.
     framing: Sequence[tuple[int, str]] = ()
-    # The ids that it gave to some ordinary texts, among them that for unknown characters.
+    # The ids of some sample texts, including the id for unknown characters.
     sampled: Sequence[int] = ()
 
 
 def load_tokenizer(label: str, files: dict[str, bytes]) -> Loaded:
-    asked = {name: files[name] for name in FILES if name in files}
-    if "config.json" in asked:
-        # So that one answer serves every profile, and both preflight and the predictor.
-        config = parse_object(label, "config.json", asked["config.json"])
-        asked["config.json"] = encode({key: config[key] for key in sorted(config) if key not in _OF_THE_BUILD})
-    answer = ask("tokenizer", label, files=asked)
-    # Where a multimodal model's processor has kept it.
+    inputs = {name: files[name] for name in FILES if name in files}
+    if "config.json" in inputs:
+        # Without the keys that a build changes, one cached result serves every profile, preflight and the predictor.
+        config = parse_object(label, "config.json", inputs["config.json"])
+        inputs["config.json"] = encode({key: config[key] for key in sorted(config) if key not in _BUILD_KEYS})
+    info = ask("tokenizer", label, files=inputs)
+    # A multimodal model's processor keeps the template in chat_template.json.
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        answer["chat_template"] = (
-            answer["chat_template"] or json.loads(files["chat_template.json"])["chat_template"] + ""
-        )
-    return Loaded(**answer)
+        if not info["chat_template"]:
+            info["chat_template"] = json.loads(files["chat_template.json"])["chat_template"] + ""
+    return Loaded(**info)

@@ -1,4 +1,4 @@
-"""What `AutoTokenizer` makes of a checkpoint's files. This runs in the child process."""
+"""Loads a checkpoint's tokenizer with `AutoTokenizer` and describes it. This runs in the worker."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,9 +6,10 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from quantize.reference.blame import blamed, cause_of
-from quantize.reference.encoding import COPY, encode_all
+from quantize.reference.encoding_query import encode_all
+from quantize.reference.errors import cause_of, refuse_on_error
 from quantize.reference.limits import cpu_budget
+from quantize.tokenizer import COPY_TOKENIZER
 from submission.disk import writing_to
 from submission.errors import RefusedError
 
@@ -19,27 +20,25 @@ _SAMPLES = (
     "User: Once upon a time, there was a river, and it ran through the old town to the sea.\nBot: Where's it now? " * 4,
     *(f"{run * 64}{end}" for run in ("a", "A", "ab", "a ", " ", "\n", "1", "!", "猫") for end in "!a"),
 )
-# For loading, and as much again for every so many bytes. Real tokenizers take less than a third of that.
+# The loading budget, which grows by the same amount for every _BYTES of files. Real tokenizers take under a third.
 _CPU_SECONDS, _BYTES = 8, 2**22
 
 
 def answer(files: dict[str, bytes]) -> dict[str, Any]:
-    """Return the fields of `loaded.Loaded`."""
+    """Returns the fields of `TokenizerInfo`."""
     seconds = _CPU_SECONDS * (1 + sum(map(len, files.values())) / _BYTES)
-    slow = f"transformers needs too much time or memory to load its tokenizer. {COPY}"
+    slow = f"transformers needs too much time or memory to load its tokenizer. {COPY_TOKENIZER}"
     with TemporaryDirectory(prefix="slipway-") as folder:
         with writing_to(Path(folder).parent):
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
         with cpu_budget(_CPU_SECONDS, "transformers needs too much time or memory to read config.json. Correct it."):
-            config, problem = _config(folder)
-        with cpu_budget(seconds, slow), blamed("transformers cannot load its tokenizer", COPY):
+            config, problem = _load_config(folder)
+        with cpu_budget(seconds, slow), refuse_on_error("transformers cannot load its tokenizer", COPY_TOKENIZER):
             tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=config, **_LOCAL)
             if not hasattr(tokenizer, "backend_tokenizer"):
-                tokenizer = _as_saved(folder, type(tokenizer).__name__)
+                tokenizer = _load_tokenizer_json(folder, type(tokenizer).__name__)
             backend, template = tokenizer.backend_tokenizer, tokenizer.chat_template
-            backend.no_truncation()
-            backend.no_padding()
             sampled = {index for ids in encode_all(backend, _SAMPLES) for index in ids}
             tokenizer.decode(tokenizer.encode(_SAMPLES[0]))
             template = template.get("default") if isinstance(template, dict) else template
@@ -50,19 +49,19 @@ def answer(files: dict[str, bytes]) -> dict[str, Any]:
                 "splits_special_tokens": bool(tokenizer.split_special_tokens),
                 "config_problem": problem,
                 "generation_problem": _generation_problem(folder) if "generation_config.json" in files else None,
-                "framing": _framing(backend),
+                "framing": _framing_tokens(backend),
                 "sampled": sorted(sampled),
             }
 
 
-def _framing(backend: Any) -> list[tuple[int, str]]:
+def _framing_tokens(backend: Any) -> list[tuple[int, str]]:
     encoding = backend.encode("a")
     places = zip(encoding.ids, encoding.tokens, encoding.sequence_ids, strict=True)
     return [(index, token) for index, token, sequence in places if sequence is None]
 
 
-def _config(folder: str) -> tuple[Any, str | None]:
-    """Its `model_type` can decide the tokenizer's class."""
+def _load_config(folder: str) -> tuple[Any, str | None]:
+    """Returns the model's config, whose `model_type` can decide the tokenizer's class, or else the error."""
     try:
         return AutoConfig.from_pretrained(folder, **_LOCAL), None
     except Exception as error:
@@ -74,11 +73,11 @@ def _generation_problem(folder: str) -> str | None:
         ends = GenerationConfig.from_pretrained(folder, local_files_only=True).eos_token_id
     except Exception as error:
         return cause_of(error)
-    is_whole = ends is None or all(isinstance(each, int) for each in (ends if isinstance(ends, list) else [ends]))
-    return None if is_whole else "eos_token_id is neither a whole number nor a list of them"
+    is_valid = ends is None or all(isinstance(each, int) for each in (ends if isinstance(ends, list) else [ends]))
+    return None if is_valid else "eos_token_id is neither a whole number nor a list of them"
 
 
-def _as_saved(folder: str, name: str) -> Any:
+def _load_tokenizer_json(folder: str, name: str) -> Any:
     if not Path(folder, "tokenizer.json").exists():
         raise RefusedError(f"its tokenizer is a {name}, which gives no offsets of tokens. Add a tokenizer.json.")
     return PreTrainedTokenizerFast.from_pretrained(folder, **_LOCAL)

@@ -16,13 +16,13 @@ from tests.support.s3_proxy import running_s3_proxy
 
 @pytest.fixture(scope="session")
 def pristine(tmp_path_factory):
-    """Makes each tiny checkpoint once. A test must not change it."""
-    made = {}
+    """Returns a function that makes a tiny checkpoint once and shares it. A test must not change it."""
+    cache = {}
 
     def make(architecture, **options):
-        if (key := repr([architecture, options])) not in made:
-            made[key] = tiny_checkpoint(tmp_path_factory.mktemp("tiny"), architecture, **options)
-        return made[key]
+        if (key := repr([architecture, options])) not in cache:
+            cache[key] = tiny_checkpoint(tmp_path_factory.mktemp("tiny"), architecture, **options)
+        return cache[key]
 
     return make
 
@@ -35,7 +35,7 @@ def llama(pristine, tmp_path):
 
 @pytest.fixture
 def accepted(tmp_path_factory):
-    """Preflight's facts and the artifact, whose size preflight must have foreseen to the byte."""
+    """Returns a function that inspects and builds a source, and checks that preflight predicted the exact size."""
 
     def run(source, profile="w8a16"):
         dest, commit = tmp_path_factory.mktemp("artifact"), resolve_commit(str(source), "main", None)
@@ -49,9 +49,11 @@ def accepted(tmp_path_factory):
 
 @pytest.fixture
 def same_as(accepted):
-    def check(odd, plain):
-        facts, artifact = accepted(odd)
-        ours, expected = load_tensors(artifact), load_tensors(accepted(plain)[1])
+    """Returns a function that asserts that two sources build to the same tensors."""
+
+    def check(source, reference):
+        facts, artifact = accepted(source)
+        ours, expected = load_tensors(artifact), load_tensors(accepted(reference)[1])
         assert ours.keys() == expected.keys()
         assert all(torch.equal(ours[name], expected[name]) for name in expected)
         return facts, artifact
@@ -61,7 +63,7 @@ def same_as(accepted):
 
 @pytest.fixture(scope="session")
 def sizeable(tmp_path_factory):
-    """86 MB in three files, which make several shards of several parts each."""
+    """A checkpoint of 86 MB in three files, which builds to several shards of several upload parts each."""
     return generated_checkpoint(tmp_path_factory.mktemp("sizeable"))
 
 

@@ -1,4 +1,4 @@
-"""LoRA adapters that PEFT itself saves, and what PEFT computes with them."""
+"""Helpers that save LoRA adapters with PEFT, and compare PEFT's logits with those of the merged artifact."""
 
 from contextlib import contextmanager
 
@@ -27,7 +27,7 @@ def _base_model(base, rows, loader, loading):
 
 
 def train(folder, base, *, rows=None, loader=CAUSAL, loading=None, save=None, **settings):
-    """Save an adapter in which all that can learn has moved, and return its model."""
+    """Saves an adapter in which every trainable parameter was perturbed, and returns its model."""
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
     model = get_peft_model(_base_model(base, rows, loader, loading), config)
     for parameter in model.parameters():
@@ -70,12 +70,12 @@ def rename_weights(folder, rename):
         tensors |= renamed
 
 
-def planned(folder, role="model", thorough=False):
+def read_merged(folder, role="model", thorough=False):
     return read_checkpoint(open_model(str(folder), "main", None, role=role), role, thorough=thorough)
 
 
 def merged(folder, loader=CAUSAL, role="model"):
-    """Return the artifact as stock transformers loads it, which must use every tensor and lack none."""
+    """Returns the artifact as stock transformers loads it, which must use every tensor and lack none."""
     build(str(folder), str(artifact := folder.with_name(f"{folder.name}-artifact")), "none", role=role)
     model, report = loader.from_pretrained(artifact, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"], report

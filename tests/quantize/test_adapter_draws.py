@@ -1,4 +1,4 @@
-"""Adapters with drawn options, bases and names give PEFT's logits."""
+"""Adapters with random options, bases and tensor names give PEFT's logits."""
 
 import random
 import re
@@ -9,7 +9,16 @@ import torch
 import transformers
 
 from submission.errors import RefusedError
-from tests.quantize.lora import CAUSAL, change_settings, loaded_by_peft, logits, merged, planned, rename_weights, train
+from tests.quantize.lora import (
+    CAUSAL,
+    change_settings,
+    loaded_by_peft,
+    logits,
+    merged,
+    read_merged,
+    rename_weights,
+    train,
+)
 from tests.quantize.test_families import wrapper
 from tests.support.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.support.families import tiny_family
@@ -18,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # PEFT warns of most of these
 
 # Each is a family of the table, so no draw waits for transformers to describe it.
 BASES = ("llama", "llama-tied", "qwen2-tied", "gpt2", "gemma3-multimodal", "mixtral", "qwen3-moe")
-DESCRIBED_BASES = ("gpt_oss", "qwen3_5_moe-multimodal", "llama4-multimodal", "granitemoe", "deepseek_v3", "gpt_neox")
+INTROSPECTED_BASES = ("gpt_oss", "qwen3_5_moe-multimodal", "llama4-multimodal", "granitemoe", "deepseek_v3", "gpt_neox")
 VARIANTS = (
     *({},) * 6,
     *({"use_dora": True},) * 2,
@@ -52,7 +61,7 @@ UNMERGEABLE = "has none there|layers of this .* are not all alike|does not hold 
 
 
 def make_base(folder, kind):
-    """Return the class that loads it."""
+    """Saves a base model, and returns the class that loads it."""
     family, loader = kind.removesuffix("-tied").removesuffix("-multimodal"), CAUSAL
     if kind.endswith("-multimodal"):
         wrapper(folder, family, tied=family == "gemma3")
@@ -65,30 +74,30 @@ def make_base(folder, kind):
     return loader
 
 
-def draw_options(chooser, kind):
+def draw_options(rng, kind):
     def sometimes(chance, **options):
-        return options if chooser.random() < chance else {}
+        return options if rng.random() < chance else {}
 
     embedding = {"gpt2": "wte", "gpt_neox": "embed_in"}.get(kind, "embed_tokens")
     linear = {"gpt2": ["c_attn", "c_fc"], "gpt_neox": ["query_key_value", "dense"]}.get(kind, ["q_proj", "v_proj"])
-    ends = chooser.choice([[], [], ["lm_head"], [embedding], [embedding, "lm_head"]])
+    ends = rng.choice([[], [], ["lm_head"], [embedding], [embedding, "lm_head"]])
     regex = rf".*\.[01]\..*({'|'.join(linear)})" + "".join(f"|.*{end}" for end in ends)
-    targets = chooser.choice([linear + ends, linear + ends, regex, "all-linear"])
-    saved = chooser.choice([["lm_head"], [embedding], [embedding, "lm_head"], ["norm", "ln_f", "input_layernorm"]])
-    tokens = chooser.choice([[5, 300], {embedding: [7, 300], "lm_head": [7, 300]}, {embedding: [9], "lm_head": [300]}])
-    options = {"target_modules": targets, **chooser.choice(VARIANTS)}
+    targets = rng.choice([linear + ends, linear + ends, regex, "all-linear"])
+    saved = rng.choice([["lm_head"], [embedding], [embedding, "lm_head"], ["norm", "ln_f", "input_layernorm"]])
+    tokens = rng.choice([[5, 300], {embedding: [7, 300], "lm_head": [7, 300]}, {embedding: [9], "lm_head": [300]}])
+    options = {"target_modules": targets, **rng.choice(VARIANTS)}
     options |= sometimes(0.35, modules_to_save=saved) | sometimes(0.2, trainable_token_indices=tokens)
     options |= sometimes(0.3, ensure_weight_tying=True) | sometimes(0.2, use_rslora=True)
     options |= sometimes(0.3, rank_pattern={linear[0]: 2, r"layers\.1\..*down_proj": 6})
     options |= sometimes(0.3, alpha_pattern={"lm_head": 3, f"0.self_attn.{linear[1]}": 11, "gate_up_proj": 9})
-    options |= sometimes(0.15, bias=chooser.choice(["all", "lora_only"])) | sometimes(0.15, rows=VOCABULARY + 8)
-    options |= sometimes(0.2, save={"save_embedding_layers": "rows" in options or chooser.random() < 0.5})
+    options |= sometimes(0.15, bias=rng.choice(["all", "lora_only"])) | sometimes(0.15, rows=VOCABULARY + 8)
+    options |= sometimes(0.2, save={"save_embedding_layers": "rows" in options or rng.random() < 0.5})
     if re.search("moe|mixtral|oss|llama4|deepseek", kind):
-        parameters = chooser.choice([["gate_up_proj", "down_proj"], ["experts.down_proj"], ["experts.gate_up_proj"]])
+        parameters = rng.choice([["gate_up_proj", "down_proj"], ["experts.down_proj"], ["experts.gate_up_proj"]])
         options |= sometimes(0.8, target_parameters=parameters)
     if "rows" in options:
         options["save"] = {"save_embedding_layers": True}
-    narrowed = chooser.choice(
+    narrowed = rng.choice(
         [
             {"target_modules": linear[:1]},
             {"target_modules": f".*{linear[1]}"},
@@ -101,10 +110,10 @@ def draw_options(chooser, kind):
     return options, sometimes(0.3, **narrowed)
 
 
-def draw_adapter(chooser, folder, base, kind, loader):
-    """Save the first draw that PEFT can train and load again, and return PEFT's logits with the draw."""
+def draw_adapter(rng, folder, base, kind, loader):
+    """Saves the first random adapter that PEFT can train and reload. Returns its folder, logits and options."""
     for attempt in range(100):
-        options, narrowed = draw_options(chooser, kind)
+        options, narrowed = draw_options(rng, kind)
         try:
             trained = logits(train(saved := folder / str(attempt), base, loader=loader, **options))
             expected = logits(loaded_by_peft(saved, base, options.get("rows"), loader))
@@ -115,7 +124,7 @@ def draw_adapter(chooser, folder, base, kind, loader):
                 expected = logits(loaded_by_peft(saved, base, options.get("rows"), loader))
         except (ValueError, TypeError, KeyError, RuntimeError, AttributeError, IndexError):
             continue
-        rename_weights(saved, chooser.choice(RENAMINGS))
+        rename_weights(saved, rng.choice(RENAMINGS))
         return saved, expected, (options, narrowed)
     raise AssertionError("PEFT refused every draw")
 
@@ -130,7 +139,7 @@ def check_draws(tmp_path, kind, seeds):
             assert re.search(UNMERGEABLE, str(error)), draw
             continue
         np.testing.assert_allclose(ours, expected, atol=3e-3, err_msg=str(draw))
-        assert planned(folder).merge_version == planned(folder, thorough=True).merge_version
+        assert read_merged(folder).merge_version == read_merged(folder, thorough=True).merge_version
         compared += 1
     assert compared > len(seeds) / 2
 
@@ -141,6 +150,6 @@ def test_drawn_adapters_give_pefts_logits(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [*BASES, *DESCRIBED_BASES])
+@pytest.mark.parametrize("kind", [*BASES, *INTROSPECTED_BASES])
 def test_more_drawn_adapters_give_pefts_logits(tmp_path, kind):
     check_draws(tmp_path, kind, range(3, 20))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantize.build import build
-from tests.quantize.lora import CAUSAL, assert_same_logits, change_settings, edited_weights, merged, planned, train
+from tests.quantize.lora import CAUSAL, assert_same_logits, change_settings, edited_weights, merged, read_merged, train
 from tests.support.checkpoints import load_tensors
 from tests.support.families import tiny_family
 
@@ -35,7 +35,7 @@ def expert_pairs(tensors):
     ],
 )
 def test_fused_experts_are_merged_also_where_they_are_square(tmp_path, monkeypatch, family, changes, parameters):
-    monkeypatch.setattr("quantize.reading.BLOCK", 50_000)  # so that a block ends inside an expert
+    monkeypatch.setattr("quantize.formats.tensor_reader.BLOCK", 50_000)  # so that a block ends inside an expert
     base = family_base(tmp_path / "base", family, **changes)
     trained = train(folder := tmp_path / "adapter", base, target_modules=["q_proj"], target_parameters=parameters)
     assert_same_logits(merged(folder), trained)
@@ -58,14 +58,14 @@ def test_llama_4s_experts_are_merged_before_they_are_taken_apart(tmp_path):
 def test_matrices_that_peft_0_18_saved_transposed(tmp_path, pristine, inner, parameters):
     base = pristine("qwen3-moe", dtype="float32", moe_intermediate_size=inner)
     trained = train(folder := tmp_path / "adapter", base, **BOTH | {"target_parameters": parameters})
-    assert planned(folder).merge_version == 1
+    assert read_merged(folder).merge_version == 1
     with edited_weights(folder) as tensors:
         for a, b in expert_pairs(tensors):
             by_expert = tensors[a].unflatten(0, (EXPERTS, RANK)), tensors[b].unflatten(1, (RANK, EXPERTS))
             tensors[a], tensors[b] = (each.permute(2, 1, 0) for each in by_expert[::-1])
             tensors[a], tensors[b] = tensors[a].flatten(0, 1), tensors[b].flatten(1)
     assert_same_logits(merged(change_settings(folder, peft_version="0.18.1")), trained)
-    assert planned(folder).merge_version == 2
+    assert read_merged(folder).merge_version == 2
 
 
 def test_columns_that_unsloth_says_are_grouped_by_expert(tmp_path, pristine):
@@ -74,7 +74,7 @@ def test_columns_that_unsloth_says_are_grouped_by_expert(tmp_path, pristine):
         for _, b in expert_pairs(tensors):
             tensors[b] = tensors[b].unflatten(1, (RANK, EXPERTS)).transpose(1, 2).flatten(1)
     assert_same_logits(merged(change_settings(folder, lora_B_layout="grouped_by_expert")), trained)
-    assert planned(folder).merge_version == 2
+    assert read_merged(folder).merge_version == 2
 
 
 def test_a_config_that_names_the_experts_by_their_old_modules(tmp_path, pristine):
@@ -96,4 +96,4 @@ def test_an_adapter_with_matrices_for_each_expert(tmp_path, pristine):
                 tensors[b.replace("lora_B", f"{expert}.down_proj.lora_B")] = left[:, expert::EXPERTS]
     change_settings(folder, target_modules=["q_proj", "down_proj"], target_parameters=None)
     assert_same_logits(merged(folder), trained)
-    assert planned(folder).merge_version == 1
+    assert read_merged(folder).merge_version == 1

@@ -11,7 +11,7 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from peft.utils.transformers_weight_conversion import _MODEL_TO_CONVERSION_PATTERN, _MOE_TARGET_MODULE_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from quantize.adapters.targets import CONVERTED_EXPERTS, DEFAULT_TARGETS
+from quantize.adapters.planning.targets import CONVERTED_EXPERTS, DEFAULT_TARGETS
 from submission.errors import RefusedError
 from tests.quantize.lora import (
     adapter,
@@ -21,7 +21,7 @@ from tests.quantize.lora import (
     loaded_by_peft,
     logits,
     merged,
-    planned,
+    read_merged,
     rename_weights,
     train,
 )
@@ -73,8 +73,8 @@ def test_a_tied_head_is_untied_only_where_training_untied_it(folder, tied, optio
     trained = train(folder, tied, **options)
     assert_same_logits(ours := merged(folder), trained)
     assert ours.config.tie_word_embeddings == stays_tied
-    assert any("untied" in note for note in planned(folder).notes) != stays_tied
-    assert planned(folder).merge_version == version
+    assert any("untied" in note for note in read_merged(folder).notes) != stays_tied
+    assert read_merged(folder).merge_version == version
 
 
 def test_a_shared_lora_that_came_apart_in_16_bits_keeps_both_halves(folder, pristine):
@@ -87,7 +87,7 @@ def test_a_shared_lora_that_came_apart_in_16_bits_keeps_both_halves(folder, pris
 def test_two_values_for_one_tied_tensor_are_refused(folder, tied):
     change_settings(adapter(folder, tied, modules_to_save=["embed_tokens", "lm_head"]), modules_to_save=None)
     with pytest.raises(RefusedError, match=r"different values for model.embed_tokens.weight and lm_head.weight"):
-        planned(folder)
+        read_merged(folder)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_two_values_for_one_tied_tensor_are_refused(folder, tied):
 def test_what_the_config_does_not_target_is_left_out_with_a_note(folder, base, trained, changes, left_out):
     change_settings(adapter(folder, base, **trained), **changes)
     assert_same_logits(merged(folder), loaded_by_peft(folder, base))
-    checkpoint = planned(folder)
+    checkpoint = read_merged(folder)
     assert any("PEFT ignores" in note and left_out in note for note in checkpoint.notes)
     assert checkpoint.merge_version == 2
 
@@ -124,7 +124,7 @@ def test_full_names_obey_layers_to_transform_only_where_peft_shortens_them(folde
 def test_a_saved_module_that_the_config_does_not_list_is_loaded_as_peft_loads_it(folder, tied):
     change_settings(adapter(folder, tied, modules_to_save=["lm_head", "norm"]), modules_to_save=None)
     assert_same_logits(merged(folder), loaded_by_peft(folder, tied))
-    assert planned(folder).merge_version == 1
+    assert read_merged(folder).merge_version == 1
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_saved_module_that_the_config_does_not_list_is_loaded_as_peft_loads_it
 def test_options_with_a_merged_form_are_merged(folder, base, options):
     trained = train(folder, base, **options)
     assert_same_logits(merged(folder), trained)
-    assert not planned(folder).notes
+    assert not read_merged(folder).notes
 
 
 def test_trainable_tokens_alone_can_grow_the_vocabulary(folder, tied):
@@ -168,13 +168,13 @@ def test_options_on_transposed_layers(folder, pristine, options):
 
 
 def test_a_tensor_of_many_blocks_gives_the_same_result(folder, tied, monkeypatch):
-    monkeypatch.setattr("quantize.reading.BLOCK", 3000)
+    monkeypatch.setattr("quantize.formats.tensor_reader.BLOCK", 3000)
     trained = train(folder, tied, target_modules=["embed_tokens", "lm_head", "up_proj"], use_dora=True)
     assert_same_logits(merged(folder), trained)
 
 
 def test_an_extraction_laid_out_as_mergekit_writes_it(folder, pristine):
-    """It gives ranks by full names, saves norms and embeddings whole, and writes biases that PEFT never loads."""
+    """mergekit gives full-name ranks, saves norms and embeddings whole, and writes biases that PEFT never loads."""
     base = pristine("qwen2", dtype="float32")
     ranks = {"model.layers.0.self_attn.q_proj": 2, "model.layers.1.mlp.up_proj": 3}
     saved = ["embed_tokens", "input_layernorm", "post_attention_layernorm", "norm", "lm_head"]
@@ -183,13 +183,13 @@ def test_an_extraction_laid_out_as_mergekit_writes_it(folder, pristine):
         tensors[f"{PREFIX}model.layers.0.self_attn.q_proj.lora_B.bias"] = torch.ones(64)
         tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items()}
     assert_same_logits(merged(folder), loaded_by_peft(folder, base))
-    assert "q_proj.lora_B.bias" in planned(folder).notes[0]
+    assert "q_proj.lora_B.bias" in read_merged(folder).notes[0]
 
 
 def test_missing_matrices_are_noted(folder, base):
     change_settings(adapter(folder, base, target_modules=["q_proj"]), target_modules=ATTENTION)
     assert_same_logits(merged(folder), loaded_by_peft(folder, base))
-    assert "targets model.layers.0.self_attn.v_proj" in planned(folder).notes[0]
+    assert "targets model.layers.0.self_attn.v_proj" in read_merged(folder).notes[0]
 
 
 def drop(part):
@@ -229,7 +229,7 @@ def test_a_refusal_names_its_cause(folder, base, trained, changes, edit, message
         if edit:
             edit(tensors)
     with pytest.raises(RefusedError, match=message) as refusal:
-        planned(folder)
+        read_merged(folder)
     assert "base_repo" not in str(refusal.value)
 
 
@@ -242,7 +242,7 @@ def test_a_setting_of_any_type_is_merged_or_refused(folder, base):
         for value in values:
             (folder / "adapter_config.json").write_text(json.dumps(settings | {key: value}))
             try:
-                assert planned(folder).changes
+                assert read_merged(folder).changes
             except RefusedError as error:
                 assert str(folder) in str(error)
 
@@ -250,14 +250,14 @@ def test_a_setting_of_any_type_is_merged_or_refused(folder, base):
 def test_a_multimodal_adapter_that_changes_no_language_model_is_refused(tmp_path, folder):
     loader = make_base(base := tmp_path / "base", "gemma3-multimodal")
     with pytest.raises(RefusedError, match="would change nothing: it changes only parts that are not served"):
-        planned(adapter(tmp_path / "vision", base, loader=loader, target_modules=["fc1"]))
+        read_merged(adapter(tmp_path / "vision", base, loader=loader, target_modules=["fc1"]))
     trained = train(folder, base, loader=loader, target_modules=r".*(model\.language_model.*q_proj|fc1)")
     rename_weights(folder, lambda name: name.replace("model.model.language_model.", "model.language_model.model."))
     assert_same_logits(merged(folder), trained)
-    assert "parts that are not served are left out" in planned(folder).notes[1]
+    assert "parts that are not served are left out" in read_merged(folder).notes[1]
     rename_weights(folder, lambda name: name.replace("language_model.model.", "llm.model."))
     with pytest.raises(RefusedError, match=r"changes llm\.model\.layers\.0.*which the base calls model\.layers\.0"):
-        planned(change_settings(folder, target_modules=["q_proj"]))
+        read_merged(change_settings(folder, target_modules=["q_proj"]))
 
 
 SLOW_PATTERN = "(.*)*(.*)*(.*)*!"
@@ -276,9 +276,9 @@ SLOW_PATTERN = "(.*)*(.*)*(.*)*!"
     ids=lambda changes: next(iter(changes)),
 )
 def test_a_pattern_that_never_finishes_is_refused(folder, base, monkeypatch, changes):
-    monkeypatch.setattr("quantize.adapters.patterns.CPU_SECONDS", 0.2)
+    monkeypatch.setattr("quantize.adapters.planning.patterns.CPU_SECONDS", 0.2)
     with pytest.raises(RefusedError, match=f"patterns in {next(iter(changes))} that take more than"):
-        planned(change_settings(adapter(folder, base), **changes))
+        read_merged(change_settings(adapter(folder, base), **changes))
 
 
 def test_many_plain_patterns_match_as_in_peft(folder, base):

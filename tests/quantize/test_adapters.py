@@ -21,7 +21,7 @@ from tests.support.families import tiny_family
 from tests.support.hub import TOKEN
 from tests.support.reference import distance, served
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied embeddings
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT warns about tied embeddings
 
 
 def assert_merges(accepted, folder, base, **options):
@@ -69,13 +69,13 @@ def test_it_merges_as_peft_does(tmp_path, pristine, accepted, settings, tied):
         ("qwen3_moe", {}),
     ],
 )
-def test_of_other_families(tmp_path, accepted, family, settings):
+def test_other_families_merge(tmp_path, accepted, family, settings):
     base = tiny_family(tmp_path / "base", family)
     CAUSAL.from_pretrained(base, dtype=torch.float32).save_pretrained(base)
     assert_merges(accepted, adapter(tmp_path / "adapter", base, **settings), base)
 
 
-def test_of_a_multimodal_model(tmp_path, accepted):
+def test_a_multimodal_model_merges(tmp_path, accepted):
     loader, base = transformers.AutoModelForImageTextToText, tmp_path / "base"
     wrapper(base, "gemma3")
     loader.from_pretrained(base, dtype=torch.float32).save_pretrained(base)
@@ -146,7 +146,7 @@ def test_a_diverged_adapter_is_refused(tmp_path, llama):
 
 @pytest.fixture
 def published(hub, llama, tmp_path):
-    """Gives the commit of acme/lora, which names `base`."""
+    """Returns a function that publishes acme/lora with the given base, and returns its commit."""
     folder = adapter(tmp_path / "adapter", llama)
 
     def publish(base):
@@ -169,7 +169,7 @@ def test_an_upload_cannot_name_a_folder_of_this_machine(tmp_path, llama, publish
     assert facts_of(tmp_path / "cache", base=str(llama)).base_repo == str(llama)
 
 
-def test_a_private_base_needs_the_platforms_leave(tmp_path, hub, llama, published):
+def test_a_private_base_needs_the_platforms_permission(tmp_path, hub, llama, published):
     commit = hub.publish("other/secret", llama, private=True)
     published("other/secret")
     assert facts_of(tmp_path / "cache", Limits(private_repos=("other/*",)), TOKEN).base_commit == commit

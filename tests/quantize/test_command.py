@@ -1,4 +1,4 @@
-"""`python -m quantize`, as its callers see it."""
+"""Tests `python -m quantize` as its callers see it."""
 
 import json
 import os

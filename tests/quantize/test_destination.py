@@ -3,8 +3,7 @@
 import pytest
 
 from quantize.build import build
-from quantize.destination import WORK
-from storage.manifest import MANIFEST, damage, read_manifest
+from storage.manifest import MANIFEST, WORK, damage, read_manifest
 from storage.store import open_store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import build_digest
@@ -42,7 +41,7 @@ def overwrite(store, name):
     store.put(name, store.get(name)[:-4] + b"oops")
 
 
-HARM = {
+CORRUPTIONS = {
     "missing shard": lambda store: store.delete(shards(store)[:1]),
     "shorter shard": lambda store: store.put(shards(store)[0], b"x"),
     "altered shard": lambda store: overwrite(store, shards(store)[1]),
@@ -67,12 +66,12 @@ def test_a_finished_artifact_is_left_alone(run, store):
     assert again.manifest == first.manifest == read_manifest(store) and list(store.entries()) == before
 
 
-@pytest.mark.parametrize("harm", HARM)
-def test_a_rerun_repairs(harm, run, store):
+@pytest.mark.parametrize("harm", CORRUPTIONS)
+def test_a_rerun_repairs(corruption, run, store):
     run()
     before = contents(store)
-    HARM[harm](store)
-    assert run().how == ("built" if "manifest" in harm else "resumed")
+    CORRUPTIONS[corruption](store)
+    assert run().how == ("built" if "manifest" in corruption else "resumed")
     assert contents(store) == before
 
 
@@ -159,11 +158,11 @@ class TestSiblings:
         assert any("partNumber=3" in request.path for request in proxy.requests)
         assert contents(first) == contents(second)
 
-    @pytest.mark.parametrize("harm", HARM)
-    def test_a_damaged_sibling_is_passed_over(self, harm, submit, stack):
+    @pytest.mark.parametrize("harm", CORRUPTIONS)
+    def test_a_damaged_sibling_is_skipped(self, corruption, submit, stack):
         submit("m-v1")
         original = contents(stack("m-v1"))
-        HARM[harm](stack("m-v1"))
+        CORRUPTIONS[corruption](stack("m-v1"))
         assert [submit("m-v2"), submit("m-v3"), submit("m-v1")] == ["built", "copied", "copied"]
         assert contents(stack("m-v1")) == contents(stack("m-v2")) == contents(stack("m-v3")) == original
 
@@ -172,8 +171,10 @@ class TestSiblings:
         submit("m-v1")
         original, sibling = contents(stack("m-v1")), stack("m-v1")
         name = shards(sibling)[1]
-        harm = (lambda: sibling.delete(list(original))) if change == "vanishes" else lambda: overwrite(sibling, name)
-        proxy.fail(harm, method="PUT", path=stack("m-v2").prefix + name)
+        corruption = (
+            (lambda: sibling.delete(list(original))) if change == "vanishes" else lambda: overwrite(sibling, name)
+        )
+        proxy.fail(corruption, method="PUT", path=stack("m-v2").prefix + name)
         assert submit("m-v2") in ("built", "resumed")
         assert contents(stack("m-v2")) == original
 

@@ -1,4 +1,4 @@
-"""Families that only transformers describes, held to transformers."""
+"""Compares the families that only transformers describes with transformers' own results."""
 
 import json
 from dataclasses import replace
@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from quantize.architectures.config import Config
-from quantize.architectures.families import DECODERS, SLIDING
+from quantize.architectures.families import DECODERS, SLIDING_WINDOW
 from quantize.architectures.table import from_table
 from quantize.architectures.vllm import architectures
 from quantize.reference import asking
@@ -18,8 +18,8 @@ from tests.support.checkpoints import load_tensors, save_tokenizer
 from tests.support.families import tiny_config, tiny_family, tiny_model, vllm_families
 from tests.support.reference import IDS, assert_agrees, decoder_for, distance, served, stock
 
-# One of each build: biases and parallel blocks, sliding windows, experts, recurrent layers, latent attention, ALiBi.
-UNLIKE = ["phi", "cohere2", "gemma4_text", "glm4_moe", "llama4_text", "qwen3_5_text", "jamba", "deepseek_v3", "bloom"]
+# One of each design: biases and parallel blocks, sliding windows, experts, recurrent layers, latent attention, ALiBi.
+VARIED = ["phi", "cohere2", "gemma4_text", "glm4_moe", "llama4_text", "qwen3_5_text", "jamba", "deepseek_v3", "bloom"]
 # transformers 5.27 loses a tensor of the first four that is saved in parts, whenever any other is quantized. Of the
 # others it tries to initialize a weight that is packed.
 STOCK_CANNOT_LOAD = (
@@ -32,10 +32,10 @@ STOCK_CANNOT_LOAD = (
     "mamba2",
     "nanochat",
 )
-OTHERS = [pytest.param(family, marks=pytest.mark.slow) for family in vllm_families() if family not in UNLIKE]
+OTHERS = [pytest.param(family, marks=pytest.mark.slow) for family in vllm_families() if family not in VARIED]
 
 
-@pytest.mark.parametrize("family", UNLIKE + OTHERS)
+@pytest.mark.parametrize("family", VARIED + OTHERS)
 def test_a_family_is_quantized_and_served_as_transformers_computes_it(tmp_path, accepted, family):
     original = stock(source := tiny_family(tmp_path, family))
     assert_agrees(decoder_for(accepted(source, "none")[1]), original)
@@ -120,7 +120,7 @@ def test_the_table_says_what_transformers_does(family, role, settings):
     assert (ours.prefix, ours.embedding, ours.tied) == (theirs.prefix, theirs.embedding, theirs.tied)
     assert config.architecture == theirs.document["architectures"][0]
     assert config.context == theirs.sizes["max_position_embeddings"]
-    assert (family in SLIDING) == hasattr(transformers.CONFIG_MAPPING[family], "sliding_window")
+    assert (family in SLIDING_WINDOW) == hasattr(transformers.CONFIG_MAPPING[family], "sliding_window")
 
 
 def test_transformers_is_asked_in_another_process_and_only_once(tmp_path, monkeypatch, ask_in_a_child):

@@ -70,7 +70,7 @@ def test_a_transient_status_is_retried(status, path, hub, tiny_from_hub):
 @pytest.mark.parametrize(
     ("status", "error"), [(401, RefusedError), (404, RefusedError), (400, SlipwayError), (416, SlipwayError)]
 )
-def test_any_other_is_not(status, error, hub, tiny_from_hub):
+def test_a_permanent_status_is_not_retried(status, error, hub, tiny_from_hub):
     hub.fail(status, ".safetensors", times=inf)
     with pytest.raises(error, match="acme/m"):
         tiny_from_hub()
@@ -125,7 +125,7 @@ def test_a_broken_transfer_goes_on_from_where_it_stopped(kind, hub, from_hub, si
     assert hub.weight_bytes < weights_size(sizeable) + (3 * 8 if kind == "reset" else 2) * MIB
 
 
-def test_a_transfer_that_gains_ground_outlasts_any_number_of_faults(hub, tiny_from_hub):
+def test_a_transfer_that_makes_progress_survives_any_number_of_faults(hub, tiny_from_hub):
     hub.fail("short", ".safetensors", after=5000, times=inf)
     assert tiny_from_hub().how == "built"
     starts = [int(request.range[6:].split("-")[0]) for request in hub.requests if request.host == "cdn"]
@@ -190,7 +190,7 @@ def test_transient_s3_faults_at_every_step(kind, sizeable, expected, store, prox
 
 @pytest.mark.parametrize(("status", "code"), [(507, "XMinioStorageFull"), (403, "AccessDenied"), (503, "SlowDown")])
 def test_a_lasting_s3_fault_leaves_no_manifest_and_no_upload(status, code, sizeable, store, proxy, monkeypatch):
-    monkeypatch.setattr("quantize.workers.GRACE_SECONDS", 120)
+    monkeypatch.setattr("quantize.thread_pool.GRACE_SECONDS", 120)
     proxy.fail(status, method="PUT", path="partNumber=2", times=inf)
     with pytest.raises(SlipwayError, match=rf"Cannot write model-0.* to {store.uri}: {code}"):
         build(str(sizeable), store.uri, access=proxy.access)

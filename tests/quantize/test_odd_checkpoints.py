@@ -1,4 +1,4 @@
-"""Merges and fine-tunes are often odd. Each oddity here is accepted, and gives the model that its author meant."""
+"""Unusual but valid checkpoints, as merges and fine-tunes often are, build to the model that their author meant."""
 
 import io
 import json
@@ -105,7 +105,7 @@ def test_a_padded_vocabulary(pristine, accepted):
     assert logits(artifact).shape[-1] == facts.vocabulary == 5000 > len(AutoTokenizer.from_pretrained(artifact))
 
 
-def test_leftover_buffers_go_silently_and_strangers_with_a_note(llama, pristine, same_as):
+def test_leftover_buffers_are_dropped_silently_and_unknown_tensors_with_a_note(llama, pristine, same_as):
     with edited_tensors(llama) as tensors:
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.full((8,), float("nan"))
         tensors["v_head.summary.weight"] = torch.ones(1, 64)
@@ -150,7 +150,7 @@ def test_a_config_that_names_another_dtype_than_most_weights_have(llama, accepte
     assert config["dtype"] == config["torch_dtype"] == "bfloat16"
 
 
-def test_remote_code_that_transformers_has_taken_in(pristine, accepted, tmp_path):
+def test_remote_code_that_transformers_has_built_in(pristine, accepted, tmp_path):
     source = shutil.copytree(pristine("phi3"), tmp_path / "phi3")
     with edited_json(source / "config.json") as config:
         config["auto_map"] = {"AutoConfig": "c.Phi3Config", "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}

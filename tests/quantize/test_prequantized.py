@@ -17,7 +17,7 @@ UP = "model.layers.1.mlp.up_proj"
 
 
 def compressed(folder, preset, loader=transformers.AutoModelForCausalLM, ignore=("lm_head",)):
-    """By compressed-tensors itself, with scales that roughly fit the random weights."""
+    """Quantizes a folder with compressed-tensors itself, using scales that roughly fit the random weights."""
     model = loader.from_pretrained(folder, dtype=torch.float32)
     scheme = preset_name_to_scheme(preset, ["Linear"])
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore)))
@@ -67,7 +67,7 @@ def test_an_artifact_is_such_a_checkpoint(tmp_path, accepted, family, profile):
     np.testing.assert_array_equal(served(artifact), served(source))
 
 
-def test_of_a_multimodal_model(tmp_path, accepted):
+def test_a_quantized_multimodal_model(tmp_path, accepted):
     expected = wrapper(tmp_path, "mistral3")
     ignore = ("lm_head", "re:.*vision_tower.*", "re:.*projector.*", "model.language_model.layers.0.mlp.down_proj")
     artifact = accepted(compressed(tmp_path, "W8A16", transformers.AutoModelForImageTextToText, ignore))[1]
@@ -75,8 +75,8 @@ def test_of_a_multimodal_model(tmp_path, accepted):
     assert distance(served(artifact), stock(artifact)(IDS)) < 0.02
 
 
-def in_fp8(folder, block=64):
-    """As DeepSeek and Qwen publish theirs: one scale for each square of weights."""
+def convert_to_fp8(folder, block=64):
+    """Converts a folder to FP8 as DeepSeek and Qwen publish it, with one scale for each square block of weights."""
     with edited_tensors(folder) as tensors:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             squares = tensors[name].float().unflatten(1, (-1, block)).unflatten(0, (-1, block))
@@ -91,7 +91,7 @@ def in_fp8(folder, block=64):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "glm4_moe"])
 def test_fp8_in_blocks(tmp_path, accepted, family):
-    facts, artifact = accepted(source := in_fp8(tiny_family(tmp_path, family)))
+    facts, artifact = accepted(source := convert_to_fp8(tiny_family(tmp_path, family)))
     assert facts.prequantized == "fp8"
     assert_passed_through(source, artifact)
     assert distance(served(artifact), stock(source)(IDS)) < 0.02
@@ -100,9 +100,9 @@ def test_fp8_in_blocks(tmp_path, accepted, family):
 @pytest.mark.parametrize(
     ("make", "name", "tensor", "message"),
     [
-        (in_fp8, "weight_scale_inv", None, rf"lack {UP}\.weight_scale_inv"),
-        (in_fp8, "weight_scale_inv", torch.ones(3, 3), r"has the shape \[3, 3\]"),
-        (in_fp8, "weight", torch.ones(256, 128), "says that the weights are FP8, but .* is not"),
+        (convert_to_fp8, "weight_scale_inv", None, rf"lack {UP}\.weight_scale_inv"),
+        (convert_to_fp8, "weight_scale_inv", torch.ones(3, 3), r"has the shape \[3, 3\]"),
+        (convert_to_fp8, "weight", torch.ones(256, 128), "says that the weights are FP8, but .* is not"),
         (lambda folder: compressed(folder, "W4A16"), "weight_scale", None, rf"lack {UP}\.weight_scale"),
         (lambda folder: compressed(folder, "W4A16"), "weight_packed", torch.ones(256, 16), "must be I32"),
         (lambda folder: compressed(folder, "W4A16"), "weight_g_idx", torch.ones(128), "does not call for"),

@@ -11,7 +11,7 @@ from quantize.adapters.source import open_model
 from quantize.checkpoint import read_config
 from serving.engines.reward import RewardModel
 from submission.errors import RefusedError
-from tests.quantize.lora import logits, merged, planned, train
+from tests.quantize.lora import logits, merged, read_merged, train
 from tests.quantize.test_families import wrapper
 from tests.support.checkpoints import VOCABULARY, edited_json, edited_tensors, save_tokenizer, tiny_classifier
 from tests.support.families import tiny_family
@@ -33,7 +33,7 @@ def reward_lora(folder, base, labels=1, **options):
 
 
 def assert_scores_as(folder, trained):
-    """In transformers, and in the predictor, where texts of different lengths share a batch."""
+    """Compares the scores in transformers, and in the predictor, where texts of different lengths share a batch."""
     np.testing.assert_allclose(logits(merged(folder, CLASSIFIER, "reward")), logits(trained), atol=1e-3)
     rows = [IDS[:9], IDS[:30]]
     outputs = [torch.from_numpy(logits(trained, row)) for row in rows]
@@ -59,7 +59,7 @@ def encoder_base(folder, family, loader=transformers.AutoModelForMaskedLM):
 def test_on_a_causal_base(tmp_path, pristine, family, settings, labels, options):
     base, folder = pristine(family, dtype="float32", **settings), tmp_path / "reward"
     assert_scores_as(folder, reward_lora(folder, base, labels, **options))
-    assert not planned(folder, "reward").notes
+    assert not read_merged(folder, "reward").notes
     assert read_config(open_model(str(folder), "main", None, role="reward"), "reward").labels == labels
 
 
@@ -108,13 +108,13 @@ def test_on_a_reward_model(tmp_path, task):
 def test_what_gives_no_score_is_refused(tmp_path, pristine, options, role, message):
     reward_lora(folder := tmp_path / "reward", pristine("llama"), **options)
     with pytest.raises(RefusedError, match=message):
-        planned(folder, role)
+        read_merged(folder, role)
 
 
 def test_a_pooler_that_was_never_saved_is_refused(tmp_path):
     reward_lora(folder := tmp_path / "reward", encoder_base(tmp_path / "base", "bert"), target_modules=["query"])
     with pytest.raises(RefusedError, match=r"lacks bert\.pooler\.dense\.weight, and so does its base"):
-        planned(folder, "reward")
+        read_merged(folder, "reward")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_pooler_that_was_never_saved_is_refused(tmp_path):
     ],
 )
 def test_a_whole_model_with_openrlhfs_head(tmp_path, head, named, prefix):
-    """Its config keeps the base's two default labels, and it reads the last token even if that is the pad token."""
+    """OpenRLHF keeps the base's two default labels, and reads the last token even if that is the pad token."""
     original = tiny_classifier(tmp_path / "original", "llama", pad_token_id=None)
     with edited_tensors(folder := shutil.copytree(original, tmp_path / "reward")) as tensors:
         tensors[f"{head}.weight"] = tensors.pop("score.weight")
@@ -134,4 +134,4 @@ def test_a_whole_model_with_openrlhfs_head(tmp_path, head, named, prefix):
         del config["id2label"], config["label2id"]
         config |= {"architectures": [named], "pad_token_id": IDS[8]} | ({"value_head_prefix": head} if prefix else {})
     assert_scores_as(folder, CLASSIFIER.from_pretrained(original))
-    assert "OpenRLHF" in planned(folder, "reward").notes[0]
+    assert "OpenRLHF" in read_merged(folder, "reward").notes[0]

@@ -1,4 +1,4 @@
-"""Which files are the model: subfolders, an adapter beside other files, and the base that an adapter names."""
+"""Tests which files count as the model: subfolders, an adapter beside other files, and an adapter's base."""
 
 import json
 import shutil
@@ -29,7 +29,7 @@ QUANTIZED_FROM = {"tags": ["llama", "base_model:acme/base", "base_model:quantize
 
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path_factory):
-    """The tests share transformers' answers, but no facts: the stand-in Hub uses its commits again."""
+    """Shares transformers' cached results between tests, but no facts, since the fake Hub reuses its commits."""
     monkeypatch.setenv("SLIPWAY_CACHE", str(tmp_path_factory.getbasetemp() / "sources-cache"))
     forget_facts()
 

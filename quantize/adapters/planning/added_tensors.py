@@ -1,0 +1,109 @@
+"""Applies the two options that add tensors to the base model: layer_replication and lora_bias."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from quantize.adapters.config import MERGE_IT, AdapterConfig
+from quantize.adapters.contents import AdapterTensors
+from quantize.architectures import architecture_of
+from quantize.architectures.config import Config
+from quantize.architectures.description import LAYER, MAX_LAYERS
+from quantize.architectures.families import KEY_ALIASES
+from quantize.architectures.matching import MatchedTensors, match_tensors
+from quantize.tensors import Tensor
+
+# With one of these, what a layer computes depends on its number.
+_BY_LAYER_NUMBER = (
+    *("use_sliding_window", "scale_attn_by_inverse_layer_idx", "mlp_only_layers", "num_kv_shared_layers"),
+    *("first_k_dense_replace", "global_attn_every_n_layers", "no_rope_layer_interval"),
+)
+# The keys that give a Llama's layers biases, in transformers and in vLLM alike.
+_LLAMA_BIASES = {"self_attn": "attention_bias", "mlp": "mlp_bias"}
+
+Configure = Callable[[dict[str, Any]], Config]
+
+
+def replicate_layers(
+    settings: AdapterConfig, config: Config, matched: MatchedTensors, configure: Configure
+) -> tuple[Config, MatchedTensors]:
+    """Returns the config and tensors of the model whose layers follow the order in layer_replication."""
+    count = config.size("num_hidden_layers")
+    if not (order := _layer_order(settings, count)):
+        return config, matched
+    lists = {key: value for key, value in config.document.items() if isinstance(value, list) and len(value) == count}
+    lists = {key: value for key, value in lists.items() if "layer" in key}
+    if _has_uneven_layers(config, list(lists.values())):
+        raise settings.refusal(
+            f"sets layer_replication, but the layers of this {config.model_type} are not all alike, so PEFT's copies "
+            "of them would not be the layers that a config describes. Train the adapter on a self-merge instead"
+        )
+    if settings.reduction:
+        raise settings.refusal(f"combines layer_replication with {settings.reduction}. {MERGE_IT}")
+    keys = [key for key in KEY_ALIASES["num_hidden_layers"] if key in config.document] or ["num_hidden_layers"]
+    changes = dict.fromkeys(keys, len(order)) | {key: value[:1] * len(order) for key, value in lists.items()}
+    changed = _updated_config(config, changes, configure)
+    if not changed.is_encoder:
+        architecture_of(changed)  # Refuses too many experts before their tensors are listed.
+    positions = {layer: [position for position, each in enumerate(order) if each == layer] for layer in set(order)}
+    stored: dict[str, Tensor] = {}
+    for name, tensor in matched.tensors.items():
+        if match := LAYER.search(name):
+            before, after = name[: match.start(1)], name[match.end(1) :]
+            stored |= {f"{before}{position}{after}": tensor for position in positions.get(int(match[1]), ())}
+        else:
+            stored[name] = tensor
+    return changed, _match_again(changed, stored, matched)
+
+
+def add_biases(
+    settings: AdapterConfig, contents: AdapterTensors, config: Config, matched: MatchedTensors, configure: Configure
+) -> tuple[Config, MatchedTensors, dict[str, Tensor]]:
+    """Gives a Llama the biases that lora_bias trained. Also returns an empty starting tensor for each new bias."""
+    words = {word for layer in contents.layers if "B.bias" in layer.parts for word in layer.module.split(".")}
+    keys = [key for block, key in _LLAMA_BIASES.items() if block in words and not config.flag(key)]
+    if not (settings.flag("lora_bias") and config.model_type == "llama" and keys):
+        return config, matched, {}
+    changed = _updated_config(config, dict.fromkeys(keys, True), configure)
+    biases = {
+        slot.name: replace(matched.tensors[slot.name.removesuffix("bias") + "weight"], shape=slot.shape, strides=None)
+        for slot in architecture_of(changed).slots
+        if slot.name.endswith(".bias") and slot.name not in matched.tensors
+    }
+    starts = {name: replace(tensor, shape=(0,)) for name, tensor in biases.items()}
+    return changed, _match_again(changed, matched.tensors | biases, matched), starts
+
+
+def _layer_order(settings: AdapterConfig, count: int) -> list[int]:
+    ranges = settings.document.get("layer_replication") or []
+    if not isinstance(ranges, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in ranges):
+        raise settings.type_error("layer_replication", "a list of [start, end] pairs")
+    order: list[int] = []
+    for start, end in (settings.integers("layer_replication", pair) for pair in ranges):
+        if not 0 <= start <= end <= count:
+            raise settings.refusal(
+                f"has [{start}, {end}] in layer_replication, but the base has {count} layers. Check that it is the "
+                "model that the adapter was trained on"
+            )
+        if len(order := [*order, *range(start, end)]) > MAX_LAYERS:
+            raise settings.refusal(f"makes more than {MAX_LAYERS:,} layers with layer_replication. Use fewer")
+    return order
+
+
+def _has_uneven_layers(config: Config, lists: list[list[Any]]) -> bool:
+    if any(each != values[0] for values in lists for each in values) or any(map(config.flag, _BY_LAYER_NUMBER)):
+        return True
+    if config.listed:
+        alternates = config.model_type in ("gemma2", "gemma3_text") and "layer_types" not in config.document
+        return alternates or config.document.get("decoder_sparse_step", 1) != 1
+    return len(config.described.cache) > 1
+
+
+def _updated_config(config: Config, changes: dict[str, Any], configure: Configure) -> Config:
+    changed = configure(config.document | changes)
+    changed.notes, changed.multimodal = config.notes, config.multimodal
+    return changed
+
+
+def _match_again(config: Config, stored: dict[str, Tensor], earlier: MatchedTensors) -> MatchedTensors:
+    return replace(match_tensors(config, stored), notes=earlier.notes)
