@@ -86,8 +86,8 @@ class Destination:
         owned = self._owned_names(names)
         if foreign := [name for name in (*names, _SINGLE_FILE) if name in self.entries and name not in owned]:
             raise RefusedError(
-                f"{self.store.uri} already holds {some(foreign)}, which no build put there and none will overwrite. "
-                "Choose an empty destination."
+                f"{self.store.uri} already holds {some(foreign)}, which no build put there and none will "
+                "overwrite. Choose an empty destination."
             )
         claimed = sorted(owned | set(names))
         self.store.put(CLAIM, Claim(names=claimed, outline=outline).model_dump_json().encode())
@@ -108,7 +108,7 @@ class Destination:
         entries = self._list()
         if lost := [name for name, file in manifest.files.items() if not _has_size(entries.get(name), file)]:
             raise SlipwayError(
-                f"{some(lost)} vanished from {self.store.uri} during the build. Stop what deletes there, and retry."
+                f"{some(lost)} vanished from {self.store.uri} during the build. Stop what deletes it, and retry."
             )
         # If the response to starting an upload was lost, the retry started a second upload.
         self._abort_uploads(list(manifest.files))

@@ -96,8 +96,8 @@ def with_adapter_head(
         missing = [slot.name for slot in head if slot.name not in own and slot.name not in found and not slot.optional]
     if missing:
         raise settings.weights_error(
-            f"lacks {some(missing)}, and so does its base, so it was trained with random weights there that were not "
-            "saved. Add that module to modules_to_save and train it again, or submit the merged model"
+            f"lacks {some(missing)}, and so does its base, so it was trained with random weights there that "
+            "were not saved. Add that module to modules_to_save and train it again, or submit the merged model"
         )
     return kept | own
 

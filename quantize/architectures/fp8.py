@@ -28,8 +28,8 @@ def fp8_slots(config: Config, wanted: dict[str, Slot], found: dict[str, Tensor])
             plain.append(name)
     if plain:
         raise config.refusal(
-            f"says that the weights are FP8, but {some(plain)} is not, and modules_to_not_convert does not list it. "
-            "Correct the quantization_config"
+            f"says that the weights are FP8, but {some(plain)} is not, and modules_to_not_convert does not "
+            "list it. Correct the quantization_config"
         )
     return slots
 

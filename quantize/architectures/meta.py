@@ -56,7 +56,9 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
         check_rotary_tables(model)
         architecture = _architecture(model, role, sizes, apart)
     if not architecture.embedding:
-        raise RefusedError(f"config.json describes a {cls.__name__}, which has no token embeddings. Submit another.")
+        raise RefusedError(
+            f"config.json describes a {cls.__name__}, which has no embeddings of tokens. Submit another."
+        )
     # A small reward model is served in fp32, which is all that some families run in. Experts are tried only in bf16.
     if role == "reward" and model.num_parameters() <= SMALL_REWARD_PARAMETERS and "num_local_experts" not in sizes:
         model.float()

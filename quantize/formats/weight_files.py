@@ -34,7 +34,7 @@ def require_weight_files(source: Source) -> None:
         return
     if adapters := [name for name in source.files if name.startswith("adapter_")]:
         lacks = "" if ADAPTER_CONFIG in source.files else f", without its {ADAPTER_CONFIG}"
-        found = f"holds only an adapter ({some(adapters)}){lacks}. Merge it into its base model, and submit the result"
+        found = f"holds only an adapter ({some(adapters)}){lacks}. Merge it into its base, and submit the result"
     elif gguf := [name for name in source.files if name.lower().endswith(".gguf")]:
         found = f"holds only GGUF files ({some(gguf)}). Submit the repo that they were converted from"
     elif other := [name for name in source.files if name.endswith((".safetensors", ".pt", ".pth", ".onnx", ".h5"))]:
@@ -55,8 +55,8 @@ def find_weights(source: Source) -> Weights:
         return Weights(read_tensors(source, shards))
     found = [name for name in source.files if name.endswith((".safetensors", ".bin"))]
     raise RefusedError(
-        f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says which "
-        "files make up the model. Save it with save_pretrained."
+        f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says "
+        "which files make up the model. Save it with save_pretrained."
     )
 
 
@@ -87,8 +87,9 @@ def _complete_shards(source: Source, stem: str, suffix: str) -> list[str]:
     sets = _shard_sets(source, stem, suffix)
     complete = [shards for count, shards in sets.items() if len(shards) >= count]
     if len(complete) > 1:
+        firsts = [min(shards.values()) for shards in complete]
         raise RefusedError(
-            f"{source.label} has {len(complete)} complete sets of shards ({some([min(s.values()) for s in complete])}) "
+            f"{source.label} has {len(complete)} complete sets of shards ({some(firsts)}) "
             "and no index that says which is the model. Delete the stale set."
         )
     if sets and not complete:
@@ -110,7 +111,7 @@ def _from_index(source: Source, index: str) -> Weights:
     files = sorted(set(weight_map.values()))
     if outside := [file for file in files if re.search(r"[/\\:\0]|^\.\.?$", file)]:
         raise RefusedError(
-            f"{source.label}: {index} names {some(outside)}, outside its own folder. Put the shards beside the index."
+            f"{source.label}: {index} names {some(outside)}, outside its own folder. Put the shards beside it."
         )
     if absent := [file for file in files if file not in source.files]:
         raise RefusedError(f"{index} names {some(absent)}, which {source.label} does not have. {_REMEDY}")

@@ -66,7 +66,7 @@ def test_a_finished_artifact_is_left_alone(run, store):
     assert again.manifest == first.manifest == read_manifest(store) and list(store.entries()) == before
 
 
-@pytest.mark.parametrize("harm", CORRUPTIONS)
+@pytest.mark.parametrize("corruption", CORRUPTIONS)
 def test_a_rerun_repairs(corruption, run, store):
     run()
     before = contents(store)
@@ -158,7 +158,7 @@ class TestSiblings:
         assert any("partNumber=3" in request.path for request in proxy.requests)
         assert contents(first) == contents(second)
 
-    @pytest.mark.parametrize("harm", CORRUPTIONS)
+    @pytest.mark.parametrize("corruption", CORRUPTIONS)
     def test_a_damaged_sibling_is_skipped(self, corruption, submit, stack):
         submit("m-v1")
         original = contents(stack("m-v1"))
