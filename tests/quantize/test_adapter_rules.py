@@ -153,6 +153,14 @@ def test_options_with_a_merged_form_are_merged(folder, base, options):
     assert not read_merged(folder).notes
 
 
+def test_a_qwen3_moes_layers_are_replicated_unless_some_are_dense(folder, pristine):
+    options = {"target_modules": ATTENTION, "layer_replication": [[0, 2], [1, 2]]}
+    trained = train(folder, pristine("qwen3-moe", dtype="float32", mlp_only_layers=[]), **options)
+    assert_same_logits(merged(folder), trained)
+    with pytest.raises(RefusedError, match="are not all alike"):
+        read_merged(adapter(folder.with_name("uneven"), pristine("qwen3-moe", mlp_only_layers=[0]), **options))
+
+
 def test_trainable_tokens_alone_can_grow_the_vocabulary(folder, tied):
     options = {"rows": VOCABULARY + 2, "save": {"save_embedding_layers": False}}
     trained = train(folder, tied, trainable_token_indices=[VOCABULARY + 1, 7, VOCABULARY], **options)

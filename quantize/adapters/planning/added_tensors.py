@@ -91,7 +91,8 @@ def _layer_order(settings: AdapterConfig, count: int) -> list[int]:
 
 
 def _has_uneven_layers(config: Config, lists: list[list[Any]]) -> bool:
-    if any(each != values[0] for values in lists for each in values) or any(map(config.flag, _BY_LAYER_NUMBER)):
+    has_uneven_list = any(each != values[0] for values in lists for each in values)
+    if has_uneven_list or any(map(config.document.get, _BY_LAYER_NUMBER)):
         return True
     if config.listed:
         alternates = config.model_type in ("gemma2", "gemma3_text") and "layer_types" not in config.document
