@@ -31,14 +31,14 @@ Holder = Literal["module", "base_layer", "modules_to_save", "original_module"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class AdapterEntry:
     # The tensor's name in the adapter's file.
     key: str
     tensor: Tensor
 
 
 @dataclass(frozen=True)
-class FullCopy(Entry):
+class FullCopy(AdapterEntry):
     """A full copy of one of the model's tensors, as opposed to a low-rank matrix."""
 
     name: str
@@ -51,7 +51,7 @@ class LoraLayer:
 
     module: str
     depth: int
-    parts: dict[str, Entry]
+    parts: dict[str, AdapterEntry]
 
     @property
     def keys(self) -> list[str]:
@@ -67,7 +67,7 @@ class AdapterTensors:
     layers: list[LoraLayer] = field(default_factory=list)
     copies: list[FullCopy] = field(default_factory=list)
     # Trainable tokens, by their module.
-    tokens: dict[str, Entry] = field(default_factory=dict)
+    tokens: dict[str, AdapterEntry] = field(default_factory=dict)
     # The keys of all other tensors, such as those of a second adapter.
     others: list[str] = field(default_factory=list)
 
@@ -78,11 +78,11 @@ def read_contents(source: Merged, settings: AdapterConfig) -> AdapterTensors:
     if not (stored := read_tensors(source, [file])):
         raise settings.weights_error("holds no tensors, so it would change nothing. Save the adapter again")
     contents = AdapterTensors()
-    layers: dict[tuple[str, int], dict[str, Entry]] = defaultdict(dict)
+    layers: dict[tuple[str, int], dict[str, AdapterEntry]] = defaultdict(dict)
     for key, tensor in stored.items():
         if key.count(".") > _MAX_DEPTH:
             raise settings.weights_error(f"has a tensor over {_MAX_DEPTH} modules deep: {shown(key)}. Save it again")
-        name, entry = _strip_wrappers(key), Entry(key, tensor)
+        name, entry = _strip_wrappers(key), AdapterEntry(key, tensor)
         if match := _LORA_PART.fullmatch(name):
             parts = layers[match[1].replace(".base_layer", ""), match[1].count(".base_layer")]
             if (first := parts.setdefault(match[2] + (match[3] or ""), entry)) is not entry:
@@ -99,7 +99,7 @@ def read_contents(source: Merged, settings: AdapterConfig) -> AdapterTensors:
     return contents
 
 
-def require_weights(settings: AdapterConfig, entry: Entry) -> Tensor:
+def require_weights(settings: AdapterConfig, entry: AdapterEntry) -> Tensor:
     """Returns the entry's tensor. Raises if it is empty or not floating point."""
     if (dtype := entry.tensor.dtype) not in FLOATS:
         raise settings.weights_error(f"stores {shown(entry.key)} as {dtype}. Save it in bf16, fp16 or fp32")
