@@ -58,7 +58,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def files(written, tmp_path):
-    return StackFiles.of(f"file://{shutil.copytree(written, tmp_path / 'state')}", "m_v1")
+    return StackFiles.for_stack(f"file://{shutil.copytree(written, tmp_path / 'state')}", "m_v1")
 
 
 def backup(files):
