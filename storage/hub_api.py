@@ -1,10 +1,11 @@
 """An `HfApi` whose requests Slipway sends itself.
 
 `HfApi` takes no client: all instances share one, which lists a repo with no timeout, sleeps for any `Retry-After`,
-and sends the token wherever a next page is said to be. So importing this module replaces that client.
+and sends the token wherever a next page is said to be. So this module takes Slipway's requests out of that client.
 """
 
 import json
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,12 +19,15 @@ from huggingface_hub.utils import _http, httpx  # type: ignore[attr-defined]  # 
 GetPage = Callable[[str], tuple[Any, str | None]]
 
 _active: ContextVar[tuple[str, GetPage]] = ContextVar("hub_api")
-_default_client = cache(lambda: _http.default_client_factory())
+_install_lock = threading.Lock()
 
 
 @contextmanager
 def hub_api(endpoint: str, get_page: GetPage) -> Iterator[HfApi]:
     """Yields an `HfApi` whose requests go to `get_page`, in this thread and within the block."""
+    with _install_lock:
+        if not isinstance(factory := _http._GLOBAL_CLIENT_FACTORY, _Dispatcher):
+            set_client_factory(_Dispatcher(factory))
     previous = _active.set((endpoint, get_page))
     try:
         yield HfApi(endpoint, token=False)
@@ -32,9 +36,17 @@ def hub_api(endpoint: str, get_page: GetPage) -> Iterator[HfApi]:
 
 
 class _Dispatcher(httpx.BaseTransport):
+    """A client factory whose clients send their requests through this transport."""
+
+    def __init__(self, other_factory: Callable[[], httpx.Client]) -> None:
+        self._other_client = cache(other_factory)
+
+    def __call__(self) -> httpx.Client:
+        return httpx.Client(transport=self, follow_redirects=True, timeout=None)
+
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         if not (active := _active.get(None)):  # another user of huggingface_hub in this process
-            return _default_client().send(request, stream=True, follow_redirects=False)
+            return self._other_client().send(request, stream=True, follow_redirects=False)
         if "/api/models/" not in request.url.path:  # the library's telemetry
             return httpx.Response(404)
         endpoint, get_page = active
@@ -42,6 +54,3 @@ class _Dispatcher(httpx.BaseTransport):
         document, next_url = get_page(str(request.url).replace(str(httpx.URL(endpoint)), endpoint, 1))
         headers = {"Link": f'<{next_url}>; rel="next"'} if next_url and document else {}
         return httpx.Response(200, content=json.dumps(document), headers=headers)
-
-
-set_client_factory(lambda: httpx.Client(transport=_Dispatcher(), follow_redirects=True, timeout=None))
