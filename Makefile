@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard quantize/*.[ch] serving/*.[ch] serving/*/*.[ch])
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard quantize/*/*.[ch] serving/*.[ch] serving/*/*.[ch])
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Slipway needs Python 3.11 or later: make PYTHON=python3.11")'
 	@echo "Installing into .venv; the first time takes a few minutes."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv

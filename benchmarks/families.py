@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.common import GIB, LARGE, Row, Run, download, hardware, print_rows, run
 from quantize.architectures import slots
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 
 RANK = 16
 MAX_PEAK_BYTES = 1.5 * GIB
@@ -37,7 +37,7 @@ def as_granite(source: Path, folder: Path) -> Path:
 
 def write_adapter(source: Path, folder: Path) -> Path:
     """Writes a random LoRA adapter for every Linear layer."""
-    config, rng = Config(LARGE, json.loads((source / "config.json").read_text()), "model"), np.random.default_rng(0)
+    config, rng = ModelConfig(LARGE, json.loads((source / "config.json").read_text()), "model"), np.random.default_rng(0)
     tensors = {
         f"base_model.model.{slot.name.removesuffix('weight')}lora_{letter}.weight": 0.01
         * rng.standard_normal(shape, np.float32)

@@ -13,7 +13,7 @@ import requests
 
 from benchmarks.common import GIB, LARGE, Row, Run, download, hardware, print_rows, run
 from benchmarks.peers import peer_command, peer_name, peers_python
-from quantize.shards import arithmetic
+from quantize.kernels import load_kernels
 from storage.store import open_store
 from tests.support.checkpoints import generated_checkpoint
 from tests.support.hub import running_hub
@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     chosen, source = parser.parse_args().only or parts, download(LARGE)
-    kernels = "native kernels" if arithmetic().__name__.endswith("_kernels") else "numpy, without the native kernels"
+    kernels = "native kernels" if load_kernels().__name__.endswith("_kernels") else "numpy, without the native kernels"
     print(f"{LARGE} beside {peer_name()}; {hardware()}; {kernels}.\n")
     print("| work | measured | target | met |\n|---|---|---|---|", flush=True)
     for name in chosen:

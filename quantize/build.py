@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-from quantize.adapters.source import Merged, open_model
+from quantize.adapters.source import AdapterSource, open_model
+from quantize.artifact.destination import BuildIdentity, Destination
+from quantize.artifact.layout import Layout, Shard, plan_layout
+from quantize.artifact.shard_writer import ShardWriter, WrittenFile, worst_of
 from quantize.checkpoint import read_checkpoint
-from quantize.destination import BuildIdentity, Destination
 from quantize.formats.tensor_reader import TensorReader
-from quantize.layout import Layout, Shard, lay_out
 from quantize.progress import Progress, size_text, time_text
-from quantize.shards import ShardWriter, WrittenFile, worst_of
 from quantize.thread_pool import run_jobs
 from storage.manifest import FileRecord, Manifest
 from storage.source import Source
@@ -70,7 +70,7 @@ def build(
     if result := _reuse(Destination(store, replace(identity, merge_version=merge_version)), copy_siblings, progress):
         return result
     opened = opened or open_source()
-    _require_distinct(dest, opened.base_repo if isinstance(opened, Merged) else None)
+    _require_distinct(dest, opened.base_repo if isinstance(opened, AdapterSource) else None)
     profile = "none" if role == "reward" else profile
     checkpoint = read_checkpoint(opened, role, thorough=True, to_quantize=profile != "none")
     if merge_version not in (None, checkpoint.merge_version):
@@ -83,7 +83,7 @@ def build(
     try:
         # An earlier release's artifact can be judged only now that the merge version is known.
         reused = _reuse(destination, copy_siblings and merge_version is None, progress)
-        return reused or _build(opened, lay_out(checkpoint, profile), destination, progress, stop)
+        return reused or _build(opened, plan_layout(checkpoint, profile), destination, progress, stop)
     except DiskFullError:
         destination.discard()
         raise
@@ -99,7 +99,7 @@ def _is_pinned(source: str, revision: str) -> bool:
 
 
 def _merged_identity(source: Source) -> dict[str, Any]:
-    return _base_identity(source.base_repo, source.base.commit) if isinstance(source, Merged) else {}
+    return _base_identity(source.base_repo, source.base.commit) if isinstance(source, AdapterSource) else {}
 
 
 def _base_identity(base: str | None, commit: str) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _reuse(destination: Destination, copy_siblings: bool, progress: Progress) ->
         progress.finish(f"already finished: {_summary(destination.manifest)}")
         return BuildResult(destination.manifest, "already finished")
     if copy_siblings:
-        from quantize.siblings import copy_sibling
+        from quantize.artifact.siblings import copy_sibling
 
         if copied := copy_sibling(destination, progress):
             uri, manifest = copied

@@ -7,16 +7,16 @@ from typing import Any
 from quantize.adapters.adapter import Adapter
 from quantize.adapters.changes import TensorChange
 from quantize.adapters.planning.planner import MergePlan
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import Slot
 from quantize.architectures.matching import MatchedTensors, match_tensors
-from quantize.documents import CONFIG as CONFIG
-from quantize.documents import parse_settings, read_files, uses_versioned_files
+from quantize.formats.small_files import CONFIG as CONFIG
+from quantize.formats.small_files import parse_settings, read_files, uses_versioned_files
 from quantize.formats.tensor_reader import same_values
+from quantize.formats.tensors import FLOATS, Tensor
+from quantize.formats.tokenizer_files import TOKENIZER_FILES, TokenizerFiles
 from quantize.formats.weight_files import Weights, find_weights, require_weight_files
 from quantize.reward_heads import classifier_config, from_openrlhf, with_adapter_head
-from quantize.tensors import FLOATS, Tensor
-from quantize.tokenizer import TOKENIZER_FILES, Tokenizer
 from storage.source import Source
 from submission.errors import RefusedError
 from submission.spec import Role
@@ -28,7 +28,7 @@ _GENERATION_CONFIG = "generation_config.json"
 class Checkpoint:
     """A validated checkpoint, with any adapter planned in. The weights themselves have not been read."""
 
-    config: Config
+    config: ModelConfig
     tensors: dict[str, Tensor]
     # The tensors that a profile quantizes.
     linear: set[str]
@@ -77,7 +77,7 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: 
         if _resolve_tied_head(source, config, matched, plan.changes, thorough):
             plan.notes.append(f"The adapter makes {head} differ from the embeddings, so the two are untied.")
     files = read_files(source, (*TOKENIZER_FILES, _GENERATION_CONFIG))
-    tokenizer = Tokenizer(source.label, files)
+    tokenizer = TokenizerFiles(source.label, files)
     table = matched.tensors.get(matched.embedding) or matched.tensors[f"{matched.embedding}_packed"]
     embedding = matched.embedding, table.shape[0]
     tokenizer.require_embeddings(*embedding)
@@ -96,10 +96,10 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: 
     )
 
 
-def read_config(source: Source, role: Role, to_quantize: bool = False) -> Config:
+def read_config(source: Source, role: Role, to_quantize: bool = False) -> ModelConfig:
     if role == "reward":
         return _read_reward(source, Adapter.read(source, role))[0]
-    return Config(source.label, _read_config_json(source), role, to_quantize)
+    return ModelConfig(source.label, _read_config_json(source), role, to_quantize)
 
 
 def _read_config_json(source: Source) -> dict[str, Any]:
@@ -108,13 +108,13 @@ def _read_config_json(source: Source) -> dict[str, Any]:
     return parse_settings(source.label, CONFIG, read_files(source, (CONFIG,))[CONFIG])
 
 
-def _read_reward(source: Source, adapter: Adapter | None) -> tuple[Config, Weights]:
+def _read_reward(source: Source, adapter: Adapter | None) -> tuple[ModelConfig, Weights]:
     """Reads a reward model's config together with its tensors, since the head may be OpenRLHF's or an adapter's."""
     document, weights = _read_config_json(source), find_weights(source)
     document, stored, notes = from_openrlhf(document, weights.tensors)
     if adapter:
         document = classifier_config(document, adapter.settings, adapter.contents)
-    config = Config(source.label, document, "reward")
+    config = ModelConfig(source.label, document, "reward")
     config.notes += notes
     if config.labels > 2:
         raise config.refusal(f"has {config.labels} labels. A reward model gives one score, or two (bad and good)")
@@ -124,7 +124,7 @@ def _read_reward(source: Source, adapter: Adapter | None) -> tuple[Config, Weigh
 
 
 def _resolve_tied_head(
-    source: Source, config: Config, matched: MatchedTensors, changes: dict[str, TensorChange], thorough: bool
+    source: Source, config: ModelConfig, matched: MatchedTensors, changes: dict[str, TensorChange], thorough: bool
 ) -> bool:
     """Drops a tied head that equals the embeddings, or else unties it. Returns whether it was untied.
 

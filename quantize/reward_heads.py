@@ -7,10 +7,10 @@ from typing import Any
 from quantize.adapters.config import AdapterConfig
 from quantize.adapters.contents import AdapterTensors
 from quantize.architectures import architecture_of
-from quantize.architectures.config import Config, class_name
+from quantize.architectures.config import ModelConfig, class_name
 from quantize.architectures.families import DECODERS, ENCODERS
 from quantize.architectures.tensor_names import NameResolver
-from quantize.tensors import Tensor, shown, some
+from quantize.formats.tensors import Tensor, brief, brief_list
 
 _CLASSIFIER = "ForSequenceClassification"
 # The last layer of each kind of head, whose rows are the labels.
@@ -45,7 +45,7 @@ def from_openrlhf(
         return document, stored, []
     if is_classifier and "score.weight" in stored and (not prefix or _label_count(document) == 1):
         return document, stored, []
-    notes = [f"It is an OpenRLHF reward model, and is served as a sequence classifier whose head is {shown(head)}."]
+    notes = [f"It is an OpenRLHF reward model, and is served as a sequence classifier whose head is {brief(head)}."]
     if document.get("normalize_reward") and "mean" in document:
         notes.append("Its scores are not normalized by the mean and std in config.json, which changes no ranking.")
     renamed = {name: tensor for name, tensor in stored.items() if name != head} | {"score.weight": stored[head]}
@@ -78,7 +78,7 @@ def classifier_config(document: dict[str, Any], settings: AdapterConfig, content
 
 
 def with_adapter_head(
-    config: Config, stored: dict[str, Tensor], settings: AdapterConfig, contents: AdapterTensors
+    config: ModelConfig, stored: dict[str, Tensor], settings: AdapterConfig, contents: AdapterTensors
 ) -> dict[str, Tensor]:
     """Returns the base's tensors without the head of another task, and with the classifier head of the adapter."""
     copies = {copy.name: copy.tensor for copy in contents.copies if copy.holder != "original_module"}
@@ -96,13 +96,13 @@ def with_adapter_head(
         missing = [slot.name for slot in head if slot.name not in own and slot.name not in found and not slot.optional]
     if missing:
         raise settings.weights_error(
-            f"lacks {some(missing)}, and so does its base, so it was trained with random weights there that "
+            f"lacks {brief_list(missing)}, and so does its base, so it was trained with random weights there that "
             "were not saved. Add that module to modules_to_save and train it again, or submit the merged model"
         )
     return kept | own
 
 
-def _encoder_tensors(config: Config, stored: dict[str, Tensor], modules: tuple[str, ...]) -> dict[str, Tensor]:
+def _encoder_tensors(config: ModelConfig, stored: dict[str, Tensor], modules: tuple[str, ...]) -> dict[str, Tensor]:
     """Normalizes a pretrained encoder, which may lack its prefix, use old names for norms, or have another head."""
     prefix, kept = f"{ENCODERS[config.model_type]}.", {}
     is_bare = not any(name.startswith(prefix) for name in stored)
@@ -115,7 +115,7 @@ def _encoder_tensors(config: Config, stored: dict[str, Tensor], modules: tuple[s
 
 def _as_classifier(document: dict[str, Any], labels: int) -> dict[str, Any]:
     kind, names = str(document.get("model_type")), [f"LABEL_{number}" for number in range(labels)]
-    # For a decoder, `Config` fills in the class name.
+    # For a decoder, `ModelConfig` fills in the class name.
     stem = _ENCODER_HEADS[kind][0] if kind in ENCODERS else ""
     dropped = ("num_labels", "problem_type", *(("auto_map",) if kind in DECODERS else ()))
     return {key: value for key, value in document.items() if key not in dropped} | {

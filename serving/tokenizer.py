@@ -11,8 +11,8 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from quantize.architectures.families import text_settings
-from quantize.reference.loaded import FILES, Loaded, load_tokenizer
-from quantize.tokenizer import token_text
+from quantize.formats.tokenizer_files import token_text
+from quantize.introspection.tokenizer_info import TOKENIZER_INPUTS, TokenizerInfo, load_tokenizer
 from serving.artifacts.checkpoint import read_json
 from submission.chat.controls import is_control
 from submission.errors import RefusedError
@@ -211,8 +211,8 @@ def _added_token(token: dict[str, Any]) -> AddedToken:
     return AddedToken(token["content"], **{flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token})
 
 
-def _load_files(folder: Path) -> Loaded:
-    files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
+def _load_files(folder: Path) -> TokenizerInfo:
+    files = {name: (folder / name).read_bytes() for name in TOKENIZER_INPUTS if (folder / name).exists()}
     try:
         return load_tokenizer("The model", files)
     except RefusedError as error:
@@ -223,13 +223,13 @@ def _load_files(folder: Path) -> Loaded:
         return _load_as_saved(files["tokenizer.json"], read_json(folder / "tokenizer_config.json"))
 
 
-def _load_as_saved(document: bytes, settings: dict[str, Any]) -> Loaded:
+def _load_as_saved(document: bytes, settings: dict[str, Any]) -> TokenizerInfo:
     backend = Tokenizer.from_buffer(document)
     listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
     named = {name: text for name in ("bos_token", "eos_token") if (text := token_text(settings.get(name)))}
-    return Loaded(backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None)
+    return TokenizerInfo(backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None)
 
 
 def _surrounding_tokens(backend: Tokenizer) -> tuple[list[int], list[int]]:

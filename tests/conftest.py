@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from quantize.reference import answering, asking
+from quantize.introspection import client, worker
 from storage.store import open_store
 from tests.support.minio import running_minio
 
@@ -39,9 +39,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def ask_in_a_child():
     """In the tests' own process transformers is asked directly, which saves seconds each time. Gives the real way."""
-    real = asking.in_a_child
+    real = client.run_in_worker
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(asking, "in_a_child", answering.answer)
+        patch.setattr(client, "run_in_worker", worker.answer)
         yield real
 
 

@@ -57,7 +57,7 @@ def inspect_model(
     if not base and base_revision == "main" and (cached := _read_cache(cache, identity, source, limits)):
         return cached
     from checks.preflight.model_facts import read_model_facts
-    from quantize.adapters.source import Merged, open_model
+    from quantize.adapters.source import AdapterSource, open_model
 
     def open_base(repo: str, revision: str) -> Source:
         return open_source(repo, resolve_commit(repo, revision, token, limits), token)
@@ -66,7 +66,7 @@ def inspect_model(
     opened = open_model(source, commit, token, base, base_revision, role=role, open_base=open_base)
     extra_facts: dict[str, Any] = {"builder_version": BUILDER_VERSION}
     notes: tuple[str, ...] = ()
-    if isinstance(opened, Merged):
+    if isinstance(opened, AdapterSource):
         extra_facts |= {
             "base_repo": opened.base_repo,
             "base_revision": opened.base_revision,

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from operator import add
 from pathlib import Path
 
-from quantize.architectures.decoders import FAMILIES
+from quantize.architectures.embedded_engine import NATIVE_FAMILIES
 from submission.facts import CacheLayers, ModelFacts
 from submission.settings.placement import ServingClass
 from submission.settings.serving import SMALL_REWARD_PARAMETERS, SMALLEST_VLLM_SHARE, Serving
@@ -120,7 +120,7 @@ def _context(spec: Spec) -> int:
 def _runs_natively(model: ModelFacts, spec: Spec) -> bool:
     if model.native_context is None:
         # An earlier release recorded these facts. Its stack has already served, so assume the best for its family.
-        return model.architecture.removesuffix("ForCausalLM").lower() in FAMILIES
+        return model.architecture.removesuffix("ForCausalLM").lower() in NATIVE_FAMILIES
     return _context(spec) <= model.native_context
 
 

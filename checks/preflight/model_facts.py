@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from checks.preflight.control_tokens import known_control_tokens
 from checks.preflight.vocabulary import check_vocabulary
 from quantize.architectures import architecture_of, prequantized, vllm
-from quantize.architectures.decoders import ANY_LENGTH, native_context, shared_context
 from quantize.architectures.description import Architecture
+from quantize.architectures.embedded_engine import ANY_LENGTH, native_context, shared_context
+from quantize.artifact.layout import ShardItem, plan_layout
 from quantize.checkpoint import CONFIG, Checkpoint, read_checkpoint
-from quantize.documents import parse_object
-from quantize.layout import Item, lay_out
-from quantize.reference.loaded import Loaded, load_tokenizer
-from quantize.tensors import FLOATS, some
+from quantize.formats.small_files import parse_object
+from quantize.formats.tensors import FLOATS, brief_list
+from quantize.introspection.tokenizer_info import TokenizerInfo, load_tokenizer
 from storage.source import Source
 from submission.facts import ModelFacts, Split
 from submission.spec import Profile, Role
@@ -23,7 +23,7 @@ _MAX_FUSED_SHARE = 0.5
 def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts:
     profile = "none" if role == "reward" else profile
     checkpoint = read_checkpoint(source, role, thorough=False, to_quantize=profile != "none")
-    layout = lay_out(checkpoint, profile)
+    layout = plan_layout(checkpoint, profile)
     config, served = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
     native = native_context(served) if role == "model" else 0
     with ThreadPoolExecutor(1) as pool:
@@ -60,10 +60,10 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
         experts=config.size("num_local_experts") if any(".experts." in name for name in checkpoint.tensors) else 0,
         splits=_splits(checkpoint, items) if role == "model" else (),
         vllm_obstacle=_vllm_obstacle(checkpoint, tokenizer) if role == "model" else None,
-        prequantized=prequantized.label_of(config.quantization) if config.quantization else None,
+        prequantized=prequantized.profile_name(config.quantization) if config.quantization else None,
         has_chat_template=bool(tokenizer.chat_template),
         merge_version=checkpoint.merge_version,
-        needs_transformers=not config.listed,
+        needs_transformers=not config.in_table,
         control_tokens=known_control_tokens(vocabulary.embedded, tokenizer.chat_template),
         notes=(*checkpoint.notes, *vocabulary.notes, *_profile_notes(checkpoint, profile)),
     )
@@ -72,8 +72,8 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
 def _verified_architecture(checkpoint: Checkpoint) -> Architecture:
     """Returns the architecture as transformers describes it. Raises if the tensors' shapes do not match it."""
     config = checkpoint.config
-    described, tensors = config.described, checkpoint.tensors
-    if config.listed and not config.is_encoder:
+    described, tensors = config.introspected, checkpoint.tensors
+    if config.in_table and not config.is_encoder:
         mismatched = [
             slot.name
             for slot in described.slots
@@ -82,16 +82,16 @@ def _verified_architecture(checkpoint: Checkpoint) -> Architecture:
         ]
         if mismatched:
             raise config.refusal(
-                f"calls for another {some(mismatched)} than the weights have. Upload the one that is theirs"
+                f"calls for another {brief_list(mismatched)} than the weights have. Upload the one that is theirs"
             )
     return described
 
 
-def _vllm_obstacle(checkpoint: Checkpoint, tokenizer: Loaded) -> str | None:
+def _vllm_obstacle(checkpoint: Checkpoint, tokenizer: TokenizerInfo) -> str | None:
     if tokenizer.generation_problem:
         return f"vLLM cannot use its generation_config.json ({tokenizer.generation_problem})"
     config = checkpoint.config
-    return vllm.obstacle(config, has_own_head=architecture_of(config).head in checkpoint.tensors)
+    return vllm.incompatibility(config, has_own_head=architecture_of(config).head in checkpoint.tensors)
 
 
 def _latent_size(described: Architecture | None) -> int:
@@ -99,7 +99,7 @@ def _latent_size(described: Architecture | None) -> int:
     return sizes["kv_lora_rank"] + sizes.get("qk_rope_head_dim", 0) if "kv_lora_rank" in sizes else 0
 
 
-def _splits(checkpoint: Checkpoint, items: list[Item]) -> tuple[Split, ...]:
+def _splits(checkpoint: Checkpoint, items: list[ShardItem]) -> tuple[Split, ...]:
     """Returns the columns and quantization group size of each layer that tensor parallelism splits by column."""
     splits = set()
     for item in items:
@@ -122,7 +122,7 @@ def _stored_group_size(checkpoint: Checkpoint, module: str, columns: int) -> int
 def _profile_notes(checkpoint: Checkpoint, profile: Profile) -> list[str]:
     config = checkpoint.config
     if config.quantization:
-        stored = prequantized.label_of(config.quantization)
+        stored = prequantized.profile_name(config.quantization)
         return (
             []
             if profile in ("none", stored)

@@ -7,8 +7,8 @@ from typing import Any
 from checks.preflight.stop_words import infer_stop_words
 from checks.preflight.template_trial import try_template
 from quantize.adapters.source import open_model
-from quantize.architectures.families import context_of
-from quantize.documents import read_files
+from quantize.architectures.families import max_context
+from quantize.formats.small_files import read_files
 from storage.source import Source, read_whole
 from submission.chat.sandbox import TemplateError
 from submission.chat.thoughts import ROOM_FOR_REASONING
@@ -113,7 +113,7 @@ def _size_params(config: dict[str, Any], limits: Limits, output_tokens: int | No
     """Returns the default sizes, lowered to the platform's limits and so that prompt and reply fit the context."""
     defaults = GenerationParams(max_output_tokens=output_tokens) if output_tokens else GenerationParams()
     sizes = {name: min(getattr(defaults, name), getattr(limits, name)) for name in _LIMITED_PARAMS}
-    context = context_of(config) or 0
+    context = max_context(config) or 0
     if context >= _MIN_CONTEXT:
         sizes["max_output_tokens"] = min(sizes["max_output_tokens"], context // 4)
         sizes["max_input_tokens"] = min(sizes["max_input_tokens"], context - sizes["max_output_tokens"])

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer
 
 from checks.preflight.vocabulary import check_scorable
 from quantize.checkpoint import CONFIG, read_config
-from quantize.documents import encode, read_files
-from quantize.reference.asking import ask
-from quantize.reference.loaded import FILES, load_tokenizer
-from quantize.tensors import shown
-from quantize.tokenizer import Tokenizer as StoredTokenizer
+from quantize.formats.small_files import dump_json, read_files
+from quantize.formats.tensors import brief
+from quantize.formats.tokenizer_files import TokenizerFiles
+from quantize.introspection.client import run_query
+from quantize.introspection.tokenizer_info import TOKENIZER_INPUTS, load_tokenizer
 from storage.source import Source
 from submission.chat.formatter import ChatFormatter
 from submission.chat.sandbox import RejectionError, Template, TemplateError
@@ -94,10 +94,10 @@ def _shortest_prompt_length(formatter: ChatFormatter, arguments: Mapping[str, An
 
 def try_checkpoint_template(source: Source, arguments: str, role: Role) -> TemplateTrial:
     """Tries a checkpoint's template with the JSON `arguments`, and checks that its tokens have embeddings."""
-    files = read_files(source, FILES)
+    files = read_files(source, TOKENIZER_INPUTS)
     config = read_config(source, role)
     loaded = load_tokenizer(
-        source.label, files | StoredTokenizer(source.label, files).files | {CONFIG: encode(config.document)}
+        source.label, files | TokenizerFiles(source.label, files).files | {CONFIG: dump_json(config.document)}
     )
     key = "formatter" if role == "model" else "reward_formatter"
     if not loaded.chat_template:
@@ -111,11 +111,11 @@ def try_checkpoint_template(source: Source, arguments: str, role: Role) -> Templ
             f"{source.label}: its chat template {error}. Repair it, or give {key} the five templates instead."
         ) from None
     texts = [*behavior.sample_prompts, behavior.shortest_prompt]
-    *_, shortest = rows = ask("encoding", source.label, backend=loaded.backend, texts=texts)
+    *_, shortest = rows = run_query("encoding", source.label, backend=loaded.backend, texts=texts)
     if (largest := max(index for ids in rows for index in (0, *ids))) >= (size := config.size("vocab_size")) > 0:
         token = Tokenizer.from_str(loaded.backend).id_to_token(largest)
         raise RefusedError(
-            f"{source.label}: its chat template writes the token {shown(token)} (id {largest:,}), but the model has "
+            f"{source.label}: its chat template writes the token {brief(token)} (id {largest:,}), but the model has "
             f"only {size:,} embeddings. Call resize_token_embeddings before training and saving, or give {key} the "
             "five templates instead."
         )

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.families import SCORED_AT_EOS
 from quantize.checkpoint import Checkpoint
-from quantize.reference.loaded import Loaded
-from quantize.tensors import shown, some
-from quantize.tokenizer import RESIZE
+from quantize.formats.tensors import brief, brief_list
+from quantize.formats.tokenizer_files import RESIZE_ADVICE
+from quantize.introspection.tokenizer_info import TokenizerInfo
 from submission.errors import RefusedError
 
 
@@ -21,25 +21,25 @@ class CheckedVocabulary:
     notes: tuple[str, ...]
 
 
-def check_scorable(config: Config, ids: Collection[int], writer: str) -> None:
+def check_scorable(config: ModelConfig, ids: Collection[int], writer: str) -> None:
     """Raises if a classifier scores at an end-of-text token that is not among the `ids` that `writer` adds."""
     end = config.document.get("eos_token_id")
     ends = end if isinstance(end, list) else [end]
     if config.role == "reward" and config.model_type in SCORED_AT_EOS and end is not None and not set(ends) & set(ids):
         raise RefusedError(
-            f"{config.label}: a {config.architecture} scores a text at its end-of-text token (id {shown(end)}), which "
+            f"{config.label}: a {config.architecture} scores a text at its end-of-text token (id {brief(end)}), which "
             f"{writer} does not add. Upload the tokenizer that the model was trained with."
         )
 
 
-def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> CheckedVocabulary:
+def check_vocabulary(checkpoint: Checkpoint, loaded: TokenizerInfo) -> CheckedVocabulary:
     """Raises if the tokenizer can emit a token without an embedding. Other such added tokens only get a note."""
     name, rows = checkpoint.embedding
 
     def refusal(token: str, index: int, use: str) -> RefusedError:
         return RefusedError(
-            f"{checkpoint.config.label}: its tokenizer {use} {shown(token)} (id {index:,}), but {name} has only "
-            f"{rows:,} rows, so that token has no embedding. {RESIZE}"
+            f"{checkpoint.config.label}: its tokenizer {use} {brief(token)} (id {index:,}), but {name} has only "
+            f"{rows:,} rows, so that token has no embedding. {RESIZE_ADVICE}"
         )
 
     for index, token in loaded.framing:
@@ -53,5 +53,5 @@ def check_vocabulary(checkpoint: Checkpoint, loaded: Loaded) -> CheckedVocabular
     for index, token in unembedded:
         if index not in added or index in loaded.sampled:
             raise refusal(token, index, "reads ordinary text as the token")
-    note = f"No embedding exists for {some([token for _, token in unembedded])}, which will be read as plain text."
+    note = f"No embedding exists for {brief_list([token for _, token in unembedded])}, which will be read as plain text."
     return CheckedVocabulary([token for token, index in ids.items() if index < rows], (note,) if unembedded else ())

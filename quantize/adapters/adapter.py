@@ -8,11 +8,11 @@ from quantize.adapters.contents import AdapterTensors, read_contents
 from quantize.adapters.planning.added_tensors import add_biases, replicate_layers
 from quantize.adapters.planning.base_modules import BaseModules
 from quantize.adapters.planning.planner import MergePlan, MergePlanner
-from quantize.adapters.source import Merged
-from quantize.architectures.config import Config
+from quantize.adapters.source import AdapterSource
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import LAYER, Architecture, Slot
 from quantize.architectures.matching import MatchedTensors
-from quantize.tensors import shown
+from quantize.formats.tensors import brief
 from storage.source import Source
 from submission.errors import RefusedError
 from submission.spec import Role
@@ -23,14 +23,14 @@ _OTHER_TASKS = ("TOKEN_CLS", "QUESTION_ANS")
 
 @dataclass(frozen=True)
 class Adapter:
-    source: Merged
+    source: AdapterSource
     settings: AdapterConfig
     contents: AdapterTensors
 
     @classmethod
     def read(cls, source: Source, role: Role) -> "Adapter | None":
         """Returns the source's adapter, or None if the source is a whole model."""
-        if not isinstance(source, Merged):
+        if not isinstance(source, AdapterSource):
             return None
         settings = AdapterConfig.read(source.adapter)
         contents = read_contents(source, settings)
@@ -39,19 +39,19 @@ class Adapter:
         heads = [copy.key for copy in contents.copies if copy.name in _CLASSIFIER_WEIGHTS]
         if heads and role == "model":
             raise settings.weights_error(
-                f"was trained as a classifier (it holds {shown(heads[0])}), so it is no chat model. "
+                f"was trained as a classifier (it holds {brief(heads[0])}), so it is no chat model. "
                 "Give it as reward_repo"
             )
         return cls(source, settings, contents)
 
     def apply(
-        self, config: Config, matched: MatchedTensors, to_quantize: bool, thorough: bool
-    ) -> tuple[Config, MatchedTensors, MergePlan]:
+        self, config: ModelConfig, matched: MatchedTensors, to_quantize: bool, thorough: bool
+    ) -> tuple[ModelConfig, MatchedTensors, MergePlan]:
         """Returns the merged model's config and tensors, and the plan for computing them."""
         if config.quantization:
             field = self.source.base_field
             raise RefusedError(f"{self.source.base.label} is already quantized. Name the original of it with {field}.")
-        configure = partial(Config, config.label, role=config.role, to_quantize=to_quantize)
+        configure = partial(ModelConfig, config.label, role=config.role, to_quantize=to_quantize)
         config, matched = replicate_layers(self.settings, config, matched, configure)
         config, matched, starts = add_biases(self.settings, self.contents, config, matched, configure)
         base = BaseModules(self.source, config, matched, matched.architecture or _encoder_architecture(matched))

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from quantize.adapters.config import AdapterConfig
-from quantize.documents import CONFIG, parse_settings, read_files
+from quantize.formats.small_files import CONFIG, parse_settings, read_files
 from quantize.formats.tensor_reader import TensorReader
+from quantize.formats.tensors import FLOATS, Tensor, brief, brief_list
 from quantize.formats.weight_files import find_weights
-from quantize.tensors import FLOATS, Tensor, shown, some
 from storage.source import Source
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
 from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_folder, model_folders, parse_source
@@ -80,7 +80,7 @@ class BaseFinder:
                 raise ValueError("a folder")
         except ValueError:
             name = PurePosixPath(named).name[:80] if isinstance(named, str) and named.isprintable() else ""
-            found = f"names its base as {shown(named)}, which is no repo on the Hub" if named else "names no base"
+            found = f"names its base as {brief(named)}, which is no repo on the Hub" if named else "names no base"
             raise UnavailableError(
                 f"{self.adapter.label}: {ADAPTER_CONFIG} {found}. {self._remedy(name and f'owner/{name}')}"
             ) from None
@@ -90,7 +90,7 @@ class BaseFinder:
             return repo, check_revision(str(pinned))
         except ValueError as error:
             raise UnavailableError(
-                f"{self.adapter.label}: {ADAPTER_CONFIG} gives its base's revision as {shown(pinned)}, which {error}. "
+                f"{self.adapter.label}: {ADAPTER_CONFIG} gives its base's revision as {brief(pinned)}, which {error}. "
                 f"{self._remedy()}"
             ) from None
 
@@ -103,7 +103,7 @@ class BaseFinder:
             raise RefusedError(f"{subject} is itself an adapter. Name a whole model with {self.prefix}_repo.")
         if folders := model_folders(opened.nested_files()):
             raise RefusedError(
-                f"{subject} has a model only in {some(folders)}. "
+                f"{subject} has a model only in {brief_list(folders)}. "
                 f"Give {self.prefix}_repo, and name the folder with {self.prefix}_subfolder."
             )
         raise RefusedError(f"{subject} has no weights that transformers loads. {self._remedy()}")
@@ -121,7 +121,7 @@ class BaseFinder:
         if _is_quantized(original):
             raise self._refusal(quantized, f", and so is {repo}, which its card names")
         if name := _differing_norm(quantized.opened, original):
-            raise self._refusal(quantized, f". Its card names {repo}, but that has other weights ({shown(name)})")
+            raise self._refusal(quantized, f". Its card names {repo}, but that has other weights ({brief(name)})")
         note = f"Its base {quantized.repo} is quantized, so it is merged into {repo}"
         return ResolvedBase(repo, "main", original, (*quantized.notes, f"{note}, which the Hub gives as the original."))
 

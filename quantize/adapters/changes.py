@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from quantize.tensors import Tensor
+from quantize.formats.tensors import Tensor
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from quantize.documents import parse_settings, read_files
-from quantize.tensors import shown
+from quantize.formats.small_files import parse_settings, read_files
+from quantize.formats.tensors import brief
 from storage.source import Source
 from submission.errors import RefusedError
 from submission.sources import ADAPTER_CONFIG
@@ -52,7 +52,7 @@ class AdapterConfig:
 
     def number(self, key: str, value: Any) -> float:
         if type(value) not in (int, float) or not abs(value) < 2**31:
-            raise self.refusal(f"gives {key} as {shown(value)}, not a number. Correct it")
+            raise self.refusal(f"gives {key} as {brief(value)}, not a number. Correct it")
         return float(value)
 
     def integers(self, key: str, value: Any) -> tuple[int, ...]:
@@ -77,7 +77,7 @@ class AdapterConfig:
             record = record.get(key) if isinstance(record, dict) else None
         layout = record or self.document.get("lora_B_layout") or "rank_major"
         if layout not in ("rank_major", "grouped_by_expert"):
-            raise self.refusal(f"has the unknown lora_B_layout {shown(layout)}. Merge the adapter with Unsloth")
+            raise self.refusal(f"has the unknown lora_B_layout {brief(layout)}. Merge the adapter with Unsloth")
         return bool(layout == "grouped_by_expert")
 
     @property
@@ -89,14 +89,14 @@ class AdapterConfig:
         return RefusedError(f"{self.label}: {ADAPTER_CONFIG} {text}.")
 
     def type_error(self, key: str, wanted: str) -> RefusedError:
-        return self.refusal(f"gives {key} as {shown(self.document.get(key))}, not as {wanted}. Correct it")
+        return self.refusal(f"gives {key} as {brief(self.document.get(key))}, not as {wanted}. Correct it")
 
     def weights_error(self, text: str) -> RefusedError:
         return RefusedError(f"{self.label}: the adapter {text}.")
 
     def _validate(self) -> None:
         if (kind := self.document.get("peft_type")) != "LORA":
-            raise self.refusal(f"has the peft_type {shown(kind)}, and only LORA can be merged. {MERGE_IT}")
+            raise self.refusal(f"has the peft_type {brief(kind)}, and only LORA can be merged. {MERGE_IT}")
         for key, reason in _UNMERGEABLE.items():
             if self.flag(key):
                 raise self.refusal(f"sets {key}. {reason}")
@@ -105,11 +105,11 @@ class AdapterConfig:
             return
         if _UNREPEATABLE_INITS.fullmatch(str(init)):
             raise self.refusal(
-                f"has init_lora_weights {shown(init)}, which changes the base model in a way that cannot be repeated. "
+                f"has init_lora_weights {brief(init)}, which changes the base model in a way that cannot be repeated. "
                 "Save it as a plain LoRA (path_initial_model_for_weight_conversion), or call merge_and_unload() on "
                 "the trained model and submit the result"
             )
         if str(init).lower() not in (*_PLAIN_INITS, "pissa", "olora"):
-            raise self.refusal(f"has the unknown init_lora_weights {shown(init)}. {MERGE_IT}")
+            raise self.refusal(f"has the unknown init_lora_weights {brief(init)}. {MERGE_IT}")
         if self.is_kasa and self.reduction != "kasa":
-            raise self.refusal(f"combines kasa_config with init_lora_weights {shown(init)}. {MERGE_IT}")
+            raise self.refusal(f"combines kasa_config with init_lora_weights {brief(init)}. {MERGE_IT}")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quantize.adapters.config import AdapterConfig
-from quantize.adapters.source import Merged
+from quantize.adapters.source import AdapterSource
+from quantize.formats.tensors import FLOATS, Tensor, brief
 from quantize.formats.weight_files import read_tensors
-from quantize.tensors import FLOATS, Tensor, shown
 from submission.errors import RefusedError
 from submission.sources import ADAPTER_WEIGHTS
 
@@ -72,7 +72,7 @@ class AdapterTensors:
     others: list[str] = field(default_factory=list)
 
 
-def read_contents(source: Merged, settings: AdapterConfig) -> AdapterTensors:
+def read_contents(source: AdapterSource, settings: AdapterConfig) -> AdapterTensors:
     if (file := next((name for name in ADAPTER_WEIGHTS if name in source.files), None)) is None:
         raise RefusedError(f"{source.adapter.label} has no {ADAPTER_WEIGHTS[0]}. Upload it.")
     if not (stored := read_tensors(source, [file])):
@@ -81,7 +81,7 @@ def read_contents(source: Merged, settings: AdapterConfig) -> AdapterTensors:
     layers: dict[tuple[str, int], dict[str, AdapterEntry]] = defaultdict(dict)
     for key, tensor in stored.items():
         if key.count(".") > _MAX_DEPTH:
-            raise settings.weights_error(f"has a tensor over {_MAX_DEPTH} modules deep: {shown(key)}. Save it again")
+            raise settings.weights_error(f"has a tensor over {_MAX_DEPTH} modules deep: {brief(key)}. Save it again")
         name, entry = _strip_wrappers(key), AdapterEntry(key, tensor)
         if match := _LORA_PART.fullmatch(name):
             parts = layers[match[1].replace(".base_layer", ""), match[1].count(".base_layer")]
@@ -102,17 +102,17 @@ def read_contents(source: Merged, settings: AdapterConfig) -> AdapterTensors:
 def require_weights(settings: AdapterConfig, entry: AdapterEntry) -> Tensor:
     """Returns the entry's tensor. Raises if it is empty or not floating point."""
     if (dtype := entry.tensor.dtype) not in FLOATS:
-        raise settings.weights_error(f"stores {shown(entry.key)} as {dtype}. Save it in bf16, fp16 or fp32")
+        raise settings.weights_error(f"stores {brief(entry.key)} as {dtype}. Save it in bf16, fp16 or fp32")
     if not entry.tensor.elements:
         raise settings.weights_error(
-            f"stores {shown(entry.key)} with no values, as DeepSpeed ZeRO-3 and FSDP do unless the weights are "
+            f"stores {brief(entry.key)} with no values, as DeepSpeed ZeRO-3 and FSDP do unless the weights are "
             "gathered. Gather them, and save it again"
         )
     return entry.tensor
 
 
 def duplicate_error(settings: AdapterConfig, first: str, second: str) -> RefusedError:
-    return settings.weights_error(f"holds one tensor twice, as {shown(first)} and {shown(second)}. Save it again")
+    return settings.weights_error(f"holds one tensor twice, as {brief(first)} and {brief(second)}. Save it again")
 
 
 def _strip_wrappers(key: str) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 from quantize.adapters.changes import LoraDelta, TensorChange
 from quantize.adapters.decomposition import removed_part
 from quantize.formats.tensor_reader import BLOCK, TensorReader
-from quantize.kernels import DTYPES, F32, TILE, arithmetic
+from quantize.formats.tensors import DTYPE_BYTES, Tensor
+from quantize.kernels import DTYPES, F32, TILE, load_kernels
 from quantize.kernels.numpy_kernels import Floats, to_bytes, to_floats
-from quantize.tensors import DTYPE_BYTES, Tensor
 
 # The cache holds the matrices that all of a layer's experts share.
 _CACHED_MATRICES = 4
@@ -29,7 +29,7 @@ class Merger:
         self, reader: TensorReader, adapter_reader: TensorReader, non_finite_error: Callable[[str, Tensor], Exception]
     ) -> None:
         self._reader, self._adapter_reader, self._non_finite_error = reader, adapter_reader, non_finite_error
-        self._kernels = arithmetic()
+        self._kernels = load_kernels()
         self._name = ""
         self._matrix = lru_cache(_CACHED_MATRICES)(self._read)
 

@@ -3,15 +3,15 @@
 import threading
 
 from quantize.adapters.base_finder import BaseFinder, Opener, ResolvedBase
-from quantize.tensors import some
-from quantize.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
+from quantize.formats.tensors import brief_list
+from quantize.formats.tokenizer_files import TOKENIZER_FILES, VOCABULARY_FILES
 from storage.source import Reader, Source, open_source
 from submission.errors import RefusedError
 from submission.sources import ADAPTER_WEIGHTS, has_weights, holds_model, is_adapter, model_folders
 from submission.spec import BASE_PREFIX, Role
 
 
-class Merged:
+class AdapterSource:
     """A source with the base model's files, overlaid by the adapter's weights, tokenizer and generation config."""
 
     def __init__(self, adapter: Source, base: ResolvedBase, role: Role = "model") -> None:
@@ -63,10 +63,10 @@ def open_model(
     opened, prefix = open_source(source, revision, token, stop), BASE_PREFIX[role]
     if is_adapter(opened.files):
         open_base = open_base or (lambda repo, at: open_source(repo, at, token, stop))
-        return Merged(opened, BaseFinder(opened, source, open_base, prefix).find(base, base_revision), role)
+        return AdapterSource(opened, BaseFinder(opened, source, open_base, prefix).find(base, base_revision), role)
     if not holds_model(opened.files) and (folders := model_folders(opened.nested_files())):
         raise RefusedError(
-            f"{opened.label} has no model at its top level, but has one in {some(folders)}. "
+            f"{opened.label} has no model at its top level, but has one in {brief_list(folders)}. "
             f"Name the folder with {role}_subfolder, or give its URL or path."
         )
     if has_weights(opened.files) and (base or base_revision != "main"):

@@ -4,15 +4,15 @@ transformers can describe any architecture (`meta_model`). The commonest are als
 that they build without importing torch. `embedded_engine` and `vllm` hold each engine's limits.
 """
 
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import Architecture, Slot
 from quantize.architectures.table import from_table
 
 
-def architecture_of(config: Config) -> Architecture:
+def architecture_of(config: ModelConfig) -> Architecture:
     """Returns the architecture of any model except the encoders in `families.ENCODERS`."""
-    return from_table(config) if config.listed else config.described
+    return from_table(config) if config.in_table else config.introspected
 
 
-def slots(config: Config) -> tuple[Slot, ...]:
+def slots(config: ModelConfig) -> tuple[Slot, ...]:
     return architecture_of(config).slots

@@ -12,9 +12,9 @@ from compressed_tensors.utils.match import is_match, match_targets
 
 from quantize.architectures.description import Architecture, Slot
 from quantize.architectures.prequantized import SUBMIT_ORIGINAL
-from quantize.reference.errors import refuse_on_error
-from quantize.reference.limits import cpu_budget
-from quantize.tensors import Shape
+from quantize.formats.tensors import Shape
+from quantize.introspection.errors import refuse_on_error
+from quantize.introspection.limits import cpu_budget
 from submission.errors import RefusedError
 
 _DTYPES = {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3"}
@@ -22,7 +22,7 @@ _CPU_SECONDS, _SECONDS_PER_SLOT = 5, 0.002
 _IGNORED_KEYS = ("sparsity_config", "transform_config", "version")
 
 
-class Schemes:
+class SchemeLookup:
     """Looks up the quantization scheme of a module."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -47,7 +47,7 @@ class Schemes:
         return self._by_target[targets[0]] if targets else None
 
 
-def dequantized(schemes: Schemes, module: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+def dequantize(schemes: SchemeLookup, module: str, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     """Returns a module's weight, given its stored tensors keyed by the last part of their names."""
     scheme = schemes.find([module]) or schemes.find([module], is_embedding=True)
     weight: torch.Tensor = BaseCompressor.get_value_from_registry(scheme.format).decompress(tensors, scheme)["weight"]
@@ -57,7 +57,7 @@ def dequantized(schemes: Schemes, module: str, tensors: dict[str, torch.Tensor])
 def compressed_slots(architecture: Architecture, model: Any, settings: dict[str, Any]) -> tuple[Slot, ...]:
     """Returns the slots, with each quantized weight replaced by the tensors that store it."""
     with refuse_on_error("compressed-tensors cannot use the quantization_config of config.json", f"{SUBMIT_ORIGINAL}."):
-        schemes = Schemes(settings)
+        schemes = SchemeLookup(settings)
         if schemes.config.quantization_status != "compressed":
             raise RefusedError(
                 "config.json has a quantization_config whose weights were not compressed. Save the model with "
@@ -69,7 +69,7 @@ def compressed_slots(architecture: Architecture, model: Any, settings: dict[str,
             return tuple(_expand_slots(architecture, modules, schemes))
 
 
-def _expand_slots(architecture: Architecture, modules: dict[str, Any], schemes: Schemes) -> Iterator[Slot]:
+def _expand_slots(architecture: Architecture, modules: dict[str, Any], schemes: SchemeLookup) -> Iterator[Slot]:
     cache: dict[tuple[int, Shape], dict[str, torch.Tensor]] = {}
     for slot in architecture.slots:
         names = [name.removesuffix(".weight") for name in (slot.name, (slot.origin or slot).name)]

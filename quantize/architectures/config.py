@@ -10,9 +10,9 @@ from quantize.architectures.description import MAX_LAYERS, Architecture
 from quantize.architectures.families import DECODERS, ENCODERS, KEY_ALIASES, SHARED_WITH_WRAPPER, built_in_class
 from quantize.architectures.llama4 import MODEL_TYPES as LLAMA_4
 from quantize.architectures.prequantized import pop_quantization
-from quantize.documents import DROPPED_KEYS
-from quantize.reference.asking import ask
-from quantize.tensors import shown
+from quantize.formats.small_files import DROPPED_KEYS
+from quantize.formats.tensors import brief
+from quantize.introspection.client import run_query
 from submission.errors import RefusedError
 from submission.spec import Role
 
@@ -31,7 +31,7 @@ def class_name(document: dict[str, Any]) -> str:
     return names[0] if isinstance(names, list) and names and isinstance(names[0], str) else ""
 
 
-class Config:
+class ModelConfig:
     """The config of the model that will be served. For a multimodal model, that is its language model."""
 
     def __init__(self, label: str, document: dict[str, Any], role: Role, to_quantize: bool = False) -> None:
@@ -52,8 +52,8 @@ class Config:
         self.is_encoder = role == "reward" and self.model_type in ENCODERS
         is_uneven = any(self.document.get(key) for key in ("per_layer_config", "kv_sharing_modes"))
         # True if `table` describes the model. Only compressed-tensors itself knows the tensors of its formats.
-        self.listed = self.is_encoder or (self.model_type in DECODERS and not self._compressed and not is_uneven)
-        if self.listed:
+        self.in_table = self.is_encoder or (self.model_type in DECODERS and not self._compressed and not is_uneven)
+        if self.in_table:
             self.architecture = named if self.is_encoder else built_in_class(self.model_type, role == "reward")
         else:
             self.architecture = self._introspect(named, remote)
@@ -65,31 +65,31 @@ class Config:
         self._unset_invalid_pad_token()
 
     @cached_property
-    def described(self) -> Architecture:
+    def introspected(self) -> Architecture:
         """The architecture according to transformers. Raises if transformers cannot run the config."""
         irrelevant = (*DROPPED_KEYS, "dtype", "torch_dtype", "_name_or_path")
         document = {key: value for key, value in self.document.items() if key not in irrelevant}
         stored = {"compressed": self._compressed, "apart": self._unfuse_experts}
-        answer = ask("model", self.label, document=document, role=self.role, **stored)
+        answer = run_query("model", self.label, document=document, role=self.role, **stored)
         return TypeAdapter(Architecture).validate_python(answer)
 
     def size(self, key: str, default: int | None = None) -> int:
         """Returns a size setting. For a model outside the table, a missing size is `default` or 0."""
-        if not self.listed:
-            return self.described.sizes.get(key, default or 0)
+        if not self.in_table:
+            return self.introspected.sizes.get(key, default or 0)
         given = [name for name in (key, *KEY_ALIASES.get(key, ())) if name in self.document]
         value = self.document[given[0]] if given else self._defaults.get(key)
         value = default if value is None else value
         limit = MAX_LAYERS if key in _COUNTS else 2**31
         if type(value) is not int or not 0 < value <= limit:
-            name, found = given[0] if given else key, shown(repr(value))
+            name, found = given[0] if given else key, brief(repr(value))
             raise self.refusal(f"gives {name} as {found}, not a whole number from 1 to {limit:,}. Correct it")
         return value
 
     def flag(self, key: str) -> bool:
         value = self.document.get(key, self._defaults.get(key))
         if value not in (None, True, False):
-            raise self.refusal(f"gives {key} as {shown(value)}, which is neither true nor false. Correct it")
+            raise self.refusal(f"gives {key} as {brief(value)}, which is neither true nor false. Correct it")
         return bool(value)
 
     @property
@@ -99,7 +99,7 @@ class Config:
     @property
     def kv_heads(self) -> int:
         kv_heads = self.size("num_key_value_heads", self.heads)
-        if self.listed and self.heads % kv_heads:
+        if self.in_table and self.heads % kv_heads:
             raise self.refusal(
                 f"has {self.heads} attention heads, no multiple of its {kv_heads} key-value heads. Correct it"
             )
@@ -134,19 +134,19 @@ class Config:
                 self._check_counts(value, f"{prefix}{key}.")
             elif key in _COUNT_KEYS and type(value) is int and value > MAX_LAYERS:
                 raise self.refusal(
-                    f"gives {shown(prefix + key)} as {shown(value)}, and at most {MAX_LAYERS:,} can be served"
+                    f"gives {brief(prefix + key)} as {brief(value)}, and at most {MAX_LAYERS:,} can be served"
                 )
 
     def _named_class(self) -> str:
         named = class_name(self.document)
         if self.role == "reward" and not named.endswith("ForSequenceClassification"):
             raise self.refusal(
-                f"describes {shown(named or self.document.get('model_type'))}, which is no sequence classifier. "
+                f"describes {brief(named or self.document.get('model_type'))}, which is no sequence classifier. "
                 "A reward model must be a …ForSequenceClassification checkpoint"
             )
         if self.role == "model" and _OTHER_HEAD.search(named):
             raise self.refusal(
-                f"describes {shown(named)}, which has no head that can be served. Submit a …ForCausalLM checkpoint"
+                f"describes {brief(named)}, which has no head that can be served. Submit a …ForCausalLM checkpoint"
             )
         return named
 
@@ -154,11 +154,11 @@ class Config:
         """Replaces the document with the one that transformers would serve, and returns the model's class name."""
         self.document.pop("architectures", None)
         try:
-            described = self.described
+            introspected = self.introspected
         except RefusedError as error:
             raise (self._remote_code_error(remote) if remote and "does not know" in str(error) else error) from None
-        self.multimodal |= described.wrapped
-        self.document = dict(described.document)
+        self.multimodal |= introspected.wrapped
+        self.document = dict(introspected.document)
         self.model_type = self.document["model_type"]
         # vLLM knows some classes only as their makers spelt them, such as PhiMoE.
         built_in = str(self.document["architectures"][0])
@@ -169,7 +169,7 @@ class Config:
         pad = self.document.get("pad_token_id")
         if type(pad) is int and pad >= self.size("vocab_size") > 0:
             self.document["pad_token_id"] = None
-            note = f"config.json gives pad_token_id as {shown(pad)}, which has no embedding, so it is unset."
+            note = f"config.json gives pad_token_id as {brief(pad)}, which has no embedding, so it is unset."
             self.notes.append(note)
 
     def _gemma3_text(self) -> dict[str, Any]:
@@ -194,6 +194,6 @@ class Config:
 
     def _remote_code_error(self, remote: Any) -> RefusedError:
         return self.refusal(
-            f"needs remote code (auto_map names {shown(self._remote_class(remote))}), which is never run. "
+            f"needs remote code (auto_map names {brief(self._remote_class(remote))}), which is never run. "
             "Submit a checkpoint of an architecture that transformers has built in"
         )

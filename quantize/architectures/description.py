@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantize.tensors import Shape
+from quantize.formats.tensors import Shape
 from submission.facts import CacheLayers
 
 HEAD = "lm_head.weight"

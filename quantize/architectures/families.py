@@ -79,7 +79,7 @@ def text_settings(document: dict[str, Any]) -> dict[str, Any]:
     return document | nested if isinstance(nested, dict) else document
 
 
-def context_of(document: dict[str, Any]) -> int | None:
+def max_context(document: dict[str, Any]) -> int | None:
     """Returns the maximum context length that a config states, or None."""
     settings = text_settings(document)
     keys = ("max_position_embeddings", *KEY_ALIASES["max_position_embeddings"], "max_seq_len")

@@ -4,19 +4,19 @@ import math
 from dataclasses import replace
 from itertools import combinations
 
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import Slot
-from quantize.tensors import Shape, Tensor, parse_shape, shown, some
+from quantize.formats.tensors import Shape, Tensor, brief, brief_list, parse_shape
 
 _FP8 = "F8_E4M3"
 
 
-def fp8_slots(config: Config, wanted: dict[str, Slot], found: dict[str, Tensor]) -> dict[str, Slot]:
+def fp8_slots(config: ModelConfig, wanted: dict[str, Slot], found: dict[str, Tensor]) -> dict[str, Slot]:
     """Returns `wanted` with the FP8 dtype and the scale tensors for each weight that is stored in FP8."""
     given = config.quantization.get("weight_block_size")
     block = parse_shape(given)
     if given is not None and not (block and len(block) == 2 and all(block)):
-        raise config.refusal(f"gives weight_block_size as {shown(given)}, not two whole numbers. Correct it")
+        raise config.refusal(f"gives weight_block_size as {brief(given)}, not two whole numbers. Correct it")
     slots, plain, skipped = dict(wanted), [], _skipped_modules(config)
     for name, slot in wanted.items():
         if name not in found or not (name.endswith(".weight") and len(slot.shape) == 2):
@@ -28,13 +28,13 @@ def fp8_slots(config: Config, wanted: dict[str, Slot], found: dict[str, Tensor])
             plain.append(name)
     if plain:
         raise config.refusal(
-            f"says that the weights are FP8, but {some(plain)} is not, and modules_to_not_convert does not "
+            f"says that the weights are FP8, but {brief_list(plain)} is not, and modules_to_not_convert does not "
             "list it. Correct the quantization_config"
         )
     return slots
 
 
-def _scale_slots(config: Config, weight: Slot, block: Shape | None, found: dict[str, Tensor]) -> list[Slot]:
+def _scale_slots(config: ModelConfig, weight: Slot, block: Shape | None, found: dict[str, Tensor]) -> list[Slot]:
     def first_stored(*suffixes: str) -> str:
         names = [f"{weight.name.removesuffix('.weight')}.{ending}" for ending in suffixes]
         return next((name for name in names if name in found), names[0])
@@ -46,7 +46,7 @@ def _scale_slots(config: Config, weight: Slot, block: Shape | None, found: dict[
     return slots
 
 
-def _skipped_modules(config: Config) -> set[str]:
+def _skipped_modules(config: ModelConfig) -> set[str]:
     lists = (config.quantization.get(key) for key in ("modules_to_not_convert", "ignored_layers"))
     return {name for names in lists if isinstance(names, list) for name in names if isinstance(name, str)}
 

@@ -9,7 +9,7 @@ MODEL_TYPES = ("llama4", "llama4_text")
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def experts_apart(slots: Iterable[Slot]) -> Iterator[Slot]:
+def unfuse_experts(slots: Iterable[Slot]) -> Iterator[Slot]:
     """Yields a slot for each projection of each expert. A fused tensor is [experts, inputs, outputs]."""
     for slot in slots:
         block, _, suffix = slot.name.rpartition(".")

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, field
 
 from quantize.architectures import architecture_of
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import HEAD, LAYER, Architecture, Slot
 from quantize.architectures.fp8 import fp8_slots
 from quantize.architectures.prequantized import SUBMIT_ORIGINAL
 from quantize.architectures.table import encoder_slots
 from quantize.architectures.tensor_names import NameResolver
-from quantize.tensors import FLOATS, Tensor, shown, some
+from quantize.formats.tensors import FLOATS, Tensor, brief, brief_list
 from submission.errors import RefusedError, refuse
 
 # Old releases of transformers saved these, and new ones compute them.
@@ -36,20 +36,20 @@ class MatchedTensors:
     architecture: Architecture | None = None
 
 
-def match_tensors(config: Config, stored: dict[str, Tensor]) -> MatchedTensors:
+def match_tensors(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTensors:
     if adapters := [name for name in stored if ".lora_" in name]:
         raise RefusedError(
-            f"{config.label} holds an adapter that is not merged ({some(adapters)}). "
+            f"{config.label} holds an adapter that is not merged ({brief_list(adapters)}). "
             "Call merge_and_unload() before saving, or submit the adapter alone."
         )
     if not config.quantization and (packed := [name for name in stored if _QUANTIZED.fullmatch(name)]):
-        raise RefusedError(f"{config.label} is already quantized: it holds {some(packed)}. {SUBMIT_ORIGINAL}.")
+        raise RefusedError(f"{config.label} is already quantized: it holds {brief_list(packed)}. {SUBMIT_ORIGINAL}.")
     matched = _match_encoder(config, stored) if config.is_encoder else _match_decoder(config, stored)
     _validate_dtypes(config, matched)
     return matched
 
 
-def _validate_dtypes(config: Config, matched: MatchedTensors) -> None:
+def _validate_dtypes(config: ModelConfig, matched: MatchedTensors) -> None:
     def wanted(name: str) -> str | None:
         return slot.dtype if (slot := matched.slots.get(name)) else None
 
@@ -59,7 +59,7 @@ def _validate_dtypes(config: Config, matched: MatchedTensors) -> None:
         if tensor.dtype not in {None: FLOATS, "I64": ("I64", "I32")}.get(wanted(name), (wanted(name),))
     ]
     if wrong:
-        found = f"{config.label}: {some(wrong)} is stored as {matched.tensors[wrong[0]].dtype}"
+        found = f"{config.label}: {brief_list(wrong)} is stored as {matched.tensors[wrong[0]].dtype}"
         if config.quantization:
             needed = wanted(wrong[0]) or "bf16, fp16 or fp32"
             raise RefusedError(f"{found}, but by its quantization_config must be {needed}. Quantize it again.")
@@ -68,7 +68,7 @@ def _validate_dtypes(config: Config, matched: MatchedTensors) -> None:
         )
 
 
-def _match_decoder(config: Config, stored: dict[str, Tensor]) -> MatchedTensors:
+def _match_decoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTensors:
     architecture = architecture_of(config)
     wanted = {slot.name: slot for slot in architecture.slots}
     found = NameResolver(architecture, config.multimodal).assign(stored)
@@ -91,7 +91,7 @@ def _match_decoder(config: Config, stored: dict[str, Tensor]) -> MatchedTensors:
     missing = [name for name in wanted if name not in found]
     problems = _check_layers(list(wanted), list(found)) or _check_missing(missing, extra, head) or _check_extra(extra)
     refuse(config.label, problems + _check_shapes(found, wanted))
-    notes = [f"{some(extra)} is no part of a {config.architecture} with this config, and is left out."] if extra else []
+    notes = [f"{brief_list(extra)} is no part of a {config.architecture} with this config, and is left out."] if extra else []
     linear = set() if config.quantization else {name for name, slot in wanted.items() if slot.linear}
     return MatchedTensors({name: found[name] for name in wanted}, embedding, linear, notes, wanted, architecture)
 
@@ -100,7 +100,7 @@ def _is_droppable(architecture: Architecture, name: str) -> bool:
     return bool(_BUFFER.fullmatch(name)) or any(re.search(pattern, name) for pattern in architecture.droppable)
 
 
-def _match_encoder(config: Config, stored: dict[str, Tensor]) -> MatchedTensors:
+def _match_encoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTensors:
     kept = {name: tensor for name, tensor in stored.items() if not _BUFFER.fullmatch(name)}
     slots = encoder_slots(config, kept)
     wanted = {slot.name: slot for slot in slots}
@@ -117,14 +117,14 @@ def _check_layers(wanted: list[str], names: list[str]) -> list[str]:
     present = {int(match[1]): name for name in names if (match := LAYER.search(name))}
     if absent := [str(layer) for layer in sorted(layers) if layer not in present]:
         like = (LAYER.sub(lambda m: m[0].replace(m[1], absent[0]), name, count=1) for name in present.values())
-        example = next((f" (such as {shown(name)})" for name in like), "")
+        example = next((f" (such as {brief(name)})" for name in like), "")
         return [
-            f"config.json describes {len(layers)} layers, but the weights have nothing of layer {some(absent)}"
+            f"config.json describes {len(layers)} layers, but the weights have nothing of layer {brief_list(absent)}"
             f"{example}. Upload the missing shards, or correct num_hidden_layers."
         ]
     if layers and max(present) > max(layers):
         return [
-            f"config.json describes {len(layers)} layers, but the weights go on to {shown(present[max(present)])}. "
+            f"config.json describes {len(layers)} layers, but the weights go on to {brief(present[max(present)])}. "
             "Correct num_hidden_layers, or the model would be served without its last layers."
         ]
     return []
@@ -138,8 +138,8 @@ def _check_missing(names: list[str], extra: list[str], head: str) -> list[str]:
             f"it has no head: {head} is missing, and config.json does not tie it to the embeddings. Upload the head, "
             "or set tie_word_embeddings if the model was trained so."
         ]
-    instead = f" (they do hold {some(extra)})" if extra else ""
-    problem = f"the weights lack {some(names)}{instead}. Save the whole model again with save_pretrained."
+    instead = f" (they do hold {brief_list(extra)})" if extra else ""
+    problem = f"the weights lack {brief_list(names)}{instead}. Save the whole model again with save_pretrained."
     return [problem] if names else []
 
 
@@ -147,7 +147,7 @@ def _check_extra(extra: list[str]) -> list[str]:
     """Reports extra tensors that belong to a quantized weight, since leaving them out would change it."""
     parts = [name for name in extra if _QUANTIZED.fullmatch(name)]
     return (
-        [f"it holds {some(parts)}, which its quantization_config does not call for. {SUBMIT_ORIGINAL}."]
+        [f"it holds {brief_list(parts)}, which its quantization_config does not call for. {SUBMIT_ORIGINAL}."]
         if parts
         else []
     )
@@ -161,8 +161,8 @@ def _check_shapes(found: dict[str, Tensor], wanted: dict[str, Slot]) -> list[str
     ]
     if not wrong:
         return []
-    name, more = wrong[0], f"; the same goes for {some(wrong[1:])}" if wrong[1:] else ""
+    name, more = wrong[0], f"; the same goes for {brief_list(wrong[1:])}" if wrong[1:] else ""
     return [
-        f"{name} in {shown(found[name].file)} has the shape {list(found[name].shape)}, but config.json calls for "
+        f"{name} in {brief(found[name].file)} has the shape {list(found[name].shape)}, but config.json calls for "
         f"{list(wanted[name].shape)}{more}. Upload the config.json that belongs to these weights."
     ]

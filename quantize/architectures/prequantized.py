@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from quantize.tensors import shown
+from quantize.formats.tensors import brief
 from submission.errors import RefusedError
 from submission.spec import Role
 
@@ -27,7 +27,7 @@ def pop_quantization(document: dict[str, Any], role: Role, refusal: Callable[[st
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if method not in _SUPPORTED_METHODS or key != _KEYS[0] or role == "reward":
         alternative = "" if role == "reward" else ", or one in compressed-tensors or FP8"
-        how = f" ({shown(method)})" if method else ""
+        how = f" ({brief(method)})" if method else ""
         raise refusal(f"has a {key}: the model is already quantized{how}. {SUBMIT_ORIGINAL}{alternative}")
     sparsity = settings.get("sparsity_config")
     is_sparse = isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense"
@@ -37,7 +37,7 @@ def pop_quantization(document: dict[str, Any], role: Role, refusal: Callable[[st
     return dict(_strip_wrapper(settings) if "text_config" in document else settings)
 
 
-def label_of(settings: dict[str, Any]) -> str:
+def profile_name(settings: dict[str, Any]) -> str:
     """Returns the nearest profile's name, or one in the same style such as w4a4, for validated settings."""
     groups = [group for group in _groups(settings) if group.get("weights")]
     if settings["quant_method"] == "fp8" or not groups:
@@ -49,7 +49,7 @@ def label_of(settings: dict[str, Any]) -> str:
     return f"w{bits}a{inputs.get('num_bits', 8) if inputs else 16}"
 
 
-def is_plain(settings: dict[str, Any]) -> bool:
+def is_profile_format(settings: dict[str, Any]) -> bool:
     """Returns whether the weights are stored as a profile would store them: values times a row or group scale."""
     groups = _groups(settings)
     return bool(groups) and all(

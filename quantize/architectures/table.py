@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import HEAD, LAYER, MAX_EXPERTS, Architecture, FusedView, Slot
 from quantize.architectures.families import ENCODERS
-from quantize.tensors import Tensor
+from quantize.formats.tensors import Tensor
 
 
-def from_table(config: Config) -> Architecture:
+def from_table(config: ModelConfig) -> Architecture:
     prefix, table = ("transformer.", "wte") if config.model_type == "gpt2" else ("model.", "embed_tokens")
     vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
     embedding = Slot(f"{prefix}{table}.weight", (vocabulary, hidden))
@@ -22,7 +22,7 @@ def from_table(config: Config) -> Architecture:
     return Architecture((embedding, *body, head), prefix, embedding.name, head.name, tied, ("lm_head", *routers))
 
 
-def _layers(config: Config, hidden: int) -> Iterator[Slot]:
+def _layers(config: ModelConfig, hidden: int) -> Iterator[Slot]:
     for layer in range(config.size("num_hidden_layers")):
         yield from _attention(config, f"model.layers.{layer}.self_attn", hidden)
         yield from _feed_forward(config, layer, hidden)
@@ -36,7 +36,7 @@ def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Iterator[
         yield Slot(f"{name}.bias", (rows,))
 
 
-def _attention(config: Config, name: str, hidden: int) -> Iterator[Slot]:
+def _attention(config: ModelConfig, name: str, hidden: int) -> Iterator[Slot]:
     kind = config.model_type
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     bias = config.flag("attention_bias") and kind not in ("mistral", "mixtral", "phi3", "qwen2")
@@ -48,7 +48,7 @@ def _attention(config: Config, name: str, hidden: int) -> Iterator[Slot]:
         yield from (Slot(f"{name}.{part}_norm.weight", (config.head_size,)) for part in "qk")
 
 
-def _feed_forward(config: Config, layer: int, hidden: int) -> Iterator[Slot]:
+def _feed_forward(config: ModelConfig, layer: int, hidden: int) -> Iterator[Slot]:
     name, kind, inner = f"model.layers.{layer}", config.model_type, config.size("intermediate_size")
     projections = ("gate_proj", "up_proj", "down_proj")
     if kind == "phi3":
@@ -62,12 +62,12 @@ def _feed_forward(config: Config, layer: int, hidden: int) -> Iterator[Slot]:
         yield from _gated_mlp(f"{name}.mlp", projections, hidden, inner, kind == "llama" and config.flag("mlp_bias"))
 
 
-def _is_sparse(config: Config, layer: int) -> bool:
+def _is_sparse(config: ModelConfig, layer: int) -> bool:
     dense = config.document.get("mlp_only_layers")
     return not (isinstance(dense, list) and layer in dense) and (layer + 1) % config.size("decoder_sparse_step") == 0
 
 
-def _experts(config: Config, name: str, parts: tuple[str, str, str], hidden: int, inner: int) -> Iterator[Slot]:
+def _experts(config: ModelConfig, name: str, parts: tuple[str, str, str], hidden: int, inner: int) -> Iterator[Slot]:
     experts = config.size("num_local_experts")
     if experts * config.size("num_hidden_layers") > MAX_EXPERTS:
         raise config.refusal(f"describes more than {MAX_EXPERTS:,} experts in all. Correct it")
@@ -94,14 +94,14 @@ def _gated_mlp(name: str, parts: tuple[str, str, str], hidden: int, inner: int, 
     yield from _linear(f"{name}.{down}", hidden, inner, bias)
 
 
-def _norms(config: Config, name: str, hidden: int) -> Iterator[Slot]:
+def _norms(config: ModelConfig, name: str, hidden: int) -> Iterator[Slot]:
     places = ["input", "post_attention"]
     if config.model_type in ("gemma2", "gemma3_text"):
         places += ["pre_feedforward", "post_feedforward"]
     return (Slot(f"{name}.{place}_layernorm.weight", (hidden,)) for place in places)
 
 
-def _gpt2(config: Config, hidden: int) -> Iterator[Slot]:
+def _gpt2(config: ModelConfig, hidden: int) -> Iterator[Slot]:
     """Yields GPT-2's slots. Its projections are Conv1D modules, stored transposed, which no engine loads quantized."""
     inner = config.size("n_inner", 4 * hidden)
     block = {
@@ -119,7 +119,7 @@ def _gpt2(config: Config, hidden: int) -> Iterator[Slot]:
         yield Slot(f"transformer.{name}.bias", shape[-1:])
 
 
-def encoder_slots(config: Config, stored: dict[str, Tensor]) -> list[Slot]:
+def encoder_slots(config: ModelConfig, stored: dict[str, Tensor]) -> list[Slot]:
     """Returns an encoder's slots. Encoders vary widely, so each layer is expected to match the stored first one."""
     prefix, hidden = ENCODERS[config.model_type], config.size("hidden_size")
     table = "tok_embeddings" if config.model_type == "modernbert" else "word_embeddings"

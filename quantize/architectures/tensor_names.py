@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from quantize.architectures.description import Architecture, Slot
-from quantize.tensors import DTYPE_BYTES, Tensor
+from quantize.formats.tensors import DTYPE_BYTES, Tensor
 
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.")
 

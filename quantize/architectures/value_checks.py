@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from quantize.tensors import shown
+from quantize.formats.tensors import brief
 from submission.errors import RefusedError
 
 # These are divided by, or raised to a power.
@@ -33,7 +33,7 @@ def check_numbers(config: Any) -> None:
     for path, key, value in _flatten(changed):
         if type(value) in (int, float) and not _is_usable(key, value):
             raise RefusedError(
-                f"config.json gives {shown(path)} as {shown(value)}, which would make the model's replies noise."
+                f"config.json gives {brief(path)} as {brief(value)}, which would make the model's replies noise."
             )
 
 
@@ -57,7 +57,7 @@ def remedy_for(document: dict[str, Any]) -> str:
     name = document.get("model_type")
     kind = CONFIG_MAPPING[name] if isinstance(name, str) and name in CONFIG_MAPPING else None
     suspects = [
-        f"{shown(path)} is {shown(value)}"
+        f"{brief(path)} is {brief(value)}"
         for path, key, value in _flatten(document)
         if _is_suspect(path, key, value, getattr(kind, key, None))
     ]

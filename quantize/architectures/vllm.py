@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.families import DECODERS, SLIDING_WINDOW
 
 # Tensor parallelism splits these layers by columns, and the layers that feed them by rows at the same places.
@@ -57,7 +57,7 @@ def stays_unquantized(name: str, model_type: str) -> bool:
     return bool(_UNQUANTIZED.fullmatch(name)) or (model_type in _MIXERS and _MIXERS[model_type] in name)
 
 
-def obstacle(config: Config, has_own_head: bool) -> str | None:
+def incompatibility(config: ModelConfig, has_own_head: bool) -> str | None:
     """Returns why vLLM would fail on this config or compute something else, or None if it would not."""
     model_type, hidden, heads, head_size = config.model_type, config.size("hidden_size"), config.heads, config.head_size
     if model_type in _UNKNOWN:

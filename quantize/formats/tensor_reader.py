@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Tensor
 from quantize.formats.torch_pickle import ZIP_HEADER, zip_data_start
-from quantize.tensors import DTYPE_BYTES, MalformedFileError, Tensor
 from storage.source import Reader, Source
 from submission.errors import RefusedError
 

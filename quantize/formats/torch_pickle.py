@@ -11,8 +11,8 @@ import zipfile
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantize.headers import ReadRange
-from quantize.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, parse_shape, shown
+from quantize.formats.safetensors_header import ReadRange
+from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, brief, parse_shape
 
 ZIP_HEADER = 30
 
@@ -77,7 +77,7 @@ def _read_zip(file: str, size: int, read: ReadRange) -> dict[str, Tensor]:
     for name, view in _views(_PickleInterpreter().run(io.BytesIO(content("data.pkl")))).items():
         entry = entries.get(f"data/{view.storage.key}")
         if entry is None or entry.file_size < view.storage.size:
-            raise MalformedFileError(f"lacks the data of {shown(name)}")
+            raise MalformedFileError(f"lacks the data of {brief(name)}")
         tensors[name] = replace(_tensor(file, name, view, 0), zip_entry=entry.header_offset)
     return tensors
 
@@ -110,7 +110,7 @@ def _tensor(file: str, name: str, view: _View, start: int) -> Tensor:
     offset = view.offset * DTYPE_BYTES[view.storage.dtype]
     tensor = Tensor(file, view.storage.dtype, view.shape, start + offset).with_strides(view.strides)
     if max(offset + tensor.span, tensor.size) > view.storage.size:
-        raise MalformedFileError(f"gives {shown(name)} more elements than it stores")
+        raise MalformedFileError(f"gives {brief(name)} more elements than it stores")
     return tensor
 
 
@@ -191,7 +191,7 @@ class _PickleInterpreter:
 def _allowed_global(name: str) -> str:
     functions = ("collections.OrderedDict", "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter")
     if name not in functions and name not in (f"torch.{kind}Storage" for kind in _STORAGES):
-        raise MalformedFileError(f"holds more than plain weights: loading it would run {shown(name)}")
+        raise MalformedFileError(f"holds more than plain weights: loading it would run {brief(name)}")
     return name
 
 

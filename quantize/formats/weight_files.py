@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from quantize.documents import CONFIG, parse_object, read_files, reject_lfs_pointer
+from quantize.formats.safetensors_header import FIRST_READ, read_header
+from quantize.formats.small_files import CONFIG, parse_object, read_files, reject_lfs_pointer
+from quantize.formats.tensors import MalformedFileError, Tensor, brief, brief_list
 from quantize.formats.torch_pickle import read_torch_file
-from quantize.headers import FIRST_READ, read_header
-from quantize.tensors import MalformedFileError, Tensor, shown, some
 from storage.source import Source, read_range
 from submission.errors import RefusedError, refuse
 from submission.sources import ADAPTER_CONFIG, has_weights
@@ -34,11 +34,11 @@ def require_weight_files(source: Source) -> None:
         return
     if adapters := [name for name in source.files if name.startswith("adapter_")]:
         lacks = "" if ADAPTER_CONFIG in source.files else f", without its {ADAPTER_CONFIG}"
-        found = f"holds only an adapter ({some(adapters)}){lacks}. Merge it into its base, and submit the result"
+        found = f"holds only an adapter ({brief_list(adapters)}){lacks}. Merge it into its base, and submit the result"
     elif gguf := [name for name in source.files if name.lower().endswith(".gguf")]:
-        found = f"holds only GGUF files ({some(gguf)}). Submit the repo that they were converted from"
+        found = f"holds only GGUF files ({brief_list(gguf)}). Submit the repo that they were converted from"
     elif other := [name for name in source.files if name.endswith((".safetensors", ".pt", ".pth", ".onnx", ".h5"))]:
-        found = f"has weights only under names that transformers ignores ({some(other)}). Use save_pretrained"
+        found = f"has weights only under names that transformers ignores ({brief_list(other)}). Use save_pretrained"
     else:
         found = "has no weights at its top level: no model.safetensors, pytorch_model.bin or their shards. Upload them"
     raise RefusedError(f"{source.label} {found}.")
@@ -55,7 +55,7 @@ def find_weights(source: Source) -> Weights:
         return Weights(read_tensors(source, shards))
     found = [name for name in source.files if name.endswith((".safetensors", ".bin"))]
     raise RefusedError(
-        f"{source.label} has {some(found) or 'no weights'}, but no model.safetensors and no index that says "
+        f"{source.label} has {brief_list(found) or 'no weights'}, but no model.safetensors and no index that says "
         "which files make up the model. Save it with save_pretrained."
     )
 
@@ -65,7 +65,7 @@ def _named_in_config(source: Source) -> str | None:
     config = parse_object(source.label, CONFIG, read_files(source, (CONFIG,)).get(CONFIG, b"{}"))
     if (name := config.get("transformers_weights")) is None:
         return None
-    found = f"{source.label}: config.json gives transformers_weights as {shown(name)}"
+    found = f"{source.label}: config.json gives transformers_weights as {brief(name)}"
     if not isinstance(name, str) or not name.endswith((".safetensors", f".safetensors{_INDEX}")):
         raise RefusedError(f"{found}, which is neither a safetensors file nor an index of them. Remove the key.")
     if name not in source.files:
@@ -89,13 +89,13 @@ def _complete_shards(source: Source, stem: str, suffix: str) -> list[str]:
     if len(complete) > 1:
         firsts = [min(shards.values()) for shards in complete]
         raise RefusedError(
-            f"{source.label} has {len(complete)} complete sets of shards ({some(firsts)}) "
+            f"{source.label} has {len(complete)} complete sets of shards ({brief_list(firsts)}) "
             "and no index that says which is the model. Delete the stale set."
         )
     if sets and not complete:
         count, shards = max(sets.items(), key=lambda item: len(item[1]))
         absent = [f"{stem}-{n:05}-of-{count:05}.{suffix}" for n in range(1, count + 1) if n not in shards]
-        raise RefusedError(f"{source.label} has {len(shards)} of {count} shards, and lacks {some(absent)}. {_REMEDY}")
+        raise RefusedError(f"{source.label} has {len(shards)} of {count} shards, and lacks {brief_list(absent)}. {_REMEDY}")
     return sorted(complete[0].values()) if complete else []
 
 
@@ -111,12 +111,12 @@ def _from_index(source: Source, index: str) -> Weights:
     files = sorted(set(weight_map.values()))
     if outside := [file for file in files if re.search(r"[/\\:\0]|^\.\.?$", file)]:
         raise RefusedError(
-            f"{source.label}: {index} names {some(outside)}, outside its own folder. Put the shards beside it."
+            f"{source.label}: {index} names {brief_list(outside)}, outside its own folder. Put the shards beside it."
         )
     if absent := [file for file in files if file not in source.files]:
-        raise RefusedError(f"{index} names {some(absent)}, which {source.label} does not have. {_REMEDY}")
+        raise RefusedError(f"{index} names {brief_list(absent)}, which {source.label} does not have. {_REMEDY}")
     if foreign := [file for file in files if not file.endswith((".safetensors", ".bin"))]:
-        raise RefusedError(f"{source.label}: {index} names {some(foreign)}, which is no shard. Save the model again.")
+        raise RefusedError(f"{source.label}: {index} names {brief_list(foreign)}, which is no shard. Save the model again.")
     headers = _read_headers(source, files)
     tensors = {name: tensor for file in files for name, tensor in headers[file].items()}
     is_consistent = all(name in headers[file] for name, file in weight_map.items())
@@ -128,7 +128,7 @@ def read_tensors(source: Source, files: list[str]) -> dict[str, Tensor]:
     for file, header in _read_headers(source, files).items():
         if twice := [name for name in header if name in tensors]:
             raise RefusedError(
-                f"{source.label}: {shown(twice[0])} is in both {tensors[twice[0]].file} and {file}, and no index says "
+                f"{source.label}: {brief(twice[0])} is in both {tensors[twice[0]].file} and {file}, and no index says "
                 "which counts. Upload the shards of one and the same save."
             )
         tensors |= header
@@ -154,4 +154,4 @@ def _read_one_header(source: Source, file: str) -> dict[str, Tensor] | str:
         return tensors
     except MalformedFileError as error:
         remedy = "Upload it again." if file.endswith(".safetensors") else "Upload the weights again, as safetensors."
-        return f"{shown(file)} {error}. {remedy}"
+        return f"{brief(file)} {error}. {remedy}"

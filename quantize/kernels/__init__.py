@@ -26,7 +26,7 @@ class Kernels(Protocol):
 
 
 @cache
-def arithmetic() -> Kernels:
+def load_kernels() -> Kernels:
     """Returns the C kernels, or the numpy ones if the extension was not compiled."""
     try:
         return cast(Kernels, import_module("quantize._kernels"))

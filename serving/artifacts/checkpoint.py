@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize.architectures.families import context_of
+from quantize.architectures.families import max_context
 from serving.artifacts.shard_downloader import ShardDownloader
 from storage.manifest import Outline
 from submission.errors import RefusedError
@@ -106,7 +106,7 @@ class ArtifactCheckpoint:
     @property
     def context(self) -> int | None:
         """Returns the model's context length, if its config gives one."""
-        return context_of(self.config)
+        return max_context(self.config)
 
     @property
     def parameters(self) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-from quantize.architectures.decoders import padded_context
-from quantize.architectures.loading import settled_config
+from quantize.architectures.embedded_engine import padded_context
+from quantize.architectures.hf_config import inference_config
 from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.hardware import usable_cores
 from serving.engines.torch_model import best_device, dtype_for, load_model
@@ -22,7 +22,7 @@ class RewardModel:
     def __init__(self, folder: Path, threads: int | None = None, templates: Sequence[str] = ()) -> None:
         torch.set_num_threads(threads or usable_cores())
         checkpoint = ArtifactCheckpoint(folder)
-        config = settled_config(checkpoint.config)
+        config = inference_config(checkpoint.config)
         if config.num_labels not in (1, 2):
             raise RefusedError(f"The reward model has {config.num_labels} labels, but a score needs one or two.")
         self.tokenizer = ModelTokenizer.load(folder, add_closing_tokens=True, templates=templates)

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from quantize.architectures import llama4
-from quantize.architectures.loading import attention_for, settled_config
-from quantize.architectures.prequantized import is_plain
+from quantize.architectures.hf_config import attention_kwargs, inference_config
+from quantize.architectures.prequantized import is_profile_format
 from serving.artifacts.checkpoint import ArtifactCheckpoint, StoredTensor
 from serving.engines.prepacked_linear import prepack
 from submission.errors import RefusedError
@@ -30,8 +30,8 @@ def dtype_for(device: torch.device) -> torch.dtype:
 
 def load_causal_model(checkpoint: ArtifactCheckpoint, threads: int) -> Any:
     torch.set_num_threads(threads)
-    config, device = settled_config(checkpoint.config), best_device()
-    model = load_model(checkpoint, config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, device, **attention_for(config))
+    config, device = inference_config(checkpoint.config), best_device()
+    model = load_model(checkpoint, config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, device, **attention_kwargs(config))
     if device.type == "cpu":
         prepack(model)
     return model
@@ -57,15 +57,15 @@ def load_model(checkpoint: ArtifactCheckpoint, config: Any, classes: Any, device
 
 def _state_dict(checkpoint: ArtifactCheckpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     settings = checkpoint.config.get("quantization_config") or {}
-    if settings.get("quant_method") != "compressed-tensors" or is_plain(settings):
+    if settings.get("quant_method") != "compressed-tensors" or is_profile_format(settings):
         return {name: _dequantize(checkpoint.weight(name), dtype) for name in checkpoint.names()}
-    from quantize.architectures.compressed import Schemes, dequantized
+    from quantize.architectures.compressed import SchemeLookup, dequantize
 
-    schemes, state = Schemes(settings), {}
+    schemes, state = SchemeLookup(settings), {}
     for name in checkpoint.names():
         if parts := checkpoint.parts(name):
             tensors = {suffix: _as_stored(part) for suffix, part in parts.items()}
-            state[name] = dequantized(schemes, name.removesuffix(".weight"), tensors).to(dtype)
+            state[name] = dequantize(schemes, name.removesuffix(".weight"), tensors).to(dtype)
         else:
             state[name] = _dequantize(checkpoint.weight(name), dtype)
     return state

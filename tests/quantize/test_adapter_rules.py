@@ -25,7 +25,7 @@ from tests.quantize.lora import (
     rename_weights,
     train,
 )
-from tests.quantize.test_adapter_draws import make_base
+from tests.quantize.test_random_adapters import make_base
 from tests.support.checkpoints import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # PEFT warns of most of these options

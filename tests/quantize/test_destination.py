@@ -14,7 +14,7 @@ INDEX = "model.safetensors.index.json"
 
 @pytest.fixture(autouse=True)
 def _many_shards(monkeypatch):
-    monkeypatch.setattr("quantize.layout.SMALLEST_SHARD", 70_000)
+    monkeypatch.setattr("quantize.artifact.layout.MIN_SHARD_BYTES", 70_000)
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -150,7 +150,7 @@ class TestSiblings:
         assert [submit("m-v2"), submit("m-v3")] == ["already finished", "copied"] and not hub.requests
 
     def test_a_large_shard_is_copied_in_parts(self, sizeable, bucket, proxy, minio, monkeypatch):
-        monkeypatch.setattr("quantize.layout.SMALLEST_SHARD", 2**24)
+        monkeypatch.setattr("quantize.artifact.layout.MIN_SHARD_BYTES", 2**24)
         monkeypatch.setattr("storage.s3._COPY_PART", 5 * 2**20)
         first, second = (open_store(f"s3://{bucket}/{name}/x/", minio) for name in "ab")
         build(str(sizeable), first.uri, access=minio)

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.families import DECODERS, SLIDING_WINDOW
 from quantize.architectures.table import from_table
 from quantize.architectures.vllm import architectures
-from quantize.reference import asking
+from quantize.introspection import client
 from submission.errors import RefusedError
 from tests.support.checkpoints import load_tensors, save_tokenizer
 from tests.support.families import tiny_config, tiny_family, tiny_model, vllm_families
@@ -110,8 +110,8 @@ def test_a_multimodal_model_gives_its_language_model(tmp_path, accepted, family,
 def test_the_table_says_what_transformers_does(family, role, settings):
     head = "ForSequenceClassification" if role == "reward" else "ForCausalLM"
     small = {"num_hidden_layers": 4} | ({"num_experts": 8} if family == "qwen3_moe" else {})
-    config = Config("test", {"model_type": family, "architectures": [f"A{head}"], **small, **settings}, role)
-    ours, theirs = from_table(config), config.described
+    config = ModelConfig("test", {"model_type": family, "architectures": [f"A{head}"], **small, **settings}, role)
+    ours, theirs = from_table(config), config.introspected
 
     def slots(architecture):
         return {replace(slot, optional=False, linear=slot.linear and role == "model") for slot in architecture.slots}
@@ -126,9 +126,9 @@ def test_the_table_says_what_transformers_does(family, role, settings):
 def test_transformers_is_asked_in_another_process_and_only_once(tmp_path, monkeypatch, ask_in_a_child):
     asked = []
     monkeypatch.setenv("SLIPWAY_CACHE", str(tmp_path))
-    monkeypatch.setattr(asking, "in_a_child", lambda *job: asked.append(job) or ask_in_a_child(*job))
+    monkeypatch.setattr(client, "run_in_worker", lambda *job: asked.append(job) or ask_in_a_child(*job))
     document = json.loads(tiny_config("qwen3_5_text").to_json_string())
-    first, second = (Config(label, document, "model").described for label in ("one", "another"))
+    first, second = (ModelConfig(label, document, "model").introspected for label in ("one", "another"))
     assert first == second and len(asked) == 1
     # Three layers of linear attention keep a state, and the fourth keeps keys and values for 4 heads of 32.
     assert [(each.layers, each.per_token, bool(each.state)) for each in first.cache] == [(3, 0, True), (1, 256, False)]
@@ -150,4 +150,4 @@ def test_transformers_is_asked_in_another_process_and_only_once(tmp_path, monkey
 )
 def test_a_config_that_transformers_cannot_run_is_refused(document, message):
     with pytest.raises(RefusedError, match=message):
-        Config("test", document, "model")
+        ModelConfig("test", document, "model")

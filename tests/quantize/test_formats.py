@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
 
+from quantize.formats.safetensors_header import read_header, write_header
+from quantize.formats.tensors import MalformedFileError
 from quantize.formats.torch_pickle import read_torch_file
-from quantize.headers import read_header, write_header
-from quantize.tensors import MalformedFileError
 
 TENSORS = {"a": torch.ones(2, 3), "b.weight": torch.ones(4, dtype=torch.bfloat16), "empty": torch.ones(0, 2)}
 SAFETENSORS = save(TENSORS)

@@ -90,7 +90,7 @@ def test_a_machine_without_a_compiler_builds_the_same_artifact(native, profile, 
     source = str(pristine("llama", hidden_size=256, intermediate_size=1056))
     manifests = []
     for implementation in (native, numpy_kernels):
-        monkeypatch.setattr("quantize.shards.arithmetic", lambda chosen=implementation: chosen)
+        monkeypatch.setattr("quantize.artifact.shard_writer.load_kernels", lambda chosen=implementation: chosen)
         manifests.append(build(source, str(tmp_path / implementation.__name__), profile).manifest)
     assert manifests[0] == manifests[1]
 

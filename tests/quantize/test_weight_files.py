@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quantize.documents import uses_versioned_files
+from quantize.formats.small_files import uses_versioned_files
 from quantize.formats.weight_files import find_weights
 from storage.source import open_source
 from submission.errors import RefusedError

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from quantize.artifact.destination import Destination
 from quantize.build import build
-from quantize.destination import Destination
 from serving.artifacts.cache import fetch_artifact_by_shard
 from serving.artifacts.checkpoint import DownloadingCheckpoint
 from serving.artifacts.shard_downloader import ShardDownloader
@@ -23,7 +23,7 @@ from tests.support.minio import wait_until
 
 @pytest.fixture
 def uri(bucket, minio, monkeypatch):
-    monkeypatch.setattr("quantize.layout.SMALLEST_SHARD", 2**14)
+    monkeypatch.setattr("quantize.artifact.layout.MIN_SHARD_BYTES", 2**14)
     for name, value in minio.environment().items():
         monkeypatch.setenv(name, value)
     return f"s3://{bucket}/m/one/"

@@ -129,8 +129,8 @@ def generated_checkpoint(
     import numpy as np
 
     from quantize.architectures import slots
-    from quantize.architectures.config import Config
-    from quantize.headers import write_header
+    from quantize.architectures.config import ModelConfig
+    from quantize.formats.safetensors_header import write_header
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,7 @@ def generated_checkpoint(
     _tokenizer().save(str(folder / "tokenizer.json"))
     chooser = np.random.default_rng(0)
     noise = ((chooser.standard_normal(2**22, np.float32) * np.float32(0.02)).view(np.uint32) >> 16).astype(np.uint16)
-    every, step = list(slots(Config("generated", config, "model"))), 9 * layers_a_file
+    every, step = list(slots(ModelConfig("generated", config, "model"))), 9 * layers_a_file
     files = [every[start : start + step] for start in range(0, len(every), step)]
     for number, tensors in enumerate(files, 1):
         with (folder / f"model-{number:05}-of-{len(files):05}.safetensors").open("wb") as file:

@@ -7,11 +7,11 @@ from typing import Any
 from quantize.adapters.config import MERGE_IT, AdapterConfig
 from quantize.adapters.contents import AdapterTensors
 from quantize.architectures import architecture_of
-from quantize.architectures.config import Config
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import LAYER, MAX_LAYERS
 from quantize.architectures.families import KEY_ALIASES
 from quantize.architectures.matching import MatchedTensors, match_tensors
-from quantize.tensors import Tensor
+from quantize.formats.tensors import Tensor
 
 # With one of these, what a layer computes depends on its number.
 _BY_LAYER_NUMBER = (
@@ -21,12 +21,12 @@ _BY_LAYER_NUMBER = (
 # The keys that give a Llama's layers biases, in transformers and in vLLM alike.
 _LLAMA_BIASES = {"self_attn": "attention_bias", "mlp": "mlp_bias"}
 
-Configure = Callable[[dict[str, Any]], Config]
+Configure = Callable[[dict[str, Any]], ModelConfig]
 
 
 def replicate_layers(
-    settings: AdapterConfig, config: Config, matched: MatchedTensors, configure: Configure
-) -> tuple[Config, MatchedTensors]:
+    settings: AdapterConfig, config: ModelConfig, matched: MatchedTensors, configure: Configure
+) -> tuple[ModelConfig, MatchedTensors]:
     """Returns the config and tensors of the model whose layers follow the order in layer_replication."""
     count = config.size("num_hidden_layers")
     if not (order := _layer_order(settings, count)):
@@ -57,8 +57,8 @@ def replicate_layers(
 
 
 def add_biases(
-    settings: AdapterConfig, contents: AdapterTensors, config: Config, matched: MatchedTensors, configure: Configure
-) -> tuple[Config, MatchedTensors, dict[str, Tensor]]:
+    settings: AdapterConfig, contents: AdapterTensors, config: ModelConfig, matched: MatchedTensors, configure: Configure
+) -> tuple[ModelConfig, MatchedTensors, dict[str, Tensor]]:
     """Gives a Llama the biases that lora_bias trained. Also returns an empty starting tensor for each new bias."""
     words = {word for layer in contents.layers if "B.bias" in layer.parts for word in layer.module.split(".")}
     keys = [key for block, key in _LLAMA_BIASES.items() if block in words and not config.flag(key)]
@@ -90,21 +90,21 @@ def _layer_order(settings: AdapterConfig, count: int) -> list[int]:
     return order
 
 
-def _has_uneven_layers(config: Config, lists: list[list[Any]]) -> bool:
+def _has_uneven_layers(config: ModelConfig, lists: list[list[Any]]) -> bool:
     has_uneven_list = any(each != values[0] for values in lists for each in values)
     if has_uneven_list or any(map(config.document.get, _BY_LAYER_NUMBER)):
         return True
-    if config.listed:
+    if config.in_table:
         alternates = config.model_type in ("gemma2", "gemma3_text") and "layer_types" not in config.document
         return alternates or config.document.get("decoder_sparse_step", 1) != 1
-    return len(config.described.cache) > 1
+    return len(config.introspected.cache) > 1
 
 
-def _updated_config(config: Config, changes: dict[str, Any], configure: Configure) -> Config:
+def _updated_config(config: ModelConfig, changes: dict[str, Any], configure: Configure) -> ModelConfig:
     changed = configure(config.document | changes)
     changed.notes, changed.multimodal = config.notes, config.multimodal
     return changed
 
 
-def _match_again(config: Config, stored: dict[str, Tensor], earlier: MatchedTensors) -> MatchedTensors:
+def _match_again(config: ModelConfig, stored: dict[str, Tensor], earlier: MatchedTensors) -> MatchedTensors:
     return replace(match_tensors(config, stored), notes=earlier.notes)

@@ -3,12 +3,12 @@
 import re
 from functools import cached_property
 
-from quantize.adapters.source import Merged
-from quantize.architectures.config import Config
+from quantize.adapters.source import AdapterSource
+from quantize.architectures.config import ModelConfig
 from quantize.architectures.description import Architecture, Slot
 from quantize.architectures.matching import MatchedTensors
 from quantize.architectures.tensor_names import NameResolver
-from quantize.tensors import Shape
+from quantize.formats.tensors import Shape
 
 _LANGUAGE_MODEL = "model.language_model."
 # The parts of a multimodal model that are not served, and layers for speculative decoding.
@@ -25,7 +25,7 @@ def parent_of(name: str) -> str:
 
 
 class BaseModules:
-    def __init__(self, source: Merged, config: Config, matched: MatchedTensors, architecture: Architecture) -> None:
+    def __init__(self, source: AdapterSource, config: ModelConfig, matched: MatchedTensors, architecture: Architecture) -> None:
         self.label, self.field = source.base.label, source.base_field
         self.config, self.tensors, self.architecture = config, matched.tensors, architecture
         self.names = NameResolver(architecture, config.multimodal)

@@ -9,7 +9,7 @@ from quantize.adapters.contents import LoraLayer, require_weights
 from quantize.adapters.planning.base_modules import BaseModules
 from quantize.adapters.planning.targets import Targets
 from quantize.architectures.description import Slot
-from quantize.tensors import Shape, Tensor, shown
+from quantize.formats.tensors import Shape, Tensor, brief
 from submission.errors import RefusedError
 
 # These families' experts set `is_transposed`, so PEFT reads a fused parameter as [experts, inputs, outputs].
@@ -27,7 +27,7 @@ class DeltaBuilder:
         """Returns the deltas, by slot, of a Linear, Conv1D or Embedding module whose weight has this shape."""
         if len(shape) != 2:
             raise self._settings.weights_error(
-                f"has a LoRA on {shown(layer.module)}, which is no linear or embedding layer. {MERGE_IT}"
+                f"has a LoRA on {brief(layer.module)}, which is no linear or embedding layer. {MERGE_IT}"
             )
         a, b = self._matrices(layer)
         blocks = self._blocks(layer.module)
@@ -67,7 +67,7 @@ class DeltaBuilder:
         """Returns a tensor that the config calls for beside a layer's two matrices."""
         if (entry := layer.parts.get(part)) is None or require_weights(self._settings, entry).elements != length:
             raise self._settings.weights_error(
-                f"has no lora_{part} of {length:,} values for {shown(layer.module)}, which its config calls for. "
+                f"has no lora_{part} of {length:,} values for {brief(layer.module)}, which its config calls for. "
                 "Upload the config and the weights of one and the same save"
             )
         return entry.tensor
@@ -86,7 +86,7 @@ class DeltaBuilder:
         expected, alpha = self._targets.rank_and_alpha(name, rank)
         if expected != rank:
             raise self._settings.refusal(
-                f"gives {shown(name)} the rank {expected:g}, but its matrices have {rank}. Save both again"
+                f"gives {brief(name)} the rank {expected:g}, but its matrices have {rank}. Save both again"
             )
         return self.scaled(alpha, rank)
 
@@ -134,16 +134,16 @@ class DeltaBuilder:
                 window = DeltaWindow(down, across, None if has_all else expert)
                 return replace(delta, window=window, transposed=delta.transposed != is_flipped)
         raise self._settings.weights_error(
-            f"has a LoRA on {shown(canonical)}, which is stored in a layout that cannot be merged here. {MERGE_IT}"
+            f"has a LoRA on {brief(canonical)}, which is stored in a layout that cannot be merged here. {MERGE_IT}"
         )
 
     def _missing_pair_error(self, layer: LoraLayer) -> RefusedError:
         return self._settings.weights_error(
-            f"has no pair of matrices lora_A and lora_B for {shown(layer.module)}. Save it again"
+            f"has no pair of matrices lora_A and lora_B for {brief(layer.module)}. Save it again"
         )
 
     def _shape_error(self, layer: LoraLayer, canonical: str, size: Shape, shape: Shape) -> RefusedError:
-        found = f"has matrices for {shown(layer.module)} that make {list(size)}, but the base's weight is {list(shape)}"
+        found = f"has matrices for {brief(layer.module)} that make {list(size)}, but the base's weight is {list(shape)}"
         if self._base.slot_name(canonical) in (self._base.embedding, self._base.head) and size[1] == shape[1]:
             remedy = "It was trained with resized embeddings but lacks them. Save it with save_embedding_layers=True"
         elif self._settings.flag("use_qalora"):

@@ -8,7 +8,7 @@ from quantize.adapters.config import AdapterConfig
 from quantize.adapters.contents import AdapterTensors, FullCopy, duplicate_error, require_weights
 from quantize.adapters.planning.base_modules import BaseModules
 from quantize.adapters.planning.targets import Targets, suffixes
-from quantize.tensors import Tensor, shown
+from quantize.formats.tensors import Tensor, brief
 
 
 @dataclass
@@ -99,7 +99,7 @@ def _wanted_tokens(settings: AdapterConfig, base: BaseModules) -> dict[str, tupl
             names = (slot.name, base.loaded_name(slot), base.in_wrapper(slot.name), f"language_model.{slot.name}")
             found |= {each: slot.name for name in names for each in suffixes(name.removesuffix(".weight"))}
         if unknown := [module for module in given if module not in found]:
-            raise settings.refusal(f"has {shown(unknown[0])} in {key}, which is no layer of the base. Correct it")
+            raise settings.refusal(f"has {brief(unknown[0])} in {key}, which is no layer of the base. Correct it")
         wanted = {found[module]: settings.integers(key, indices) for module, indices in given.items()}
     else:
         wanted = {base.embedding: settings.integers(key, given)}
@@ -111,7 +111,7 @@ def _wanted_tokens(settings: AdapterConfig, base: BaseModules) -> dict[str, tupl
 def _split_into_slots(settings: AdapterConfig, base: BaseModules, canonical: str, copy: FullCopy) -> dict[str, Tensor]:
     if not (parts := base.names.split(canonical, require_weights(settings, copy))):
         raise settings.weights_error(
-            f"holds {shown(copy.key)} with the shape {list(copy.tensor.shape)}, but the base's is "
+            f"holds {brief(copy.key)} with the shape {list(copy.tensor.shape)}, but the base's is "
             f"{list(base.shape(canonical))}. Name the model that it was trained on with {base.field}"
         )
     return parts

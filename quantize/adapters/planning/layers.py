@@ -11,7 +11,7 @@ from quantize.adapters.planning.base_modules import BaseModules, parent_of
 from quantize.adapters.planning.deltas import DeltaBuilder
 from quantize.adapters.planning.targets import Targets
 from quantize.adapters.planning.tied_pair import TiedPair
-from quantize.tensors import Tensor, shown
+from quantize.formats.tensors import Tensor, brief
 
 # PiSSA, OLoRA and KaSA hold a whole weight in memory while they decompose it.
 _DECOMPOSITION_BYTES = 2**32
@@ -68,12 +68,12 @@ class LayerPlanner:
             return
         if inner := self._base.find(name[max(0, name.rfind("layers.")) :]):
             raise self._settings.weights_error(
-                f"changes {shown(module)}, which the base calls {parent_of(inner)}. It was saved from a model that was "
+                f"changes {brief(module)}, which the base calls {parent_of(inner)}. It was saved from a model that was "
                 "wrapped in another. Save it from the PeftModel of the base itself"
             )
         if self._base.names.canonical(name) is not None:
             raise self._settings.weights_error(
-                f"changes {shown(module)}, which cannot be matched to a weight of {self._base.label}. Name the model "
+                f"changes {brief(module)}, which cannot be matched to a weight of {self._base.label}. Name the model "
                 f"that it was trained on with {self._base.field}, or merge it with the library that trained it"
             )
 
@@ -88,7 +88,7 @@ class LayerPlanner:
         self._add_deltas(layer, layer.module, deltas)
         if ("magnitude_vector" in layer.parts) != self._settings.flag("use_dora"):
             raise self._settings.weights_error(
-                f"and use_dora disagree on whether {shown(layer.module)} is a DoRA. Save the adapter again"
+                f"and use_dora disagree on whether {brief(layer.module)} is a DoRA. Save the adapter again"
             )
         if self._settings.flag("use_dora") or self._settings.reduction:
             self._add_variant(layer, slot, next(iter(deltas.values())))
@@ -119,7 +119,7 @@ class LayerPlanner:
         method = None if layer.is_embedding else self._settings.reduction
         if slot is None or delta.window:
             raise self._settings.weights_error(
-                f"uses {method or 'DoRA'} on {shown(layer.module)}, which is no plain linear layer. {MERGE_IT}"
+                f"uses {method or 'DoRA'} on {brief(layer.module)}, which is no plain linear layer. {MERGE_IT}"
             )
         change, shape = self._changes[slot], self._base.tensors[slot].shape
         if self._settings.flag("use_dora"):
@@ -130,7 +130,7 @@ class LayerPlanner:
             gram = 0 if method == "olora" else 5 * 8 * min(shape) ** 2
             if 4 * math.prod(shape) + gram > _DECOMPOSITION_BYTES or delta.rank > min(shape):
                 raise self._settings.weights_error(
-                    f"uses {method} of rank {delta.rank} on {shown(layer.module)}, whose weight of {list(shape)} "
+                    f"uses {method} of rank {delta.rank} on {brief(layer.module)}, whose weight of {list(shape)} "
                     f"cannot be decomposed so within {_DECOMPOSITION_BYTES >> 30} GiB. {MERGE_IT}"
                 )
             change = replace(change, reduction=Reduction(method, delta.rank, delta.scale, delta.transposed))
@@ -139,7 +139,7 @@ class LayerPlanner:
     def _add_bias(self, layer: LoraLayer, delta: LoraDelta) -> None:
         if (slot := self._base.slot_name(f"{layer.module}.bias")) is None:
             raise self._settings.weights_error(
-                f"adds a bias to {shown(layer.module)} (lora_bias), but a {self._base.config.model_type} has none "
+                f"adds a bias to {brief(layer.module)} (lora_bias), but a {self._base.config.model_type} has none "
                 "there, so it has no merged form. Train it without lora_bias"
             )
         bias = self._deltas.vector(layer, "B.bias", self._base.tensors[slot].elements)

@@ -11,7 +11,7 @@ from quantize.adapters.changes import LoraDelta
 from quantize.adapters.config import AdapterConfig
 from quantize.adapters.planning.base_modules import BaseModules
 from quantize.adapters.planning.full_copies import FullCopies
-from quantize.tensors import Tensor
+from quantize.formats.tensors import Tensor
 
 
 def used_other_tensors(base: BaseModules, applied: list[str], left_out: list[str]) -> bool:

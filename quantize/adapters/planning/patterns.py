@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from quantize.adapters.config import AdapterConfig
-from quantize.tensors import shown
+from quantize.formats.tensors import brief
 from submission.errors import SlipwayError
 
 CPU_SECONDS = 5.0
@@ -28,7 +28,7 @@ def match_patterns(
     lines = done.stdout.split(b"\n")[:-1]
     for key, line in zip(nonempty, lines, strict=False):
         if isinstance(answer := json.loads(line), str):
-            raise settings.refusal(f"has an invalid regular expression in {key} ({shown(answer)}). Correct it")
+            raise settings.refusal(f"has an invalid regular expression in {key} ({brief(answer)}). Correct it")
         found[key] = answer
     if len(lines) == len(nonempty):
         return found

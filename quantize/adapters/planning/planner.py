@@ -16,7 +16,7 @@ from quantize.adapters.planning.layers import LayerPlanner
 from quantize.adapters.planning.shapes import apply_shapes
 from quantize.adapters.planning.targets import Targets
 from quantize.adapters.planning.tied_pair import TiedPair
-from quantize.tensors import Tensor, some
+from quantize.formats.tensors import Tensor, brief_list
 from storage.source import Source
 
 _PEFT_PREFIX = "base_model.model."
@@ -95,7 +95,7 @@ class MergePlanner:
         names = self._base.tensors if self._targets.saved else ()
         if missing := [name for name in names if name not in present and self._targets.must_save(name)]:
             raise self._settings.weights_error(
-                f"lacks {some(missing)}, which it trained as part of modules_to_save. Save it again"
+                f"lacks {brief_list(missing)}, which it trained as part of modules_to_save. Save it again"
             )
         if self._pair.shares_copy and (bias := f"{parent_of(pair[1])}.bias") in self._base.tensors:
             raise self._settings.refusal(f"sets ensure_weight_tying, under which PEFT drops {bias}. {MERGE_IT}")
@@ -105,35 +105,35 @@ class MergePlanner:
             if not left_out:
                 reason = "it holds no trained weights. Save it again with save_pretrained"
             elif all(map(self._base.is_unserved, left_out)):
-                reason = f"it changes only parts that are not served ({some(left_out)}). Submit its base instead"
+                reason = f"it changes only parts that are not served ({brief_list(left_out)}). Submit its base instead"
             else:
                 reason = (
-                    f"PEFT would load none of its tensors ({some(left_out)}), since its config does not target "
+                    f"PEFT would load none of its tensors ({brief_list(left_out)}), since its config does not target "
                     "them under these names. Upload the config and the weights of one and the same save"
                 )
             raise self._settings.weights_error(f"would change nothing: {reason}")
         unprefixed = [key for key in applied if _PEFT_PREFIX not in key]
         if 0 < len(unprefixed) < len(applied):
             raise self._settings.weights_error(
-                f"holds {some(unprefixed)} without the prefix {_PEFT_PREFIX[:-1]} that its other tensors have, "
+                f"holds {brief_list(unprefixed)} without the prefix {_PEFT_PREFIX[:-1]} that its other tensors have, "
                 "so PEFT would load only a part of it. Save it again with save_pretrained"
             )
 
     def _notes(self, left_out: list[str]) -> list[str]:
         notes = []
         if unserved := [key for key in left_out if self._base.is_unserved(key)]:
-            notes.append(f"The adapter's tensors for parts that are not served are left out: {some(unserved)}.")
+            notes.append(f"The adapter's tensors for parts that are not served are left out: {brief_list(unserved)}.")
         if others := [key for key in left_out if not self._base.is_unserved(key)]:
             notes.append(
                 f"The adapter holds tensors that its config does not call for, which PEFT ignores, so they are left "
-                f"out: {some(others)}."
+                f"out: {brief_list(others)}."
             )
         unchanged = (module for slot, module in self._linear_modules.items() if slot not in self._layers.by_slot)
         bare = list(filter(self._layers.is_targeted, unchanged))
         if bare and self._settings.is_kasa:
-            raise self._settings.weights_error(f"targets {some(bare)}, but has no matrices there. Save it again")
+            raise self._settings.weights_error(f"targets {brief_list(bare)}, but has no matrices there. Save it again")
         if bare:
-            notes.append(f"The adapter's config targets {some(bare)}, but it has no matrices there to merge.")
+            notes.append(f"The adapter's config targets {brief_list(bare)}, but it has no matrices there to merge.")
         return notes
 
 

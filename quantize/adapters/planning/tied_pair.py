@@ -8,7 +8,7 @@ from quantize.adapters.contents import AdapterTensors
 from quantize.adapters.planning.base_modules import BaseModules
 from quantize.adapters.planning.targets import Targets
 from quantize.formats.tensor_reader import same_values
-from quantize.tensors import Tensor
+from quantize.formats.tensors import Tensor
 from storage.source import Source
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from quantize.architectures.loading import cache_argument
+from quantize.architectures.hf_config import cache_argument
 from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
 from serving.engines.embedded.decoder import DecodeStep, WantedLogits
 from serving.engines.torch_model import load_causal_model

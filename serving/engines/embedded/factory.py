@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
-from quantize.architectures.decoders import shared_context
+from quantize.architectures.embedded_engine import shared_context
 from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.embedded.decoder import Decoder
 from serving.engines.embedded.engine import EmbeddedEngine

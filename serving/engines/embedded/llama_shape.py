@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantize.architectures.decoders import head_width_of, native_context, rope_of
+from quantize.architectures.embedded_engine import head_dim_of, native_context, rope_of
 from serving.artifacts.checkpoint import Floats
 
 
@@ -35,7 +35,7 @@ class LlamaShape:
             intermediate=config["intermediate_size"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_width=head_width_of(config),
+            head_width=head_dim_of(config),
             vocabulary=config["vocab_size"],
             epsilon=config.get("rms_norm_eps", 1e-6),
             tied=config.get("tie_word_embeddings", False),

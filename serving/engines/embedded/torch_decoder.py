@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from quantize.architectures.loading import cache_argument
+from quantize.architectures.hf_config import cache_argument
 from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
 from serving.engines.embedded.decoder import DecodeStep, WantedLogits
 from serving.engines.torch_model import load_causal_model

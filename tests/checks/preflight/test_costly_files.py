@@ -6,7 +6,7 @@ from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from checks.preflight.template_trial import try_template
 from quantize.build import build
-from quantize.reference import asking
+from quantize.introspection import client
 from submission.chat.sandbox import TemplateError
 from submission.errors import RefusedError
 from tests.checks.preflight.test_refusals import edit_config, read_facts, with_tensor
@@ -15,7 +15,7 @@ from tests.support.checkpoints import edited_json
 
 @pytest.fixture
 def real_child(monkeypatch, ask_in_a_child):
-    monkeypatch.setattr(asking, "in_a_child", ask_in_a_child)
+    monkeypatch.setattr(client, "run_in_worker", ask_in_a_child)
 
 
 def set_part(folder, name, part):
@@ -48,7 +48,7 @@ def test_a_pattern_that_only_the_chat_templates_text_sets_off(llama, real_child)
     set_part(llama, "pre_tokenizer", pre_tokenizers.Split(Regex(r"~(?:~|~){1,18}\d\D\d"), "isolated"))
     backend = (llama / "tokenizer.json").read_text()
     with pytest.raises(RefusedError, match="its tokenizer takes too much time"):
-        asking.ask("encoding", "acme/m", backend=backend, texts=["~" * 100_000])
+        client.run_query("encoding", "acme/m", backend=backend, texts=["~" * 100_000])
 
 
 @pytest.mark.slow

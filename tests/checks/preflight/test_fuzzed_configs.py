@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from checks.preflight import check_submission, inspect_model, resolve_commit
-from quantize.architectures import decoders
+from quantize.architectures import embedded_engine
 from quantize.build import build
 from submission.errors import RefusedError
 from submission.platform import Limits, Platform
@@ -177,7 +177,7 @@ def test_every_extreme_value_of_every_setting(runner, tmp_path, family):
             check_then_serve(runner, source, [("config.json", (key, value))])
 
 
-@pytest.mark.parametrize("family", decoders.FAMILIES)
+@pytest.mark.parametrize("family", embedded_engine.NATIVE_FAMILIES)
 def test_every_key_that_transformers_reads_is_known_to_the_native_decoder(tmp_path, monkeypatch, family):
     read, usual = set(), transformers.PreTrainedConfig.__getattribute__
     source = tiny_family(tmp_path, family)
@@ -188,4 +188,4 @@ def test_every_key_that_transformers_reads_is_known_to_the_native_decoder(tmp_pa
     class_attributes = {key for key in dir(kind) if key not in kind.__dataclass_fields__}
     keys = {key for key in read - class_attributes if not key.startswith("_")}
     assert len(keys) > 20
-    assert keys - {*decoders.UNDERSTOOD, *decoders.WITHOUT_EFFECT, *decoders.UNSUPPORTED} == set()
+    assert keys - {*embedded_engine.HANDLED_KEYS, *embedded_engine.IRRELEVANT_KEYS, *embedded_engine.UNSUPPORTED_KEYS} == set()

@@ -14,14 +14,14 @@ from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
 from quantize.architectures.description import LAYER, MAX_EXPERTS, Architecture, FusedView, Slot
+from quantize.architectures.dry_run import check_buffers, dry_run
 from quantize.architectures.families import KEY_ALIASES, SHARED_WITH_WRAPPER
-from quantize.architectures.llama4 import experts_apart
-from quantize.architectures.loading import attention_for, settled_config
-from quantize.architectures.trial import check_buffers, dry_run
+from quantize.architectures.hf_config import attention_kwargs, inference_config
+from quantize.architectures.llama4 import unfuse_experts
 from quantize.architectures.value_checks import check_numbers, check_rotary_tables, remedy_for
 from quantize.architectures.vllm import stays_unquantized
-from quantize.reference.errors import refuse_on_error
-from quantize.tensors import shown
+from quantize.formats.tensors import brief
+from quantize.introspection.errors import refuse_on_error
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
 from submission.spec import Role
@@ -51,7 +51,7 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
             raise RefusedError(f"config.json describes more than {MAX_EXPERTS:,} experts in all. Correct it.")
     with refuse_on_error(f"transformers cannot make a {cls.__name__} from config.json", remedy):
         with torch.device("meta"):
-            model = cls._from_config(config, dtype=torch.bfloat16, **attention_for(config)).eval()
+            model = cls._from_config(config, dtype=torch.bfloat16, **attention_kwargs(config)).eval()
         check_buffers(model)
         check_rotary_tables(model)
         architecture = _architecture(model, role, sizes, apart)
@@ -80,15 +80,15 @@ def _served_config(document: dict[str, Any], role: Role, classes: Any) -> tuple[
     name = document.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
         raise RefusedError(
-            f"config.json has model_type {shown(name)}, an architecture that transformers {transformers.__version__} "
+            f"config.json has model_type {brief(name)}, an architecture that transformers {transformers.__version__} "
             "does not know. Submit a model that it has built in."
         )
-    config = settled_config(document)
+    config = inference_config(document)
     if role == "model" and (text := getattr(config, "text_config", None)) is not None:
         outer = {key: value for key in SHARED_WITH_WRAPPER if (value := getattr(config, key, None)) is not None}
         document = json.loads(text.to_json_string()) | outer | {"model_type": text.model_type}
         document.pop("auto_map", None)
-        config = settled_config(document)
+        config = inference_config(document)
     if type(config) not in classes or (role == "model" and _is_encoder(config)):
         raise RefusedError(
             f"config.json has model_type {name}, an architecture that cannot be served as a "
@@ -162,7 +162,7 @@ def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) ->
     head = weight_of(model.get_output_embeddings())
     is_tied = any(names[target] == head for target in tied) if role == "model" else False
     slots = [replace(slot, optional=False) if slot.name in (embedding, head) else slot for slot in slots]
-    slots = list(experts_apart(slots)) if apart else slots
+    slots = list(unfuse_experts(slots)) if apart else slots
     prefix = embedding.partition(".")[0] + "."
     droppable = (*(model._keys_to_ignore_on_load_unexpected or ()), *_speculative_layers(model.config, sizes))
     ignored = _ignore_list(slots, modules, head)

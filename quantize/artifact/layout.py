@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from quantize.adapters.changes import TensorChange
+from quantize.artifact.schemes import Scheme, choose_schemes, quantization_config
 from quantize.checkpoint import CONFIG, Checkpoint
-from quantize.documents import DROPPED_KEYS, encode
-from quantize.headers import write_header
-from quantize.profiles import Scheme, choose_schemes, quantization_config
-from quantize.tensors import FLOATS, Shape, Tensor
+from quantize.formats.safetensors_header import write_header
+from quantize.formats.small_files import DROPPED_KEYS, dump_json
+from quantize.formats.tensors import FLOATS, Shape, Tensor
 from storage.manifest import Outline
 from submission.spec import Profile
 
@@ -19,13 +19,13 @@ INDEX = "model.safetensors.index.json"
 PRODUCER = "slipway"
 
 # A shard is the unit of parallel work and of resuming, so even a small model has many.
-SMALLEST_SHARD = 2**24
+MIN_SHARD_BYTES = 2**24
 _MAX_SHARD_BYTES = 2**30
 _TARGET_SHARDS = 32
 
 
 @dataclass(frozen=True)
-class Item:
+class ShardItem:
     """A tensor of the checkpoint, with its quantization scheme and the adapter's change to it, if any."""
 
     name: str
@@ -47,7 +47,7 @@ class Item:
 @dataclass(frozen=True)
 class Shard:
     name: str
-    items: list[Item]
+    items: list[ShardItem]
 
     @cached_property
     def header(self) -> bytes:
@@ -84,10 +84,10 @@ class Layout:
         return Outline(config=self.files[CONFIG].decode(), shards=_weight_map(self.shards), size=self.size)
 
 
-def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
+def plan_layout(checkpoint: Checkpoint, profile: Profile) -> Layout:
     schemes = choose_schemes(checkpoint, profile)
     items = [
-        Item(name, tensor, schemes.get(name), checkpoint.changes.get(name))
+        ShardItem(name, tensor, schemes.get(name), checkpoint.changes.get(name))
         for name, tensor in checkpoint.tensors.items()
     ]
     # Keep the source's order, so that reads go forward. Tensors of odd size go last, where they misalign no other.
@@ -96,9 +96,9 @@ def lay_out(checkpoint: Checkpoint, profile: Profile) -> Layout:
     return Layout(shards, checkpoint.files | {CONFIG: _config_json(checkpoint, schemes), INDEX: _index_json(shards)})
 
 
-def _split_into_shards(items: list[Item]) -> list[list[Item]]:
-    limit = min(max(sum(item.size for item in items) // _TARGET_SHARDS, SMALLEST_SHARD), _MAX_SHARD_BYTES)
-    groups: list[list[Item]] = []
+def _split_into_shards(items: list[ShardItem]) -> list[list[ShardItem]]:
+    limit = min(max(sum(item.size for item in items) // _TARGET_SHARDS, MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
+    groups: list[list[ShardItem]] = []
     room = 0
     for item in items:
         if item.size > room or not groups:
@@ -115,7 +115,7 @@ def _config_json(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> bytes:
     document = {key: value for key, value in document.items() if key not in (*DROPPED_KEYS, "quantization_config")}
     if schemes or checkpoint.config.quantization:
         document["quantization_config"] = checkpoint.config.quantization or quantization_config(checkpoint, schemes)
-    return encode(document)
+    return dump_json(document)
 
 
 def _weight_map(shards: list[Shard]) -> dict[str, str]:
@@ -124,4 +124,4 @@ def _weight_map(shards: list[Shard]) -> dict[str, str]:
 
 def _index_json(shards: list[Shard]) -> bytes:
     total = sum(item.size for shard in shards for item in shard.items)
-    return encode({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": _weight_map(shards)})
+    return dump_json({"metadata": {"total_size": total, "producer": PRODUCER}, "weight_map": _weight_map(shards)})

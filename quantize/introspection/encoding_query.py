@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from quantize.reference.errors import refuse_on_error
-from quantize.reference.limits import cpu_budget
-from quantize.tokenizer import COPY_TOKENIZER
+from quantize.formats.tokenizer_files import COPY_TOKENIZER
+from quantize.introspection.errors import refuse_on_error
+from quantize.introspection.limits import cpu_budget
 from submission.errors import RefusedError
 
 # Real tokenizers take a few milliseconds.

@@ -23,7 +23,7 @@ _DROPPED = ("quantization_config", "attn_implementation", "experts_implementatio
 _CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
 
 
-def settled_config(document: dict[str, Any]) -> Any:
+def inference_config(document: dict[str, Any]) -> Any:
     """Returns transformers' config object, without the settings that are unsafe or wrong for inference."""
     kept = {key: _FORCED.get(key, value) for key, value in document.items() if key.lstrip("_") not in _DROPPED}
     kind = type(config := _auto_config(kept))
@@ -44,7 +44,7 @@ def _auto_config(document: dict[str, Any]) -> Any:
         return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
-def attention_for(config: Any) -> dict[str, str]:
+def attention_kwargs(config: Any) -> dict[str, str]:
     """Returns the keyword that selects the attention. Only eager attention applies Gemma 2's soft cap."""
     return {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
 

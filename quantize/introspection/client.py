@@ -31,17 +31,17 @@ _LIBRARIES = ("transformers", "tokenizers", "compressed-tensors")
 # The worker's environment, which must hold no token or key.
 _INHERITED_ENV = ("PATH", "HOME", "USER", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
 _FIXED_ENV = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from quantize.reference.answering import main; main(sys.argv[1])"
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from quantize.introspection.worker import main; main(sys.argv[1])"
 
 
-def ask(query: Query, label: str, **arguments: Any) -> Any:
+def run_query(query: Query, label: str, **arguments: Any) -> Any:
     """Returns the worker's result for a query. `label` names the files' source in an error."""
     # Unlike a pickle, this does not depend on which equal strings are one object.
     request = json.dumps([query, arguments], default=lambda data: xxh3_128(data).hexdigest()).encode()
     folder, key = cache_folder() / "reference", xxh3_128(_fingerprint() + request).hexdigest() + ".json"
     with suppress(SlipwayError, ValueError):
         return json.loads(FolderStore(folder).get(key) or b"")["answer"]
-    reply = in_a_child(query, pickle.dumps(arguments))
+    reply = run_in_worker(query, pickle.dumps(arguments))
     outcome = json.loads(reply)
     if "disk_full" in outcome:
         raise disk_full_error(preferred_temp_folder())
@@ -53,7 +53,7 @@ def ask(query: Query, label: str, **arguments: Any) -> Any:
     return outcome["answer"]
 
 
-def in_a_child(query: Query, job: bytes) -> bytes:
+def run_in_worker(query: Query, job: bytes) -> bytes:
     variables = {name: os.environ[name] for name in _INHERITED_ENV if name in os.environ} | _FIXED_ENV
     command = [sys.executable, "-P", "-c", _BOOTSTRAP, query, str(Path(__file__).parents[2]), *filter(None, sys.path)]
     try:

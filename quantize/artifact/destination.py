@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Self, cast
 
 from pydantic import BaseModel, ValidationError
 
-from quantize.layout import INDEX, PRODUCER
-from quantize.shards import WrittenFile
-from quantize.tensors import some
+from quantize.artifact.layout import INDEX, PRODUCER
+from quantize.artifact.shard_writer import WrittenFile
+from quantize.formats.tensors import brief_list
 from storage.folder import FolderStore
 from storage.manifest import CLAIM, MANIFEST, WORK, Claim, FileRecord, Manifest, Outline, claimed_names, parse_manifest
 from storage.store import Entry, Store
@@ -86,7 +86,7 @@ class Destination:
         owned = self._owned_names(names)
         if foreign := [name for name in (*names, _SINGLE_FILE) if name in self.entries and name not in owned]:
             raise RefusedError(
-                f"{self.store.uri} already holds {some(foreign)}, which no build put there and none will "
+                f"{self.store.uri} already holds {brief_list(foreign)}, which no build put there and none will "
                 "overwrite. Choose an empty destination."
             )
         claimed = sorted(owned | set(names))
@@ -108,7 +108,7 @@ class Destination:
         entries = self._list()
         if lost := [name for name, file in manifest.files.items() if not _has_size(entries.get(name), file)]:
             raise SlipwayError(
-                f"{some(lost)} vanished from {self.store.uri} during the build. Stop what deletes it, and retry."
+                f"{brief_list(lost)} vanished from {self.store.uri} during the build. Stop what deletes it, and retry."
             )
         # If the response to starting an upload was lost, the retry started a second upload.
         self._abort_uploads(list(manifest.files))

@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from quantize.reference.encoding_query import encode_all
-from quantize.reference.errors import cause_of, refuse_on_error
-from quantize.reference.limits import cpu_budget
-from quantize.tokenizer import COPY_TOKENIZER
+from quantize.formats.tokenizer_files import COPY_TOKENIZER
+from quantize.introspection.encoding_query import encode_all
+from quantize.introspection.errors import cause_of, refuse_on_error
+from quantize.introspection.limits import cpu_budget
 from submission.disk import writing_to
 from submission.errors import RefusedError
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from quantize.documents import DROPPED_KEYS, encode, parse_object
-from quantize.reference.asking import ask
-from quantize.tokenizer import TOKENIZER_FILES
+from quantize.formats.small_files import DROPPED_KEYS, dump_json, parse_object
+from quantize.formats.tokenizer_files import TOKENIZER_FILES
+from quantize.introspection.client import run_query
 
-FILES = (*TOKENIZER_FILES, "config.json", "generation_config.json")
+TOKENIZER_INPUTS = (*TOKENIZER_FILES, "config.json", "generation_config.json")
 
 _BUILD_KEYS = (*DROPPED_KEYS, "quantization_config", "dtype", "torch_dtype", "auto_map")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class TokenizerInfo:
     # The text of a tokenizer.json. transformers rebuilds it for many classes, and adds tokens from three other files.
     backend: str
     # The special tokens by the names that a chat template uses, such as `eos_token`.
@@ -34,15 +34,15 @@ class Loaded:
     sampled: Sequence[int] = ()
 
 
-def load_tokenizer(label: str, files: dict[str, bytes]) -> Loaded:
-    inputs = {name: files[name] for name in FILES if name in files}
+def load_tokenizer(label: str, files: dict[str, bytes]) -> TokenizerInfo:
+    inputs = {name: files[name] for name in TOKENIZER_INPUTS if name in files}
     if "config.json" in inputs:
         # Without the keys that a build changes, one cached result serves every profile, preflight and the predictor.
         config = parse_object(label, "config.json", inputs["config.json"])
-        inputs["config.json"] = encode({key: config[key] for key in sorted(config) if key not in _BUILD_KEYS})
-    info = ask("tokenizer", label, files=inputs)
+        inputs["config.json"] = dump_json({key: config[key] for key in sorted(config) if key not in _BUILD_KEYS})
+    info = run_query("tokenizer", label, files=inputs)
     # A multimodal model's processor keeps the template in chat_template.json.
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         if not info["chat_template"]:
             info["chat_template"] = json.loads(files["chat_template.json"])["chat_template"] + ""
-    return Loaded(**info)
+    return TokenizerInfo(**info)

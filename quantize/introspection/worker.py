@@ -9,13 +9,13 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NoReturn
 
-from quantize.reference import limits
+from quantize.introspection import limits
 from submission.errors import DiskFullError, RefusedError
 
 _MODULES = {
-    "model": "quantize.architectures.meta",
-    "tokenizer": "quantize.reference.tokenizer",
-    "encoding": "quantize.reference.encoding_query",
+    "model": "quantize.architectures.meta_model",
+    "tokenizer": "quantize.introspection.tokenizer_query",
+    "encoding": "quantize.introspection.encoding_query",
 }
 # The limit excludes imports. The stages that a submission can most easily prolong have smaller budgets.
 _CPU_SECONDS = 30

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from quantize.destination import BuildIdentity, Destination
+from quantize.artifact.destination import BuildIdentity, Destination
+from quantize.artifact.shard_writer import WrittenFile
 from quantize.progress import Progress
-from quantize.shards import WrittenFile
 from quantize.thread_pool import run_jobs
 from storage.manifest import MANIFEST, Manifest
 from storage.s3 import S3Store

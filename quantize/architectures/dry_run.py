@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantize.architectures.loading import cache_argument
+from quantize.architectures.hf_config import cache_argument
 from submission.errors import RefusedError
 from submission.facts import CacheLayers
 from submission.spec import Role

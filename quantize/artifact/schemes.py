@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from quantize.architectures import architecture_of
 from quantize.checkpoint import Checkpoint
-from quantize.tensors import Shape, Tensor
+from quantize.formats.tensors import Shape, Tensor
 from submission.errors import RefusedError
 from submission.spec import Profile
 

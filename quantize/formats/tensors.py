@@ -75,13 +75,13 @@ def parse_shape(value: object) -> Shape | None:
     return None
 
 
-def shown(value: object) -> str:
+def brief(value: object) -> str:
     """Formats an untrusted name or value for a message: short, and free of control characters."""
     if isinstance(value, str) and 0 < len(value) <= 160 and visible(value) == value:
         return value
     return _BRIEF.repr(value)
 
 
-def some(names: list[str]) -> str:
-    listed = ", ".join(shown(name) for name in names[:3])
+def brief_list(names: list[str]) -> str:
+    listed = ", ".join(brief(name) for name in names[:3])
     return f"{listed} and {len(names) - 3:,} more" if len(names) > 3 else listed

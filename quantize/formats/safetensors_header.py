@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from quantize.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, parse_shape, shown
+from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, brief, parse_shape
 
 ReadRange = Callable[[int, int], bytes]
 
@@ -55,7 +55,7 @@ def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
-            raise MalformedFileError(f"has a header that lists {shown(name)} twice")
+            raise MalformedFileError(f"has a header that lists {brief(name)} twice")
         found[name] = value
     return found
 
@@ -68,13 +68,13 @@ def _parse_entry(file: str, name: str, entry: Any, data_start: int) -> Tensor:
         parse_shape(fields.get("data_offsets")),
     )
     if shape is None or offsets is None or len(offsets) != 2:
-        raise MalformedFileError(f"gives no valid shape and offsets for {shown(name)}")
+        raise MalformedFileError(f"gives no valid shape and offsets for {brief(name)}")
     if not isinstance(dtype, str) or dtype not in DTYPE_BYTES:
-        raise MalformedFileError(f"stores {shown(name)} as {shown(dtype)}, which is no known type")
+        raise MalformedFileError(f"stores {brief(name)} as {brief(dtype)}, which is no known type")
     tensor = Tensor(file, dtype, shape, data_start + offsets[0])
     if offsets[1] - offsets[0] != tensor.size:
         raise MalformedFileError(
-            f"gives {shown(name)} {offsets[1] - offsets[0]:,} bytes, but {dtype} {list(shape)} takes {tensor.size:,}"
+            f"gives {brief(name)} {offsets[1] - offsets[0]:,} bytes, but {dtype} {list(shape)} takes {tensor.size:,}"
         )
     return tensor
 
@@ -82,7 +82,7 @@ def _parse_entry(file: str, name: str, entry: Any, data_start: int) -> Tensor:
 def _check_layout(tensors: dict[str, Tensor], end: int, size: int) -> None:
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].size)):
         if tensor.offset != end:
-            raise MalformedFileError(f"has {'a gap' if tensor.offset > end else 'an overlap'} before {shown(name)}")
+            raise MalformedFileError(f"has {'a gap' if tensor.offset > end else 'an overlap'} before {brief(name)}")
         end += tensor.size
     if end > size:
         raise MalformedFileError(f"is truncated: it has {size:,} bytes, and its header describes {end:,}")

@@ -3,21 +3,21 @@
 from typing import Any
 
 from quantize.architectures.families import DECODERS, ENCODERS
-from quantize.architectures.prequantized import is_plain
+from quantize.architectures.prequantized import is_profile_format
 
 # The model types that the native kernels implement.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+NATIVE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ANY_LENGTH = 2**31
 
 # Every key that transformers reads for those families is in one of these three lists, as a test verifies.
-UNDERSTOOD = (
+HANDLED_KEYS = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
     *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings", "pad_token_id"),
     *("attention_bias", "mlp_bias", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
     *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "max_position_embeddings"),
     *("quantization_config", "is_causal"),
 )
-WITHOUT_EFFECT = (
+IRRELEVANT_KEYS = (
     *("architectures", "auto_map", "bos_token_id", "eos_token_id", "dtype", "name_or_path", "use_cache", "return_dict"),
     *("attention_dropout", "initializer_range", "gradient_checkpointing", "pretraining_tp", "chunk_size_feed_forward"),
     *("id2label", "label2id", "num_labels", "problem_type", "output_attentions", "output_hidden_states"),
@@ -25,7 +25,7 @@ WITHOUT_EFFECT = (
     *("base_model_tp_plan", "base_model_pp_plan", "base_model_ep_plan", "base_model_fsdp_plan"),
     *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
 )
-UNSUPPORTED = (
+UNSUPPORTED_KEYS = (
     *("attention_chunk_size", "kv_sharing_modes", "mlp_layer_types", "mtp_layer_types", "per_layer_config"),
     *("fusion_config", "is_encoder_decoder", "text_config", "decoder", "generator", "num_heads"),
     "original_max_position_embeddings",
@@ -44,16 +44,16 @@ _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_atten
 def native_context(config: dict[str, Any]) -> int:
     """Returns the longest context in which the native kernels match transformers, or 0 if they never do."""
     family = config.get("model_type")
-    if family not in FAMILIES or not all(key in config for key in _REQUIRED):
+    if family not in NATIVE_FAMILIES or not all(key in config for key in _REQUIRED):
         return 0
     if family != "llama" and "num_key_value_heads" not in config:
         return 0
     slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
     window = config.get("sliding_window", 4096) if slides else None
     try:
-        sizes = (config["hidden_size"], config["intermediate_size"], head_width_of(config))
+        sizes = (config["hidden_size"], config["intermediate_size"], head_dim_of(config))
         fits = (
-            not any(config.get(key) not in (None, False) for key in UNSUPPORTED)
+            not any(config.get(key) not in (None, False) for key in UNSUPPORTED_KEYS)
             and not any(size % _SIZE_MULTIPLE for size in sizes)
             and config.get("hidden_act", "silu") == "silu"
             and config.get("is_causal", True) is True
@@ -62,7 +62,7 @@ def native_context(config: dict[str, Any]) -> int:
             and set(config.get("layer_types") or ()) <= {"full_attention", "sliding_attention" if window else None}
             and (window is None or _is_positive(window))
             and _has_plain_rope(config)
-            and (not config.get("quantization_config") or is_plain(config["quantization_config"]))
+            and (not config.get("quantization_config") or is_profile_format(config["quantization_config"]))
         )
         return int(min(window or ANY_LENGTH, ANY_LENGTH)) if fits else 0
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):  # a setting can hold anything
@@ -96,7 +96,7 @@ def padded_context(config: dict[str, Any]) -> int:
     return ANY_LENGTH if config.get("model_type") in ENCODERS else shared_context(config)
 
 
-def head_width_of(config: dict[str, Any]) -> int:
+def head_dim_of(config: dict[str, Any]) -> int:
     usual = 128 if config["model_type"] == "qwen3" else config["hidden_size"] // config["num_attention_heads"]
     return config.get("head_dim") or usual
 

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 from xxhash import xxh3_128
 
+from quantize.artifact.layout import Shard, ShardItem
+from quantize.artifact.schemes import Scheme
 from quantize.formats.tensor_reader import TensorReader
-from quantize.kernels import CODES, DTYPES
-from quantize.kernels import arithmetic as arithmetic
-from quantize.layout import Item, Shard
-from quantize.profiles import Scheme
-from quantize.tensors import DTYPE_BYTES, Tensor, shown
+from quantize.formats.tensors import DTYPE_BYTES, Tensor, brief
+from quantize.kernels import CODES, DTYPES, load_kernels
 from storage.manifest import FileRecord, TensorError
 from storage.store import Write
 from submission.errors import RefusedError
@@ -38,7 +37,7 @@ def _is_finite(block: memoryview, dtype: str) -> bool:
     if dtype == "F8_E4M3":
         data = bytes(block)
         return b"\x7f" not in data and b"\xff" not in data
-    return dtype not in DTYPES or arithmetic().all_finite(block, DTYPES[dtype])
+    return dtype not in DTYPES or load_kernels().all_finite(block, DTYPES[dtype])
 
 
 class ShardWriter:
@@ -75,25 +74,25 @@ class ShardWriter:
 
         return Merger(self._reader, self._adapter_reader, self._non_finite_error)
 
-    def _blocks(self, item: Item, unit: int = 4) -> Iterator[memoryview]:
+    def _blocks(self, item: ShardItem, unit: int = 4) -> Iterator[memoryview]:
         if item.change:
             return self._merger.blocks(item.name, item.tensor, item.change)
         return self._reader.blocks(item.tensor, unit)
 
-    def _copy(self, item: Item) -> None:
+    def _copy(self, item: ShardItem) -> None:
         for block in self._blocks(item):
             if not _is_finite(block, item.tensor.dtype):
                 raise self._non_finite_error(item.name, item.tensor)
             self._emit(block)
             self._advance(len(block))
 
-    def _quantize(self, item: Item, scheme: Scheme) -> TensorError:
+    def _quantize(self, item: ShardItem, scheme: Scheme) -> TensorError:
         tensor, width = item.tensor, DTYPE_BYTES[item.tensor.dtype]
         group, kinds = scheme.group or tensor.shape[1], (DTYPES[tensor.dtype], CODES[scheme.code])
         if scheme.packed:
             self._emit(struct.pack("<2q", *tensor.shape))
         scales, buffer = memoryview(bytearray(tensor.size // group)), memoryview(b"")
-        quantize, filled, error, norm = arithmetic().quantize, 0, 0.0, 0.0
+        quantize, filled, error, norm = load_kernels().quantize, 0, 0.0, 0.0
         for block in self._blocks(item, group * width):
             size, end = len(block) // width * scheme.bits // 8, filled + len(block) // group
             buffer = buffer[:size] if buffer else memoryview(bytearray(size))
@@ -107,6 +106,6 @@ class ShardWriter:
 
     def _non_finite_error(self, name: str, tensor: Tensor) -> RefusedError:
         return RefusedError(
-            f"{self._label}: {shown(name)} in {shown(tensor.file)} holds NaN or infinity, so the model's "
+            f"{self._label}: {brief(name)} in {brief(tensor.file)} holds NaN or infinity, so the model's "
             "replies would be noise. Redo the merge or training that made it (bf16 overflows less than fp16)."
         )

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 
-from quantize.tensors import MalformedFileError, shown
+from quantize.formats.tensors import MalformedFileError, brief
 from storage.source import Source, read_whole
 from submission.errors import RefusedError, refuse
 
@@ -72,7 +72,7 @@ def _stored_name(source: Source, name: str) -> str:
         chosen = options[number]
     if chosen != name and chosen not in source.files:
         raise RefusedError(
-            f"{source.label}: {settings} names {shown(chosen)} under {key}, but there is no such file. "
+            f"{source.label}: {settings} names {brief(chosen)} under {key}, but there is no such file. "
             "Upload it, or remove the key."
         )
     return chosen
@@ -108,5 +108,5 @@ def parse_settings(label: str, name: str, data: bytes) -> dict[str, Any]:
     return document
 
 
-def encode(document: dict[str, Any]) -> bytes:
+def dump_json(document: dict[str, Any]) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()

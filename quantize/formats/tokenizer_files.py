@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from quantize.documents import encode, parse_object, parse_settings
-from quantize.tensors import shown
+from quantize.formats.small_files import dump_json, parse_object, parse_settings
+from quantize.formats.tensors import brief
 from submission.chat.controls import MARKER
 from submission.errors import RefusedError
 
@@ -18,7 +18,7 @@ TOKENIZER_FILES = (
 )
 
 COPY_TOKENIZER = "Copy the tokenizer files from the base model."
-RESIZE = "Call resize_token_embeddings before saving, or upload the tokenizer that the model was trained with."
+RESIZE_ADVICE = "Call resize_token_embeddings before saving, or upload the tokenizer that the model was trained with."
 
 # Google's text-only Gemma 3 has this token just past its embeddings.
 _GEMMA_IMAGE_TOKEN = "<image_soft_token>"
@@ -26,7 +26,7 @@ _GEMMA_IMAGE_TOKEN = "<image_soft_token>"
 _MAX_TOKEN_LENGTH = 4096
 
 
-class Tokenizer:
+class TokenizerFiles:
     def __init__(self, label: str, files: dict[str, bytes]) -> None:
         self._label = label
         self.files = {name: data for name, data in files.items() if name in TOKENIZER_FILES}
@@ -56,13 +56,13 @@ class Tokenizer:
         if beyond:
             raise RefusedError(
                 f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} "
-                f"rows, so {shown(beyond[0][1])} has no embedding. {RESIZE}"
+                f"rows, so {brief(beyond[0][1])} has no embedding. {RESIZE_ADVICE}"
             )
 
     def _check_lengths(self) -> None:
         if len(longest := max((*self.ids, *self._special), key=len)) > _MAX_TOKEN_LENGTH:
             raise RefusedError(
-                f"{self._label}: its tokenizer has a token of {len(longest):,} characters ({shown(longest)}), and the "
+                f"{self._label}: its tokenizer has a token of {len(longest):,} characters ({brief(longest)}), and the "
                 f"limit is {_MAX_TOKEN_LENGTH:,}. {COPY_TOKENIZER}"
             )
 
@@ -75,13 +75,13 @@ class Tokenizer:
                 "Add a tokenizer.json."
             )
         self._settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        self.files[_TOKENIZER_CONFIG] = encode(self._settings)
+        self.files[_TOKENIZER_CONFIG] = dump_json(self._settings)
 
     def _drop_paths(self) -> None:
         """Removes paths on the author's machine from old saves, since transformers may open them."""
         kept = {key: value for key, value in self._settings.items() if not key.endswith(("_file", "_files"))}
         if len(kept) < len(self._settings):
-            self.files[_TOKENIZER_CONFIG] = encode(kept)
+            self.files[_TOKENIZER_CONFIG] = dump_json(kept)
 
     def _vocabulary(self) -> dict[str, int]:
         if "tokenizer.json" in self.files:

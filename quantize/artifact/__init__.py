@@ -1,0 +1,1 @@
+"""Plans and writes an artifact: its layout, quantization schemes, shards and destination."""
