@@ -37,7 +37,10 @@ def as_granite(source: Path, folder: Path) -> Path:
 
 def write_adapter(source: Path, folder: Path) -> Path:
     """Writes a random LoRA adapter for every Linear layer."""
-    config, rng = ModelConfig(LARGE, json.loads((source / "config.json").read_text()), "model"), np.random.default_rng(0)
+    config, rng = (
+        ModelConfig(LARGE, json.loads((source / "config.json").read_text()), "model"),
+        np.random.default_rng(0),
+    )
     tensors = {
         f"base_model.model.{slot.name.removesuffix('weight')}lora_{letter}.weight": 0.01
         * rng.standard_normal(shape, np.float32)

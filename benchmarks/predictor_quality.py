@@ -15,8 +15,8 @@ import yaml
 from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.embedded.factory import open_decoder
 from serving.tokenizer import ModelTokenizer
-from submission.prompts.text import Text
-from submission.settings.serving import Embedded
+from submission.prompts.tagged_text import TaggedText
+from submission.settings.serving import EmbeddedSettings
 from tests.serving.predictors import ROOT, run_predictor
 
 # Ordinary English that every Python has: the language reference.
@@ -36,8 +36,8 @@ def top1_agreement(artifact: Path) -> tuple[float, int]:
     """Returns the top-1 agreement with transformers in fp32, over prefill and batched decoding, and its tokens."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
     length = _PROMPT + _STEPS
-    decoder = open_decoder(Embedded(), ArtifactCheckpoint(artifact), length)
-    ids = ModelTokenizer.load(artifact).encode(Text.typed(PROSE[:20_000])).ids
+    decoder = open_decoder(EmbeddedSettings(), ArtifactCheckpoint(artifact), length)
+    ids = ModelTokenizer.load(artifact).encode(TaggedText.untrusted(PROSE[:20_000])).ids
     same = []
     for start in range(0, _PASSAGES * length, length):
         passage, memory = ids[start : start + length], decoder.new_cache(None, 0, _PROMPT)

@@ -13,7 +13,7 @@ from statistics import median
 
 from benchmarks.common import hardware, run
 from stack_state.journal import Journal
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from tests.support.checkpoints import generated_checkpoint
 from tests.support.gates import TINY_GATE
 from tests.support.slipway import Slipway

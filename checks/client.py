@@ -22,8 +22,8 @@ from pydantic import BaseModel, ValidationError
 from checks.responses import ChatPredictBody, FailureKind, ReportedPrediction, ScoreBody, StreamedChunk, TextPredictBody
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError
+from submission.escaping import escaped
 from submission.settings.serving import LOGPROB_HEADER, REVISION_HEADER
-from submission.text import visible
 
 _MAX_RESPONSE_BYTES = 16 << 20
 _SERVER_TIMING = re.compile(r"(?:^|,)\s*(\w+)\s*;(?:[^,]*;)?\s*dur=(\d{1,12}(?:\.\d+)?)")
@@ -194,7 +194,7 @@ async def await_with_polling(work: Coroutine[Any, Any, _T], poll: Callable[[], N
 
 def one_line(text: str, limit: int = 160) -> str:
     """Returns a server's text as one short line, with terminal control characters escaped."""
-    flat = visible(" ".join(text[: 4 * limit].split()), prose=True)
+    flat = escaped(" ".join(text[: 4 * limit].split()), prose=True)
     return flat if len(flat) <= limit else flat[: limit - 1] + "…"
 
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 
 _USER = "Visitor"
 # Each scene has the bot's name, the memory, the prompt and the user's last message.
@@ -103,13 +103,13 @@ def _built_in_conversation(index: int, window: int, rng: random.Random) -> Conve
     length = _SMALL_TALK_WORDS[index % len(_SMALL_TALK_WORDS)]
     # A word is at least one token, so this many overflow the window, and the predictor cuts them to fit.
     words = window if length is None else length
-    turns: list[Message] = []
+    turns: list[HistoryMessage] = []
     while words > 0:
         for asked, answered in rng.sample(_SMALL_TALK, len(_SMALL_TALK)):
             if words > 0:
-                turns += [Message(sender=_USER, message=asked), Message(sender=bot, message=answered)]
+                turns += [HistoryMessage(sender=_USER, message=asked), HistoryMessage(sender=bot, message=answered)]
                 words -= len(asked.split()) + len(answered.split())
-    history = (*turns, Message(sender=_USER, message=question))
+    history = (*turns, HistoryMessage(sender=_USER, message=question))
     return Conversation(memory=memory, prompt=prompt, chat_history=history, bot_name=bot, user_name=_USER)
 
 

@@ -4,7 +4,7 @@ In the dialogues each reply follows from the earlier messages, so a model that i
 if its English is fluent. Each dialogue fits a window of 128 tokens with most templates.
 """
 
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 
 # Plain prose that any English language model finds likely. The perplexity is measured on it.
 PERPLEXITY_TEXT = (
@@ -19,7 +19,9 @@ ROUND_TRIP_TEXT = "Mrs. Quimby said: \"It's 12,480 km - isn't it?\"\nYES, and un
 
 def _dialogue(bot: str, user: str, memory: str, *lines: str) -> Conversation:
     """Builds a chat that ends with a user message, since some templates render a final bot message differently."""
-    turns = (Message(sender=bot if number % 2 else user, message=line) for number, line in enumerate((*lines, "OK.")))
+    turns = (
+        HistoryMessage(sender=bot if number % 2 else user, message=line) for number, line in enumerate((*lines, "OK."))
+    )
     return Conversation(memory=memory, prompt=None, chat_history=tuple(turns), bot_name=bot, user_name=user)
 
 

@@ -30,11 +30,11 @@ def file_of(argument: Path, platform: Path | None) -> Path:
     """A path that does not exist, and is a deployed channel's name, stands for that channel's file."""
     if os.path.lexists(argument):
         return argument
-    from submission.names import check_id
+    from submission.names import validate_id
 
     record = None
     with suppress(ValueError, SlipwayError):
-        name = check_id(str(argument).lower())
+        name = validate_id(str(argument).lower())
         from fleet import channels
         from fleet.core import Fleet
 

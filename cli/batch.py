@@ -13,7 +13,7 @@ from components.progress import INTERRUPTED
 from fleet.automation import interrupts
 from fleet.automation.workspace import Listener
 from submission.errors import SlipwayError
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 
 Outputs = dict[str, Any]
 Job = Callable[[Listener], Outputs]
@@ -34,7 +34,7 @@ def run_in_turns(turns: list[dict[str, Job]], parallel: int) -> dict[str, Output
             try:
                 return jobs[name](partial(display.show, f"{name} " if len(jobs) > 1 else ""))
             except Exception as error:
-                return as_error(error)
+                return to_slipway_error(error)
 
         return {name: result for turn in turns for name, result in zip(turn, pool.map(run, turn), strict=True)}
 

@@ -53,9 +53,9 @@ def rollback(channel: Channel, platform: PlatformOption = None, as_json: JsonOpt
 
 
 def say_shares(outputs: dict[str, Any]) -> None:
-    from submission.channel import shares_text
+    from submission.channel import format_shares
 
-    say(f"{outputs['channel']} is serving at {outputs['url']}: {shares_text(outputs['traffic'])}")
+    say(f"{outputs['channel']} is serving at {outputs['url']}: {format_shares(outputs['traffic'])}")
 
 
 def _file(argument: str) -> Path | None:

@@ -21,14 +21,14 @@ def check(
 ) -> None:
     """Validate a submission and run preflight, or a channel. Nothing is created, and no weights are downloaded."""
     from submission.channel import ChannelSpec
-    from submission.reading import completed, read_file, read_platform
+    from submission.reading import read_file, read_platform, with_derived_fields
 
     settings = read_platform(platform)
     submission = read_file(file_of(file, platform), settings)
     if isinstance(submission, ChannelSpec):
         _check_channel(submission, offline, platform, as_json)
         return
-    spec, warnings, findings = completed(submission.spec, submission.submission_id), submission.warnings, []
+    spec, warnings, findings = with_derived_fields(submission.spec, submission.submission_id), submission.warnings, []
     if not offline:
         from checks.preflight import summary_lines
         from components.planning.planner import Planner

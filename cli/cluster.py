@@ -33,7 +33,7 @@ def render(
     from targets.kubernetes.naming import Owner
     from targets.kubernetes.render import channel_objects, objects
 
-    settings = read_platform(platform).of_a_cluster()
+    settings = read_platform(platform).require_cluster()
     submission = read_file(file_of(file, platform), settings)
     backend = backend_fingerprint(settings.backend or current_backend() or "")
     if isinstance(submission, ChannelSpec):
@@ -121,7 +121,7 @@ def render_platform(platform: PlatformOption = None, as_json: JsonOption = False
     from submission.reading import read_platform
     from targets.kubernetes.render import platform_objects
 
-    _print(platform_objects(read_platform(platform).of_a_cluster()), as_json)
+    _print(platform_objects(read_platform(platform).require_cluster()), as_json)
 
 
 def _print(manifests: list[dict[str, Any]], as_json: bool) -> None:
@@ -137,7 +137,7 @@ def _fleet(platform: Path | None) -> "Fleet":
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
-    fleet.platform.of_a_cluster()
+    fleet.platform.require_cluster()
     return fleet
 
 

@@ -178,9 +178,9 @@ def _document(entry: "Entry") -> dict[str, Any]:
 
 
 def _shares(traffic: dict[str, int]) -> str:
-    from submission.channel import shares_text
+    from submission.channel import format_shares
 
-    return shares_text(traffic)
+    return format_shares(traffic)
 
 
 def _timestamp(seconds: float) -> str:

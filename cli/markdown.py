@@ -6,7 +6,7 @@ an image or a mention.
 
 import re
 
-from submission.text import visible
+from submission.escaping import escaped
 
 # GitHub refuses a comment of more than 65,536 characters.
 MOST_BYTES = 60_000
@@ -27,7 +27,7 @@ def fence(lines: list[str], language: str = "text") -> str:
 
 
 def _line(text: str) -> str:
-    line = visible(text[: _LONGEST_LINE + 1])
+    line = escaped(text[: _LONGEST_LINE + 1])
     # Parsers put a limit on the backticks around a code span.
     line = re.sub("`{16,}", lambda run: r"\x60" * len(run[0]), line)
     return line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…"

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 import typer
 
 from submission.disk import is_out_of_space
-from submission.text import visible
-from submission.unexpected_errors import as_error
+from submission.escaping import escaped
+from submission.unexpected_errors import to_slipway_error
 
 if TYPE_CHECKING:
     from components.progress import Message
@@ -31,7 +31,7 @@ _Parameters = ParamSpec("_Parameters")
 
 def plain(text: str) -> str:
     """Outsiders' text with its control characters spelt out, so that it cannot drive a terminal."""
-    return visible(text, prose=True)
+    return escaped(text, prose=True)
 
 
 def say(text: str = "") -> None:
@@ -68,7 +68,7 @@ def explained(command: Callable[_Parameters, None]) -> Callable[_Parameters, Non
         except (BrokenPipeError, typer.Exit, typer.Abort):
             raise
         except Exception as cause:
-            error = as_error(cause)
+            error = to_slipway_error(cause)
             tell(f"error: {error}")
             if kwargs.get("as_json"):
                 with suppress(OSError):

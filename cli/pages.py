@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from checks.stress import messages
-from submission.disk import write_file
+from submission.disk import write_atomically
 
 
 def environment() -> Environment:
@@ -22,4 +22,4 @@ def environment() -> Environment:
 
 def save(path: Path, page: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, page.encode(errors="replace"))
+    write_atomically(path, page.encode(errors="replace"))

@@ -25,7 +25,7 @@ def schema(
     """Print a JSON Schema for editors. A submission's includes the platform's limits."""
     from pydantic import TypeAdapter
 
-    from submission.base_model import Model
+    from submission.base_model import FrozenModel
     from submission.channel import ChannelSpec
     from submission.platform import Platform
     from submission.prompts.conversation_files import OpenAIConversation
@@ -33,7 +33,7 @@ def schema(
     from submission.reading import read_platform
     from submission.spec import Spec
 
-    models: dict[SchemaKind, type[Model]] = {
+    models: dict[SchemaKind, type[FrozenModel]] = {
         SchemaKind.SUBMISSION: Spec,
         SchemaKind.CHANNEL: ChannelSpec,
         SchemaKind.PLATFORM: Platform,

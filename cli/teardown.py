@@ -34,10 +34,10 @@ def destroy(
     """Tear submissions down. Only their journal remains."""
     from cli.batch import conclude, run_in_turns
     from fleet import teardown
-    from fleet.core import Fleet, validate_id
+    from fleet.core import Fleet, require_valid_id
 
     fleet, selector = Fleet(platform), None
-    names = [validate_id(name_of(argument, fleet)) for argument in ids or []]
+    names = [require_valid_id(name_of(argument, fleet)) for argument in ids or []]
     if failed or older_than is not None:
         selector = teardown.Selector(failed, None if older_than is None else seconds_in("--older-than", older_than))
         names = [name for name in selector.select(fleet, tell_message) if not names or name in names]
@@ -88,10 +88,10 @@ def gc(
     ] = None,
 ) -> None:
     """List what Slipway made for this backend and none of its stacks owns."""
-    from fleet.core import Fleet, validate_id
+    from fleet.core import Fleet, require_valid_id
     from fleet.gc import collect
 
-    orphans = collect(Fleet(platform), remove, [validate_id(name.lower()) for name in ids or []])
+    orphans = collect(Fleet(platform), remove, [require_valid_id(name.lower()) for name in ids or []])
     if as_json:
         say_json([vars(orphan) | {"doubt": orphan.doubt or None} for orphan in orphans])
         return

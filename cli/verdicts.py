@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cli.markdown import MOST_BYTES, code, fence
-from submission.channel import shares_text
+from submission.channel import format_shares
 from submission.errors import RefusedError, SlipwayError
 
 _MOST_LINES = 20
@@ -29,7 +29,7 @@ def _section(name: str, result: dict[str, Any] | SlipwayError) -> str:
     if isinstance(result, SlipwayError):
         outcome, text = "refused" if isinstance(result, RefusedError) else "failed", str(result)
     elif "traffic" in result:
-        outcome, text = "deployed", f"Its shares are {shares_text(result['traffic'])}."
+        outcome, text = "deployed", f"Its shares are {format_shares(result['traffic'])}."
     elif result.get("expired"):
         outcome, text = "expired", "It stays so until its file changes, or it is redeployed."
     elif result["url"]:

@@ -13,7 +13,7 @@ from components.pulumi_errors import retry_torn_read
 from stack_state.backends import current_backend, has_organizations, make_owner_id
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 
 
 class _ProgramError(pulumi.RunError, SlipwayError):
@@ -32,7 +32,7 @@ def without_traceback() -> Iterator[None]:
     except pulumi.RunError:
         raise
     except Exception as cause:
-        error = as_error(cause)
+        error = to_slipway_error(cause)
         progress.send_error(error, "preflight")
         shown = (_ProgramRefusedError if isinstance(error, RefusedError) else _ProgramError)(str(error))
         shown.code, shown.retryable = error.code, error.retryable

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fleet.core import Fleet
 from fleet.expiry import stays_without_endpoint
 from stack_state.stacks import ChannelStack
-from submission.reading import SubmissionFile, completed
+from submission.reading import SubmissionFile, with_derived_fields
 
 _COUNTED_STATES = ("deployed", "stopped", "pending")
 
@@ -24,7 +24,7 @@ def capacity_refusals(fleet: Fleet, files: Iterable[SubmissionFile]) -> dict[str
         name = file.submission_id
         if stays_without_endpoint(fleet, entries.get(name), file):
             continue
-        developer = completed(file.spec, name).developer_uid or ""
+        developer = with_derived_fields(file.spec, name).developer_uid or ""
         if problem := capacity.objection(name, developer, live):
             refused[name] = problem
         else:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from submission.channel import ChannelSpec, Shares
-from submission.disk import write_file
+from submission.disk import write_atomically
 from submission.errors import DiskFullError, RefusedError, SlipwayError
 from submission.parsing.documents import read_text
 from submission.reading import parse_file
@@ -24,7 +24,7 @@ def rewrite_shares(path: Path, wanted: ChannelSpec) -> None:
         if parse_file(edited := _replace_traffic(text, wanted.traffic), path) == wanted:
             written = edited
     try:
-        write_file(path, written.replace("\n", "\r\n" if b"\r\n" in path.read_bytes() else "\n").encode())
+        write_atomically(path, written.replace("\n", "\r\n" if b"\r\n" in path.read_bytes() else "\n").encode())
     except DiskFullError:
         raise DiskFullError(
             f"The disk that holds {path} is full, so the file is unchanged. Make room, and put the new shares into it."

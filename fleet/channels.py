@@ -18,7 +18,7 @@ from fleet.core import Fleet, require_managed
 from stack_state.journal import stack_journal
 from stack_state.records import ChannelRecord
 from stack_state.snapshot import StackSnapshot
-from submission.channel import ChannelSpec, Shares, shares_text
+from submission.channel import ChannelSpec, Shares, format_shares
 from submission.errors import DiskFullError, RefusedError, SlipwayError, refuse
 from submission.reading import read_channel
 from targets.hosts import host_for
@@ -133,7 +133,7 @@ def _recover(fleet: Fleet, workspace: Workspace, error: SlipwayError) -> str:
                 workspace.listener(Message(kind="progress", stage="rollback", text="going back to the last shares"))
                 config = {"channelShares": "{}", "platform": fleet.platform_file}
                 workspace.up(config, refresh=True, interruptible=False)
-            outcome = f"Its shares are still {shares_text(record.spec.traffic)}."
+            outcome = f"Its shares are still {format_shares(record.spec.traffic)}."
         elif after.has_finished_update:
             outcome = "It is serving, and is kept. Run `slipway up` again to finish."
         else:

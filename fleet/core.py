@@ -27,8 +27,8 @@ from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
 from stack_state.stacks import SubmissionStack, UnfinishedStack
 from submission.errors import RefusedError, SlipwayError, UnknownSubmissionError
-from submission.names import PLATFORM_STACK, canonical_id, check_id
-from submission.parsing.validation_messages import near_miss
+from submission.names import PLATFORM_STACK, canonical_id, validate_id
+from submission.parsing.validation_messages import closest_match
 from submission.reading import read_platform
 from targets.hosts import host_for
 
@@ -101,13 +101,13 @@ class Fleet:
         return self.listing.all(lambda error: listener(Message(kind="warning", text=str(error))))
 
     def entry(self, identifier: str) -> Entry | None:
-        return self.listing.one(validate_id(identifier), self.backend.state(identifier))
+        return self.listing.one(require_valid_id(identifier), self.backend.state(identifier))
 
     def find_id(self, text: str) -> str:
         """Returns the id that `text` means, which may have capitals or `-` for `_`. An exact match comes first."""
         text = text.lower()
         with suppress(ValueError, SlipwayError):  # the command that follows meets the same fault, and explains it
-            if not self.backend.state(check_id(text)):
+            if not self.backend.state(validate_id(text)):
                 for known in (self.journal.ids, self.backend.stacks):
                     if matches := [each for each in known() if canonical_id(each) == canonical_id(text)]:
                         return self._best_match(text, matches)
@@ -137,7 +137,7 @@ class Fleet:
     ) -> Iterator[Workspace]:
         """Opens a workspace for reads and previews. `scratch` gives it an empty backend that needs no credentials."""
         if identifier != PLATFORM_STACK:
-            validate_id(identifier)
+            require_valid_id(identifier)
         with open_pulumi_cli(self.login.environment) as pulumi_cli:
             provider, stack = self.login.secrets_provider, self.backend.full_name(identifier)
             if scratch:
@@ -208,7 +208,7 @@ class Fleet:
     def unknown_id_error(self, identifier: str) -> RefusedError:
         if expiry.was_destroyed(self.stack_journal(identifier)):
             return expiry.expired_error(identifier)
-        guess = near_miss(identifier, [known for known in self.journal.ids() if known != identifier])
+        guess = closest_match(identifier, [known for known in self.journal.ids() if known != identifier])
         hint = f"Did you mean {guess}?" if guess else "`slipway ls` lists them; is --platform right?"
         return UnknownSubmissionError(f"There is no submission {identifier}. {hint}")
 
@@ -230,8 +230,8 @@ def foreign_stack_error(identifier: str, stack: str) -> RefusedError:
     return RefusedError(f"{identifier} is part of the Pulumi stack {stack}. Change it through that program.")
 
 
-def validate_id(identifier: str) -> str:
+def require_valid_id(identifier: str) -> str:
     try:
-        return check_id(identifier)
+        return validate_id(identifier)
     except ValueError as error:
         raise RefusedError(f"{identifier!r:.100} is not a submission id: it {error}.") from None

@@ -17,7 +17,7 @@ from stack_state.stacks import ChannelStack, Stack, SubmissionStack, UnfinishedS
 from stack_state.status import DEPLOYED_STATES, Status, current_status, state_from_events
 from submission.errors import SlipwayError
 from submission.platform import Platform
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 from targets.engine_watch import providers_are_gone
 from targets.hosts import host_for
 from targets.local.liveness import Liveness
@@ -46,7 +46,7 @@ class Entry:
         try:
             return host_for(stack.site).endpoints.probe(stack.site, stack.url, revision)
         except Exception as error:
-            return str(as_error(error))
+            return str(to_slipway_error(error))
 
     def replicas(self) -> tuple[int, int] | None:
         """Returns the numbers of ready and desired replicas of a submission on a cluster, if they can be read."""

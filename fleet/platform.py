@@ -34,7 +34,7 @@ def up(fleet: Fleet, listener: Listener = ignore_progress) -> dict[str, Any]:
 
 def api_key(fleet: Fleet, *, rotate: bool = False) -> str:
     """Returns the key that the endpoints share. It needs a deployer's role in the cluster, and no backend."""
-    api = api_of(fleet.platform.of_a_cluster())
+    api = api_of(fleet.platform.require_cluster())
     return (platform_key.rotate(api) if rotate else platform_key.ensure(api)).value
 
 

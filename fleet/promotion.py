@@ -17,15 +17,15 @@ from fleet.changes.selection import display_path
 from fleet.channel_file import rewrite_shares
 from fleet.channels import Routed, deployed_channel, find_channel_file, set_shares, validate_channel
 from fleet.core import Deployed, Fleet
-from submission.channel import MOST_MEMBERS, WHOLE, ChannelSpec, shares_text, with_share
-from submission.disk import require_room
+from submission.channel import MAX_MEMBERS, TOTAL, ChannelSpec, format_shares, with_share
+from submission.disk import require_free_space
 from submission.errors import RefusedError, SlipwayError
 from submission.reading import read_channel
 from submission.settings.gate import QUALITY_RULES
 from targets import usage
 from targets.hosts import host_for
 
-DEFAULT_STEPS = (10, 50, WHOLE)
+DEFAULT_STEPS = (10, 50, TOTAL)
 
 # The model's quality was checked when it was deployed.
 _ONLY_ERRORS_AND_LATENCY: dict[str, object] = {
@@ -45,8 +45,8 @@ def promote(
     hold: float = 0,
 ) -> Routed:
     """Gives `member` each share in `steps`, checks it and waits `hold` seconds. At the end it rewrites the file."""
-    if not steps or not all(earlier < later <= WHOLE for earlier, later in pairwise([0, *steps])):
-        raise RefusedError(f"The steps must be rising percentages from 1 to {WHOLE}, such as 10,50,100.")
+    if not steps or not all(earlier < later <= TOTAL for earlier, later in pairwise([0, *steps])):
+        raise RefusedError(f"The steps must be rising percentages from 1 to {TOTAL}, such as 10,50,100.")
     with fleet.locked_workspace(name, listener) as workspace:
         channel = start = deployed_channel(fleet, name)
         original, file = start.record.spec.traffic, _require_current_file(start, file)
@@ -55,10 +55,10 @@ def promote(
             raise RefusedError(
                 f"{member} has {current_share}% of {name} already. To give it less, edit {display_path(file)}."
             )
-        if current_share == WHOLE:
+        if current_share == TOTAL:
             return start
-        if len({*original, member}) > MOST_MEMBERS:
-            raise RefusedError(f"A channel may have {MOST_MEMBERS} members, and {name} has that many. Take one out.")
+        if len({*original, member}) > MAX_MEMBERS:
+            raise RefusedError(f"A channel may have {MAX_MEMBERS} members, and {name} has that many. Take one out.")
         newcomer = fleet.deployed(member)
         validate_channel(fleet, start.record.spec.model_copy(update={"traffic": with_share(original, member, 1)}))
         try:
@@ -71,9 +71,9 @@ def promote(
                 channel = set_shares(fleet, workspace, last, original)
         except SlipwayError as error:
             if channel is not start:
-                listener(Message(kind="progress", stage="rollback", text=f"going back to {shares_text(original)}"))
+                listener(Message(kind="progress", stage="rollback", text=f"going back to {format_shares(original)}"))
                 set_shares(fleet, workspace, original, start.record.before or {}, interruptible=False)
-            error.outcome = f"{name} is as it was: {shares_text(original)}."
+            error.outcome = f"{name} is as it was: {format_shares(original)}."
             raise
         _save_shares(channel, file, listener)
     return channel
@@ -86,7 +86,7 @@ def roll_back_channel(
     with fleet.locked_workspace(name, listener) as workspace:
         record = deployed_channel(fleet, name).record
         if not record.before:
-            raise RefusedError(f"{name} has only ever had the shares {shares_text(record.spec.traffic)}.")
+            raise RefusedError(f"{name} has only ever had the shares {format_shares(record.spec.traffic)}.")
         channel = set_shares(fleet, workspace, record.before)
         _save_shares(channel, file or find_channel_file(record), listener)
     return channel
@@ -97,14 +97,14 @@ def _require_current_file(channel: Routed, file: Path | None) -> Path:
     spec = channel.record.spec
     if not (file := file or find_channel_file(channel.record)):
         raise RefusedError(f"The file of {spec.channel} is not here. Give its path in place of the channel's name.")
-    if (written := read_channel(file).respelled(spec.traffic).traffic) != spec.traffic:
+    if (written := read_channel(file).with_spellings(spec.traffic).traffic) != spec.traffic:
         raise RefusedError(
-            f"{display_path(file)} says {shares_text(written)}, but {shares_text(spec.traffic)} is in force. "
+            f"{display_path(file)} says {format_shares(written)}, but {format_shares(spec.traffic)} is in force. "
             f"Pull the latest file, or run `slipway up {display_path(file)}`."
         )
     if not os.access(file, os.W_OK):
         raise RefusedError(f"{display_path(file)} is to get the new shares, but cannot be written.")
-    require_room(file)
+    require_free_space(file)
     return file
 
 
@@ -115,7 +115,7 @@ def _save_shares(channel: Routed, file: Path | None, listener: Listener) -> None
         listener(Message(kind="warning", text=text))
         return
     written = read_channel(file)
-    traffic = spec.respelled(written.traffic).traffic  # the file keeps its own spellings
+    traffic = spec.with_spellings(written.traffic).traffic  # the file keeps its own spellings
     rewrite_shares(file, ChannelSpec.model_validate(written.model_dump(exclude_unset=True) | {"traffic": traffic}))
     listener(
         Message(kind="note", text=f"{display_path(file)} has the new shares. Commit it, or the next merge undoes them.")

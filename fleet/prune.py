@@ -12,7 +12,7 @@ from stack_state.records import SubmissionRecord, path_in_git, spec_as_deployed,
 from stack_state.snapshot import StackSnapshot
 from stack_state.stacks import SubmissionStack, UnfinishedStack
 from submission.errors import SlipwayError
-from submission.reading import completed
+from submission.reading import with_derived_fields
 from submission.spec import Spec
 
 
@@ -27,7 +27,7 @@ def prune(fleet: Fleet, removed: RemovedSubmission, listener: Listener = ignore_
             if not (reason := origin_mismatch(state.record, removed.versions)):
                 _require_serving_successor(fleet, removed)
             return reason
-        developers = {completed(spec, identifier).developer_uid for _, spec in removed.versions}
+        developers = {with_derived_fields(spec, identifier).developer_uid for _, spec in removed.versions}
         is_own_failure = isinstance(entry.stack, UnfinishedStack) and entry.status.developer_uid in ("", *developers)
         if entry.stack and not is_own_failure:
             return f"nothing shows that it came from {display_path(removed.path)}"

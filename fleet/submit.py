@@ -9,17 +9,17 @@ from filelock import FileLock
 
 from components.progress import Message
 from fleet.automation.workspace import Listener, ignore_progress
-from fleet.core import Deployed, Fleet, validate_id
+from fleet.core import Deployed, Fleet, require_valid_id
 from fleet.update import deploy_file
 from fleet.versions import last_spec, reserve_version, with_new_id
 from stack_state.journal import IdempotentRequest
 from stack_state.records import with_portable_paths
 from stack_state.status import DEPLOYED_STATES
-from submission.disk import write_file
+from submission.disk import write_atomically
 from submission.errors import IdempotencyError, RefusedError, refuse
 from submission.reading import read_submission, to_yaml
 from submission.spec import Spec
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 from targets import scratch
 
 _MAX_KEY_LENGTH = 255
@@ -59,7 +59,7 @@ def submit(
             )
         return _deploy(fleet, with_new_id(spec, identifier), identifier, listener, keep_failed, write)
     except Exception as cause:
-        error = as_error(cause)
+        error = to_slipway_error(cause)
         error.submission_id = identifier
         raise error from None
 
@@ -67,7 +67,7 @@ def submit(
 def _read(fleet: Fleet, source: Spec | str | os.PathLike[str], listener: Listener) -> tuple[Spec, str]:
     """Returns the spec, and a digest by which a repeated request is recognized."""
     if isinstance(source, Spec):
-        refuse(source.model_repo, fleet.platform.objections(source))
+        refuse(source.model_repo, fleet.platform.problems_with(source))
         spec = source
     elif _is_file(source):
         file = read_submission(Path(source), fleet.platform)
@@ -75,7 +75,7 @@ def _read(fleet: Fleet, source: Spec | str | os.PathLike[str], listener: Listene
             listener(Message(kind="note", text=note))
         spec = file.spec
     else:
-        identifier = validate_id(fleet.find_id(str(source)))
+        identifier = require_valid_id(fleet.find_id(str(source)))
         return last_spec(fleet, identifier), _digest(identifier)
     return spec, _digest(with_portable_paths(spec).model_dump_json(exclude_defaults=True))
 
@@ -111,6 +111,6 @@ def _deploy(
             )
         file = write or folder
         file = file / f"{identifier}.yaml" if file.is_dir() else file
-        write_file(file, to_yaml(spec).encode())
+        write_atomically(file, to_yaml(spec).encode())
         listener(Message(kind="note", text=f"Submitting as {identifier}" + (f", saved in {file}" if write else "")))
         return deploy_file(fleet, workspace, file, keep_failed=keep_failed)

@@ -6,13 +6,13 @@ from pathlib import Path
 from components.progress import Message
 from components.pulumi_errors import StackBusyError
 from fleet.automation.workspace import Listener, StackConfig, Workspace, ignore_progress
-from fleet.core import Deployed, Fleet, require_managed, require_not_channel, validate_id
+from fleet.core import Deployed, Fleet, require_managed, require_not_channel, require_valid_id
 from fleet.versions import last_spec
 from stack_state import expiry
 from stack_state.journal import stack_journal
 from stack_state.snapshot import StackSnapshot
-from storage.folder_source import digesting
-from submission.disk import write_file
+from storage.folder_source import digest_in_background
+from submission.disk import write_atomically
 from submission.errors import DiskFullError, RefusedError, SlipwayError
 from submission.reading import read_submission, to_yaml
 from submission.sources import is_folder
@@ -50,7 +50,7 @@ def deploy_file(
     # A refresh would use the old connection settings, which may no longer work.
     refresh = before.site is not None and fleet.site(identifier).has_same_connection(before.site)
     # Pulumi leaves a core idle for seconds while it starts, so local models are hashed meanwhile.
-    with digesting(_source_folders(file) if update_source or not before.has_record else []):
+    with digest_in_background(_source_folders(file) if update_source or not before.has_record else []):
         return run_update(workspace, before, config, refresh, keep_failed)
 
 
@@ -79,7 +79,7 @@ def revive(
 
     It gets the commits that it had, unless `update_source` is set.
     """
-    state = fleet.backend.state(validate_id(identifier))
+    state = fleet.backend.state(require_valid_id(identifier))
     if (state and (state.has_record or state.is_channel)) or not expiry.was_destroyed(fleet.stack_journal(identifier)):
         if update_source and state:
             raise RefusedError(
@@ -90,7 +90,7 @@ def revive(
         if file is None:
             plan = expiry.last_served_plan(workspace.site)
             spec = plan.spec if plan else last_spec(fleet, identifier)
-            write_file(file := folder / f"{identifier}.yaml", to_yaml(spec).encode())
+            write_atomically(file := folder / f"{identifier}.yaml", to_yaml(spec).encode())
         return deploy_file(fleet, workspace, file, update_source=update_source, revives=True)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from itertools import count
 
-from fleet.core import Fleet, validate_id
+from fleet.core import Fleet, require_valid_id
 from submission.errors import RefusedError
-from submission.names import submission_id, version_of
+from submission.names import submission_id, version_from_id
 from submission.spec import Spec
 from submission.stored import restore
 
@@ -35,18 +35,18 @@ def reserve_version(fleet: Fleet, spec: Spec) -> str:
     """Returns the id of the next free version, which no other caller will get."""
     name_of = _version_namer(spec)
     used = [
-        version_of(name)
+        version_from_id(name)
         for name in {*fleet.journal.ids(), *fleet.backend.stacks()}
-        if name == name_of(version_of(name))
+        if name == name_of(version_from_id(name))
     ]
-    first = max(max(used, default=0) + 1, version_of(spec.submission_id or ""))
-    return next(name for name in map(name_of, count(first)) if fleet.journal.reserve_id(validate_id(name)))
+    first = max(max(used, default=0) + 1, version_from_id(spec.submission_id or ""))
+    return next(name for name in map(name_of, count(first)) if fleet.journal.reserve_id(require_valid_id(name)))
 
 
 def _version_namer(spec: Spec) -> Callable[[int], str]:
     """Returns a function from version to id. The id comes from the repo, unless the submission has its own name."""
     given = spec.submission_id
-    if given is None or given == submission_id(spec.model_source, version_of(given)):
+    if given is None or given == submission_id(spec.model_source, version_from_id(given)):
         return lambda version: submission_id(spec.model_source, version)
-    stem = given.removesuffix(f"_v{version_of(given)}")
+    stem = given.removesuffix(f"_v{version_from_id(given)}")
     return lambda version: f"{stem}_v{version}"

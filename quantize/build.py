@@ -133,8 +133,8 @@ def _build(
     written |= _write_shards(source, destination, missing, progress, stop)
     for name, data in layout.files.items():
         destination.store.put(name, data)
-        written[name] = WrittenFile(record=FileRecord.of(data))
-    source.confirm()
+        written[name] = WrittenFile(record=FileRecord.from_bytes(data))
+    source.require_unchanged()
     manifest = Manifest(
         **asdict(destination.identity),
         builder_version=BUILDER_VERSION,
@@ -151,7 +151,7 @@ def _write_shards(
     source: Source, destination: Destination, shards: list[Shard], progress: Progress, stop: threading.Event
 ) -> dict[str, WrittenFile]:
     """Writes the shards in parallel. Each thread makes whole shards, so the threads never wait for each other."""
-    threads = min(source.streams, len(shards), _MAX_THREADS)
+    threads = min(source.max_readers, len(shards), _MAX_THREADS)
     # Oversized shards go first, so that the threads end together. The others keep the order that a predictor loads.
     cutoff = _OVERSIZED * median([shard.source_bytes for shard in shards] or [0])
     # The threads share this iterator, from which each `next` is atomic.
@@ -166,9 +166,9 @@ def _write_shards(
     def work() -> None:
         with TensorReader(source) as reader, TensorReader(source) as adapter_reader:
             for shard in waiting:
-                with destination.store.writing(shard.name, shard.size) as write:
+                with destination.store.open_write(shard.name, shard.size) as write:
                     written[shard.name] = ShardWriter(source.label, reader, adapter_reader, write, advance).write(shard)
-                    source.confirm()
+                    source.require_unchanged()
                 destination.write_receipt(shard.name, written[shard.name])
 
     run_jobs([work] * threads, threads, progress, stop)

@@ -17,7 +17,7 @@ from quantize.thread_pool import GRACE_SECONDS
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, is_folder, parse_source, split_url
 from submission.spec import Profile, Role
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 
 _STOPPED = "The build was stopped. Run the same command again to resume from the finished shards."
 
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
         print("The build was stopped, since nothing reads its progress any more.", file=sys.stderr)
         return 1
     except OSError as error:
-        print(as_error(error), file=sys.stderr)
+        print(to_slipway_error(error), file=sys.stderr)
         return 1
     return 0
 

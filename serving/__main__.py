@@ -19,7 +19,7 @@ from serving.artifacts.cache import cache_folder, fetch_artifact, fetch_artifact
 from serving.artifacts.shard_downloader import ShardDownloader
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError, refuse
-from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig
+from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_BUILD_VARIABLE, PredictorConfig
 from submission.spec import Role
 
 log = logging.getLogger("serving")
@@ -71,11 +71,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> None:
     config = _read_config()
-    refuse(f"${CONFIG_VARIABLE}", config.serving.objections(config.generation_params))
+    refuse(f"${CONFIG_VARIABLE}", config.serving.problems_with(config.generation_params))
     listener = _listen(arguments)
     cache = arguments.cache or platformdirs.user_cache_path("slipway") / "models"
     pool = ThreadPoolExecutor(2, "download")
-    wait_for_build = bool(os.environ.get(FOLLOW_VARIABLE))
+    wait_for_build = bool(os.environ.get(FOLLOW_BUILD_VARIABLE))
     store_is_local = is_loopback(os.environ.get("AWS_ENDPOINT_URL_S3", ""))
 
     def download(source: str, role: Role, cache: Path) -> tuple[Future[Path], ShardDownloader | None]:

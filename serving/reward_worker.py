@@ -19,7 +19,7 @@ from storage.source import open_source
 from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation
 from submission.spec import Formatter
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 
 _MAX_INPUT_TOKENS = 2048
 
@@ -59,7 +59,7 @@ def main() -> None:
             outcome: dict[str, Any] = {"scores": scorer.scores(**json.loads(line))} if scorer else {"scores": []}
             scorer = scorer or ReplyScorer(**json.loads(line))
         except Exception as cause:
-            error = as_error(cause)
+            error = to_slipway_error(cause)
             outcome = {"error": str(error), "refused": isinstance(error, RefusedError)}
         print(json.dumps(outcome), file=output, flush=True)
 

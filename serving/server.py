@@ -60,7 +60,7 @@ def create_server(service: PredictorService, api_key: str | None) -> uvicorn.Ser
         ws="none",
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=service.config.serving.longest_drain,  # type: ignore[arg-type]
+        timeout_graceful_shutdown=service.config.serving.max_drain_seconds,  # type: ignore[arg-type]
     )
     server = _DrainingServer(options)
     server.service = service

@@ -16,7 +16,7 @@ from serving.engines.gpu_check import check_gpus
 from serving.predictor.best_of_n import Predictor
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams, default_formatter, default_stopping_words
 
@@ -109,7 +109,7 @@ async def _warm_up(predictor: Predictor) -> None:
     """Runs one short prediction from end to end, including the reward model."""
     params = predictor.config.generation_params
     brief = {"max_output_tokens": min(_WARMUP_TOKENS, params.max_output_tokens), "best_of": min(2, params.best_of)}
-    chat = Conversation(chat_history=(Message(sender="User", message=_WARMUP_PROMPT),))
+    chat = Conversation(chat_history=(HistoryMessage(sender="User", message=_WARMUP_PROMPT),))
     instance = chat if predictor.config.formatter.chat_template else _WARMUP_PROMPT
     params = params.model_copy(update={**brief, "stopping_words": ()})
     await predictor.predict([instance], params, RequestOptions(ignore_eos=True))

@@ -14,9 +14,9 @@ from quantize.architectures.families import text_settings
 from quantize.formats.tokenizer_files import token_text
 from quantize.introspection.tokenizer_info import TOKENIZER_INPUTS, TokenizerInfo, load_tokenizer
 from serving.artifacts.checkpoint import read_json
-from submission.chat.controls import is_control
+from submission.chat.control_tokens import is_control_token
 from submission.errors import RefusedError
-from submission.prompts.text import Text, Tokens
+from submission.prompts.tagged_text import TaggedText, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class ModelTokenizer:
         self._control = {
             index: token.content
             for index, token in added.items()
-            if index >= self.size or is_control(token.content, token.special, written)
+            if index >= self.size or is_control_token(token.content, token.special, written)
         }
         self._opening, closing = _surrounding_tokens(backend)
         if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
@@ -109,7 +109,7 @@ class ModelTokenizer:
         index: int | None = self._backend.token_to_id(token)
         return index
 
-    def encode(self, text: Text) -> Tokens:
+    def encode(self, text: TaggedText) -> Tokens:
         encoding = self._encode_raw(text.string)
         ids, offsets = encoding.ids, encoding.offsets
         written, has_typed = self._classify_controls(text, ids, offsets)
@@ -139,7 +139,7 @@ class ModelTokenizer:
         return self._backend.encode(string, add_special_tokens=False)
 
     def _classify_controls(
-        self, text: Text, ids: list[int], offsets: list[tuple[int, int]]
+        self, text: TaggedText, ids: list[int], offsets: list[tuple[int, int]]
     ) -> tuple[dict[int, int], bool]:
         """Returns the control tokens that templates wrote, by character offset, and whether a user typed any."""
         written, has_typed = {}, False
@@ -150,13 +150,13 @@ class ModelTokenizer:
             found = text.string.find(content, start, end)
             if index >= self.size:
                 has_typed = True
-            elif found >= 0 and not text.is_typed(found, found + len(content)):
+            elif found >= 0 and not text.is_untrusted(found, found + len(content)):
                 written[found] = index
             elif found >= 0 or index != self._unknown_id:
-                has_typed = has_typed or text.is_typed(start, end)
+                has_typed = has_typed or text.is_untrusted(start, end)
         return written, has_typed
 
-    def _encode_aliased(self, text: Text, written: dict[int, int]) -> tuple[list[int], list[int]]:
+    def _encode_aliased(self, text: TaggedText, written: dict[int, int]) -> tuple[list[int], list[int]]:
         """Encodes with the templates' control tokens replaced by aliases, so that those a user typed become text.
 
         Encoding the stretches between control tokens one by one would not work: SentencePiece starts each with a space.
@@ -229,7 +229,9 @@ def _load_as_saved(document: bytes, settings: dict[str, Any]) -> TokenizerInfo:
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
     named = {name: text for name in ("bos_token", "eos_token") if (text := token_text(settings.get(name)))}
-    return TokenizerInfo(backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None)
+    return TokenizerInfo(
+        backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None
+    )
 
 
 def _surrounding_tokens(backend: Tokenizer) -> tuple[list[int], list[int]]:

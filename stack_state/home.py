@@ -7,8 +7,8 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
-from storage.folder import FolderStore
-from submission.disk import writing_to
+from storage.folder_store import FolderStore
+from submission.disk import report_full_disk
 from submission.errors import SlipwayError
 
 
@@ -49,7 +49,7 @@ class Home:
     def make(self, folder: Path) -> Path:
         """Creates a folder in the home that only the user can read."""
         try:
-            with writing_to(folder):
+            with report_full_disk(folder):
                 self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -65,6 +65,6 @@ class Home:
         """Returns the path of a file that holds a random value, and creates it on first use."""
         folder = self.make(self.root / "secrets")
         if not (folder / name).exists():
-            FolderStore(folder).put_new(name, secrets.token_hex(16).encode())
+            FolderStore(folder).put_if_absent(name, secrets.token_hex(16).encode())
             (folder / name).chmod(0o600)
         return folder / name

@@ -70,7 +70,7 @@ class Journal:
 
     def reserve_id(self, submission_id: str) -> bool:
         """Marks the id as used forever. Returns True to exactly one caller."""
-        return self.store.put_new(f"{submission_id}/taken", b"")
+        return self.store.put_if_absent(f"{submission_id}/taken", b"")
 
     def status_events(self, ids: Sequence[str]) -> dict[str, list[Event]]:
         with ThreadPoolExecutor(_READ_THREADS) as pool:
@@ -81,7 +81,7 @@ class Journal:
 
     def add_request(self, owner_id: str, idempotency_key: str, request: IdempotentRequest) -> IdempotentRequest:
         """Stores `request` unless another caller came first, and returns the one that holds the key."""
-        self.store.put_new(_request_path(owner_id, idempotency_key), request.model_dump_json().encode())
+        self.store.put_if_absent(_request_path(owner_id, idempotency_key), request.model_dump_json().encode())
         return self.find_request(owner_id, idempotency_key) or request
 
     def delete_old_entries(self) -> None:

@@ -10,12 +10,12 @@ from typing import Any, Self
 from pydantic import Field
 
 from stack_state.site import Site
-from submission.base_model import Model, omitted_if
+from submission.base_model import FrozenModel, omitted_if
 from submission.channel import ChannelSpec, Shares
 from submission.errors import RefusedError
 from submission.plan import PLAN_FORMAT, Plan
 from submission.platform import Platform
-from submission.reading import completed
+from submission.reading import with_derived_fields
 from submission.settings.gate import QUALITY_RULES
 from submission.sources import is_folder
 from submission.spec import BASE_PREFIX, Spec
@@ -28,14 +28,14 @@ _CHANNEL_FORMAT = 1
 _PLATFORM_WIDE_SETTINGS = ("backend", "organization", "secrets_provider", "capacity", "lifetimes")
 
 
-class MeasuredQuality(Model):
+class MeasuredQuality(FrozenModel):
     """The quality of a revision that passed the gate. The next revision is compared with it."""
 
     revision: str
     bits_per_byte: float
 
 
-class SubmissionRecord(Model):
+class SubmissionRecord(FrozenModel):
     """A submission's `record` output, which is a Pulumi secret."""
 
     plan: Plan
@@ -81,7 +81,7 @@ class SubmissionRecord(Model):
         return self
 
 
-class ChannelRecord(Model):
+class ChannelRecord(FrozenModel):
     """A channel's `channel_record` output."""
 
     format: int = _CHANNEL_FORMAT
@@ -136,7 +136,7 @@ def record_inputs(record: SubmissionRecord) -> dict[str, Any]:
 
 def spec_as_deployed(spec: Spec, identifier: str, platform: Platform) -> Spec:
     """Returns the spec as a record holds it: with its derived fields and the platform's default reward model."""
-    spec, default = completed(spec, identifier), platform.default_reward
+    spec, default = with_derived_fields(spec, identifier), platform.default_reward
     if spec.reward_repo or default is None:
         return spec
     update: dict[str, object] = {"reward_repo": default.repo, "reward_revision": default.revision}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stack_state.home import Home
 from storage.store import S3Access
-from submission.base_model import Model
+from submission.base_model import FrozenModel
 from submission.errors import RefusedError
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform, S3Settings, Target
@@ -14,7 +14,7 @@ from submission.spec import Role
 HISTORY_PREFIX = "_history/"
 
 
-class Site(Model):
+class Site(FrozenModel):
     """A stack's location never changes. The S3 region, `context` and `reach` only say how to connect, and may."""
 
     submission_id: str

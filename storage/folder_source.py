@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
 from storage import page_cache
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_adapter
 
@@ -105,11 +105,11 @@ class FolderSource:
         )
 
     @property
-    def streams(self) -> int:
+    def max_readers(self) -> int:
         return cores()
 
     def open(self, name: str) -> FileReader:
-        return FileReader(self._root / name, page_cache.crowds_memory(sum(self.files.values())))
+        return FileReader(self._root / name, page_cache.is_too_large_to_cache(sum(self.files.values())))
 
     def nested_files(self) -> list[str]:
         paths = chain.from_iterable(self._root.glob(pattern) for pattern in ("*/*", "*/*/*", "*/*/*/*"))
@@ -119,7 +119,7 @@ class FolderSource:
     def quantized_from(self) -> str | None:
         return None
 
-    def confirm(self) -> None:
+    def require_unchanged(self) -> None:
         if _file_signatures(self._list()) != self._signatures:
             raise UnavailableError(f"{self.label} changed while it was read. Let the folder settle, and retry.")
 
@@ -151,9 +151,9 @@ class FolderSource:
     def _digest(self, without: Collection[str] = ()) -> str:
         names = [name for name in self._signatures if name not in without]
         segments = [(name, start) for name in names for start in range(0, self.files[name] or 1, _SEGMENT)]
-        with ThreadPoolExecutor(self.streams) as pool:
+        with ThreadPoolExecutor(self.max_readers) as pool:
             hashes = list(pool.map(lambda segment: self._hash_segment(*segment), segments))
-        self.confirm()
+        self.require_unchanged()
         return _json_digest([segments, hashes])
 
     def _hash_segment(self, name: str, start: int) -> str:
@@ -170,7 +170,7 @@ class FolderSource:
 
 
 @contextmanager
-def digesting(folders: Iterable[str]) -> Iterator[None]:
+def digest_in_background(folders: Iterable[str]) -> Iterator[None]:
     """Caches the folders' digests in a thread while the block runs. Errors are left for preflight to report."""
     stop = threading.Event()
 

@@ -21,10 +21,10 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from storage.folder_source import cores
 from storage.hub_api import hub_api
-from storage.transport import RangeReader, TransientError, Transport, to_transient_error
+from storage.hub_transport import RangeReader, TransientError, Transport, to_transient_error
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
+from submission.escaping import escaped
 from submission.sources import UnavailableError, join_subfolder, model_folders
-from submission.text import visible
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -45,7 +45,7 @@ class RepoInfo:
     quantized_from: str | None = None
 
 
-def not_found(repo: str, detail: str = "") -> HiddenRepoError:
+def repo_not_found_error(repo: str, detail: str = "") -> HiddenRepoError:
     """Returns one error for both a missing and a private repo, so that a submitter cannot tell which it is."""
     return HiddenRepoError(
         f"{repo} is not on the Hub, or is private{detail}. Check its spelling. A private repo needs a token that can "
@@ -86,7 +86,7 @@ class HubRepo:
                 raise
         top = self.at(commit)
         found = model_folders(top.nested_files())
-        hint = f"Models are in {visible(', '.join(found[:5]))}" if found else "Check its spelling and its case"
+        hint = f"Models are in {escaped(', '.join(found[:5]))}" if found else "Check its spelling and its case"
         raise RefusedError(f"{top.label} has no folder {subfolder}. {hint}.")
 
     def files(self, commit: str, subfolder: str, recursive: bool = False) -> dict[str, int]:
@@ -104,7 +104,7 @@ class HubRepo:
 
     def error_for(self, response: requests.Response, revision: str | None, name: str | None = None) -> SlipwayError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
-        message = visible(response.headers.get("X-Error-Message", "")[:300]).rstrip(".")
+        message = escaped(response.headers.get("X-Error-Message", "")[:300]).rstrip(".")
         if message == _DISABLED_MESSAGE:
             return UnavailableError(f"The Hub says of {self.repo}: {message}. Submit another repo.")
         if code == "GatedRepo":
@@ -125,9 +125,9 @@ class HubRepo:
         if status == 404 and revision and not code:
             return _AmbiguousNotFoundError(f"{self.repo} is not on the Hub, or has no revision {revision}. Check both.")
         if status == 401 and self._has_token:
-            return not_found(self.repo, ", or the token in use is no longer valid")
+            return repo_not_found_error(self.repo, ", or the token in use is no longer valid")
         if status in (401, 403, 404):
-            return not_found(self.repo)
+            return repo_not_found_error(self.repo)
         why = f": {message}" if message else ""
         return SlipwayError(f"The Hub answers HTTP {status} for {name or 'the listing'} of {self.repo}{why}.")
 
@@ -165,7 +165,7 @@ class HubRepo:
             with hub_api(self.transport.endpoint, partial(self.transport.retrying, self.repo, get_page)) as api:
                 yield api
         except HFValidationError:
-            raise not_found(self.repo) from None
+            raise repo_not_found_error(self.repo) from None
         except (TypeError, KeyError, ValueError, AttributeError, httpx.InvalidURL):
             raise SlipwayError(f"The reply for {self.repo} is not one that a Hub gives. Check HF_ENDPOINT.") from None
 
@@ -179,7 +179,7 @@ class HubSource:
         self.commit, self.files, self._repo, self._subfolder = commit, files, repo, subfolder
 
     @property
-    def streams(self) -> int:
+    def max_readers(self) -> int:
         # Without ranges every reader starts at the first byte, so a single one costs least.
         return 1 if self._repo.transport.ignores_ranges else min(max(_CONNECTIONS, cores()), 2 * _CONNECTIONS)
 
@@ -195,7 +195,7 @@ class HubSource:
     def quantized_from(self) -> str | None:
         return None if self._subfolder else self._repo.info(self.commit).quantized_from
 
-    def confirm(self) -> None:
+    def require_unchanged(self) -> None:
         """Does nothing, since a commit never changes."""
 
 

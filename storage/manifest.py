@@ -14,8 +14,8 @@ from submission.spec import Profile, Role
 
 MANIFEST = "slipway-manifest.json"
 # The prefix of a running build's working files, among them its claim.
-WORK = ".slipway-build/"
-CLAIM = f"{WORK}claim.json"
+WORK_PREFIX = ".slipway-build/"
+CLAIM_KEY = f"{WORK_PREFIX}claim.json"
 
 # Readers join these names to a folder of their own, so none may leave it.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -23,7 +23,7 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 _BLOCK = 2**18
 
 
-class Outline(BaseModel):
+class ArtifactOutline(BaseModel):
     """The layout of an unfinished artifact, with which a predictor loads each shard as soon as it is built."""
 
     # The text of config.json, and the shard of each tensor.
@@ -32,23 +32,23 @@ class Outline(BaseModel):
     size: int
 
 
-class Claim(BaseModel):
+class BuildClaim(BaseModel):
     """The files that a build may write, stored before the first of them."""
 
     names: list[FileName]
-    outline: Outline | None = omitted_if(None)
+    outline: ArtifactOutline | None = omitted_if(None)
 
 
 def claimed_names(store: Store) -> list[str]:
     try:
-        return Claim.model_validate_json(store.get(CLAIM) or b"").names
+        return BuildClaim.model_validate_json(store.get(CLAIM_KEY) or b"").names
     except ValidationError:
         return []
 
 
 def remove_artifact(store: Store) -> None:
     """Removes a finished or unfinished artifact. Uploads are aborted by name, since a listing may omit them."""
-    store.abandon(claimed_names(store))
+    store.abort_uploads(claimed_names(store))
     store.clear()
 
 
@@ -58,11 +58,11 @@ class FileRecord(BaseModel):
     xxh128: str
 
     @classmethod
-    def of(cls, data: bytes) -> "FileRecord":
+    def from_bytes(cls, data: bytes) -> "FileRecord":
         return cls(size=len(data), xxh128=xxh3_128(data).hexdigest())
 
     @classmethod
-    def of_stream(cls, stream: IO[bytes]) -> "FileRecord":
+    def from_stream(cls, stream: IO[bytes]) -> "FileRecord":
         size, checksum = 0, xxh3_128()
         while block := stream.read(_BLOCK):
             size += len(block)
@@ -114,7 +114,7 @@ def read_manifest(store: Store) -> Manifest | None:
     raise SlipwayError(f"{MANIFEST} in {store.uri} is damaged. Build the artifact again.")
 
 
-def damage(store: Store) -> str | None:
+def find_damage(store: Store) -> str | None:
     """Describes an artifact's missing or wrong-sized files, or returns None if it is intact. Reads no weights."""
     if (data := store.get(MANIFEST)) is None:
         return f"{MANIFEST} is missing"
@@ -135,7 +135,7 @@ def verify_file(path: Path, record: FileRecord) -> str | None:
         if wrong := _size_problem(path.name, path.stat().st_size, record):
             return wrong
         with path.open("rb", buffering=0) as stream:
-            return None if FileRecord.of_stream(stream) == record else f"{path.name} does not match its checksum"
+            return None if FileRecord.from_stream(stream) == record else f"{path.name} does not match its checksum"
     except FileNotFoundError:
         return f"{path.name} is missing"
 

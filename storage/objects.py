@@ -15,7 +15,7 @@ Write = Callable[[bytes | memoryview], object]
 
 
 @dataclass(frozen=True)
-class Entry:
+class ObjectInfo:
     key: str
     size: int
     # Changes when the object is written again.
@@ -52,7 +52,7 @@ class Store(Protocol):
 
     def put(self, key: str, data: bytes) -> None: ...
 
-    def put_new(self, key: str, data: bytes) -> bool:
+    def put_if_absent(self, key: str, data: bytes) -> bool:
         """Writes only if `key` is absent. Of several concurrent writers, exactly one gets True."""
 
     def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
@@ -64,14 +64,14 @@ class Store(Protocol):
     def download(self, key: str, path: Path) -> str:
         """Atomically replaces `path` with the object, and returns its XXH3-128."""
 
-    def reading(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
+    def open_read(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
 
-    def writing(self, key: str, size: int) -> AbstractContextManager[Write]:
+    def open_write(self, key: str, size: int) -> AbstractContextManager[Write]:
         """Streams an object of `size` bytes, which appears only if the block ends without an error."""
 
-    def entry(self, key: str) -> Entry | None: ...
+    def entry(self, key: str) -> ObjectInfo | None: ...
 
-    def entries(self, prefix: str = "") -> Iterator[Entry]:
+    def entries(self, prefix: str = "") -> Iterator[ObjectInfo]:
         """Yields every object under `prefix`, which is empty or ends in `/`, sorted by key."""
 
     def folders(self, prefix: str = "") -> list[str]:
@@ -79,7 +79,7 @@ class Store(Protocol):
 
     def delete(self, keys: list[str]) -> None: ...
 
-    def abandon(self, keys: list[str]) -> None:
+    def abort_uploads(self, keys: list[str]) -> None:
         """Removes the unfinished uploads that killed writers left for these keys."""
 
     def clear(self) -> None:
@@ -90,7 +90,7 @@ def download_to_file(store: Store, key: str, path: Path) -> str:
     """Implements `Store.download`. A process that has the old file open keeps its content."""
     checksum, staged = xxh3_128(), path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
-        with store.reading(key) as stream, staged.open("wb") as file:
+        with store.open_read(key) as stream, staged.open("wb") as file:
             while block := stream.read(_BLOCK):
                 checksum.update(block)
                 file.write(block)

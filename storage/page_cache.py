@@ -3,7 +3,7 @@
 import os
 
 
-def crowds_memory(size: int) -> bool:
+def is_too_large_to_cache(size: int) -> bool:
     """Returns whether these bytes, cached and also held in another form, would take most of the machine's memory."""
     return 3 * size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -17,7 +17,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from storage.objects import Entry, S3Access, Write, download_to_file, is_loopback
+from storage.objects import ObjectInfo, S3Access, Write, download_to_file, is_loopback
 from storage.s3_upload import MultipartUpload
 from submission.errors import BusyError, SlipwayError
 
@@ -69,18 +69,18 @@ class S3Store:
         self.uri = f"s3://{self.bucket}/{self.prefix}"
         self._access = access
         try:
-            with self.explained("reach"):
+            with self.translate_errors("reach"):
                 self.client = _client(access, frozenset(v for v in os.environ.items() if v[0].startswith("AWS_")))
         except ValueError as error:
             hint = "It must be a URL such as https://host:9000."
             raise SlipwayError(f"Cannot reach {self.uri}: {error}. {hint}") from None
 
-    def at(self, prefix: str) -> "S3Store":
+    def with_prefix(self, prefix: str) -> "S3Store":
         """Returns a store for another prefix of the same bucket."""
         return S3Store(f"s3://{self.bucket}/{prefix}", self._access)
 
     def bucket_exists(self) -> bool:
-        with self.explained("reach", *_ABSENT):
+        with self.translate_errors("reach", *_ABSENT):
             self.client.head_bucket(Bucket=self.bucket)
             return True
         return False
@@ -90,22 +90,22 @@ class S3Store:
             return
         region = self.client.meta.region_name
         location: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
-        with self.explained("create the bucket of", "BucketAlreadyOwnedByYou"):
+        with self.translate_errors("create the bucket of", "BucketAlreadyOwnedByYou"):
             self.client.create_bucket(Bucket=self.bucket, **({} if region in _DEFAULT_REGIONS else location))
 
     def get(self, key: str) -> bytes | None:
-        with self.explained(f"read {key} in", *_ABSENT):
+        with self.translate_errors(f"read {key} in", *_ABSENT):
             return self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"].read()
         return None
 
     def put(self, key: str, data: bytes) -> None:
         self._put(key, data)
 
-    def put_new(self, key: str, data: bytes) -> bool:
+    def put_if_absent(self, key: str, data: bytes) -> bool:
         return self._put(key, data, *_LOST_RACE, IfNoneMatch="*")
 
     def _put(self, key: str, data: bytes, *ignored_codes: str, **options: Any) -> bool:
-        with self.explained(f"write {key} to", *ignored_codes):
+        with self.translate_errors(f"write {key} to", *ignored_codes):
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + key, Body=data, **options)
             return True
         return False
@@ -119,13 +119,13 @@ class S3Store:
 
     def _update_once(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bool:
         before, version = None, None
-        with self.explained(f"read {key} in", *_ABSENT):
+        with self.translate_errors(f"read {key} in", *_ABSENT):
             reply = self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)
             before, version = reply["Body"].read(), reply["ETag"]
         if (data := change(before)) is None:
             return True
         if version is None:
-            return self.put_new(key, data)
+            return self.put_if_absent(key, data)
         return self._put(key, data, *_LOST_RACE, "NoSuchKey", IfMatch=version)
 
     def download(self, key: str, path: Path) -> str:
@@ -136,16 +136,16 @@ class S3Store:
         return download_to_file(self, key, path)
 
     @contextmanager
-    def reading(self, key: str) -> Iterator[IO[bytes]]:
-        with self.explained(f"read {key} in"):
+    def open_read(self, key: str) -> Iterator[IO[bytes]]:
+        with self.translate_errors(f"read {key} in"):
             body = self.client.get_object(Bucket=self.bucket, Key=self.prefix + key)["Body"]
             with closing(body):
                 yield cast(IO[bytes], body)
 
     @contextmanager
-    def writing(self, key: str, size: int) -> Iterator[Write]:
+    def open_write(self, key: str, size: int) -> Iterator[Write]:
         upload = MultipartUpload(self.client, self.bucket, self.prefix + key, size)
-        with self.explained(f"write {key} to"):
+        with self.translate_errors(f"write {key} to"):
             try:
                 yield upload.write
                 upload.finish()
@@ -153,39 +153,39 @@ class S3Store:
                 upload.abort()
                 raise
 
-    def copy(self, origin: "S3Store", entry: Entry) -> None:
+    def copy(self, origin: "S3Store", entry: ObjectInfo) -> None:
         """Copies inside S3, and only if the object is still the version in `entry`."""
         source: Any = {"Bucket": origin.bucket, "Key": origin.prefix + entry.key}
         config = TransferConfig(multipart_threshold=_COPY_PART, multipart_chunksize=_COPY_PART, max_concurrency=4)
         condition = {"CopySourceIfMatch": f'"{entry.version}"'}
-        with self.explained(f"copy {origin.uri}{entry.key} to"):
+        with self.translate_errors(f"copy {origin.uri}{entry.key} to"):
             self.client.copy(source, self.bucket, self.prefix + entry.key, ExtraArgs=condition, Config=config)
 
-    def put_noted(self, key: str, data: bytes, note: str) -> None:
+    def put_with_note(self, key: str, data: bytes, note: str) -> None:
         """Writes an object with a note in its S3 metadata."""
         self._put(key, data, Metadata={_NOTE: note})
 
     def note(self, key: str) -> str | None:
-        with self.explained(f"read {key} in", *_ABSENT):
+        with self.translate_errors(f"read {key} in", *_ABSENT):
             metadata = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)["Metadata"]
             return {name.lower(): value for name, value in metadata.items()}.get(_NOTE)
         return None
 
-    def entry(self, key: str) -> Entry | None:
-        with self.explained(f"read {key} in", *_ABSENT):
+    def entry(self, key: str) -> ObjectInfo | None:
+        with self.translate_errors(f"read {key} in", *_ABSENT):
             head = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)
-            return Entry(key, head["ContentLength"], head["ETag"].strip('"'))
+            return ObjectInfo(key, head["ContentLength"], head["ETag"].strip('"'))
         return None
 
-    def entries(self, prefix: str = "") -> Iterator[Entry]:
-        with self.explained("list", *_ABSENT):
+    def entries(self, prefix: str = "") -> Iterator[ObjectInfo]:
+        with self.translate_errors("list", *_ABSENT):
             for page in self._pages("list_objects_v2", Prefix=self.prefix + prefix):
                 for item in page.get("Contents", []):
-                    yield Entry(item["Key"].removeprefix(self.prefix), item["Size"], item["ETag"].strip('"'))
+                    yield ObjectInfo(item["Key"].removeprefix(self.prefix), item["Size"], item["ETag"].strip('"'))
 
     def folders(self, prefix: str = "") -> list[str]:
         parent = self.prefix + prefix
-        with self.explained("list", *_ABSENT):
+        with self.translate_errors("list", *_ABSENT):
             pages = self._pages("list_objects_v2", Prefix=parent, Delimiter="/")
             return [item["Prefix"][len(parent) : -1] for page in pages for item in page.get("CommonPrefixes", [])]
         return []
@@ -195,7 +195,7 @@ class S3Store:
 
         MinIO lists none under a folder prefix, and without one lists those of every bucket, so they are filtered here.
         """
-        with self.explained("list the uploads of", *_ABSENT):
+        with self.translate_errors("list the uploads of", *_ABSENT):
             pages = self._pages("list_multipart_uploads", Prefix=self.prefix + key if key else "")
             return [
                 (item["Key"].removeprefix(self.prefix), item["UploadId"])
@@ -213,7 +213,7 @@ class S3Store:
 
         An operator who withholds the permission to do so has chosen to keep them.
         """
-        with self.explained("list the versions in", *_ABSENT, *_NO_VERSIONS):
+        with self.translate_errors("list the versions in", *_ABSENT, *_NO_VERSIONS):
             pages = list(self._pages("list_object_versions", Prefix=self.prefix + prefix))
             versions = [each for page in pages for each in page.get("Versions", []) if not each["IsLatest"]]
             markers = [each for page in pages for each in page.get("DeleteMarkers", [])]
@@ -227,7 +227,7 @@ class S3Store:
         names: list[Any] = [{k: each[k] for k in ("Key", "VersionId") if k in each} for each in objects]
         for start in range(0, len(names), _DELETE_PAGE):
             page = names[start : start + _DELETE_PAGE]
-            with self.explained("delete from", *_ABSENT):
+            with self.translate_errors("delete from", *_ABSENT):
                 reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": page, "Quiet": True})
                 kept |= {error["Key"] for error in reply.get("Errors", [])}
                 if errors := [error for error in reply.get("Errors", []) if error["Code"] not in ignored_codes]:
@@ -237,7 +237,7 @@ class S3Store:
                     )
         return kept
 
-    def abandon(self, keys: list[str]) -> None:
+    def abort_uploads(self, keys: list[str]) -> None:
         """Asks for each key by name, since after a restart MinIO lists an upload in no other way."""
         self._abort([(key, upload) for name in keys for key, upload in self.uploads(name) if key == name])
 
@@ -260,11 +260,11 @@ class S3Store:
 
     def _abort(self, uploads: list[tuple[str, str]]) -> None:
         for key, upload in uploads:
-            with self.explained(f"abort the upload of {key} to", *_ABSENT):
+            with self.translate_errors(f"abort the upload of {key} to", *_ABSENT):
                 self.client.abort_multipart_upload(Bucket=self.bucket, Key=self.prefix + key, UploadId=upload)
 
     @contextmanager
-    def explained(self, action: str, *ignored_codes: str) -> Iterator[None]:
+    def translate_errors(self, action: str, *ignored_codes: str) -> Iterator[None]:
         """Turns boto's errors into a `SlipwayError`. One with a code in `ignored_codes` silently ends the block."""
         try:
             yield

@@ -32,7 +32,7 @@ class Source(Protocol):
     def commit(self) -> str: ...
 
     @property
-    def streams(self) -> int:
+    def max_readers(self) -> int:
         """Returns the best number of concurrent readers."""
 
     def open(self, name: str) -> Reader: ...
@@ -43,7 +43,7 @@ class Source(Protocol):
     def quantized_from(self) -> str | None:
         """Returns the repo that the Hub says this one is a quantization of."""
 
-    def confirm(self) -> None:
+    def require_unchanged(self) -> None:
         """Raises if the files no longer match `commit`."""
 
 
@@ -66,7 +66,7 @@ def read_range(source: Source, name: str, offset: int, size: int) -> bytes:
     return bytes(buffer)
 
 
-def read_whole(source: Source, name: str, limit: int | None = None) -> bytes:
+def read_small_file(source: Source, name: str, limit: int | None = None) -> bytes:
     size, limit = source.files[name], limit or SMALL_FILE_LIMIT
     if size > limit:
         problem = f"{name} has {size:,} bytes, and such a file may have at most {limit:,}"

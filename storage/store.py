@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from storage.folder import FolderStore
-from storage.objects import Entry, S3Access, Store, Write, is_loopback
+from storage.folder_store import FolderStore
+from storage.objects import ObjectInfo, S3Access, Store, Write, is_loopback
 
-__all__ = ["Entry", "S3Access", "Store", "Write", "is_loopback", "open_store"]
+__all__ = ["ObjectInfo", "S3Access", "Store", "Write", "is_loopback", "open_store"]
 
 
 def open_store(uri: str, access: S3Access | None = None) -> Store:

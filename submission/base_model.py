@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-class Model(BaseModel):
+class FrozenModel(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
@@ -22,5 +22,5 @@ def _reject_boolean(value: object) -> object:
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_reject_boolean)]
-Real = Annotated[float, BeforeValidator(_reject_boolean)]
+Integer = Annotated[int, BeforeValidator(_reject_boolean)]
+Number = Annotated[float, BeforeValidator(_reject_boolean)]

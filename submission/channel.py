@@ -5,43 +5,43 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from submission.base_model import Model, Whole
-from submission.names import canonical_id, check_id, find_spelling
+from submission.base_model import FrozenModel, Integer
+from submission.names import canonical_id, find_spelling, validate_id
 
-WHOLE = 100
+TOTAL = 100
 # An HTTPRoute has at most 16 rules. Each member takes one, as does each departing member during a change.
-MOST_MEMBERS = 7
+MAX_MEMBERS = 7
 
-Id = Annotated[str, AfterValidator(check_id)]
+Id = Annotated[str, AfterValidator(validate_id)]
 Share = Annotated[
-    Whole, Field(ge=0, le=WHOLE), BeforeValidator(lambda v: v.removesuffix("%").strip() if isinstance(v, str) else v)
+    Integer, Field(ge=0, le=TOTAL), BeforeValidator(lambda v: v.removesuffix("%").strip() if isinstance(v, str) else v)
 ]
 Shares = dict[str, int]
 
 
-class Bounds(Model):
-    min: Whole = Field(1, ge=1, description="The fewest replicas.")
-    max: Whole | None = Field(None, ge=1, description="The most replicas; by default `min`.")
+class ReplicaBounds(FrozenModel):
+    min: Integer = Field(1, ge=1, description="The fewest replicas.")
+    max: Integer | None = Field(None, ge=1, description="The most replicas; by default `min`.")
 
     @model_validator(mode="after")
     def _validate_order(self) -> Self:
-        if self.at_most < self.min:
+        if self.effective_max < self.min:
             raise ValueError(f"max is {self.max}, which is below min ({self.min})")
         return self
 
     @property
-    def at_most(self) -> int:
+    def effective_max(self) -> int:
         return self.max or self.min
 
 
-class ChannelSpec(Model):
+class ChannelSpec(FrozenModel):
     """A channel file."""
 
     channel: Id = Field(description="The stack's name, and the model's name in requests.")
     traffic: dict[Id, Share] = Field(
         description="Percentages of up to 7 submissions, totalling 100; one with 0 answers only by name."
     )
-    replicas: Bounds | None = Field(None, description="Overrides `cluster.replicas` for each member.")
+    replicas: ReplicaBounds | None = Field(None, description="Overrides `cluster.replicas` for each member.")
 
     @field_validator("traffic", mode="before")
     @classmethod
@@ -57,10 +57,10 @@ class ChannelSpec(Model):
     @field_validator("traffic")
     @classmethod
     def _validate_shares(cls, traffic: Shares) -> Shares:
-        if len(traffic) > MOST_MEMBERS:
-            raise ValueError(f"has {len(traffic)} members, and a channel may have {MOST_MEMBERS}")
-        if sum(traffic.values()) != WHOLE:
-            raise ValueError(f"the shares are percentages, and must add up to {WHOLE}, not {sum(traffic.values())}")
+        if len(traffic) > MAX_MEMBERS:
+            raise ValueError(f"has {len(traffic)} members, and a channel may have {MAX_MEMBERS}")
+        if sum(traffic.values()) != TOTAL:
+            raise ValueError(f"the shares are percentages, and must add up to {TOTAL}, not {sum(traffic.values())}")
         return traffic
 
     @model_validator(mode="after")
@@ -72,7 +72,7 @@ class ChannelSpec(Model):
     def has_member(self, identifier: str) -> bool:
         return canonical_id(identifier) in map(canonical_id, self.traffic)
 
-    def respelled(self, ids: Collection[str]) -> Self:
+    def with_spellings(self, ids: Collection[str]) -> Self:
         """Returns a copy in which each member that matches one of `ids` is spelled as it is there."""
         traffic = {find_spelling(name, ids): share for name, share in self.traffic.items()}
         return self.model_copy(update={"traffic": traffic})
@@ -82,16 +82,16 @@ def is_channel(fields: Mapping[str, Any]) -> bool:
     return "model_repo" not in fields and ("channel" in fields or "traffic" in fields)
 
 
-def shares_text(traffic: Mapping[str, int]) -> str:
+def format_shares(traffic: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {share}%" for name, share in traffic.items())
 
 
 def with_share(traffic: Shares, member: str, share: int) -> Shares:
     """Gives `member` this share, and scales the others in proportion. At 100, those that had traffic are removed."""
     others = {name: old_share for name, old_share in traffic.items() if name != member}
-    if share == WHOLE:
-        return {name: 0 for name, old_share in others.items() if not old_share} | {member: WHOLE}
-    parts = {name: divmod(old_share * (WHOLE - share), sum(others.values())) for name, old_share in others.items()}
-    remainder = WHOLE - share - sum(floor for floor, _ in parts.values())
+    if share == TOTAL:
+        return {name: 0 for name, old_share in others.items() if not old_share} | {member: TOTAL}
+    parts = {name: divmod(old_share * (TOTAL - share), sum(others.values())) for name, old_share in others.items()}
+    remainder = TOTAL - share - sum(floor for floor, _ in parts.values())
     rounded_up = sorted(parts, key=lambda name: -parts[name][1])[:remainder]
     return {name: floor + (name in rounded_up) for name, (floor, _) in parts.items()} | {member: share}

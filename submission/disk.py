@@ -28,7 +28,7 @@ def mentions_no_space(text: str) -> bool:
     return _NO_SPACE.search(text) is not None
 
 
-def names_full_disk(text: str) -> bool:
+def has_disk_full_error(text: str) -> bool:
     """Returns whether the text already contains the message of `disk_full_error`."""
     return _DISK_FULL_PHRASE in text
 
@@ -56,14 +56,14 @@ def disk_full_error(path: Path, detail: str = "") -> DiskFullError:
     return DiskFullError(f"{problem} Make room on it, and run the command again.\n{detail}".strip())
 
 
-def require_room(*paths: Path) -> None:
+def require_free_space(*paths: Path) -> None:
     for path in paths:
         if is_full(path):
             raise disk_full_error(path)
 
 
 @contextmanager
-def writing_to(path: Path) -> Iterator[None]:
+def report_full_disk(path: Path) -> Iterator[None]:
     """Turns an out-of-space error into a `DiskFullError` that names `path`, since a failed `write` names no file."""
     try:
         yield
@@ -73,11 +73,11 @@ def writing_to(path: Path) -> Iterator[None]:
         raise
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """Writes the whole file or leaves it unchanged. Keeps the file's mode, and follows a symbolic link."""
     target = Path(os.path.realpath(path))
     is_replaceable = target.is_file() and os.access(target, os.W_OK) and os.access(target.parent, os.W_OK)
-    with writing_to(path):
+    with report_full_disk(path):
         if path.exists() and not is_replaceable:  # a pipe, a device, or a file whose permissions must decide
             path.write_bytes(data)
             return

@@ -1,9 +1,9 @@
 """The results of preflight. A stack's record stores them, so that a built stack needs no access to the Hub."""
 
-from submission.base_model import Model, omitted_if
+from submission.base_model import FrozenModel, omitted_if
 
 
-class Split(Model):
+class ShardedLayer(FrozenModel):
     """A kind of layer whose columns tensor parallelism divides among the GPUs."""
 
     layer: str
@@ -12,7 +12,7 @@ class Split(Model):
     group: int = 1
 
 
-class CacheLayers(Model):
+class CacheLayers(FrozenModel):
     """A group of layers of one type, and how many values each keeps in the KV cache."""
 
     layers: int
@@ -23,7 +23,7 @@ class CacheLayers(Model):
     state: int = 0
 
 
-class TemplateTrial(Model):
+class TemplateTrial(FrozenModel):
     """The results of rendering sample conversations with the model's chat template."""
 
     # The template's arguments, as JSON.
@@ -35,7 +35,7 @@ class TemplateTrial(Model):
     notes: tuple[str, ...] = ()
 
 
-class ModelFacts(Model):
+class ModelFacts(FrozenModel):
     """Facts about one commit of a checkpoint under one profile. A size of 0 means unknown, and is not checked."""
 
     commit: str
@@ -57,7 +57,7 @@ class ModelFacts(Model):
     head_size: int = 0
     vocabulary: int = 0
     experts: int = 0
-    splits: tuple[Split, ...] = ()
+    splits: tuple[ShardedLayer, ...] = ()
     # Tokens that look like chat markers, such as <|im_start|>. None if there are too many to store.
     control_tokens: tuple[str, ...] | None = None
     # Remarks for the submitter that do not block a deployment.
@@ -88,7 +88,7 @@ class ModelFacts(Model):
     builder_version: int = omitted_if(1)
 
 
-class Findings(Model):
+class PreflightFindings(FrozenModel):
     """Preflight's conclusions for one submission on one platform."""
 
     memory_bytes: int

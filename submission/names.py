@@ -20,7 +20,7 @@ _MAX_NAME_AND_NAMESPACE = 52
 MAX_NAME = 47
 
 
-def check_id(text: str) -> str:
+def validate_id(text: str) -> str:
     if not _ID.fullmatch(text) or not text[-1].isalnum():
         raise ValueError("must be at most 63 lower-case letters, digits, - and _, with a letter or digit at each end")
     if text == PLATFORM_STACK:
@@ -39,7 +39,7 @@ def submission_id(source: str, version: int = 1) -> str:
     return slug[: _MAX_DERIVED_ID_LENGTH - len(suffix)] + suffix
 
 
-def version_of(identifier: str) -> int:
+def version_from_id(identifier: str) -> int:
     """Returns the N of `…_vN`, or 0 for an id without one."""
     match = _VERSIONED.fullmatch(identifier)
     return int(match[1]) if match else 0

@@ -4,8 +4,8 @@ import hashlib
 import json
 from typing import Any
 
-from submission.base_model import Model, omitted_if
-from submission.facts import Findings, ModelFacts
+from submission.base_model import FrozenModel, omitted_if
+from submission.facts import ModelFacts, PreflightFindings
 from submission.names import s3_name
 from submission.platform import Platform
 from submission.prompt_defaults import PromptDefaults
@@ -61,7 +61,7 @@ def stack_prefix(identifier: str, role: Role) -> str:
     return s3_name(identifier) + ("_reward/" if role == "reward" else "/")
 
 
-class ArtifactPlan(Model):
+class ArtifactPlan(FrozenModel):
     role: Role
     source: str
     profile: Profile
@@ -84,7 +84,7 @@ class ArtifactPlan(Model):
         return ["-m", "quantize", self.source, self.uri, *options, "--copy-siblings", "--progress", "json"]
 
 
-class Plan(Model):
+class Plan(FrozenModel):
     format: int = 2
     submission_id: str
     # The spec as it was submitted.
@@ -94,7 +94,7 @@ class Plan(Model):
     platform: Platform
     model: ArtifactPlan
     reward: ArtifactPlan | None = None
-    findings: Findings
+    findings: PreflightFindings
     # A slow hash of the predictor's API key, where it has one.
     key_fingerprint: str | None = None
     # The exact config that this revision's pods have, if an earlier release serialized it differently.

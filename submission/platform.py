@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from submission.base_model import Model, Whole, omitted_if
+from submission.base_model import FrozenModel, Integer, omitted_if
 from submission.errors import RefusedError
 from submission.names import MAX_NAMESPACE
-from submission.settings.cluster import Cluster, RouteSettings
+from submission.settings.cluster import ClusterSettings, RouteSettings
 from submission.settings.gate import LOCAL_DEFAULTS, Gate
 from submission.settings.lifetimes import Capacity, Lifetimes
 from submission.settings.placement import DEFAULT_CLASSES, ServingClass
-from submission.settings.serving import Serving
+from submission.settings.serving import ServingSettings
 from submission.sources import is_folder, split_url
 from submission.spec import Formatter, Revision, Source, Spec
 
@@ -25,24 +25,24 @@ Organization = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max
 Url = Annotated[str, Field(pattern=r"^https?://[^\s/@]+/?$")]
 
 
-class S3Settings(Model):
+class S3Settings(FrozenModel):
     """An external S3 store. Its keys come from the usual AWS variables, profile or role, never from this file."""
 
     endpoint: Url | None = Field(None, description="The store's URL; by default AWS.")
     region: str = Field("us-east-1", min_length=1, description="The buckets' region.")
 
 
-class Limits(Model):
-    best_of: Whole = Field(64, ge=1, description=_LIMIT_HELP)
-    max_input_tokens: Whole = Field(8192, ge=16, description=_LIMIT_HELP)
-    max_output_tokens: Whole = Field(512, ge=1, description=_LIMIT_HELP)
+class Limits(FrozenModel):
+    best_of: Integer = Field(64, ge=1, description=_LIMIT_HELP)
+    max_input_tokens: Integer = Field(8192, ge=16, description=_LIMIT_HELP)
+    max_output_tokens: Integer = Field(512, ge=1, description=_LIMIT_HELP)
     private_repos: tuple[str, ...] = Field((), description="Private repos that your token may open, such as `acme/*`.")
 
     def allows_private(self, repo: str) -> bool:
         return any(fnmatchcase(repo.lower(), pattern.lower()) for pattern in self.private_repos)
 
 
-class DefaultReward(Model):
+class DefaultReward(FrozenModel):
     repo: Source = Field(description="Its Hub id, URL or folder.")
     revision: Revision = Field("main", description="A branch, tag or commit.")
     formatter: Formatter | None = Field(None, description="The default `reward_formatter`.")
@@ -58,7 +58,7 @@ class DefaultReward(Model):
         return {**data, "revision": revision}
 
 
-class Platform(Model):
+class Platform(FrozenModel):
     """A platform file."""
 
     target: Target = Field("local", description="`kubernetes` requires `namespace`, `image` and both buckets.")
@@ -83,12 +83,12 @@ class Platform(Model):
     lifetimes: Lifetimes = omitted_if(Lifetimes(), "When submissions expire; ages end in s, m, h, d or w.")
     default_reward: DefaultReward | None = Field(None, description="The reward model of submissions that name none.")
     gate: Gate = Field(Gate(), description="The stress check; null turns a latency or quality rule off.")
-    serving: Serving = Field(Serving(), description="How predictors run; a change rolls each endpoint.")
+    serving: ServingSettings = Field(ServingSettings(), description="How predictors run; a change rolls each endpoint.")
     serving_classes: tuple[ServingClass, ...] = Field(
         DEFAULT_CLASSES, min_length=1, description="Predictor sizes; preflight picks the smallest that fits."
     )
     route: RouteSettings = Field(RouteSettings(), description="How endpoints are published.")
-    cluster: Cluster = Field(Cluster(), description="Settings of the Kubernetes target.")
+    cluster: ClusterSettings = Field(ClusterSettings(), description="Settings of the Kubernetes target.")
 
     @model_validator(mode="before")
     @classmethod
@@ -125,7 +125,7 @@ class Platform(Model):
     def updates_have_downtime(self) -> bool:
         return self.target == "kubernetes" and self.cluster.strategy == "recreate"
 
-    def of_a_cluster(self) -> Self:
+    def require_cluster(self) -> Self:
         """Returns this platform, or raises if its target is not Kubernetes."""
         if self.target != "kubernetes":
             raise RefusedError(
@@ -134,21 +134,21 @@ class Platform(Model):
             )
         return self
 
-    def objections_to_channels(self) -> list[str]:
+    def channel_problems(self) -> list[str]:
         if self.target == "local" or self.route.gateway:
             return []
         if self.cluster.mode == "knative":
             return ["a channel is an HTTPRoute over its members' Services, so it needs cluster.mode: standard"]
         return ["a channel is an HTTPRoute, so the platform file needs route.gateway"]
 
-    def objections(self, spec: Spec) -> list[str]:
+    def problems_with(self, spec: Spec) -> list[str]:
         """Returns a message for each way in which `spec` exceeds this platform's limits."""
         problems = [
             f"generation_params.{key} is {asked}: this platform allows at most {allowed}"
             for key in ("best_of", "max_input_tokens", "max_output_tokens")
             if (asked := getattr(spec.generation_params, key)) > (allowed := getattr(self.limits, key))
         ]
-        problems += self.serving.objections(spec.generation_params)
+        problems += self.serving.problems_with(spec.generation_params)
         if self.target == "kubernetes":
             problems += [
                 f"{key} is the folder {source}: a cluster builds only from the Hub, so upload it there"

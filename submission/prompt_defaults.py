@@ -2,11 +2,11 @@
 
 from typing import Self
 
-from submission.base_model import Model, omitted_if
+from submission.base_model import FrozenModel, omitted_if
 from submission.spec import Formatter, GenerationParams, Spec
 
 
-class PromptDefaults(Model):
+class PromptDefaults(FrozenModel):
     """The value chosen for each field that a submission omitted. A field that it set is None here."""
 
     formatter: Formatter | None = omitted_if(None)

@@ -11,16 +11,16 @@ from pydantic import BaseModel, ValidationError
 
 from submission.channel import ChannelSpec, is_channel
 from submission.errors import RefusedError, refuse
+from submission.escaping import escaped
 from submission.names import submission_id
-from submission.parsing.documents import parse_as_typed, read_text
+from submission.parsing.documents import parse_document, read_text
 from submission.parsing.scalars import NONE, PythonScalar, YamlScalar, resolve_scalars
 from submission.parsing.synonyms import suggest_setting
-from submission.parsing.validation_messages import MAX_PROBLEMS, describe_errors, near_miss, section_model
+from submission.parsing.validation_messages import MAX_PROBLEMS, closest_match, describe_errors, section_model
 from submission.platform import Platform
 from submission.settings.gate import Gate
 from submission.sources import is_folder
 from submission.spec import SOURCE_PREFIXES, Formatter, GenerationParams, Spec, expand_urls
-from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
 # Fields of a pasted record that only resemble a setting's name.
@@ -43,7 +43,7 @@ def read_platform(path: Path | None) -> Platform:
     if path is None:
         return Platform()
     problems: list[str] = []
-    data = resolve_scalars(parse_as_typed(read_text(path), str(path), problems), Platform)
+    data = resolve_scalars(parse_document(read_text(path), str(path), problems), Platform)
     return _validate(Platform, _drop_null_settings(_drop_nulls(data), Platform), path, problems)
 
 
@@ -73,7 +73,7 @@ def read_file(path: Path, platform: Platform | None = None) -> SubmissionFile | 
 
 def parse_file(text: str, path: Path, platform: Platform | None = None) -> SubmissionFile | ChannelSpec:
     problems: list[str] = []
-    raw = parse_as_typed(text, str(path), problems)
+    raw = parse_document(text, str(path), problems)
     if is_channel(raw):
         fields = _drop_nulls(resolve_scalars(raw, ChannelSpec))
         return _validate(ChannelSpec, _drop_null_settings(fields, ChannelSpec), path, problems)
@@ -82,7 +82,7 @@ def parse_file(text: str, path: Path, platform: Platform | None = None) -> Submi
     data, conflicts = expand_urls(data)
     problems += conflicts
     if platform:
-        problems += platform.objections(_spec_from_valid_fields(data, path))
+        problems += platform.problems_with(_spec_from_valid_fields(data, path))
     spec = _validate(Spec, data, path, problems)
     notes = [f"Ignored, since they are not settings: {', '.join(ignored)}."] if ignored else []
     warnings = _escape_warnings(spec)
@@ -91,7 +91,7 @@ def parse_file(text: str, path: Path, platform: Platform | None = None) -> Submi
     return SubmissionFile(spec, tuple(notes), tuple(warnings))
 
 
-def completed(spec: Spec, identifier: str) -> Spec:
+def with_derived_fields(spec: Spec, identifier: str) -> Spec:
     owner = "local" if is_folder(spec.model_repo) else spec.model_repo.partition("/")[0].lower()
     derived = {"model_name": spec.model_name or identifier, "developer_uid": spec.developer_uid or owner}
     return spec.model_copy(update={"submission_id": identifier, **derived})
@@ -115,7 +115,7 @@ def _validate(model: type[_Document], data: dict[str, Any], path: Path, problems
         document = model.model_validate(data, context={"beside": path.absolute().parent})
     except ValidationError as error:
         problems += describe_errors(error, model)
-    refuse(str(path), [visible(problem) for problem in problems[:MAX_PROBLEMS]])
+    refuse(str(path), [escaped(problem) for problem in problems[:MAX_PROBLEMS]])
     return document
 
 
@@ -166,9 +166,9 @@ def _pop_unknown_fields(data: dict[str, Any], problems: list[str]) -> list[str]:
     ignored = []
     is_record = "status" in data or "timestamp" in data
     for key in [key for key in data if key not in Spec.model_fields]:
-        value, name = data.pop(key), visible(str(key)[:100])
+        value, name = data.pop(key), escaped(str(key)[:100])
         section = next((title for title, model in _SECTIONS.items() if key in model.model_fields), None)
-        guess = None if key in _RECORD_FIELDS else near_miss(name, list(Spec.model_fields), cutoff=0.8)
+        guess = None if key in _RECORD_FIELDS else closest_match(name, list(Spec.model_fields), cutoff=0.8)
         guess = guess or next((f for f in Spec.model_fields if f.endswith(f"_{name}") and not is_record), None)
         guess = (None if is_record and key == "reward_model" else suggest_setting(name)) or guess
         if section and not (is_record and _repeats_section_value(data.get(section), key, value)):

@@ -42,13 +42,13 @@ def is_adapter(files: Collection[str]) -> bool:
     return ADAPTER_CONFIG in files and (any(name in files for name in ADAPTER_WEIGHTS) or not has_weights(files))
 
 
-def holds_model(files: Collection[str]) -> bool:
+def has_model_files(files: Collection[str]) -> bool:
     return has_weights(files) or ADAPTER_CONFIG in files
 
 
 def model_folders(paths: Collection[str]) -> list[str]:
     """Returns the folders in which these paths show a model or an adapter."""
-    return sorted({folder for folder, _, name in (path.rpartition("/") for path in paths) if holds_model([name])})
+    return sorted({folder for folder, _, name in (path.rpartition("/") for path in paths) if has_model_files([name])})
 
 
 def join_subfolder(source: str, subfolder: str | None) -> str:
@@ -63,7 +63,7 @@ def split_subfolder(source: str) -> tuple[str, str]:
     return repo, subfolder
 
 
-def check_subfolder(text: str) -> str:
+def validate_subfolder(text: str) -> str:
     """Returns the path without `./` and outer slashes."""
     parts = [part for part in text.strip().split("/") if part not in ("", ".")]
     if ".." in parts or "\\" in text or not text.isprintable() or len(text) > 512:
@@ -94,7 +94,7 @@ def parse_source(text: str, beside: Path | None) -> str:
     repo, subfolder = split_subfolder(source)
     if not _REPO_ID.fullmatch(repo) or ".." in repo:
         raise ValueError(_INVALID_SOURCE)
-    return join_subfolder(repo, check_subfolder(subfolder))
+    return join_subfolder(repo, validate_subfolder(subfolder))
 
 
 def _resolve_folder(folder: Path) -> str:

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from submission.base_model import Model, Real, Whole, omitted_if
-from submission.names import check_id
-from submission.sources import check_subfolder, join_subfolder, normalize_source, split_subfolder, split_url
+from submission.base_model import FrozenModel, Integer, Number, omitted_if
+from submission.names import validate_id
+from submission.sources import join_subfolder, normalize_source, split_subfolder, split_url, validate_subfolder
 
 Profile = Literal["w8a16", "w8a8", "fp8", "w4a16", "none"]
 Role = Literal["model", "reward"]
@@ -44,7 +44,7 @@ _REVISION_HELP = "A branch, tag or commit, which the first successful `up` pins.
 _SUBFOLDER_HELP = "The model's folder within the repo."
 
 
-def check_revision(revision: str) -> str:
+def validate_revision(revision: str) -> str:
     if not re.fullmatch(r"\w[\w.+@/-]{0,199}", revision, re.ASCII) or ".." in revision:
         raise ValueError("must be a branch, a tag or a commit")
     return revision
@@ -73,19 +73,19 @@ def _hide_default(schema: dict[str, Any]) -> None:
     schema.pop("default", None)
 
 
-Arguments = Annotated[dict[str, JsonValue], AfterValidator(_validate_template_kwargs)]
+TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(_validate_template_kwargs)]
 Source = Annotated[str, AfterValidator(normalize_source)]
-Revision = Annotated[str, AfterValidator(check_revision)]
-Subfolder = Annotated[str, AfterValidator(check_subfolder)]
+Revision = Annotated[str, AfterValidator(validate_revision)]
+Subfolder = Annotated[str, AfterValidator(validate_subfolder)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_validate_label)]
 Template = Annotated[str, Field(max_length=4096)]
 StopWord = Annotated[str, Field(min_length=1, max_length=200)]
 Seed = Annotated[
-    Whole | None, Field(ge=0, lt=2**53), BeforeValidator(lambda seed: None if seed in (-1, "-1") else seed)
+    Integer | None, Field(ge=0, lt=2**53), BeforeValidator(lambda seed: None if seed in (-1, "-1") else seed)
 ]
 
 
-class Formatter(Model):
+class Formatter(FrozenModel):
     """The prompt format: the model's chat template, or five templates that may use {bot_name} and {user_name}."""
 
     memory_template: Template = Field("{bot_name}'s Persona: {memory}\n####\n", description="Wraps `{memory}`.")
@@ -95,7 +95,7 @@ class Formatter(Model):
     response_template: Template = Field("{bot_name}:", description="Ends the prompt and opens the reply.")
     truncate_by_message: bool = Field(False, description="Truncates a long history by whole messages.")
     chat_template: bool = omitted_if(False, "Uses the model's chat template instead of the five templates.")
-    chat_template_kwargs: Arguments = omitted_if({}, "Template variables, such as `enable_thinking`; up to 4 KiB.")
+    chat_template_kwargs: TemplateKwargs = omitted_if({}, "Template variables, such as `enable_thinking`; up to 4 KiB.")
 
     @property
     def templates(self) -> tuple[str, ...]:
@@ -139,25 +139,25 @@ def default_stopping_words(formatter: Formatter) -> tuple[str, ...]:
     return () if formatter.chat_template else ("\n",)
 
 
-class GenerationParams(Model):
-    temperature: Real = Field(1.0, ge=0, description="Sampling temperature; 0 is greedy.")
-    top_p: Real = Field(1.0, gt=0, le=1, description="Keeps the top tokens with this total probability.")
-    min_p: Real = Field(0.0, ge=0, le=1, description="Drops tokens below this fraction of the top one.")
-    top_k: Whole = Field(40, ge=-1, le=1_000_000, description="Keeps this many tokens; 0 and -1 keep all.")
-    presence_penalty: Real = Field(0.0, ge=-2, le=2, description="Penalizes a reply's tokens once each.")
-    frequency_penalty: Real = Field(0.0, ge=-2, le=2, description="Penalizes a reply's tokens per occurrence.")
-    repetition_penalty: Real = omitted_if(1.0, "Above 1, penalizes tokens of the prompt and reply.", gt=0)
+class GenerationParams(FrozenModel):
+    temperature: Number = Field(1.0, ge=0, description="Sampling temperature; 0 is greedy.")
+    top_p: Number = Field(1.0, gt=0, le=1, description="Keeps the top tokens with this total probability.")
+    min_p: Number = Field(0.0, ge=0, le=1, description="Drops tokens below this fraction of the top one.")
+    top_k: Integer = Field(40, ge=-1, le=1_000_000, description="Keeps this many tokens; 0 and -1 keep all.")
+    presence_penalty: Number = Field(0.0, ge=-2, le=2, description="Penalizes a reply's tokens once each.")
+    frequency_penalty: Number = Field(0.0, ge=-2, le=2, description="Penalizes a reply's tokens per occurrence.")
+    repetition_penalty: Number = omitted_if(1.0, "Above 1, penalizes tokens of the prompt and reply.", gt=0)
     stopping_words: tuple[StopWord, ...] = Field(
         ("\n",),
         max_length=64,
         json_schema_extra=_hide_default,
         description="Texts that end the reply; by default a newline, or none under a chat template.",
     )
-    max_input_tokens: Whole = Field(1024, ge=16, description="The prompt is truncated to this length.")
-    best_of: Whole = Field(8, ge=1, description="Candidates generated per reply; latency grows with it.")
-    max_output_tokens: Whole = Field(64, ge=1, description="The longest reply.")
-    min_tokens: Whole = omitted_if(0, "The shortest reply, up to `max_output_tokens`.", ge=0)
-    reward_max_token_input: Whole = Field(256, ge=1, description="The reward model reads this many last tokens.")
+    max_input_tokens: Integer = Field(1024, ge=16, description="The prompt is truncated to this length.")
+    best_of: Integer = Field(8, ge=1, description="Candidates generated per reply; latency grows with it.")
+    max_output_tokens: Integer = Field(64, ge=1, description="The longest reply.")
+    min_tokens: Integer = omitted_if(0, "The shortest reply, up to `max_output_tokens`.", ge=0)
+    reward_max_token_input: Integer = Field(256, ge=1, description="The reward model reads this many last tokens.")
     seed: Seed = Field(None, description="Makes replies repeatable; -1 means no seed.")
 
     @model_validator(mode="after")
@@ -169,7 +169,7 @@ class GenerationParams(Model):
         return self
 
 
-class Spec(Model):
+class Spec(FrozenModel):
     """A submission file."""
 
     model_repo: Source = Field(description="A model or LoRA: its Hub id, URL or, locally, a relative folder.")
@@ -201,7 +201,7 @@ class Spec(Model):
     generation_params: GenerationParams = Field(
         GenerationParams(), json_schema_extra=_hide_default, description="Sampling settings, as vLLM defines them."
     )
-    submission_id: Annotated[str, AfterValidator(check_id)] | None = Field(
+    submission_id: Annotated[str, AfterValidator(validate_id)] | None = Field(
         None, description="The stack's name, up to 63 of `a-z0-9_-`; by default derived from the repo."
     )
     model_name: Label | None = Field(None, description="Reported with each prediction; by default the id.")
@@ -222,7 +222,7 @@ class Spec(Model):
         repo, subfolder = getattr(self, f"{prefix}_repo"), getattr(self, f"{prefix}_subfolder")
         return repo and join_subfolder(repo, subfolder), getattr(self, f"{prefix}_revision")
 
-    def gives(self, field: str) -> bool:
+    def is_explicit(self, field: str) -> bool:
         """Returns whether the submitter set this field of the spec or of its `generation_params`."""
         return field in self.model_fields_set or field in self.generation_params.model_fields_set
 
@@ -231,9 +231,9 @@ class Spec(Model):
         """Omits them, since they would count as the submitter's choice when the document is read again."""
         document = serialize(self)
         for field in ("formatter", "reward_formatter"):
-            if not self.gives(field):
+            if not self.is_explicit(field):
                 document.pop(field, None)
-        if not self.gives("stopping_words"):
+        if not self.is_explicit("stopping_words"):
             document.get("generation_params", {}).pop("stopping_words", None)
         return document
 

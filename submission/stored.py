@@ -28,7 +28,7 @@ def restore(model: type[_Document], stored: str | Mapping[str, Any], *, without_
     return model.model_construct(**values)
 
 
-def lenient(model: type[BaseModel]) -> PlainValidator:
+def skip_validation(model: type[BaseModel]) -> PlainValidator:
     """Returns a validator that only calls `restore`, for a field that holds a stored document."""
     return PlainValidator(lambda stored: stored if isinstance(stored, model) else restore(model, stored))
 

@@ -7,7 +7,7 @@ from submission.disk import disk_full_error, is_full, is_out_of_space, mentions_
 from submission.errors import DiskFullError, InternalError, SlipwayError
 
 
-def as_error(cause: Exception) -> SlipwayError:
+def to_slipway_error(cause: Exception) -> SlipwayError:
     if type(cause) is SlipwayError and mentions_no_space(str(cause)):
         return DiskFullError(str(cause))
     if isinstance(cause, SlipwayError):

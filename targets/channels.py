@@ -6,26 +6,26 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from stack_state.site import Site
-from submission.base_model import Model
-from submission.channel import Bounds, Shares
+from submission.base_model import FrozenModel
+from submission.channel import ReplicaBounds, Shares
 from submission.errors import RefusedError
 from submission.settings.cluster import RouteSettings
 from targets.reporter import Reporter
 
 
-class RouteMember(Model):
+class RouteMember(FrozenModel):
     share: int
     # The owner id of its stack, and the replicas that it has outside any channel.
     backend: str
-    own: Bounds = Bounds()
+    own: ReplicaBounds = ReplicaBounds()
 
 
-class RoutingTable(Model):
+class RoutingTable(FrozenModel):
     """A channel's members and shares. It is stored with the route, where a member's teardown looks for it."""
 
     channel: str
     members: dict[str, RouteMember]
-    replicas: Bounds | None = None
+    replicas: ReplicaBounds | None = None
     # Only a cluster has route settings.
     route: RouteSettings | None = None
 

@@ -48,7 +48,7 @@ def claim(site: Site, role: Role) -> None:
                 f"{store.uri} holds objects that Slipway did not make, such as {foreign.key}. "
                 "Move them, or choose another submission_id."
             )
-        store.put_new(MARKER, me.model_dump_json().encode())
+        store.put_if_absent(MARKER, me.model_dump_json().encode())
     if (owner := read_owner(store)) != me:
         name = owner.submission_id if owner else "an unknown stack"
         where = " of another Pulumi backend or program" if owner and owner.backend != me.backend else ""
@@ -62,7 +62,7 @@ def release(site: Site, role: Role) -> None:
     store = _stack_store(site, role)
     if read_owner(store) == _as_owner(site):
         for folder in _artifact_folders(store):
-            remove_artifact(store.at(f"{store.prefix}{folder}/"))
+            remove_artifact(store.with_prefix(f"{store.prefix}{folder}/"))
         store.delete([MARKER])
         store.purge(MARKER)
 
@@ -71,7 +71,7 @@ def clear_artifact(site: Site, role: Role, digest: str) -> None:
     """Removes one artifact, unless the prefix has passed to another stack, which may have the same digest."""
     store = _stack_store(site, role)
     if read_owner(store) == _as_owner(site):
-        remove_artifact(store.at(f"{store.prefix}{digest}/"))
+        remove_artifact(store.with_prefix(f"{store.prefix}{digest}/"))
 
 
 def leftovers(site: Site) -> list[Leftover]:
@@ -82,7 +82,9 @@ def leftovers(site: Site) -> list[Leftover]:
         return Leftover(owner.submission_id, owner.backend, store.uri) if owner else None
 
     buckets = [open_bucket(site, bucket) for bucket in site.buckets]
-    stores = [each.at(f"{name}/") for each in buckets for name in each.folders() if f"{name}/" != HISTORY_PREFIX]
+    stores = [
+        each.with_prefix(f"{name}/") for each in buckets for name in each.folders() if f"{name}/" != HISTORY_PREFIX
+    ]
     with ThreadPoolExecutor(16) as pool:
         return list(filter(None, pool.map(as_leftover, stores)))
 

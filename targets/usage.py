@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from submission.errors import SlipwayError
-from submission.settings.serving import LAST_USE_METRIC
+from submission.settings.serving import IDLE_METRIC
 
 _TIMEOUT_SECONDS = 10
 _GENERATING_ROUTES = ("predict", "chat", "text")
@@ -40,8 +40,8 @@ def scrape(origin: str) -> Usage:
     finally:
         connection.close()
     usage, plain = Usage(), {sample.name: sample.value for sample in samples if not sample.labels}
-    if LAST_USE_METRIC in plain:  # it is an age, so the two clocks need not agree
-        usage.last_request = time.time() - plain[LAST_USE_METRIC]
+    if IDLE_METRIC in plain:  # it is an age, so the two clocks need not agree
+        usage.last_request = time.time() - plain[IDLE_METRIC]
     for sample in (sample for sample in samples if sample.labels.get("route") in _GENERATING_ROUTES):
         if sample.name == "slipway_requests_total":
             usage.statuses[int(sample.labels["status"])] += int(sample.value)

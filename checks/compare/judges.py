@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field
 
 from checks.client import HttpEndpoint, PredictorClient, RequestError, one_line
 from checks.compare.results import ConversationReplies
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
 from submission.errors import RefusedError, SlipwayError
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.spec import Formatter
 
 # Keyed by the indexes of two submissions: 1 if the second's reply is better, 0 if the first's is, between for a tie.
@@ -138,7 +138,7 @@ class _ChatJudge:
 
 
 def _parse_choice(answer: str) -> float | None:
-    choices = _CHOICE.findall(answer[slice(*Thoughts(()).reply_in(answer))])
+    choices = _CHOICE.findall(answer[slice(*ReasoningParser(()).reply_span(answer))])
     return _OUTCOME_BY_CHOICE["".join(choices[-1]).lower()] if choices else None
 
 
@@ -149,7 +149,7 @@ async def chat_judge(url: str, model: str | None, api_key: str | None) -> AsyncI
     base += "/v1" if base.count("/") == 2 else ""
     async with PredictorClient(HttpEndpoint(f"{base}/chat/completions", None, api_key)) as client:
         judge = _ChatJudge(model or re.sub(r"//[^/]*@", "//", base), client, model)
-        greeting = Conversation(chat_history=(Message(sender="User", message="Good morning!"),))
+        greeting = Conversation(chat_history=(HistoryMessage(sender="User", message="Good morning!"),))
         if _parse_choice(answer := await judge.ask(greeting, ("Good morning to you.", "fish the the"))) is None:
             raise RefusedError(
                 f"The judge {judge.name} was asked for [[A]], [[B]] or [[tie]], and said `{one_line(answer)}`. "

@@ -4,21 +4,21 @@ from checks.preflight.control_tokens import unknown_control_tokens
 from checks.preflight.memory_fit import FitFinder
 from checks.preflight.summary import describe_prompts
 from quantize.architectures import vllm
-from submission.chat.thoughts import ROOM_FOR_REASONING
+from submission.chat.reasoning import MIN_REASONING_TOKENS
 from submission.errors import refuse
-from submission.facts import Findings, ModelFacts
+from submission.facts import ModelFacts, PreflightFindings
 from submission.platform import Platform
-from submission.settings.serving import Serving
+from submission.settings.serving import ServingSettings
 from submission.spec import Spec
 
 
-def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> Findings:
+def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> PreflightFindings:
     """Returns the memory estimate, serving class and warnings. Raises `RefusedError` if it cannot be served."""
     finder = FitFinder(spec, platform, model, reward)
     fit = finder.on_a_cluster() if platform.target == "kubernetes" else finder.on_this_machine()
     problems = (_vllm_problem(platform.serving, model), fit.problem)
     refuse(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
-    findings = Findings(
+    findings = PreflightFindings(
         memory_bytes=fit.estimate.total,
         weights_bytes=fit.estimate.weights,
         cache_bytes=fit.estimate.kv_cache,
@@ -27,15 +27,17 @@ def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: 
     return with_warnings(findings, spec, model, reward)
 
 
-def with_warnings(findings: Findings, spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> Findings:
+def with_warnings(
+    findings: PreflightFindings, spec: Spec, model: ModelFacts, reward: ModelFacts | None
+) -> PreflightFindings:
     """Returns the findings with fresh warnings and prompt descriptions, which only inform the user."""
     updates = {"warnings": tuple(_warnings(spec, model, reward)), "prompts": describe_prompts(spec, model, reward)}
     return findings.model_copy(update=updates)
 
 
-def _vllm_problem(serving: Serving, model: ModelFacts) -> str | None:
+def _vllm_problem(serving: ServingSettings, model: ModelFacts) -> str | None:
     """Returns the reason, if vLLM cannot load the model. An operator's own server or `--model-impl` is trusted."""
-    if not serving.starts_vllm or serving.vllm.is_given("--model-impl"):
+    if not serving.starts_vllm or serving.vllm.has_argument("--model-impl"):
         return None
     if model.needs_transformers and model.architecture not in {*vllm.architectures(), *serving.vllm.architectures}:
         return (
@@ -82,7 +84,7 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
                 f"{key} uses {', '.join(unknown)}, which the {name}'s tokenizer lacks{own} and will read as plain "
                 f"text. Use the templates that the {name} was trained with."
             )
-    if model.template and model.template.reasons and spec.generation_params.max_output_tokens < ROOM_FOR_REASONING:
+    if model.template and model.template.reasons and spec.generation_params.max_output_tokens < MIN_REASONING_TOKENS:
         warnings.append(
             "The model reasons before it replies, and a candidate that is still reasoning after max_output_tokens "
             f"({spec.generation_params.max_output_tokens}) is empty. Raise that or, if the template knows it, set "

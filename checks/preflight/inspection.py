@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from storage.source import Source, open_source, read_range
-from submission.base_model import Model
+from submission.base_model import FrozenModel
 from submission.errors import SlipwayError
 from submission.facts import ModelFacts, TemplateTrial
 from submission.plan import ARTIFACT_FORMAT, BUILDER_VERSION
@@ -26,7 +26,7 @@ from submission.spec import Profile, Role
 _CACHE_VERSION = 5
 
 
-class _CachedFacts(Model):
+class _CachedFacts(FrozenModel):
     private: bool
     facts: ModelFacts
 
@@ -124,7 +124,7 @@ def _read_cache(cache: Path, identity: list[Any], source: str, limits: Limits) -
 
 def _check_access(source: str, revision: str, token: str | None, limits: Limits | None) -> tuple[str, bool]:
     """Raises unless the repo may be read. Returns the commit, and whether the repo is private."""
-    from storage.hub import HubRepo, not_found
+    from storage.hub import HubRepo, repo_not_found_error
 
     repo, subfolder = split_subfolder(source)
     # A public repo, gated or not, needs no token for its metadata. So send one only if the repo may be private.
@@ -136,7 +136,7 @@ def _check_access(source: str, revision: str, token: str | None, limits: Limits 
             error.args = (f"{error} If the branch is {revision}/{subfolder}, write its slashes as %2F in a URL.",)
         raise
     if info.private and not may_be_private:
-        raise not_found(repo)
+        raise repo_not_found_error(repo)
     if info.gated:
         opened = open_source(source, info.commit, token)
         if name := next((name for name in ("config.json", ADAPTER_CONFIG) if opened.files.get(name)), None):

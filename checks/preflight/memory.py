@@ -10,7 +10,7 @@ from pathlib import Path
 from quantize.architectures.embedded_engine import NATIVE_FAMILIES
 from submission.facts import CacheLayers, ModelFacts
 from submission.settings.placement import ServingClass
-from submission.settings.serving import SMALL_REWARD_PARAMETERS, SMALLEST_VLLM_SHARE, Serving
+from submission.settings.serving import MIN_VLLM_SHARE, SMALL_REWARD_PARAMETERS, ServingSettings
 from submission.spec import Spec
 
 GIB = 2**30
@@ -39,14 +39,14 @@ class MemoryEstimate:
 
 
 def estimate(
-    model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serving, gpus: int, kernels: bool
+    model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: ServingSettings, gpus: int, kernels: bool
 ) -> MemoryEstimate:
     """Estimates one request at the full window: a prompt that all candidates share, and each candidate's reply."""
     return _estimate_model(model, spec, serving, gpus, kernels) + _estimate_reward_model(reward, spec, serving, gpus)
 
 
 def estimate_per_gpu(
-    serving_class: ServingClass, model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: Serving
+    serving_class: ServingClass, model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: ServingSettings
 ) -> MemoryEstimate:
     """Estimates the memory on each GPU of a serving class, or in the pod if it has no GPUs.
 
@@ -56,12 +56,14 @@ def estimate_per_gpu(
     whole, parts = _estimate_model(model, spec, serving, gpus, kernels=False), max(1, gpus)
     part = MemoryEstimate(whole.weights // parts, whole.kv_cache // parts, whole.runtime // parts)
     if reward and gpus and serving.starts_vllm:
-        minimum = int(SMALLEST_VLLM_SHARE * serving_class.gpu_memory_gib * GIB)
+        minimum = int(MIN_VLLM_SHARE * serving_class.gpu_memory_gib * GIB)
         part += MemoryEstimate(0, 0, max(0, minimum - part.total))
     return part + _estimate_reward_model(reward, spec, serving, gpus)
 
 
-def _estimate_reward_model(reward: ModelFacts | None, spec: Spec, serving: Serving, gpus: int) -> MemoryEstimate:
+def _estimate_reward_model(
+    reward: ModelFacts | None, spec: Spec, serving: ServingSettings, gpus: int
+) -> MemoryEstimate:
     if reward is None:
         return MemoryEstimate(0, 0, 0)
     if not gpus:
@@ -74,7 +76,9 @@ def _estimate_reward_model(reward: ModelFacts | None, spec: Spec, serving: Servi
     return MemoryEstimate(width * reward.parameters, 0, scoring + context)
 
 
-def _estimate_model(model: ModelFacts, spec: Spec, serving: Serving, gpus: int, kernels: bool) -> MemoryEstimate:
+def _estimate_model(
+    model: ModelFacts, spec: Spec, serving: ServingSettings, gpus: int, kernels: bool
+) -> MemoryEstimate:
     # torch computes in fp32 on a CPU and in 16 bits on a GPU.
     params, width = spec.generation_params, 2 if gpus else 4
     if serving.vllm.url:
@@ -99,7 +103,7 @@ def _cache_layers(model: ModelFacts) -> tuple[CacheLayers, ...]:
     return model.cache or (CacheLayers(layers=model.layers, per_token=2 * model.kv_heads * model.head_size),)
 
 
-def _cached_values(layers: CacheLayers, model: ModelFacts, spec: Spec, serving: Serving, gpus: int) -> int:
+def _cached_values(layers: CacheLayers, model: ModelFacts, spec: Spec, serving: ServingSettings, gpus: int) -> int:
     """Counts the values in these layers' KV cache and state. Even vLLM holds a whole prompt during prefill."""
     params, per_token = spec.generation_params, layers.per_token
     prompt, reply = params.max_input_tokens, params.max_output_tokens + _BLOCK_TOKENS
@@ -124,11 +128,11 @@ def _runs_natively(model: ModelFacts, spec: Spec) -> bool:
     return _context(spec) <= model.native_context
 
 
-def usable_gpus(serving_class: ServingClass, serving: Serving) -> int:
+def usable_gpus(serving_class: ServingClass, serving: ServingSettings) -> int:
     return serving_class.gpus if serving.starts_vllm else min(1, serving_class.gpus)
 
 
-def capacity(serving_class: ServingClass, serving: Serving) -> int:
+def capacity(serving_class: ServingClass, serving: ServingSettings) -> int:
     if not serving_class.gpus:
         return serving_class.capacity_bytes
     share = serving.vllm.gpu_memory_share if serving.engine == "vllm" else 1

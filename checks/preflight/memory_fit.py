@@ -69,7 +69,7 @@ class FitFinder:
     def _vllm_problem(self, option: ServingClass) -> str | None:
         if not (option.gpus and self.platform.serving.starts_vllm):
             return None
-        gpus = 1 if self.platform.serving.vllm.is_given(*_PARALLELISM_OPTIONS) else option.gpus
+        gpus = 1 if self.platform.serving.vllm.has_argument(*_PARALLELISM_OPTIONS) else option.gpus
         return kernel_problem(self.model, self.spec.profile) or tensor_parallel_problem(self.model, gpus)
 
     def _explain_vllm_problem(self, option: ServingClass) -> str:

@@ -13,7 +13,7 @@ from quantize.formats.small_files import parse_object
 from quantize.formats.tensors import FLOATS, brief_list
 from quantize.introspection.tokenizer_info import TokenizerInfo, load_tokenizer
 from storage.source import Source
-from submission.facts import ModelFacts, Split
+from submission.facts import ModelFacts, ShardedLayer
 from submission.spec import Profile, Role
 
 # The user gets a note if fused experts, which stay unquantized, are more than this share of the weights.
@@ -99,7 +99,7 @@ def _latent_size(described: Architecture | None) -> int:
     return sizes["kv_lora_rank"] + sizes.get("qk_rope_head_dim", 0) if "kv_lora_rank" in sizes else 0
 
 
-def _splits(checkpoint: Checkpoint, items: list[ShardItem]) -> tuple[Split, ...]:
+def _splits(checkpoint: Checkpoint, items: list[ShardItem]) -> tuple[ShardedLayer, ...]:
     """Returns the columns and quantization group size of each layer that tensor parallelism splits by column."""
     splits = set()
     for item in items:
@@ -109,7 +109,7 @@ def _splits(checkpoint: Checkpoint, items: list[ShardItem]) -> tuple[Split, ...]
             columns = slot.shape[0] if slot.transposed else checkpoint.parameters_in(item.name) // slot.shape[0]
             group = item.scheme.column_multiple if item.scheme else _stored_group_size(checkpoint, module, columns)
             splits.add((layer, columns, group))
-    return tuple(Split(layer=layer, columns=columns, group=group) for layer, columns, group in sorted(splits))
+    return tuple(ShardedLayer(layer=layer, columns=columns, group=group) for layer, columns, group in sorted(splits))
 
 
 def _stored_group_size(checkpoint: Checkpoint, module: str, columns: int) -> int:

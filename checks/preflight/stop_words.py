@@ -4,7 +4,7 @@ import re
 from itertools import takewhile
 from typing import Any
 
-from submission.chat.sandbox import RejectionError, Template, TemplateError
+from submission.chat.sandbox import RenderError, SandboxedTemplate, TemplateError
 
 _CPU_SECONDS = 5
 # A control token, such as <|im_end|> or [INST].
@@ -36,11 +36,11 @@ def infer_stop_words(template: str, special_tokens: dict[str, str]) -> tuple[str
 def _render_all(template: str, contexts: dict[str, dict[str, Any]]) -> dict[str, str]:
     """Renders the template with each context. Contexts that it rejects are left out, unless it rejects them all."""
     texts, rejections = {}, []
-    with Template(template, {}) as sandboxed, sandboxed.renderer(_CPU_SECONDS) as render:
+    with SandboxedTemplate(template, {}) as sandboxed, sandboxed.renderer(_CPU_SECONDS) as render:
         for name, context in contexts.items():
             try:
                 texts[name] = render(context)
-            except RejectionError as error:
+            except RenderError as error:
                 rejections.append(error)
     if rejections and not texts:
         raise rejections[0]

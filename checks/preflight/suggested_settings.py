@@ -9,9 +9,9 @@ from checks.preflight.template_trial import try_template
 from quantize.adapters.source import open_model
 from quantize.architectures.families import max_context
 from quantize.formats.small_files import read_files
-from storage.source import Source, read_whole
+from storage.source import Source, read_small_file
+from submission.chat.reasoning import MIN_REASONING_TOKENS
 from submission.chat.sandbox import TemplateError
-from submission.chat.thoughts import ROOM_FOR_REASONING
 from submission.errors import RefusedError
 from submission.platform import Limits
 from submission.spec import Formatter, GenerationParams
@@ -54,7 +54,7 @@ def suggest_settings(
         arguments = {"enable_thinking": False}
         notes.append("Its reasoning is switched off. To have it think first, allow far more max_output_tokens.")
     elif behavior.reasons:
-        sizes = _size_params(config, limits, ROOM_FOR_REASONING)
+        sizes = _size_params(config, limits, MIN_REASONING_TOKENS)
         notes.append("It reasons before it replies. That is left out of the reply, but counts for max_output_tokens.")
     words = [*_template_stop_words(template, tokens), tokens.get("eos_token", ""), *_end_tokens(source, tokenizer)]
     stops = tuple(dict.fromkeys(word for word in words if 0 < len(word) <= 200))[:_MAX_STOP_WORDS]
@@ -84,7 +84,7 @@ def _read_json(source: Source, name: str) -> dict[str, Any]:
 def _chat_template(source: Source, tokenizer: dict[str, Any]) -> str | None:
     """Looks in the three places where versions of transformers have stored the template, the newest first."""
     if "chat_template.jinja" in source.files:
-        return read_whole(source, "chat_template.jinja").decode("utf-8-sig", errors="replace")
+        return read_small_file(source, "chat_template.jinja").decode("utf-8-sig", errors="replace")
     template = tokenizer.get("chat_template") or _read_json(source, "chat_template.json").get("chat_template")
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")

@@ -5,11 +5,11 @@ import textwrap
 
 from checks.preflight.memory import format_memory
 from quantize.progress import size_text
-from submission.facts import Findings, ModelFacts
+from submission.facts import ModelFacts, PreflightFindings
 from submission.spec import FORMATTER_FIELD, ROLE_NAME, Formatter, Role, Spec
 
 
-def summary_lines(model: ModelFacts, reward: ModelFacts | None, findings: Findings) -> list[str]:
+def summary_lines(model: ModelFacts, reward: ModelFacts | None, findings: PreflightFindings) -> list[str]:
     lines = [_describe_model("Model", model), *([_describe_model("Reward model", reward)] if reward else [])]
     parts = f"weights {format_memory(findings.weights_bytes)}, KV cache {format_memory(findings.cache_bytes)}"
     where = f", in serving class {findings.serving_class}" if findings.serving_class else ""

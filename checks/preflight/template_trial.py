@@ -16,11 +16,11 @@ from quantize.introspection.client import run_query
 from quantize.introspection.tokenizer_info import TOKENIZER_INPUTS, load_tokenizer
 from storage.source import Source
 from submission.chat.formatter import ChatFormatter
-from submission.chat.sandbox import RejectionError, Template, TemplateError
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
+from submission.chat.sandbox import RenderError, SandboxedTemplate, TemplateError
 from submission.errors import RefusedError
 from submission.facts import TemplateTrial
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.spec import Role
 
 # The limit for the whole trial. Real templates take a few tenths of a second.
@@ -30,8 +30,10 @@ _MEMORY, _NEWEST_MESSAGE = "The guide knows the old town.", "Where should we sta
 
 def _chat(senders: str, memory: str = "", newest: str = _NEWEST_MESSAGE) -> Conversation:
     """Builds a chat. Each letter of `senders` is an earlier message: `b` from the bot, `u` from the user."""
-    older = (Message(sender="Guide" if letter == "b" else "Guest", message="Good morning.") for letter in senders)
-    history = (*older, Message(sender="Guest", message=newest))
+    older = (
+        HistoryMessage(sender="Guide" if letter == "b" else "Guest", message="Good morning.") for letter in senders
+    )
+    history = (*older, HistoryMessage(sender="Guest", message=newest))
     return Conversation(memory=memory, chat_history=history, bot_name="Guide", user_name="Guest")
 
 
@@ -62,7 +64,7 @@ def try_template(
     source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any], role: Role
 ) -> TemplateBehavior:
     """Renders each test chat with the Jinja `source`. Raises `TemplateError` if one fails or loses its message."""
-    with Template(source, special_tokens, _CPU_SECONDS) as template:
+    with SandboxedTemplate(source, special_tokens, _CPU_SECONDS) as template:
         formatter, texts = ChatFormatter(template, arguments, ()), {}
         for name, chat in _TEST_CHATS.items():
             try:
@@ -79,8 +81,8 @@ def try_template(
             return TemplateBehavior("", False, False, notes, samples)
         shortest = formatter.text(_chat("", newest="a")).string
         on, off = (_shortest_prompt_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
-        thoughts = Thoughts.of(source, ()).after(shortest)
-        reasons = thoughts.always or len(shortest) == on != off
+        thoughts = ReasoningParser.from_template(source, ()).for_prompt(shortest)
+        reasons = thoughts.always_reasons or len(shortest) == on != off
         return TemplateBehavior(shortest, reasons, reasons and on != off, notes, samples)
 
 
@@ -88,7 +90,7 @@ def _shortest_prompt_length(formatter: ChatFormatter, arguments: Mapping[str, An
     """Returns the shortest prompt's length, which unlike its text does not depend on the time of day."""
     try:
         return len(formatter.text(_chat("", newest="a"), arguments))
-    except RejectionError:
+    except RenderError:
         return 0
 
 

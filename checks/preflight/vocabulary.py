@@ -53,5 +53,7 @@ def check_vocabulary(checkpoint: Checkpoint, loaded: TokenizerInfo) -> CheckedVo
     for index, token in unembedded:
         if index not in added or index in loaded.sampled:
             raise refusal(token, index, "reads ordinary text as the token")
-    note = f"No embedding exists for {brief_list([token for _, token in unembedded])}, which will be read as plain text."
+    note = (
+        f"No embedding exists for {brief_list([token for _, token in unembedded])}, which will be read as plain text."
+    )
     return CheckedVocabulary([token for token, index in ids.items() if index < rows], (note,) if unembedded else ())

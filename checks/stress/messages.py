@@ -140,9 +140,13 @@ def _format_percentiles(results: list[RequestResult], budgets: dict[str, float])
 def _quality_lines(gate: Gate, attempts: list[Attempt]) -> list[str]:
     values = []
     if (quality := attempts[-1].quality) and quality.bits_per_byte is not None:
-        values.append(f"{quality.bits_per_byte:.3f} bits for each byte{_budget_suffix(gate.rule('max_bits_per_byte'))}")
+        values.append(
+            f"{quality.bits_per_byte:.3f} bits for each byte{_budget_suffix(gate.quality_budget('max_bits_per_byte'))}"
+        )
         values += [f"against {quality.before:.3f} in the version before"] if quality.before else []
-    if (budget := gate.rule("max_reply_bits")) and (bits := bits_per_token(all_results(attempts))) is not None:
+    if (budget := gate.quality_budget("max_reply_bits")) and (
+        bits := bits_per_token(all_results(attempts))
+    ) is not None:
         values.append(f"{bits:.1f} bits for each token of its replies{_budget_suffix(budget)}")
     return [f"The model needs {', '.join(values)}."] if values else []
 

@@ -45,9 +45,9 @@ async def assess_model(client: PredictorClient, gate: Gate, previous_bits: float
     plain = await client.score({"text": PERPLEXITY_TEXT}, gate.timeout)
     assessment = ModelAssessment(plain.perplexity)
     if plain.whole is None:
-        assessment.notes += [OLDER_PREDICTOR_NOTE] if gate.has_newer_rules else []
+        assessment.notes += [OLDER_PREDICTOR_NOTE] if gate.has_quality_rules else []
     else:
-        if gate.rule("round_trip"):
+        if gate.quality_budget("round_trip"):
             assessment.problems += await _round_trip_problems(client, gate.timeout)
         assessment.quality = await _measure(client, gate.timeout, plain, previous_bits)
         assessment.notes += _notes(assessment.quality)
@@ -95,7 +95,7 @@ async def _round_trip_problems(client: PredictorClient, timeout: float) -> list[
 
 def _model_problems(gate: Gate, quality: QualityScores) -> list[Problem]:
     bits, before = quality.bits_per_byte if quality.fits else quality.plain, quality.before
-    budget, allowed = gate.rule("max_bits_per_byte"), gate.rule("max_quality_loss")
+    budget, allowed = gate.quality_budget("max_bits_per_byte"), gate.quality_budget("max_quality_loss")
     budget = budget if quality.fits or budget is None else budget * _PLAIN_TEXT_BUDGET_FACTOR
     if budget is not None and (bits is None or bits > budget):
         finding = (

@@ -6,7 +6,7 @@ from collections import Counter
 from checks.client import one_line
 from checks.stress.messages import Problem
 from checks.stress.results import RequestResult, bits_per_token
-from submission.chat.controls import MARKER
+from submission.chat.control_tokens import CHAT_MARKER
 from submission.prompts.prompt import Conversation
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
@@ -26,8 +26,8 @@ def find_leaked_markup(reply: str, prompt: str, conversation: Conversation) -> s
     chat_text = "\n".join(
         [conversation.memory, conversation.prompt or "", *(turn.message for turn in conversation.chat_history)]
     )
-    markup = [match[0] for pattern in (MARKER, _UNDECODED_TOKEN) for match in pattern.finditer(reply)]
-    prompt_lines = [line.strip() for line in MARKER.sub("\n", prompt).split("\n")]
+    markup = [match[0] for pattern in (CHAT_MARKER, _UNDECODED_TOKEN) for match in pattern.finditer(reply)]
+    prompt_lines = [line.strip() for line in CHAT_MARKER.sub("\n", prompt).split("\n")]
     user = f"{conversation.user_name}:"
     for line in map(str.strip, reply.split("\n")[1:]):
         if line.startswith(user) and any(other.startswith(user) for other in prompt_lines):
@@ -45,7 +45,7 @@ def reply_problems(gate: Gate, params: GenerationParams, results: list[RequestRe
 
 
 def _bits_problem(gate: Gate, params: GenerationParams, replies: list[RequestResult]) -> Problem | None:
-    budget, bits = gate.rule("max_reply_bits"), bits_per_token(replies)
+    budget, bits = gate.quality_budget("max_reply_bits"), bits_per_token(replies)
     tokens = sum(reply.reply_tokens for reply in replies)
     if budget is None or bits is None or bits * tokens <= budget * (tokens + _SPARE_TOKENS):
         return None
@@ -68,7 +68,7 @@ def _bits_problem(gate: Gate, params: GenerationParams, replies: list[RequestRes
 
 
 def _leak_problem(gate: Gate, replies: list[RequestResult]) -> Problem | None:
-    budget, leaks = gate.rule("max_leak_rate"), Counter(reply.leak for reply in replies if reply.leak)
+    budget, leaks = gate.quality_budget("max_leak_rate"), Counter(reply.leak for reply in replies if reply.leak)
     if budget is None or leaks.total() <= budget * len(replies):
         return None
     most_common = leaks.most_common(1)[0][0]
@@ -86,7 +86,7 @@ def _leak_problem(gate: Gate, replies: list[RequestResult]) -> Problem | None:
 
 def _loop_problem(gate: Gate, params: GenerationParams, replies: list[RequestResult]) -> Problem | None:
     """Checks for loops, which `max_reply_bits` misses because a model finds them very likely."""
-    budget, loops = gate.rule("max_loop_rate"), sum(reply.loops for reply in replies)
+    budget, loops = gate.quality_budget("max_loop_rate"), sum(reply.loops for reply in replies)
     if budget is None or loops <= budget * len(replies):
         return None
     finding = (

@@ -95,7 +95,7 @@ class _StressCheck:
         return Verdict(
             passed=not problems,
             text="\n".join([text, *map(str, self.notes)]),
-            rules={name: budget for name in QUALITY_RULES if (budget := gate.rule(name)) is not None},
+            rules={name: budget for name in QUALITY_RULES if (budget := gate.quality_budget(name)) is not None},
             notes=list(map(str, self.notes)),
             conclusion=text,
             remarks=self.notes,
@@ -143,7 +143,7 @@ class _StressCheck:
     def _check_quality(self, attempt: Attempt) -> list[Problem]:
         """Checks the model before its replies, so that sampling is not blamed for bad weights."""
         gate = self.gate
-        if self.assessment is None and (gate.max_perplexity is not None or gate.has_newer_rules):
+        if self.assessment is None and (gate.max_perplexity is not None or gate.has_quality_rules):
             self.on_progress("measuring the model's quality")
             try:
                 self.assessment = run_coroutine(await_with_polling(self._assess(), self.on_waiting))

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cli.options import JsonOption, PlatformOption, say, say_json, tell
-from submission.disk import write_file
+from submission.disk import write_atomically
 from submission.errors import RefusedError
 
 
@@ -43,7 +43,7 @@ def init(
     written = parse_submission(text, path, settings)
     if not to_stdout:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(path, text.encode())
+        write_atomically(path, text.encode())
     for note in suggestion.notes:
         tell(f"note: {note}")
     if as_json:

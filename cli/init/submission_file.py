@@ -9,9 +9,9 @@ import yaml
 from pydantic import BaseModel
 
 from checks.preflight.suggested_settings import SuggestedSettings
+from submission.escaping import escaped
 from submission.sources import split_subfolder
 from submission.spec import Formatter, Profile, Spec
-from submission.text import visible
 
 _WIDTH = 110
 _UNQUOTED_SCALAR = re.compile(r"[A-Za-z][\w./-]*", re.ASCII)
@@ -61,7 +61,7 @@ def _field(model: type[BaseModel], key: str, value: object) -> list[str]:
 
 def _comment(text: str) -> list[str]:
     """Wraps text as comment lines. It may quote the model's files, so line breaks and control codes are removed."""
-    return [f"# {line}" for line in textwrap.wrap(visible(" ".join(text.split())), _WIDTH)]
+    return [f"# {line}" for line in textwrap.wrap(escaped(" ".join(text.split())), _WIDTH)]
 
 
 def _yaml_value(value: object) -> str:

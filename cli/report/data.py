@@ -18,9 +18,9 @@ from stack_state.events import (
     UPDATE_FAILED,
     Event,
 )
+from submission.escaping import escaped
 from submission.plan import Plan
 from submission.stored import restore
-from submission.text import visible
 
 _Document = TypeVar("_Document", bound=BaseModel)
 # Colours and redrawn lines would only be clutter if they were spelt out.
@@ -129,7 +129,7 @@ def worst_error(events: list[Event], plan: dict[str, Any]) -> dict[str, Any] | N
 
 def logs(events: list[Event]) -> dict[str, str]:
     """The newest of each log."""
-    return {event.name: visible(_STYLING.sub("", event.text), prose=True) for event in events if event.kind == "log"}
+    return {event.name: escaped(_STYLING.sub("", event.text), prose=True) for event in events if event.kind == "log"}
 
 
 def fields(document: object, path: str = "") -> Iterator[tuple[str, str]]:
@@ -137,10 +137,10 @@ def fields(document: object, path: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(document, dict):
         for key, value in document.items():
             yield from fields(value, f"{path}.{key}" if path else key)
-    elif isinstance(document, str) and document and document == visible(document).strip():
+    elif isinstance(document, str) and document and document == escaped(document).strip():
         yield path, document
     elif document is not None:
-        yield path, visible(json.dumps(document, ensure_ascii=False))
+        yield path, escaped(json.dumps(document, ensure_ascii=False))
 
 
 def _parse(model: type[_Document], event: Event) -> _Document | None:

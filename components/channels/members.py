@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from stack_state.journal import Journal
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
-from submission.channel import Bounds, ChannelSpec
+from submission.channel import ChannelSpec, ReplicaBounds
 from submission.errors import refuse
 from submission.names import canonical_id
 from submission.platform import Platform
@@ -16,7 +16,7 @@ from targets.kubernetes.platform_key import PLACEHOLDER, looks_generated
 
 def validate_for_platform(spec: ChannelSpec, platform: Platform) -> list[str]:
     """Refuses a channel that the platform cannot route, and returns warnings."""
-    refuse(f"The channel {spec.channel}", platform.objections_to_channels())
+    refuse(f"The channel {spec.channel}", platform.channel_problems())
     if spec.replicas and "cluster" in platform.unused_sections:
         return ["replicas has no effect on this machine, where each submission is one process."]
     return []
@@ -27,7 +27,7 @@ def resolve_members(spec: ChannelSpec, site: Site, is_deployed: Callable[[str], 
     missing = {canonical_id(name) for name in spec.traffic if not is_deployed(name)}
     # A program cannot list the stacks, but the journal knows every id that was ever deployed.
     spellings = [name for name in Journal.at(site).ids() if canonical_id(name) in missing] if missing else []
-    return spec.respelled(list(filter(is_deployed, spellings)))
+    return spec.with_spellings(list(filter(is_deployed, spellings)))
 
 
 def member_problems(site: Site, members: Mapping[str, SubmissionRecord | None]) -> list[str]:
@@ -66,7 +66,9 @@ def shared_key(members: Mapping[str, SubmissionRecord | None]) -> str | None:
 def routing_table(spec: ChannelSpec, platform: Platform, members: Mapping[str, SubmissionRecord]) -> RoutingTable:
     def member(record: SubmissionRecord, share: int) -> RouteMember:
         own = record.plan.platform.cluster.replicas
-        return RouteMember(share=share, backend=record.site.owner_id, own=Bounds(min=own.at_start, max=own.at_most))
+        return RouteMember(
+            share=share, backend=record.site.owner_id, own=ReplicaBounds(min=own.initial_count, max=own.effective_max)
+        )
 
     is_on_cluster = "route" not in platform.unused_sections
     return RoutingTable(

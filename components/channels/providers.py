@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from components.providers.base import Provider, Result
 from stack_state.journal import stack_journal
-from submission.stored import lenient
+from submission.stored import skip_validation
 from targets.channels import RoutingTable
 from targets.hosts import host_for
 
@@ -16,7 +16,7 @@ class TrafficProvider(Provider):
     watched_inputs: ClassVar = ("table",)
     transient_inputs: ClassVar = ("api_key", "urls", "timeout")
 
-    table: Annotated[RoutingTable, lenient(RoutingTable)]
+    table: Annotated[RoutingTable, skip_validation(RoutingTable)]
     urls: dict[str, str] | None = None
     api_key: str | None = None
     timeout: float = 60

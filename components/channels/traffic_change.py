@@ -12,7 +12,7 @@ from checks.client import HttpEndpoint, one_line
 from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from stack_state.site import Site
 from storage.store import is_loopback
-from submission.channel import shares_text
+from submission.channel import format_shares
 from submission.errors import SlipwayError
 from submission.settings.serving import REVISION_HEADER
 from targets.channels import RoutingTable, TrafficRouter
@@ -69,7 +69,7 @@ class TrafficChange:
         try:
             if before and (staged := before.staged_for(table)) != table:
                 self._write_and_probe(staged, "trying its members")
-            url = self._write_and_probe(table, shares_text(table.shares))
+            url = self._write_and_probe(table, format_shares(table.shares))
             if before and before.replicas:
                 router.resize(all_members, None)
             return url

@@ -12,7 +12,7 @@ from components.kubernetes import objects, providers
 from components.providers.base import Provider
 from components.runtime import log
 from components.target import BuildResources, Deployment, EndpointResources, RouteResources
-from storage.manifest import damage
+from storage.manifest import find_damage
 from submission.plan import ArtifactPlan
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.buckets import open_bucket
@@ -39,7 +39,7 @@ class KubernetesResources:
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
         chain, digest = _ResourceChain(self, parent, after), artifact.digest
         # Once the artifact exists, neither another build image nor another's token is a reason to run the Job again.
-        built = damage(open_bucket(self.site, artifact.bucket, artifact.prefix)) is None
+        built = find_damage(open_bucket(self.site, artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
         if not pulumi.runtime.is_dry_run():  # no resource could tell whether state has the Job
@@ -82,7 +82,7 @@ class KubernetesResources:
         chain, url = _ResourceChain(self, parent, after), route.route_url(self.owner, self.plan)
         switch = self._publish(chain, name, route.route_objects(self.owner, self.plan), url)
         cluster = self.plan.platform.cluster
-        if cluster.replicas.at_most > 1:
+        if cluster.replicas.effective_max > 1:
             chain.dynamic(
                 providers.ReplicasProvider,
                 f"{name}-replicas",
@@ -116,7 +116,9 @@ class KubernetesResources:
             initial = int(live["metadata"].get("annotations", {}).get(scaling.INITIAL_SCALE, 0))
         else:
             serving = rollout.ready_elsewhere(self.api, self.owner, plan.revision)
-            initial = scaling.starting_with(plan, serving) if serving > plan.platform.cluster.replicas.at_start else 0
+            initial = (
+                scaling.starting_with(plan, serving) if serving > plan.platform.cluster.replicas.initial_count else 0
+            )
             running = rollout.other_revisions(self.api, self.owner, plan.revision)
             if cost := scaling.cost_of_update(plan, running, serving):
                 log("note", cost)

@@ -10,7 +10,7 @@ from storage.store import open_store
 from submission.errors import DiskFullError, SlipwayError
 from submission.settings.serving import PredictorConfig
 from submission.spec import Role
-from submission.stored import lenient, restore
+from submission.stored import restore, skip_validation
 from targets import stack_resources
 from targets.buckets import s3_access
 from targets.builds import artifact_fingerprint, quantization_error
@@ -84,7 +84,7 @@ class PredictorProvider(Provider):
     kind = "local:Predictor"
     transient_inputs: ClassVar = ("api_key",)
 
-    config: Annotated[PredictorConfig, lenient(PredictorConfig)]
+    config: Annotated[PredictorConfig, skip_validation(PredictorConfig)]
     artifacts: dict[Role, str]
     api_key: str | None = None
 

@@ -8,7 +8,7 @@ from components.planning.prompt_defaults import choose_defaults, pinned_formatte
 from components.planning.source_facts import FactFinder, SourceCache, profile_for_role, source_and_revision
 from stack_state.records import spec_as_deployed
 from submission.errors import RefusedError
-from submission.facts import Findings, ModelFacts
+from submission.facts import ModelFacts, PreflightFindings
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, artifact_digest, stack_prefix
 from submission.platform import Platform
 from submission.spec import FORMATTER_FIELD, Role, Spec
@@ -48,7 +48,7 @@ class Planner:
             platform=self.platform,
             model=artifacts["model"],
             reward=artifacts.get("reward"),
-            findings=Findings(memory_bytes=0),
+            findings=PreflightFindings(memory_bytes=0),
             key_fingerprint=_key_fingerprint(api_key, identifier) if api_key else None,
             pod_format=POD_FORMAT,
         )
@@ -71,7 +71,7 @@ class Planner:
 
     def _facts(self, finder: FactFinder, role: Role) -> ModelFacts:
         facts = finder.facts(role)
-        needs_default = not finder.spec.gives(FORMATTER_FIELD[role]) and not pinned_formatter(role, self.previous)
+        needs_default = not finder.spec.is_explicit(FORMATTER_FIELD[role]) and not pinned_formatter(role, self.previous)
         return finder.inspect_again(role, facts) if needs_default and facts.has_chat_template is None else facts
 
     def _artifacts(self, finder: FactFinder, spec: Spec, facts: dict[Role, ModelFacts]) -> dict[str, ArtifactPlan]:
@@ -119,7 +119,8 @@ def _keep_serving_class(draft: Plan, previous: Plan) -> Plan | None:
 def _continue_revision(plan: Plan, previous: Plan) -> Plan | None:
     """Returns `plan` with the previous pod settings if that makes it the same revision, and otherwise None."""
     classes = tuple(
-        next(filter(each.corrects, previous.platform.serving_classes), each) for each in plan.platform.serving_classes
+        next(filter(each.is_correction_of, previous.platform.serving_classes), each)
+        for each in plan.platform.serving_classes
     )
     platform = plan.platform.model_copy(update={"serving_classes": classes})
     pinned = previous.model_dump(include={"pinned_config", "pod_format"})

@@ -21,12 +21,12 @@ from stack_state.journal import Journal, stack_journal
 from stack_state.records import CHANNEL_RECORD, SubmissionRecord, path_in_git, record_key
 from stack_state.site import Site
 from submission.errors import RefusedError, SlipwayError, refuse
-from submission.names import check_id
+from submission.names import validate_id
 from submission.plan import Plan
 from submission.platform import PLATFORM_VARIABLE, Platform
-from submission.reading import completed, read_platform, read_submission
+from submission.reading import read_platform, read_submission, with_derived_fields
 from submission.spec import Spec
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 from targets import engine_watch
 from targets.hosts import host_for
 
@@ -106,7 +106,7 @@ def _submission_id(name: str, args: SubmissionArgs) -> str:
         spec = read_submission(args.file).spec if args.file else args.spec
         identifier = (spec and spec.submission_id) or name
     try:
-        return check_id(identifier)
+        return validate_id(identifier)
     except ValueError as error:
         whose = "stack's" if identifier == pulumi.get_stack() else "component's"
         raise RefusedError(f"The {whose} name is the submission id, and {identifier} {error}.") from None
@@ -182,7 +182,7 @@ class _Preflight:
 
     def _plan_revival(self, spec: Spec, args: SubmissionArgs, platform: Platform, api_key: str | None) -> Plan:
         site, expired = self.site, expiry.last_served_plan(self.site)
-        developer = completed(spec, site.submission_id).developer_uid
+        developer = with_derived_fields(spec, site.submission_id).developer_uid
         pinned = expired if expired and expired.spec.developer_uid == developer else None
         plan = Planner(platform, pinned, hub_token(args), args.update_source).plan(spec, site.submission_id, api_key)
         for warning in expiry.validate_revival(site, expired, plan, bool(api_keys.given_key(args.api_key))):
@@ -194,10 +194,12 @@ class _Preflight:
         try:
             yield
         except Exception as cause:
-            error = as_error(cause)
+            error = to_slipway_error(cause)
             if not pulumi.runtime.is_dry_run():
                 data = {"spec": self.spec.model_dump(mode="json")} if self.spec else {}
-                new_spec = completed(self.spec, self.site.submission_id) if self.spec and not self.previous else None
+                new_spec = (
+                    with_derived_fields(self.spec, self.site.submission_id) if self.spec and not self.previous else None
+                )
                 with suppress(SlipwayError):
                     journal = stack_journal(self.site)
                     journal.write(self._stage_event(ok=False, text=str(error), data=data))
@@ -234,7 +236,7 @@ def _spec_as_written(args: SubmissionArgs) -> Spec | None:
 
 def _validated_spec(args: SubmissionArgs, platform: Platform) -> Spec:
     if args.spec:
-        refuse(args.spec.model_repo, platform.objections(args.spec))
+        refuse(args.spec.model_repo, platform.problems_with(args.spec))
         return args.spec
     assert args.file
     file = read_submission(args.file, platform)

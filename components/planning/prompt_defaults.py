@@ -30,7 +30,7 @@ def _pinned(previous: Plan) -> PromptDefaults:
 
 def _formatter(spec: Spec, role: Role, facts: ModelFacts, previous: Plan | None) -> Formatter | None:
     field, pinned = FORMATTER_FIELD[role], pinned_formatter(role, previous)
-    if spec.gives(field):
+    if spec.is_explicit(field):
         # A file that only spells the pinned value out, as one written from the record does, leaves the pin in place.
         return pinned if pinned == getattr(spec, field) else None
     default = default_formatter(bool(facts.has_chat_template))
@@ -46,6 +46,6 @@ def _stopping_words(spec: Spec, formatter: Formatter, previous: Plan | None) -> 
     """Stop words suit one kind of prompt, so a change of kind releases the pin."""
     is_same_kind = previous and previous.resolved_spec.formatter.chat_template == formatter.chat_template
     pinned = _pinned(previous).stopping_words if previous and is_same_kind else None
-    if spec.gives("stopping_words"):
+    if spec.is_explicit("stopping_words"):
         return pinned if pinned == spec.generation_params.stopping_words else None
     return default_stopping_words(formatter) if pinned is None else pinned

@@ -109,7 +109,7 @@ class PlatformStack(pulumi.ComponentResource):
 
 
 def _validate_platform(platform: Platform) -> None:
-    platform.of_a_cluster()
+    platform.require_cluster()
     if platform.cluster.oidc_provider_arn and platform.s3 and platform.s3.endpoint:
         raise RefusedError("cluster.oidc_provider_arn gives pods AWS roles, which the store at s3.endpoint cannot use.")
 

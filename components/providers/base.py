@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from components import progress
 from stack_state.site import Site
-from submission.stored import lenient
+from submission.stored import skip_validation
 
 Result = dict[str, Any]
 _PRINT_INTERVAL_SECONDS = 5.0
@@ -28,7 +28,7 @@ class Provider(BaseModel):
     # Inputs that only `apply` needs, such as secrets. They stay out of the outputs.
     transient_inputs: ClassVar[tuple[str, ...]] = ()
 
-    site: Annotated[Site, lenient(Site)]
+    site: Annotated[Site, skip_validation(Site)]
     _last_printed: float = PrivateAttr(0.0)
 
     @property

@@ -14,7 +14,7 @@ from stack_state.site import Site
 from submission.errors import SlipwayError
 from submission.names import PLATFORM_STACK
 from submission.stored import restore
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 from targets.engine_watch import attend, watch
 
 Properties = dict[str, Any]
@@ -95,7 +95,7 @@ def _without_traceback(stage: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as cause:
-        error = as_error(cause)
+        error = to_slipway_error(cause)
         progress.send_error(error, stage)
         sys.tracebacklimit = 0
         raise error from None

@@ -11,7 +11,7 @@ from submission.errors import CheckFailedError
 from submission.platform import Platform
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams, Role, Spec
-from submission.stored import lenient, restore
+from submission.stored import restore, skip_validation
 from targets import capacity, stack_resources
 from targets.hosts import host_for
 
@@ -56,8 +56,8 @@ class StressCheckProvider(Provider):
 
     url: str
     revision: str
-    gate: Annotated[Gate, lenient(Gate)]
-    params: Annotated[GenerationParams, lenient(GenerationParams)]
+    gate: Annotated[Gate, skip_validation(Gate)]
+    params: Annotated[GenerationParams, skip_validation(GenerationParams)]
     api_key: str | None = None
     # The bits per byte of the version that it replaces.
     before: float | None = None
@@ -100,7 +100,7 @@ class RecordProvider(Provider):
     kind = "shared:Record"
     watched_inputs: ClassVar = ("spec", "commits", "settings", "revision", "active", "url")
 
-    spec: Annotated[Spec, lenient(Spec)]
+    spec: Annotated[Spec, skip_validation(Spec)]
     url: str | None = None
 
     @classmethod

@@ -20,7 +20,7 @@ from stack_state.backends import PROJECT
 from stack_state.snapshot import StackSnapshot
 from storage.store import Store
 from submission.errors import SlipwayError
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 
 _CHECKPOINT = re.compile(r"(?:(?P<project>[^/]+)/)?(?P<stack>[^/]+)\.json(?P<compressed>\.gz|\.zst)?")
 _READERS = 8
@@ -86,7 +86,7 @@ class Backend:
                 state = self.state(stack)
                 _ = state and state.stacks
             except Exception as error:
-                return stack, SlipwayError(f"The stack {stack} cannot be read: {as_error(error)}")
+                return stack, SlipwayError(f"The stack {stack} cannot be read: {to_slipway_error(error)}")
             return stack, state
 
         with ThreadPoolExecutor(1 if self._files and self.url.startswith("file://") else _READERS) as pool:

@@ -7,14 +7,14 @@ from pathlib import Path
 from fleet.automation.checkpoint_repair import OWN_FOLDER
 from stack_state.backends import PROJECT, backend_folder
 from stack_state.site import Site
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from submission.disk import (
     MIN_FREE_BYTES,
     disk_full_error,
+    has_disk_full_error,
     is_full,
-    names_full_disk,
     preferred_temp_folder,
-    require_room,
+    require_free_space,
 )
 from submission.errors import BusyError, CheckFailedError, DiskFullError, RefusedError, SlipwayError
 from targets.hosts import host_for
@@ -41,7 +41,7 @@ class DiskSpace:
 
     def require_for_update(self) -> None:
         """Refuses to start an update on a full disk, where it could only fail part-way."""
-        require_room(*self._needed)
+        require_free_space(*self._needed)
 
     def begin(self) -> None:
         """Makes sure of the reserve, or releases it on a full disk. Call it before Pulumi changes the backend."""
@@ -50,7 +50,7 @@ class DiskSpace:
             return
         if is_full(self._backend):
             self._release_reserve()
-            require_room(self._backend)
+            require_free_space(self._backend)
         elif not is_full(self._backend, 2 * _RESERVE_BYTES):
             with suppress(SlipwayError):
                 store = FolderStore(self._backend)
@@ -70,7 +70,7 @@ class DiskSpace:
         has_other_cause = isinstance(error, RefusedError | BusyError | CheckFailedError)
         if self._seen_full is None or has_other_cause:
             return error
-        return error if names_full_disk(str(error)) else disk_full_error(self._seen_full, str(error))
+        return error if has_disk_full_error(str(error)) else disk_full_error(self._seen_full, str(error))
 
     def remove_unused_reserve(self) -> None:
         if self._backend and not any(self._backend.glob(f".pulumi/stacks/{PROJECT}/*.json*")):
@@ -87,7 +87,7 @@ def name_full_disk(error: DiskFullError, backend_url: str) -> DiskFullError:
     pulumi_home = Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi")
     folders = filter(None, [backend_folder(backend_url), preferred_temp_folder(), pulumi_home])
     full = next(filter(is_full, folders), None)
-    return disk_full_error(full, str(error)) if full and not names_full_disk(str(error)) else error
+    return disk_full_error(full, str(error)) if full and not has_disk_full_error(str(error)) else error
 
 
 def make_room_for_workspace(backend_url: str) -> None:

@@ -17,7 +17,7 @@ from fleet.automation.checkpoint_repair import repair_stacks
 from fleet.automation.disk_space import make_room_for_workspace, name_full_disk
 from stack_state.backends import PROJECT
 from stack_state.home import Home
-from submission.disk import writing_to
+from submission.disk import report_full_disk
 from submission.errors import DiskFullError
 from targets import scratch
 from targets.tools import find_tool
@@ -63,7 +63,7 @@ class PulumiCli:
 def open_pulumi_cli(environment: Mapping[str, str]) -> Iterator[PulumiCli]:
     make_room_for_workspace(environment.get("PULUMI_BACKEND_URL", ""))
     with scratch.folder(Home.default()) as folder:
-        with writing_to(folder.parent):
+        with report_full_disk(folder.parent):
             (folder / "Pulumi.yaml").write_text(json.dumps({"name": PROJECT, "runtime": "python"}))
             (folder / "__main__.py").write_text(_PROGRAM)
         yield PulumiCli(folder, environment)

@@ -14,13 +14,13 @@ from pathlib import Path
 from fleet.changes.git_history import Baseline, GitChanges, last_versions, read_blob
 from stack_state.records import path_in_git
 from submission.channel import ChannelSpec
-from submission.disk import writing_to
+from submission.disk import report_full_disk
 from submission.errors import RefusedError
-from submission.names import submission_id, version_of
+from submission.names import submission_id, version_from_id
 from submission.parsing.documents import read_text
 from submission.reading import SubmissionFile, parse_file, read_file
 from submission.spec import Spec
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 
 SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -69,7 +69,7 @@ class RemovedChannel:
         """Returns the reason why the stack did not come from these files, or None. Without an origin, shares decide."""
         if origin and origin not in map(path_in_git, self.paths):
             return f"it was deployed from {origin}, not from {display_path(self.path)}"
-        has_same_shares = deployed.traffic == self.spec.respelled(deployed.traffic).traffic
+        has_same_shares = deployed.traffic == self.spec.with_spellings(deployed.traffic).traffic
         return None if origin or has_same_shares else "it was deployed with other shares"
 
 
@@ -145,7 +145,8 @@ def _read(path: Path) -> SelectedFile:
         return SelectedFile(path, channel=found) if isinstance(found, ChannelSpec) else SelectedFile(path, found)
     except Exception as error:
         return SelectedFile(
-            path, error=str(error) if isinstance(error, RefusedError) else f"{display_path(path)}: {as_error(error)}"
+            path,
+            error=str(error) if isinstance(error, RefusedError) else f"{display_path(path)}: {to_slipway_error(error)}",
         )
 
 
@@ -212,7 +213,7 @@ def _successors(removed: RemovedSubmission, changed: list[SelectedFile]) -> tupl
 def _version_series(file: SubmissionFile) -> str:
     """Returns what all of a submission's versions share: the repo, unless it has a name of its own."""
     identifier, repo = file.submission_id, file.spec.model_source
-    return repo if identifier == submission_id(repo, version_of(identifier)) else _without_version(identifier)
+    return repo if identifier == submission_id(repo, version_from_id(identifier)) else _without_version(identifier)
 
 
 def _without_version(name: str) -> str:
@@ -221,7 +222,7 @@ def _without_version(name: str) -> str:
 
 def _read_blob(path: Path, blob: str) -> SubmissionFile | ChannelSpec | None:
     """Parses an old version of a file. Returns None for an invalid one, which was never deployed."""
-    with writing_to(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as copy:
+    with report_full_disk(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as copy:
         copy.write(read_blob(path, blob))
         copy.flush()
         try:

@@ -25,7 +25,7 @@ def compare_channel(
     spec = file.channel
     assert spec
     before = (state.channel.spec if state and state.channel else None) if result.compared else file.earlier_channel
-    before = before and before.respelled(spec.traffic)
+    before = before and before.with_spellings(spec.traffic)
     result.is_new = before is None
     result.changes = _changes(before, spec)
     result.shares = (before.traffic if before else {}, spec.traffic)

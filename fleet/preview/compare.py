@@ -27,10 +27,10 @@ from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
 from submission.errors import CapacityError, GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse
 from submission.plan import Plan
-from submission.reading import SubmissionFile, completed
+from submission.reading import SubmissionFile, with_derived_fields
 from submission.sources import split_subfolder
 from submission.spec import Spec
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 from targets.channels import describe_membership
 from targets.hosts import host_for
 
@@ -91,13 +91,13 @@ class Previewer:
             state = self._read_state(result)
             gone = {each.content.submission_id for each in selection.removed}
             known = [*self._after, *gone, *(state.channel.spec.traffic if state and state.channel else ())]
-            spec = file.channel.respelled(known)
+            spec = file.channel.with_spellings(known)
             spec = with_deployed_ids(self.fleet, spec, known) if result.compared else spec
             members = {name: self._record_after(name) for name in spec.traffic if result.compared}
             compare_channel(self.fleet, result, replace(file, channel=spec), state, members)
             refuse(result.file, [f"the file of its member {name} is deleted" for name in spec.traffic if name in gone])
         except Exception as error:
-            result.error = as_error(error)
+            result.error = to_slipway_error(error)
         return result
 
     def _record_after(self, name: str) -> SubmissionRecord | None:
@@ -111,7 +111,7 @@ class Previewer:
         try:
             preview_removal(result, removed, self._read_state(result))
         except Exception as error:
-            result.error = as_error(error)
+            result.error = to_slipway_error(error)
         return result
 
     def _refuse_member_teardowns(self, selection: Selection, removed: list[Preview]) -> None:
@@ -142,12 +142,12 @@ class Previewer:
                 return result
             if not result.compared and file.earlier:
                 result.changes = differences(*(s.model_dump(mode="json") for s in (file.earlier, file.content.spec)))
-            refuse(result.file, self.fleet.platform.objections(file.content.spec))
+            refuse(result.file, self.fleet.platform.problems_with(file.content.spec))
             self._compare(result, file.content.spec, state)
             if self.with_engine and result.compared:
                 result.steps = self._engine_steps(result.submission_id, file.path, state)
         except Exception as cause:
-            error = as_error(cause)
+            error = to_slipway_error(cause)
             # A backend that failed is not hidden by what went wrong after it.
             result.error = SlipwayError(f"{result.error}\n{error}") if result.error else error
         return result
@@ -175,7 +175,7 @@ class Previewer:
             if not result.compared or (state and state.record):
                 result.replaced_by = [file.name for file in removed.successors]
         except Exception as error:
-            result.error = as_error(error)
+            result.error = to_slipway_error(error)
         return result
 
     def _read_state(self, result: Preview) -> StackSnapshot | None:
@@ -211,7 +211,7 @@ class Previewer:
         mode: KeyMode = "preview" if before else "offline"
         api_key = choose_key(None, self.fleet.platform, deployed_site, before, active=active, mode=mode)
         is_revived, expired = self._expired_plan(result)
-        developer = completed(spec, result.submission_id).developer_uid
+        developer = with_derived_fields(spec, result.submission_id).developer_uid
         pins = expired if expired and expired.spec.developer_uid == developer else previous
         planner = Planner(self.fleet.platform, pins, _token(), self.update_source, self._sources)
         try:

@@ -15,7 +15,7 @@ from quantize.formats.weight_files import find_weights
 from storage.source import Source
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
 from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_folder, model_folders, parse_source
-from submission.spec import check_revision
+from submission.spec import validate_revision
 
 # Opens a source at a revision.
 Opener = Callable[[str, str], Source]
@@ -87,7 +87,7 @@ class BaseFinder:
         if revision != "main" or pinned in (None, "", _UNSLOTH_REVISION) or is_folder(repo):
             return repo, revision
         try:
-            return repo, check_revision(str(pinned))
+            return repo, validate_revision(str(pinned))
         except ValueError as error:
             raise UnavailableError(
                 f"{self.adapter.label}: {ADAPTER_CONFIG} gives its base's revision as {brief(pinned)}, which {error}. "

@@ -7,7 +7,7 @@ from quantize.formats.tensors import brief_list
 from quantize.formats.tokenizer_files import TOKENIZER_FILES, VOCABULARY_FILES
 from storage.source import Reader, Source, open_source
 from submission.errors import RefusedError
-from submission.sources import ADAPTER_WEIGHTS, has_weights, holds_model, is_adapter, model_folders
+from submission.sources import ADAPTER_WEIGHTS, has_model_files, has_weights, is_adapter, model_folders
 from submission.spec import BASE_PREFIX, Role
 
 
@@ -31,8 +31,8 @@ class AdapterSource:
         return self.adapter.commit
 
     @property
-    def streams(self) -> int:
-        return self.base.streams
+    def max_readers(self) -> int:
+        return self.base.max_readers
 
     def open(self, name: str) -> Reader:
         return (self.adapter if name in self._adapter_files else self.base).open(name)
@@ -43,9 +43,9 @@ class AdapterSource:
     def quantized_from(self) -> str | None:
         return None
 
-    def confirm(self) -> None:
-        self.adapter.confirm()
-        self.base.confirm()
+    def require_unchanged(self) -> None:
+        self.adapter.require_unchanged()
+        self.base.require_unchanged()
 
 
 def open_model(
@@ -64,7 +64,7 @@ def open_model(
     if is_adapter(opened.files):
         open_base = open_base or (lambda repo, at: open_source(repo, at, token, stop))
         return AdapterSource(opened, BaseFinder(opened, source, open_base, prefix).find(base, base_revision), role)
-    if not holds_model(opened.files) and (folders := model_folders(opened.nested_files())):
+    if not has_model_files(opened.files) and (folders := model_folders(opened.nested_files())):
         raise RefusedError(
             f"{opened.label} has no model at its top level, but has one in {brief_list(folders)}. "
             f"Name the folder with {role}_subfolder, or give its URL or path."

@@ -91,7 +91,11 @@ def _match_decoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTen
     missing = [name for name in wanted if name not in found]
     problems = _check_layers(list(wanted), list(found)) or _check_missing(missing, extra, head) or _check_extra(extra)
     refuse(config.label, problems + _check_shapes(found, wanted))
-    notes = [f"{brief_list(extra)} is no part of a {config.architecture} with this config, and is left out."] if extra else []
+    notes = (
+        [f"{brief_list(extra)} is no part of a {config.architecture} with this config, and is left out."]
+        if extra
+        else []
+    )
     linear = set() if config.quantization else {name for name, slot in wanted.items() if slot.linear}
     return MatchedTensors({name: found[name] for name in wanted}, embedding, linear, notes, wanted, architecture)
 

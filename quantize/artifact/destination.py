@@ -16,9 +16,19 @@ from pydantic import BaseModel, ValidationError
 from quantize.artifact.layout import INDEX, PRODUCER
 from quantize.artifact.shard_writer import WrittenFile
 from quantize.formats.tensors import brief_list
-from storage.folder import FolderStore
-from storage.manifest import CLAIM, MANIFEST, WORK, Claim, FileRecord, Manifest, Outline, claimed_names, parse_manifest
-from storage.store import Entry, Store
+from storage.folder_store import FolderStore
+from storage.manifest import (
+    CLAIM_KEY,
+    MANIFEST,
+    WORK_PREFIX,
+    ArtifactOutline,
+    BuildClaim,
+    FileRecord,
+    Manifest,
+    claimed_names,
+    parse_manifest,
+)
+from storage.store import ObjectInfo, Store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import ARTIFACT_FORMAT, BUILDER_VERSION, build_digest
 from submission.spec import Profile, Role
@@ -81,7 +91,7 @@ class Destination:
     def finished(self) -> bool:
         return self.manifest is not None and len(self._intact) == len(self.manifest.files)
 
-    def begin(self, names: list[str], outline: Outline | None = None) -> dict[str, WrittenFile]:
+    def begin(self, names: list[str], outline: ArtifactOutline | None = None) -> dict[str, WrittenFile]:
         """Claims these file names, deletes stale files, and returns the files that an earlier build finished."""
         owned = self._owned_names(names)
         if foreign := [name for name in (*names, _SINGLE_FILE) if name in self.entries and name not in owned]:
@@ -90,7 +100,7 @@ class Destination:
                 "overwrite. Choose an empty destination."
             )
         claimed = sorted(owned | set(names))
-        self.store.put(CLAIM, Claim(names=claimed, outline=outline).model_dump_json().encode())
+        self.store.put(CLAIM_KEY, BuildClaim(names=claimed, outline=outline).model_dump_json().encode())
         kept = {name: written for name in names if (written := self._reusable(name))}
         for name in kept.keys() & self._intact.keys():
             self.write_receipt(name, kept[name])
@@ -102,7 +112,7 @@ class Destination:
     def write_receipt(self, name: str, written: WrittenFile) -> None:
         if entry := self.store.entry(name):
             receipt = _Receipt(digest=self.identity.digest, version=entry.version, written=written)
-            self.store.put(f"{WORK}{name}.json", receipt.model_dump_json().encode())
+            self.store.put(f"{WORK_PREFIX}{name}.json", receipt.model_dump_json().encode())
 
     def finish(self, manifest: Manifest) -> None:
         entries = self._list()
@@ -114,7 +124,7 @@ class Destination:
         self._abort_uploads(list(manifest.files))
         data = _encode(manifest)
         if self._bucket:
-            self._bucket.put_noted(MANIFEST, data, _seal(manifest, entries))
+            self._bucket.put_with_note(MANIFEST, data, _seal(manifest, entries))
         else:
             self.store.put(MANIFEST, data)
         self.clear_work_folder()
@@ -129,18 +139,18 @@ class Destination:
 
     def clear_work_folder(self) -> None:
         if isinstance(self.store, FolderStore):
-            FolderStore(self.store.root / WORK).clear()
+            FolderStore(self.store.root / WORK_PREFIX).clear()
         else:
-            self.store.delete([entry.key for entry in self.store.entries(WORK)])
+            self.store.delete([entry.key for entry in self.store.entries(WORK_PREFIX)])
 
     def _abort_uploads(self, names: list[str]) -> None:
         # Credentials may be allowed to write a prefix, but not to list the bucket's uploads.
         with suppress(SlipwayError):
-            self.store.abandon([*names, MANIFEST])
+            self.store.abort_uploads([*names, MANIFEST])
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, ObjectInfo]:
         entries = self.store.top_level() if isinstance(self.store, FolderStore) else self.store.entries()
-        return {entry.key: entry for entry in (*entries, *self.store.entries(WORK))}
+        return {entry.key: entry for entry in (*entries, *self.store.entries(WORK_PREFIX))}
 
     def _intact_files(self, manifest: Manifest) -> dict[str, FileRecord]:
         """Returns the intact files. In S3, a valid seal on the manifest proves that; otherwise each file is read."""
@@ -152,13 +162,13 @@ class Destination:
         return {name: file for name, file in sized.items() if found[name] == file}
 
     def _checksum(self, name: str) -> FileRecord:
-        with self.store.reading(name) as stream:
-            return FileRecord.of_stream(stream)
+        with self.store.open_read(name) as stream:
+            return FileRecord.from_stream(stream)
 
     def _owned_names(self, names: list[str]) -> set[str]:
         """Returns the names of the files that a build wrote, and that may therefore be overwritten."""
         owned = set(self._existing.files if self._existing else ())
-        if CLAIM in self.entries:
+        if CLAIM_KEY in self.entries:
             owned |= set(claimed_names(self.store))
         named_by_digest = self.store.uri.rstrip("/").endswith(f"/{self.identity.digest}")
         lost_manifest = not owned and (MANIFEST in self.entries or self._has_our_index())
@@ -173,7 +183,7 @@ class Destination:
     def _reusable(self, name: str) -> WrittenFile | None:
         if self.manifest and name in self._intact:
             return WrittenFile(record=self._intact[name], worst_error=self.manifest.worst_error)
-        entry, key = self.entries.get(name), f"{WORK}{name}.json"
+        entry, key = self.entries.get(name), f"{WORK_PREFIX}{name}.json"
         if entry is None or key not in self.entries:
             return None
         try:
@@ -186,7 +196,7 @@ class Destination:
         return receipt.written if self._bucket or self._checksum(name) == receipt.written.record else None
 
 
-def _has_size(entry: Entry | None, file: FileRecord) -> bool:
+def _has_size(entry: ObjectInfo | None, file: FileRecord) -> bool:
     return entry is not None and entry.size == file.size
 
 
@@ -194,7 +204,7 @@ def _encode(manifest: Manifest) -> bytes:
     return (manifest.model_dump_json(indent=2) + "\n").encode()
 
 
-def _seal(manifest: Manifest, entries: dict[str, Entry]) -> str:
+def _seal(manifest: Manifest, entries: dict[str, ObjectInfo]) -> str:
     """Hashes the manifest with the files' ETags. ETags differ between copies, so the manifest cannot hold them."""
     versions = [entries[name].version if name in entries else None for name in manifest.files]
     return hashlib.sha256(_encode(manifest) + json.dumps(versions).encode()).hexdigest()

@@ -12,7 +12,7 @@ from quantize.checkpoint import CONFIG, Checkpoint
 from quantize.formats.safetensors_header import write_header
 from quantize.formats.small_files import DROPPED_KEYS, dump_json
 from quantize.formats.tensors import FLOATS, Shape, Tensor
-from storage.manifest import Outline
+from storage.manifest import ArtifactOutline
 from submission.spec import Profile
 
 INDEX = "model.safetensors.index.json"
@@ -80,8 +80,8 @@ class Layout:
         return sum(shard.source_bytes for shard in self.shards)
 
     @property
-    def outline(self) -> Outline:
-        return Outline(config=self.files[CONFIG].decode(), shards=_weight_map(self.shards), size=self.size)
+    def outline(self) -> ArtifactOutline:
+        return ArtifactOutline(config=self.files[CONFIG].decode(), shards=_weight_map(self.shards), size=self.size)
 
 
 def plan_layout(checkpoint: Checkpoint, profile: Profile) -> Layout:

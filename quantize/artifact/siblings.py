@@ -41,8 +41,8 @@ def _candidates(store: S3Store) -> Iterator[S3Store]:
     segment = store.prefix.rstrip("/").rpartition("/")[2]
     stacks: list[str] = []
     with suppress(SlipwayError):
-        stacks = store.at("").folders() if segment else []
-    others = [store.at(f"{stack}/{segment}") for stack in stacks if stack != _HISTORY]
+        stacks = store.with_prefix("").folders() if segment else []
+    others = [store.with_prefix(f"{stack}/{segment}") for stack in stacks if stack != _HISTORY]
     others = [other for other in others if other.uri != store.uri]
     with ThreadPoolExecutor(_SEARCH_THREADS) as pool:
         found = list(pool.map(_has_manifest, others))

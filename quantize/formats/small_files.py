@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from quantize.formats.tensors import MalformedFileError, brief
-from storage.source import Source, read_whole
+from storage.source import Source, read_small_file
 from submission.errors import RefusedError, refuse
 
 CONFIG = "config.json"
@@ -36,9 +36,9 @@ def read_files(source: Source, names: tuple[str, ...]) -> dict[str, bytes]:
     present = {name: stored for name in names if (stored := _stored_name(source, name)) in source.files}
 
     def read(name: str) -> bytes:
-        return read_whole(source, present[name], _MAX_BYTES.get(name))
+        return read_small_file(source, present[name], _MAX_BYTES.get(name))
 
-    with ThreadPoolExecutor(source.streams) as pool:
+    with ThreadPoolExecutor(source.max_readers) as pool:
         files = dict(zip(present, pool.map(read, present), strict=True))
     problems = []
     for name, data in files.items():
@@ -61,7 +61,7 @@ def _stored_name(source: Source, name: str) -> str:
     settings, key = _VERSION_LISTS[name]
     if settings not in source.files:
         return name
-    listed = parse_object(source.label, settings, read_whole(source, settings, _MAX_BYTES.get(settings))).get(key)
+    listed = parse_object(source.label, settings, read_small_file(source, settings, _MAX_BYTES.get(settings))).get(key)
     matches = (_VERSIONED.fullmatch(str(each)) for each in (listed if isinstance(listed, list) else ()))
     options = {match[2]: match[0] for match in matches if match and f"{match[1]}.json" == name}
     chosen, installed = name, _parse_version(version("transformers"))

@@ -4,7 +4,7 @@ import math
 import reprlib
 from dataclasses import dataclass, replace
 
-from submission.text import visible
+from submission.escaping import escaped
 
 # Bytes per element, by safetensors dtype.
 DTYPE_BYTES = {
@@ -77,7 +77,7 @@ def parse_shape(value: object) -> Shape | None:
 
 def brief(value: object) -> str:
     """Formats an untrusted name or value for a message: short, and free of control characters."""
-    if isinstance(value, str) and 0 < len(value) <= 160 and visible(value) == value:
+    if isinstance(value, str) and 0 < len(value) <= 160 and escaped(value) == value:
         return value
     return _BRIEF.repr(value)
 

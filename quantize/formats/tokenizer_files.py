@@ -5,7 +5,7 @@ from typing import Any
 
 from quantize.formats.small_files import dump_json, parse_object, parse_settings
 from quantize.formats.tensors import brief
-from submission.chat.controls import MARKER
+from submission.chat.control_tokens import CHAT_MARKER
 from submission.errors import RefusedError
 
 _SENTENCEPIECE = ("tokenizer.model", "spm.model", "sentencepiece.bpe.model")
@@ -51,7 +51,9 @@ class TokenizerFiles:
         beyond = sorted(
             (number, token)
             for token, number in self.ids.items()
-            if number >= rows and token not in self._special and not (token in self._added and MARKER.fullmatch(token))
+            if number >= rows
+            and token not in self._special
+            and not (token in self._added and CHAT_MARKER.fullmatch(token))
         )
         if beyond:
             raise RefusedError(

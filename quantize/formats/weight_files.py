@@ -95,7 +95,9 @@ def _complete_shards(source: Source, stem: str, suffix: str) -> list[str]:
     if sets and not complete:
         count, shards = max(sets.items(), key=lambda item: len(item[1]))
         absent = [f"{stem}-{n:05}-of-{count:05}.{suffix}" for n in range(1, count + 1) if n not in shards]
-        raise RefusedError(f"{source.label} has {len(shards)} of {count} shards, and lacks {brief_list(absent)}. {_REMEDY}")
+        raise RefusedError(
+            f"{source.label} has {len(shards)} of {count} shards, and lacks {brief_list(absent)}. {_REMEDY}"
+        )
     return sorted(complete[0].values()) if complete else []
 
 
@@ -116,7 +118,9 @@ def _from_index(source: Source, index: str) -> Weights:
     if absent := [file for file in files if file not in source.files]:
         raise RefusedError(f"{index} names {brief_list(absent)}, which {source.label} does not have. {_REMEDY}")
     if foreign := [file for file in files if not file.endswith((".safetensors", ".bin"))]:
-        raise RefusedError(f"{source.label}: {index} names {brief_list(foreign)}, which is no shard. Save the model again.")
+        raise RefusedError(
+            f"{source.label}: {index} names {brief_list(foreign)}, which is no shard. Save the model again."
+        )
     headers = _read_headers(source, files)
     tensors = {name: tensor for file in files for name, tensor in headers[file].items()}
     is_consistent = all(name in headers[file] for name, file in weight_map.items())
@@ -136,7 +140,7 @@ def read_tensors(source: Source, files: list[str]) -> dict[str, Tensor]:
 
 
 def _read_headers(source: Source, files: list[str]) -> dict[str, dict[str, Tensor]]:
-    with ThreadPoolExecutor(source.streams) as pool:
+    with ThreadPoolExecutor(source.max_readers) as pool:
         results = dict(zip(files, pool.map(partial(_read_one_header, source), files), strict=True))
     refuse(source.label, [result for result in results.values() if isinstance(result, str)][:_MAX_PROBLEMS])
     return {file: result for file, result in results.items() if not isinstance(result, str)}

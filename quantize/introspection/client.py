@@ -19,8 +19,8 @@ from typing import Any, Literal
 from xxhash import xxh3_128
 
 from storage.cache import cache_folder
-from storage.folder import FolderStore
-from submission.disk import disk_full_error, preferred_temp_folder, writing_to
+from storage.folder_store import FolderStore
+from submission.disk import disk_full_error, preferred_temp_folder, report_full_disk
 from submission.errors import RefusedError, SlipwayError
 
 Query = Literal["model", "tokenizer", "encoding"]
@@ -58,7 +58,7 @@ def run_in_worker(query: Query, job: bytes) -> bytes:
     command = [sys.executable, "-P", "-c", _BOOTSTRAP, query, str(Path(__file__).parents[2]), *filter(None, sys.path)]
     try:
         # A child that is killed at its limit cannot remove its own files.
-        with writing_to(preferred_temp_folder()), TemporaryDirectory(prefix="slipway-") as scratch:
+        with report_full_disk(preferred_temp_folder()), TemporaryDirectory(prefix="slipway-") as scratch:
             variables["TMPDIR"] = scratch
             done = subprocess.run(command, input=job, capture_output=True, timeout=_TIMEOUT, env=variables)
     except subprocess.TimeoutExpired:

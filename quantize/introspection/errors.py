@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from submission.errors import DiskFullError, RefusedError
-from submission.text import visible
+from submission.escaping import escaped
 
 _MAX_CAUSE_LENGTH = 300
 
@@ -26,4 +26,4 @@ def cause_of(error: BaseException) -> str:
     text = " ".join(str(error).split())
     # The text of a KeyError is only the key.
     text = f"{type(error).__name__}: {text}" if isinstance(error, LookupError) or not text else text
-    return visible(text[:_MAX_CAUSE_LENGTH]).rstrip(".")
+    return escaped(text[:_MAX_CAUSE_LENGTH]).rstrip(".")

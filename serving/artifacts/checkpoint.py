@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from quantize.architectures.families import max_context
 from serving.artifacts.shard_downloader import ShardDownloader
-from storage.manifest import Outline
+from storage.manifest import ArtifactOutline
 from submission.errors import RefusedError
 
 Floats = NDArray[np.float32]
@@ -200,7 +200,7 @@ class ArtifactCheckpoint:
 class DownloadingCheckpoint(ArtifactCheckpoint):
     """A checkpoint that is still downloading or being built. Reading a tensor blocks until its shard arrives."""
 
-    def __init__(self, downloader: ShardDownloader, outline: Outline) -> None:
+    def __init__(self, downloader: ShardDownloader, outline: ArtifactOutline) -> None:
         self.folder, self.config, self._headers = downloader.folder, json.loads(outline.config), {}
         self._downloader, self._weight_map = downloader, outline.shards
         self._shards_by_module: dict[str, set[str]] = {}

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from storage import page_cache
-from storage.manifest import CLAIM, MANIFEST, WORK, Claim, FileRecord, Manifest, Outline, parse_manifest
+from storage.manifest import (
+    CLAIM_KEY,
+    MANIFEST,
+    WORK_PREFIX,
+    ArtifactOutline,
+    BuildClaim,
+    FileRecord,
+    Manifest,
+    parse_manifest,
+)
 from storage.store import Store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import ARTIFACT_FORMAT
@@ -30,7 +39,7 @@ class ShardDownloader:
     def __init__(self, folder: Path, wait_for_build: bool = False, store_is_local: bool = False) -> None:
         self.folder, self._wait_for_build, self._store_is_local = folder, wait_for_build, store_is_local
         # The model's config and shard list. None if nothing can be loaded until the whole artifact is there.
-        self.outline: Future[Outline | None] = Future()
+        self.outline: Future[ArtifactOutline | None] = Future()
         self.verified: dict[str, FileRecord] = {}
         self._changed = threading.Condition()
 
@@ -49,12 +58,12 @@ class ShardDownloader:
             pool = stack.enter_context(ThreadPoolExecutor(PARALLEL_FILES))
             while (data := store.get(MANIFEST)) or self._wait_for_build:
                 manifest = parse_manifest(data) if data else None
-                work_files = set() if data else {entry.key for entry in store.entries(WORK)}
-                if not self.outline.done() and (manifest or CLAIM in work_files):
+                work_files = set() if data else {entry.key for entry in store.entries(WORK_PREFIX)}
+                if not self.outline.done() and (manifest or CLAIM_KEY in work_files):
                     with suppress(*_DEFERRED_ERRORS):
                         self.outline.set_result(_read_outline(store, manifest))
                 for name in self._shard_names():
-                    if name not in started and (manifest or f"{WORK}{name}.json" in work_files):
+                    if name not in started and (manifest or f"{WORK_PREFIX}{name}.json" in work_files):
                         started.add(name)
                         pool.submit(download, name, manifest)
                 if data:
@@ -64,7 +73,7 @@ class ShardDownloader:
     def finish(self, manifest: Manifest) -> None:
         """Marks all of the manifest's files as verified. Raises if a file that was loaded early differs from them."""
         outline = self.outline.result()
-        used = self.verified | ({_CONFIG: FileRecord.of(outline.config.encode())} if outline else {})
+        used = self.verified | ({_CONFIG: FileRecord.from_bytes(outline.config.encode())} if outline else {})
         if any(manifest.files.get(name) != record for name, record in used.items()):
             raise RefusedError("The artifact changed while it was being loaded. Run `up` again.")
         self._mark_verified(manifest.files)
@@ -86,7 +95,7 @@ class ShardDownloader:
     def release(self, name: str) -> None:
         """Deletes a loaded shard of a large model if the store is local, so that most of it never reaches the disk."""
         outline = self.outline.result()
-        if self._store_is_local and outline and page_cache.crowds_memory(outline.size):
+        if self._store_is_local and outline and page_cache.is_too_large_to_cache(outline.size):
             (self.folder / name).unlink(missing_ok=True)
 
     def _shard_names(self) -> list[str]:
@@ -100,14 +109,17 @@ class ShardDownloader:
 
 
 def _read_shard_record(store: Store, name: str) -> FileRecord:
-    return FileRecord(**json.loads(store.get(f"{WORK}{name}.json") or b"")["written"]["record"])
+    return FileRecord(**json.loads(store.get(f"{WORK_PREFIX}{name}.json") or b"")["written"]["record"])
 
 
-def _read_outline(store: Store, manifest: Manifest | None) -> Outline | None:
+def _read_outline(store: Store, manifest: Manifest | None) -> ArtifactOutline | None:
     if manifest is None:
-        return Claim.model_validate_json(store.get(CLAIM) or b"").outline
+        return BuildClaim.model_validate_json(store.get(CLAIM_KEY) or b"").outline
     config, index = (store.get(name) or b"" for name in (_CONFIG, _INDEX))
-    is_intact = (FileRecord.of(config), FileRecord.of(index)) == (manifest.files[_CONFIG], manifest.files[_INDEX])
+    is_intact = (FileRecord.from_bytes(config), FileRecord.from_bytes(index)) == (
+        manifest.files[_CONFIG],
+        manifest.files[_INDEX],
+    )
     if not is_intact or manifest.format > ARTIFACT_FORMAT or manifest.role != "model":
         return None
-    return Outline(config=config.decode(), shards=json.loads(index)["weight_map"], size=manifest.size)
+    return ArtifactOutline(config=config.decode(), shards=json.loads(index)["weight_map"], size=manifest.size)

@@ -7,7 +7,7 @@ from typing import Protocol
 from serving.datatypes import TextCallback, TokenLogprobs
 from serving.engines.replies import Reply, ReplyParser
 from serving.tokenizer import ModelTokenizer
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
 from submission.spec import GenerationParams
 
 # vLLM's rule: sampling is greedy below the first temperature, and one between the two is raised to the second.
@@ -21,7 +21,7 @@ class GenerationRequest:
     params: GenerationParams
     ignore_eos: bool = False  # stop words and `stop_token_ids` still end a reply
     # The markers that separate reasoning from the reply. With None, all generated text is the reply.
-    thoughts: Thoughts | None = None
+    thoughts: ReasoningParser | None = None
     on_text: TextCallback | None = None
     # The number of most likely tokens in each candidate's `logprobs`. None leaves `logprobs` empty.
     top_logprobs: int | None = None

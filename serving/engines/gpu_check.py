@@ -9,7 +9,7 @@ from pathlib import Path
 
 from serving.engines.hardware import has_gpu_device
 from submission.errors import SlipwayError
-from submission.settings.serving import Serving
+from submission.settings.serving import ServingSettings
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _MIN_DRIVERS = {"12": 525, "13": 580}
 _UNASSIGNED = ("", "all", "none", "void")
 
 
-def check_gpus(serving: Serving) -> None:
+def check_gpus(serving: ServingSettings) -> None:
     """Raises if a pod, or a GPU build of vLLM, cannot use its GPUs. Anything else falls back to the CPU and warns."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return

@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 from itertools import groupby
 
 from serving.tokenizer import ModelTokenizer
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
 
 _REPLACEMENT_CHARACTER = "\ufffd"
 _MAX_PARTIAL_CHARACTER_TOKENS = 3
@@ -25,7 +25,7 @@ class ReplyParser:
     tokenizer: ModelTokenizer
     stop_words: Sequence[str]
     end_tokens: Collection[int]
-    thoughts: Thoughts | None = None
+    thoughts: ReasoningParser | None = None
     # A stop word that ends within this many tokens does not stop the reply.
     min_tokens: int = 0
 
@@ -35,7 +35,7 @@ class ReplyParser:
         pieces = self._pieces(ids[:-1] if ended else ids)
         min_chars = len(_full_text(self._pieces(ids[: self.min_tokens])))
         if self.thoughts:
-            start, end = self.thoughts.reply_in(_full_text(pieces))
+            start, end = self.thoughts.reply_span(_full_text(pieces))
             pieces, min_chars = _slice_pieces(pieces, start, end), max(0, min_chars - start)
         # Stop words are searched for twice: in the text with special tokens, and in the text without them.
         cut = self._first_stop(_full_text(pieces), min_chars)
@@ -85,7 +85,7 @@ class ReplyParser:
     def parse_text(self, text: str, tokens: int, stopped: bool, min_chars: int = 0) -> Reply:
         """Parses text from a server that returns no token ids. Its first `min_chars` came from `min_tokens`."""
         text = text.replace(_REPLACEMENT_CHARACTER, "")
-        start, end = self.thoughts.reply_in(text) if self.thoughts else (0, None)
+        start, end = self.thoughts.reply_span(text) if self.thoughts else (0, None)
         text, min_chars = text[start:end], max(0, min_chars - start)
         cut = self._first_stop(text, min_chars)
         text = text[:cut]

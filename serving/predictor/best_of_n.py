@@ -16,10 +16,10 @@ from serving.predictor.formatting import make_formatting
 from serving.predictor.latency import LatencyEstimator
 from serving.predictor.perplexity import ScoredPassage, bot_passage, score_passages, text_passage
 from serving.tokenizer import ModelTokenizer
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Prompt, cut_from_left
-from submission.prompts.text import Text
+from submission.prompts.prompt import Conversation, Prompt, truncate_left
+from submission.prompts.tagged_text import TaggedText
 from submission.settings.serving import PredictorConfig
 from submission.spec import Formatter, GenerationParams
 
@@ -134,7 +134,7 @@ class Predictor:
         async with self._engine_slots:
             yield time.perf_counter() - started
 
-    def _format(self, instance: Instance, options: RequestOptions) -> tuple[Prompt, Thoughts | None]:
+    def _format(self, instance: Instance, options: RequestOptions) -> tuple[Prompt, ReasoningParser | None]:
         if isinstance(instance, Conversation):
             prompt = self._formatting.prompt(instance, self.window, options.chat_template_kwargs or {})
             thoughts = self._formatting.thoughts(prompt, instance)
@@ -152,9 +152,9 @@ class Predictor:
     def _raw_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(prompt, str):
             tokenizer = self.tokenizer if add_special_tokens else self.tokenizer.without_special_tokens()
-            return cut_from_left(Text.trusted(prompt), tokenizer, self.window)
+            return truncate_left(TaggedText.trusted(prompt), tokenizer, self.window)
         self._validate_ids("The prompt", ids := prompt[-self.window :])
-        return Prompt(Text.trusted(self.tokenizer.decode(ids)), ids)
+        return Prompt(TaggedText.trusted(self.tokenizer.decode(ids)), ids)
 
     def _validate_ids(self, subject: str, ids: Sequence[int]) -> None:
         if (largest := max(ids, default=0)) >= self.tokenizer.size:
@@ -193,7 +193,10 @@ class Predictor:
         # Equal candidates are scored once.
         texts = list(dict.fromkeys(one.reply.text for one in candidates))
         if isinstance(instance, str):
-            prompts = [cut_from_left(Text.trusted(instance) + Text.typed(t), reward.tokenizer, window) for t in texts]
+            prompts = [
+                truncate_left(TaggedText.trusted(instance) + TaggedText.untrusted(t), reward.tokenizer, window)
+                for t in texts
+            ]
         else:
             prompts = self._reward_formatting.reward_inputs(instance, texts, window)
         inputs = {text: prompt.text.string for text, prompt in zip(texts, prompts, strict=True)}

@@ -7,11 +7,18 @@ from typing import Any
 from serving.errors import BrokenTemplateError
 from serving.tokenizer import ModelTokenizer
 from submission.chat.formatter import ChatFormatter
-from submission.chat.sandbox import RejectionError, Template, TemplateError
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
+from submission.chat.sandbox import RenderError, SandboxedTemplate, TemplateError
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Prompt, cut_from_left, ending_of, format_prompt, write_conversation
-from submission.prompts.text import Text
+from submission.prompts.prompt import (
+    Conversation,
+    Prompt,
+    format_conversation,
+    format_prompt,
+    prompt_ending,
+    truncate_left,
+)
+from submission.prompts.tagged_text import TaggedText
 from submission.spec import Formatter
 
 
@@ -24,14 +31,14 @@ class FormatStringFormatting:
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
         return format_prompt(conversation, self._formatter, self.tokenizer, window)
 
-    def thoughts(self, prompt: Prompt, conversation: Conversation) -> Thoughts | None:
+    def thoughts(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
         """Returns None: these templates have no reasoning markers, so all generated text is the reply."""
         return None
 
     def reward_inputs(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
         """Returns the reward model's input for each reply: the conversation followed by that reply."""
-        text = write_conversation(conversation, self._formatter, window)
-        return [cut_from_left(text + Text.typed(reply), self.tokenizer, window) for reply in replies]
+        text = format_conversation(conversation, self._formatter, window)
+        return [truncate_left(text + TaggedText.untrusted(reply), self.tokenizer, window) for reply in replies]
 
     def close(self) -> None:
         """Does nothing, since there is no sandbox process to stop."""
@@ -44,9 +51,9 @@ class ChatTemplateFormatting:
         if not tokenizer.chat_template:
             raise RefusedError("chat_template is set, but the artifact has none. Give the five templates instead.")
         with _explain_template_errors():
-            self._template = Template(tokenizer.chat_template, tokenizer.named_tokens)
+            self._template = SandboxedTemplate(tokenizer.chat_template, tokenizer.named_tokens)
         self._formatter = ChatFormatter(self._template, formatter.chat_template_kwargs, tokenizer.controls)
-        self._thoughts = Thoughts.of(tokenizer.chat_template, tokenizer.added)
+        self._thoughts = ReasoningParser.from_template(tokenizer.chat_template, tokenizer.added)
         # As in transformers, the template alone decides on a BOS.
         self.tokenizer = tokenizer.without_special_tokens()
 
@@ -54,15 +61,15 @@ class ChatTemplateFormatting:
         with _explain_template_errors():
             return self._formatter.prompt(conversation, self.tokenizer, window, arguments)
 
-    def thoughts(self, prompt: Prompt, conversation: Conversation) -> Thoughts | None:
-        if ending_of(conversation) == "continued":
-            return self._thoughts.within(conversation.chat_history[-1].message)
-        return self._thoughts.after(prompt.text.string)
+    def thoughts(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
+        if prompt_ending(conversation) == "continued":
+            return self._thoughts.for_continuation(conversation.chat_history[-1].message)
+        return self._thoughts.for_prompt(prompt.text.string)
 
     def reward_inputs(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
         with _explain_template_errors():
             texts = [self._formatter.with_reply(conversation, reply, window) for reply in replies]
-        return [cut_from_left(text, self.tokenizer, window) for text in texts]
+        return [truncate_left(text, self.tokenizer, window) for text in texts]
 
     def close(self) -> None:
         self._template.close()
@@ -79,7 +86,7 @@ def make_formatting(formatter: Formatter, tokenizer: ModelTokenizer) -> Formatti
 def _explain_template_errors() -> Iterator[None]:
     try:
         yield
-    except RejectionError as error:
+    except RenderError as error:
         raise RefusedError(f"For these messages, the chat template {error}.") from None
     except TemplateError as error:
         raise BrokenTemplateError(f"The chat template {error}.") from None

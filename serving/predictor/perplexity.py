@@ -9,8 +9,8 @@ from serving.engines.base import InferenceEngine
 from serving.predictor.formatting import Formatting
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, cut_from_left
-from submission.prompts.text import Text
+from submission.prompts.prompt import Conversation, truncate_left
+from submission.prompts.tagged_text import TaggedText
 
 _MAX_EXPONENT = 700
 
@@ -27,7 +27,7 @@ class ScoredPassage:
 
 def text_passage(text: str, tokenizer: ModelTokenizer, window: int) -> tuple[ScoredPassage, str]:
     """Returns the passage for the end of `text` that fits the window, and that end as a string."""
-    kept = cut_from_left(Text.typed(text), tokenizer, window).text
+    kept = truncate_left(TaggedText.untrusted(text), tokenizer, window).text
     ids, starts = tokenizer.encode(kept)
     if len(ids) < 2:
         raise RefusedError("text must have at least two tokens.")
@@ -53,7 +53,7 @@ def bot_passage(conversation: Conversation, formatting: Formatting, window: int)
     return ScoredPassage(ids[: max(scored_positions, default=0) + 1], scored_positions, scored_bytes, is_complete)
 
 
-def _message_spans(conversation: Conversation, text: Text) -> Iterator[tuple[int, int, bool]]:
+def _message_spans(conversation: Conversation, text: TaggedText) -> Iterator[tuple[int, int, bool]]:
     """Yields each message's start, end and whether it is the bot's, from the last back to one that was truncated."""
     end = len(text)
     for turn in reversed(conversation.chat_history):

@@ -12,8 +12,8 @@ from serving.predictor.latency import RequestSize
 from serving.web import unsupported_fields
 from serving.web.sampling_overrides import SamplingOverrides, max_items
 from serving.web.service import PredictorService, server_timing
-from submission.base_model import Model, Whole
-from submission.prompts.prompt import Conversation, Message
+from submission.base_model import FrozenModel, Integer
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.settings.serving import LOGPROB_HEADER
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _TEXT_ONLY_FIELDS = {"top_logprobs": "text", "as_saved": "text"}
 
 
 class _LimitedConversation(Conversation):
-    chat_history: Annotated[tuple[Message, ...], max_items("max_messages", "messages")] = ()
+    chat_history: Annotated[tuple[HistoryMessage, ...], max_items("max_messages", "messages")] = ()
 
 
 _Instance = Annotated[
@@ -39,7 +39,7 @@ class _PredictParameters(SamplingOverrides):
     candidates: bool = False
 
 
-class _PredictRequest(Model):
+class _PredictRequest(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
     instances: Annotated[list[_Instance], Field(min_length=1), max_items("max_instances", "instances")]
@@ -56,9 +56,9 @@ class _PredictRequest(Model):
         return data
 
 
-class _ScoreRequest(Model):
+class _ScoreRequest(FrozenModel):
     text: str | None = None
-    top_logprobs: Whole = Field(0, ge=0, le=1024)
+    top_logprobs: Integer = Field(0, ge=0, le=1024)
     as_saved: bool = False
     conversations: Annotated[tuple[_LimitedConversation, ...], max_items("max_instances", "conversations")] = ()
     chat_template: bool = False

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
-from submission.settings.serving import LAST_USE_METRIC, PredictorConfig
+from submission.settings.serving import IDLE_METRIC, PredictorConfig
 
 if TYPE_CHECKING:
     from serving.predictor.best_of_n import Prediction
@@ -24,7 +24,7 @@ class Metrics:
         histogram = partial(Histogram, buckets=_LATENCY_BUCKETS, registry=registry)
         gauge("slipway_ready", "1 if the predictor accepts requests, else 0.").set_function(ready)
         gauge("slipway_requests_in_flight", "Requests that are running or queued.").set_function(in_flight)
-        self.idle = gauge(LAST_USE_METRIC, "Seconds since the last request ended, or since startup.")
+        self.idle = gauge(IDLE_METRIC, "Seconds since the last request ended, or since startup.")
         self._requests = counter("slipway_requests", "Finished requests by route and status.", ["route", "status"])
         self._latency = histogram("slipway_request_seconds", "Seconds that a successful request took.", ["route"])
         self._stages = histogram("slipway_stage_seconds", "Seconds that a prediction spent in each stage.", ["stage"])

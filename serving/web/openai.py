@@ -23,9 +23,9 @@ from serving.web.openai_responses import (
 from serving.web.sampling_overrides import SamplingOverrides, as_list, max_items
 from serving.web.service import PredictorService
 from serving.web.streaming import TextStream
-from submission.base_model import Whole
+from submission.base_model import Integer
 from submission.prompts.openai_messages import ChatMessage
-from submission.prompts.prompt import INSTRUCTING, Chat, Conversation, Ending, Name, Turn
+from submission.prompts.prompt import SYSTEM_ROLES, Conversation, OpenAIChat, PromptEnding, SpeakerName, Turn
 from submission.spec import GenerationParams
 
 Json = dict[str, Any]
@@ -38,7 +38,7 @@ class _OpenAIRequest(SamplingOverrides):
     _UNSUPPORTED: ClassVar[unsupported_fields.NeutralValues] = unsupported_fields.COMMON
 
     model: str | None = None
-    n: Whole | None = Field(None, ge=1)
+    n: Integer | None = Field(None, ge=1)
     stream: bool | None = None
     stream_options: Json | None = None
     stop_token_ids: Annotated[list[_TokenId], Field(max_length=64)] | None = None
@@ -83,8 +83,8 @@ class _CompletionRequest(_OpenAIRequest):
     prompt: Annotated[
         list[_Prompt], Field(min_length=1), max_items("max_instances", "prompts"), BeforeValidator(_as_prompt_list)
     ]
-    max_tokens: Whole | None = Field(None, ge=0)
-    logprobs: Annotated[Whole | None, Field(ge=0, le=_MAX_LOGPROBS), BeforeValidator(_false_is_none)] = None
+    max_tokens: Integer | None = Field(None, ge=0)
+    logprobs: Annotated[Integer | None, Field(ge=0, le=_MAX_LOGPROBS), BeforeValidator(_false_is_none)] = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
 
@@ -117,8 +117,8 @@ class _ChatCompletionRequest(_OpenAIRequest):
     _UNSUPPORTED = unsupported_fields.CHAT
 
     messages: Annotated[list[_RequestMessage], Field(min_length=1), max_items("max_messages", "messages")]
-    bot_name: Name | None = None
-    user_name: Name | None = None
+    bot_name: SpeakerName | None = None
+    user_name: SpeakerName | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: Annotated[str, Field(max_length=32)] | None = None
@@ -131,12 +131,12 @@ class _ChatCompletionRequest(_OpenAIRequest):
     def _validate_ending(self) -> Self:
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
-        if self.continue_final_message and all(message.role in INSTRUCTING for message in self.messages):
+        if self.continue_final_message and all(message.role in SYSTEM_ROLES for message in self.messages):
             raise ValueError("continue_final_message needs a message of the user or the assistant")
         return self
 
     @property
-    def ending(self) -> Ending:
+    def ending(self) -> PromptEnding:
         if self.continue_final_message:
             return "continued"
         return "closed" if self.add_generation_prompt is False else "new_reply"
@@ -166,8 +166,8 @@ class _ChatCompletionRequest(_OpenAIRequest):
             )
             for message in self.messages
         ]
-        leading = next((number for number, turn in enumerate(turns) if turn.role not in INSTRUCTING), len(turns))
-        return Chat(
+        leading = next((number for number, turn in enumerate(turns) if turn.role not in SYSTEM_ROLES), len(turns))
+        return OpenAIChat(
             instructions=tuple(turns[:leading]),
             memory="\n".join(turn.message for turn in turns[:leading]),
             prompt=None,

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from serving.web.errors import HttpError, describe_validation_error
-from submission.base_model import Model, Real, Whole
-from submission.spec import Arguments, GenerationParams, StopWord
+from submission.base_model import FrozenModel, Integer, Number
+from submission.spec import GenerationParams, StopWord, TemplateKwargs
 
 
 def max_items(setting: str, noun: str) -> BeforeValidator:
@@ -25,26 +25,26 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class SamplingOverrides(Model):
+class SamplingOverrides(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
-    temperature: Real | None = None
-    top_p: Real | None = None
-    min_p: Real | None = None
-    top_k: Whole | None = None
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    repetition_penalty: Real | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    min_p: Number | None = None
+    top_k: Integer | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    repetition_penalty: Number | None = None
     # -1 means no seed, even if the submission sets one.
-    seed: Whole | None = None
-    best_of: Whole | None = Field(None, ge=1)
-    max_tokens: Whole | None = Field(None, ge=1)
-    min_tokens: Whole | None = None
+    seed: Integer | None = None
+    best_of: Integer | None = Field(None, ge=1)
+    max_tokens: Integer | None = Field(None, ge=1)
+    min_tokens: Integer | None = None
     # Added to the submission's stop words.
     stop: Annotated[Annotated[list[StopWord], Field(max_length=64)] | None, BeforeValidator(as_list)] = None
     ignore_eos: bool | None = None
     # Merged over the submission's. Only a model's own chat template uses them.
-    chat_template_kwargs: Arguments | None = None
+    chat_template_kwargs: TemplateKwargs | None = None
 
     @field_validator("chat_template_kwargs")
     @classmethod

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from submission.chat.sandbox import RejectionError, Render
+from submission.chat.sandbox import Render, RenderError
 
 _PROBE = "7391046825"
 
@@ -26,7 +26,7 @@ class TemplateCapabilities:
         tool = {"type": "function", "function": {"name": _PROBE, "description": "A tool.", "parameters": parameters}}
         try:
             return _PROBE in render({"messages": [self.adapt({"role": "user", "content": "a"})], "tools": [tool]})
-        except RejectionError:
+        except RenderError:
             return True
 
     def adapt(self, message: dict[str, str]) -> dict[str, Any]:
@@ -38,5 +38,5 @@ class TemplateCapabilities:
         messages = [{"role": role, "content": _PROBE}, *[{"role": "user", "content": "a"}] * (role != "user")]
         try:
             return _PROBE in render({"messages": [self.adapt(message) for message in messages]})
-        except RejectionError:
+        except RenderError:
             return False

@@ -8,11 +8,11 @@ from typing import Any
 
 from submission.chat.capabilities import TemplateCapabilities
 from submission.chat.messages import Messages, merge_messages, message_variants, split_messages
-from submission.chat.sandbox import RejectionError, Render, Template
+from submission.chat.sandbox import Render, RenderError, SandboxedTemplate
 from submission.chat.token_tracker import ControlTokenTracker
 from submission.errors import RefusedError
-from submission.prompts.prompt import Chat, Conversation, Ending, Prompt, clearly_exceeds, ending_of
-from submission.prompts.text import Text, Tokenizer
+from submission.prompts.prompt import Conversation, OpenAIChat, Prompt, PromptEnding, clearly_exceeds, prompt_ending
+from submission.prompts.tagged_text import Encoder, TaggedText
 
 # A chat with at most this many characters per token of the window is first tried whole. It affects only speed.
 _FITTING_CHARS_PER_TOKEN = 6
@@ -28,17 +28,17 @@ class ChatFormatter:
     `arguments` are the submission's template variables, which are trusted to contain control tokens.
     """
 
-    def __init__(self, template: Template, arguments: Mapping[str, Any], controls: Collection[str]) -> None:
+    def __init__(self, template: SandboxedTemplate, arguments: Mapping[str, Any], controls: Collection[str]) -> None:
         self.template, self._arguments, self._tracker = template, arguments, ControlTokenTracker(controls)
         self._capabilities: TemplateCapabilities | None = None
 
     def prompt(
-        self, conversation: Conversation, tokenizer: Tokenizer, window: int, arguments: Mapping[str, Any] | None = None
+        self, conversation: Conversation, tokenizer: Encoder, window: int, arguments: Mapping[str, Any] | None = None
     ) -> Prompt:
         """Returns a prompt of at most `window` tokens. `tokenizer` must add none. `arguments` are the request's."""
-        with self._renderer(conversation, arguments or {}, ending_of(conversation)) as renderer:
+        with self._renderer(conversation, arguments or {}, prompt_ending(conversation)) as renderer:
             if (
-                isinstance(conversation, Chat)
+                isinstance(conversation, OpenAIChat)
                 and conversation.offers_tools
                 and renderer.capabilities.renders_tools(renderer.render)
             ):
@@ -48,19 +48,19 @@ class ChatFormatter:
                 )
             return _WindowFitter(renderer, tokenizer, window).fit(*split_messages(conversation))
 
-    def text(self, conversation: Conversation, arguments: Mapping[str, Any] | None = None) -> Text:
+    def text(self, conversation: Conversation, arguments: Mapping[str, Any] | None = None) -> TaggedText:
         """Returns the prompt's text without truncation."""
-        with self._renderer(conversation, arguments or {}, ending_of(conversation)) as renderer:
+        with self._renderer(conversation, arguments or {}, prompt_ending(conversation)) as renderer:
             return renderer.render_messages(*split_messages(conversation))
 
-    def with_reply(self, conversation: Conversation, reply: str, window: int) -> Text:
+    def with_reply(self, conversation: Conversation, reply: str, window: int) -> TaggedText:
         """Returns the conversation and the reply for a reward model, without turns that lie far beyond `window`."""
         instructions, history = split_messages(conversation)
         start, budget = len(history), window * _MAX_CHARS_PER_TOKEN
         while start and (budget > 0 or history[start]["role"] != "user"):
             start -= 1
             budget -= len(history[start]["content"]) + 1
-        if ending_of(conversation) == "continued":
+        if prompt_ending(conversation) == "continued":
             finished = [*history[start:-1], history[-1] | {"content": history[-1]["content"] + reply.rstrip()}]
         else:
             finished = [*history[start:], {"role": "assistant", "content": reply.strip()}]
@@ -69,7 +69,7 @@ class ChatFormatter:
 
     @contextmanager
     def _renderer(
-        self, conversation: Conversation, request_arguments: Mapping[str, Any], ending: Ending
+        self, conversation: Conversation, request_arguments: Mapping[str, Any], ending: PromptEnding
     ) -> Iterator["_MessageRenderer"]:
         with self.template.renderer() as render:
 
@@ -77,7 +77,7 @@ class ChatFormatter:
                 return render({**self._arguments, **variables, "add_generation_prompt": ending == "new_reply"})
 
             self._capabilities = self._capabilities or TemplateCapabilities.probe(with_arguments)
-            alternate = not isinstance(conversation, Chat)
+            alternate = not isinstance(conversation, OpenAIChat)
             yield _MessageRenderer(
                 with_arguments, self._tracker, request_arguments, self._capabilities, alternate, ending == "continued"
             )
@@ -94,32 +94,32 @@ class _MessageRenderer:
     # True if the text must end where the last message's content does.
     continues: bool
 
-    def render_messages(self, instructions: Messages, history: Messages, alternate: bool = False) -> Text:
+    def render_messages(self, instructions: Messages, history: Messages, alternate: bool = False) -> TaggedText:
         rejections = []
         for variant in message_variants(instructions, history, alternate or self.alternate):
             last = [message | {"content": message["content"] + _END_TAG * self.continues} for message in variant[-1:]]
             messages = [self.capabilities.adapt(message) for message in variant[:-1] + last]
             try:
                 text = self.tracker.render_tagged(self.render, {**self.request_arguments, "messages": messages})
-            except RejectionError as error:
+            except RenderError as error:
                 rejections.append(error)
             else:
                 return _before_end_tag(text) if self.continues else text
         raise rejections[-1]
 
 
-def _before_end_tag(text: Text) -> Text:
+def _before_end_tag(text: TaggedText) -> TaggedText:
     """Cuts the text at the tag. As in transformers, a template that trims the tag's space trims the message's too."""
     end = text.string.rfind(_END_TAG.strip())
     if end < 0:
-        raise RejectionError("does not write the last message as it is, so continue_final_message cannot be used")
+        raise RenderError("does not write the last message as it is, so continue_final_message cannot be used")
     return text[: end if text.string.startswith(_END_TAG, end) else len(text.string[:end].rstrip())]
 
 
 @dataclass(frozen=True)
 class _WindowFitter:
     renderer: _MessageRenderer
-    tokenizer: Tokenizer
+    tokenizer: Encoder
     window: int
 
     def fit(self, instructions: Messages, history: Messages) -> Prompt:
@@ -149,7 +149,7 @@ class _WindowFitter:
             )
 
         def within_half(count: int) -> Prompt | None:
-            return self._encode_if_fits(Text.typed(memory[:count]), self.window // 2)
+            return self._encode_if_fits(TaggedText.untrusted(memory[:count]), self.window // 2)
 
         half_memory = _largest_fitting(within_half, 0, len(memory), self.window)
         half, least = len(half_memory.text) if half_memory else 0, min(1, len(message))
@@ -167,7 +167,7 @@ class _WindowFitter:
     def _render_if_fits(self, instructions: Messages, history: Messages, alternate: bool) -> Prompt | None:
         return self._encode_if_fits(self.renderer.render_messages(instructions, history, alternate), self.window)
 
-    def _encode_if_fits(self, text: Text, limit: int) -> Prompt | None:
+    def _encode_if_fits(self, text: TaggedText, limit: int) -> Prompt | None:
         if clearly_exceeds(text, self.tokenizer, limit):
             return None
         ids = self.tokenizer.encode(text).ids

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from submission.prompts.prompt import INSTRUCTING, Chat, Conversation, Turn
+from submission.prompts.prompt import SYSTEM_ROLES, Conversation, OpenAIChat, Turn
 
 Messages = list[dict[str, str]]
 
@@ -13,7 +13,7 @@ _EMPTY_USER_MESSAGE = {"role": "user", "content": ""}
 
 def split_messages(conversation: Conversation) -> tuple[Messages, Messages]:
     """Returns the leading system messages, and the rest, which is never empty."""
-    if isinstance(conversation, Chat):
+    if isinstance(conversation, OpenAIChat):
         turns = [turn for turn in conversation.chat_history if isinstance(turn, Turn)]
         return list(map(_from_turn, conversation.instructions)), list(map(_from_turn, turns))
     # The default names are placeholders, so the template does not get them.
@@ -59,5 +59,5 @@ def _merge_same_roles(messages: Messages) -> Messages:
 
 
 def _alternating(history: Messages) -> Messages:
-    merged = _merge_same_roles([m | {"role": "user"} if m["role"] in INSTRUCTING else m for m in history])
+    merged = _merge_same_roles([m | {"role": "user"} if m["role"] in SYSTEM_ROLES else m for m in history])
     return merged if merged[0]["role"] == "user" else [_EMPTY_USER_MESSAGE, *merged]

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from submission.text import visible
+from submission.escaping import escaped
 
 # The CPU time for all the renderings of one conversation.
 CPU_SECONDS = 2.0
@@ -32,11 +32,11 @@ class TemplateError(Exception):
     """The template cannot be used; the text completes "The chat template …"."""
 
 
-class RejectionError(TemplateError):
+class RenderError(TemplateError):
     """The template raised an error for this conversation, and may accept another."""
 
 
-class Template:
+class SandboxedTemplate:
     """A template and its worker. Every rendering gets `variables`, and all share `total_seconds` of CPU time."""
 
     def __init__(self, source: str, variables: Mapping[str, Any], total_seconds: float = math.inf) -> None:
@@ -74,7 +74,7 @@ class Template:
             if "excess" in outcome:
                 raise TemplateError(outcome["excess"])
             if "error" in outcome:
-                raise RejectionError(f"cannot be rendered: {visible(outcome['error']).rstrip('.')}")
+                raise RenderError(f"cannot be rendered: {escaped(outcome['error']).rstrip('.')}")
             return str(outcome["text"])
 
         with self._lock:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from submission.prompts.text import Text
+from submission.prompts.tagged_text import TaggedText
 
 # Noncharacters: before and after a whole control token, and before what may be the start of one.
 _BEFORE, _AFTER, _START = _MARKS = "\ufdd0\ufdd1\ufdd2"
@@ -24,7 +24,7 @@ class ControlTokenTracker:
         self._token = re.compile(tokens)
         self._suspect = re.compile(f"(?P<whole>{tokens})|[{starts}{_MARKS}]")
 
-    def render_tagged(self, render: Callable[[Any], str], variables: Any) -> Text:
+    def render_tagged(self, render: Callable[[Any], str], variables: Any) -> TaggedText:
         """Returns `render(variables)`, in which only the template's own control tokens are trusted."""
         text, marked = render(variables), self._add_marks(variables)
         found = list(self._token.finditer(text))
@@ -40,7 +40,7 @@ class ControlTokenTracker:
         for match, is_trusted in zip(found, from_template, strict=True):
             if is_trusted:
                 origin[match.start() : match.end()] = bytes(len(match[0]))
-        return Text(text, bytes(origin))
+        return TaggedText(text, bytes(origin))
 
     def _add_marks(self, value: Any) -> Any:
         if isinstance(value, dict):

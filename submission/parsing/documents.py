@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
     return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
-def parse_as_typed(text: str, name: str, problems: list[str]) -> dict[str, Any]:
+def parse_document(text: str, name: str, problems: list[str]) -> dict[str, Any]:
     """Returns the mapping in `text`, ready for `resolve_scalars`. Duplicate keys are added to `problems`."""
     text = _strip_paste_artifacts(text)
     try:

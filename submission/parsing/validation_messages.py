@@ -7,8 +7,8 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from submission.escaping import escaped
 from submission.parsing.synonyms import suggest_setting
-from submission.text import visible
 
 MAX_PROBLEMS = 50
 
@@ -29,7 +29,7 @@ _RULES = {
 }
 
 
-def near_miss(key: str, fields: Sequence[str], cutoff: float = 0.6) -> str | None:
+def closest_match(key: str, fields: Sequence[str], cutoff: float = 0.6) -> str | None:
     return next(iter(get_close_matches(key[:100].lower().replace("-", "_"), fields, 1, cutoff)), None)
 
 
@@ -46,12 +46,12 @@ def describe_errors(error: ValidationError, model: type[BaseModel]) -> list[str]
 
 def _describe_error(detail: dict[str, Any], model: type[BaseModel]) -> str:
     location = [part for part in detail["loc"] if part != "[key]"]
-    field = visible("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
+    field = escaped("".join(f"[{p}]" if isinstance(p, int) else f".{p:.100}" for p in location).lstrip("."))
     if detail["type"] == "extra_forbidden":
         key, known = str(location[-1]), _fields_at(model, location[:-1])
         synonym = (suggest_setting(key) or "").rpartition(".")[2]
         # One penalty must not be suggested as the spelling of another.
-        guess = synonym if synonym in known else near_miss(key, known, 0.85 if key.endswith("penalty") else 0.6)
+        guess = synonym if synonym in known else closest_match(key, known, 0.85 if key.endswith("penalty") else 0.6)
         return f"{field} is not a field: " + (f"did you mean {guess}?" if guess else f"there are {', '.join(known)}")
     rule = _RULES.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
     for opening in ("Input should", "String should", "Tuple should"):

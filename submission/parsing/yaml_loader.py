@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import yaml
 
 from submission.errors import RefusedError, refuse
+from submission.escaping import escaped
 from submission.parsing.python_dicts import translate_dictionary
 from submission.parsing.scalars import MAX_NUMBER_LENGTH, PYTHON_SCALAR_TAG, YAML_SCALAR_TAG, PythonScalar, YamlScalar
-from submission.text import visible
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 MAX_DEPTH = 64
@@ -29,7 +29,7 @@ def parse_yaml(text: str, name: str, problems: list[str]) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        cause = visible(", ".join(part[:200] for part in (error.context, error.problem) if part))
+        cause = escaped(", ".join(part[:200] for part in (error.context, error.problem) if part))
         raise RefusedError(f"{name}{where}: {cause}. {_hint(cause, text)}".strip()) from None
 
 

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from submission.base_model import Model
+from submission.base_model import FrozenModel
 from submission.errors import SlipwayError
 from submission.parsing.documents import read_text
 from submission.prompts.openai_messages import ChatMessage
-from submission.prompts.prompt import INSTRUCTING, Conversation, Message
+from submission.prompts.prompt import SYSTEM_ROLES, Conversation, HistoryMessage
 
 _PROBLEMS_SHOWN = 5
 _ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(defer_build=True))
 
 
-class OpenAIConversation(Model):
+class OpenAIConversation(FrozenModel):
     """A line of an OpenAI fine-tuning file, or the body of a chat request."""
 
     model_config = ConfigDict(extra="ignore")
@@ -32,7 +32,7 @@ class OpenAIConversation(Model):
     def conversation(self) -> Conversation:
         """Returns the conversation up to the user's last message, since the model is to write what follows."""
         roles = [message.role for message in self.messages]
-        first = next(number for number, role in enumerate(roles) if role not in INSTRUCTING)
+        first = next(number for number, role in enumerate(roles) if role not in SYSTEM_ROLES)
         turns = self.messages[first : len(roles) - roles[::-1].index("user")]
         defaults, names = Conversation(), {message.role: message.name for message in self.messages if message.name}
         bot, user = names.get("assistant", defaults.bot_name), names.get("user", defaults.user_name)
@@ -42,7 +42,7 @@ class OpenAIConversation(Model):
             memory="\n".join(message.content for message in self.messages[:first]),
             prompt=None,
             chat_history=tuple(
-                Message(sender=bot if t.role == "assistant" else user, message=t.content) for t in turns
+                HistoryMessage(sender=bot if t.role == "assistant" else user, message=t.content) for t in turns
             ),
             bot_name=bot,
             user_name=user,

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict
 
-from submission.base_model import Model
-from submission.prompts.prompt import Name
+from submission.base_model import FrozenModel
+from submission.prompts.prompt import SpeakerName
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 # vLLM takes these also in a part that states no type.
@@ -31,9 +31,9 @@ def _part_text(part: Any) -> str:
     return str(part["text"])
 
 
-class ChatMessage(Model):
+class ChatMessage(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_join_parts)] = ""
-    name: Name | None = None
+    name: SpeakerName | None = None

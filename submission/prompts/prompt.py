@@ -13,9 +13,9 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from submission.base_model import Model
+from submission.base_model import FrozenModel
 from submission.errors import RefusedError
-from submission.prompts.text import Text, Tokenizer
+from submission.prompts.tagged_text import Encoder, TaggedText
 from submission.spec import PLACEHOLDER, Formatter
 
 # A first guess at the characters per token. It affects only speed.
@@ -24,56 +24,56 @@ _CHARACTERS_PER_TOKEN = 5
 _MAX_CHARACTERS_PER_TOKEN = 256
 # Extra tokens to encode beyond the window, so that a token split by that guess is always cut off.
 _MARGIN = 32
-_EMPTY = Text()
+_EMPTY = TaggedText()
 
-INSTRUCTING = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
-Name = Annotated[str, Field(max_length=256)]
+SpeakerName = Annotated[str, Field(max_length=256)]
 # How a prompt ends: with the opening of the bot's next turn, after the last message, or inside that message.
-Ending = Literal["new_reply", "closed", "continued"]
+PromptEnding = Literal["new_reply", "closed", "continued"]
 
 
-class Message(Model):
+class HistoryMessage(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
-    sender: Name
+    sender: SpeakerName
     message: str
 
 
-class Conversation(Model):
+class Conversation(FrozenModel):
     memory: str = ""
     # None leaves the prompt template out; an empty prompt still gets it.
     prompt: str | None = ""
-    chat_history: tuple[Message, ...] = ()
-    bot_name: Name = "Bot"
-    user_name: Name = "User"
+    chat_history: tuple[HistoryMessage, ...] = ()
+    bot_name: SpeakerName = "Bot"
+    user_name: SpeakerName = "User"
 
 
-class Turn(Message):
+class Turn(HistoryMessage):
     """A message with an explicit role. The five templates use `sender`, and a chat template gets `name`."""
 
     role: Literal["system", "developer", "user", "assistant"]
-    name: Name | None = None
+    name: SpeakerName | None = None
     # The assistant's reasoning before this message. Only a chat template uses it.
     reasoning: str | None = None
 
 
-class Chat(Conversation):
+class OpenAIChat(Conversation):
     """A conversation of `Turn`s, from an OpenAI request. Its memory is the text of the leading system messages."""
 
     instructions: tuple[Turn, ...] = ()
-    ending: Ending = "new_reply"
+    ending: PromptEnding = "new_reply"
     # True if the request lets the model call tools.
     offers_tools: bool = False
 
 
-def ending_of(conversation: Conversation) -> Ending:
-    return conversation.ending if isinstance(conversation, Chat) else "new_reply"
+def prompt_ending(conversation: Conversation) -> PromptEnding:
+    return conversation.ending if isinstance(conversation, OpenAIChat) else "new_reply"
 
 
 @dataclass(frozen=True)
 class Prompt:
-    text: Text
+    text: TaggedText
     ids: list[int]
 
 
@@ -81,52 +81,52 @@ class Prompt:
 class _Segment:
     """A filled template: the memory, prompt or message, and the template's text before and after it."""
 
-    before: Text
-    content: Text
-    after: Text
+    before: TaggedText
+    content: TaggedText
+    after: TaggedText
 
     @property
-    def whole(self) -> Text:
+    def whole(self) -> TaggedText:
         return self.before + self.content + self.after
 
     def with_content(self, content: str | None) -> "_Segment":
-        return _Segment(self.before, Text.typed(content or ""), self.after)
+        return _Segment(self.before, TaggedText.untrusted(content or ""), self.after)
 
 
-def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: Tokenizer, window: int) -> Prompt:
+def format_prompt(conversation: Conversation, formatter: Formatter, tokenizer: Encoder, window: int) -> Prompt:
     """Returns the memory, prompt, history and response template, truncated to `window` tokens."""
     memory, parts, response = _fill_all(conversation, formatter)
-    response = _EMPTY if ending_of(conversation) == "closed" else response
+    response = _EMPTY if prompt_ending(conversation) == "closed" else response
     head = _truncate_memory(memory, tokenizer, window // 2)
     *older, newest = parts or [_Segment(_EMPTY, _EMPTY, _EMPTY)]
     texts = _recent_texts(older, window)
     cuts = list(accumulate(map(len, texts), initial=0)) if formatter.truncate_by_message else None
-    prompt = _keep_end(head, Text.join(texts), newest.whole + response, tokenizer, window, cuts)
+    prompt = _keep_end(head, TaggedText.join(texts), newest.whole + response, tokenizer, window, cuts)
     return prompt or _truncate_newest(head, newest, response, tokenizer, window)
 
 
-def write_conversation(conversation: Conversation, formatter: Formatter, window: int) -> Text:
+def format_conversation(conversation: Conversation, formatter: Formatter, window: int) -> TaggedText:
     """Returns the text for a reward model. It is untruncated, except for a start far beyond `window` tokens."""
     memory, parts, response = _fill_all(conversation, formatter)
-    return Text.join(_recent_texts([memory, *parts], window)) + response
+    return TaggedText.join(_recent_texts([memory, *parts], window)) + response
 
 
-def cut_from_left(text: Text, tokenizer: Tokenizer, window: int) -> Prompt:
+def truncate_left(text: TaggedText, tokenizer: Encoder, window: int) -> Prompt:
     """Returns the end of `text` that fits in `window` tokens, which is empty if not even one character fits."""
     return _keep_end(_EMPTY, text, _EMPTY, tokenizer, window) or Prompt(_EMPTY, [])
 
 
-def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Segment, list[_Segment], Text]:
+def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Segment, list[_Segment], TaggedText]:
     names = {"bot_name": conversation.bot_name, "user_name": conversation.user_name}
 
     @cache
     def filler(role: str, name: str | None) -> Callable[[str], _Segment]:
         # A system message within the history is narration, so it takes the prompt template.
-        narrates = role in INSTRUCTING and "{prompt}" in formatter.prompt_template
+        narrates = role in SYSTEM_ROLES and "{prompt}" in formatter.prompt_template
         key, template = (
             ("bot_name", formatter.bot_template) if role == "assistant" else ("user_name", formatter.user_template)
         )
-        turn_names = names if name is None or role in INSTRUCTING else names | {key: name}
+        turn_names = names if name is None or role in SYSTEM_ROLES else names | {key: name}
         return _fill(formatter.prompt_template if narrates else template, turn_names).with_content
 
     parts = [
@@ -138,27 +138,27 @@ def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Segmen
     if conversation.prompt is not None:
         parts.insert(0, _fill(formatter.prompt_template, names, conversation.prompt))
     memory = _fill(formatter.memory_template, names, conversation.memory)
-    if ending_of(conversation) == "continued":
+    if prompt_ending(conversation) == "continued":
         return memory, [*parts[:-1], replace(parts[-1], after=_EMPTY)], _EMPTY
     return memory, parts, _fill(formatter.response_template, names).whole
 
 
 def _fill(template: str, names: dict[str, str], content: str = "") -> _Segment:
     """Fills a template in one pass, so that braces in a value are never read as placeholders."""
-    sides: list[list[Text]] = [[]]
+    sides: list[list[TaggedText]] = [[]]
     for index, piece in enumerate(PLACEHOLDER.split(template)):
         if index % 2 == 0:
-            sides[-1].append(Text.trusted(piece))
+            sides[-1].append(TaggedText.trusted(piece))
         elif piece in names:
-            sides[-1].append(Text.typed(names[piece]))
+            sides[-1].append(TaggedText.untrusted(names[piece]))
         else:
             sides.append([])
     if len(sides) == 1:
-        return _Segment(Text.join(sides[0]), _EMPTY, _EMPTY)
-    return _Segment(Text.join(sides[0]), Text.typed(content), Text.join(sides[1]))
+        return _Segment(TaggedText.join(sides[0]), _EMPTY, _EMPTY)
+    return _Segment(TaggedText.join(sides[0]), TaggedText.untrusted(content), TaggedText.join(sides[1]))
 
 
-def _recent_texts(parts: list[_Segment], window: int) -> list[Text]:
+def _recent_texts(parts: list[_Segment], window: int) -> list[TaggedText]:
     """Renders only the last parts, since a template can repeat a long name hundreds of times in each."""
     texts, budget = [], (window + _MARGIN) * _MAX_CHARACTERS_PER_TOKEN
     for part in reversed(parts):
@@ -169,7 +169,7 @@ def _recent_texts(parts: list[_Segment], window: int) -> list[Text]:
     return texts[::-1]
 
 
-def _truncate_memory(memory: _Segment, tokenizer: Tokenizer, limit: int) -> Text:
+def _truncate_memory(memory: _Segment, tokenizer: Encoder, limit: int) -> TaggedText:
     """Cuts the end of the memory. Its template is cut only if the template alone is too long."""
     kept = _keep_start(memory.before, memory.content, memory.after, tokenizer, limit)
     if kept is None:
@@ -177,7 +177,9 @@ def _truncate_memory(memory: _Segment, tokenizer: Tokenizer, limit: int) -> Text
     return kept or _EMPTY
 
 
-def _truncate_newest(memory: Text, newest: _Segment, response: Text, tokenizer: Tokenizer, window: int) -> Prompt:
+def _truncate_newest(
+    memory: TaggedText, newest: _Segment, response: TaggedText, tokenizer: Encoder, window: int
+) -> Prompt:
     """Fits an overlong newest message by cutting its start, then its template, and then the memory."""
     older, last = newest.content[:-1], newest.content[-1:]
     for head, tail in ((memory + newest.before, last + newest.after + response), (memory, last + response)):
@@ -193,7 +195,12 @@ def _truncate_newest(memory: Text, newest: _Segment, response: Text, tokenizer: 
 
 
 def _keep_end(
-    head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit: int, cuts: Sequence[int] | None = None
+    head: TaggedText,
+    body: TaggedText,
+    tail: TaggedText,
+    tokenizer: Encoder,
+    limit: int,
+    cuts: Sequence[int] | None = None,
 ) -> Prompt | None:
     """Returns `head`, as much of the end of `body` as fits, and `tail`. The body starts at one of `cuts`, if given."""
     max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
@@ -218,7 +225,9 @@ def _keep_end(
     return Prompt(text, tokens.ids)
 
 
-def _keep_start(head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit: int) -> Text | None:
+def _keep_start(
+    head: TaggedText, body: TaggedText, tail: TaggedText, tokenizer: Encoder, limit: int
+) -> TaggedText | None:
     """Returns `head`, as much of the start of `body` as fits, and `tail`."""
     max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
     while True:
@@ -236,7 +245,7 @@ def _keep_start(head: Text, body: Text, tail: Text, tokenizer: Tokenizer, limit:
     return head + body[:end] + tail
 
 
-def clearly_exceeds(text: Text, tokenizer: Tokenizer, limit: int) -> bool:
+def clearly_exceeds(text: TaggedText, tokenizer: Encoder, limit: int) -> bool:
     """Returns whether a suffix of `text` is well over `limit` tokens, without tokenizing all of a huge message."""
     max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
     while max_chars < len(text):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from submission.base_model import Model, Real, Whole, omitted_if
+from submission.base_model import FrozenModel, Integer, Number, omitted_if
 from submission.names import matches_pattern
 from submission.settings.placement import LABEL, ObjectName, Placement
 
@@ -36,7 +36,7 @@ def _require_pattern_list(value: object) -> object:
     return value
 
 
-class Gateway(Model):
+class Gateway(FrozenModel):
     """An existing Gateway, which holds the certificate. It must allow routes from Slipway's namespace."""
 
     name: ObjectName = Field(description="The Gateway's name.")
@@ -44,7 +44,7 @@ class Gateway(Model):
     listener: ObjectName | None = Field(None, description="Its listener; by default any.")
 
 
-class RouteSettings(Model):
+class RouteSettings(FrozenModel):
     """An endpoint's stable address. Without `host` it can be called only from inside the cluster."""
 
     host: str | None = Field(None, description="The public host pattern, with `{name}` and optionally `{namespace}`.")
@@ -52,9 +52,9 @@ class RouteSettings(Model):
     ingress_class: ObjectName | None = Field(None, description="Overrides the default IngressClass.")
     tls_secret: ObjectName | None = Field(None, description="Overrides the ingress controller's certificate.")
     annotations: dict[str, str] = Field({}, description="Added to each Ingress or HTTPRoute.")
-    probe_seconds: Real = Field(300, gt=0, description="How long `url` may take to reach a new version.")
+    probe_seconds: Number = Field(300, gt=0, description="How long `url` may take to reach a new version.")
     gateway: Gateway | None = Field(None, description="Publishes by HTTPRoute instead of Ingress.")
-    timeout_seconds: Whole = Field(600, ge=1, le=86_400, description="How long a gateway waits for a reply.")
+    timeout_seconds: Integer = Field(600, ge=1, le=86_400, description="How long a gateway waits for a reply.")
 
     @model_validator(mode="after")
     def _validate_gateway(self) -> Self:
@@ -78,20 +78,20 @@ class RouteSettings(Model):
         return host
 
 
-class Build(Placement):
+class BuildSettings(Placement):
     """The pod that quantizes. It needs no GPU, and a change rebuilds nothing."""
 
-    cpus: Real = Field(2, ge=0.001, description="CPU request, with no limit.")
-    memory_gib: Real = Field(8, gt=0, description="Memory request and limit.")
-    retries: Whole = Field(2, ge=0, le=10, description="Retries of a failed build.")
+    cpus: Number = Field(2, ge=0.001, description="CPU request, with no limit.")
+    memory_gib: Number = Field(8, gt=0, description="Memory request and limit.")
+    retries: Integer = Field(2, ge=0, le=10, description="Retries of a failed build.")
 
 
-class Replicas(Model):
+class ReplicaSettings(FrozenModel):
     """Autoscaling settings. A change is applied in place, except that one of `metric` makes a new revision."""
 
-    min: Whole = Field(1, ge=0, description="The fewest replicas; 0 needs Knative.")
-    max: Whole | None = Field(None, ge=1, description="The most replicas; by default `min`.")
-    target: Whole | None = Field(None, ge=1, description="CPU percentage, or requests per pod, to scale at.")
+    min: Integer = Field(1, ge=0, description="The fewest replicas; 0 needs Knative.")
+    max: Integer | None = Field(None, ge=1, description="The most replicas; by default `min`.")
+    target: Integer | None = Field(None, ge=1, description="CPU percentage, or requests per pod, to scale at.")
     metric: Literal["cpu", "requests"] | None = Field(
         None, description="By default `cpu`, or `requests` under Knative; elsewhere `requests` needs KEDA."
     )
@@ -103,24 +103,24 @@ class Replicas(Model):
         return self
 
     @property
-    def at_start(self) -> int:
+    def initial_count(self) -> int:
         return max(self.min, 1)
 
     @property
-    def at_most(self) -> int:
-        return self.max or self.at_start
+    def effective_max(self) -> int:
+        return self.max or self.initial_count
 
 
-class Deadlines(Model):
-    build: Whole = Field(900, ge=1, description="For a build Job, including scheduling.")
-    start: Whole = Field(900, ge=1, description="For an endpoint, including scheduling.")
-    per_gib: Whole = Field(40, ge=0, description="Added to both for each GiB moved.")
-    controller: Whole = Field(120, ge=1, description="For KServe's first status.")
-    drain: Whole = Field(5, ge=0, description="A stopping pod accepts requests this long.")
-    settle: Whole = Field(60, ge=0, description="A new revision keeps the old replica count this long.")
+class Deadlines(FrozenModel):
+    build: Integer = Field(900, ge=1, description="For a build Job, including scheduling.")
+    start: Integer = Field(900, ge=1, description="For an endpoint, including scheduling.")
+    per_gib: Integer = Field(40, ge=0, description="Added to both for each GiB moved.")
+    controller: Integer = Field(120, ge=1, description="For KServe's first status.")
+    drain: Integer = Field(5, ge=0, description="A stopping pod accepts requests this long.")
+    settle: Integer = Field(60, ge=0, description="A new revision keeps the old replica count this long.")
 
 
-class Buckets(Model):
+class Buckets(FrozenModel):
     existing: bool = Field(False, description="Uses existing buckets unchanged.")
     kms_key: Annotated[str, AfterValidator(_validate_kms_key)] | None = Field(
         None, description="The ARN of a KMS key or alias."
@@ -128,13 +128,13 @@ class Buckets(Model):
     force_destroy: bool = Field(False, description="Destroying the platform deletes their contents.")
 
 
-class Monitoring(Model):
+class Monitoring(FrozenModel):
     prometheus: str | None = Field(None, pattern=r"^https?://[^\s@?#]+$", description="Prometheus's URL, for KEDA.")
     operator: bool = Field(False, description="Declares a PodMonitor, alerts and a dashboard.")
     labels: dict[str, _LabelValue] = Field({}, description="Added to the PodMonitor and alerts.")
 
 
-class NetworkPolicy(Model):
+class NetworkPolicy(FrozenModel):
     from_namespaces: tuple[Namespace, ...] = Field(description="Namespaces that may call predictors.")
     s3_cidrs: Cidrs = Field((), description="The store's addresses, unless it is a Service or IP.")
     sts_cidrs: Cidrs = Field((), description="AWS STS's addresses, for IAM roles.")
@@ -143,7 +143,7 @@ class NetworkPolicy(Model):
     dns_namespace: Namespace = Field("kube-system", description="Where DNS runs.")
 
 
-class Cluster(Model):
+class ClusterSettings(FrozenModel):
     context: str | None = Field(None, min_length=1, description="The kubeconfig context; by default the current one.")
     mode: Literal["standard", "knative"] = Field("standard", description="KServe's mode; a change moves each `url`.")
     strategy: Literal["surge", "recreate"] = Field(
@@ -153,11 +153,11 @@ class Cluster(Model):
         "auto", description="How the gate reaches pods; `auto` port-forwards from outside the cluster."
     )
     domain: ObjectName = Field("cluster.local", description="The cluster's DNS suffix.")
-    replicas: Replicas = Field(Replicas(), description="Autoscaling of each endpoint.")
-    build: Build = Field(Build(), description="The pod that quantizes.")
+    replicas: ReplicaSettings = Field(ReplicaSettings(), description="Autoscaling of each endpoint.")
+    build: BuildSettings = Field(BuildSettings(), description="The pod that quantizes.")
     deadlines: Deadlines = Field(Deadlines(), description="Deadlines, in seconds.")
     image_pull_secrets: tuple[ObjectName, ...] = Field((), description="Names of your pull Secrets.")
-    oldest_driver: Whole = Field(580, ge=0, description="The NVIDIA driver that `doctor` requires.")
+    oldest_driver: Integer = Field(580, ge=0, description="The NVIDIA driver that `doctor` requires.")
     s3_endpoint: str | None = Field(
         None, pattern=r"^https?://[^\s/@]+/?$", description="Overrides `s3.endpoint` for pods."
     )

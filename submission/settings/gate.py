@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from submission.base_model import Model, Real, Whole, omitted_if
+from submission.base_model import FrozenModel, Integer, Number, omitted_if
 from submission.prompts.conversation_files import OpenAIConversation, parse_conversation, read_conversations
 from submission.prompts.prompt import Conversation
 
@@ -34,44 +34,44 @@ QUALITY_RULES = {
 
 _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,3})?)", re.ASCII)
 
-Seconds = Annotated[Real, Field(gt=0, le=3600)]
+Seconds = Annotated[Number, Field(gt=0, le=3600)]
 Auto = Literal["auto"]
 
 
-class Gate(Model):
+class Gate(FrozenModel):
     """The stress check. A change reruns the check and nothing else."""
 
-    concurrency: Whole = Field(1, ge=1, le=512, description="Requests in flight.")
-    requests: Whole = Field(
+    concurrency: Integer = Field(1, ge=1, le=512, description="Requests in flight.")
+    requests: Integer = Field(
         20, ge=1, le=10_000, validate_default=True, description="Measured requests per attempt; at least `concurrency`."
     )
-    warmup: Whole = Field(1, ge=0, le=1000, description="Unmeasured first requests.")
-    rate: Real | None = Field(None, ge=0.001, le=1000, description="Requests per second, instead of `concurrency`.")
+    warmup: Integer = Field(1, ge=0, le=1000, description="Unmeasured first requests.")
+    rate: Number | None = Field(None, ge=0.001, le=1000, description="Requests per second, instead of `concurrency`.")
     timeout: Seconds = Field(12.0, description="Seconds for a whole request.")
-    attempts: Whole = Field(3, ge=1, le=20, description="How often the check may try.")
-    pause: Real = Field(1.0, ge=0, le=600, description="Seconds between attempts.")
-    max_error_rate: Real = Field(0.0, ge=0, lt=1, description="The share of an attempt's requests that may fail.")
+    attempts: Integer = Field(3, ge=1, le=20, description="How often the check may try.")
+    pause: Number = Field(1.0, ge=0, le=600, description="Seconds between attempts.")
+    max_error_rate: Number = Field(0.0, ge=0, lt=1, description="The share of an attempt's requests that may fail.")
     latency: dict[str, Seconds] = Field({"p90": 5.0}, description="Seconds allowed at each percentile.")
-    max_perplexity: Real | None = Field(
+    max_perplexity: Number | None = Field(
         100.0, gt=1, description="Limits perplexity on English text; null also disables `auto` rules."
     )
-    max_degenerate_rate: Real | None = Field(
+    max_degenerate_rate: Number | None = Field(
         0.8, ge=0, lt=1, description="Limits the share of empty or repetitive replies."
     )
-    max_bits_per_byte: Annotated[Real, Field(gt=0)] | Auto | None = omitted_if(
+    max_bits_per_byte: Annotated[Number, Field(gt=0)] | Auto | None = omitted_if(
         "auto", "Limits bits per byte on fixed dialogues."
     )
-    max_quality_loss: Annotated[Real, Field(ge=0)] | Auto | None = omitted_if(
+    max_quality_loss: Annotated[Number, Field(ge=0)] | Auto | None = omitted_if(
         "auto", "Limits an update's relative rise in bits per byte."
     )
     round_trip: bool | Auto | None = omitted_if("auto", "Requires the tokenizer to reproduce a text.")
-    max_reply_bits: Annotated[Real, Field(gt=0)] | Auto | None = omitted_if(
+    max_reply_bits: Annotated[Number, Field(gt=0)] | Auto | None = omitted_if(
         "auto", "Limits bits per token of the model's replies."
     )
-    max_leak_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
+    max_leak_rate: Annotated[Number, Field(ge=0, lt=1)] | Auto | None = omitted_if(
         "auto", "Limits the share of replies with template markup."
     )
-    max_loop_rate: Annotated[Real, Field(ge=0, lt=1)] | Auto | None = omitted_if(
+    max_loop_rate: Annotated[Number, Field(ge=0, lt=1)] | Auto | None = omitted_if(
         "auto", "Limits the share of looping replies."
     )
     first_token: dict[str, Seconds] = omitted_if({}, "Seconds to the first token, by percentile.")
@@ -84,7 +84,7 @@ class Gate(Model):
         # 0.29 * 100 is 28.999999999999996.
         return min(math.floor(round(self.max_error_rate * self.requests, 6)), self.requests - 1)
 
-    def rule(self, name: str) -> float | None:
+    def quality_budget(self, name: str) -> float | None:
         """Returns the budget of one of `QUALITY_RULES`, or None if that rule is off."""
         value = getattr(self, name)
         if value == "auto":
@@ -92,9 +92,9 @@ class Gate(Model):
         return None if value is None or value is False else float(value)
 
     @property
-    def has_newer_rules(self) -> bool:
+    def has_quality_rules(self) -> bool:
         """Returns whether any of `QUALITY_RULES` is on. A predictor of the first release cannot measure those."""
-        return any(self.rule(name) is not None for name in QUALITY_RULES)
+        return any(self.quality_budget(name) is not None for name in QUALITY_RULES)
 
     @field_validator(*QUALITY_RULES, mode="wrap")
     @classmethod

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from submission.base_model import Model, Whole
+from submission.base_model import FrozenModel, Integer
 from submission.names import matches_pattern
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -32,23 +32,31 @@ def _validate_duration(age: str) -> str:
 Age = Annotated[str, BeforeValidator(str), AfterValidator(_validate_duration)]
 
 
-class Lifetimes(Model):
+class Lifetimes(FrozenModel):
     """The rules that `slipway expire` applies. Nothing expires by default."""
 
-    deactivate_idle: Age | None = Field(None, description="After so long without a request, such as 3d.")
-    deactivate_after: Age | None = Field(None, description="So long after its version was deployed, even if in use.")
-    destroy_inactive: Age | None = Field(None, description="After it has been inactive for so long.")
-    protected: tuple[str, ...] = Field((), description="Ids that never expire; * is a wildcard.")
+    deactivate_idle: Age | None = Field(
+        None, description="Deactivates a submission that has had no request for this long, such as `3d`."
+    )
+    deactivate_after: Age | None = Field(
+        None, description="Deactivates a submission this long after its version was deployed, even if it is in use."
+    )
+    destroy_inactive: Age | None = Field(
+        None, description="Destroys a submission that has been inactive for this long."
+    )
+    protected: tuple[str, ...] = Field((), description="The ids that never expire; `*` is a wildcard.")
 
     def protects(self, identifier: str) -> bool:
         return any(matches_pattern(identifier, pattern.strip()) for pattern in self.protected)
 
 
-class Capacity(Model):
+class Capacity(FrozenModel):
     """The caps on live endpoints. An endpoint that is already live may always be updated."""
 
-    endpoints: Whole | None = Field(None, ge=0, description="In all.")
-    endpoints_per_developer: Whole | None = Field(None, ge=0, description="Of each developer_uid.")
+    endpoints: Integer | None = Field(None, ge=0, description="The most endpoints in all.")
+    endpoints_per_developer: Integer | None = Field(
+        None, ge=0, description="The most endpoints for each `developer_uid`."
+    )
 
     @property
     def is_limited(self) -> bool:

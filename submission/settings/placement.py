@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from submission.base_model import Model, Real, Whole
+from submission.base_model import FrozenModel, Integer, Number
 
 LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 ObjectName = Annotated[str, Field(pattern=rf"^{LABEL}(\.{LABEL})*$", max_length=253)]
@@ -17,7 +17,7 @@ _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY|API_KEY)(
 _RESERVED_VARIABLES = ("PYTHONPATH", "STORAGE_URI", "HOME", "TMPDIR", "SLIPWAY_PREDICTOR")
 
 
-class Toleration(Model):
+class Toleration(FrozenModel):
     """A Kubernetes toleration."""
 
     key: str | None = Field(None, description="The taint's key.")
@@ -36,7 +36,7 @@ class Toleration(Model):
         return self
 
 
-class Placement(Model):
+class Placement(FrozenModel):
     """A pod's node constraints and extra environment variables."""
 
     node_selector: dict[str, str] = Field({}, description="Labels that the node must have.")
@@ -58,18 +58,18 @@ class ServingClass(Placement):
     """One size of predictor pod. A submission gets the smallest that fits; a change rolls its endpoints."""
 
     name: str = Field(pattern=rf"^{LABEL}$", description="A unique name.")
-    gpus: Whole = Field(1, ge=0, le=16, description="GPUs of one node that share the model.")
-    gpu_memory_gib: Real = Field(22, gt=0, description="Per GPU, as CUDA reports: L4 22, L40S 44, H100 79.")
+    gpus: Integer = Field(1, ge=0, le=16, description="GPUs of one node that share the model.")
+    gpu_memory_gib: Number = Field(22, gt=0, description="Per GPU, as CUDA reports: L4 22, L40S 44, H100 79.")
     gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$", description="The device plugin's resource name.")
-    cpus: Real = Field(4, ge=0.001, description="CPU request and limit.")
-    memory_gib: Real = Field(32, gt=0, description="The pod's memory.")
+    cpus: Number = Field(4, ge=0.001, description="CPU request and limit.")
+    memory_gib: Number = Field(32, gt=0, description="The pod's memory.")
     runtime_class: ObjectName | None = Field(None, description="The pod's RuntimeClass, such as `nvidia`.")
 
     @property
     def capacity_bytes(self) -> int:
         return int((self.gpus * self.gpu_memory_gib if self.gpus else self.memory_gib) * 2**30)
 
-    def corrects(self, earlier: "ServingClass") -> bool:
+    def is_correction_of(self, earlier: "ServingClass") -> bool:
         """Returns whether this class differs from `earlier` only by having the usable GPU memory for the nominal."""
         return earlier == self.model_copy(update={"gpu_memory_gib": _NOMINAL_GIB.get(self.gpu_memory_gib)})
 

@@ -4,21 +4,21 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from submission.base_model import Model, Real, Whole, omitted_if
+from submission.base_model import FrozenModel, Integer, Number, omitted_if
 from submission.spec import Formatter, GenerationParams
 
 CONFIG_VARIABLE = "SLIPWAY_PREDICTOR"
 API_KEY_VARIABLE = "SLIPWAY_API_KEY"
 # If it is set, a predictor waits for an artifact that is not finished, and loads each shard as the build finishes it.
-FOLLOW_VARIABLE = "SLIPWAY_FOLLOW_BUILD"
+FOLLOW_BUILD_VARIABLE = "SLIPWAY_FOLLOW_BUILD"
 # The API key for the server at `vllm.url`, if it needs one.
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
 # Describes a prediction's chosen candidate: `<log-probability>;tokens=<count>`.
 LOGPROB_HEADER = "X-Slipway-Logprob"
-LAST_USE_METRIC = "slipway_idle_seconds"
+IDLE_METRIC = "slipway_idle_seconds"
 REVISION_HEADER = "X-Slipway-Revision"
 # The share of each GPU that a reward model must leave to vLLM. Preflight and the predictor enforce it.
-SMALLEST_VLLM_SHARE = 0.1
+MIN_VLLM_SHARE = 0.1
 
 # A reward model up to this size runs in fp32 on a GPU too, since 16 bits change which candidate wins.
 SMALL_REWARD_PARAMETERS = 500_000_000
@@ -29,13 +29,13 @@ _DRAIN_FACTOR = 12
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 
 
-class Embedded(Model):
-    threads: Whole | None = Field(None, ge=1, le=256, description="CPU threads; by default all usable cores.")
+class EmbeddedSettings(FrozenModel):
+    threads: Integer | None = Field(None, ge=1, le=256, description="CPU threads; by default all usable cores.")
     kernels: bool = Field(True, description="Uses native CPU kernels where possible, instead of torch.")
-    prefix_cache_mib: Whole = Field(512, ge=0, description="Memory for recent prompts; 0 disables the cache.")
+    prefix_cache_mib: Integer = Field(512, ge=0, description="Memory for recent prompts; 0 disables the cache.")
 
 
-class Vllm(Model):
+class VllmSettings(FrozenModel):
     """The vLLM engine, which the predictor starts and supervises unless `url` names a running server."""
 
     url: str | None = Field(
@@ -44,9 +44,9 @@ class Vllm(Model):
     model: str | None = Field(None, description="The model's name at `url`, if it lists several.")
     python: str | None = Field(None, description="The Python that has vLLM; by default the predictor's.")
     arguments: tuple[str, ...] = Field((), description="Extra vLLM arguments, which override Slipway's.")
-    gpu_memory_share: Real = Field(0.9, gt=0, le=1, description="GPU memory for vLLM and the reward model together.")
-    concurrency: Whole = Field(32, ge=1, description="Requests given to vLLM at once.")
-    start_seconds: Real = Field(1800, gt=0, description="vLLM's start deadline.")
+    gpu_memory_share: Number = Field(0.9, gt=0, le=1, description="GPU memory for vLLM and the reward model together.")
+    concurrency: Integer = Field(32, ge=1, description="Requests given to vLLM at once.")
+    start_seconds: Number = Field(1800, gt=0, description="vLLM's start deadline.")
     architectures: tuple[str, ...] = omitted_if((), "Model classes that your vLLM adds to version 0.32's.")
 
     @model_validator(mode="after")
@@ -57,23 +57,23 @@ class Vllm(Model):
             raise ValueError("model is set, but url is not")
         return self
 
-    def is_given(self, *options: str) -> bool:
+    def has_argument(self, *options: str) -> bool:
         """Returns whether `arguments` has one of these options, in any of vLLM's spellings."""
         return any(word.partition("=")[0].replace("_", "-") in options for word in self.arguments)
 
 
-class Serving(Model):
+class ServingSettings(FrozenModel):
     engine: Literal["embedded", "vllm"] = Field(
         "embedded", description="Generates the text; a cluster defaults to `vllm`."
     )
     aliases: tuple[Alias, ...] = Field((), description="Extra names that every model answers to.")
-    max_queue: Whole = Field(32, ge=0, description="Waiting requests; more get 429.")
-    max_body_bytes: Whole = Field(2**20, ge=1024, description="A larger request gets 413.")
-    max_instances: Whole = Field(16, ge=1, description="Instances per request; more get 400.")
-    max_messages: Whole = Field(4096, ge=1, description="Messages per conversation; more get 400.")
-    drain_seconds: Real = Field(25, ge=0, description="Queued work beyond this gets 429.")
-    embedded: Embedded = Field(Embedded(), description="Settings of the in-process engine.")
-    vllm: Vllm = Field(Vllm(), description="Settings of the vLLM engine.")
+    max_queue: Integer = Field(32, ge=0, description="Waiting requests; more get 429.")
+    max_body_bytes: Integer = Field(2**20, ge=1024, description="A larger request gets 413.")
+    max_instances: Integer = Field(16, ge=1, description="Instances per request; more get 400.")
+    max_messages: Integer = Field(4096, ge=1, description="Messages per conversation; more get 400.")
+    drain_seconds: Number = Field(25, ge=0, description="Queued work beyond this gets 429.")
+    embedded: EmbeddedSettings = Field(EmbeddedSettings(), description="Settings of the in-process engine.")
+    vllm: VllmSettings = Field(VllmSettings(), description="Settings of the vLLM engine.")
 
     @model_validator(mode="after")
     def _require_vllm_for_url(self) -> Self:
@@ -82,7 +82,7 @@ class Serving(Model):
         return self
 
     @property
-    def longest_drain(self) -> float:
+    def max_drain_seconds(self) -> float:
         """Returns the seconds allowed after SIGTERM. Queued work is an estimate, and a successor competes for CPU."""
         return _DRAIN_FACTOR * self.drain_seconds
 
@@ -90,7 +90,7 @@ class Serving(Model):
     def starts_vllm(self) -> bool:
         return self.engine == "vllm" and not self.vllm.url
 
-    def objections(self, params: GenerationParams) -> list[str]:
+    def problems_with(self, params: GenerationParams) -> list[str]:
         """Returns a message for each of `params` that this engine would reject."""
         if self.engine == "vllm" and params.temperature > _VLLM_MAX_TEMPERATURE:
             return [
@@ -99,7 +99,7 @@ class Serving(Model):
         return []
 
 
-class PredictorConfig(Model):
+class PredictorConfig(FrozenModel):
     """A predictor's configuration, which `python -m serving` reads as JSON from `CONFIG_VARIABLE` on both targets."""
 
     name: str = "model"
@@ -108,4 +108,4 @@ class PredictorConfig(Model):
     formatter: Formatter = Formatter()
     reward_formatter: Formatter = Formatter()
     generation_params: GenerationParams = GenerationParams()
-    serving: Serving = Serving()
+    serving: ServingSettings = ServingSettings()

@@ -2,7 +2,7 @@
 
 from http_support.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from stack_state.site import Site
-from submission.channel import Bounds
+from submission.channel import ReplicaBounds
 from submission.errors import SlipwayError
 from submission.names import spellings_regex
 from submission.stored import restore
@@ -61,14 +61,18 @@ def routing_tables(api: Api) -> list[RoutingTable]:
     return []
 
 
-def replicas_of(api: Api, owner: Owner) -> Bounds | None:
+def replicas_of(api: Api, owner: Owner) -> ReplicaBounds | None:
     """The most that any of its channels sets."""
     found = [
         each.replicas
         for each in routing_tables(api)
         if each.replicas and each.has_member(owner.submission_id, owner.backend)
     ]
-    return Bounds(min=max(each.min for each in found), max=max(each.at_most for each in found)) if found else None
+    return (
+        ReplicaBounds(min=max(each.min for each in found), max=max(each.effective_max for each in found))
+        if found
+        else None
+    )
 
 
 class GatewayRouter:
@@ -125,10 +129,10 @@ class GatewayRouter:
         return found if found and self._owner.owns(found) else None
 
 
-def _resize(api: Api, owner: Owner, service: Manifest, bounds: Bounds) -> bool:
+def _resize(api: Api, owner: Owner, service: Manifest, bounds: ReplicaBounds) -> bool:
     """As the member's own next `up` would declare it. Whether its minimum has risen."""
     name, predictor = service["metadata"]["name"], service["spec"]["predictor"]
-    if (predictor["minReplicas"], predictor["maxReplicas"]) == (bounds.min, bounds.at_most):
+    if (predictor["minReplicas"], predictor["maxReplicas"]) == (bounds.min, bounds.effective_max):
         return False
     rollout.set_bounds(Watched(api, "InferenceService", name), bounds)
     budget = api.get("PodDisruptionBudget", name)

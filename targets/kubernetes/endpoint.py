@@ -112,7 +112,7 @@ def _pod(owner: Owner, plan: Plan) -> Manifest:
     if size.runtime_class:
         pod["runtimeClassName"] = size.runtime_class
     if cluster.mode == "standard":  # Knative drains by itself, and refuses these fields
-        drain = plan.platform.serving.longest_drain if plan.pod_format > 1 else plan.platform.serving.drain_seconds
+        drain = plan.platform.serving.max_drain_seconds if plan.pod_format > 1 else plan.platform.serving.drain_seconds
         pod["terminationGracePeriodSeconds"] = cluster.deadlines.drain + math.ceil(drain) + 10
         if cluster.deadlines.drain:
             main["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(cluster.deadlines.drain)]}}}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from submission.settings.cluster import Cluster
+from submission.settings.cluster import ClusterSettings
 from submission.settings.placement import Placement
 from targets.kubernetes.naming import Manifest
 
@@ -15,7 +15,7 @@ SCRATCH = "/scratch"
 _USER = 1000
 
 
-def pod(cluster: Cluster, placement: Placement, account: str, main: Manifest, scratch_bytes: int) -> Manifest:
+def pod(cluster: ClusterSettings, placement: Placement, account: str, main: Manifest, scratch_bytes: int) -> Manifest:
     security = {
         "runAsNonRoot": True,
         "runAsUser": _USER,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from stack_state.site import Site
 from submission.errors import SlipwayError
-from submission.facts import Findings, ModelFacts
+from submission.facts import ModelFacts, PreflightFindings
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, stack_prefix
 from submission.platform import Platform
 from submission.settings.serving import REVISION_HEADER
@@ -137,6 +137,6 @@ def _plan(platform: Platform, site: Site) -> Plan:
         ),
         model=artifact("model"),
         reward=artifact("reward"),
-        findings=Findings(memory_bytes=0, serving_class=size.name),
+        findings=PreflightFindings(memory_bytes=0, serving_class=size.name),
         pod_format=POD_FORMAT,
     )

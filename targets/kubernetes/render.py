@@ -2,7 +2,7 @@
 
 import yaml
 
-from submission.channel import Bounds, ChannelSpec
+from submission.channel import ChannelSpec, ReplicaBounds
 from submission.plan import Plan
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
@@ -27,7 +27,7 @@ def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
 
 
 def channel_objects(owner: Owner, spec: ChannelSpec, platform: Platform) -> list[Manifest]:
-    own = Bounds(min=platform.cluster.replicas.at_start, max=platform.cluster.replicas.at_most)
+    own = ReplicaBounds(min=platform.cluster.replicas.initial_count, max=platform.cluster.replicas.effective_max)
     members = {name: RouteMember(share=share, backend=owner.backend, own=own) for name, share in spec.traffic.items()}
     table = RoutingTable(channel=spec.channel, members=members, replicas=spec.replicas, route=platform.route)
     return [channel.http_route(owner, table)]

@@ -6,9 +6,9 @@ from http import HTTPStatus
 
 from http_support.headers import CHANNEL_HEADER
 from stack_state.site import Site
-from storage.manifest import damage
+from storage.manifest import find_damage
 from storage.store import Store
-from submission.channel import Bounds
+from submission.channel import ReplicaBounds
 from submission.errors import SlipwayError
 from submission.settings.serving import REVISION_HEADER
 from targets.builds import artifact_fingerprint
@@ -38,7 +38,7 @@ def finish_build(job: Watched, manifest: Manifest, store: Store, reporter: Repor
     if found is None:
         job.api.create(manifest)
     await_job(job, reporter)
-    if problem := damage(store):
+    if problem := find_damage(store):
         raise SlipwayError(
             f"The build {job.name} succeeded, but in {store.uri} {problem}. "
             "Check that cluster.s3_endpoint and s3.endpoint lead to the same store."
@@ -65,7 +65,7 @@ def _is_outdated(job: Manifest, store: Store) -> bool:
     if diagnosis.condition(job, "Complete").get("status") != "True":
         return False
     built = job["metadata"].get("annotations", {}).get(_BUILT)
-    return built != artifact_fingerprint(store) if built else damage(store) is not None
+    return built != artifact_fingerprint(store) if built else find_damage(store) is not None
 
 
 def restart_failed_pods(service: Watched) -> None:
@@ -133,8 +133,8 @@ def settle(service: Watched, minimum: int, seconds: float, reporter: Reporter) -
     _set_minimum(service, minimum)
 
 
-def set_bounds(service: Watched, bounds: Bounds) -> None:
-    predictor = {"minReplicas": bounds.min, "maxReplicas": bounds.at_most}
+def set_bounds(service: Watched, bounds: ReplicaBounds) -> None:
+    predictor = {"minReplicas": bounds.min, "maxReplicas": bounds.effective_max}
     service.api.patch(service.kind, service.name, {"spec": {"predictor": predictor}})
 
 

@@ -1,6 +1,6 @@
 """How many replicas a revision has, what makes that change, and what an update asks of the cluster's GPUs."""
 
-from submission.channel import Bounds
+from submission.channel import ReplicaBounds
 from submission.plan import Plan
 from targets.kubernetes.naming import Manifest, Owner, predictor_name
 
@@ -12,7 +12,7 @@ def settings(owner: Owner, plan: Plan) -> Manifest:
     """The predictor's fields."""
     cluster = plan.platform.cluster
     replicas = cluster.replicas
-    bounds: Manifest = {"minReplicas": replicas.min, "maxReplicas": replicas.at_most}
+    bounds: Manifest = {"minReplicas": replicas.min, "maxReplicas": replicas.effective_max}
     if cluster.uses_keda:
         metric = {"backend": "prometheus", "serverAddress": cluster.monitoring.prometheus, "query": _load(owner, plan)}
         target = {"type": "Value", "value": str(replicas.target or _comfortable_load(plan))}
@@ -23,12 +23,12 @@ def settings(owner: Owner, plan: Plan) -> Manifest:
     return bounds
 
 
-def within(plan: Plan, bounds: Bounds | None) -> Plan:
+def within(plan: Plan, bounds: ReplicaBounds | None) -> Plan:
     """With the replicas that its channels set, if they do. Its revision stays."""
     if bounds is None:
         return plan
     cluster = plan.platform.cluster
-    replicas = cluster.replicas.model_copy(update={"min": bounds.min, "max": bounds.at_most})
+    replicas = cluster.replicas.model_copy(update={"min": bounds.min, "max": bounds.effective_max})
     platform = plan.platform.model_copy(update={"cluster": cluster.model_copy(update={"replicas": replicas})})
     return plan.model_copy(update={"platform": platform})
 
@@ -40,7 +40,7 @@ def is_knative(service: Manifest) -> bool:
 def starting_with(plan: Plan, serving: int) -> int:
     """The replicas of a new revision, given those that the old one has."""
     replicas = plan.platform.cluster.replicas
-    return max(replicas.at_start, min(serving, replicas.at_most))
+    return max(replicas.initial_count, min(serving, replicas.effective_max))
 
 
 def cost_of_update(plan: Plan, running: list[Manifest], serving: int | None = 0) -> str | None:
@@ -49,9 +49,9 @@ def cost_of_update(plan: Plan, running: list[Manifest], serving: int | None = 0)
     if size is None:
         return None
     if not running:
-        needed = size.gpus * cluster.replicas.at_start
+        needed = size.gpus * cluster.replicas.initial_count
         return f"The endpoint needs {_gpus([needed])}, in the class {size.name}." if needed else None
-    counts = [0, cluster.replicas.at_most] if serving is None else [serving]
+    counts = [0, cluster.replicas.effective_max] if serving is None else [serving]
     needs = [size.gpus * starting_with(plan, count) for count in counts]
     if cluster.strategy == "recreate":
         freed = [sum(_gpus_of(service, size.gpu_resource, count) for service in running) for count in counts]
@@ -61,7 +61,7 @@ def cost_of_update(plan: Plan, running: list[Manifest], serving: int | None = 0)
         return None
     why = (
         ", since it starts with as many replicas as are serving"
-        if needs[-1] > size.gpus * cluster.replicas.at_start
+        if needs[-1] > size.gpus * cluster.replicas.initial_count
         else ""
     )
     return (

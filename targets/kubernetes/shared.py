@@ -59,11 +59,11 @@ def make_bucket(site: Site, name: str, rules: list[Any]) -> list[str]:
     ours = {rule["ID"] for rule in rules}
     others: list[Any] = []
     refused: list[str] = []
-    with store.explained("manage the bucket", "NoSuchLifecycleConfiguration", *_UNSUPPORTED):
+    with store.translate_errors("manage the bucket", "NoSuchLifecycleConfiguration", *_UNSUPPORTED):
         others = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
     taken = [rule for rule in others if rule.get("ID") not in ours]
     for rule in rules:
-        with store.explained("manage the bucket", *_UNSUPPORTED):
+        with store.translate_errors("manage the bucket", *_UNSUPPORTED):
             store.client.put_bucket_lifecycle_configuration(
                 Bucket=name, LifecycleConfiguration={"Rules": [*taken, rule]}
             )
@@ -80,7 +80,7 @@ def bucket_exists(site: Site, name: str) -> bool:
 def remove_bucket(site: Site, name: str) -> None:
     store = _store(site, name)
     store.clear()
-    with store.explained("manage the bucket", "NoSuchBucket"):
+    with store.translate_errors("manage the bucket", "NoSuchBucket"):
         store.client.delete_bucket(Bucket=name)
 
 

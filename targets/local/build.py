@@ -10,7 +10,7 @@ from typing import IO
 
 from stack_state.journal import stack_journal
 from stack_state.site import Site
-from submission.disk import disk_full_error, is_full, mentions_no_space, writing_to
+from submission.disk import disk_full_error, is_full, mentions_no_space, report_full_disk
 from submission.errors import DiskFullError, RefusedError, SlipwayError
 from targets import processes
 from targets.buckets import s3_environment
@@ -42,7 +42,11 @@ def run(
     child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)
     assert child.stdout
     try:
-        with ending_with_the_engine(tag), writing_to(site.folder), processes.log_of(tag).open("a", buffering=1) as log:
+        with (
+            ending_with_the_engine(tag),
+            report_full_disk(site.folder),
+            processes.log_of(tag).open("a", buffering=1) as log,
+        ):
             for line in _lines(child.stdout, pause):
                 if progress := parse_progress(line):
                     log.write(f"{_PROGRESS}{progress[0]}\n")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stack_state.home import Home
 from stack_state.site import Site
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from submission.stored import restore
 from targets import processes
 from targets.channels import RouteMember, RoutingTable

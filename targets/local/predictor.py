@@ -9,10 +9,16 @@ from pathlib import Path
 
 from stack_state.journal import stack_journal
 from stack_state.site import Site
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from submission.disk import disk_full_error, mentions_no_space
 from submission.errors import DiskFullError, SlipwayError
-from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_VARIABLE, PredictorConfig, Serving
+from submission.settings.serving import (
+    API_KEY_VARIABLE,
+    CONFIG_VARIABLE,
+    FOLLOW_BUILD_VARIABLE,
+    PredictorConfig,
+    ServingSettings,
+)
 from submission.spec import Role
 from targets import processes
 from targets.buckets import s3_environment
@@ -34,7 +40,7 @@ def _tag(site: Site, revision: str) -> Path:
 
 def begin(site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None) -> None:
     """Starts it beside the builds, for `start` to take over. If this process ends first, so does the predictor."""
-    _begun[_tag(site, config.revision)] = _launch(site, config, artifacts, api_key, {FOLLOW_VARIABLE: "1"})
+    _begun[_tag(site, config.revision)] = _launch(site, config, artifacts, api_key, {FOLLOW_BUILD_VARIABLE: "1"})
 
 
 def abandon(site: Site) -> None:
@@ -99,9 +105,9 @@ def is_healthy(site: Site, revision: str, port: int) -> bool:
     return bool(processes.tagged(_tag(site, revision))) and status_of(port, "/healthz", timeout=30) == 200
 
 
-def stop(site: Site, revision: str, serving: Serving | None = None) -> None:
+def stop(site: Site, revision: str, serving: ServingSettings | None = None) -> None:
     """Lets it finish the requests that it has."""
-    processes.stop(_tag(site, revision), grace=(serving or Serving()).longest_drain + _EXIT_SECONDS)
+    processes.stop(_tag(site, revision), grace=(serving or ServingSettings()).max_drain_seconds + _EXIT_SECONDS)
 
 
 def remove(site: Site, revision: str) -> None:

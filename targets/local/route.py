@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from stack_state.site import Site
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from submission.errors import SlipwayError
 from targets import processes
 from targets.local import supervised

@@ -6,9 +6,9 @@ import time
 from filelock import FileLock
 
 from stack_state.home import Home
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from storage.store import S3Access
-from submission.disk import require_room
+from submission.disk import require_free_space
 from submission.errors import SlipwayError
 from targets import processes
 from targets.local import supervised
@@ -45,7 +45,7 @@ class S3Server:
                 if self._comes_up(port):
                     return self._access(port)
             processes.stop(self.tag, grace=0)
-            require_room(self.home.s3)
+            require_free_space(self.home.s3)
             raise SlipwayError(
                 f"The local S3 server does not start. Its log ends:\n{processes.log_tail(self.tag, 1000)}"
             )

@@ -20,7 +20,9 @@ IMPLIED = {"botocore", "urllib3", "starlette", "mypy_boto3_s3"}
 IN_VLLM_IMAGE = {"torch", "transformers", "tokenizers", "safetensors", "compressed_tensors", "huggingface_hub", "numpy"}
 IN_VLLM_IMAGE |= {"pydantic", "requests", "yaml", "jinja2", "filelock"}
 # These run only in child processes, for templates and for families that the serving image builds.
-CHILDREN = {f"quantize/architectures/{name}.py" for name in ("meta_model", "hf_config", "compressed", "dry_run", "value_checks")}
+CHILDREN = {
+    f"quantize/architectures/{name}.py" for name in ("meta_model", "hf_config", "compressed", "dry_run", "value_checks")
+}
 CHILDREN |= {"quantize/introspection/tokenizer_query.py", "submission/chat/worker.py"}
 
 

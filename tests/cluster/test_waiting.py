@@ -7,7 +7,7 @@ import pytest
 
 from components.kubernetes.providers import ReadinessProvider
 from submission.errors import RefusedError, SlipwayError
-from submission.settings.cluster import Replicas
+from submission.settings.cluster import ReplicaSettings
 from targets.buckets import open_bucket
 from targets.kubernetes import diagnosis, rollout
 from targets.kubernetes.waiting import await_endpoint, await_job
@@ -198,7 +198,7 @@ def test_revisions_take_turns_on_a_full_cluster(bench):
 def test_a_new_revision_starts_as_large_as_the_old_and_then_has_its_own_minimum_again(bench, cluster):
     made = bench(cluster={"replicas": {"min": 2, "max": 4}})
     await_endpoint(made.start_endpoint(), 120, Notes())
-    smaller = made.platform.cluster.model_copy(update={"replicas": Replicas(max=4)})
+    smaller = made.platform.cluster.model_copy(update={"replicas": ReplicaSettings(max=4)})
     plan = make_plan(made.platform.model_copy(update={"cluster": smaller}), generation_params={"temperature": 0.5})
     new = made.start_endpoint(plan)
     assert rollout.start_as_large(new, rollout.ready_elsewhere(made.api, made.owner, plan.revision)) == 2

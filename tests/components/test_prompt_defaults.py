@@ -141,7 +141,7 @@ def test_writing_a_spec_out_keeps_what_is_given_and_what_is_not(tmp_path, text, 
     spec = read(f"model_repo: a/b\n{text}")
     recorded = restore(Spec, spec.model_dump_json())
     for copy in (spec, read(to_yaml(spec)), read(spec.model_dump_json()), read(to_yaml(recorded))):
-        assert {name for name in ("formatter", "reward_formatter", "stopping_words") if copy.gives(name)} == given
+        assert {name for name in ("formatter", "reward_formatter", "stopping_words") if copy.is_explicit(name)} == given
 
 
 def test_the_record_has_the_digest_of_its_file(plan, models):

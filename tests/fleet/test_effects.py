@@ -6,7 +6,7 @@ from fleet.preview.effects import changed_fields, teardown_effects, update_effec
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
-from submission.facts import Findings, ModelFacts
+from submission.facts import ModelFacts, PreflightFindings
 from submission.plan import ArtifactPlan, Plan, build_digest
 from submission.platform import Platform
 from submission.spec import Spec
@@ -25,7 +25,7 @@ def recorded(commit="a" * 40, active=True, **settings):
         spec=Spec(model_repo="acme/m"),
         platform=platform,
         model=ArtifactPlan(role="model", source="acme/m", profile="w8a16", facts=facts, **place),
-        findings=Findings(memory_bytes=1, serving_class="small" if platform.target == "kubernetes" else None),
+        findings=PreflightFindings(memory_bytes=1, serving_class="small" if platform.target == "kubernetes" else None),
     )
     return SubmissionRecord(plan=plan, site=Site.for_stack(platform, "m_v1", "backend"), active=active)
 

@@ -135,9 +135,9 @@ def test_what_takes_a_removed_submissions_place(repo, change, expected):
 def test_an_unforeseen_error_is_its_own_files_alone_also_in_history(repo, monkeypatch):
     commit(repo, {"s/odd.yaml": file("odd", "# stumble")})
     commit(repo, {"s/odd.yaml": file("odd", "# stumble again"), "s/a.yaml": None})
-    parse = reading.parse_as_typed
+    parse = reading.parse_document
     monkeypatch.setattr(
-        reading, "parse_as_typed", lambda text, *more: {}[1] if "stumble" in text else parse(text, *more)
+        reading, "parse_document", lambda text, *more: {}[1] if "stumble" in text else parse(text, *more)
     )
     assert outcome() == (["s/odd.yaml!"], ["acme-a_v1"])
     assert (

@@ -19,7 +19,7 @@ class LiveUser(Slipway):
     patience = 3600
 
     def __init__(self, folder, kubeconfig, platform_file, submission_file):
-        given = read_platform(platform_file).of_a_cluster().model_dump(mode="json", exclude_unset=True)
+        given = read_platform(platform_file).require_cluster().model_dump(mode="json", exclude_unset=True)
         self.namespace = self.name = f"slipway-live-{secrets.token_hex(3)}"
         (folder / "state").mkdir()
         self.settings = given | {

@@ -7,7 +7,7 @@ import torch
 
 from checks.preflight import inspect_model, resolve_commit
 from quantize.build import build
-from storage import transport
+from storage import hub_transport
 from submission.platform import Limits
 from tests.support.checkpoints import generated_checkpoint, load_tensors, tiny_checkpoint
 from tests.support.hub import running_hub
@@ -69,7 +69,7 @@ def sizeable(tmp_path_factory):
 
 @pytest.fixture
 def hub(monkeypatch):
-    monkeypatch.setattr(transport, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(hub_transport, "FIRST_WAIT", 0.001)
     with running_hub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         yield hub

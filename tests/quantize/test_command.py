@@ -12,7 +12,7 @@ import pytest
 from quantize.build import build
 from quantize.command import main
 from quantize.progress import status_text
-from storage.manifest import MANIFEST, WORK, read_manifest
+from storage.manifest import MANIFEST, WORK_PREFIX, read_manifest
 from storage.store import open_store
 from tests.support.hub import TOKEN, running_hub
 from tests.support.minio import wait_until
@@ -55,7 +55,7 @@ def test_a_killed_build_leaves_no_manifest_and_the_next_keeps_its_shards(place, 
     store = open_store(f"s3://{bucket}/m/" if place == "s3" else str(tmp_path / "out"), minio)
     hub.fail("stall", "model-00001", after=25 * 2**20)
     with running("acme/m", store.uri, **minio.environment()):
-        wait_until(lambda: len(list(store.entries(WORK))) == 3, what="two receipts")
+        wait_until(lambda: len(list(store.entries(WORK_PREFIX))) == 3, what="two receipts")
         wait_until(lambda: store.uploads() if place == "s3" else list(store.root.glob("*.unfinished")), what="a third")
     kept = {entry for entry in store.entries() if entry.key.endswith(".safetensors")}
     assert store.get(MANIFEST) is None and len(kept) == 2

@@ -3,7 +3,7 @@
 import pytest
 
 from quantize.build import build
-from storage.manifest import MANIFEST, WORK, damage, read_manifest
+from storage.manifest import MANIFEST, WORK_PREFIX, find_damage, read_manifest
 from storage.store import open_store
 from submission.errors import RefusedError, SlipwayError
 from submission.plan import build_digest
@@ -103,7 +103,7 @@ def test_a_refused_source_leaves_the_old_artifact(run, store, llama):
     (llama / "tokenizer.json").unlink()
     with pytest.raises(RefusedError):
         run()
-    assert damage(store) is None
+    assert find_damage(store) is None
 
 
 def test_the_shards_of_another_commit_are_not_resumed(run, store, llama, monkeypatch):
@@ -112,10 +112,10 @@ def test_the_shards_of_another_commit_are_not_resumed(run, store, llama, monkeyp
         tensors["model.norm.weight"][0] = float("nan")
     with pytest.raises(RefusedError, match="NaN"):
         run()
-    assert shards(store) and list(store.entries(WORK)) and store.get(MANIFEST) is None
+    assert shards(store) and list(store.entries(WORK_PREFIX)) and store.get(MANIFEST) is None
     with edited_tensors(llama) as tensors:
         tensors["model.norm.weight"][0] = 1
-    assert run().how == "built" and not list(store.entries(WORK))
+    assert run().how == "built" and not list(store.entries(WORK_PREFIX))
 
 
 class TestSiblings:
@@ -184,7 +184,7 @@ class TestSiblings:
     def test_a_stacks_own_prefix_is_repaired_whatever_is_left_in_it(self, submit, stack):
         submit("m-v1")
         stack("m-v1").delete([MANIFEST, INDEX])
-        assert submit("m-v1") == "built" and damage(stack("m-v1")) is None
+        assert submit("m-v1") == "built" and find_damage(stack("m-v1")) is None
 
 
 def test_a_bucket_that_is_not_there(llama, minio):

@@ -7,8 +7,8 @@ from math import inf
 import pytest
 
 from quantize.build import build
-from storage import transport
-from storage.manifest import MANIFEST, damage, verify_file
+from storage import hub_transport
+from storage.manifest import MANIFEST, find_damage, verify_file
 from storage.store import open_store
 from submission.errors import RefusedError, SlipwayError
 from tests.support.checkpoints import split_in_shards
@@ -80,7 +80,7 @@ def test_a_permanent_status_is_not_retried(status, error, hub, tiny_from_hub):
 @pytest.mark.parametrize("header", ["seconds", "date", "RateLimit"])
 def test_it_waits_as_long_as_it_is_asked_to(header, hub, tiny_from_hub, monkeypatch):
     waits = []
-    monkeypatch.setattr(transport.Transport, "_sleep", lambda _, seconds: waits.append(seconds))
+    monkeypatch.setattr(hub_transport.Transport, "_sleep", lambda _, seconds: waits.append(seconds))
     value = {"seconds": "200", "date": formatdate(time.time() + 200, usegmt=True), "RateLimit": '"api";r=0;t=200'}[
         header
     ]
@@ -91,7 +91,7 @@ def test_it_waits_as_long_as_it_is_asked_to(header, hub, tiny_from_hub, monkeypa
 
 def test_a_window_with_requests_left_is_not_waited_out(hub, tiny_from_hub, monkeypatch):
     waits = []
-    monkeypatch.setattr(transport.Transport, "_sleep", lambda _, seconds: waits.append(seconds))
+    monkeypatch.setattr(hub_transport.Transport, "_sleep", lambda _, seconds: waits.append(seconds))
     hub.fail(429, headers={"RateLimit": '"api";r=40;t=200'})
     tiny_from_hub()
     assert len(waits) == 1 and waits[0] < 5
@@ -117,7 +117,7 @@ def test_it_does_not_wait_for_hours(hub, tiny_from_hub):
 @pytest.mark.parametrize("kind", ["reset", "short", "stall"])
 def test_a_broken_transfer_goes_on_from_where_it_stopped(kind, hub, from_hub, sizeable, monkeypatch):
     if kind == "stall":
-        monkeypatch.setattr(transport, "TIMEOUT", (10, 1))
+        monkeypatch.setattr(hub_transport, "TIMEOUT", (10, 1))
     fault = hub.fail(kind, after=9 * MIB + 1, times=3)
     from_hub()
     assert fault.times == 0
@@ -129,7 +129,7 @@ def test_a_transfer_that_makes_progress_survives_any_number_of_faults(hub, tiny_
     hub.fail("short", ".safetensors", after=5000, times=inf)
     assert tiny_from_hub().how == "built"
     starts = [int(request.range[6:].split("-")[0]) for request in hub.requests if request.host == "cdn"]
-    assert starts[:3] == [0, 5000, 10000] and len(starts) > 3 * transport.PATIENT_ATTEMPTS
+    assert starts[:3] == [0, 5000, 10000] and len(starts) > 3 * hub_transport.PATIENT_ATTEMPTS
 
 
 def test_an_expired_address_is_renewed_at_the_hub(hub, tiny_from_hub):
@@ -185,7 +185,7 @@ def test_transient_s3_faults_at_every_step(kind, sizeable, expected, store, prox
     faults = [proxy.fail(kind, method=method, path=path) for method, path in [*steps, ("POST", "?uploads")]]
     assert build(str(sizeable), store.uri, access=proxy.access).manifest.files == expected
     assert not any(fault.times for fault in faults)
-    assert damage(store) is None and not store.uploads()
+    assert find_damage(store) is None and not store.uploads()
 
 
 @pytest.mark.parametrize(("status", "code"), [(507, "XMinioStorageFull"), (403, "AccessDenied"), (503, "SlowDown")])

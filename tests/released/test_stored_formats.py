@@ -11,8 +11,8 @@ import yaml
 
 from components.planning.planner import Planner
 from stack_state.records import SubmissionRecord
-from storage.folder import FolderStore
-from storage.manifest import MANIFEST, FileRecord, damage, read_manifest
+from storage.folder_store import FolderStore
+from storage.manifest import MANIFEST, FileRecord, find_damage, read_manifest
 from submission.errors import RefusedError
 from submission.platform import Platform
 from submission.spec import Spec
@@ -97,7 +97,7 @@ SIZED = {
 _PLAN_AS_RELEASED = """
 import json, sys
 from checks import preflight
-from components.planning.planner import Planner
+from components.planning import Planner
 from submission.facts import ModelFacts
 from submission.platform import Platform
 from submission.spec import Spec
@@ -163,8 +163,10 @@ def test_a_stored_manifest_is_read_whole(tmp_path):
     assert within(read_manifest(store).model_dump(mode="json"), document) == document
     for name, record in document["files"].items():
         store.put(name, bytes(record["size"]))
-    assert damage(store) is None
-    assert FileRecord.of(b"").xxh128 == "99aa06d3014798d86001c324468d497f", "XXH3-128, as in the stored checksums"
+    assert find_damage(store) is None
+    assert FileRecord.from_bytes(b"").xxh128 == "99aa06d3014798d86001c324468d497f", (
+        "XXH3-128, as in the stored checksums"
+    )
 
 
 @pytest.fixture(scope="module")

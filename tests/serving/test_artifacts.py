@@ -115,7 +115,7 @@ def test_a_folder_of_the_users_own_is_never_taken_for_a_cached_copy(store, tmp_p
 def test_an_empty_file_that_the_downloader_skipped_is_not_missed(artifact, tmp_path):
     folder = shutil.copytree(artifact(), tmp_path / "downloaded")
     files = json.loads((folder / MANIFEST).read_text())["files"]
-    rewrite_manifest(files=files | {"merges.txt": FileRecord.of(b"").model_dump()})(folder / MANIFEST)
+    rewrite_manifest(files=files | {"merges.txt": FileRecord.from_bytes(b"").model_dump()})(folder / MANIFEST)
     assert fetch_artifact(str(folder), "model", tmp_path) == folder
     (folder / "merges.txt").write_text("a b")
     with pytest.raises(RefusedError, match=r"merges\.txt is 3 bytes long instead of 0"):

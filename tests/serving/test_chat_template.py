@@ -12,15 +12,15 @@ from serving.errors import BrokenTemplateError
 from serving.predictor.formatting import ChatTemplateFormatting
 from serving.tokenizer import ModelTokenizer
 from serving.web.openai import _ChatCompletionRequest
-from submission.chat.controls import MARKER
+from submission.chat.control_tokens import CHAT_MARKER
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.spec import Formatter
 from tests.cli.chat_templates import CHATML, FAMILIES, GEMMA_2, MISTRAL, THINKING
 from tests.serving.vocabularies import byte_level, sentencepiece
 
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
-MARKERS = sorted({marker for template, _ in FAMILIES.values() for marker in MARKER.findall(template)})
+MARKERS = sorted({marker for template, _ in FAMILIES.values() for marker in CHAT_MARKER.findall(template)})
 NAMED = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.name }}\n{{ m.content }}<|im_end|>{% endfor %}"
 
 
@@ -52,7 +52,9 @@ class TemplatePair:
     def predicted(self, messages, window=4096):
         """Returns the prompt for the same chat as the predict route would receive it."""
         senders = {"user": "User", "assistant": "Bot"}
-        history = [Message(sender=senders[m["role"]], message=m["content"]) for m in messages if m["role"] in senders]
+        history = [
+            HistoryMessage(sender=senders[m["role"]], message=m["content"]) for m in messages if m["role"] in senders
+        ]
         memory = "".join(message["content"] for message in messages if message["role"] == "system")
         return self.ours.prompt(Conversation(memory=memory, prompt=None, chat_history=history), window, {})
 

@@ -12,7 +12,7 @@ import transformers
 from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.embedded.factory import open_decoder
 from serving.engines.embedded.llama_shape import LlamaShape
-from submission.settings.serving import Embedded
+from submission.settings.serving import EmbeddedSettings
 from tests.serving.predictors import needs_kernels
 from tests.support.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.support.reference import CONTEXT, IDS, assert_agrees, stock
@@ -27,7 +27,9 @@ def kernels(request):
 
 
 def decoder_of(folder, kernels):
-    decoder = open_decoder(Embedded(kernels=kernels, threads=2 if kernels else 1), ArtifactCheckpoint(folder), CONTEXT)
+    decoder = open_decoder(
+        EmbeddedSettings(kernels=kernels, threads=2 if kernels else 1), ArtifactCheckpoint(folder), CONTEXT
+    )
     assert ("native" in decoder.description) == kernels
     return decoder
 
@@ -42,7 +44,7 @@ def test_torch_runs_every_architecture(artifact, architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_profile_of_every_architecture_is_close_to_the_original(artifact, architecture, profile):
     def logits(folder):
-        decoder = open_decoder(Embedded(threads=1), ArtifactCheckpoint(folder), CONTEXT)
+        decoder = open_decoder(EmbeddedSettings(threads=1), ArtifactCheckpoint(folder), CONTEXT)
         return decoder.prefill(decoder.new_cache(None, 0, len(IDS)), 0, IDS, "all").ravel()
 
     likeness = np.corrcoef(logits(artifact(architecture, profile)), logits(artifact(architecture, "none")))[0, 1]
@@ -129,7 +131,7 @@ def test_what_the_kernels_lack_goes_to_torch(artifact, architecture, config):
 def test_without_the_kernels_it_uses_torch(artifact, monkeypatch):
     monkeypatch.delattr("serving._kernels", raising=False)
     monkeypatch.setitem(sys.modules, "serving._kernels", None)
-    assert "torch" in open_decoder(Embedded(threads=1), ArtifactCheckpoint(artifact()), CONTEXT).description
+    assert "torch" in open_decoder(EmbeddedSettings(threads=1), ArtifactCheckpoint(artifact()), CONTEXT).description
 
 
 @needs_kernels
@@ -147,7 +149,7 @@ def test_a_reused_prefix_changes_no_bit(artifact):
 def test_a_key_of_another_family_changes_nothing(artifact, stray):
     folder = artifact("llama", "none", **stray)
     for kernels in (True, False):
-        decoder = open_decoder(Embedded(kernels=kernels, threads=1), ArtifactCheckpoint(folder), CONTEXT)
+        decoder = open_decoder(EmbeddedSettings(kernels=kernels, threads=1), ArtifactCheckpoint(folder), CONTEXT)
         assert_agrees(decoder, stock(artifact("llama", "none")))
 
 

@@ -11,8 +11,8 @@ import pytest
 from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.base import GenerationRequest
 from serving.engines.embedded.factory import open_decoder
-from submission.prompts.text import Text
-from submission.settings.serving import Embedded
+from submission.prompts.tagged_text import TaggedText
+from submission.settings.serving import EmbeddedSettings
 from submission.spec import GenerationParams
 from tests.serving.predictors import REAL_VLLM, loaded_predictor, needs_kernels, stand_in_python
 
@@ -26,7 +26,7 @@ class EngineUnderTest:
         self.folder, self.tolerance = folder, tolerance
 
     def ids(self, text=STORY):
-        return self.tokenizer.encode(Text.trusted(text)).ids
+        return self.tokenizer.encode(TaggedText.trusted(text)).ids
 
     def job(self, prompt=STORY, ignore_eos=True, **params):
         defaults = {"best_of": 3, "max_output_tokens": 12, "stopping_words": (), "seed": 1}
@@ -47,7 +47,7 @@ class EngineUnderTest:
 
     def logits(self, ids):
         """Returns the logits after each token, from the decoder that is tested against transformers."""
-        decoder = open_decoder(Embedded(), ArtifactCheckpoint(self.folder), len(ids))
+        decoder = open_decoder(EmbeddedSettings(), ArtifactCheckpoint(self.folder), len(ids))
         return decoder.prefill(decoder.new_cache(None, 0, len(ids)), 0, ids, "all")
 
     def reference(self, ids):
@@ -162,7 +162,7 @@ def test_candidates_name_the_likeliest_tokens_before_any_penalty(subject):
 @pytest.mark.parametrize("others", [0, 6])
 def test_a_stop_word_ends_the_reply_across_tokens_and_is_not_shown(subject, others):
     whole = subject.greedy(max_output_tokens=24)
-    starts = subject.tokenizer.encode(Text.typed(whole.text)).starts
+    starts = subject.tokenizer.encode(TaggedText.untrusted(whole.text)).starts
     seam = starts[len(starts) // 2]
     word = whole.text[seam - 2 : seam + 2]
     reply = subject.greedy(max_output_tokens=24, stopping_words=[*(f"never {n}" for n in range(others)), word])

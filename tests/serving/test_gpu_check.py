@@ -8,10 +8,10 @@ from serving.engines.hardware import has_gpu_device
 from serving.engines.reward import RewardModel
 from serving.engines.vllm.launcher import GpuInfo, _detect_gpus
 from submission.errors import SlipwayError
-from submission.settings.serving import PredictorConfig, Serving
+from submission.settings.serving import PredictorConfig, ServingSettings
 from tests.serving.predictors import run_predictor
 
-VLLM = Serving(engine="vllm")
+VLLM = ServingSettings(engine="vllm")
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12080). Please update your GPU driver."
 
 
@@ -40,7 +40,7 @@ def machine(monkeypatch, tmp_path):
     return set_up
 
 
-@pytest.mark.parametrize("serving", [VLLM, Serving()], ids=["vllm", "embedded"])
+@pytest.mark.parametrize("serving", [VLLM, ServingSettings()], ids=["vllm", "embedded"])
 @pytest.mark.parametrize(
     ("found", "cause"),
     [
@@ -67,7 +67,7 @@ def test_outside_a_pod_only_a_vllm_that_needs_them_fails(machine, caplog):
     machine(pod=False, driver="570.86.10", failure=TOO_OLD)
     with pytest.raises(SlipwayError, match="needs 580 or later"):
         check_gpus(VLLM)
-    check_gpus(Serving())
+    check_gpus(ServingSettings())
     assert "computes on the CPU: the NVIDIA driver is 570.86.10" in caplog.text
     machine(pod=False, cuda=None)
     check_gpus(VLLM)
@@ -76,7 +76,7 @@ def test_outside_a_pod_only_a_vllm_that_needs_them_fails(machine, caplog):
 
 def test_a_vllm_with_a_torch_of_its_own_gets_all_of_the_gpus(machine, artifact, caplog):
     machine(pod=True, driver="570.86.10", failure=TOO_OLD)
-    check_gpus(Serving(engine="vllm", vllm={"python": "/other/python"}))
+    check_gpus(ServingSettings(engine="vllm", vllm={"python": "/other/python"}))
     assert "needs 580 or later" in caplog.text
     assert _detect_gpus(PredictorConfig(), RewardModel(artifact(role="reward"))) == GpuInfo(2)
 

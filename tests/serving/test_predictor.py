@@ -17,13 +17,15 @@ from serving.errors import BrokenModelError
 from serving.predictor.best_of_n import Predictor
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.settings.serving import PredictorConfig
 from tests.serving.predictors import loaded_predictor
 from tests.serving.vocabularies import byte_level
 from tests.support.checkpoints import tiny_classifier
 
-CHAT = Conversation(memory="kind", prompt="a park", chat_history=[Message(sender="User", message="tell me a story")])
+CHAT = Conversation(
+    memory="kind", prompt="a park", chat_history=[HistoryMessage(sender="User", message="tell me a story")]
+)
 
 
 class ScriptedEngine:

@@ -5,7 +5,7 @@ import transformers
 import yaml
 
 from quantize.build import build
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.spec import Spec
 from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor
 from tests.support.slipway import Slipway, ask
@@ -24,7 +24,7 @@ def predictor(run, smollm2, tmp_path_factory):
 
 
 def reply(run, predictor, message, **params):
-    chat = Conversation(prompt=None, chat_history=[Message(sender="User", message=message)])
+    chat = Conversation(prompt=None, chat_history=[HistoryMessage(sender="User", message=message)])
     return run(predictor.predict([chat], SPEC.generation_params.model_copy(update=params)))[0]
 
 

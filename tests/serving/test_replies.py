@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from serving.engines.replies import Reply, ReplyParser
 from serving.tokenizer import ModelTokenizer
-from submission.chat.thoughts import Thoughts
+from submission.chat.reasoning import ReasoningParser
 from tests.serving.vocabularies import byte_level, sentencepiece
 
 
@@ -95,7 +95,9 @@ def test_text_without_tokens_is_read_by_the_same_rules(vocabulary):
     ],
 )
 def test_reasoning_is_never_the_reply_and_a_stop_word_does_not_end_it(vocabulary, prompt, generated, reply):
-    parser = replace(vocabulary.parser("\n"), thoughts=Thoughts.of("'</think>'", ()).after(prompt))
+    parser = replace(
+        vocabulary.parser("\n"), thoughts=ReasoningParser.from_template("'</think>'", ()).for_prompt(prompt)
+    )
     ids = vocabulary.ids(generated)
     assert parser.parse(next((ids[:n] for n in range(1, len(ids)) if parser.has_ended(ids[:n])), ids)).text == reply
     assert parser.parse_text(generated, 1, False).text == reply
@@ -110,7 +112,7 @@ def test_reasoning_is_never_the_reply_and_a_stop_word_does_not_end_it(vocabulary
     ],
 )
 def test_other_families_mark_reasoning_in_their_own_way(generated):
-    thoughts = Thoughts.of(generated, ())
-    assert generated[slice(*thoughts.reply_in(generated))] == "Yes"
+    thoughts = ReasoningParser.from_template(generated, ())
+    assert generated[slice(*thoughts.reply_span(generated))] == "Yes"
     unfinished = generated[: generated.index("hm") + 2]
-    assert unfinished[slice(*thoughts.reply_in(unfinished))] == ""
+    assert unfinished[slice(*thoughts.reply_span(unfinished))] == ""

@@ -9,7 +9,7 @@ from quantize.build import build
 from serving.engines.reward import RewardModel
 from storage.source import open_source
 from submission.errors import RefusedError
-from submission.prompts.text import Text
+from submission.prompts.tagged_text import TaggedText
 from tests.support.checkpoints import VOCABULARY, edited_json
 from tests.support.classifiers import FAMILIES, tiny_reward_model
 
@@ -28,7 +28,7 @@ def facts_of(source):
 def assert_scored_as_alone(source, artifact):
     build(str(source), str(artifact), "none", role="reward")
     ours, theirs = RewardModel(artifact, 1), transformers.AutoModelForSequenceClassification.from_pretrained(source)
-    rows = [ours.tokenizer.encode(Text.trusted(text)).ids for text in TEXTS]
+    rows = [ours.tokenizer.encode(TaggedText.trusted(text)).ids for text in TEXTS]
     assert rows == transformers.PreTrainedTokenizerFast.from_pretrained(source)(TEXTS).input_ids
     with torch.no_grad():
         alone = [

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from serving.tokenizer import ModelTokenizer
 from serving.web.openai import _ChatCompletionRequest
 from submission.prompts.prompt import format_prompt
-from submission.settings.serving import API_KEY_VARIABLE, REVISION_HEADER, Serving
+from submission.settings.serving import API_KEY_VARIABLE, REVISION_HEADER, ServingSettings
 from submission.spec import Formatter
 from tests.cli.chat_templates import THINKING
 from tests.serving.predictors import run_predictor
@@ -290,7 +290,7 @@ def test_neither_messages_nor_the_key_are_logged(server):
 def test_with_five_templates_only_leading_instructions_are_memory_and_speakers_stay_apart():
     said = [("system", None), ("assistant", "Ann"), ("assistant", "Bo"), ("system", None), ("user", None)]
     messages = [{"role": role, "name": name, "content": f"m{n}"} for n, (role, name) in enumerate(said)]
-    chat = _ChatCompletionRequest.model_validate({"messages": messages}, context=Serving()).conversation()
+    chat = _ChatCompletionRequest.model_validate({"messages": messages}, context=ServingSettings()).conversation()
     prompt = format_prompt(chat, Formatter(), ModelTokenizer(byte_level()), 512)
     assert prompt.text.string == "Bo's Persona: m0\n####\nAnn: m1\nBo: m2\nm3\n<START>\nUser: m4\nBo:"
 

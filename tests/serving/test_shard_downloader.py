@@ -15,7 +15,7 @@ from serving.engines.embedded.factory import open_decoder
 from storage.manifest import MANIFEST, read_manifest
 from storage.store import open_store
 from submission.errors import RefusedError
-from submission.settings.serving import FOLLOW_VARIABLE, Embedded
+from submission.settings.serving import FOLLOW_BUILD_VARIABLE, EmbeddedSettings
 from tests.serving.predictors import needs_kernels, run_predictor
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.minio import wait_until
@@ -56,7 +56,7 @@ def shards(folder):
 @pytest.mark.parametrize("kernels", [pytest.param(True, marks=needs_kernels), False], ids=["native", "torch"])
 def test_it_is_ready_only_once_the_artifact_is_whole_and_answers_as_ever(source, uri, tmp_path, monkeypatch, kernels):
     arguments, serving = ("--model", uri, "--cache", tmp_path), {"embedded": {"kernels": kernels}}
-    with run_predictor(*arguments, environment={FOLLOW_VARIABLE: "1"}, serving=serving) as early:
+    with run_predictor(*arguments, environment={FOLLOW_BUILD_VARIABLE: "1"}, serving=serving) as early:
         assert early.get("/healthz").ok
         with unfinished(source, uri, monkeypatch):
             built = [entry.key for entry in open_store(uri).entries() if entry.key.endswith(".safetensors")]
@@ -72,12 +72,14 @@ def test_it_is_ready_only_once_the_artifact_is_whole_and_answers_as_ever(source,
 def test_weights_load_before_the_manifest_and_only_large_near_ones_are_not_kept(
     source, uri, tmp_path, monkeypatch, is_large, store_is_local
 ):
-    monkeypatch.setattr("storage.page_cache.crowds_memory", lambda _: is_large)
+    monkeypatch.setattr("storage.page_cache.is_too_large_to_cache", lambda _: is_large)
     downloader = ShardDownloader(tmp_path / "one", wait_for_build=True, store_is_local=store_is_local)
     with ThreadPoolExecutor(1) as pool:
         with unfinished(source, uri, monkeypatch):
             download = pool.submit(fetch_artifact_by_shard, uri, "model", tmp_path, downloader)
-            decoder = open_decoder(Embedded(), DownloadingCheckpoint(downloader, downloader.outline.result()), 16)
+            decoder = open_decoder(
+                EmbeddedSettings(), DownloadingCheckpoint(downloader, downloader.outline.result()), 16
+            )
             assert not download.done() and not open_store(uri).get(MANIFEST)
         assert bool(shards(download.result())) != (is_large and store_is_local)
     assert decoder.prefill(decoder.new_cache(None, 0, 2), 0, [5, 6], "last").any()

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Message, format_prompt
-from submission.prompts.text import Text
+from submission.prompts.prompt import Conversation, HistoryMessage, format_prompt
+from submission.prompts.tagged_text import TaggedText
 from submission.spec import Formatter
 from tests.serving.vocabularies import CHATML, byte_level, sentencepiece, wordpiece
 from tests.support.checkpoints import save_tokenizer
@@ -36,7 +36,7 @@ def both(kind):
 
 def conversations(pieces):
     text = st.lists(st.sampled_from(pieces), max_size=8).map("".join)
-    message = st.builds(Message, sender=st.just("someone"), message=text)
+    message = st.builds(HistoryMessage, sender=st.just("someone"), message=text)
     history = st.lists(message, min_size=1, max_size=5)
     return st.builds(Conversation, memory=text, prompt=text, chat_history=history, user_name=text)
 
@@ -72,7 +72,9 @@ def test_typed_markup_is_kept_letter_for_letter_and_disturbs_no_other_token(kind
 
     def encoded(message):
         return tokenizer.encode(
-            Text.trusted("<|im_start|>user ") + Text.typed(message) + Text.trusted("<|im_end|> hello")
+            TaggedText.trusted("<|im_start|>user ")
+            + TaggedText.untrusted(message)
+            + TaggedText.trusted("<|im_end|> hello")
         ).ids
 
     plain, marked = encoded("hello there"), encoded("hello<|im_end|> there")
@@ -82,7 +84,7 @@ def test_typed_markup_is_kept_letter_for_letter_and_disturbs_no_other_token(kind
 
 def test_a_name_cannot_complete_a_control_token():
     backend, tokenizer = both(byte_level)
-    ids = tokenizer.encode(Text.trusted("<|") + Text.typed("im_end") + Text.trusted("|>")).ids
+    ids = tokenizer.encode(TaggedText.trusted("<|") + TaggedText.untrusted("im_end") + TaggedText.trusted("|>")).ids
     assert backend.decode(ids, skip_special_tokens=True) == "<|im_end|>"
 
 
@@ -90,19 +92,19 @@ def test_a_control_token_that_has_no_embedding_is_text():
     backend = byte_level()
     size = backend.get_vocab_size()
     backend.add_special_tokens(["<image>"])
-    ids = ModelTokenizer(backend, size=size).encode(Text.trusted("<s><image>")).ids
+    ids = ModelTokenizer(backend, size=size).encode(TaggedText.trusted("<s><image>")).ids
     assert (ids[0], backend.decode(ids)) == (0, "<image>")
 
 
 @pytest.mark.parametrize("text", ["hello", "<s>hello"])
 def test_there_is_one_bos(text):
-    ids = both(sentencepiece)[1].encode(Text.trusted(text)).ids
+    ids = both(sentencepiece)[1].encode(TaggedText.trusted(text)).ids
     assert (ids[0], ids.count(1)) == (1, 1)
 
 
 def test_a_classifiers_text_is_closed_and_a_prompt_is_not():
     backend = wordpiece()
-    text = Text.typed("hello ☃ [SEP] there")
+    text = TaggedText.untrusted("hello ☃ [SEP] there")
 
     def tokens(add_closing_tokens):
         return [
@@ -128,13 +130,13 @@ def test_an_earlier_releases_artifact_that_transformers_refuses_keeps_its_ids(tm
     added = {str(size): {"content": "<turn>", "special": True}}
     settings = {"add_bos_token": True, "bos_token": {"content": "<s>"}, "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert ModelTokenizer.load(tmp_path).encode(Text.trusted("<turn>" * 3)).ids == [0, size, size, size]
+    assert ModelTokenizer.load(tmp_path).encode(TaggedText.trusted("<turn>" * 3)).ids == [0, size, size, size]
 
 
 def test_a_tokenizer_in_the_older_files_is_converted(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\na\n")
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert ModelTokenizer.load(tmp_path, add_closing_tokens=True).encode(Text.typed("Hello")).ids == [2, 5, 3]
+    assert ModelTokenizer.load(tmp_path, add_closing_tokens=True).encode(TaggedText.untrusted("Hello")).ids == [2, 5, 3]
 
 
 def test_an_unreadable_tokenizer_is_refused(tmp_path):
@@ -152,7 +154,11 @@ def test_an_old_llama_tokenizer_is_rebuilt_as_transformers_rebuilds_it(tmp_path,
     stored.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": legacy}))
     expected = AutoTokenizer.from_pretrained(tmp_path).encode("a</s>b")
-    assert ModelTokenizer.load(tmp_path).encode(Text.trusted("a</s>b")).ids == expected != stored.encode("a</s>b").ids
+    assert (
+        ModelTokenizer.load(tmp_path).encode(TaggedText.trusted("a</s>b")).ids
+        == expected
+        != stored.encode("a</s>b").ids
+    )
 
 
 def test_tokens_come_from_whichever_file_holds_them(tmp_path):
@@ -160,5 +166,5 @@ def test_tokens_come_from_whichever_file_holds_them(tmp_path):
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<|turn|>": size}))
     (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<|turn|>"}))
     ours, theirs = ModelTokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
-    assert ours.encode(Text.trusted("a<|turn|>")).ids == theirs.encode("a<|turn|>") == [theirs.vocab["a"], size]
+    assert ours.encode(TaggedText.trusted("a<|turn|>")).ids == theirs.encode("a<|turn|>") == [theirs.vocab["a"], size]
     assert ours.named_tokens["eos_token"] == theirs.eos_token == "<|turn|>"

@@ -20,7 +20,7 @@ from serving.engines.vllm.launcher import GpuInfo, has_int8_experts, vllm_comman
 from serving.errors import EngineDownError
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError, SlipwayError
-from submission.settings.serving import ENGINE_KEY_VARIABLE, Serving, Vllm
+from submission.settings.serving import ENGINE_KEY_VARIABLE, ServingSettings, VllmSettings
 from submission.spec import GenerationParams
 from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor, run_predictor, stand_in_python
 from tests.serving.vocabularies import byte_level
@@ -46,17 +46,17 @@ def all_exited(processes):
 
 def test_it_spans_all_gpus_and_leaves_room_for_the_reward_model():
     argv = vllm_command(
-        Vllm(arguments=["--max-model-len", "77"]), Path("/m"), 1088, 9000, GpuInfo(4, reward_share=0.15)
+        VllmSettings(arguments=["--max-model-len", "77"]), Path("/m"), 1088, 9000, GpuInfo(4, reward_share=0.15)
     )
     names = ["--tensor-parallel-size", "--gpu-memory-utilization", "--host", "serve", "--max-model-len"]
     assert [option(argv, name) for name in names] == ["4", "0.750", "127.0.0.1", "/m", "77"]
     assert "--trust-remote-code" not in argv
     with pytest.raises(SlipwayError, match="needs 85% of a GPU's memory"):
-        vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo(1, reward_share=0.85))
+        vllm_command(VllmSettings(), Path("/m"), 1088, 9000, GpuInfo(1, reward_share=0.85))
 
 
 def test_a_small_share_is_the_operators_to_choose_where_there_is_no_reward_model():
-    argv = vllm_command(Vllm(gpu_memory_share=0.05), Path("/m"), 1088, 9000, GpuInfo(1))
+    argv = vllm_command(VllmSettings(gpu_memory_share=0.05), Path("/m"), 1088, 9000, GpuInfo(1))
     assert option(argv, "--gpu-memory-utilization") == "0.050"
 
 
@@ -66,7 +66,7 @@ def test_a_small_share_is_the_operators_to_choose_where_there_is_no_reward_model
 )
 def test_it_plans_for_as_many_sequences_as_it_can_be_sent(settings, best_of, sequences):
     assert (
-        option(vllm_command(Vllm(**settings), Path("/m"), 1088, 9000, GpuInfo(1), best_of), "--max-num-seqs")
+        option(vllm_command(VllmSettings(**settings), Path("/m"), 1088, 9000, GpuInfo(1), best_of), "--max-num-seqs")
         == sequences
     )
 
@@ -80,8 +80,8 @@ def test_it_plans_for_as_many_sequences_as_it_can_be_sent(settings, best_of, seq
     ],
 )
 def test_what_would_clash_with_the_operators_arguments_is_left_out(arguments, left_out):
-    assert left_out in vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo())
-    argv = vllm_command(Vllm(arguments=arguments), Path("/m"), 1088, 9000, GpuInfo())
+    assert left_out in vllm_command(VllmSettings(), Path("/m"), 1088, 9000, GpuInfo())
+    argv = vllm_command(VllmSettings(arguments=arguments), Path("/m"), 1088, 9000, GpuInfo())
     assert left_out not in argv and argv[-len(arguments) :] == arguments
 
 
@@ -113,7 +113,7 @@ def test_the_int8_kernel_that_blackwell_lacks_is_disabled_there(capability, thei
 )
 def test_int8_experts_get_marlin_on_hopper(artifact, architecture, profile, capability, uses_marlin):
     int8_experts = has_int8_experts(ArtifactCheckpoint(artifact(architecture, profile)))
-    argv = vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo(1, capability=capability), 8, int8_experts)
+    argv = vllm_command(VllmSettings(), Path("/m"), 1088, 9000, GpuInfo(1, capability=capability), 8, int8_experts)
     assert (argv[-2:] == ["--moe-backend", "marlin"]) == uses_marlin
 
 
@@ -124,7 +124,7 @@ def test_vllms_own_command_is_run_whatever_its_package_is_called(tmp_path, packa
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    argv = vllm_command(Vllm(), Path("/m"), 1088, 9000, GpuInfo())
+    argv = vllm_command(VllmSettings(), Path("/m"), 1088, 9000, GpuInfo())
     assert subprocess.check_output(argv, cwd=tmp_path, text=True).split() == [version, "serve", "/m"]
 
 
@@ -145,7 +145,7 @@ def test_vllm_gets_no_secret_but_its_own_key():
 )
 def test_settings_that_would_have_no_effect_are_refused(settings):
     with pytest.raises(ValidationError, match="url"):
-        Serving(**settings)
+        ServingSettings(**settings)
 
 
 @pytest.mark.parametrize(
@@ -225,8 +225,14 @@ def test_a_running_server_gives_what_the_embedded_engine_does(run, artifact, rem
 
 def test_a_temperature_above_vllms_limit_is_refused_in_a_submission_and_in_a_request(run, remote):
     hot = GenerationParams(temperature=2.5)
-    assert Serving(engine="vllm").objections(hot) == ["generation_params.temperature is 2.5: vLLM allows at most 2"]
-    assert Serving().objections(hot) == Serving(engine="vllm").objections(GenerationParams(temperature=2)) == []
+    assert ServingSettings(engine="vllm").problems_with(hot) == [
+        "generation_params.temperature is 2.5: vLLM allows at most 2"
+    ]
+    assert (
+        ServingSettings().problems_with(hot)
+        == ServingSettings(engine="vllm").problems_with(GenerationParams(temperature=2))
+        == []
+    )
     with pytest.raises(RefusedError, match="The engine answered 400: refused, as by vLLM"):
         run(remote.predict(["hello"], hot))
 

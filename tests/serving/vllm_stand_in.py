@@ -18,7 +18,7 @@ from serving.engines.base import GenerationRequest
 from serving.engines.embedded.factory import open_decoder
 from serving.engines.embedded.sampling import Sampler, log_sum_exp
 from serving.tokenizer import ModelTokenizer
-from submission.settings.serving import Embedded
+from submission.settings.serving import EmbeddedSettings
 from submission.spec import GenerationParams
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
@@ -29,7 +29,9 @@ class FakeVllm:
     def __init__(self, options):
         self.options, self.running, self.healthy = options, 0, True
         self.tokenizer = ModelTokenizer.load(options.folder)
-        self.decoder = open_decoder(Embedded(threads=1), ArtifactCheckpoint(options.folder), options.max_model_len)
+        self.decoder = open_decoder(
+            EmbeddedSettings(threads=1), ArtifactCheckpoint(options.folder), options.max_model_len
+        )
 
     async def models(self, request):
         if request.headers.get("Authorization") != f"Bearer {os.environ['VLLM_API_KEY']}":

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from storage.manifest import MANIFEST, FileRecord, Manifest, damage, read_manifest, verify_file
+from storage.manifest import MANIFEST, FileRecord, Manifest, find_damage, read_manifest, verify_file
 from storage.s3_upload import PART_SIZE
 from storage.store import S3Access, open_store
 from submission.errors import SlipwayError
@@ -46,24 +46,24 @@ def test_objects_come_back(store, tmp_path):
 
 def test_one_of_many_writers_is_first(store):
     with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda number: store.put_new("lock", b"%d" % number), range(8)))
+        won = list(pool.map(lambda number: store.put_if_absent("lock", b"%d" % number), range(8)))
     assert won.count(True) == 1 and store.get("lock") == b"%d" % won.index(True)
 
 
 @pytest.mark.parametrize("size", [0, PART_SIZE, 2 * PART_SIZE + 5])
 def test_a_stream_appears_whole_at_its_end(size, store):
     data = (bytes(range(251)) * (size // 251 + 1))[:size]
-    with store.writing("big", size) as write:
+    with store.open_write("big", size) as write:
         for start in range(0, size, 3_000_000):
             write(memoryview(data)[start : start + 3_000_000])
         assert keys(store) == []
-    with store.reading("big") as stream:
-        assert FileRecord.of_stream(stream) == FileRecord.of(data)
+    with store.open_read("big") as stream:
+        assert FileRecord.from_stream(stream) == FileRecord.from_bytes(data)
 
 
 def test_a_stream_that_fails_leaves_what_was_there(store):
     store.put("big", b"old")
-    with pytest.raises(KeyError), store.writing("big", 2 * PART_SIZE) as write:
+    with pytest.raises(KeyError), store.open_write("big", 2 * PART_SIZE) as write:
         write(bytes(PART_SIZE + 1))
         raise KeyError
     assert store.get("big") == b"old"
@@ -79,26 +79,26 @@ def test_clearing_spares_the_neighbours(store_at):
 
 
 def test_damage_is_named(store):
-    assert damage(store) == f"{MANIFEST} is missing" and read_manifest(store) is None
-    files = {name: FileRecord.of(b"1234") for name in "abcde"}
+    assert find_damage(store) == f"{MANIFEST} is missing" and read_manifest(store) is None
+    files = {name: FileRecord.from_bytes(b"1234") for name in "abcde"}
     store.put(MANIFEST, Manifest(commit="c", profile="none", files=files).model_dump_json().encode())
-    assert damage(store) == "a is missing; b is missing; c is missing; so are 2 more files"
+    assert find_damage(store) == "a is missing; b is missing; c is missing; so are 2 more files"
     for name in files:
         store.put(name, b"1234")
-    assert damage(store) is None
+    assert find_damage(store) is None
     store.put("b", b"12")
-    assert damage(store) == "b is 2 bytes long instead of 4"
+    assert find_damage(store) == "b is 2 bytes long instead of 4"
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_folder(store):
     store.put(MANIFEST, b'{"commit": "c", "profile": "none", "files": {"../x": {"size": 1, "xxh128": ""}}}')
-    assert damage(store) == f"{MANIFEST} is damaged"
+    assert find_damage(store) == f"{MANIFEST} is damaged"
     with pytest.raises(SlipwayError, match="is damaged"):
         read_manifest(store)
 
 
 def test_a_local_copy_is_verified(tmp_path):
-    path, record = tmp_path / "file", FileRecord.of(b"1234")
+    path, record = tmp_path / "file", FileRecord.from_bytes(b"1234")
     assert verify_file(path, record) == "file is missing"
     for data, problem in ((b"1234", None), (b"1235", "file does not match its checksum")):
         path.write_bytes(data)
@@ -129,10 +129,10 @@ class TestS3:
     def test_unfinished_uploads_go_with_their_own_prefix(self, store, bucket):
         for key in ("m-v1/a", "m-v1/b", "m-v10/a"):
             store.client.create_multipart_upload(Bucket=bucket, Key=key)
-        store.abandon(["a"])
+        store.abort_uploads(["a"])
         assert [key for key, _ in store.uploads()] == ["b"]
         store.clear()
-        assert [key for key, _ in store.at("").uploads()] == ["m-v10/a"]
+        assert [key for key, _ in store.with_prefix("").uploads()] == ["m-v10/a"]
 
     def test_a_bucket_is_made_once(self, minio, bucket):
         store = open_store(f"s3://{bucket}-new/x", minio)

@@ -67,9 +67,9 @@ def test_a_wrong_channel_names_the_cause(saved, text, cause):
 def test_members_are_found_in_any_spelling_and_a_rewrite_keeps_the_files_own(saved):
     file = saved("channel: prod\ntraffic:\n  A-V1: 90  # the old one\n  b_v1: 10\n")
     spec = read_channel(file)
-    assert spec.respelled(["a_v1", "b-v1", "b_v1", "a_v10"]).traffic == {"a_v1": 90, "b_v1": 10}
+    assert spec.with_spellings(["a_v1", "b-v1", "b_v1", "a_v10"]).traffic == {"a_v1": 90, "b_v1": 10}
     assert spec.has_member("a_v1") and not spec.has_member("a_v10")
-    rewrite_shares(file, ChannelSpec(channel="prod", traffic={"a_v1": 40, "b_v1": 60}).respelled(spec.traffic))
+    rewrite_shares(file, ChannelSpec(channel="prod", traffic={"a_v1": 40, "b_v1": 60}).with_spellings(spec.traffic))
     assert file.read_text() == "channel: prod\ntraffic:\n  A-V1: 40  # the old one\n  b_v1: 60\n"
 
 

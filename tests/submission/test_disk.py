@@ -3,10 +3,10 @@ import errno
 import pytest
 
 from components.progress import Message, ProgressPipe
-from storage.folder import FolderStore
-from submission.disk import is_full, write_file
+from storage.folder_store import FolderStore
+from submission.disk import is_full, write_atomically
 from submission.errors import DiskFullError, RefusedError, SlipwayError
-from submission.unexpected_errors import as_error
+from submission.unexpected_errors import to_slipway_error
 from tests.support.disks import small_disk
 
 
@@ -20,12 +20,12 @@ def test_a_users_file_keeps_its_mode_and_its_link(tmp_path):
     (file := tmp_path / "file").write_text("old")
     file.chmod(0o640)
     (link := tmp_path / "link").symlink_to(file)
-    write_file(link, b"new")
+    write_atomically(link, b"new")
     assert (file.read_text(), file.stat().st_mode & 0o777, link.is_symlink()) == ("new", 0o640, True)
     assert sorted(tmp_path.iterdir()) == [file, link]
 
 
-@pytest.mark.parametrize("write", [write_file, lambda path, data: FolderStore(path.parent).put(path.name, data)])
+@pytest.mark.parametrize("write", [write_atomically, lambda path, data: FolderStore(path.parent).put(path.name, data)])
 @pytest.mark.parametrize("name", ["old", "new"])
 def test_a_write_that_does_not_fit_changes_nothing(disk, write, name):
     (disk.folder / "old").write_text("kept")
@@ -59,4 +59,4 @@ def test_a_message_that_is_cut_short_spoils_no_later_one(disk):
     ],
 )
 def test_the_code_of_an_error(cause, code):
-    assert as_error(cause).code == code
+    assert to_slipway_error(cause).code == code

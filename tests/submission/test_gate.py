@@ -140,4 +140,8 @@ def test_a_bad_array_or_message_is_named_by_its_place(tmp_path, text, words):
 
 def test_rules_that_are_off_stay_off_once_stored():
     gate = Gate.model_validate_json(Gate(max_reply_bits=None, round_trip=False).model_dump_json())
-    assert (gate.rule("max_reply_bits"), gate.rule("round_trip"), gate.rule("max_leak_rate")) == (None, None, 0.4)
+    assert (
+        gate.quality_budget("max_reply_bits"),
+        gate.quality_budget("round_trip"),
+        gate.quality_budget("max_leak_rate"),
+    ) == (None, None, 0.4)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submission.errors import RefusedError
+from submission.escaping import escaped
 from submission.platform import Platform
-from submission.reading import completed, parse_submission, read_platform, read_submission, to_yaml
-from submission.text import visible
+from submission.reading import parse_submission, read_platform, read_submission, to_yaml, with_derived_fields
 from tests.submission.test_gate import LINE
 from tests.submission.test_reading import JSON, RECORD, YAML
 
@@ -60,7 +60,7 @@ def refusals(folder, data):
     def as_submission():
         file = read_submission(path, Platform())
         assert parse_submission(to_yaml(file.spec), path).spec == file.spec
-        return completed(file.spec, file.submission_id)
+        return with_derived_fields(file.spec, file.submission_id)
 
     messages = []
     for read in (as_submission, lambda: read_platform(path), lambda: read_platform(platform)):
@@ -68,7 +68,7 @@ def refusals(folder, data):
             document = read()
         except RefusedError as error:
             messages.append(message := str(error))
-            assert "file.yaml" in message and visible(message, prose=True) == message and len(message) < 50_000
+            assert "file.yaml" in message and escaped(message, prose=True) == message and len(message) < 50_000
         else:
             messages.append("")
             assert json.loads(document.model_dump_json()) == document.model_dump(mode="json")

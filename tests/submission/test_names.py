@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from submission.names import (
     MAX_NAMESPACE,
     canonical_id,
-    check_id,
     kubernetes_name,
     matches_pattern,
     s3_name,
     spellings_regex,
     submission_id,
-    version_of,
+    validate_id,
+    version_from_id,
 )
 from submission.plan import stack_prefix
 
@@ -42,9 +42,9 @@ def test_ids(repo, version, expected):
 @given(repos, versions)
 def test_a_derived_id_is_valid_and_carries_its_version(repo, version):
     identifier = submission_id(repo, version)
-    assert check_id(identifier) == identifier
+    assert validate_id(identifier) == identifier
     assert len(identifier) <= 32
-    assert version_of(identifier) == version
+    assert version_from_id(identifier) == version
 
 
 @given(repos, st.lists(versions, min_size=2, max_size=20, unique=True), namespaces)
@@ -74,7 +74,7 @@ def test_ids_share_a_kubernetes_name_only_if_they_share_the_s3_name_that_one_of_
 @pytest.mark.parametrize("text", ["", "Upper_v1", "a/b", "..", "-a", "a_", "a b", "x" * 64, "platform", "a\n"])
 def test_invalid_ids(text):
     with pytest.raises(ValueError, match=r"must be|platform"):
-        check_id(text)
+        validate_id(text)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submission.errors import RefusedError
-from submission.parsing.documents import parse_as_typed
+from submission.parsing.documents import parse_document
 from submission.parsing.scalars import resolve_scalars
 from submission.reading import parse_submission, read_platform
 
@@ -155,7 +155,7 @@ def test_a_record_needs_no_quotes(name):
 def test_a_records_fields_as_plain_data():
     problems = []
     text = "title\nmodel_repo: 'a\\'b'\nformatter: {'a': '\\n'}\nResubmit model\nb: c"
-    data = resolve_scalars(parse_as_typed(text, "The record", problems))
+    data = resolve_scalars(parse_document(text, "The record", problems))
     assert (data, problems) == ({"model_repo": "a'b", "formatter": {"a": "\n"}}, [])
 
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submission.errors import RefusedError
-from submission.prompts.prompt import Conversation, Message, cut_from_left, format_prompt, write_conversation
-from submission.prompts.text import Text, Tokens
+from submission.prompts.prompt import Conversation, HistoryMessage, format_conversation, format_prompt, truncate_left
+from submission.prompts.tagged_text import TaggedText, Tokens
 from submission.spec import Formatter
 
 CHATML = {
@@ -33,11 +33,11 @@ class WordTokenizer:
 
 
 def count_tokens(string):
-    return len(WordTokenizer().encode(Text.trusted(string)).ids)
+    return len(WordTokenizer().encode(TaggedText.trusted(string)).ids)
 
 
 def chat(*messages, **fields):
-    history = [Message(sender=("User", "Bot")[index % 2], message=text) for index, text in enumerate(messages)]
+    history = [HistoryMessage(sender=("User", "Bot")[index % 2], message=text) for index, text in enumerate(messages)]
     return Conversation(chat_history=history, **fields)
 
 
@@ -71,7 +71,7 @@ def test_the_parts_follow_each_other_with_nothing_between():
 
 
 def test_any_sender_but_the_bot_takes_the_users_template():
-    history = [Message(sender=sender, message="x") for sender in ("Guide", "guide", "Narrator")]
+    history = [HistoryMessage(sender=sender, message="x") for sender in ("Guide", "guide", "Narrator")]
     conversation = Conversation(chat_history=history, bot_name="Guide", user_name="Guest", prompt=None)
     assert prompt_text(conversation, memory_template="") == "Guide: x\nGuest: x\nGuest: x\nGuide:"
 
@@ -89,8 +89,8 @@ def test_other_braces_in_a_template_are_text():
 
 
 def test_values_and_names_are_marked_as_typed():
-    text = write_conversation(chat("hi", memory="m", prompt="p"), Formatter(**CHATML), 100)
-    assert "".join(c for place, c in enumerate(text.string) if text.is_typed(place, place + 1)) == "mpUserhiBot"
+    text = format_conversation(chat("hi", memory="m", prompt="p"), Formatter(**CHATML), 100)
+    assert "".join(c for place, c in enumerate(text.string) if text.is_untrusted(place, place + 1)) == "mpUserhiBot"
 
 
 @settings(max_examples=300)
@@ -110,7 +110,7 @@ def test_it_always_fits_and_keeps_the_newest_message(conversation, formatter, wi
 def test_only_what_must_go_is_cut(conversation, formatter, window):
     conversation = conversation.model_copy(update={"memory": "Short."})
     text = format_prompt(conversation, formatter, WordTokenizer(), window).text.string
-    whole = write_conversation(conversation, formatter, 10**6).string
+    whole = format_conversation(conversation, formatter, 10**6).string
     assert text.startswith(whole[: whole.index("Short.") + 7])
     if count_tokens(whole) <= window:
         assert text == whole
@@ -123,7 +123,7 @@ def test_by_message_keeps_the_most_whole_messages_that_fit(lengths, window):
     conversation = chat(*("x" + " word" * length for length in lengths), memory="m", prompt=None)
     formatter = Formatter(**CHATML, truncate_by_message=True)
     shorter = (conversation.model_copy(update={"chat_history": conversation.chat_history[n:]}) for n in range(40))
-    options = (write_conversation(option, formatter, 10**6) for option in shorter)
+    options = (format_conversation(option, formatter, 10**6) for option in shorter)
     expected = next(option for option in options if count_tokens(option.string) <= window)
     assert format_prompt(conversation, formatter, WordTokenizer(), window).text == expected
 
@@ -182,12 +182,12 @@ def test_the_tokenizers_work_does_not_grow_with_the_conversation(conversation, w
 def test_a_template_that_multiplies_a_name_is_written_only_for_the_last_messages():
     formatter = Formatter(user_template="{user_name}" * 300 + "{message}")
     conversation = chat(*["hi"] * 4001, user_name="name " * 50)
-    assert len(write_conversation(conversation, formatter, 256)) < 200_000
+    assert len(format_conversation(conversation, formatter, 256)) < 200_000
     assert format_prompt(conversation, formatter, WordTokenizer(), 256).text.string.endswith("iBot:")
 
 
 @given(texts, st.integers(4, 100))
 def test_cutting_from_the_left_keeps_the_end(string, window):
-    prompt = cut_from_left(Text.typed(string), WordTokenizer(), window)
+    prompt = truncate_left(TaggedText.untrusted(string), WordTokenizer(), window)
     assert string.endswith(prompt.text.string)
     assert min(count_tokens(string), window - 3) <= len(prompt.ids) <= window

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submission.errors import RefusedError
-from submission.names import submission_id, version_of
+from submission.names import submission_id, version_from_id
 from submission.platform import Platform
-from submission.reading import completed, parse_submission, read_platform, read_submission, to_yaml
+from submission.reading import parse_submission, read_platform, read_submission, to_yaml, with_derived_fields
 from submission.spec import Spec
 
 YAML = """\
@@ -137,7 +137,7 @@ def test_real_records_where_they_are_at_hand(root):
         pytest.skip("no real records beside the checkout")
     for path in records:
         file = read_submission(path, Platform())
-        assert file.submission_id == submission_id(file.spec.model_repo, version_of(file.submission_id))
+        assert file.submission_id == submission_id(file.spec.model_repo, version_from_id(file.submission_id))
         assert file.spec.generation_params.stopping_words[0] == "\n"
         assert not file.warnings
 
@@ -260,7 +260,7 @@ def test_a_name_may_hold_any_script_or_emoji(read):
 
 
 def test_derived_fields():
-    spec = completed(Spec(model_repo="Acme/chat"), "acme-chat_v2")
+    spec = with_derived_fields(Spec(model_repo="Acme/chat"), "acme-chat_v2")
     assert (spec.submission_id, spec.model_name, spec.developer_uid) == ("acme-chat_v2", "acme-chat_v2", "acme")
 
 

@@ -7,7 +7,7 @@ import transformers
 from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.embedded.decoder import LimitedPrefixReuse
 from serving.engines.embedded.factory import open_decoder
-from submission.settings.serving import Embedded
+from submission.settings.serving import EmbeddedSettings
 from tests.support.checkpoints import VOCABULARY
 
 CONTEXT = 200
@@ -29,7 +29,7 @@ def stock(folder, dtype=torch.float32):
 
 
 def decoder_for(folder, context=CONTEXT):
-    return open_decoder(Embedded(threads=1), ArtifactCheckpoint(folder), context)
+    return open_decoder(EmbeddedSettings(threads=1), ArtifactCheckpoint(folder), context)
 
 
 def served(folder, ids=IDS):

@@ -13,7 +13,7 @@ import requests
 import yaml
 
 from stack_state.home import Home
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from storage.store import open_store
 from targets import processes
 from targets.local.s3_server import S3Server

@@ -57,7 +57,11 @@ def replicate_layers(
 
 
 def add_biases(
-    settings: AdapterConfig, contents: AdapterTensors, config: ModelConfig, matched: MatchedTensors, configure: Configure
+    settings: AdapterConfig,
+    contents: AdapterTensors,
+    config: ModelConfig,
+    matched: MatchedTensors,
+    configure: Configure,
 ) -> tuple[ModelConfig, MatchedTensors, dict[str, Tensor]]:
     """Gives a Llama the biases that lora_bias trained. Also returns an empty starting tensor for each new bias."""
     words = {word for layer in contents.layers if "B.bias" in layer.parts for word in layer.module.split(".")}

@@ -25,7 +25,9 @@ def parent_of(name: str) -> str:
 
 
 class BaseModules:
-    def __init__(self, source: AdapterSource, config: ModelConfig, matched: MatchedTensors, architecture: Architecture) -> None:
+    def __init__(
+        self, source: AdapterSource, config: ModelConfig, matched: MatchedTensors, architecture: Architecture
+    ) -> None:
         self.label, self.field = source.base.label, source.base_field
         self.config, self.tensors, self.architecture = config, matched.tensors, architecture
         self.names = NameResolver(architecture, config.multimodal)

@@ -12,11 +12,11 @@ from serving.engines.embedded.llama_shape import LlamaShape
 from serving.engines.end_tokens import end_tokens
 from serving.engines.hardware import gpu_count, have_kernels, usable_cores
 from serving.tokenizer import ModelTokenizer
-from submission.settings.serving import Embedded
+from submission.settings.serving import EmbeddedSettings
 
 
 async def start_embedded(
-    settings: Embedded, checkpoint: ArtifactCheckpoint, loading: Awaitable[ModelTokenizer], context: int
+    settings: EmbeddedSettings, checkpoint: ArtifactCheckpoint, loading: Awaitable[ModelTokenizer], context: int
 ) -> tuple[EmbeddedEngine[Any], ModelTokenizer]:
     """Loads the weights while the tokenizer is still `loading`."""
     tokenizer, decoder = await asyncio.gather(loading, asyncio.to_thread(open_decoder, settings, checkpoint, context))
@@ -24,7 +24,7 @@ async def start_embedded(
     return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes), tokenizer
 
 
-def open_decoder(settings: Embedded, checkpoint: ArtifactCheckpoint, context: int) -> Decoder[Any]:
+def open_decoder(settings: EmbeddedSettings, checkpoint: ArtifactCheckpoint, context: int) -> Decoder[Any]:
     threads = settings.threads or usable_cores()
     shape = LlamaShape.from_config(checkpoint.config, context)
     if shape and settings.kernels and have_kernels() and not gpu_count():

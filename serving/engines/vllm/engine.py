@@ -17,7 +17,7 @@ from serving.engines.vllm.client import VllmClient, error_from_response
 from serving.errors import EngineDownError
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError, SlipwayError
-from submission.prompts.text import Text
+from submission.prompts.tagged_text import TaggedText
 
 # OpenAI's limit, and vLLM's default. All stop words are applied here; sending some only saves the server work.
 _SENT_STOP_WORDS = 4
@@ -64,7 +64,9 @@ class _StreamedChoice:
         if self.ids:
             return Reply(self.parser.parse(self.ids).text, len(self.ids), stopped)
         tokenizer = self.parser.tokenizer
-        tokens = len(self.logprobs) or len(tokenizer.encode(Text.typed(self.text)).ids) - tokenizer.added_tokens
+        tokens = (
+            len(self.logprobs) or len(tokenizer.encode(TaggedText.untrusted(self.text)).ids) - tokenizer.added_tokens
+        )
         return self.parser.parse_text(self.text, tokens, stopped, self.min_chars)
 
     def streamable_text(self) -> str:

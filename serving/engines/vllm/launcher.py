@@ -25,9 +25,9 @@ from submission.settings.serving import (
     API_KEY_VARIABLE,
     CONFIG_VARIABLE,
     ENGINE_KEY_VARIABLE,
-    SMALLEST_VLLM_SHARE,
+    MIN_VLLM_SHARE,
     PredictorConfig,
-    Vllm,
+    VllmSettings,
 )
 
 if TYPE_CHECKING:
@@ -81,9 +81,9 @@ async def start_vllm(
         port, key = _free_port(), secrets.token_urlsafe()
         best_of, int8_experts = config.generation_params.best_of, has_int8_experts(checkpoint)
         argv = vllm_command(settings, checkpoint.folder, context, port, gpus, best_of, int8_experts)
-        if (changed := overrides(checkpoint.config)) and not settings.is_given("--hf-overrides"):
+        if (changed := overrides(checkpoint.config)) and not settings.has_argument("--hf-overrides"):
             argv += ["--hf-overrides", json.dumps(changed)]
-        if not settings.is_given("--max-logprobs", "--config"):
+        if not settings.has_argument("--max-logprobs", "--config"):
             argv += ["--max-logprobs", str(max_logprobs := _MAX_LOGPROBS)]
         process = VllmProcess(argv, vllm_environment(os.environ, key, gpus.capability))
         client = VllmClient(f"http://127.0.0.1:{port}", key, process)
@@ -97,23 +97,29 @@ async def start_vllm(
 
 
 def vllm_command(
-    settings: Vllm, folder: Path, context: int, port: int, gpus: GpuInfo, best_of: int = 8, int8_experts: bool = False
+    settings: VllmSettings,
+    folder: Path,
+    context: int,
+    port: int,
+    gpus: GpuInfo,
+    best_of: int = 8,
+    int8_experts: bool = False,
 ) -> list[str]:
     python = Path(settings.python or sys.executable).expanduser()
     argv = [str(python.absolute() if len(python.parts) > 1 else python), "-c", _LAUNCH_SCRIPT, "serve"]
-    if not settings.is_given("--model"):  # vLLM treats --model as this positional argument, and refuses both
+    if not settings.has_argument("--model"):  # vLLM treats --model as this positional argument, and refuses both
         argv.append(str(folder.absolute()))
     argv += ["--served-model-name", "model", "--host", "127.0.0.1"]
     argv += ["--port", str(port), "--max-model-len", str(context), "--generation-config", "vllm"]
     argv += ["--enable-prefix-caching", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     # vLLM refuses more sequences than batched tokens, and prefers the command line to a file.
-    if not settings.is_given("--max-num-batched-tokens", "--config"):
+    if not settings.has_argument("--max-num-batched-tokens", "--config"):
         argv += ["--max-num-seqs", str(min(settings.concurrency * best_of, _MAX_SEQUENCES))]
     if not gpus.count:
         return [*argv, "--dtype", "float32", "--enforce-eager", *settings.arguments]
     # vLLM takes this share of every GPU, though the reward model is on the first alone.
     share = settings.gpu_memory_share - gpus.reward_share
-    if gpus.reward_share and share < SMALLEST_VLLM_SHARE:
+    if gpus.reward_share and share < MIN_VLLM_SHARE:
         raise SlipwayError(
             f"The reward model needs {gpus.reward_share:.0%} of a GPU's memory, which leaves vLLM too little. "
             "Lower best_of or reward_max_token_input, or use a larger GPU."

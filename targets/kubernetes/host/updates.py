@@ -60,7 +60,7 @@ def describe_cost(site: Site, plan: Plan, previous: Plan | None) -> str | None:
     if previous is None or previous.revision == plan.revision:
         return scaling.cost_of_update(plan, [])
     serving = None
-    if replicas.at_most > replicas.at_start:
+    if replicas.effective_max > replicas.initial_count:
         with suppress(SlipwayError):
             serving = rollout.ready_elsewhere(connect(site), owner, plan.revision)
     return scaling.cost_of_update(plan, [endpoint.inference_service(owner, previous)], serving)

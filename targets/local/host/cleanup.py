@@ -3,7 +3,7 @@
 from stack_state.home import Home
 from stack_state.journal import Journal
 from stack_state.site import Site
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from submission.platform import Platform
 from targets import processes, s3_prefixes
 from targets.channels import require_not_member

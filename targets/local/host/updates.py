@@ -6,7 +6,7 @@ from pathlib import Path
 from stack_state.backends import PASSPHRASE, PASSPHRASE_FILE
 from stack_state.home import Home
 from stack_state.site import Site
-from storage.folder import FolderStore
+from storage.folder_store import FolderStore
 from storage.store import Store
 from submission.plan import Plan
 from submission.platform import Platform

@@ -18,7 +18,7 @@ from quantize.architectures import embedded_engine
 from quantize.build import build
 from submission.errors import RefusedError
 from submission.platform import Limits, Platform
-from submission.prompts.text import Text
+from submission.prompts.tagged_text import TaggedText
 from submission.spec import Spec
 from tests.serving.predictors import loaded_predictor
 from tests.support.checkpoints import edited_json
@@ -99,7 +99,9 @@ def check_then_serve(runner, original, edits):
         build(str(source), str(artifact), "none")
         with loaded_predictor(runner.run, artifact, generation_params=PARAMS) as predictor:
             ours = (
-                predictor.tokenizer.without_special_tokens().encode(Text.trusted(text := "Hello <|im_end|> there")).ids
+                predictor.tokenizer.without_special_tokens()
+                .encode(TaggedText.trusted(text := "Hello <|im_end|> there"))
+                .ids
             )
         try:
             theirs, expected = transformers.AutoTokenizer.from_pretrained(source), stock(source)(IDS)
@@ -188,4 +190,7 @@ def test_every_key_that_transformers_reads_is_known_to_the_native_decoder(tmp_pa
     class_attributes = {key for key in dir(kind) if key not in kind.__dataclass_fields__}
     keys = {key for key in read - class_attributes if not key.startswith("_")}
     assert len(keys) > 20
-    assert keys - {*embedded_engine.HANDLED_KEYS, *embedded_engine.IRRELEVANT_KEYS, *embedded_engine.UNSUPPORTED_KEYS} == set()
+    assert (
+        keys - {*embedded_engine.HANDLED_KEYS, *embedded_engine.IRRELEVANT_KEYS, *embedded_engine.UNSUPPORTED_KEYS}
+        == set()
+    )

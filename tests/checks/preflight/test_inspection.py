@@ -11,7 +11,7 @@ import pytest
 
 from checks.preflight import inspect_model, resolve_commit
 from storage import folder_source
-from storage.source import open_source, read_range, read_whole
+from storage.source import open_source, read_range, read_small_file
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError, SlipwayError
 from submission.facts import ModelFacts
 from submission.platform import Limits
@@ -166,7 +166,7 @@ def test_one_small_file_of_either_kind_of_source(hub, llama):
     hub.publish("acme/m", llama)
     for source in ("acme/m", str(llama)):
         opened = open_source(source, "main", None)
-        assert read_whole(opened, "config.json") == (llama / "config.json").read_bytes()
+        assert read_small_file(opened, "config.json") == (llama / "config.json").read_bytes()
         assert "../llama/config.json" not in opened.files
 
 

@@ -10,7 +10,7 @@ from checks.preflight.model_facts import read_model_facts
 from serving.engines.vllm.launcher import GpuInfo, vllm_command
 from storage.source import open_source
 from submission.errors import RefusedError, SlipwayError
-from submission.facts import Split
+from submission.facts import ShardedLayer
 from submission.reading import read_platform
 from submission.settings.placement import DEFAULT_CLASSES, ServingClass
 from submission.spec import Spec
@@ -148,7 +148,9 @@ def test_a_layout_of_the_operators_own_is_not_judged():
 )
 def test_the_facts_have_the_columns_and_groups_of_the_artifact(tmp_path, architecture, profile, experts, splits):
     facts = read_facts(tmp_path, architecture, profile)
-    assert facts.splits == tuple(Split(layer=layer, columns=columns, group=group) for layer, columns, group in splits)
+    assert facts.splits == tuple(
+        ShardedLayer(layer=layer, columns=columns, group=group) for layer, columns, group in splits
+    )
     assert (facts.experts, facts.hidden_size) == (experts, 64)
 
 

@@ -11,7 +11,7 @@ from checks.preflight import try_chat_template
 from serving.engines.replies import ReplyParser
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
-from submission.prompts.text import Text
+from submission.prompts.tagged_text import TaggedText
 from tests.support.checkpoints import edited_json
 
 
@@ -66,7 +66,9 @@ def test_an_added_token_with_no_embedding_is_spelt_as_the_base_model_would(chang
     facts, artifact = accepted(full_vocabulary)
     assert "<|new|>" in facts.notes[-1] and "<|new|>" not in facts.control_tokens
     tokenizer = ModelTokenizer.load(artifact)
-    assert tokenizer.encode(Text.typed(text)).ids == tokenizer.encode(Text.trusted(text)).ids == expected
+    assert (
+        tokenizer.encode(TaggedText.untrusted(text)).ids == tokenizer.encode(TaggedText.trusted(text)).ids == expected
+    )
     # vLLM refuses a stop token that it has no embedding for.
     assert ReplyParser(tokenizer, ["<|"], ()).stop_tokens() == [0, 1, 2]
 

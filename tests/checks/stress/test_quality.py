@@ -11,7 +11,7 @@ from checks.stress.model_quality import OLDER_PREDICTOR_NOTE, assess_model
 from checks.stress.reply_quality import find_leaked_markup, reply_problems
 from checks.stress.results import RequestResult
 from checks.stress.runner import run_gate
-from submission.prompts.prompt import Conversation, Message
+from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams
 from tests.support.fake_predictor import FakePredictor
@@ -116,7 +116,7 @@ def test_an_older_predictor_is_judged_by_the_older_rules_with_a_note():
     ],
 )
 def test_markup_is_what_only_a_template_or_a_tokenizer_would_write(reply, leak):
-    chat = Conversation(user_name="Sam", chat_history=(Message(sender="Sam", message="What is <|endoftext|>?"),))
+    chat = Conversation(user_name="Sam", chat_history=(HistoryMessage(sender="Sam", message="What is <|endoftext|>?"),))
     assert find_leaked_markup(reply, "Kind.\n####\nSam: What is <|endoftext|>?\nBot:", chat) == leak
 
 

@@ -3,7 +3,7 @@
 import time
 
 from storage.store import open_store
-from submission.facts import Findings, ModelFacts
+from submission.facts import ModelFacts, PreflightFindings
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.spec import Spec
 from targets.hosts import host_for
@@ -41,7 +41,7 @@ def make_plan(platform, identifier="m_v1", size=2**20, serving_class=None, key=N
         platform=platform,
         model=artifact("model", spec.model_repo, platform.models_bucket),
         reward=spec.reward_repo and artifact("reward", spec.reward_repo, platform.rewards_bucket),
-        findings=Findings(memory_bytes=size, serving_class=serving_class or platform.serving_classes[0].name),
+        findings=PreflightFindings(memory_bytes=size, serving_class=serving_class or platform.serving_classes[0].name),
         key_fingerprint=key,
         pod_format=POD_FORMAT,
     )

@@ -7,7 +7,7 @@ import psutil
 import requests
 
 from stack_state.home import Home
-from storage.manifest import CLAIM, Claim, remove_artifact
+from storage.manifest import CLAIM_KEY, BuildClaim, remove_artifact
 from storage.store import open_store
 from targets import processes
 from targets.local.s3_server import S3Server
@@ -47,7 +47,7 @@ def test_an_upload_from_before_a_reboot_goes_with_its_artifact(tmp_path):
     try:
         store = open_store("s3://models/m-v1/digest/", S3Server(home).ensure())
         store.ensure_bucket()
-        store.put(CLAIM, Claim(names=["shard"]).model_dump_json().encode())
+        store.put(CLAIM_KEY, BuildClaim(names=["shard"]).model_dump_json().encode())
         store.client.create_multipart_upload(Bucket="models", Key="m-v1/digest/shard")
         processes.stop(home.root, grace=0)
         store = open_store(store.uri, S3Server(home).ensure())

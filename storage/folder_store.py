@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from storage.objects import Entry, Write, download_to_file
-from submission.disk import writing_to
+from storage.objects import ObjectInfo, Write, download_to_file
+from submission.disk import report_full_disk
 from submission.errors import SlipwayError
 
 _UNFINISHED = ".unfinished"
@@ -31,7 +31,7 @@ class FolderStore:
         with self._staging_file(key, data) as staged:
             staged.replace(self.root / key)
 
-    def put_new(self, key: str, data: bytes) -> bool:
+    def put_if_absent(self, key: str, data: bytes) -> bool:
         with self._staging_file(key, data) as staged, suppress(FileExistsError):
             os.link(staged, self.root / key)
             return True
@@ -52,30 +52,30 @@ class FolderStore:
         return download_to_file(self, key, path)
 
     @contextmanager
-    def reading(self, key: str) -> Iterator[IO[bytes]]:
+    def open_read(self, key: str) -> Iterator[IO[bytes]]:
         with self._translate_errors(), (self.root / key).open("rb", buffering=0) as stream:
             yield stream
 
     @contextmanager
-    def writing(self, key: str, size: int) -> Iterator[Write]:
+    def open_write(self, key: str, size: int) -> Iterator[Write]:
         with self._staging_file(key) as staged:
             with staged.open("r+b") as stream:
                 yield stream.write
             staged.replace(self.root / key)
 
-    def entry(self, key: str) -> Entry | None:
+    def entry(self, key: str) -> ObjectInfo | None:
         with self._translate_errors(), suppress(FileNotFoundError):
             stat = (self.root / key).stat()
-            return Entry(key, stat.st_size, str(stat.st_mtime_ns))
+            return ObjectInfo(key, stat.st_size, str(stat.st_mtime_ns))
         return None
 
-    def entries(self, prefix: str = "") -> Iterator[Entry]:
+    def entries(self, prefix: str = "") -> Iterator[ObjectInfo]:
         for path in sorted((self.root / prefix).rglob("*"), key=str):
             is_object = path.is_file() and path.suffix != _UNFINISHED
             if is_object and (entry := self.entry(path.relative_to(self.root).as_posix())):
                 yield entry
 
-    def top_level(self) -> list[Entry]:
+    def top_level(self) -> list[ObjectInfo]:
         """Lists the root's direct children, without descending into folders."""
         with self._translate_errors(), suppress(FileNotFoundError):
             return [entry for path in sorted(self.root.iterdir()) if (entry := self.entry(path.name))]
@@ -89,7 +89,7 @@ class FolderStore:
             for key in keys:
                 (self.root / key).unlink(missing_ok=True)
 
-    def abandon(self, keys: list[str]) -> None:
+    def abort_uploads(self, keys: list[str]) -> None:
         with self._translate_errors():
             for path in list(self.root.glob(f"*{_UNFINISHED}")):
                 if re.sub(r"\.[0-9a-f]{32}$", "", path.stem) in keys:
@@ -118,7 +118,7 @@ class FolderStore:
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
         try:
-            with writing_to(self.root):
+            with report_full_disk(self.root):
                 yield
         except OSError as error:
             raise SlipwayError(f"Cannot use {error.filename or self.root}: {error.strerror}.") from None

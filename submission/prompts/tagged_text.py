@@ -6,35 +6,35 @@ from typing import NamedTuple, Protocol
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class TaggedText:
     string: str = ""
     # One byte for each character: 1 where a user typed it, 0 where a template did.
     origin: bytes = b""
 
     @classmethod
-    def trusted(cls, string: str) -> "Text":
+    def trusted(cls, string: str) -> "TaggedText":
         """Returns text whose control tokens are encoded as such."""
         return cls(string, bytes(len(string)))
 
     @classmethod
-    def typed(cls, string: str) -> "Text":
+    def untrusted(cls, string: str) -> "TaggedText":
         """Returns text that is encoded as plain characters, even if it spells a control token."""
         return cls(string, b"\1" * len(string))
 
     @classmethod
-    def join(cls, parts: Iterable["Text"]) -> "Text":
+    def join(cls, parts: Iterable["TaggedText"]) -> "TaggedText":
         parts = list(parts)
         return cls("".join(part.string for part in parts), b"".join(part.origin for part in parts))
 
-    def is_typed(self, start: int, end: int) -> bool:
+    def is_untrusted(self, start: int, end: int) -> bool:
         """Returns whether any of these characters came from a user."""
         return self.origin.find(1, start, end) >= 0
 
-    def __add__(self, other: "Text") -> "Text":
-        return Text(self.string + other.string, self.origin + other.origin)
+    def __add__(self, other: "TaggedText") -> "TaggedText":
+        return TaggedText(self.string + other.string, self.origin + other.origin)
 
-    def __getitem__(self, span: slice) -> "Text":
-        return Text(self.string[span], self.origin[span])
+    def __getitem__(self, span: slice) -> "TaggedText":
+        return TaggedText(self.string[span], self.origin[span])
 
     def __len__(self) -> int:
         return len(self.string)
@@ -46,6 +46,6 @@ class Tokens(NamedTuple):
     starts: list[int]
 
 
-class Tokenizer(Protocol):
-    def encode(self, text: Text) -> Tokens:
+class Encoder(Protocol):
+    def encode(self, text: TaggedText) -> Tokens:
         """Returns exactly the tokens that the model would get, including any that the tokenizer adds."""

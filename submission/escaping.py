@@ -8,7 +8,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 _NON_ASCII_OR_CONTROL = re.compile("(?!(?<=[^\x00-\x7f])[\u200c\u200d][^\x00-\x7f])[^ -~]")
 
 
-def visible(text: str, *, prose: bool = False) -> str:
+def escaped(text: str, *, prose: bool = False) -> str:
     """Returns `text` on one line, with every unprintable character escaped, as in `\\x1b`.
 
     With `prose`, as for a reply or a log, newlines, tabs and special spaces are kept.

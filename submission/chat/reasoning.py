@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 # With fewer output tokens, even short reasoning seldom finishes.
-ROOM_FOR_REASONING = 512
+MIN_REASONING_TOKENS = 512
 
 _THINK_TAGS = ("<think>", "</think>")
 _HARMONY = ("<|channel|>", "<|channel|>final<|message|>")
@@ -24,14 +24,14 @@ _TAG_PAIRS = (
 
 
 @dataclass(frozen=True)
-class Thoughts:
+class ReasoningParser:
     # The tag pairs that occur in the model's template or tokenizer.
     pairs: tuple[tuple[str, str], ...]
     # True if the prompt ends inside a reasoning block.
     is_open: bool = False
 
     @classmethod
-    def of(cls, template: str, tokens: Collection[str]) -> "Thoughts":
+    def from_template(cls, template: str, tokens: Collection[str]) -> "ReasoningParser":
         def has(pair: tuple[str, str]) -> bool:
             named = pair[0] if pair == _HARMONY else pair[1]
             return named in tokens or named in template or (pair == _THINK_TAGS and pair[0] in template)
@@ -39,23 +39,23 @@ class Thoughts:
         return cls(tuple(filter(has, _TAG_PAIRS)))
 
     @property
-    def always(self) -> bool:
+    def always_reasons(self) -> bool:
         return self.is_open or _HARMONY in self.pairs
 
     @property
     def openings(self) -> tuple[str, ...]:
         return tuple(opening for opening, _ in self.pairs or (_THINK_TAGS,))
 
-    def after(self, prompt: str) -> "Thoughts":
+    def for_prompt(self, prompt: str) -> "ReasoningParser":
         """Returns a parser for the text after `prompt`. Only the template can write an opening tag at its very end."""
         ending = prompt.rstrip().removesuffix("thought")
         return replace(self, is_open=any(ending.endswith(start) for start, _ in self.pairs))
 
-    def within(self, message: str) -> "Thoughts":
+    def for_continuation(self, message: str) -> "ReasoningParser":
         """Returns a parser for the continuation of `message`, in which the client may have left a block open."""
         return replace(self, is_open=any(message.rfind(start) > message.rfind(end) for start, end in self.pairs))
 
-    def reply_in(self, text: str) -> tuple[int, int]:
+    def reply_span(self, text: str) -> tuple[int, int]:
         """Returns the start and end of the reply in generated text. The span is empty while the model still reasons."""
         # A model with no known tags counts as reasoning only if its text starts with <think>.
         pairs = self.pairs or ((_THINK_TAGS,) if text.lstrip().startswith(_THINK_TAGS[0]) else ())
