@@ -3,7 +3,6 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 from typing import Any
 
 from quantize.formats.tensors import MalformedFileError, brief
@@ -15,6 +14,8 @@ CONFIG = "config.json"
 DROPPED_KEYS = ("transformers_weights", "configuration_files", "_attn_implementation", "attn_implementation")
 
 # Maps a file to the settings file and key that list its versions. transformers takes the newest that it supports.
+# The release whose choice among versioned files is followed. The build image has no transformers to ask.
+TRANSFORMERS_VERSION = "5.27.1"
 _VERSION_LISTS = {
     "config.json": ("config.json", "configuration_files"),
     "tokenizer.json": ("tokenizer_config.json", "fast_tokenizer_files"),
@@ -64,7 +65,7 @@ def _stored_name(source: Source, name: str) -> str:
     listed = parse_object(source.label, settings, read_small_file(source, settings, _MAX_BYTES.get(settings))).get(key)
     matches = (_VERSIONED.fullmatch(str(each)) for each in (listed if isinstance(listed, list) else ()))
     options = {match[2]: match[0] for match in matches if match and f"{match[1]}.json" == name}
-    chosen, installed = name, _parse_version(version("transformers"))
+    chosen, installed = name, _parse_version(TRANSFORMERS_VERSION)
     # transformers sorts the versions as text, and stops at the first that is too new.
     for number in sorted(options):
         if _parse_version(number) > installed:
