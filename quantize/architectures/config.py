@@ -10,6 +10,7 @@ from quantize.architectures.description import MAX_LAYERS, Architecture
 from quantize.architectures.families import DECODERS, ENCODERS, KEY_ALIASES, SHARED_WITH_WRAPPER, built_in_class
 from quantize.architectures.llama4 import MODEL_TYPES as LLAMA_4
 from quantize.architectures.prequantized import pop_quantization
+from quantize.errors import UnknownModelTypeError
 from quantize.formats.small_files import DROPPED_KEYS
 from quantize.formats.tensors import brief
 from quantize.introspection.client import run_query
@@ -155,8 +156,8 @@ class ModelConfig:
         self.document.pop("architectures", None)
         try:
             introspected = self.introspected
-        except RefusedError as error:
-            raise (self._remote_code_error(remote) if remote and "does not know" in str(error) else error) from None
+        except UnknownModelTypeError as error:
+            raise (self._remote_code_error(remote) if remote else error) from None
         self.multimodal |= introspected.wrapped
         self.document = dict(introspected.document)
         self.model_type = self.document["model_type"]

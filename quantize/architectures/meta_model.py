@@ -20,6 +20,7 @@ from quantize.architectures.hf_config import attention_kwargs, inference_config
 from quantize.architectures.llama4 import unfuse_experts
 from quantize.architectures.value_checks import check_numbers, check_rotary_tables, remedy_for
 from quantize.architectures.vllm import stays_unquantized
+from quantize.errors import UnknownModelTypeError
 from quantize.formats.tensors import brief
 from quantize.introspection.errors import refuse_on_error
 from submission.errors import RefusedError
@@ -79,7 +80,7 @@ def _served_config(document: dict[str, Any], role: Role, classes: Any) -> tuple[
     """Returns the config of the model, or of the language model inside it, as a dict and as an object."""
     name = document.get("model_type")
     if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
-        raise RefusedError(
+        raise UnknownModelTypeError(
             f"config.json has model_type {brief(name)}, an architecture that transformers {transformers.__version__} "
             "does not know. Submit a model that it has built in."
         )
@@ -90,7 +91,7 @@ def _served_config(document: dict[str, Any], role: Role, classes: Any) -> tuple[
         document.pop("auto_map", None)
         config = inference_config(document)
     if type(config) not in classes or (role == "model" and _is_encoder(config)):
-        raise RefusedError(
+        raise UnknownModelTypeError(
             f"config.json has model_type {name}, an architecture that cannot be served as a "
             + ("chat model. Submit a causal language model." if role == "model" else "reward model. Submit another.")
         )

@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 from xxhash import xxh3_128
 
+from quantize.errors import UnknownModelTypeError
 from storage.cache import cache_folder
 from storage.folder_store import FolderStore
 from submission.disk import disk_full_error, preferred_temp_folder, report_full_disk
@@ -46,7 +47,8 @@ def run_query(query: Query, label: str, **arguments: Any) -> Any:
     if "disk_full" in outcome:
         raise disk_full_error(preferred_temp_folder())
     if "refusal" in outcome:
-        raise RefusedError(f"{label}: {outcome['refusal']}")
+        error = UnknownModelTypeError if outcome.get("unknown_model_type") else RefusedError
+        raise error(f"{label}: {outcome['refusal']}")
     with suppress(SlipwayError, OSError):
         FolderStore(folder).put(key, reply)
         _evict_oldest(folder)

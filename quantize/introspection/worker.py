@@ -9,6 +9,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NoReturn
 
+from quantize.errors import UnknownModelTypeError
 from quantize.introspection import limits
 from submission.errors import DiskFullError, RefusedError
 
@@ -31,7 +32,7 @@ def answer(query: str, job: bytes) -> bytes:
         with limits.cpu_budget(_CPU_SECONDS, over_limit):
             outcome = {"answer": function(**pickle.loads(job))}
     except RefusedError as error:
-        outcome = {"refusal": str(error)}
+        outcome = {"refusal": str(error), "unknown_model_type": isinstance(error, UnknownModelTypeError)}
     except DiskFullError:
         outcome = {"disk_full": True}
     except MemoryError:
