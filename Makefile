@@ -6,7 +6,7 @@ READY := .venv/.installed
 # Whole files go to one worker, since a file's tests share a stack or a server.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install up destroy test test-slow test-faults test-vllm test-live lint bench bench-gate constraints
+.PHONY: install up destroy test test-quick test-slow test-faults test-vllm test-live lint bench bench-gate constraints
 
 install: $(READY)
 
@@ -26,6 +26,9 @@ destroy: $(READY)
 
 test: $(READY)
 	$(PYTEST)
+
+test-quick: $(READY)
+	$(PYTEST) -m 'not (heavy or slow or faults or vllm or live)' --ignore tests/end_to_end --ignore tests/live
 
 test-slow: $(READY)
 	$(PYTEST) -m 'slow and not faults'

@@ -36,9 +36,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks every test that uses Pulumi, a cluster, MinIO or an earlier release as heavy."""
+    for item in items:
+        if {"slipway", "cluster", "minio", "release", "second_release"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.heavy)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def ask_in_a_child():
-    """In the tests' own process transformers is asked directly, which saves seconds each time. Gives the real way."""
+    """Runs queries to transformers in the tests' own process, which saves seconds each. Yields the real function."""
     real = client.run_in_worker
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "run_in_worker", worker.answer)

@@ -19,7 +19,16 @@ def failures(platform):
 def test_kserve_must_be_there_running_and_recent(bench, cluster):
     platform = bench().platform
     found = {name: detail for name, ok, detail in diagnose(platform) if ok}
-    assert list(found) == ["cluster", "namespace", "accounts", "permissions", "KServe", "downloader", "nodes"]
+    assert list(found) == [
+        "cluster",
+        "namespace",
+        "accounts",
+        "permissions",
+        "API key",
+        "KServe",
+        "downloader",
+        "nodes",
+    ]
     assert (found["KServe"], found["downloader"]) == (
         "KServe 0.20",
         "the ClusterStorageContainer default, with 1Gi of memory",
@@ -82,6 +91,7 @@ def test_a_deep_check_proves_the_path_and_leaves_nothing(bench, cluster, tiny_hu
     assert [entry for bucket in made.site.buckets for entry in open_bucket(made.site, bucket).entries()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "step", "expected"),
     [

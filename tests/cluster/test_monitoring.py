@@ -66,6 +66,7 @@ def scrape_config(monitor, kubeconfig):
     }
 
 
+@pytest.mark.slow
 def test_every_query_finds_a_real_predictor(bench, cluster, tiny_hub, tmp_path):
     made = bench(image="serve:real", cluster=WATCHED, serving={"engine": "embedded", "max_queue": 1})
     plan, objects = make_plan(made.platform, generation_params=QUICK), declared(made.platform)

@@ -38,6 +38,7 @@ def test_an_endpoint_that_cannot_start(bench, image, expected):
     assert error.exit_code == 1
 
 
+@pytest.mark.slow
 def test_a_failed_download_is_tried_afresh_once_it_is_mended(bench):
     made = bench()
     service = made.start_endpoint(with_artifact=False)
@@ -195,6 +196,7 @@ def test_revisions_take_turns_on_a_full_cluster(bench):
     assert rollout.stopped_for(made.api, made.owner, plan.revision) == [old]
 
 
+@pytest.mark.slow
 def test_a_new_revision_starts_as_large_as_the_old_and_then_has_its_own_minimum_again(bench, cluster):
     made = bench(cluster={"replicas": {"min": 2, "max": 4}})
     await_endpoint(made.start_endpoint(), 120, Notes())

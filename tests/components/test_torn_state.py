@@ -1,6 +1,10 @@
 """A folder backend empties a stack's attributes for a moment whenever it writes, also while the program starts."""
 
+import pytest
+
 from tests.support.slipway import Slipway
+
+pytestmark = pytest.mark.heavy
 
 # The first reading of the stack's outputs meets the empty file, as it does by chance once in some hundred runs.
 PROGRAM = """

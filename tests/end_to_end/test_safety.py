@@ -88,6 +88,7 @@ def test_a_stack_that_was_exported_is_nobodys_leftover(slipway, file, tmp_path):
     slipway.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_failed_up_removes_only_what_it_began_and_gc_what_never_served(slipway, file):
     slipway.stand_in_predictor("status:500")
     slipway.run("up", file, "--keep-failed", code=1)

@@ -9,6 +9,8 @@ from fleet.automation.login import Login
 from fleet.automation.pulumi_cli import open_pulumi_cli
 from submission.errors import SlipwayError
 
+pytestmark = pytest.mark.heavy
+
 THEIRS = "organization/theirs/dev"
 
 

@@ -18,6 +18,8 @@ from fleet.automation.login import Login
 from fleet.automation.pulumi_cli import open_pulumi_cli
 from submission.errors import SlipwayError
 
+pytestmark = pytest.mark.heavy
+
 
 def login(folder):
     url = f"file://{folder}"

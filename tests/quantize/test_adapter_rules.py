@@ -28,7 +28,7 @@ from tests.quantize.lora import (
 from tests.quantize.test_random_adapters import make_base
 from tests.support.checkpoints import VOCABULARY
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # PEFT warns of most of these options
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]  # PEFT warns of most of these options
 
 PREFIX, ATTENTION = "base_model.model.", ["q_proj", "v_proj"]
 

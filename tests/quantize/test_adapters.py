@@ -21,7 +21,7 @@ from tests.support.families import tiny_family
 from tests.support.hub import TOKEN
 from tests.support.reference import distance, served
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT warns about tied embeddings
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::UserWarning")]  # PEFT warns of tying
 
 
 def assert_merges(accepted, folder, base, **options):

@@ -17,6 +17,8 @@ from storage.store import open_store
 from tests.support.hub import TOKEN, running_hub
 from tests.support.minio import wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 @contextmanager
 def running(*arguments, python=(), **variables):

@@ -9,6 +9,8 @@ from submission.errors import RefusedError, SlipwayError
 from submission.plan import build_digest
 from tests.support.checkpoints import edited_tensors
 
+pytestmark = pytest.mark.heavy
+
 INDEX = "model.safetensors.index.json"
 
 

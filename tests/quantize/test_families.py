@@ -18,6 +18,8 @@ from tests.support.checkpoints import load_tensors, save_tokenizer
 from tests.support.families import tiny_config, tiny_family, tiny_model, vllm_families
 from tests.support.reference import IDS, assert_agrees, decoder_for, distance, served, stock
 
+pytestmark = pytest.mark.heavy
+
 # One of each design: biases and parallel blocks, sliding windows, experts, recurrent layers, latent attention, ALiBi.
 VARIED = ["phi", "cohere2", "gemma4_text", "glm4_moe", "llama4_text", "qwen3_5_text", "jamba", "deepseek_v3", "bloom"]
 # transformers 5.27 loses a tensor of the first four that is saved in parts, whenever any other is quantized. Of the

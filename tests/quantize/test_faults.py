@@ -14,6 +14,8 @@ from submission.errors import RefusedError, SlipwayError
 from tests.support.checkpoints import split_in_shards
 from tests.support.hub import TOKEN
 
+pytestmark = pytest.mark.heavy
+
 MIB = 2**20
 
 

@@ -13,6 +13,8 @@ from tests.support.checkpoints import edited_json, edited_tensors, load_tensors,
 from tests.support.families import tiny_family
 from tests.support.reference import IDS, distance, served, stock
 
+pytestmark = pytest.mark.heavy
+
 UP = "model.layers.1.mlp.up_proj"
 
 

@@ -23,7 +23,7 @@ from tests.quantize.test_families import wrapper
 from tests.support.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.support.families import tiny_family
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # PEFT warns of most of these options
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]  # PEFT warns of most of these options
 
 # Each is a family of the table, so no draw waits for transformers to describe it.
 BASES = ("llama", "llama-tied", "qwen2-tied", "gpt2", "gemma3-multimodal", "mixtral", "qwen3-moe")

@@ -17,7 +17,7 @@ from tests.support.checkpoints import VOCABULARY, edited_json, edited_tensors, s
 from tests.support.families import tiny_family
 from tests.support.reference import IDS
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quantize.formats.small_files import uses_versioned_files
+from quantize.formats.small_files import TRANSFORMERS_VERSION, uses_versioned_files
 from quantize.formats.weight_files import find_weights
 from storage.source import open_source
 from submission.errors import RefusedError
@@ -164,3 +164,7 @@ def test_a_versioned_config_and_tokenizer_replace_the_plain_ones(release, is_use
     ours, theirs = (AutoTokenizer.from_pretrained(folder)("the river").input_ids for folder in (artifact, llama))
     assert ours == theirs and (len(ours) == len("the river")) == is_used
     assert uses_versioned_files(open_source(str(llama), "main", None)) == is_used
+
+
+def test_versioned_files_are_chosen_for_the_pinned_transformers(root):
+    assert f"transformers=={TRANSFORMERS_VERSION}" in (root / "constraints.txt").read_text().split()

@@ -17,6 +17,8 @@ from tests.cluster.rig.traefik import PUBLIC
 from tests.released import upgrade
 from tests.released.upgrade import API_KEY, AUTHORIZED, artifact_objects, report, within
 
+pytestmark = pytest.mark.slow
+
 IMAGE = "released:real"
 _OF_A_SUBMISSION = {
     kserve.VERSION: ["InferenceService"],
@@ -141,7 +143,7 @@ def test_previews_find_nothing_to_change_but_the_roles_and_the_key(admin, operat
     upgrade.assert_previews_are_empty(operator, "m_v1", submission(operator))
 
 
-@pytest.mark.parametrize("_which", ["first", pytest.param("second", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("_which", ["first", "second"])
 def test_up_changes_nothing(operator, released, _which):
     assert_still_serving(operator, released, operator.json("up", submission(operator)))
     assert objects(operator) == released.declared
@@ -174,7 +176,6 @@ def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, rel
     assert cluster.ask(after["url"], Authorization=None).status_code == 401
 
 
-@pytest.mark.slow
 def test_the_earlier_roles_deploy_two_replicas_and_refuse_what_is_new(operator, cluster):
     operator.platform(cluster={"replicas": {"min": 2}})
     assert "until `slipway platform up` has upgraded" in operator.run("up", submission(operator, temperature=0.5)).text
@@ -184,7 +185,6 @@ def test_the_earlier_roles_deploy_two_replicas_and_refuse_what_is_new(operator, 
     assert "An earlier Slipway made this platform" in operator.run("up", submission(operator), code=1).text
 
 
-@pytest.mark.slow
 def test_platform_up_only_adds_to_the_roles(admin, operator, released):
     pods = objects(operator, {"v1": ["Pod"]})
     assert within(admin.json("platform", "up"), released.platform) == released.platform

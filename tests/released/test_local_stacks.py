@@ -13,6 +13,8 @@ from tests.released import upgrade
 from tests.released.upgrade import API_KEY, AUTHORIZED, artifact_objects, report, within
 from tests.support.slipway import Slipway, ask
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def slipway(tiny_hub, tmp_path_factory):

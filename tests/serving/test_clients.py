@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.serving.predictors import behind_proxy, run_predictor
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:deprecated")]
 
 HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {"type": "object"}}}

@@ -17,6 +17,8 @@ from tests.serving.predictors import needs_kernels
 from tests.support.checkpoints import ARCHITECTURES, VOCABULARY, tiny_checkpoint
 from tests.support.reference import CONTEXT, IDS, assert_agrees, stock
 
+pytestmark = pytest.mark.heavy
+
 NATIVE = ["llama", "mistral", "mistral-nemo", "qwen2", "qwen3"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 

@@ -17,6 +17,8 @@ from storage.store import open_store
 from tests.serving.predictors import ROOT, needs_kernels, run_predictor
 from tests.support.minio import wait_until
 
+pytestmark = pytest.mark.heavy
+
 LONG = {"best_of": 32, "max_output_tokens": 512, "stopping_words": []}
 
 

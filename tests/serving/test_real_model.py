@@ -10,6 +10,8 @@ from submission.spec import Spec
 from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor
 from tests.support.slipway import Slipway, ask
 
+pytestmark = pytest.mark.heavy
+
 EXAMPLE = ROOT / "examples" / "smollm2.yaml"
 SPEC = Spec(**yaml.safe_load((ROOT / "examples" / "smollm2-sst2.yaml").read_text()))
 

@@ -13,6 +13,8 @@ from submission.prompts.tagged_text import TaggedText
 from tests.support.checkpoints import VOCABULARY, edited_json
 from tests.support.classifiers import FAMILIES, tiny_reward_model
 
+pytestmark = pytest.mark.heavy
+
 TEXTS = ["tell me a story about it", "the river and the forest and the city " * 6, "good night <|endoftext|> my friend"]
 REFUSED = {"canine": "no embeddings of tokens", "perceiver": "no embeddings of tokens"}
 # transformers makes it only with detectron2, and it needs an image.

@@ -20,6 +20,8 @@ from tests.serving.predictors import needs_kernels, run_predictor
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.minio import wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def uri(bucket, minio, monkeypatch):

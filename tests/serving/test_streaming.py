@@ -12,6 +12,8 @@ from tests.serving.predictors import REAL_VLLM, run_predictor, stand_in_python
 from tests.support.gates import TINY_GATE
 from tests.support.minio import wait_until
 
+pytestmark = pytest.mark.heavy
+
 PARAMS = {"best_of": 2, "max_input_tokens": 128, "max_output_tokens": 24, "stopping_words": []}
 STORY = [{"role": "user", "content": "Tell me a long story about a river."}]
 

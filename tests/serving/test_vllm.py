@@ -26,6 +26,8 @@ from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor, run_pred
 from tests.serving.vocabularies import byte_level
 from tests.support.minio import answers, free_port, wait_until
 
+pytestmark = pytest.mark.heavy
+
 SHORT = {"best_of": 2, "max_output_tokens": 8}
 
 

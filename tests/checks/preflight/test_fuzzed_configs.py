@@ -25,6 +25,8 @@ from tests.support.checkpoints import edited_json
 from tests.support.families import tiny_family
 from tests.support.reference import IDS, served, stock
 
+pytestmark = pytest.mark.heavy
+
 PARAMS = {"best_of": 2, "max_input_tokens": 96, "max_output_tokens": 4}
 DELETE = "gone"
 ODD = [DELETE, None, True, False, 0, 1, -1, 3, 16, 100_000, 0.5, "", "1e-5", "silu", [], [1, 2], {}, {"a": 1}]

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.gate import run_gate_on_case
 from benchmarks.gate_cases import DAMAGED, HEALTHY
 
+pytestmark = pytest.mark.heavy
+
 CASES = {case.name: case for case in DAMAGED + HEALTHY}
 QUICK = {"max_input_tokens": 160, "max_output_tokens": 24, "seed": 1}
 
