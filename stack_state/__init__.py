@@ -1,1 +1,1 @@
-"""What is deployed and what has happened: records, stack snapshots, the journal, statuses and expiry."""
+"""The state of stacks: their records and snapshots, the journal, statuses and expiry."""

@@ -20,7 +20,7 @@ from tests.cli.chat_templates import CHATML
 from tests.released import upgrade
 from tests.support.checkpoints import edited_json, tiny_checkpoint
 from tests.support.hub import running_hub
-from tests.support.slipway import Slipway
+from tests.support.slipway import Slipway, ask
 
 pytestmark = pytest.mark.slow
 
@@ -179,3 +179,23 @@ def test_what_it_expired_stays_expired(second_release, slipway, models):
     assert slipway.json("redeploy", "old_v1")["revision"] == before["revision"]
     assert slipway.json("preview", file)[0]["outcome"] == "no changes"
     slipway.run("destroy", "old_v1")
+
+
+def test_its_channel_and_journal_open_whole(second_release, slipway, models):
+    slipway.platform()
+    files = [slipway.submission(models.base, name, profile="none") for name in ("a_v1", "a_v2")]
+    with upgrade.before_the_upgrade(second_release, slipway):
+        slipway.run("up", *files, slipway.channel(a_v1=100))
+        url = slipway.json("up", channel := slipway.channel(a_v1=60, a_v2=40))["url"]
+        slipway.run("up", slipway.submission("acme/missing", "b_v1"), code=2)
+        listed = [row for row in slipway.json("ls") if row["submission_id"] in ("a_v1", "a_v2", "b_v1", "prod")]
+    rows = {row["submission_id"]: row for row in slipway.json("ls")}
+    assert len(listed) == 4
+    for row in listed:
+        upgrade.assert_listed_alike(rows[row["submission_id"]], row)
+    assert {each["outcome"] for each in slipway.json("preview", *files, channel)} == {"no changes"}
+    assert "a member of the channel prod" in slipway.run("destroy", "a_v2", code=2).text
+    outputs = slipway.json("rollback", channel)
+    assert (outputs["url"], outputs["traffic"], ask(url).status_code) == (url, {"a_v1": 100}, 200)
+    slipway.run("destroy", "prod", "a_v1", "a_v2")
+    slipway.assert_nothing_left()

@@ -30,7 +30,7 @@ _ID_PREFIX = "token_id:"
 
 
 @dataclass
-class _StreamedChoice:
+class _PartialCompletion:
     """Accumulates one candidate from the chunks of a streamed completion."""
 
     parser: ReplyParser
@@ -113,7 +113,7 @@ class VllmEngine:
                 "one that has no embedding. Leave min_tokens out, or correct the model's eos_token_id and eos_token."
             )
         parser = request.reply_parser(self._tokenizer, self._end_tokens)
-        choices = [_StreamedChoice(parser) for _ in range(request.num_candidates)]
+        choices = [_PartialCompletion(parser) for _ in range(request.num_candidates)]
         started, prefilled, cached, finished_on_server = time.perf_counter(), 0.0, 0, 0
         async with self._client.complete(completion_request(request, parser)) as response:
             async for event in _events(response):
