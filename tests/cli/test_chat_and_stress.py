@@ -12,6 +12,7 @@ from cli import chat
 from cli.main import app
 from fleet.core import Deployed, Fleet
 from stack_state.journal import stack_journal
+from stack_state.records import SubmissionRecord
 from stack_state.site import Site
 from submission.platform import Platform
 from submission.spec import Spec
@@ -35,7 +36,8 @@ def deploy(tmp_path, monkeypatch):
         server = servers.enter_context(FakePredictor(script, api_key="key"))
         plan = SimpleNamespace(submission_id="m_v1", revision=server.revision, platform=platform)
         plan.spec = Spec(model_repo="acme/m")
-        record = SimpleNamespace(plan=plan, site=Site.for_stack(platform, "m_v1", "b"), active=True, api_key="key")
+        plan.generation_params = plan.spec.generation_params
+        record = SubmissionRecord.model_construct(plan=plan, site=Site.for_stack(platform, "m_v1", "b"), api_key="key")
         stack_journal(record.site).record_success("http://x")
         monkeypatch.setattr(Fleet, "deployed", lambda *_: Deployed(record, {"url": server.url}))
         return server

@@ -10,6 +10,7 @@ from checks.compare.results import ComparisonResult
 from cli.compare import page, text
 from fleet.core import Deployed, Fleet
 from quantize.build import build
+from stack_state.records import SubmissionRecord
 from stack_state.site import Site
 from submission.platform import Platform
 from submission.spec import Spec
@@ -44,7 +45,7 @@ def folder(tmp_path_factory):
             plan = SimpleNamespace(submission_id=name, revision=None, platform=Platform(), model=model)
             plan.spec = Spec(model_repo="acme/m", generation_params=PARAMS)
             site = Site.for_stack(plan.platform, name, "b")
-            return Deployed(SimpleNamespace(plan=plan, site=site, active=True, api_key=None), {"url": urls[name]})
+            return Deployed(SubmissionRecord.model_construct(plan=plan, site=site), {"url": urls[name]})
 
         patch.setattr(Fleet, "deployed", deployed)
         yield folder
