@@ -1,1 +1,1 @@
-"""The `slipway` command: arguments in, words and tables out."""
+"""The `slipway` command line."""

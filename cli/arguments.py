@@ -1,4 +1,4 @@
-"""Arguments that may be given in two ways: a stack by its file, and a channel's file by its name."""
+"""Validates arguments, and resolves a file to its stack's name or a channel's name to its file."""
 
 import os
 from contextlib import suppress
@@ -11,23 +11,24 @@ if TYPE_CHECKING:
     from fleet.core import Fleet
 
 
-def is_file(argument: str) -> bool:
-    return "." in argument and os.path.isfile(argument)  # noqa: PTH113 (it takes any length)
+def file_or_none(argument: str) -> Path | None:
+    is_file = "." in argument and os.path.isfile(argument)  # noqa: PTH113 (`Path.is_file` raises for a long name)
+    return Path(argument) if is_file else None
 
 
-def name_of(argument: str, fleet: "Fleet | None" = None) -> str:
-    """The name in a submission's or channel's file. Other text is a name, which `fleet` finds in any spelling."""
-    if not is_file(argument):
+def resolve_name(argument: str, fleet: "Fleet | None" = None) -> str:
+    """Returns the name that a file declares. Any other argument is a name, whose spelling `fleet` resolves."""
+    if not (file := file_or_none(argument)):
         return fleet.find_id(argument) if fleet else argument
     from submission.channel import ChannelSpec
     from submission.reading import read_file
 
-    found = read_file(Path(argument))
-    return found.channel if isinstance(found, ChannelSpec) else found.submission_id
+    content = read_file(file)
+    return content.channel if isinstance(content, ChannelSpec) else content.submission_id
 
 
-def file_of(argument: Path, platform: Path | None) -> Path:
-    """A path that does not exist, and is a deployed channel's name, stands for that channel's file."""
+def resolve_file(argument: Path, platform: Path | None) -> Path:
+    """Returns `argument`, or a deployed channel's file if `argument` is no path but that channel's name."""
     if os.path.lexists(argument):
         return argument
     from submission.names import validate_id
@@ -44,13 +45,18 @@ def file_of(argument: Path, platform: Path | None) -> Path:
         return argument
     if file := channels.find_channel_file(record):
         return file
-    raise RefusedError(f"The file of the channel {argument} is not here. Give its path in place of the name.")
+    raise RefusedError(f"The file of the channel {argument} was not found. Give its path in place of the name.")
 
 
-def seconds_in(option: str, age: str) -> float:
+def require_one_format(markdown: bool, as_json: bool) -> None:
+    if markdown and as_json:
+        raise RefusedError("--markdown and --json both write to standard output. Choose one.")
+
+
+def parse_duration_option(option: str, text: str) -> float:
     from submission.settings.lifetimes import parse_duration
 
     try:
-        return parse_duration(age)
+        return parse_duration(text)
     except ValueError as error:
-        raise RefusedError(f"{option} is {age!r}: {error}.") from None
+        raise RefusedError(f"{option} is {text!r}: {error}.") from None

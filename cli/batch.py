@@ -1,4 +1,4 @@
-"""One operation on several submissions, a few at a time. One failure stops none of the others."""
+"""Runs one job for each stack, several at a time, and reports the results. A failed job stops no other."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,8 @@ from typing import Any
 
 import typer
 
-from cli.display import open_display
-from cli.options import say_json, tell
+from cli.output.console import echo_json, log
+from cli.output.progress import open_display
 from components.progress import INTERRUPTED
 from fleet.automation import interrupts
 from fleet.automation.workspace import Listener
@@ -20,12 +20,12 @@ Job = Callable[[Listener], Outputs]
 
 
 def run_all(jobs: dict[str, Job], parallel: int) -> dict[str, Outputs | SlipwayError]:
-    return run_in_turns([jobs], parallel)
+    return run_in_phases([jobs], parallel)
 
 
-def run_in_turns(turns: list[dict[str, Job]], parallel: int) -> dict[str, Outputs | SlipwayError]:
-    """A turn begins when all of the one before have ended."""
-    jobs = {name: job for turn in turns for name, job in turn.items()}
+def run_in_phases(phases: list[dict[str, Job]], parallel: int) -> dict[str, Outputs | SlipwayError]:
+    """Runs the jobs of each phase in parallel. A phase starts when the previous one has finished."""
+    jobs = {name: job for phase in phases for name, job in phase.items()}
     with interrupts.deferred(), open_display() as display, ThreadPoolExecutor(parallel) as pool:
 
         def run(name: str) -> Outputs | SlipwayError:
@@ -36,23 +36,23 @@ def run_in_turns(turns: list[dict[str, Job]], parallel: int) -> dict[str, Output
             except Exception as error:
                 return to_slipway_error(error)
 
-        return {name: result for turn in turns for name, result in zip(turn, pool.map(run, turn), strict=True)}
+        return {name: result for phase in phases for name, result in zip(phase, pool.map(run, phase), strict=True)}
 
 
-def conclude(
-    results: dict[str, Outputs | SlipwayError], show: Callable[[Outputs], None], as_json: bool, as_list: bool
+def report_results(
+    results: dict[str, Outputs | SlipwayError], print_result: Callable[[Outputs], None], as_json: bool, as_list: bool
 ) -> None:
-    """Prints the results and sets the exit code: 2 only if every failure was a refusal."""
+    """Prints the results and sets the exit code, which is 2 only if every failure was a refusal."""
     documents = []
     for name, result in results.items():
         if isinstance(result, SlipwayError):
-            tell(f"error: {name}: {result}" if as_list and name not in str(result) else f"error: {result}")
+            log(f"error: {name}: {result}" if as_list and name not in str(result) else f"error: {result}")
             documents.append({"submission_id": name, **result.as_json()})
         else:
             documents.append(result)
             if not as_json:
-                show(result)
+                print_result(result)
     if as_json:
-        say_json(documents if as_list else documents[0])
+        echo_json(documents if as_list else documents[0])
     if codes := [result.exit_code for result in results.values() if isinstance(result, SlipwayError)]:
         raise typer.Exit(min(codes))

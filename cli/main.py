@@ -1,4 +1,4 @@
-"""The `slipway` command. Commands import what they need when they run, so `--help` loads neither torch nor Pulumi."""
+"""The entry point of `slipway`, which registers its subcommands."""
 
 import sys
 from collections.abc import Callable
@@ -8,34 +8,36 @@ from typing import Annotated
 
 import typer
 
-from cli import channels, chat, check, cluster, deploy, doctor, env, listing, schema, stress, teardown
-from cli.baseline import baseline
-from cli.compare.command import compare
-from cli.expire import expire
-from cli.help import Command, Group
-from cli.init.command import init
-from cli.options import explained, say
-from cli.preview.command import changes, preview
-from cli.report.command import report
+from cli.commands import baseline, channels, chat, check, cluster, deploy, doctor, env, expire, status, stress, teardown
+from cli.commands.compare.command import compare
+from cli.commands.init.command import init
+from cli.commands.preview import changes, preview
+from cli.commands.report.command import report
+from cli.commands.schema import schema
+from cli.output.console import echo
+from cli.typer_support import SlipwayCommand, SlipwayGroup, handle_errors
 
-COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Prepare": [init, check.check, preview, changes, cluster.render, schema.schema],
+COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
+    "Prepare": [init, check.check, preview, changes, cluster.render, schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
     "Channels": [channels.promote, channels.rollback],
-    "Inspect": [listing.ls, listing.status, listing.logs, chat.chat, stress.stress, compare, report],
-    "Operate": [doctor.doctor, env.env, expire, teardown.gc, baseline],
+    "Inspect": [status.ls, status.status, status.logs, chat.chat, stress.stress, compare, report],
+    "Operate": [doctor.doctor, env.env, expire.expire, teardown.gc, baseline.baseline],
 }
 
-app = typer.Typer(cls=Group, no_args_is_help=True, pretty_exceptions_enable=False)
-for panel, commands in COMMANDS.items():
+app = typer.Typer(cls=SlipwayGroup, no_args_is_help=True, pretty_exceptions_enable=False)
+for panel, commands in COMMANDS_BY_PANEL.items():
     for command in commands:
-        app.command(cls=Command, rich_help_panel=panel)(explained(command))
-app.add_typer(cluster.platform_app, name="platform", rich_help_panel="Operate")
+        app.command(cls=SlipwayCommand, rich_help_panel=panel)(handle_errors(command))
+platform_app = typer.Typer(cls=SlipwayGroup, no_args_is_help=True, help="Manage a cluster's shared resources.")
+for command in (cluster.up, cluster.key, cluster.preview, cluster.destroy, cluster.render_platform):
+    platform_app.command(command.__name__.removesuffix("_platform"), cls=SlipwayCommand)(handle_errors(command))
+app.add_typer(platform_app, name="platform", rich_help_panel="Operate")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        say(f"slipway {version('llm-slipway')}")
+def _print_version(requested: bool) -> None:
+    if requested:
+        echo(f"slipway {version('llm-slipway')}")
         raise typer.Exit
 
 
@@ -49,6 +51,6 @@ def _slipway(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, TextIOWrapper):  # a reply may hold what the locale cannot
+    if isinstance(sys.stdout, TextIOWrapper):  # the locale may be unable to encode a model's reply
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="slipway")

@@ -26,7 +26,7 @@ def record(step, name="fleet"):
     return slipway("baseline", name, f"--{step}")[0]
 
 
-def work(name="fleet"):
+def pending_changes(name="fleet"):
     found = slipway("changes", "s", "--baseline", name)[0]
     return found["files"], sorted(found["removed"])
 
@@ -43,10 +43,10 @@ def test_before_any_run_has_finished_all_files_and_all_deletions_count(repo):
     commit(repo, {"s/b.yaml": None})
     commit(repo, files("c"))
     record("begin")
-    assert work() == (["s/a.yaml", "s/c.yaml"], ["b_v1"])
+    assert pending_changes() == (["s/a.yaml", "s/c.yaml"], ["b_v1"])
     record("finish")
-    assert work() == ([], [])
-    assert work("another workflow") == (["s/a.yaml", "s/c.yaml"], ["b_v1"])
+    assert pending_changes() == ([], [])
+    assert pending_changes("another workflow") == (["s/a.yaml", "s/c.yaml"], ["b_v1"])
 
 
 def test_a_failed_run_leaves_its_work_to_the_next(repo):
@@ -55,7 +55,7 @@ def test_a_failed_run_leaves_its_work_to_the_next(repo):
     record("begin")
     head = commit(repo, files("d") | {"s/c.yaml": None})
     assert record("begin") == {"name": "fleet", "commit": good, "attempted": [head]}
-    assert work() == (["s/d.yaml"], ["b_v1", "c_v1"])
+    assert pending_changes() == (["s/d.yaml"], ["b_v1", "c_v1"])
 
 
 @pytest.mark.parametrize("dropped_run", ["begin", "finish"])
@@ -66,7 +66,7 @@ def test_what_a_forced_push_drops_is_undone(repo, dropped_run):
     git(repo, "reset", "--hard", start)
     commit(repo, files("d"))
     record("begin")
-    assert work() == (["s/a.yaml", "s/d.yaml"], ["c_v1"])
+    assert pending_changes() == (["s/a.yaml", "s/d.yaml"], ["c_v1"])
 
 
 def test_a_baseline_that_git_has_lost_is_a_warning_and_everything_counts(repo, monkeypatch):
@@ -74,7 +74,7 @@ def test_a_baseline_that_git_has_lost_is_a_warning_and_everything_counts(repo, m
     commit(rewritten := repo.with_name("rewritten"), files("a", "c"))
     commit(rewritten, {"s/c.yaml": None})
     monkeypatch.chdir(rewritten)
-    assert work() == (["s/a.yaml"], ["c_v1"])
+    assert pending_changes() == (["s/a.yaml"], ["c_v1"])
     assert f"git does not have {lost}" in slipway("changes", "s", "--baseline", "fleet")[1]
 
 
@@ -102,4 +102,4 @@ def test_a_clusters_baseline_outlives_the_runner_and_the_journal(repo, minio, bu
     open_store(f"s3://{bucket}/{HISTORY_PREFIX}", minio).clear()
     monkeypatch.setenv("SLIPWAY_HOME", str(repo.with_name("next runner")))
     commit(repo, {"s/b.yaml": None})
-    assert work() == ([], ["b_v1"])
+    assert pending_changes() == ([], ["b_v1"])

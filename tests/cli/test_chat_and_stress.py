@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from cli import chat
+from cli.commands import chat
 from cli.main import app
 from fleet.core import Deployed, Fleet
 from stack_state.journal import stack_journal

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from checks.compare.results import ComparisonResult
-from cli.compare import page, text
+from cli.commands.compare import page, text
 from fleet.core import Deployed, Fleet
 from quantize.build import build
 from stack_state.records import SubmissionRecord
@@ -51,33 +51,37 @@ def folder(tmp_path_factory):
         yield folder
 
 
-def compared(*arguments):
+def run_compare(*arguments):
     return ComparisonResult.model_validate_json(slipway("compare", *arguments, "--json").stdout)
 
 
 @pytest.fixture(scope="module")
-def found(folder):
-    return compared("none", "copy", "w8a16", "older", "--judge", "./judge", "--requests", "6", "--seed", "1")
+def result(folder):
+    return run_compare("none", "copy", "w8a16", "older", "--judge", "./judge", "--requests", "6", "--seed", "1")
 
 
-def test_a_copy_is_no_different_in_anything(found):
-    first, copy = found.submissions[:2]
+def test_a_copy_is_no_different_in_anything(result):
+    first, copy = result.submissions[:2]
     assert (copy.score, copy.bits_per_byte) == (first.score, first.bits_per_byte)
     assert (copy.top1_agreement, copy.kl_divergence) == (1, pytest.approx(0, abs=1e-6))
-    assert (found.pairs[0].win_rate, found.pairs[0].judged) == (0.5, 6)
-    assert "copy and none: no clear difference" in text.plain(found)
+    assert (result.pairs[0].win_rate, result.pairs[0].judged) == (0.5, 6)
+    assert "copy and none: no clear difference" in text.format_plain(result)
 
 
-def test_quantizing_shows_and_an_older_predictor_gives_what_it_can(found):
-    quantized, older = found.submissions[2:]
+def test_quantizing_shows_and_an_older_predictor_gives_what_it_can(result):
+    quantized, older = result.submissions[2:]
     assert 0 < quantized.kl_divergence < 0.01
     assert older.score is not None and older.p90 > 0 and older.bits_per_byte is None
 
 
-def test_a_seed_repeats_it_and_no_judge_is_needed(found):
-    again = compared("none", "copy", "--requests", "6", "--seed", "1")
-    assert [each.replies[0].text for each in again.exchanges] == [each.replies[0].text for each in found.exchanges]
-    assert again.pairs == [] and "There is no judge" in text.plain(again) and "score" not in text.table(again)[0]
+def test_a_seed_repeats_it_and_no_judge_is_needed(result):
+    again = run_compare("none", "copy", "--requests", "6", "--seed", "1")
+    assert [each.replies[0].text for each in again.exchanges] == [each.replies[0].text for each in result.exchanges]
+    assert (
+        again.pairs == []
+        and "There is no judge" in text.format_plain(again)
+        and "score" not in text.table_rows(again)[0]
+    )
 
 
 def test_failed_requests_are_counted_and_a_dead_endpoint_ends_it(folder):
@@ -92,13 +96,13 @@ def test_a_files_conversations_reach_the_page_as_text(folder):
     assert MARKUP in Page((folder / "out/page.html").read_text()).text
 
 
-def test_replies_and_errors_stay_text(found):
-    found = found.model_copy(deep=True, update={"judge": f"judge{MARKUP}", "notes": [f"```\n@all {MARKUP}"]})
-    found.exchanges[0].replies[0].text, found.exchanges[0].replies[1].error = f"reply{MARKUP}", f"error{MARKUP}"
-    shown = Page(page.page(found))
+def test_replies_and_errors_stay_text(result):
+    result = result.model_copy(deep=True, update={"judge": f"judge{MARKUP}", "notes": [f"```\n@all {MARKUP}"]})
+    result.exchanges[0].replies[0].text, result.exchanges[0].replies[1].error = f"reply{MARKUP}", f"error{MARKUP}"
+    shown = Page(page.render_page(result))
     assert all(f"{kind}{MARKUP}" in shown.text for kind in ("judge", "reply", "error"))
     assert not {"script", "img", "link"} & shown.tags and not {"src", "href"} & shown.attributes
-    assert "@all" in text.markdown(found).split("````")[1]
+    assert "@all" in text.format_markdown(result).split("````")[1]
 
 
 @pytest.mark.parametrize(

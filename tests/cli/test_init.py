@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
 from checks.preflight.suggested_settings import SuggestedSettings
-from cli.init.submission_file import submission_yaml
+from cli.commands.init.submission_file import submission_yaml
 from cli.main import app
 from submission.reading import parse_submission, read_submission
 from submission.spec import Formatter, GenerationParams

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from cli.main import app
-from cli.options import plain
+from cli.output.console import escape_controls
 from tests.support.hub import running_hub
 from tests.support.slipway import Slipway
 
@@ -67,7 +67,7 @@ def test_bad_input_is_exit_2_and_one_json_document(arguments, cause, tmp_path, m
 
 
 def test_outsiders_text_cannot_drive_the_terminal():
-    assert plain("a\x1b[2Jb\r\n猫") == "a\\x1b[2Jb\\r\n猫"
+    assert escape_controls("a\x1b[2Jb\r\n猫") == "a\\x1b[2Jb\\r\n猫"
 
 
 def test_doctor_names_what_is_wrong(tmp_path):
@@ -83,7 +83,7 @@ def test_doctor_names_what_is_wrong(tmp_path):
 def test_a_terminal_gets_bars(no_color):
     script = """
 import time
-from cli.display import open_display
+from cli.output.progress import open_display
 from components.progress import Message
 with open_display() as display:
     display.show("", Message(kind="progress", stage="build model", text="[red]5 MB", fraction=0.5))

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks.stress.results import Attempt, RequestResult, SampleReply, Verdict
-from cli.report import data as report_data
-from cli.report import plot as report_plot
-from cli.report.page import page
+from cli.commands.report import journal_data
+from cli.commands.report import plot as report_plot
+from cli.commands.report.page import render_page
 from stack_state.events import Event
 from stack_state.status import Status
 
@@ -49,7 +49,7 @@ def test_every_text_stays_text_and_nothing_is_fetched():
         event("status", 8, name="failed", ok=False, text=f"earlier{MARKUP}"),
     ]
     status = Status(submission_id=f"id{MARKUP}", state="failed", reason=f"cause{MARKUP}", developer_uid=f"dev{MARKUP}")
-    parsed = Page(page(status, events))
+    parsed = Page(render_page(status, events))
     for label in ("detail", "name", "stage", "verdict", "reply", "title", "log", "earlier", "id", "cause", "dev"):
         assert label + MARKUP in parsed.text
     assert not parsed.tags & {"script", "img", "link", "a", "iframe"}
@@ -66,7 +66,9 @@ def test_every_text_stays_text_and_nothing_is_fetched():
     ],
 )
 def test_a_status_alone_makes_a_page(state, refused, heading):
-    text = Page(page(Status(submission_id="m_v1", state=state, reason="No config.json.", refused=refused), [])).text
+    text = Page(
+        render_page(Status(submission_id="m_v1", state=state, reason="No config.json.", refused=refused), [])
+    ).text
     for words in (heading, "No config.json.", "No events are left"):
         assert words in text
 
@@ -74,7 +76,7 @@ def test_a_status_alone_makes_a_page(state, refused, heading):
 def test_an_interrupted_check_and_an_unreadable_verdict():
     attempt = verdict([RequestResult(seconds=12, failure="timeout")]).attempts[0]
     events = [event("verdict", 1, data={"from": "a later release"}), event("attempt", 2, attempt)]
-    text = Page(page(Status(submission_id="m_v1"), events)).text
+    text = Page(render_page(Status(submission_id="m_v1"), events)).text
     assert "has no verdict" in text
     assert "p90" not in text
 
@@ -90,23 +92,23 @@ def test_stages_are_grouped_by_run_and_placed_by_their_start():
         event("stage", 201, name="preflight", seconds=1),
         event("status", 90_000, name="torndown"),
     ]
-    first, killed, teardown = report_data.runs(events)
+    first, killed, teardown = journal_data.timeline_runs(events)
     assert [(stage.name, first.span(stage)) for stage in first.stages] == [
         ("build model", (10, 90)),
         ("build reward", (20, 20)),
     ]
-    assert (killed.outcome, teardown.began, teardown.outcome.name) == (None, 90_000, "torndown")
+    assert (killed.outcome, teardown.started, teardown.outcome.name) == (None, 90_000, "torndown")
 
 
 def test_a_failure_that_is_written_again_after_the_clean_up_shows_once():
     statuses = [event("status", 2, name=name, ok=False, text="Too slow.") for name in ("failed", "torndown", "failed")]
-    runs = report_data.runs([event("stage", 1, name="stress check", ok=False), *statuses])
+    runs = journal_data.timeline_runs([event("stage", 1, name="stress check", ok=False), *statuses])
     assert [run.outcome.name for run in runs] == ["failed", "torndown"]
 
 
 def test_a_bar_over_budget_crosses_its_line_and_a_far_budget_is_named():
     results = [RequestResult(seconds=4, phases={"prefill": 1, "decode": 2}), RequestResult(seconds=6)]
-    plot = report_plot.plot(verdict(results, budgets={"p90": 5, "p99": 180}))
+    plot = report_plot.latency_plot(verdict(results, budgets={"p90": 5, "p99": 180}))
     under, over = (min(top for _, top, _ in bar.parts) for bar in plot.bars)
     assert over < plot.budgets[0][1] < under
     assert [phase for phase, *_ in plot.bars[0].parts] == ["prefill", "decode", "other"]
@@ -119,7 +121,7 @@ def test_thousands_of_requests_make_a_small_plot_that_keeps_the_worst():
         *[RequestResult(seconds=1)] * 99,
         RequestResult(seconds=0, failure="timeout"),
     ]
-    plot = report_plot.plot(verdict(results))
+    plot = report_plot.latency_plot(verdict(results))
     assert len(plot.bars) <= 200
     assert plot.bars[-1].failed
     assert any(bar.title.startswith("4.00 s") for bar in plot.bars)
@@ -128,6 +130,6 @@ def test_thousands_of_requests_make_a_small_plot_that_keeps_the_worst():
 @given(st.lists(st.tuples(st.floats(1e-4, 3600), st.floats(0, 9999)), min_size=1, max_size=8), st.floats(1e-3, 3600))
 def test_the_plot_stays_in_its_frame(timings, budget):
     results = [RequestResult(seconds=seconds, phases={"decode": claimed}) for seconds, claimed in timings]
-    plot = report_plot.plot(verdict(results, budgets={"p50": budget}))
+    plot = report_plot.latency_plot(verdict(results, budgets={"p50": budget}))
     heights = [top for bar in plot.bars for _, top, _ in bar.parts] + [line[1] for line in plot.budgets + plot.ticks]
     assert all(report_plot.TOP - 1e-6 <= y <= report_plot.BOTTOM + 1e-6 for y in heights)

@@ -1,0 +1,56 @@
+"""`slipway check`: validates a submission or a channel without deploying it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cli.arguments import resolve_file
+from cli.options import FileArgument, JsonOption, PlatformOption
+from cli.output.console import echo_result, log
+
+if TYPE_CHECKING:
+    from submission.channel import ChannelSpec
+
+
+def check(
+    file: FileArgument,
+    offline: Annotated[bool, typer.Option("--offline", help="Check only the file, not the model.")] = False,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Validate a submission or channel file and run preflight. It creates nothing and downloads no weights."""
+    from submission.channel import ChannelSpec
+    from submission.reading import read_file, read_platform, with_derived_fields
+
+    settings = read_platform(platform)
+    submission = read_file(resolve_file(file, platform), settings)
+    if isinstance(submission, ChannelSpec):
+        _check_channel(submission, offline, platform, as_json)
+        return
+    spec, warnings, findings = with_derived_fields(submission.spec, submission.submission_id), submission.warnings, []
+    if not offline:
+        from checks.preflight import summary_lines
+        from components.planning.planner import Planner
+
+        plan = Planner(settings, token=os.environ.get("HF_TOKEN")).plan(submission.spec, submission.submission_id)
+        spec, warnings = plan.resolved_spec, (*warnings, *plan.findings.warnings)
+        findings = summary_lines(plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings)
+    for kind, texts in (("note", submission.notes), ("warning", warnings)):
+        for text in texts:
+            log(f"{kind}: {text}")
+    verdict = f"{spec.submission_id} is {'valid' if offline else 'ready to deploy'}."
+    echo_result(spec.model_dump(mode="json"), "\n".join([*findings, verdict]), as_json)
+
+
+def _check_channel(spec: "ChannelSpec", offline: bool, platform: Path | None, as_json: bool) -> None:
+    from components.channels.members import validate_for_platform
+    from fleet import channels
+    from fleet.core import Fleet
+
+    fleet = Fleet(platform)
+    for text in validate_for_platform(spec, fleet.platform) if offline else channels.validate_channel(fleet, spec):
+        log(f"warning: {text}")
+    verdict = f"The channel {spec.channel} is {'valid' if offline else 'ready to deploy'}."
+    echo_result(spec.model_dump(mode="json"), verdict, as_json)

@@ -1,0 +1,34 @@
+"""Renders a submission's journal as an HTML page."""
+
+from checks.stress.results import PHASES
+from cli.commands.report import journal_data, plot
+from cli.output.html import render_template
+from stack_state.events import Event
+from stack_state.journal import RETENTION_DAYS
+from stack_state.status import Status
+
+_MAX_RUNS = 12
+
+
+def render_page(status: Status, events: list[Event]) -> str:
+    plan, checks, runs = (
+        journal_data.last_plan(events),
+        journal_data.stress_checks(events),
+        journal_data.timeline_runs(events),
+    )
+    return render_template(
+        "commands/report/report.html",
+        status=status,
+        record=dict(journal_data.flatten(plan.get("spec", {}))),
+        built=dict(journal_data.flatten({role: plan.get(role) for role in ("model", "reward")})),
+        runs=runs[-_MAX_RUNS:],
+        runs_left_out=max(0, len(runs) - _MAX_RUNS),
+        checks=checks,
+        profiles=journal_data.profiles_by_revision(events),
+        worst_error=journal_data.worst_error(events, plan),
+        plot=plot.latency_plot(checks[-1].verdict) if checks else None,
+        frame=plot,
+        phases=(*PHASES, "other"),
+        logs=journal_data.latest_logs(events),
+        retention_days=RETENTION_DAYS,
+    )

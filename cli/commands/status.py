@@ -1,0 +1,200 @@
+"""`slipway ls`, `status` and `logs`, which show the state of submissions and channels."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cli.arguments import resolve_name
+from cli.options import IdArgument, JsonOption, PlatformOption
+from cli.output.console import echo, echo_json, log, log_message
+from stack_state.stacks import ChannelStack, SubmissionStack
+from stack_state.status import DEPLOYED_STATES, Status
+from submission.channel import format_shares
+from submission.errors import error_with_code
+from submission.names import matches_pattern
+
+if TYPE_CHECKING:
+    from fleet.core import Fleet
+    from fleet.listing import Entry
+
+StateName = StrEnum("StateName", ["pending", "deployed", "stopped", "failed", "inactive", "torndown"])
+
+_COLUMNS = ("ID", "STATUS", "ANSWERS", "CHANGED", "P90", "BITS/BYTE", "MODEL", "")
+# The keys of the JSON document that `status` does not print as `name: value` lines.
+_UNLISTED_KEYS = ("stress", "timings", "reason", "retryable", "expired", "problem", "p90", "bits_per_byte")
+
+
+def ls(
+    pattern: Annotated[str, typer.Argument(help="Part of an id or a repo; * is a wildcard.")] = "",
+    states: Annotated[list[StateName] | None, typer.Option("--status", help="Filter by status; repeatable.")] = None,
+    developer: Annotated[str | None, typer.Option(help="Filter by developer_uid.")] = None,
+    platform: PlatformOption = None,
+    as_json: JsonOption = False,
+    check: Annotated[bool, typer.Option("--check", help="Also check that each deployed URL answers.")] = False,
+) -> None:
+    """List submissions and channels, the latest change first."""
+    from fleet.core import Fleet
+    from fleet.listing import channels_by_name
+
+    def matches_filters(status: Status) -> bool:
+        texts = (status.submission_id, status.model_repo)
+        matches = any(matches_pattern(text, f"*{pattern}*") for text in texts)
+        by_developer = developer is None or developer.casefold() == status.developer_uid.casefold()
+        return matches and (not states or status.state in states) and by_developer
+
+    pattern, entries = resolve_name(pattern), Fleet(platform).entries(log_message)
+    selected = [entry for entry in entries if matches_filters(entry.status)]
+    with ThreadPoolExecutor(16) as pool:
+        documents = list(pool.map(_probed_document, selected) if check else map(_document, selected))
+    channels = channels_by_name(entries)
+    for document in documents:
+        if names := sorted(name for name, stack in channels.items() if document["submission_id"] in stack.traffic):
+            document["channels"] = names
+    if as_json:
+        echo_json(documents)
+    elif not selected:
+        log("No submissions match." if pattern or states or developer else "No submissions yet.")
+    else:
+        rows: list[tuple[str, ...]] = [_COLUMNS, *map(_table_row, selected, documents)]
+        rows = rows if check else [row[:2] + row[3:] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def status(identifier: IdArgument, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
+    """Show a submission or a channel: its status, why it failed, what is serving, and whether it answers."""
+    from checks.stress.table import format_stress_table
+    from fleet.core import Fleet
+
+    fleet = Fleet(platform)
+    entry = fleet.require_entry(resolve_name(identifier, fleet))
+    outputs, reason = entry.outputs, entry.status.reason
+    document = _probed_document(entry) | _lora_base(fleet, entry) | outputs | {"url": entry.status.url or None}
+    if replicas := entry.replicas():
+        document["replicas"] = dict(zip(("ready", "wanted"), replicas, strict=True))
+    if as_json:
+        echo_json(document)
+        return
+    # A channel whose teardown has begun is no `ChannelStack` any more, but can still have a channel's outputs.
+    format_fields = _channel_fields if "traffic" in document else _submission_fields
+    fields = document | format_fields(document)
+    if document["answers"] is not None:
+        fields["answers"] = "yes" if document["answers"] else f"no: {document['problem']}"
+    for name, value in fields.items():
+        if value and name not in _UNLISTED_KEYS:
+            echo(f"{name + ':':15}{value}")
+    if timings := outputs.get("timings"):
+        echo(f"{'timings:':15}" + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in timings.items()))
+    if outputs.get("stress"):
+        echo("\n" + "\n".join(format_stress_table(outputs["stress"])))
+    if reason:
+        echo(f"\n{'Its last update failed' if entry.status.state in DEPLOYED_STATES else 'Reason'}: {reason}")
+    if hint := _recovery_hint(entry):
+        echo(f"\n{hint}")
+
+
+def logs(
+    identifier: IdArgument,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until Ctrl-C.")] = False,
+    platform: PlatformOption = None,
+) -> None:
+    """Show the build's and the predictor's logs; after a teardown, the journal's copy."""
+    from fleet.core import Fleet
+    from targets.hosts import host_for
+
+    fleet = Fleet(platform)
+    entry = fleet.require_entry(resolve_name(identifier, fleet))
+    if entry.stack:
+        site = entry.stack.site
+        for line in host_for(site).endpoints.logs(site, follow):
+            echo(line)
+        return
+    for event in fleet.events(entry):
+        if event.kind == "log" or (event.kind == "stage" and not event.ok):
+            for line in event.text.splitlines():
+                echo(f"[{event.name}] {line}")
+
+
+def _submission_fields(document: dict[str, Any]) -> dict[str, str]:
+    replicas = document.get("replicas")
+    return {"replicas": f"{replicas['ready']} of {replicas['wanted']} ready" if replicas else ""}
+
+
+def _channel_fields(document: dict[str, Any]) -> dict[str, str]:
+    fields = {"submission_id": "", "traffic": format_shares(document["traffic"])}
+    if replicas := document.get("replicas"):
+        fields["replicas"] = f"{replicas['min']} to {replicas.get('max') or replicas['min']} each"
+    elif "replicas" in document:
+        fields["replicas"] = "the platform's"
+    return fields
+
+
+def _lora_base(fleet: "Fleet", entry: "Entry") -> dict[str, Any]:
+    """Finds a LoRA's base in the journal, for a submission that has no outputs to name it."""
+    stack = entry.stack if isinstance(entry.stack, SubmissionStack) else None
+    if isinstance(entry.stack, ChannelStack) or (stack and (not stack.base_commit or "base_repo" in entry.outputs)):
+        return {}
+    known = {"base_commit": stack.base_commit} if stack else {}
+    for event in reversed(fleet.events(entry)):
+        facts = event.data.get("model", {}).get("facts", {}) if event.kind == "plan" else None
+        if facts is not None and (not stack or facts.get("base_commit") == stack.base_commit):
+            return {key: facts[key] for key in ("base_repo", "base_commit") if key in facts}
+    return known
+
+
+def _recovery_hint(entry: "Entry") -> str:
+    name = entry.status.submission_id
+    if entry.status.state == "stopped":
+        command = f"up {name}" if isinstance(entry.stack, ChannelStack) else f"redeploy {name}"
+        return f"Its processes are not running, as after a reboot. `slipway {command}` starts them."
+    return f"It has expired. `slipway redeploy {name}` brings it back." if entry.status.expired else ""
+
+
+def _probed_document(entry: "Entry") -> dict[str, Any]:
+    problem = entry.probe() if entry.status.url else None
+    return _document(entry) | {"answers": problem is None if entry.status.url else None, "problem": problem}
+
+
+def _document(entry: "Entry") -> dict[str, Any]:
+    """Returns the entry as `ls --json` prints it."""
+    status, stack = entry.status, entry.stack
+    stress = stack.stress if isinstance(stack, SubmissionStack) else {}
+    return {
+        "submission_id": status.submission_id,
+        "status": status.state,
+        "reason": status.reason or None,
+        "model_repo": status.model_repo or None,
+        "developer_uid": status.developer_uid or None,
+        "url": status.url or None,
+        "created": _timestamp(status.created),
+        "updated": _timestamp(status.updated),
+        "p90": stress.get("percentiles", {}).get("p90"),
+        "bits_per_byte": stress.get("bits_per_byte"),
+        **({"traffic": stack.traffic} if isinstance(stack, ChannelStack) else {}),
+        **({"expired": True} if status.expired else {}),
+        **({"code": status.code, "retryable": error_with_code(status.code, "").retryable} if status.code else {}),
+        **({"stack": entry.foreign_stack} if entry.foreign_stack else {}),
+    }
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _table_row(entry: "Entry", document: dict[str, Any]) -> tuple[str, ...]:
+    status, answers = entry.status, {True: "yes", False: "no", None: ""}[document.get("answers")]
+    reason = status.reason.partition("\n")[0]
+    reason = f"last update failed: {reason}" if reason and status.state in DEPLOYED_STATES else reason
+    reason = reason or ("expired" if status.expired else "")
+    age = max(0, time.time() - status.updated)
+    size, unit = next((s, u) for s, u in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if age >= s or s == 1)
+    shortened = reason if len(reason) <= 70 else reason[:69] + "…"
+    p90, bits = document["p90"], document["bits_per_byte"]
+    figures = ("-" if p90 is None else f"{p90:.2f} s", "-" if bits is None else f"{bits:.3f}")
+    stack = entry.stack
+    model = f"channel: {format_shares(stack.traffic)}" if isinstance(stack, ChannelStack) else status.model_repo
+    return (status.submission_id, status.state, answers, f"{int(age // size)} {unit} ago", *figures, model, shortened)

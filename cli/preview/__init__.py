@@ -1,1 +1,0 @@
-"""`slipway preview` and `slipway changes`."""
