@@ -26,7 +26,8 @@ def test_help_loads_neither_torch_nor_pulumi():
 
 
 def test_the_program_and_its_providers_load_no_torch():
-    modules = "components.program, components.lifecycle, components.local.target, components.kubernetes.target"
+    modules = "components.program, components.providers.lifecycle"
+    modules += ", components.local.target, components.kubernetes.target"
     assert not {"torch", "transformers"} & loaded_by(f"import {modules}")
 
 
