@@ -14,7 +14,7 @@ from stack_state.site import Site
 from stack_state.status import DEPLOYED_STATES, cannot_be_in_use, state_from_events
 from submission.errors import SlipwayError
 from submission.names import canonical_id
-from targets import engine_watch, s3_prefixes, scratch, stack_resources
+from targets import engine_watchdog, s3_prefixes, scratch, stack_resources
 from targets.channels import channels_with_member, describe_membership, require_not_member
 from targets.host import Leftover
 from targets.hosts import host_for
@@ -116,8 +116,8 @@ def _reason_to_keep(fleet: Fleet, site: Site, has_address: bool) -> str:
 
 
 def _collect_killed_commands(fleet: Fleet, remove: bool) -> list[Orphan]:
-    plugins = [f"process {plugin.pid} (a Pulumi plugin)" for plugin in engine_watch.stray_plugins(fleet.home)]
+    plugins = [f"process {plugin.pid} (a Pulumi plugin)" for plugin in engine_watchdog.orphaned_plugins(fleet.home)]
     items = [*plugins, *map(str, scratch.abandoned(fleet.home))]
     if items and remove:
-        engine_watch.end_strays(fleet.home)
+        engine_watchdog.kill_orphaned_plugins(fleet.home)
     return [Orphan(None, items, removed=remove)] if items else []

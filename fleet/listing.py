@@ -18,9 +18,9 @@ from stack_state.status import DEPLOYED_STATES, Status, current_status, state_fr
 from submission.errors import SlipwayError
 from submission.platform import Platform
 from submission.unexpected_errors import to_slipway_error
-from targets.engine_watch import providers_are_gone
+from targets.engine_watchdog import providers_are_gone
 from targets.hosts import host_for
-from targets.local.liveness import Liveness
+from targets.local.liveness import ProcessSnapshot
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Listing:
         if any(name not in found and self._may_be_in_another_project(each) for name, each in events.items()):
             others = (name for name in self.backend.stacks(all_projects=True) if not is_slipway_project(name))
             found = _by_id(self.backend.states(others)) | found
-        liveness = Liveness()
+        liveness = ProcessSnapshot()
         entries = (self._entry(name, found.get(name), each, liveness) for name, each in events.items())
         return sorted(filter(None, entries), key=lambda entry: entry.status.updated, reverse=True)
 
@@ -89,7 +89,7 @@ class Listing:
         found = _by_id({identifier: state}).get(identifier) if state else None
         if found is None and (not events or self._may_be_in_another_project(events)):
             found = _by_id(self.backend.states(self.backend.stacks(all_projects=True))).get(identifier)
-        entry = self._entry(identifier, found, events, Liveness())
+        entry = self._entry(identifier, found, events, ProcessSnapshot())
         # Expiry markers outlast the events. `all` does not read them, since that costs a request for each id.
         is_unexplained = entry and not found and not entry.status.expired
         if entry and is_unexplained and expiry.was_destroyed(self.journal.stack(identifier, entry.owner_id)):
@@ -111,7 +111,9 @@ class Listing:
         url = self.backend.url
         return list(dict.fromkeys([backend_fingerprint(url, self.backend.organization), backend_fingerprint(url)]))
 
-    def _entry(self, name: str, found: _BackendEntry | None, events: list[Event], liveness: Liveness) -> Entry | None:
+    def _entry(
+        self, name: str, found: _BackendEntry | None, events: list[Event], liveness: ProcessSnapshot
+    ) -> Entry | None:
         stack = found.stack if found else None
         owner_id = stack.site.owner_id if stack else self._last_owner_id(events)
         events = events_of_owner(events, owner_id)

@@ -8,8 +8,8 @@ from fleet.core import Fleet
 from submission.names import PLATFORM_STACK
 from targets.buckets import open_bucket
 from targets.hosts import host_for
-from targets.kubernetes import platform_key
-from targets.kubernetes.identity import api_of
+from targets.kubernetes.client.connection import platform_api
+from targets.kubernetes.platform import platform_key
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def up(fleet: Fleet, listener: Listener = ignore_progress) -> dict[str, Any]:
 
 def api_key(fleet: Fleet, *, rotate: bool = False) -> str:
     """Returns the key that the endpoints share. It needs a deployer's role in the cluster, and no backend."""
-    api = api_of(fleet.platform.require_cluster())
+    api = platform_api(fleet.platform.require_cluster())
     return (platform_key.rotate(api) if rotate else platform_key.ensure(api)).value
 
 

@@ -18,7 +18,7 @@ from storage.store import Store
 from submission.errors import CapacityError, DiskFullError
 from submission.settings.lifetimes import Capacity
 from targets.buckets import open_bucket
-from targets.engine_watch import providers_are_gone
+from targets.engine_watchdog import providers_are_gone
 from targets.hosts import host_for
 
 # Nothing shows whether another machine's update is alive, so its reservation lasts longer than any build.

@@ -1,8 +1,8 @@
-"""Processes that outlive their starter.
+"""Starts, finds and stops detached processes, which outlive the process that started them.
 
 Each carries a tag in its environment, and is found by that alone. Unlike a recorded process id, the tag is there from
-the first instruction, passes to children, and can never point at a stranger. Tags are paths, so a folder's owner can
-stop everything under it.
+the first instruction, passes to children, and never matches an unrelated process. Tags are paths, so one call can
+stop everything under a folder.
 """
 
 import os
@@ -18,9 +18,9 @@ import psutil
 
 from submission.errors import SlipwayError
 
-TAG = "SLIPWAY_PROCESS"
+TAG_VARIABLE = "SLIPWAY_PROCESS"
 LOOPBACK = "127.0.0.1"
-# Below the range from which kernels number outgoing connections, so that a remembered port tends to stay free.
+# These are below the kernel's ephemeral range, so a remembered port tends to stay free.
 _PORTS = range(20_000, 32_000)
 _KILL_SECONDS = 30
 _NOT_INHERITED = ("PULUMI_", "SLIPWAY_PROGRESS", "SLIPWAY_STATE_RESTORED", "SLIPWAY_API_KEY", "HF_TOKEN=")
@@ -34,14 +34,14 @@ def start(
     listener: socket.socket | None = None,
     pipe_output: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Starts a detached process whose output goes to `log_of(tag)`. An inherited pipe would hang `pulumi up`."""
+    """Starts a detached process whose output goes to `log_path(tag)`. An inherited pipe would hang `pulumi up`."""
     inherited = {name: value for name, value in os.environ.items() if not f"{name}=".startswith(_NOT_INHERITED)}
     tag.parent.mkdir(parents=True, exist_ok=True)
-    log_of(tag).unlink(missing_ok=True)
-    with log_of(tag).open("ab") as log:
+    log_path(tag).unlink(missing_ok=True)
+    with log_path(tag).open("ab") as log:
         return subprocess.Popen(
             command,
-            env={**inherited, **environment, TAG: str(tag)},
+            env={**inherited, **environment, TAG_VARIABLE: str(tag)},
             cwd=tag.parent,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if pipe_output else log,
@@ -51,30 +51,30 @@ def start(
         )
 
 
-def log_of(tag: Path) -> Path:
+def log_path(tag: Path) -> Path:
     return tag.with_name(f"{tag.name}.log")
 
 
 def log_tail(tag: Path, size: int = 64_000) -> str:
-    with suppress(FileNotFoundError), log_of(tag).open("rb") as log:
+    with suppress(FileNotFoundError), log_path(tag).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - size))
         return log.read().decode(errors="replace").strip()
     return ""
 
 
 def tagged(under: Path) -> dict[psutil.Process, Path]:
-    """The living processes whose tag is `under` or lies below it."""
+    """Returns the running processes whose tag is `under` or lies below it, each with its tag."""
     found = {}
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            if (tag := process.environ().get(TAG)) and Path(tag).is_relative_to(under):
+            if (tag := process.environ().get(TAG_VARIABLE)) and Path(tag).is_relative_to(under):
                 found[process] = Path(tag)
     return found
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process shows as a zombie once its first thread has gone, while the others may still hold its ports."""
+    """Counts a zombie as alive while it has other threads, since they may still hold its ports."""
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
@@ -84,31 +84,31 @@ def is_alive(process: psutil.Process) -> bool:
 def stop(under: Path, grace: float = 10) -> None:
     """Ends everything tagged `under`, and returns only once it is gone.
 
-    Parents are asked first, so that they can finish their work with their children. The rest is killed after `grace`.
+    Parents get SIGTERM first, so that they can finish their work with their children. The rest is killed after `grace`.
     """
-    while doomed := set(tagged(under)):  # a supervisor may just have started its child again
+    while victims := set(tagged(under)):  # a supervisor may just have started its child again
         children: set[psutil.Process] = set()
-        for parent in doomed:
+        for parent in victims:
             with suppress(psutil.Error):
                 children.update(parent.children(recursive=True))  # one that renames itself overwrites its tag
-        _end(doomed - children, psutil.Process.terminate, grace)
-        kill(doomed | children)
+        _signal_and_wait(victims - children, psutil.Process.terminate, grace)
+        kill(victims | children)
 
 
-def kill(doomed: Collection[psutil.Process]) -> None:
-    """Returns only once they are gone."""
-    if survivors := _end(doomed, psutil.Process.kill, _KILL_SECONDS):
+def kill(victims: Collection[psutil.Process]) -> None:
+    """Kills the processes, and waits until they are gone."""
+    if survivors := _signal_and_wait(victims, psutil.Process.kill, _KILL_SECONDS):
         raise SlipwayError(f"Process {survivors[0].pid} does not end, even when killed.")
 
 
-def _end(
-    doomed: Collection[psutil.Process], signal: Callable[[psutil.Process], None], wait_seconds: float
+def _signal_and_wait(
+    victims: Collection[psutil.Process], signal: Callable[[psutil.Process], None], wait_seconds: float
 ) -> list[psutil.Process]:
-    for process in doomed:
+    for process in victims:
         with suppress(psutil.NoSuchProcess):
             signal(process)
     deadline = time.monotonic() + wait_seconds
-    while (alive := list(filter(is_alive, doomed))) and time.monotonic() < deadline:
+    while (alive := list(filter(is_alive, victims))) and time.monotonic() < deadline:
         time.sleep(0.02)
     return alive
 
@@ -120,7 +120,7 @@ def describe_exit(code: int) -> str:
 
 
 def listen(preferred: int | None = None) -> socket.socket:
-    """A listening loopback socket: on `preferred` if that is free, else on another port."""
+    """Returns a listening loopback socket, on the `preferred` port if that is free and otherwise on another."""
     for port in [*([preferred] if preferred else []), *random.sample(_PORTS, 200)]:
         with suppress(OSError):
             return socket.create_server((LOOPBACK, port), backlog=1024)

@@ -1,4 +1,4 @@
-"""Temporary folders that can be told from living ones after their maker was killed, by a lock that died with it."""
+"""Temporary folders, each locked by its creator so that those left by a killed process can be found and removed."""
 
 import fcntl
 import hashlib

@@ -1,4 +1,4 @@
-"""The programs that Slipway runs: those on PATH, else conda-forge's, fetched once into the user's cache."""
+"""Finds external programs such as Pulumi and MinIO: on PATH, or else fetched once from conda-forge into the cache."""
 
 import asyncio
 import shutil
@@ -11,27 +11,27 @@ from storage.cache import cache_folder
 from submission.disk import disk_full_error, is_full, mentions_no_space
 from submission.errors import SlipwayError
 
-# The releases that the tests run.
+# These are the releases that the tests run.
 PACKAGES = {"pulumi": ("pulumi-core 3.125.*", "pulumi-sdk-python 3.125.*"), "minio": ("minio-server 2025.01.20.*",)}
 
 
 def find_tool(program: str, *packages: str) -> Path:
-    """`packages` are the conda-forge packages, each `NAME` or `NAME VERSION`, that hold a program not in `PACKAGES`."""
+    """Returns the program's path. For one not in `PACKAGES`, give its conda-forge packages as `NAME [VERSION]`."""
     if found := shutil.which(program):
         return Path(found)
     packages = packages or PACKAGES[program]
     prefix = cache_folder() / "tools" / packages[0].split()[0]
-    if not _holds(prefix, packages):
+    if not _is_installed(prefix, packages):
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{prefix}.lock"):
-            if not _holds(prefix, packages):
+            if not _is_installed(prefix, packages):
                 _fetch(program, packages, prefix)
                 (prefix / ".finished").touch()
     return prefix / "bin" / program
 
 
-def _holds(prefix: Path, packages: tuple[str, ...]) -> bool:
-    """An earlier Slipway may have fetched another release."""
+def _is_installed(prefix: Path, packages: tuple[str, ...]) -> bool:
+    """Returns whether these versions are installed. An earlier Slipway may have fetched others."""
     patterns = [
         f"conda-meta/{name}-{version or '*'}-*.json" for name, _, version in (p.partition(" ") for p in packages)
     ]
@@ -46,7 +46,7 @@ def _fetch(program: str, packages: tuple[str, ...], prefix: Path) -> None:
     async def fetch() -> None:
         gateway = Gateway(cache_dir=downloads / "index")
         records = await solve(["conda-forge"], list(packages), gateway, virtual_packages=VirtualPackage.detect())
-        # Only the programs themselves, which are static. Their dependencies include a Python, which would hide ours.
+        # The programs are static. Their dependencies are skipped, since they include a Python that would hide ours.
         wanted = {package.split()[0] for package in packages}
         programs = [record for record in records if record.name.normalized in wanted]
         await install(programs, prefix, cache_dir=downloads / "packages", show_progress=False)

@@ -5,13 +5,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException
-from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from submission.errors import SlipwayError
 from submission.settings.serving import IDLE_METRIC
+from targets import http_client
 
 _TIMEOUT_SECONDS = 10
 _GENERATING_ROUTES = ("predict", "chat", "text")
@@ -29,16 +28,12 @@ class Usage:
 
 
 def scrape(origin: str) -> Usage:
-    connection = HTTPConnection(urlsplit(origin).netloc, timeout=_TIMEOUT_SECONDS)
     try:
-        connection.request("GET", "/metrics")
-        response = connection.getresponse()
-        text = response.read().decode() if response.status == 200 else ""
+        response = http_client.send(f"{origin}/metrics", _TIMEOUT_SECONDS)
+        text = response.content.decode() if response.status_code == 200 else ""
         samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    except (OSError, HTTPException, ValueError):
+    except (OSError, ValueError):
         raise SlipwayError("its predictor does not answer") from None
-    finally:
-        connection.close()
     usage, plain = Usage(), {sample.name: sample.value for sample in samples if not sample.labels}
     if IDLE_METRIC in plain:  # it is an age, so the two clocks need not agree
         usage.last_request = time.time() - plain[IDLE_METRIC]

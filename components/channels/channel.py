@@ -28,7 +28,7 @@ from submission.channel import ChannelSpec, Shares
 from submission.errors import RefusedError, refuse
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import read_channel, read_platform
-from targets import engine_watch
+from targets import engine_watchdog
 from targets.channels import RoutingTable
 from targets.hosts import host_for
 
@@ -69,7 +69,7 @@ class Channel(pulumi.ComponentResource):
 
     @without_traceback()
     def __init__(self, name: str, args: ChannelArgs, opts: ResourceOptions | None = None) -> None:
-        engine_watch.watch()
+        engine_watchdog.start_watchdog()
         platform, last_outputs = read_platform(args.platform), read_stack_outputs(name)
         read_outputs = cache(read_stack_outputs_if_any)
         record = _next_record(name, args, platform, last_outputs, read_outputs)

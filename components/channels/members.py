@@ -11,7 +11,7 @@ from submission.names import canonical_id
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.channels import RouteMember, RoutingTable
-from targets.kubernetes.platform_key import PLACEHOLDER, looks_generated
+from targets.kubernetes.platform.platform_key import PLACEHOLDER, looks_generated
 
 
 def validate_for_platform(spec: ChannelSpec, platform: Platform) -> list[str]:

@@ -11,10 +11,10 @@ import requests
 from checks.client import HttpEndpoint, one_line
 from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
 from stack_state.site import Site
-from storage.store import is_loopback
 from submission.channel import format_shares
 from submission.errors import SlipwayError
 from submission.settings.serving import REVISION_HEADER
+from targets import http_client
 from targets.channels import RoutingTable, TrafficRouter
 from targets.hosts import host_for
 from targets.reporter import Reporter
@@ -154,9 +154,6 @@ class TrafficChange:
 
 def _request(method: str, endpoint: HttpEndpoint, seconds: float) -> requests.Response:
     key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
-    with requests.Session() as session:
-        session.trust_env = not is_loopback(endpoint.url)
-        body, headers = _PROBE_BODY if method == "POST" else None, {**key, **endpoint.headers}
-        # Without an `auth` of its own, a .netrc would replace the key.
-        options = {"auth": lambda request: request, "timeout": seconds, "allow_redirects": False}
-        return session.request(method, endpoint.url, json=body, headers=headers, **options)  # type: ignore[arg-type]
+    body, headers = _PROBE_BODY if method == "POST" else None, {**key, **endpoint.headers}
+    # Without an `auth` of its own, a .netrc would replace the key.
+    return http_client.send(endpoint.url, seconds, headers, method, json=body, auth=lambda request: request)

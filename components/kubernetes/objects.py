@@ -8,8 +8,8 @@ import pulumi
 import pulumi_kubernetes
 
 from stack_state.site import Site
+from targets.kubernetes.manifests.pods import encode_secret_data
 from targets.kubernetes.naming import Manifest
-from targets.kubernetes.pods import encoded
 
 _MODULES = {
     "v1": "core.v1",
@@ -58,7 +58,7 @@ def object_uid(resource: pulumi.CustomResource, look_up: Callable[[], str | None
 
 
 def secret_data(values: Mapping[str, pulumi.Input[str] | None]) -> pulumi.Output[dict[str, str]]:
-    return pulumi.Output.secret(pulumi.Output.all(**values).apply(encoded))
+    return pulumi.Output.secret(pulumi.Output.all(**values).apply(encode_secret_data))
 
 
 def _snake_case(key: str) -> str:

@@ -16,10 +16,11 @@ from submission.spec import Role
 from targets import stack_resources
 from targets.buckets import s3_access
 from targets.builds import artifact_fingerprint, quantization_error
-from targets.kubernetes import diagnosis, gateway, ownership, rollout
-from targets.kubernetes.identity import connect, connect_to_remove
+from targets.kubernetes.client import conditions, ownership
+from targets.kubernetes.client.connection import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.waiting import Watched, await_endpoint
+from targets.kubernetes.rollout import build_jobs, revisions, route_probes
+from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint
 
 _CONTROLLER_SECONDS = 120
 
@@ -27,7 +28,7 @@ _CONTROLLER_SECONDS = 120
 class _ClusterProvider(Provider):
     @property
     def owner(self) -> Owner:
-        return Owner.of(self.site)
+        return Owner.from_site(self.site)
 
     def exists(self, result: Result) -> bool:
         connect(self.site)
@@ -38,7 +39,7 @@ class _ClusterProvider(Provider):
         connect_to_remove(self.site)
 
     @contextmanager
-    def _keeping_log(self, name: str, watched: Watched) -> Iterator[None]:
+    def _keeping_log(self, name: str, watched: Workload) -> Iterator[None]:
         """Copies the pods' log into the journal, which outlives them."""
         try:
             yield
@@ -72,10 +73,10 @@ class ObjectOwnerProvider(_ClusterProvider):
             return
         ownership.remove_part(api, self.owner, self.part)
         # If this revision failed under `strategy: recreate`, the one that made room for it comes back.
-        for service in rollout.stopped_for(api, self.owner, self.part):
-            rollout.resume(service)
+        for service in revisions.stopped_for(api, self.owner, self.part):
+            revisions.resume(service)
             try:
-                await_endpoint(service, _CONTROLLER_SECONDS, self)
+                wait_for_endpoint(service, _CONTROLLER_SECONDS, self)
             except SlipwayError as error:  # what was to be removed is gone, and that must be recorded
                 print(f"The previous version has not come back: {error}", flush=True)
 
@@ -97,10 +98,10 @@ class BuildJobProvider(_ClusterProvider):
         return f"build {self.role}"
 
     def apply(self) -> Result:
-        job = Watched(connect(self.site), "Job", self.job["metadata"]["name"])
+        job = Workload(connect(self.site), "Job", self.job["metadata"]["name"])
         stack_resources.claim_prefix(self.site, self.role)  # a repair can come long after the claim
         with self._keeping_log("build", job):
-            return {"objects": rollout.finish_build(job, self.job, self._store(), self)}
+            return {"objects": build_jobs.finish_build(job, self.job, self._store(), self)}
 
     def journal_data(self) -> Result:
         return quantization_error(self._store())
@@ -131,26 +132,28 @@ class ReadinessProvider(_ClusterProvider):
     def apply(self) -> Result:
         service = self._watched()
         # A revision that was stopped to make room needs room to resume, whatever its strategy.
-        needs_room = rollout.resume(service) or self.recreate
-        if raised := rollout.start_as_large(service, rollout.ready_elsewhere(service.api, self.owner, self.revision)):
+        needs_room = revisions.resume(service) or self.recreate
+        if raised := revisions.raise_min_replicas(
+            service, revisions.serving_replicas(service.api, self.owner, self.revision)
+        ):
             self.report(f"starting {raised} replicas, as many as are serving")
-        if needs_room and (stopped := rollout.stop_others(service.api, self.owner, self.revision)):
+        if needs_room and (stopped := revisions.stop_other_revisions(service.api, self.owner, self.revision)):
             self.report(f"stopped {', '.join(stopped)} to make room")
-        rollout.restart_failed_pods(service)
+        revisions.restart_failed_pods(service)
         with self._keeping_log("predictor", service):
-            await_endpoint(service, self.controller_seconds, self)
+            wait_for_endpoint(service, self.controller_seconds, self)
         return {"instance": uuid.uuid4().hex[:12]}
 
     def exists(self, result: Result) -> bool:
         service = self._watched()
         found = service.get()
-        if found is None or diagnosis.is_stopped(found):
+        if found is None or conditions.is_stopped(found):
             return False
         # One ready pod of several still serves, and Kubernetes is replacing the others.
-        return any(map(diagnosis.is_ready, service.pods())) or service.finding().state == "done"
+        return any(map(conditions.is_ready, service.pods())) or service.diagnose().state == "done"
 
-    def _watched(self) -> Watched:
-        return Watched(connect(self.site), "InferenceService", self.service)
+    def _watched(self) -> Workload:
+        return Workload(connect(self.site), "InferenceService", self.service)
 
 
 class RouteSwitchProvider(_ClusterProvider):
@@ -172,9 +175,9 @@ class RouteSwitchProvider(_ClusterProvider):
 
     def apply(self) -> Result:
         if self.http_route:
-            gateway.await_acceptance(connect(self.site), self.http_route, self.controller_seconds, self)
-        rollout.await_switch(self.site, self.url, self.revision, self.seconds, self)
-        if self.keeps_ingress and gateway.answers(self.url):
+            route_probes.wait_until_accepted(connect(self.site), self.http_route, self.controller_seconds, self)
+        route_probes.wait_for_revision(self.site, self.url, self.revision, self.seconds, self)
+        if self.keeps_ingress and route_probes.is_served_by_gateway(self.url):
             self.report("the gateway answers, so one more `up` removes the Ingress")
             progress.send(progress.Message(kind="again"))
         return {}
@@ -196,7 +199,7 @@ class ReplicasProvider(_ClusterProvider):
         return "replicas"
 
     def apply(self) -> Result:
-        service = Watched(connect(self.site), "InferenceService", self.service)
-        rollout.settle(service, self.minimum, self.settle_seconds, self)
-        await_endpoint(service, self.controller_seconds, self)
+        service = Workload(connect(self.site), "InferenceService", self.service)
+        revisions.restore_min_replicas(service, self.minimum, self.settle_seconds, self)
+        wait_for_endpoint(service, self.controller_seconds, self)
         return {}

@@ -16,18 +16,19 @@ from storage.manifest import find_damage
 from submission.plan import ArtifactPlan
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.buckets import open_bucket
-from targets.kubernetes import accounts, build, channel, endpoint, gateway, rollout, route, scaling
-from targets.kubernetes.api import Api
-from targets.kubernetes.identity import connect
+from targets.kubernetes.client.api import Api
+from targets.kubernetes.client.connection import connect
+from targets.kubernetes.manifests import accounts, build, endpoint, route, scaling
 from targets.kubernetes.naming import Manifest, Owner
+from targets.kubernetes.rollout import build_jobs, channel, revisions, route_probes
 
 
 class KubernetesResources:
     def __init__(self, deployment: Deployment, parent: Resource, claim: Resource) -> None:
         self.deployment = deployment
         self.site = deployment.site
-        self.owner, self.claim = Owner.of(self.site), claim
-        self.plan = scaling.within(deployment.plan, channel.replicas_of(self.api, self.owner))
+        self.owner, self.claim = Owner.from_site(self.site), claim
+        self.plan = scaling.with_bounds(deployment.plan, channel.replica_bounds(self.api, self.owner))
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
         self.reservation = declare(providers.NameReservationProvider, f"{name}-reservation", self.site, {}, options)
@@ -43,7 +44,7 @@ class KubernetesResources:
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
         if not pulumi.runtime.is_dry_run():  # no resource could tell whether state has the Job
-            rollout.make_way_for(self.api, job)
+            build_jobs.remove_conflicting_job(self.api, job)
         chain.declare_owner(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
         chain.object(f"{name}-token-{digest}", secret, ignored=["data"] if built else None)
@@ -103,7 +104,7 @@ class KubernetesResources:
             inputs.update(
                 http_route=http_route["metadata"]["name"], controller_seconds=platform.cluster.deadlines.controller
             )
-            if ingress := gateway.ingress_to_keep(self.api, self.owner, http_route, url):
+            if ingress := route_probes.ingress_to_keep(self.api, self.owner, http_route, url):
                 log("note", f"The Ingress {ingress['metadata']['name']} stays until its host leads to the gateway.")
                 chain.object(f"{name}-ingress", ingress)
                 inputs["keeps_ingress"] = True
@@ -115,12 +116,12 @@ class KubernetesResources:
         if live := self.api.get("InferenceService", service["metadata"]["name"]):
             initial = int(live["metadata"].get("annotations", {}).get(scaling.INITIAL_SCALE, 0))
         else:
-            serving = rollout.ready_elsewhere(self.api, self.owner, plan.revision)
+            serving = revisions.serving_replicas(self.api, self.owner, plan.revision)
             initial = (
-                scaling.starting_with(plan, serving) if serving > plan.platform.cluster.replicas.initial_count else 0
+                scaling.initial_replicas(plan, serving) if serving > plan.platform.cluster.replicas.initial_count else 0
             )
-            running = rollout.other_revisions(self.api, self.owner, plan.revision)
-            if cost := scaling.cost_of_update(plan, running, serving):
+            running = revisions.other_revisions(self.api, self.owner, plan.revision)
+            if cost := scaling.describe_cost(plan, running, serving):
                 log("note", cost)
         if initial and scaling.is_knative(service):
             service["metadata"]["annotations"][scaling.INITIAL_SCALE] = str(initial)

@@ -50,7 +50,7 @@ class LocalBuildProvider(Provider):
     def _discard(self) -> None:
         """Frees an unfinished build's space at once. Until then Pulumi may have no room even to record the failure."""
         with suppress(SlipwayError):
-            predictor.abandon(self.site)
+            predictor.stop_early_predictors(self.site)
             if open_store(self.uri, s3_access(self.site)).entry(MANIFEST) is None:
                 stack_resources.remove_artifact(self.site, self.role, self.digest)
 
@@ -71,7 +71,7 @@ class PredictorProcessProvider(Provider):
 
     def apply(self) -> Result:
         if self.config and self.artifacts:
-            predictor.begin(self.site, restore(PredictorConfig, self.config), self.artifacts, self.api_key)
+            predictor.start_early(self.site, restore(PredictorConfig, self.config), self.artifacts, self.api_key)
         return {}
 
     def remove(self, result: Result) -> None:
@@ -119,7 +119,7 @@ class LocalRouteProvider(Provider):
     upstream: str
 
     def apply(self) -> Result:
-        return {"port": route.point(self.site, self.upstream)}
+        return {"port": route.set_upstream(self.site, self.upstream)}
 
     def exists(self, result: Result) -> bool:
         return route.points_at(self.site, self.upstream)

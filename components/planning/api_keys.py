@@ -16,11 +16,11 @@ from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.channels import RoutingTable, channels_with_member, describe_membership
 from targets.hosts import host_for
-from targets.kubernetes import platform_key
-from targets.kubernetes.api import ApiError, if_permitted
-from targets.kubernetes.identity import connect
+from targets.kubernetes.client.api import ApiError, if_permitted
+from targets.kubernetes.client.connection import connect
+from targets.kubernetes.client.ownership import is_reserved
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.ownership import is_reserved
+from targets.kubernetes.platform import platform_key
 
 # A preview neither generates the platform's key nor needs to read it. `render` asks no cluster at all.
 KeyMode = Literal["deploy", "preview", "offline"]
@@ -105,7 +105,7 @@ def check_finished_plan(record: SubmissionRecord) -> None:
     site, platform = record.site, record.plan.platform
     if record.plan.key_fingerprint or not record.active or _may_be_open(platform, site.submission_id):
         return
-    if platform.route.host or not is_reserved(connect(site), Owner.of(site)):
+    if platform.route.host or not is_reserved(connect(site), Owner.from_site(site)):
         raise RefusedError(
             f"The record of {site.submission_id} has no API key, but an endpoint on this cluster needs one. "
             f"Give SubmissionArgs a spec or a file in place of the record, or {_how_to_open(site.submission_id)}."

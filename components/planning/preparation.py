@@ -27,13 +27,13 @@ from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import read_platform, read_submission, with_derived_fields
 from submission.spec import Spec
 from submission.unexpected_errors import to_slipway_error
-from targets import engine_watch
+from targets import engine_watchdog
 from targets.hosts import host_for
 
 
 def prepare(name: str, args: SubmissionArgs) -> SubmissionRecord:
     _validate_args(name, args)
-    engine_watch.watch()
+    engine_watchdog.start_watchdog()
     identifier = _submission_id(name, args)
     previous = _previous_record(identifier)
     if args.from_record and not previous:

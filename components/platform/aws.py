@@ -7,7 +7,7 @@ import pulumi_aws as aws
 from pulumi import Output, Resource, ResourceOptions
 
 from submission.platform import Platform
-from targets.kubernetes import policies
+from targets.kubernetes.platform import policies
 
 _TAGS = {"app": "slipway"}
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from pydantic import Json
 
 from components.providers.base import Provider, Result
-from targets.kubernetes import platform_key, shared
-from targets.kubernetes.identity import connect, connect_to_remove
+from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.platform import platform_key, platform_namespace, s3_buckets
 
 
 class GuardProvider(Provider):
@@ -21,7 +21,7 @@ class GuardProvider(Provider):
 
     def apply(self) -> Result:
         if self.makes_namespace:
-            shared.must_not_be_foreign(connect(self.site))
+            platform_namespace.require_own_namespace(connect(self.site))
         return {}
 
     def exists(self, result: Result) -> bool:
@@ -30,9 +30,9 @@ class GuardProvider(Provider):
 
     def remove(self, result: Result) -> None:
         if api := connect_to_remove(self.site):
-            shared.must_be_vacant(api)
+            platform_namespace.require_no_submissions(api)
             if self.removes:
-                shared.sweep(api, self.makes_namespace)
+                platform_namespace.remove_platform_objects(api, self.makes_namespace)
 
 
 class ApiKeyProvider(Provider):
@@ -59,13 +59,13 @@ class BucketProvider(Provider):
     force_destroy: bool
 
     def apply(self) -> Result:
-        for rule in shared.make_bucket(self.site, self.bucket, self.rules):
+        for rule in s3_buckets.create_bucket(self.site, self.bucket, self.rules):
             print(f"The store does not take the lifecycle rule {rule} for {self.bucket}; it goes without.", flush=True)
         return {}
 
     def exists(self, result: Result) -> bool:
-        return shared.bucket_exists(self.site, self.bucket)
+        return s3_buckets.bucket_exists(self.site, self.bucket)
 
     def remove(self, result: Result) -> None:
         if self.force_destroy:
-            shared.remove_bucket(self.site, self.bucket)
+            s3_buckets.remove_bucket(self.site, self.bucket)

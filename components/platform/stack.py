@@ -14,10 +14,12 @@ from submission.errors import RefusedError
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform
 from targets.hosts import host_for
-from targets.kubernetes import accounts, isolation, monitoring, policies, prerequisites
-from targets.kubernetes.build import KEY_VARIABLES
-from targets.kubernetes.identity import connect
+from targets.kubernetes.client.connection import connect
+from targets.kubernetes.doctor import prerequisites
+from targets.kubernetes.manifests import accounts, monitoring, network_policies
+from targets.kubernetes.manifests.build import KEY_VARIABLES
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest
+from targets.kubernetes.platform import policies
 
 # `platform up` reads each account's keys from the usual AWS variables with these prefixes.
 KEY_PREFIXES = {BUILDER: "SLIPWAY_BUILDER_", PREDICTOR: "SLIPWAY_READER_"}
@@ -30,9 +32,9 @@ class PlatformStack(pulumi.ComponentResource):
         _validate_platform(platform)
         keys = {} if platform.cluster.oidc_provider_arn else _keys_from_the_environment()
         self._site = host_for(platform).updates.locate(platform, PLATFORM_STACK, "")  # its objects carry no owner id
-        optional = [*isolation.policies(platform), *monitoring.objects(platform)]
+        optional = [*network_policies.policies(platform), *monitoring.objects(platform)]
         if platform.cluster.monitoring.operator:
-            prerequisites.must_have_the_operator(connect(self._site))
+            prerequisites.require_prometheus_operator(connect(self._site))
         super().__init__("slipway:index:Platform", name, None, opts)
         self._prefix, self._platform = name, platform
         makes_namespace = not platform.cluster.existing_namespace
@@ -47,7 +49,7 @@ class PlatformStack(pulumi.ComponentResource):
         roles: dict[str, pulumi.Output[str]] = {}
         for account in (BUILDER, PREDICTOR):
             resources += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
-        resources += [self._object(manifest) for manifest in (*accounts.permissions(platform), *optional)]
+        resources += [self._object(manifest) for manifest in (*accounts.rbac_objects(platform), *optional)]
         resources.append(declare(providers.ApiKeyProvider, f"{name}-api-key", self._site, {}, self._child()))
         self._after += resources
         self._guard("last", makes_namespace=False)
@@ -78,14 +80,14 @@ class PlatformStack(pulumi.ComponentResource):
         return resources
 
     def _with_keys(self, account: str, keys: dict[str, str]) -> list[Resource]:
-        secret = accounts.keys_secret(self._platform, account, objects.secret_data(keys))
-        return [self._object(secret), self._object(accounts.key_account(self._platform, account))]
+        secret = accounts.s3_keys_secret(self._platform, account, objects.secret_data(keys))
+        return [self._object(secret), self._object(accounts.s3_key_account(self._platform, account))]
 
     def _with_role(self, account: str, roles: dict[str, pulumi.Output[str]]) -> list[Resource]:
         from components.platform import aws
 
         roles[account], resources = aws.role(f"{self._prefix}-{account}", self._platform, account, self._aws_options())
-        return [*resources, self._object(accounts.role_account(self._platform, account, roles[account]))]
+        return [*resources, self._object(accounts.iam_role_account(self._platform, account, roles[account]))]
 
     def _aws_options(self) -> ResourceOptions:
         """Creates the AWS provider on first use, since a platform with another store needs no AWS plugin."""

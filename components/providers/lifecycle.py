@@ -15,7 +15,7 @@ from submission.errors import SlipwayError
 from submission.names import PLATFORM_STACK
 from submission.stored import restore
 from submission.unexpected_errors import to_slipway_error
-from targets.engine_watch import attend, watch
+from targets.engine_watchdog import register_provider, start_watchdog
 
 Properties = dict[str, Any]
 
@@ -26,7 +26,7 @@ class ProviderLifecycle:
 
     def differs(self, olds: Properties, news: Properties) -> bool:
         """Compares only the watched inputs and the site, since `olds` are outputs and `news` are inputs."""
-        watch()
+        start_watchdog()
         with _without_traceback():
             old, new = restore(Site, olds["site"]), restore(Site, news["site"])
             new.require_same_location(old)
@@ -85,7 +85,7 @@ class ProviderLifecycle:
 
     def _load_provider(self, properties: Properties) -> Provider:
         provider = self.provider.model_validate(properties)
-        attend(provider.site)
+        register_provider(provider.site)
         return provider
 
 

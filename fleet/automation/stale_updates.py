@@ -8,7 +8,7 @@ import psutil
 from components.pulumi_errors import LockHolder, StackBusyError
 from stack_state.site import Site
 from targets import processes
-from targets.engine_watch import end_strays, providers_are_gone
+from targets.engine_watchdog import kill_orphaned_plugins, providers_are_gone
 from targets.hosts import host_for
 
 _PROVIDER_WAIT_SECONDS = 10
@@ -43,5 +43,5 @@ def stop_leftover_work(site: Site) -> None:
             f"Another update of {site.submission_id} is still running: its provider (`python -m pulumi.dynamic`) "
             "is alive. Try again when it has ended."
         )
-    end_strays(site.local_home)
+    kill_orphaned_plugins(site.local_home)
     host_for(site).cleanup.stop_builds(site)

@@ -30,7 +30,7 @@ from stack_state.snapshot import StackSnapshot
 from submission.disk import report_full_disk
 from submission.errors import DiskFullError, SlipwayError, error_with_code
 from submission.platform import PLATFORM_VARIABLE
-from targets.engine_watch import end_strays, providers_are_gone, stray_plugins
+from targets.engine_watchdog import kill_orphaned_plugins, orphaned_plugins, providers_are_gone
 from targets.stack_resources import RESTORED_VARIABLE
 
 Listener = Callable[[Message], None]
@@ -264,9 +264,9 @@ class Workspace:
                     else:
                         self.listener(message)
                     errors += [message] if message.kind == "error" else []
-        if running.exception() and stray_plugins(self.site.local_home):  # the engine was killed
+        if running.exception() and orphaned_plugins(self.site.local_home):  # the engine was killed
             providers_are_gone(self.site, wait_seconds=10)
-            end_strays(self.site.local_home)
+            kill_orphaned_plugins(self.site.local_home)
         if running.exception() and errors:
             raise error_with_code(errors[0].code, "\n".join(dict.fromkeys(error.text for error in errors)))
         if running.exception() and interruptible and interrupts.requested.is_set():

@@ -1,1 +1,1 @@
-"""A cluster: manifests, readiness and logs."""
+"""The Kubernetes target, which runs builds as Jobs and predictors as KServe InferenceServices."""

@@ -1,4 +1,4 @@
-"""What a submission's objects are called, and the labels that say whose they are. Both are stored formats."""
+"""The names of a stack's Kubernetes objects, and the labels that say who owns them. Both are stored formats."""
 
 import hashlib
 import re
@@ -11,41 +11,44 @@ from submission.plan import ArtifactPlan, Plan
 
 Manifest = dict[str, Any]
 
+# The service accounts.
 BUILDER = "slipway-builder"
 PREDICTOR = "slipway-predictor"
 
-MANAGED = "app.kubernetes.io/part-of"
+# The label keys.
+PART_OF = "app.kubernetes.io/part-of"
 COMPONENT = "app.kubernetes.io/component"
 SUBMISSION = "slipway/submission"
 BACKEND = "slipway/backend"
-# Groups the objects of one build or one revision, which go together.
+# Its value is a build's digest or a revision. Objects with the same value are removed together.
 PART = "slipway/part"
 SERVICE_LABEL = "serving.kserve.io/inferenceservice"
+ANY_SUBMISSION = f"{PART_OF}=slipway,{SUBMISSION}"
 
 # KEDA's webhook refuses a ScaledObject whose HPA, keda-hpa-<name>-predictor, has more than 63 characters.
 _MAX_NAME_WITH_KEDA = 63 - len("keda-hpa-") - len("-predictor")
-# The shapes of the names that revisions have, and that KServe and Knative derive from those.
-_LIKE_A_REVISION = re.compile(r"-predictor(-|$)|-[0-9a-f]{8}$")
+# Matches the names of revisions, and those that KServe and Knative derive from them.
+_REVISION_NAME = re.compile(r"-predictor(-|$)|-[0-9a-f]{8}$")
 
 
 @dataclass(frozen=True)
 class Owner:
-    """One stack. Another backend may hold a stack of the same name, whose objects are not ours."""
+    """The stack that owns a set of objects. `owner_id` tells it from a stack of the same name in another backend."""
 
     submission_id: str
     namespace: str
-    backend: str
+    owner_id: str
 
     @classmethod
-    def of(cls, site: Site) -> "Owner":
+    def from_site(cls, site: Site) -> "Owner":
         return cls(site.submission_id, str(site.namespace), site.owner_id)
 
     @property
     def labels(self) -> dict[str, str]:
-        return {MANAGED: "slipway", SUBMISSION: self.submission_id, BACKEND: self.backend}
+        return {PART_OF: "slipway", SUBMISSION: self.submission_id, BACKEND: self.owner_id}
 
     def selector(self, **more: str) -> str:
-        """Matches this stack's objects; `part` and `component` narrow it."""
+        """Returns a label selector for this stack's objects, narrowed by `part` and `component` if given."""
         narrowed = {{"part": PART, "component": COMPONENT}[key]: value for key, value in more.items()}
         return selector(self.labels | narrowed)
 
@@ -67,13 +70,14 @@ class Owner:
 
     @property
     def name(self) -> str:
-        """The route's name. Two ids can share it; the first to deploy reserves it."""
+        """Returns the route's name. Two submission ids can map to one name; the first to deploy reserves it."""
         name = kubernetes_name(self.submission_id, self.namespace)
-        return kubernetes_name(self.submission_id, self.namespace, "route") if _LIKE_A_REVISION.search(name) else name
+        return kubernetes_name(self.submission_id, self.namespace, "route") if _REVISION_NAME.search(name) else name
 
     def job_name(self, artifact: ArtifactPlan) -> str:
         # The id is hashed in, so that no other id, however it is spelt, gives this name for the same checkpoint.
-        return kubernetes_name(self.submission_id, self.namespace, _hash(self.submission_id + artifact.digest, 10))
+        suffix = hashlib.sha256((self.submission_id + artifact.digest).encode()).hexdigest()[:10]
+        return kubernetes_name(self.submission_id, self.namespace, suffix)
 
     def endpoint_name(self, plan: Plan) -> str:
         # A revision that began before pod format 3 keeps its longer name, which older KEDA releases accept.
@@ -83,18 +87,14 @@ class Owner:
 
 
 def predictor_name(endpoint: str) -> str:
-    """What KServe calls the Service, and the Deployment or Knative Service, of an InferenceService."""
+    """Returns KServe's name for the Service, and the Deployment or Knative Service, of an InferenceService."""
     return f"{endpoint}-predictor"
 
 
-def keys_name(account: str) -> str:
-    """The Secret that holds an account's S3 keys."""
+def s3_secret_name(account: str) -> str:
+    """Returns the name of the Secret that holds a service account's S3 keys."""
     return f"{account}-s3"
 
 
 def selector(labels: dict[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in labels.items())
-
-
-def _hash(text: str, length: int) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:length]

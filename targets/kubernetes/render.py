@@ -1,4 +1,4 @@
-"""Objects as `up` would declare them, with no cluster and no secret."""
+"""Renders the manifests that `up` would declare, without a cluster and with secrets masked."""
 
 import yaml
 
@@ -7,43 +7,46 @@ from submission.plan import Plan
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.channels import RouteMember, RoutingTable
-from targets.kubernetes import accounts, build, channel, endpoint, isolation, monitoring, platform_key, route
+from targets.kubernetes.manifests import accounts, build, endpoint, monitoring, network_policies, route
 from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner
+from targets.kubernetes.platform import platform_key
+from targets.kubernetes.rollout import channel
 
 MASK = "[secret]"
 
 
 def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
-    """In the order in which they are made."""
-    made = []
+    """Returns a submission's manifests in the order in which they are created."""
+    manifests = []
     for artifact in plan.artifacts:
         token = {build.TOKEN_VARIABLE: MASK} if has_token else {}
-        made += [build.token_secret(owner, artifact, token), build.job(owner, plan.platform, artifact)]
+        manifests += [build.token_secret(owner, artifact, token), build.job(owner, plan.platform, artifact)]
     if plan.key_fingerprint:
-        made.append(endpoint.key_secret(owner, plan, {API_KEY_VARIABLE: MASK}))
+        manifests.append(endpoint.key_secret(owner, plan, {API_KEY_VARIABLE: MASK}))
     service = endpoint.inference_service(owner, plan)
-    made += [service, *endpoint.disruption_budgets(owner, plan)]
-    return [*made, *route.candidate_objects(owner, plan), *route.route_objects(owner, plan)]
+    manifests += [service, *endpoint.disruption_budgets(owner, plan)]
+    return [*manifests, *route.candidate_objects(owner, plan), *route.route_objects(owner, plan)]
 
 
 def channel_objects(owner: Owner, spec: ChannelSpec, platform: Platform) -> list[Manifest]:
     own = ReplicaBounds(min=platform.cluster.replicas.initial_count, max=platform.cluster.replicas.effective_max)
-    members = {name: RouteMember(share=share, backend=owner.backend, own=own) for name, share in spec.traffic.items()}
+    members = {name: RouteMember(share=share, backend=owner.owner_id, own=own) for name, share in spec.traffic.items()}
     table = RoutingTable(channel=spec.channel, members=members, replicas=spec.replicas, route=platform.route)
     return [channel.http_route(owner, table)]
 
 
 def platform_objects(platform: Platform) -> list[Manifest]:
-    """The same for `platform up`, without its buckets and IAM roles."""
-    made = [] if platform.cluster.existing_namespace else [accounts.namespace(platform)]
+    """Returns the manifests of `platform up`, which leaves out its buckets and IAM roles."""
+    manifests = [] if platform.cluster.existing_namespace else [accounts.namespace(platform)]
     for name in (BUILDER, PREDICTOR):
         if platform.cluster.oidc_provider_arn:
-            made.append(accounts.role_account(platform, name, "[the role's ARN]"))
+            manifests.append(accounts.iam_role_account(platform, name, "[the role's ARN]"))
         else:
             keys = dict.fromkeys(build.KEY_VARIABLES, MASK)
-            made += [accounts.keys_secret(platform, name, keys), accounts.key_account(platform, name)]
-    made.append(platform_key.manifest(platform.namespace, {API_KEY_VARIABLE: MASK}))
-    return [*made, *accounts.permissions(platform), *isolation.policies(platform), *monitoring.objects(platform)]
+            manifests += [accounts.s3_keys_secret(platform, name, keys), accounts.s3_key_account(platform, name)]
+    manifests.append(platform_key.manifest(platform.namespace, {API_KEY_VARIABLE: MASK}))
+    manifests += accounts.rbac_objects(platform)
+    return [*manifests, *network_policies.policies(platform), *monitoring.objects(platform)]
 
 
 def to_yaml(manifests: list[Manifest]) -> str:

@@ -1,1 +1,1 @@
-"""One machine: its tools, its S3 server and its processes."""
+"""The local target, which runs builds, predictors, routes and an S3 server as processes on this machine."""

@@ -15,15 +15,15 @@ from submission.errors import DiskFullError, RefusedError, SlipwayError
 from targets import processes
 from targets.buckets import s3_environment
 from targets.builds import parse_progress
-from targets.engine_watch import ending_with_the_engine
+from targets.engine_watchdog import kill_if_engine_dies
 
-_PROGRESS = "progress: "
+_PROGRESS_PREFIX = "progress: "
 # MinIO frees the parts that it was receiving when its disk fills, so this much can be free again by the time we look.
 _PARTS_IN_FLIGHT_BYTES = 2**29
 
 
-def builds_of(site: Site) -> Path:
-    """The tag under which the stack's builds run."""
+def builds_tag(site: Site) -> Path:
+    """Returns the process tag under which the stack's builds run."""
     return site.folder / "builds"
 
 
@@ -35,21 +35,21 @@ def run(
     report: Callable[[str, float], None],
     pause: Callable[[float], None],
 ) -> None:
-    """`report` and `pause` may raise, which ends the build."""
-    tag = builds_of(site) / digest
+    """Runs one build to its end. `report` and `pause` may raise, which stops it."""
+    tag = builds_tag(site) / digest
     processes.stop(tag, grace=0)
     environment = s3_environment(site) | ({"HF_TOKEN": token} if token else {})
     child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)
     assert child.stdout
     try:
         with (
-            ending_with_the_engine(tag),
+            kill_if_engine_dies(tag),
             report_full_disk(site.folder),
-            processes.log_of(tag).open("a", buffering=1) as log,
+            processes.log_path(tag).open("a", buffering=1) as log,
         ):
             for line in _lines(child.stdout, pause):
                 if progress := parse_progress(line):
-                    log.write(f"{_PROGRESS}{progress[0]}\n")
+                    log.write(f"{_PROGRESS_PREFIX}{progress[0]}\n")
                     report(*progress)
         code = child.wait()
     finally:
@@ -58,7 +58,7 @@ def run(
         with suppress(DiskFullError):
             stack_journal(site).write_log("build", log_text)
     if code:
-        message = "\n".join(line for line in log_text.splitlines() if not line.startswith(_PROGRESS))[-2000:]
+        message = "\n".join(line for line in log_text.splitlines() if not line.startswith(_PROGRESS_PREFIX))[-2000:]
         if code == RefusedError.exit_code:
             raise RefusedError(message)
         if folder := _full_folder(site, message):
@@ -69,7 +69,7 @@ def run(
 
 
 def _full_folder(site: Site, message: str) -> Path | None:
-    """The folder whose disk the build has filled. MinIO may blame the request, and the build's log may be empty."""
+    """Returns the folder whose disk the build filled, if any. MinIO may blame the request, and the log may be empty."""
     if site.uses_builtin_s3:
         store = site.local_home.s3
         was_cut_off = "IncompleteBody" in message and is_full(store, _PARTS_IN_FLIGHT_BYTES)
@@ -79,7 +79,7 @@ def _full_folder(site: Site, message: str) -> Path | None:
 
 
 def _lines(stream: IO[bytes], pause: Callable[[float], None]) -> Iterator[bytes]:
-    """The stream's lines; `pause` is called while there is none, so that a stalled build can be interrupted."""
+    """Yields the stream's lines, and calls `pause` between them so that a stalled build can be interrupted."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def read() -> None:

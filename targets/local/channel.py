@@ -1,4 +1,4 @@
-"""A channel on one machine: the route's proxy, with a table in place of one upstream."""
+"""Manages a local channel: a reverse proxy that splits requests among the members of a routing table."""
 
 import json
 from pathlib import Path
@@ -12,15 +12,15 @@ from targets.channels import RouteMember, RoutingTable
 from targets.local import route
 from targets.reporter import Reporter
 
-_TABLE = "channel.json"
+_TABLE_FILE = "channel.json"
 
 
 def routing_tables(home: Home) -> list[RoutingTable]:
-    return list(filter(None, (_read(path.parent) for path in home.stacks.glob(f"*/{_TABLE}"))))
+    return list(filter(None, (_read_table(path.parent) for path in home.stacks.glob(f"*/{_TABLE_FILE}"))))
 
 
-def _read(folder: Path) -> RoutingTable | None:
-    data = FolderStore(folder).get(_TABLE)
+def _read_table(folder: Path) -> RoutingTable | None:
+    data = FolderStore(folder).get(_TABLE_FILE)
     return restore(RoutingTable, data.decode()) if data else None
 
 
@@ -29,30 +29,30 @@ class LocalRouter:
         self._site, self._files = site, FolderStore(site.folder)
 
     def read(self) -> RoutingTable | None:
-        return _read(self._site.folder)
+        return _read_table(self._site.folder)
 
     def matches(self, table: RoutingTable) -> bool:
-        return self.read() == table and route.follows(self._site, self._for_the_proxy(table))
+        return self.read() == table and route.is_running_with(self._site, self._proxy_config(table))
 
     def write(self, table: RoutingTable, reporter: Reporter) -> str:
-        """Whoever the proxy may send a request to is in the table at every moment."""
+        """Switches the proxy to `table`. At every moment, the stored table lists each member that may get a request."""
         self._site.local_home.make(self._site.folder)
         before = self.read()
         both = table.model_copy(update={"members": (before.members if before else {}) | table.members})
-        self._files.put(_TABLE, both.model_dump_json().encode())
-        port = route.share_out(self._site, self._for_the_proxy(table))
-        self._files.put(_TABLE, table.model_dump_json().encode())
+        self._files.put(_TABLE_FILE, both.model_dump_json().encode())
+        port = route.set_channel_table(self._site, self._proxy_config(table))
+        self._files.put(_TABLE_FILE, table.model_dump_json().encode())
         return f"http://{processes.LOOPBACK}:{port}{table.path}"
 
     def remove(self) -> None:
         route.stop(self._site)
-        self._files.delete([_TABLE])
+        self._files.delete([_TABLE_FILE])
 
     def resize(self, members: dict[str, RouteMember], reporter: Reporter | None) -> None:
-        """A predictor here is one process."""
+        """Does nothing, since a local predictor is always one process."""
 
-    def _for_the_proxy(self, table: RoutingTable) -> bytes:
-        """It names each member's own upstream file, so requests take one hop, and follow the member's updates."""
+    def _proxy_config(self, table: RoutingTable) -> bytes:
+        """Returns the proxy's JSON. Naming each member's upstream file saves a hop, and follows its updates."""
         members = {
             name: (member.share, str(route.upstream_file(self._site.with_stack(name, member.backend))))
             for name, member in table.members.items()

@@ -22,31 +22,32 @@ from submission.settings.serving import (
 from submission.spec import Role
 from targets import processes
 from targets.buckets import s3_environment
-from targets.engine_watch import ending_with_the_engine
+from targets.engine_watchdog import kill_if_engine_dies
+from targets.http_client import local_status
 from targets.local import supervised
-from targets.local.probe import status_of
 
 _READY_SECONDS = 1800
 _EXIT_SECONDS = 60
 
-# Its supervisor and its port.
+# A predictor's supervisor process and its port.
 _Launched = tuple[subprocess.Popen[bytes], int]
-_begun: dict[Path, _Launched] = {}
+_started_early: dict[Path, _Launched] = {}
 
 
 def _tag(site: Site, revision: str) -> Path:
     return site.folder / "endpoints" / revision / "predictor"
 
 
-def begin(site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None) -> None:
-    """Starts it beside the builds, for `start` to take over. If this process ends first, so does the predictor."""
-    _begun[_tag(site, config.revision)] = _launch(site, config, artifacts, api_key, {FOLLOW_BUILD_VARIABLE: "1"})
+def start_early(site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None) -> None:
+    """Starts the predictor while the builds run, for `start` to take over. Until then it dies with this process."""
+    launched = _launch(site, config, artifacts, api_key, {FOLLOW_BUILD_VARIABLE: "1"})
+    _started_early[_tag(site, config.revision)] = launched
 
 
-def abandon(site: Site) -> None:
+def stop_early_predictors(site: Site) -> None:
     """Ends the stack's predictors that are still waiting for a build, so that they fetch nothing more."""
-    for tag in [tag for tag in _begun if tag.is_relative_to(site.folder)]:
-        _begun.pop(tag, None)
+    for tag in [tag for tag in _started_early if tag.is_relative_to(site.folder)]:
+        _started_early.pop(tag, None)
         processes.stop(tag, grace=0)
 
 
@@ -73,13 +74,13 @@ def start(
     api_key: str | None,
     pause: Callable[[float], None],
 ) -> int:
-    """Returns its port, once it has generated text."""
+    """Starts the predictor or takes over an early one, and returns its port once it has generated text."""
     tag = _tag(site, config.revision)
-    begun = _begun.pop(tag, None)
-    # One that has ended may have met an artifact that the build has mended since.
-    child, port = begun if begun and begun[0].poll() is None else _launch(site, config, artifacts, api_key, {})
+    early = _started_early.pop(tag, None)
+    # An early predictor that has exited may have read an artifact that the build has since repaired.
+    child, port = early if early and early[0].poll() is None else _launch(site, config, artifacts, api_key, {})
     deadline = time.monotonic() + _READY_SECONDS
-    with ending_with_the_engine(tag):
+    with kill_if_engine_dies(tag):
         while not is_ready(port, config.name):
             code = child.poll()
             if code is not None or time.monotonic() > deadline:
@@ -88,25 +89,25 @@ def start(
                 text = f"The predictor {outcome}. Its log ends:\n{last_lines}"
                 raise disk_full_error(site.folder, text) if mentions_no_space(last_lines) else SlipwayError(text)
             pause(0.1)
-    supervised.keep(tag)
+    supervised.enable_restarts(tag)
     return port
 
 
 def is_ready(port: int, name: str) -> bool:
-    return status_of(port, f"/v1/models/{name}") == 200
+    return local_status(port, f"/v1/models/{name}") == 200
 
 
 def restarts(site: Site, revision: str) -> int:
-    """How often it has been started again since `start`."""
-    return supervised.restarts(_tag(site, revision))
+    """Returns how often the supervisor has restarted the predictor since `start`."""
+    return supervised.restart_count(_tag(site, revision))
 
 
 def is_healthy(site: Site, revision: str, port: int) -> bool:
-    return bool(processes.tagged(_tag(site, revision))) and status_of(port, "/healthz", timeout=30) == 200
+    return bool(processes.tagged(_tag(site, revision))) and local_status(port, "/healthz", timeout=30) == 200
 
 
 def stop(site: Site, revision: str, serving: ServingSettings | None = None) -> None:
-    """Lets it finish the requests that it has."""
+    """Stops the predictor, after letting it finish its requests."""
     processes.stop(_tag(site, revision), grace=(serving or ServingSettings()).max_drain_seconds + _EXIT_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""The process behind a local route: `python -m targets.local.proxy FD UPSTREAM_FILE`.
+"""The reverse proxy behind a local route: `python -m targets.local.proxy FD UPSTREAM_FILE`.
 
 The upstream is chosen for each request, not each connection, so clients that keep a connection open move too. Bodies
 and replies are passed on as they come. The file holds a predictor's origin or, for a channel, its members as JSON.
@@ -29,74 +29,74 @@ from http_support.request_limits import (
 )
 from submission.names import find_spelling
 
-_PER_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
-# About the most that a body on its way holds here, when the predictor does not take it.
+_HOP_BY_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
+# A request body buffers about this much here while the predictor is not reading it.
 _BODY_BYTES = 2**17
 _READ_BYTES = 2**14
-# Longer than clients' pools keep an idle connection, so that they close it first.
+# This is longer than clients' pools keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 3630
 _SHUTDOWN_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class _Way:
+class _Destination:
     # The file with the predictor's origin.
     upstream: Path
-    # The headers to set on the request, and on the response.
-    asked: dict[str, str]
-    told: dict[str, str]
+    request_headers: dict[str, str]
+    response_headers: dict[str, str]
 
 
-def _way(upstream: Path, wanted: str | None) -> _Way:
+def _choose_destination(upstream: Path, wanted: str | None) -> _Destination:
     if not (text := upstream.read_text()).startswith("{"):
-        return _Way(upstream, {}, {})
+        return _Destination(upstream, {}, {})
     table = json.loads(text)
     members = table["members"]
     name = find_spelling(wanted or "", members)
     if name not in members:
         name = random.choices(list(members), [share for share, _ in members.values()])[0]
-    told = {SUBMISSION_HEADER: name, TABLE_HEADER: table["mark"]}
-    return _Way(Path(members[name][1]), {CHANNEL_HEADER: table["channel"]}, told)
+    response_headers = {SUBMISSION_HEADER: name, TABLE_HEADER: table["mark"]}
+    return _Destination(Path(members[name][1]), {CHANNEL_HEADER: table["channel"]}, response_headers)
 
 
-def _passed_on(headers: Mapping[str, str], own: dict[str, str]) -> list[tuple[str, str]]:
-    dropped = _PER_HOP | {name.lower() for name in own}
-    return [*((name, value) for name, value in headers.items() if name.lower() not in dropped), *own.items()]
+def _forwarded_headers(headers: Mapping[str, str], overrides: dict[str, str]) -> list[tuple[str, str]]:
+    dropped = _HOP_BY_HOP | {name.lower() for name in overrides}
+    return [*((name, value) for name, value in headers.items() if name.lower() not in dropped), *overrides.items()]
 
 
-async def _chunks(request: web.BaseRequest, arrival: IncomingRequest) -> AsyncIterator[bytes]:
+async def _chunks(request: web.BaseRequest, incoming: IncomingRequest) -> AsyncIterator[bytes]:
     async for chunk in request.content.iter_any():
         yield chunk
-    arrival.close()
+    incoming.close()
 
 
 class Proxy:
     def __init__(self, upstream: Path, session: aiohttp.ClientSession) -> None:
-        self._upstream, self._session, self.intake = upstream, session, RequestLimiter()
+        self._upstream, self._session, self.limiter = upstream, session, RequestLimiter()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(HeaderTimeoutProtocol, request.transport.get_protocol()) if request.transport else None
         if connection:
             connection.request_started()
         try:
-            way = _way(self._upstream, request.headers.get(SUBMISSION_HEADER))
-            return await self._forward(request, way)
+            destination = _choose_destination(self._upstream, request.headers.get(SUBMISSION_HEADER))
+            return await self._forward(request, destination)
         except RequestAbortedError as error:
-            headers = error.headers | way.told
-            return _closing(web.json_response({"error": str(error)}, status=error.status, headers=headers))
+            headers = error.headers | destination.response_headers
+            return _with_close(web.json_response({"error": str(error)}, status=error.status, headers=headers))
         finally:
-            # Otherwise aiohttp passes over the rest of the body for a while, and then closes the connection.
+            # Otherwise aiohttp discards the rest of the body for a while, and then closes the connection.
             if connection and request.content.is_eof():
                 connection.request_finished()
 
-    async def _forward(self, request: web.BaseRequest, way: _Way) -> web.StreamResponse:
+    async def _forward(self, request: web.BaseRequest, destination: _Destination) -> web.StreamResponse:
         try:
-            reply = await self._ask(request, way)
+            reply = await self._send_upstream(request, destination)
         except (aiohttp.ClientError, FileNotFoundError):
             text = "The predictor does not answer. `slipway logs` may say why."
-            return _closing(web.json_response({"error": text}, status=502, headers=way.told))
+            return _with_close(web.json_response({"error": text}, status=502, headers=destination.response_headers))
         async with reply:
-            response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers, way.told))
+            headers = _forwarded_headers(reply.headers, destination.response_headers)
+            response = web.StreamResponse(status=reply.status, headers=headers)
             if not request.content.is_eof():
                 response.force_close()
             await response.prepare(request)
@@ -104,20 +104,20 @@ class Proxy:
                 await response.write(chunk)
             return response
 
-    async def _ask(self, request: web.BaseRequest, way: _Way) -> aiohttp.ClientResponse:
-        url = URL(way.upstream.read_text() + request.rel_url.raw_path_qs, encoded=True)
-        headers = _passed_on(request.headers, way.asked)
+    async def _send_upstream(self, request: web.BaseRequest, destination: _Destination) -> aiohttp.ClientResponse:
+        url = URL(destination.upstream.read_text() + request.rel_url.raw_path_qs, encoded=True)
+        headers = _forwarded_headers(request.headers, destination.request_headers)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        async with self.intake.track_body() as arrival:
+        async with self.limiter.track_body() as incoming:
             if request.content.is_eof():
-                arrival.close()
-            arrival.add(_BODY_BYTES)
-            body = _chunks(request, arrival) if request.body_exists else None
+                incoming.close()
+            incoming.add(_BODY_BYTES)
+            body = _chunks(request, incoming) if request.body_exists else None
             return await self._session.request(request.method, url, headers=headers, data=body, allow_redirects=False)
 
 
-def _closing(response: web.Response) -> web.Response:
+def _with_close(response: web.Response) -> web.Response:
     response.force_close()
     return response
 
@@ -138,7 +138,7 @@ async def serve(listener: socket.socket, upstream: Path, stop: asyncio.Event) ->
             keepalive_timeout=_KEEP_ALIVE_SECONDS,
         )
         listening = await asyncio.get_running_loop().create_server(
-            lambda: HeaderTimeoutProtocol(proxy.intake, lambda _: server()), sock=listener, backlog=1024
+            lambda: HeaderTimeoutProtocol(proxy.limiter, lambda _: server()), sock=listener, backlog=1024
         )
         await stop.wait()
         listening.close()
@@ -153,10 +153,6 @@ async def _main() -> None:
     await serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), stop)
 
 
-def main() -> None:
+if __name__ == "__main__":
     raise_open_file_limit()
     asyncio.run(_main())
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The local target's MinIO: started on demand, shared by a home's stacks, stopped with the last of them."""
+"""The local target's MinIO server. It starts on demand, serves all of a home's stacks, and stops with the last."""
 
 import shutil
 import time
@@ -11,8 +11,8 @@ from storage.store import S3Access
 from submission.disk import require_free_space
 from submission.errors import SlipwayError
 from targets import processes
+from targets.http_client import local_status
 from targets.local import supervised
-from targets.local.probe import status_of
 from targets.tools import find_tool
 
 _START_SECONDS = 120
@@ -29,20 +29,20 @@ class S3Server:
         return bool(processes.tagged(self.tag))
 
     def access(self) -> S3Access:
-        """Where the server is, or will be if its port is still free. Starts nothing."""
+        """Returns the server's address and keys without starting it. The port may change if it is taken by then."""
         with self._lock():
             return self._access(self._port() or self._reserve_port())
 
     def ensure(self) -> S3Access:
         with self._lock():
             port = self._port()
-            if port and self._comes_up(port):
+            if port and self._wait_until_healthy(port):
                 return self._access(port)
-            for _ in range(_START_TRIES):  # another program may take the port between our look and MinIO's bind
+            for _ in range(_START_TRIES):  # another program may take the port between our check and MinIO's bind
                 processes.stop(self.tag, grace=0)
                 port = self._reserve_port()
                 self._start(port)
-                if self._comes_up(port):
+                if self._wait_until_healthy(port):
                     return self._access(port)
             processes.stop(self.tag, grace=0)
             require_free_space(self.home.s3)
@@ -57,7 +57,7 @@ class S3Server:
                 FolderStore(self.home.s3 / "data" / ".minio.sys" / "tmp").clear()
 
     def empty_trash(self) -> None:
-        """MinIO only moves deleted objects and aborted uploads here, and would free their space minutes later."""
+        """Frees the space of deleted objects and aborted uploads now, which MinIO would do minutes later."""
         for path in self.home.s3.glob("data/.minio.sys/tmp/.trash/*"):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
@@ -76,11 +76,11 @@ class S3Server:
         address = f"{processes.LOOPBACK}:{port}"
         supervised.start(self.tag, [find_tool("minio"), "server", "--quiet", "--address", address, *folders], settings)
 
-    def _comes_up(self, port: int) -> bool:
+    def _wait_until_healthy(self, port: int) -> bool:
         deadline = time.monotonic() + _START_SECONDS
         while self.is_running() and time.monotonic() < deadline:
-            if status_of(port, "/minio/health/cluster") == 200:
-                supervised.keep(self.tag)
+            if local_status(port, "/minio/health/cluster") == 200:
+                supervised.enable_restarts(self.tag)
                 return True
             time.sleep(0.05)
         return False

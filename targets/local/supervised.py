@@ -1,4 +1,4 @@
-"""Processes that are started again when they end, from the moment that they have first been seen to work."""
+"""Starts processes under `supervisor.py`, which restarts them once they have been seen to work."""
 
 import json
 import os
@@ -20,21 +20,21 @@ def start(
     listener: socket.socket | None = None,
     tied: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Returns the supervisor. Until `keep` is called it ends as the command does and, if `tied`, with this process."""
+    """Returns the supervisor. Until `enable_restarts`, it exits with the command and, if `tied`, with this process."""
     tag.parent.mkdir(parents=True, exist_ok=True)
-    Path(f"{tag}{supervisor.STARTING}").touch()
-    Path(f"{tag}{supervisor.RESTARTS}").unlink(missing_ok=True)
+    Path(f"{tag}{supervisor.STARTING_SUFFIX}").touch()
+    Path(f"{tag}{supervisor.RESTARTS_SUFFIX}").unlink(missing_ok=True)
     arguments = [supervisor.__file__, str(tag), *([str(listener.fileno())] if listener else [])]
-    given = {**environment, supervisor.COMMAND: json.dumps([str(word) for word in command])}
-    given |= {supervisor.STARTER: str(os.getpid())} if tied else {}
+    given = {**environment, supervisor.COMMAND_VARIABLE: json.dumps([str(word) for word in command])}
+    given |= {supervisor.STARTER_VARIABLE: str(os.getpid())} if tied else {}
     return processes.start(tag, [sys.executable, "-I", "-S", *arguments], given, listener=listener)
 
 
-def keep(tag: Path) -> None:
-    Path(f"{tag}{supervisor.STARTING}").unlink(missing_ok=True)
+def enable_restarts(tag: Path) -> None:
+    Path(f"{tag}{supervisor.STARTING_SUFFIX}").unlink(missing_ok=True)
 
 
-def restarts(tag: Path) -> int:
+def restart_count(tag: Path) -> int:
     with suppress(FileNotFoundError):
-        return Path(f"{tag}{supervisor.RESTARTS}").stat().st_size
+        return Path(f"{tag}{supervisor.RESTARTS_SUFFIX}").stat().st_size
     return 0

@@ -1,8 +1,8 @@
 """Keeps one command running: `python supervisor.py TAG [LISTENER]`, with the command in SLIPWAY_SUPERVISED.
 
 There is one for each long-lived process, so it imports nothing of Slipway's and little else. It holds the listening
-socket, and so the port, from one run to the next. While `TAG.starting` exists nothing is restarted: the supervisor ends
-as the command did, for whoever started it to report.
+socket, and so the port, from one run to the next. While `TAG.starting` exists nothing is restarted: the supervisor
+exits with the command's status, for its starter to report.
 """
 
 import json
@@ -15,16 +15,16 @@ import time
 from contextlib import suppress
 from types import FrameType
 
-COMMAND = "SLIPWAY_SUPERVISED"
-# A process id. While `TAG.starting` exists, the command does not outlive that process.
-STARTER = "SLIPWAY_STARTER"
-STARTING, RESTARTS = ".starting", ".restarts"
+COMMAND_VARIABLE = "SLIPWAY_SUPERVISED"
+# This variable holds a process id. While `TAG.starting` exists, the command does not outlive that process.
+STARTER_VARIABLE = "SLIPWAY_STARTER"
+STARTING_SUFFIX, RESTARTS_SUFFIX = ".starting", ".restarts"
 
-# A run that lasted the longest wait begins again with the shortest.
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 30.0
+# The delay before a restart doubles. It is reset after a run that outlasts the maximum.
+_MIN_BACKOFF, _MAX_BACKOFF = 0.25, 30.0
 # Clients wait through a pause up to this long, and are turned away during a longer one.
-_BEARABLE_WAIT = 1.0
-_LOOK_EVERY = 0.05
+_MAX_CLIENT_WAIT = 1.0
+_POLL_SECONDS = 0.05
 
 
 class _Supervisor:
@@ -39,14 +39,14 @@ class _Supervisor:
         while True:
             began = time.monotonic()
             code = self._run_once()
-            # Without its log, the stack's folder has been deleted.
-            if self.stopping or os.access(self.tag + STARTING, os.F_OK) or not os.access(f"{self.tag}.log", os.F_OK):
+            was_deleted = not os.access(f"{self.tag}.log", os.F_OK)  # with the stack's folder
+            if self.stopping or was_deleted or os.access(self.tag + STARTING_SUFFIX, os.F_OK):
                 return code
-            was_healthy = time.monotonic() - began > _LONGEST_WAIT
-            wait = _SHORTEST_WAIT if was_healthy else min(max(2 * wait, _SHORTEST_WAIT), _LONGEST_WAIT)
+            was_healthy = time.monotonic() - began > _MAX_BACKOFF
+            wait = _MIN_BACKOFF if was_healthy else min(max(2 * wait, _MIN_BACKOFF), _MAX_BACKOFF)
             with suppress(OSError):  # a full disk is no reason to stay down
                 os.write(2, f"It ended with code {code}, and is started again in {wait:g} s.\n".encode())
-                with open(self.tag + RESTARTS, "ab") as restarts:  # noqa: PTH123 (pathlib is slow to import)
+                with open(self.tag + RESTARTS_SUFFIX, "ab") as restarts:  # noqa: PTH123 (pathlib imports slowly)
                     restarts.write(b".")
             self._pause(wait)
 
@@ -56,16 +56,16 @@ class _Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(self.child, number)
 
-    def tie_to(self, starter: int) -> None:
-        def look(*_: object) -> None:
+    def exit_with(self, starter: int) -> None:
+        def check_parent(*_: object) -> None:
             is_orphan = os.getppid() != starter
-            if not os.access(self.tag + STARTING, os.F_OK):
+            if not os.access(self.tag + STARTING_SUFFIX, os.F_OK):
                 signal.setitimer(signal.ITIMER_REAL, 0)
             elif is_orphan:
                 self.stop(signal.SIGKILL)
 
-        signal.signal(signal.SIGALRM, look)
-        signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY, _LOOK_EVERY)
+        signal.signal(signal.SIGALRM, check_parent)
+        signal.setitimer(signal.ITIMER_REAL, _POLL_SECONDS, _POLL_SECONDS)
 
     def _run_once(self) -> int:
         if self.stopping:
@@ -80,7 +80,7 @@ class _Supervisor:
         return os.waitstatus_to_exitcode(status)
 
     def _pause(self, seconds: float) -> None:
-        refusing = [self.listener] if self.listener and seconds > _BEARABLE_WAIT else []
+        refusing = [self.listener] if self.listener and seconds > _MAX_CLIENT_WAIT else []
         deadline = time.monotonic() + seconds
         while not self.stopping and time.monotonic() < deadline:
             for listener in select.select(refusing, [], [], 0.05)[0]:
@@ -90,11 +90,11 @@ class _Supervisor:
 
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[2])) if sys.argv[2:] else None
-    supervisor = _Supervisor(json.loads(os.environ.pop(COMMAND)), sys.argv[1], listener)
+    supervisor = _Supervisor(json.loads(os.environ.pop(COMMAND_VARIABLE)), sys.argv[1], listener)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, supervisor.stop)
-    if starter := os.environ.pop(STARTER, None):
-        supervisor.tie_to(int(starter))
+    if starter := os.environ.pop(STARTER_VARIABLE, None):
+        supervisor.exit_with(int(starter))
     code = supervisor.run()
     signal.setitimer(signal.ITIMER_REAL, 0)
     if code < 0:

@@ -11,8 +11,11 @@ from stack_state.site import Site
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
 from targets.channels import RouteMember, RoutingTable
-from targets.kubernetes import doctor, endpoint, ownership, platform_key, pods, route
-from targets.kubernetes.api import ApiError
+from targets.kubernetes.client import ownership
+from targets.kubernetes.client.api import ApiError
+from targets.kubernetes.doctor import cluster_checks
+from targets.kubernetes.manifests import endpoint, pods, route
+from targets.kubernetes.platform import platform_key
 from tests.cluster.rig.bench import BASICS, make_plan
 from tests.cluster.rig.client import path_of
 
@@ -142,7 +145,7 @@ def test_stacks_that_race_on_an_older_platform_get_one_key_and_platforms_differ(
         (key,) = set(pool.map(lambda _: choose(None, {}, None, made.site, "deploy"), range(6)))
     assert len(key) > 64 and key == platform_key.read(made.api).value != platform_key.ensure(bench().api).value
     assert key not in repr(platform_key.read(made.api))
-    assert ownership.tenants(made.api) == []
+    assert ownership.submission_ids(made.api) == []
 
 
 def test_a_preview_makes_no_key_and_needs_no_right_to_read_it(bench, cluster, tmp_path):
@@ -188,7 +191,7 @@ def test_a_deleted_or_emptied_secret_cuts_no_client_off(bench, cluster):
 
 def test_the_doctor_names_open_endpoints_and_retired_keys(bench, cluster):
     def verdict(settings):
-        return next((ok, detail) for name, ok, detail in doctor.diagnose(settings) if name == "API key")
+        return next((ok, detail) for name, ok, detail in cluster_checks.diagnose(settings) if name == "API key")
 
     made = bench(**PUBLISHED)
     cluster.kserve.ignored.add(made.namespace)
@@ -204,7 +207,7 @@ def test_the_doctor_names_open_endpoints_and_retired_keys(bench, cluster):
     declared = made.platform.cluster.model_copy(update={"open_endpoints": ("*",)})
     assert verdict(made.platform.model_copy(update={"cluster": declared}))[0]
 
-    data = pods.encoded({"SLIPWAY_API_KEY": platform_key.ensure(made.api).value})
+    data = pods.encode_secret_data({"SLIPWAY_API_KEY": platform_key.ensure(made.api).value})
     cluster.admin.apply(endpoint.key_secret(made.owner, made.plan, data))
     assert verdict(made.platform) == (True, "`slipway platform key` prints it")
     platform_key.rotate(made.api)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from targets.kubernetes.diagnosis import of_endpoint, of_job
+from targets.kubernetes.rollout.diagnosis import diagnose_endpoint, diagnose_job
 
 CREATED = "2026-01-01T00:00:10Z"
 METADATA = {"name": "m", "uid": "u", "creationTimestamp": CREATED}
@@ -61,11 +61,11 @@ DENIED = "violates PodSecurity"
     ],
 )
 def test_an_endpoint(found, pods, events, state, text):
-    finding = of_endpoint(found, pods, events)
+    finding = diagnose_endpoint(found, pods, events)
     assert finding.state == state and text in finding.text
 
 
 def test_a_build_whose_node_was_drained_is_waited_for():
     evicted = pod({"phase": "Failed", "reason": "Terminated", "message": "the node is shutting down"})
-    finding = of_job({"metadata": METADATA, "spec": {}}, [evicted], [])
+    finding = diagnose_job({"metadata": METADATA, "spec": {}}, [evicted], [])
     assert finding.state == "waiting" and "may try again" in finding.text

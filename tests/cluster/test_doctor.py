@@ -3,7 +3,7 @@ import pytest
 from submission.platform import Platform
 from targets.buckets import open_bucket
 from targets.hosts import host_for
-from targets.kubernetes.doctor import diagnose
+from targets.kubernetes.doctor.cluster_checks import diagnose
 from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_of, path_to
 from tests.cluster.rig.traefik import HOSTS, PUBLIC

@@ -3,8 +3,9 @@
 import pytest
 
 from submission.errors import SlipwayError
-from targets.kubernetes import gateway, ownership, rollout
-from targets.kubernetes.waiting import await_endpoint
+from targets.kubernetes.client import ownership
+from targets.kubernetes.rollout import route_probes
+from targets.kubernetes.rollout.workloads import wait_for_endpoint
 from tests.cluster.rig.bench import Notes
 from tests.cluster.rig.client import path_of
 from tests.cluster.rig.traefik import HOSTS, PUBLIC
@@ -13,18 +14,20 @@ from tests.cluster.rig.traefik import HOSTS, PUBLIC
 def refusal(made, seconds=120):
     made.publish()
     with pytest.raises(SlipwayError) as caught:
-        gateway.await_acceptance(made.api, made.owner.name, seconds, Notes())
+        route_probes.wait_until_accepted(made.api, made.owner.name, seconds, Notes())
     return str(caught.value)
 
 
 def test_the_url_answers_through_the_gateway_and_gc_knows_the_route(bench, cluster, resolve):
     made = bench(route=HOSTS | {"gateway": PUBLIC, "timeout_seconds": 900})
-    await_endpoint(made.start_endpoint(), 120, Notes())
+    wait_for_endpoint(made.start_endpoint(), 120, Notes())
     url = made.publish()
-    gateway.await_acceptance(made.api, made.owner.name, 120, Notes())
+    route_probes.wait_until_accepted(made.api, made.owner.name, 120, Notes())
     for reach in ("auto", "port-forward"):
-        rollout.await_switch(made.site.model_copy(update={"reach": reach}), url, made.plan.revision, 120, Notes())
-    assert gateway.answers(url) and cluster.ask(url).ok
+        route_probes.wait_for_revision(
+            made.site.model_copy(update={"reach": reach}), url, made.plan.revision, 120, Notes()
+        )
+    assert route_probes.is_served_by_gateway(url) and cluster.ask(url).ok
     (route,) = made.api.find("HTTPRoute")
     assert {rule["timeouts"]["request"] for rule in route["spec"]["rules"]} == {"900s"}
     assert "HTTPRoute" in {each.kind for each in ownership.owned_objects(made.platform)}
@@ -42,7 +45,7 @@ def test_the_url_answers_through_the_gateway_and_gc_knows_the_route(bench, clust
     ],
 )
 def test_a_refusal_is_read_from_the_routes_status(bench, cluster, monkeypatch, listener, expected):
-    monkeypatch.setattr(gateway, "_REFUSAL_SECONDS", 0.5)
+    monkeypatch.setattr(route_probes, "_REJECTION_SECONDS", 0.5)
     with cluster.traefik.another_gateway(**listener) as named:
         assert expected in refusal(bench(route=HOSTS | {"gateway": named}))
 
@@ -54,8 +57,8 @@ def test_a_route_that_no_gateway_picks_up(bench):
 def test_a_verdict_on_an_earlier_form_of_the_route_does_not_count(bench, cluster):
     made = bench(route=HOSTS | {"gateway": PUBLIC})
     made.publish()
-    gateway.await_acceptance(made.api, made.owner.name, 120, Notes())
+    route_probes.wait_until_accepted(made.api, made.owner.name, 120, Notes())
     judged = made.api.get("HTTPRoute", made.owner.name)
     path = path_of(judged["apiVersion"], "HTTPRoute", made.namespace, made.owner.name)
     changed = cluster.admin.merge(path, {"spec": {"hostnames": ["another.test"]}})
-    assert (gateway._refusal(judged), gateway._refusal(changed)) == ("", None)
+    assert (route_probes._rejection(judged), route_probes._rejection(changed)) == ("", None)

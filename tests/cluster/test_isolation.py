@@ -6,7 +6,7 @@ import pytest
 
 from submission.errors import RefusedError
 from submission.platform import Platform
-from targets.kubernetes import build, endpoint, isolation
+from targets.kubernetes.manifests import build, endpoint, network_policies
 from targets.kubernetes.naming import Owner
 from tests.cluster.rig.bench import BASICS, make_plan
 
@@ -53,7 +53,7 @@ def allows(settings, component, way, other, port):
     """`other` is an address, or a pod's namespace and labels."""
     (spec,) = [
         each["spec"]
-        for each in isolation.policies(settings)
+        for each in network_policies.policies(settings)
         if selects(each["spec"]["podSelector"], pod(settings, component)[1])
     ]
     return any(
@@ -112,4 +112,4 @@ def test_no_namespace_means_no_caller():
 )
 def test_a_policy_that_would_cut_pods_off_is_refused(settings, setting):
     with pytest.raises(RefusedError, match=setting):
-        isolation.policies(settings)
+        network_policies.policies(settings)

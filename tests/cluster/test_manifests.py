@@ -15,7 +15,8 @@ from submission.platform import Platform
 from submission.reading import read_platform
 from submission.settings.serving import PredictorConfig
 from submission.spec import Spec
-from targets.kubernetes import build, endpoint, pods, render, route, scaling
+from targets.kubernetes import render
+from targets.kubernetes.manifests import build, endpoint, pods, route, scaling
 from targets.kubernetes.naming import Owner, predictor_name
 from tests.cluster.rig.bench import BASICS, make_plan
 from tests.cluster.rig.containers import expand
@@ -85,7 +86,7 @@ def test_disk_shared_memory_and_deadlines_grow_with_the_artifact():
         return (
             pod["containers"][0]["resources"]["requests"]["ephemeral-storage"],
             pod["volumes"][1]["emptyDir"]["sizeLimit"],
-            endpoint.start_seconds_of(endpoint.inference_service(OWNER, plan)),
+            endpoint.read_start_seconds(endpoint.inference_service(OWNER, plan)),
             build.job(OWNER, plan.platform, plan.model)["spec"]["activeDeadlineSeconds"],
         )
 
@@ -106,7 +107,7 @@ def test_the_cost_of_an_update():
     def cost(running_class, **cluster):
         settings = platform(cluster={"replicas": {"min": 2}, **cluster})
         running = running_class and endpoint.inference_service(OWNER, make_plan(settings, serving_class=running_class))
-        return scaling.cost_of_update(make_plan(settings, serving_class="large-2"), [running] if running else [])
+        return scaling.describe_cost(make_plan(settings, serving_class="large-2"), [running] if running else [])
 
     assert cost(None).startswith("The endpoint needs 4 GPUs")
     assert cost("small").startswith("The update needs 4 extra GPUs")

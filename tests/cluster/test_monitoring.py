@@ -14,8 +14,8 @@ import requests
 import yaml
 
 from submission.platform import Platform
-from targets.kubernetes import endpoint, monitoring
-from targets.kubernetes.waiting import await_endpoint
+from targets.kubernetes.manifests import endpoint, monitoring
+from targets.kubernetes.rollout.workloads import wait_for_endpoint
 from targets.tools import find_tool
 from tests.cluster.rig.bench import BASICS, Notes, make_plan
 from tests.support.minio import free_port, wait_until
@@ -72,7 +72,7 @@ def test_every_query_finds_a_real_predictor(bench, cluster, tiny_hub, tmp_path):
     plan, objects = make_plan(made.platform, generation_params=QUICK), declared(made.platform)
     build = [sys.executable, "-m", "quantize", tiny_hub.model_folder, plan.model.uri]
     subprocess.run(build, env=os.environ | cluster.store.environment(), check=True, capture_output=True)
-    await_endpoint(made.start_endpoint(plan, with_artifact=False), 120, Notes())
+    wait_for_endpoint(made.start_endpoint(plan, with_artifact=False), 120, Notes())
     url, address = made.publish(plan), f"127.0.0.1:{free_port()}"
 
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(objects["PrometheusRule"]["spec"]))

@@ -6,10 +6,11 @@ import pytest
 
 from components.kubernetes import providers
 from submission.errors import RefusedError, SlipwayError
-from targets.kubernetes import identity, ownership, shared
-from targets.kubernetes.api import Api
-from targets.kubernetes.identity import GONE_VARIABLE
+from targets.kubernetes.client import connection, ownership
+from targets.kubernetes.client.api import Api
+from targets.kubernetes.client.connection import GONE_VARIABLE
 from targets.kubernetes.naming import Owner
+from targets.kubernetes.platform import platform_namespace
 from tests.cluster.rig.bench import make_plan
 from tests.cluster.rig.client import path_to
 from tests.support.minio import free_port, wait_until
@@ -24,7 +25,7 @@ def test_of_two_ids_with_one_kubernetes_name_the_first_keeps_it(bench):
     ownership.reserve(made.api, first)
     with pytest.raises(RefusedError, match=f"belongs to the submission {first.submission_id}"):
         ownership.reserve(made.api, second)
-    ownership.sweep(made.site.model_copy(update={"submission_id": second.submission_id}))
+    ownership.remove_stack_objects(made.site.model_copy(update={"submission_id": second.submission_id}))
     assert ownership.is_reserved(made.api, first) and not ownership.is_reserved(made.api, second)
 
 
@@ -33,7 +34,7 @@ def test_of_ten_backends_at_once_one_gets_the_name(bench):
 
     def attempt(number):
         try:
-            return ownership.reserve(Api(made.namespace), replace(made.owner, backend=f"backend{number}"))
+            return ownership.reserve(Api(made.namespace), replace(made.owner, owner_id=f"backend{number}"))
         except RefusedError as error:
             return "another Pulumi backend" in str(error)
 
@@ -66,10 +67,10 @@ def test_sweeping_twice_at_once_removes_ours_and_only_ours(bench, cluster):
         (kind, "m_v1", "ourbackend") for kind in ("ConfigMap", "Job", "InferenceService", "Service", "Ingress")
     }
     with pytest.raises(RefusedError, match="still holds m_v1, m_v10"):
-        shared.must_be_vacant(made.api)
+        platform_namespace.require_no_submissions(made.api)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(ownership.sweep, [made.site] * 2))
+        list(pool.map(ownership.remove_stack_objects, [made.site] * 2))
     assert job.pods() == service.pods() == []
     wait_until(lambda: cluster.contents(made.namespace) == others)
 
@@ -91,17 +92,17 @@ def test_a_sweep_does_not_report_success_while_something_remains(bench, cluster,
     with monkeypatch.context() as patch:
         patch.setattr(ownership, "_REMOVAL_SECONDS", 1)
         with pytest.raises(SlipwayError, match=r"still holds Secret held \(waiting for example.com/hold"):
-            ownership.sweep(made.site)
+            ownership.remove_stack_objects(made.site)
     assert ownership.is_reserved(made.api, made.owner)
     cluster.admin.merge(path_to(secret), {"metadata": {"finalizers": None}})
-    ownership.sweep(made.site)
+    ownership.remove_stack_objects(made.site)
     assert cluster.contents(made.namespace) == []
 
 
 def test_a_cluster_has_one_identity_for_everyone(bench, cluster, tmp_path, monkeypatch):
     made = bench()
     monkeypatch.setenv("KUBECONFIG", str(cluster.plane.kubeconfig(tmp_path / "other", "viewer", context="staging")))
-    assert identity.cluster_identity(made.platform) == made.site.cluster
+    assert connection.cluster_identity(made.platform) == made.site.cluster
 
 
 @pytest.mark.parametrize("kind", ["Reservation", "Part", "Build", "Readiness", "Switch"])
@@ -111,12 +112,12 @@ def test_no_provider_acts_or_forgets_in_another_cluster(bench, monkeypatch, kind
     site = made.site.model_copy(update={"cluster": "another"})
     provider = getattr(providers, kind).model_construct(site=site, part="p", service="s")
     monkeypatch.setenv(GONE_VARIABLE, "true")
-    for call in (provider.holds, provider.remove, lambda _: ownership.sweep(site)):
+    for call in (provider.holds, provider.remove, lambda _: ownership.remove_stack_objects(site)):
         with pytest.raises(RefusedError, match="lives in the cluster another, but the kubeconfig leads to"):
             call({})
     monkeypatch.setenv("KUBECONFIG", os.devnull)
     provider.remove({})
-    ownership.sweep(site)
+    ownership.remove_stack_objects(site)
     assert ownership.is_reserved(made.api, made.owner)
 
 
@@ -124,9 +125,9 @@ def test_an_unreachable_cluster_is_not_an_empty_one(bench, cluster, tmp_path, mo
     made, kubeconfig = bench(), tmp_path / "kubeconfig"
     kubeconfig.write_text(kubeconfig.read_text().replace(cluster.plane.server, f"https://127.0.0.1:{free_port()}"))
     with pytest.raises(SlipwayError, match="Cannot reach the cluster at"):
-        ownership.sweep(made.site)
+        ownership.remove_stack_objects(made.site)
     monkeypatch.setenv(GONE_VARIABLE, "true")
-    assert identity.connect_to_remove(made.site) is None
+    assert connection.connect_to_remove(made.site) is None
 
 
 def test_a_cluster_that_only_our_client_cannot_use_is_not_gone(bench, tmp_path, monkeypatch):
@@ -134,4 +135,4 @@ def test_a_cluster_that_only_our_client_cannot_use_is_not_gone(bench, tmp_path, 
     monkeypatch.setenv(GONE_VARIABLE, "true")
     kubeconfig.write_text(kubeconfig.read_text().replace("certificate-authority:", "unknown:"))
     with pytest.raises(SlipwayError, match="CERTIFICATE_VERIFY_FAILED"):
-        identity.connect_to_remove(made.site)
+        connection.connect_to_remove(made.site)

@@ -13,8 +13,8 @@ from components.platform.stack import PlatformStack
 from submission.errors import RefusedError
 from submission.platform import Platform
 from targets.buckets import open_bucket
-from targets.kubernetes import policies, shared
-from targets.kubernetes.api import Api
+from targets.kubernetes.client.api import Api
+from targets.kubernetes.platform import platform_namespace, policies, s3_buckets
 from tests.cluster.rig.bench import BASICS
 
 ISSUER = "oidc.eks.eu-west-1.amazonaws.com/id/ABC"
@@ -155,23 +155,23 @@ def test_a_bucket_in_another_store_keeps_others_rules_and_goes_only_by_force(ben
     made = bench()
     name = made.platform.models_bucket
     theirs = {"ID": "theirs", "Status": "Enabled", "Filter": {"Prefix": "tmp/"}, "Expiration": {"Days": 1}}
-    shared.make_bucket(made.site, name, [theirs])
+    s3_buckets.create_bucket(made.site, name, [theirs])
     for _ in range(2):
-        shared.make_bucket(made.site, name, policies.lifecycle_rules(made.platform, name))
+        s3_buckets.create_bucket(made.site, name, policies.lifecycle_rules(made.platform, name))
     store = open_bucket(made.site, name)
     rules = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
     assert [rule["ID"] for rule in rules if "Expiration" in rule] == ["theirs", "old-journals"]
     store.put("_history/m_v1/taken", b"")
-    shared.remove_bucket(made.site, name)
-    assert not shared.bucket_exists(made.site, name)
+    s3_buckets.remove_bucket(made.site, name)
+    assert not s3_buckets.bucket_exists(made.site, name)
 
 
 def test_someone_elses_namespace_is_not_adopted(bench, cluster, tmp_path):
     ours = bench().namespace
     cluster.plane.kubeconfig(tmp_path / "kubeconfig", "admin")
-    shared.must_not_be_foreign(Api(ours))
+    platform_namespace.require_own_namespace(Api(ours))
     with pytest.raises(RefusedError, match="existing_namespace: true"):
-        shared.must_not_be_foreign(Api("default"))
+        platform_namespace.require_own_namespace(Api("default"))
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import pytest
 
 from submission.errors import SlipwayError
-from targets.kubernetes import ownership, prerequisites
-from targets.kubernetes.api import KINDS
-from targets.kubernetes.waiting import await_endpoint
+from targets.kubernetes.client import ownership
+from targets.kubernetes.client.api import KINDS
+from targets.kubernetes.doctor import prerequisites
+from targets.kubernetes.rollout.workloads import wait_for_endpoint
 from tests.cluster.rig import kserve
 from tests.cluster.rig.bench import Notes, make_plan
 from tests.cluster.rig.client import path_of, path_to
@@ -15,7 +16,7 @@ from tests.support.minio import free_port, wait_until
 
 def refusal(made, plan=None, previous=None, active=True, dry_run=False):
     try:
-        prerequisites.must_allow_update(made.site, plan or made.plan, previous, active, dry_run)
+        prerequisites.validate_update(made.site, plan or made.plan, previous, active, dry_run)
     except SlipwayError as error:
         return str(error)
     return None
@@ -24,25 +25,25 @@ def refusal(made, plan=None, previous=None, active=True, dry_run=False):
 @pytest.mark.parametrize(("seen", "sign"), [(True, "has no running pod"), (False, "its webhook does not answer")])
 def test_without_kserves_controller_only_what_needs_none_goes_ahead(bench, cluster, seen, sign):
     made = bench()
-    await_endpoint(made.start_endpoint(), 120, Notes())
+    wait_for_endpoint(made.start_endpoint(), 120, Notes())
     changed = make_plan(made.platform, generation_params={"temperature": 0.5})
     assert refusal(made, changed, made.plan) is None
     with cluster.kserve.down(seen):
         for text in (refusal(made, changed, made.plan), refusal(made, previous=made.plan, active=False)):
             assert text.startswith("KServe's controller is down: ") and sign in text
         with pytest.raises(SlipwayError, match=sign):
-            prerequisites.must_allow_removal(made.site)
+            prerequisites.validate_removal(made.site)
         assert refusal(made, previous=made.plan) is None
-    prerequisites.must_allow_removal(made.site)
+    prerequisites.validate_removal(made.site)
 
 
 def test_a_finalizer_that_no_one_lifts_is_named_soon(bench, cluster, monkeypatch):
     made = bench()
-    await_endpoint(made.start_endpoint(), 120, Notes())
+    wait_for_endpoint(made.start_endpoint(), 120, Notes())
     cluster.kserve.ignored.add(made.namespace)
     monkeypatch.setattr(ownership, "_FINALIZER_SECONDS", 1)
     with pytest.raises(SlipwayError, match=r"waiting for inferenceservice\.finalizers.*KServe's controller"):
-        ownership.sweep(made.site)
+        ownership.remove_stack_objects(made.site)
 
 
 def test_a_downloader_that_cannot_take_two_models(bench, cluster):

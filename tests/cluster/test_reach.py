@@ -7,10 +7,12 @@ import requests
 from kubernetes.config import incluster_config
 
 from submission.errors import SlipwayError
-from targets.kubernetes import identity, ownership, rollout, route
-from targets.kubernetes.logs import logs
-from targets.kubernetes.reach import reach
-from targets.kubernetes.waiting import await_endpoint
+from targets.kubernetes.client import connection, ownership
+from targets.kubernetes.client.port_forward import reachable_url
+from targets.kubernetes.manifests import route
+from targets.kubernetes.rollout import route_probes
+from targets.kubernetes.rollout.pod_logs import logs
+from targets.kubernetes.rollout.workloads import wait_for_endpoint
 from tests.cluster.rig import kserve
 from tests.cluster.rig.bench import Notes
 from tests.cluster.rig.traefik import HOSTS
@@ -20,12 +22,12 @@ from tests.support.slipway import ask
 
 def serving(made):
     service = made.start_endpoint()
-    await_endpoint(service, 120, Notes())
+    wait_for_endpoint(service, 120, Notes())
     return service, made.publish()
 
 
 def revision_at(site, url):
-    with reach(site, url) as address:
+    with reachable_url(site, url) as address:
         return ask(address).headers["X-Slipway-Revision"]
 
 
@@ -33,7 +35,7 @@ def test_a_laptop_needs_only_a_kubeconfig(bench, cluster, resolve):
     made = bench(cluster={"replicas": {"min": 2}})
     service, url = serving(made)
     assert revision_at(made.site, route.candidate_url(made.owner, made.plan)) == made.plan.revision
-    with reach(made.site, url) as address, ThreadPoolExecutor(8) as pool, requests.Session() as session:
+    with reachable_url(made.site, url) as address, ThreadPoolExecutor(8) as pool, requests.Session() as session:
         assert address.startswith("http://127.0.0.1:")
         assert [reply.status_code for reply in pool.map(ask, [address] * 16)] == [200] * 16
         assert {pod["metadata"]["name"] for pod in service.pods()} <= set(cluster.network.forwarded)
@@ -66,7 +68,7 @@ def test_a_pod_of_the_cluster_calls_directly_with_its_own_account(bench, cluster
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", cluster.plane.server.rpartition(":")[2])
     tunnels = len(cluster.network.forwarded)
-    assert identity.cluster_identity(made.platform) == made.site.cluster
+    assert connection.cluster_identity(made.platform) == made.site.cluster
     assert revision_at(made.site, url) == made.plan.revision
     assert len(cluster.network.forwarded) == tunnels
 
@@ -74,14 +76,16 @@ def test_a_pod_of_the_cluster_calls_directly_with_its_own_account(bench, cluster
 def test_the_url_is_probed_through_the_ingress(bench, cluster, resolve):
     made = bench(route=HOSTS)
     _, url = serving(made)
-    rollout.await_switch(made.site, url, made.plan.revision, 120, Notes())
+    route_probes.wait_for_revision(made.site, url, made.plan.revision, 120, Notes())
     assert f"m-v1.{made.namespace}.test" in cluster.network.hosts
     with pytest.raises(SlipwayError, match=f"is answered by revision {made.plan.revision}"):
-        rollout.await_switch(made.site, url, "00000000", 0.1, Notes())
+        route_probes.wait_for_revision(made.site, url, "00000000", 0.1, Notes())
     resolve(".elsewhere")
     with pytest.raises(SlipwayError, match=r"it cannot be reached.*cluster\.reach: port-forward"):
-        rollout.await_switch(made.site, url, made.plan.revision, 0.1, Notes())
-    rollout.await_switch(made.site.model_copy(update={"reach": "port-forward"}), url, made.plan.revision, 120, Notes())
+        route_probes.wait_for_revision(made.site, url, made.plan.revision, 0.1, Notes())
+    route_probes.wait_for_revision(
+        made.site.model_copy(update={"reach": "port-forward"}), url, made.plan.revision, 120, Notes()
+    )
 
 
 def test_knatives_gateway_wakes_an_endpoint_that_has_no_pod(bench, cluster, resolve, tmp_path):
@@ -90,7 +94,7 @@ def test_knatives_gateway_wakes_an_endpoint_that_has_no_pod(bench, cluster, reso
     cluster.plane.kubeconfig(tmp_path / "kubeconfig", "admin")  # the gateway is in another namespace
     for site in (made.site, made.site.model_copy(update={"reach": "port-forward"})):
         made.api.annotate(service.kind, service.name, {kserve.ASLEEP: "true"})
-        wait_until(lambda: not service.pods() and service.finding().state == "done")
+        wait_until(lambda: not service.pods() and service.diagnose().state == "done")
         assert revision_at(site, url) == made.plan.revision
     assert cluster.network.forwarded[-1] == "gateway"
 
@@ -107,5 +111,5 @@ def test_following_logs_takes_in_later_pods_and_ends_with_the_stack(bench, clust
     cluster.plane.kubeconfig(tmp_path / "kubeconfig", "viewer")
     assert len(list(logs(made.site, follow=False))) == 3
     cluster.plane.kubeconfig(tmp_path / "kubeconfig", "deployer")
-    ownership.sweep(made.site)
+    ownership.remove_stack_objects(made.site)
     assert list(lines) == []

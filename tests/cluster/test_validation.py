@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from submission.reading import read_platform
-from targets.kubernetes import accounts, render
+from targets.kubernetes import render
+from targets.kubernetes.manifests import accounts
 from targets.kubernetes.naming import Owner
 from tests.cluster.rig import kinds, kserve
 from tests.cluster.rig.bench import make_plan
@@ -70,7 +71,7 @@ def test_every_object_is_admitted_and_stored_as_declared(cluster, name, identifi
         if manifest["kind"] != "Secret":
             assert pruned(cluster.admin.apply(manifest, dryRun="All"), manifest) == manifest
     cluster.admin.apply(
-        accounts.role_account(platform, "with-a-role", "arn:aws:iam::123456789012:role/r"), dryRun="All"
+        accounts.iam_role_account(platform, "with-a-role", "arn:aws:iam::123456789012:role/r"), dryRun="All"
     )
 
 

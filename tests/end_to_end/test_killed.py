@@ -6,7 +6,7 @@ import signal
 import pytest
 import requests
 
-from targets.engine_watch import stray_plugins
+from targets.engine_watchdog import orphaned_plugins
 from tests.end_to_end.test_updates import stages
 from tests.support.minio import wait_until
 from tests.support.slipway import ask, finish
@@ -77,7 +77,7 @@ def test_a_killed_update_leaves_no_process_and_no_folder(slipway, file, tmp_path
     if victim == "every watcher too":
         (left,) = slipway.json("gc", "--remove")
         assert left["submission_id"] is None and "a Pulumi plugin" in left["items"][0]
-        assert stray_plugins(slipway.home) == []
+        assert orphaned_plugins(slipway.home) == []
     else:
         wait_until(lambda: set(slipway.processes()) == serving, 30, "the update's processes to end")
     assert list((tmp_path / "tmp").iterdir()) == []

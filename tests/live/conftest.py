@@ -9,7 +9,7 @@ import requests
 import yaml
 
 from submission.reading import read_platform, read_submission
-from targets.kubernetes.api import Api
+from targets.kubernetes.client.api import Api
 from tests.support.slipway import CONVERSATION, Slipway
 
 

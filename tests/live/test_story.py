@@ -6,7 +6,7 @@ import requests
 from stack_state.site import Site
 from submission.reading import read_platform
 from targets.buckets import open_bucket
-from targets.kubernetes.diagnosis import is_living, is_ready
+from targets.kubernetes.client.conditions import is_active, is_ready
 from targets.kubernetes.naming import SERVICE_LABEL
 from tests.support.minio import wait_until
 from tests.support.traffic import traffic
@@ -19,7 +19,7 @@ def load(user):
 
 
 def pods(user):
-    return list(filter(is_living, user.api.find("Pod", SERVICE_LABEL)))
+    return list(filter(is_active, user.api.find("Pod", SERVICE_LABEL)))
 
 
 def uids(user):

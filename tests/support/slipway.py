@@ -146,7 +146,7 @@ class Slipway:
         found = []
         for process in psutil.process_iter():
             try:
-                marks = (process.environ().get(name, "") for name in ("SLIPWAY_HOME", processes.TAG))
+                marks = (process.environ().get(name, "") for name in ("SLIPWAY_HOME", processes.TAG_VARIABLE))
                 mine = any(Path(mark).is_relative_to(self.home.root) for mark in marks)
                 if mine and word in " ".join(process.cmdline()) and processes.is_alive(process):
                     found.append(process)

@@ -60,7 +60,7 @@ import pathlib
 from targets.local import supervised
 tag = pathlib.Path({str(tag)!r})
 supervised.start(tag, {SLEEP!r}, {{}}, tied=True)
-{"supervised.keep(tag)" if is_kept else ""}
+{"supervised.enable_restarts(tag)" if is_kept else ""}
 input()
 """
     try:

@@ -2,9 +2,9 @@
 
 from stack_state.site import Site
 from targets.channels import RoutingTable, TrafficRouter
-from targets.kubernetes import channel
-from targets.kubernetes.identity import connect_to_remove
+from targets.kubernetes.client.connection import connect_to_remove
 from targets.kubernetes.naming import Owner
+from targets.kubernetes.rollout import channel
 
 
 def router(site: Site) -> TrafficRouter:
@@ -12,7 +12,7 @@ def router(site: Site) -> TrafficRouter:
 
 
 def url(site: Site, table: RoutingTable) -> str | None:
-    return channel.url_of(Owner.of(site), table)
+    return channel.channel_url(Owner.from_site(site), table)
 
 
 def routing_tables(site: Site) -> list[RoutingTable]:

@@ -6,17 +6,19 @@ from submission.platform import Platform
 from targets import s3_prefixes
 from targets.channels import require_not_member
 from targets.host import Leftover
-from targets.kubernetes import ownership, prerequisites
+from targets.kubernetes.client import ownership
+from targets.kubernetes.doctor import prerequisites
 from targets.kubernetes.host.channels import routing_tables
+from targets.kubernetes.naming import BACKEND, SUBMISSION
 
 _ADDRESS_KINDS = ("Service", "Route", "HTTPRoute")
 
-stop_workloads = ownership.sweep
+stop_workloads = ownership.remove_stack_objects
 
 
 def validate_removal(site: Site) -> None:
     require_not_member(site, routing_tables(site), "destroyed")
-    prerequisites.must_allow_removal(site)
+    prerequisites.validate_removal(site)
 
 
 def stop_builds(site: Site) -> None:
@@ -36,9 +38,9 @@ def stop_idle_s3_server(site: Site) -> None:
 
 
 def leftovers(platform: Platform) -> list[Leftover]:
-    objects = [
-        Leftover(found.submission_id, found.backend, f"{found.kind} {found.name}", found.kind in _ADDRESS_KINDS)
-        for found in ownership.owned_objects(platform)
-        if found.submission_id != PLATFORM_STACK
-    ]
-    return [*s3_prefixes.leftovers(Site.for_platform(platform)), *objects]
+    found = s3_prefixes.leftovers(Site.for_platform(platform))
+    for each in ownership.owned_objects(platform):
+        kind, name, labels = each["kind"], each["metadata"]["name"], each["metadata"]["labels"]
+        if (submission_id := labels[SUBMISSION]) != PLATFORM_STACK:
+            found.append(Leftover(submission_id, labels.get(BACKEND, ""), f"{kind} {name}", kind in _ADDRESS_KINDS))
+    return found

@@ -4,39 +4,40 @@ from typing import TYPE_CHECKING
 
 from stack_state.site import Site
 from submission.errors import SlipwayError
-from targets.kubernetes import diagnosis, endpoint, identity, reach, rollout
-from targets.kubernetes import logs as pod_logs
-from targets.kubernetes.naming import MANAGED, SUBMISSION, Owner
+from targets.kubernetes.client import conditions, connection, port_forward
+from targets.kubernetes.manifests import endpoint
+from targets.kubernetes.naming import ANY_SUBMISSION, SUBMISSION, Owner
+from targets.kubernetes.rollout import pod_logs, revisions, route_probes
 
 if TYPE_CHECKING:
     from targets.usage import Usage
 
 _PROBE_SECONDS = 5
 
-connect = reach.reach
+connect = port_forward.reachable_url
 logs = pod_logs.logs
 
 
 def probe(site: Site, url: str, revision: str) -> str | None:
-    return rollout.probe(site, url, revision, _PROBE_SECONDS)
+    return route_probes.probe(site, url, revision, _PROBE_SECONDS)
 
 
 def replicas(site: Site, revision: str) -> tuple[int, int] | None:
-    return rollout.replicas(identity.connect(site), Owner.of(site), revision)
+    return revisions.replica_counts(connection.connect(site), Owner.from_site(site), revision)
 
 
 def submission_ids(site: Site) -> list[str]:
-    services = identity.connect(site).find("InferenceService", f"{MANAGED}=slipway,{SUBMISSION}")
+    services = connection.connect(site).find("InferenceService", ANY_SUBMISSION)
     return sorted({each["metadata"]["labels"][SUBMISSION] for each in services})
 
 
 def usage(site: Site, revision: str) -> "dict[str, Usage]":
     from targets.usage import scrape
 
-    api, found = identity.connect(site), {}
-    for pod in filter(diagnosis.is_living, api.find("Pod", Owner.of(site).selector(part=revision))):
-        if not diagnosis.is_ready(pod):
+    api, found = connection.connect(site), {}
+    for pod in filter(conditions.is_active, api.find("Pod", Owner.from_site(site).selector(part=revision))):
+        if not conditions.is_ready(pod):
             raise SlipwayError("one of its pods is not ready")
-        with reach.reach_pod(api, pod["metadata"]["name"], endpoint.PORT) as origin:
+        with port_forward.forward_to_pod(api, pod["metadata"]["name"], endpoint.PORT) as origin:
             found[pod["metadata"]["name"]] = scrape(origin)
     return found

@@ -13,15 +13,18 @@ from submission.plan import Plan
 from submission.platform import Platform
 from submission.spec import Role
 from targets.buckets import open_bucket
-from targets.kubernetes import channel, endpoint, ownership, prerequisites, rollout, scaling
-from targets.kubernetes.identity import cluster_identity, connect
+from targets.kubernetes.client import ownership
+from targets.kubernetes.client.connection import cluster_identity, connect
+from targets.kubernetes.doctor import prerequisites
+from targets.kubernetes.manifests import endpoint, scaling
 from targets.kubernetes.naming import Owner
+from targets.kubernetes.rollout import channel, revisions
 
 # An update may run on another machine, and this is longer than any build.
 MAX_SILENCE_SECONDS = 6 * 3600
 REQUIRES_API_KEY = True
 
-validate = prerequisites.must_allow_update
+validate = prerequisites.validate_update
 
 
 def default_backend(home: Home) -> str:
@@ -48,22 +51,22 @@ def locate(platform: Platform, submission_id: str, owner_id: str) -> Site:
 
 
 def is_claimed(site: Site) -> bool:
-    return ownership.is_reserved(connect(site), Owner.of(site))
+    return ownership.is_reserved(connect(site), Owner.from_site(site))
 
 
 def describe_cost(site: Site, plan: Plan, previous: Plan | None) -> str | None:
-    owner = Owner.of(site)
+    owner = Owner.from_site(site)
     if previous and plan.platform.route.gateway:
         with suppress(SlipwayError):
-            plan = scaling.within(plan, channel.replicas_of(connect(site), owner))
+            plan = scaling.with_bounds(plan, channel.replica_bounds(connect(site), owner))
     replicas = plan.platform.cluster.replicas
     if previous is None or previous.revision == plan.revision:
-        return scaling.cost_of_update(plan, [])
+        return scaling.describe_cost(plan, [])
     serving = None
     if replicas.effective_max > replicas.initial_count:
         with suppress(SlipwayError):
-            serving = rollout.ready_elsewhere(connect(site), owner, plan.revision)
-    return scaling.cost_of_update(plan, [endpoint.inference_service(owner, previous)], serving)
+            serving = revisions.serving_replicas(connect(site), owner, plan.revision)
+    return scaling.describe_cost(plan, [endpoint.inference_service(owner, previous)], serving)
 
 
 def local_folders(site: Site) -> list[Path]:

@@ -9,7 +9,7 @@ from targets import processes, s3_prefixes
 from targets.channels import require_not_member
 from targets.host import Leftover
 from targets.local import channel, route
-from targets.local.build import builds_of
+from targets.local.build import builds_tag
 from targets.local.s3_server import S3Server
 
 
@@ -18,11 +18,11 @@ def validate_removal(site: Site) -> None:
 
 
 def stop_builds(site: Site) -> None:
-    processes.stop(builds_of(site), grace=0)
+    processes.stop(builds_tag(site), grace=0)
 
 
 def remove_artifact(site: Site, digest: str) -> None:
-    processes.stop(builds_of(site) / digest, grace=0)
+    processes.stop(builds_tag(site) / digest, grace=0)
     FolderStore(site.folder / "cache" / digest).clear()
 
 
@@ -46,7 +46,7 @@ def leftovers(platform: Platform) -> list[Leftover]:
     site, home = Site.for_platform(platform), Home.default()
     has_no_objects = site.uses_builtin_s3 and not (home.s3 / "data").exists()
     found = [] if has_no_objects else s3_prefixes.leftovers(site)
-    found += [_leftover(folder.name, str(folder), route.was_made(folder)) for folder in home.stacks.glob("*")]
+    found += [_leftover(folder.name, str(folder), route.was_published(folder)) for folder in home.stacks.glob("*")]
     for process, tag in processes.tagged(home.stacks).items():
         found.append(_leftover(tag.relative_to(home.stacks).parts[0], f"process {process.pid} ({tag.name})"))
     return found

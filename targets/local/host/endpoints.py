@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from stack_state.site import Site
 from storage.folder_store import FolderStore
 from targets import processes
+from targets.http_client import local_status
 from targets.local import route
-from targets.local.probe import status_of
 
 if TYPE_CHECKING:
     from targets.usage import Usage
@@ -22,7 +22,7 @@ def connect(site: Site, url: str) -> AbstractContextManager[str]:
 
 def probe(site: Site, url: str, revision: str) -> str | None:
     address = urlsplit(url)
-    status = status_of(address.port or 0, address.path.removesuffix(":predict"), timeout=5)
+    status = local_status(address.port or 0, address.path.removesuffix(":predict"), timeout=5)
     return None if status == 200 else f"it answers {status}" if status else "it cannot be reached"
 
 

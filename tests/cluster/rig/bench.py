@@ -7,10 +7,10 @@ from submission.facts import ModelFacts, PreflightFindings
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, build_digest, stack_prefix
 from submission.spec import Spec
 from targets.hosts import host_for
-from targets.kubernetes import build, endpoint, route
-from targets.kubernetes.identity import connect
+from targets.kubernetes.client.connection import connect
+from targets.kubernetes.manifests import build, endpoint, route
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.waiting import Watched
+from targets.kubernetes.rollout.workloads import Workload
 from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_to
 
@@ -69,17 +69,17 @@ class Bench:
         self.platform = cluster.prepare(cluster.settings(**settings.pop("cluster", {})) | settings)
         self.namespace, self.plan = self.platform.namespace, make_plan(self.platform)
         self.site = host_for(self.platform).updates.locate(self.platform, self.plan.submission_id, "ourbackend")
-        self.owner, self.api = Owner.of(self.site), connect(self.site)
+        self.owner, self.api = Owner.from_site(self.site), connect(self.site)
 
     def start_job(self):
         job = self.cluster.admin.apply(build.job(self.owner, self.platform, self.plan.model))
-        return Watched(self.api, "Job", job["metadata"]["name"])
+        return Workload(self.api, "Job", job["metadata"]["name"])
 
     def start_endpoint(self, plan=None, with_artifact=True):
         if with_artifact:
             self.put_artifact()
         service = self.cluster.admin.apply(endpoint.inference_service(self.owner, plan or self.plan))
-        return Watched(self.api, "InferenceService", service["metadata"]["name"])
+        return Workload(self.api, "InferenceService", service["metadata"]["name"])
 
     def put_artifact(self):
         open_store(self.plan.model.uri, self.cluster.store).put("config.json", b"{}")

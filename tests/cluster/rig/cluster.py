@@ -9,8 +9,9 @@ import requests
 
 from storage.store import open_store
 from submission.platform import Platform
-from targets.kubernetes import accounts, isolation, platform_key, pods
+from targets.kubernetes.manifests import accounts, network_policies, pods
 from targets.kubernetes.naming import BUILDER, PREDICTOR
+from targets.kubernetes.platform import platform_key
 from tests.cluster.rig import kinds, kserve, plugin
 from tests.cluster.rig.client import Rejected, path_of, path_to
 from tests.cluster.rig.control_plane import ControlPlane
@@ -84,12 +85,16 @@ class Cluster:
     def prepare(self, settings):
         """What `platform up` makes, without Pulumi."""
         platform = Platform.model_validate(settings)
-        keys = pods.encoded(
+        keys = pods.encode_secret_data(
             {"AWS_ACCESS_KEY_ID": self.store.access_key, "AWS_SECRET_ACCESS_KEY": self.store.secret_key}
         )
-        manifests = [accounts.namespace(platform), *accounts.permissions(platform), *isolation.policies(platform)]
+        manifests = [
+            accounts.namespace(platform),
+            *accounts.rbac_objects(platform),
+            *network_policies.policies(platform),
+        ]
         for account in (BUILDER, PREDICTOR):
-            manifests += [accounts.keys_secret(platform, account, keys), accounts.key_account(platform, account)]
+            manifests += [accounts.s3_keys_secret(platform, account, keys), accounts.s3_key_account(platform, account)]
         for manifest in manifests:
             self.admin.apply(manifest)
         wait_until(lambda: self._has_roles(platform), what="the API server to learn of the roles")
@@ -131,7 +136,7 @@ class Cluster:
         if namespace not in self._keys:
             if not (secret := self.admin.get(path_of("v1", "Secret", namespace, platform_key.SECRET_NAME))):
                 return {}
-            self._keys[namespace] = platform_key.key_in(secret)
+            self._keys[namespace] = platform_key.key_from_secret(secret)
         return {"Authorization": f"Bearer {self._keys[namespace]}"}
 
     def _has_roles(self, platform):

@@ -1,0 +1,1 @@
+"""Checks of a cluster, for `slipway doctor` and before an update."""

@@ -1,0 +1,145 @@
+"""The smoke test of `doctor --deep`: it builds, serves and publishes a submission, with scripts in place of a model."""
+
+import time
+from collections.abc import Callable
+
+from stack_state.site import Site
+from submission.errors import SlipwayError
+from submission.facts import ModelFacts, PreflightFindings
+from submission.plan import POD_FORMAT, ArtifactPlan, Plan, stack_prefix
+from submission.platform import Platform
+from submission.settings.serving import REVISION_HEADER
+from submission.spec import Role, Spec
+from targets import s3_prefixes
+from targets.buckets import open_bucket
+from targets.host import Diagnosis, run_diagnosis
+from targets.kubernetes.client import ownership
+from targets.kubernetes.client.connection import connect
+from targets.kubernetes.manifests import build, endpoint, route
+from targets.kubernetes.naming import Owner
+from targets.kubernetes.rollout import route_probes
+from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint, wait_for_job
+
+# Both scripts use only what every release's images have. Exit code 2 keeps Kubernetes from trying again.
+_BUILD_SCRIPT = """
+import os, sys, requests, quantize.build
+from storage.store import open_store
+hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+try:
+    for uri in sys.argv[1:]:
+        open_store(uri).put("proof", b"proof")
+    requests.get(hub + "/api/whoami-v2", timeout=20)
+except requests.RequestException as error:
+    print(f"A build's pod cannot reach the Hub at {hub} ({type(error).__name__}).")
+    sys.exit(2)
+except Exception as error:
+    print(f"In a build's pod: {error}")
+    sys.exit(2)
+"""
+_SERVE_SCRIPT = """
+import http.server, os, signal, sys, serving.web.app
+header, revision, host, port, *folders = sys.argv[1:]
+if not all(os.path.exists(folder + "/proof") for folder in folders):
+    print("The downloader has not left the artifacts where the predictor looks for them.")
+    sys.exit(2)
+class Ready(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header(header, revision)
+        self.end_headers()
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+http.server.ThreadingHTTPServer((host, int(port)), Ready).serve_forever()
+"""
+
+
+class SmokeTest:
+    """One run of the test. Its objects carry the labels of `site`, so `gc` finds them if the run is killed."""
+
+    def __init__(self, platform: Platform, site: Site, log: Callable[[str], None]) -> None:
+        self.site, self.owner, self.api = site, Owner.from_site(site), connect(site)
+        self.plan, self._log = _plan(platform, site), log
+
+    def run(self) -> list[Diagnosis]:
+        results = []
+        try:
+            for name, step in (("build pod", self._build), ("predictor pod", self._serve), ("url", self._publish)):
+                self.report(f"trying a {name}")
+                results.append(run_diagnosis(name, step))
+                if not results[-1][1]:
+                    break
+        finally:
+            results.append(run_diagnosis("clean-up", self._clean_up))
+        return results
+
+    def report(self, text: str, fraction: float | None = None) -> None:
+        self._log(text)
+
+    def pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def _build(self) -> str:
+        ownership.reserve(self.api, self.owner)
+        for artifact in self.plan.artifacts:
+            s3_prefixes.claim(self.site, artifact.role)
+        job = build.job(self.owner, self.plan.platform, self.plan.model)
+        (container,) = job["spec"]["template"]["spec"]["containers"]
+        container["args"] = ["-c", _BUILD_SCRIPT, *(artifact.uri for artifact in self.plan.artifacts)]
+        wait_for_job(Workload(self.api, "Job", self.api.create(job)["metadata"]["name"]), self)
+        if open_bucket(self.site, self.plan.model.bucket, self.plan.model.prefix).get("proof") is None:
+            raise SlipwayError("cluster.s3_endpoint and s3.endpoint lead to different stores.")
+        return f"{container['image']} runs, writes to both buckets and reaches the Hub"
+
+    def _serve(self) -> str:
+        service = endpoint.inference_service(self.owner, self.plan)
+        predictor = service["spec"]["predictor"]
+        (container,) = predictor["containers"]
+        folders = [each["mountPath"] for each in predictor["storageUris"]]
+        arguments = [REVISION_HEADER, self.plan.revision, "0.0.0.0", str(endpoint.PORT), *folders]
+        container["args"] = ["-c", _SERVE_SCRIPT, *arguments]
+        workload = Workload(self.api, "InferenceService", self.api.create(service)["metadata"]["name"])
+        wait_for_endpoint(workload, self.plan.platform.cluster.deadlines.controller, self)
+        return f"{container['image']} runs, and KServe downloads from both buckets"
+
+    def _publish(self) -> str:
+        platform, url = self.plan.platform, route.route_url(self.owner, self.plan)
+        for manifest in route.route_objects(self.owner, self.plan):
+            self.api.create(manifest)
+        if platform.route.gateway:
+            route_probes.wait_until_accepted(self.api, self.owner.name, platform.cluster.deadlines.controller, self)
+        route_probes.wait_for_revision(self.site, url, self.plan.revision, platform.route.probe_seconds, self)
+        caveat = ", but cluster.reach: port-forward goes past the host" if self.site.reach == "port-forward" else ""
+        return f"{url.partition('/v1/')[0]} answered{caveat if platform.route.host else ''}"
+
+    def _clean_up(self) -> str:
+        ownership.remove_stack_objects(self.site)
+        for artifact in self.plan.artifacts:
+            s3_prefixes.release(self.site, artifact.role)
+        return "nothing is left"
+
+
+def _plan(platform: Platform, site: Site) -> Plan:
+    """Returns a plan for one small pod of each kind, placed like the real ones but without a GPU."""
+    small, cluster = {"cpus": 0.25, "memory_gib": 1}, platform.cluster
+    size = platform.serving_classes[0].model_copy(update={"gpus": 0, **small})
+    changes = {
+        "build": cluster.build.model_copy(update={"retries": 0, **small}),
+        "replicas": cluster.replicas.model_copy(update={"min": 1, "max": 1}),
+    }
+    digest = "0" * 24
+    facts = ModelFacts(commit="", architecture="", parameters=0, source_bytes=0, artifact_bytes=0)
+
+    def artifact(role: Role) -> ArtifactPlan:
+        location = {"bucket": site.bucket(role), "prefix": f"{stack_prefix(site.submission_id, role)}{digest}/"}
+        return ArtifactPlan(role=role, source="", profile="none", digest=digest, facts=facts, **location)
+
+    return Plan(
+        submission_id=site.submission_id,
+        spec=Spec(model_repo="slipway/doctor"),
+        platform=platform.model_copy(
+            update={"serving_classes": (size,), "cluster": cluster.model_copy(update=changes)}
+        ),
+        model=artifact("model"),
+        reward=artifact("reward"),
+        findings=PreflightFindings(memory_bytes=0, serving_class=size.name),
+        pod_format=POD_FORMAT,
+    )

@@ -1,0 +1,1 @@
+"""Functions that build the manifests of submissions and of the platform."""

@@ -1,0 +1,1 @@
+"""Work on what all submissions share: the namespace, the buckets, their policies and the API key."""

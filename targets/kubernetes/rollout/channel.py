@@ -1,0 +1,161 @@
+"""Manages a channel on a cluster: one HTTPRoute over its members' Services, and its members' replica counts."""
+
+from http_support.headers import CHANNEL_HEADER, MEMBERS_HEADER, SUBMISSION_HEADER, TABLE_HEADER
+from stack_state.site import Site
+from submission.channel import ReplicaBounds
+from submission.errors import SlipwayError
+from submission.names import spellings_regex
+from submission.stored import restore
+from targets.channels import RouteMember, RoutingTable
+from targets.kubernetes.client import ownership
+from targets.kubernetes.client.api import KINDS, Api, make_manifest
+from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.manifests import endpoint, route
+from targets.kubernetes.naming import COMPONENT, PART, PART_OF, Manifest, Owner, selector
+from targets.kubernetes.rollout import route_probes
+from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint
+from targets.reporter import Reporter
+
+_COMPONENT, _TABLE_ANNOTATION = "channel", "slipway/table"
+_CONTROLLER_SECONDS = 120
+
+
+def http_route(owner: Owner, table: RoutingTable) -> Manifest:
+    """Returns the channel's HTTPRoute with every default written out, so that it compares equal to the live one."""
+    settings = table.route
+    assert settings and settings.gateway
+
+    def backend(name: str, weight: int) -> Manifest:
+        service = Owner(name, owner.namespace, "").name
+        # This labels the gateway's own errors. Predictors set it too, since Traefik 3.7 can lose a backend's filter.
+        filters = [_header_filter("Response", {SUBMISSION_HEADER: name})]
+        return {"group": "", "kind": "Service", "name": service, "port": 80, "weight": weight, "filters": filters}
+
+    def rule(match: Manifest, backends: list[Manifest]) -> Manifest:
+        # A gateway cannot rewrite the model's name in a body, so the predictor is told the channel's.
+        headers = {CHANNEL_HEADER: table.channel, MEMBERS_HEADER: ",".join(sorted(table.members))}
+        filters = [_header_filter("Request", headers), _header_filter("Response", {TABLE_HEADER: table.routing_hash})]
+        return {
+            "matches": [{"path": {"type": "PathPrefix", "value": "/"}, **match}],
+            "filters": filters,
+            "backendRefs": backends,
+            "timeouts": {"request": f"{settings.timeout_seconds}s"},
+        }
+
+    weighted = rule({}, [backend(name, share) for name, share in sorted(table.shares.items()) if share])
+    pinned = [rule({"headers": [_member_header_match(name)]}, [backend(name, 1)]) for name in sorted(table.members)]
+    parent = {"group": KINDS["HTTPRoute"][0].partition("/")[0], "kind": "Gateway", **route.parent_ref(settings)}
+    spec = {"parentRefs": [parent], "hostnames": [_host(owner, table)], "rules": [weighted, *pinned]}
+    annotations = settings.annotations | {_TABLE_ANNOTATION: table.model_dump_json()}
+    metadata = owner.metadata(owner.name, _COMPONENT, "", annotations)
+    return make_manifest("HTTPRoute", metadata, spec)
+
+
+def channel_url(owner: Owner, table: RoutingTable) -> str:
+    assert table.route
+    return f"{table.route.scheme}://{_host(owner, table)}{table.path}"
+
+
+def routing_tables(api: Api) -> list[RoutingTable]:
+    """Lists the channels' tables. If RBAC forbids listing HTTPRoutes, the platform is too old to have any."""
+    routes = api.find_if_permitted("HTTPRoute", selector({PART_OF: "slipway", COMPONENT: _COMPONENT}))
+    return list(filter(None, map(_parse_table, routes)))
+
+
+def replica_bounds(api: Api, owner: Owner) -> ReplicaBounds | None:
+    """Returns the largest bounds that any of the submission's channels sets, or None if none does."""
+    found = [
+        each.replicas
+        for each in routing_tables(api)
+        if each.replicas and each.has_member(owner.submission_id, owner.owner_id)
+    ]
+    if not found:
+        return None
+    return ReplicaBounds(min=max(each.min for each in found), max=max(each.effective_max for each in found))
+
+
+class GatewayRouter:
+    def __init__(self, site: Site) -> None:
+        self._site, self._owner = site, Owner.from_site(site)
+
+    def read(self) -> RoutingTable | None:
+        return _parse_table(self._live_route(connect(self._site)))
+
+    def matches(self, table: RoutingTable) -> bool:
+        live = self._live_route(connect(self._site))
+        return bool(live and _parse_table(live) == table and live["spec"] == http_route(self._owner, table)["spec"])
+
+    def write(self, table: RoutingTable, reporter: Reporter) -> str:
+        api, manifest = connect(self._site), http_route(self._owner, table)
+        ownership.reserve(api, self._owner)
+        if live := self._live_route(api):
+            before = _parse_table(live)
+            dropped = dict.fromkeys(before.route.annotations if before and before.route else ())
+            annotations = dropped | manifest["metadata"]["annotations"]
+            changes = {"metadata": {"annotations": annotations}, "spec": manifest["spec"]}
+            api.patch("HTTPRoute", self._owner.name, changes)
+        else:
+            api.create(manifest)
+        assert table.route
+        seconds = min(_CONTROLLER_SECONDS, table.route.probe_seconds)
+        route_probes.wait_until_accepted(api, self._owner.name, seconds, reporter)
+        return channel_url(self._owner, table)
+
+    def remove(self) -> None:
+        if (api := connect_to_remove(self._site)) and (live := self._live_route(api)):
+            ownership.remove_object(api, live)
+
+    def resize(self, members: dict[str, RouteMember], reporter: Reporter | None) -> None:
+        if not (api := connect_to_remove(self._site)):
+            return
+        scaled_up = []
+        for name, member in members.items():
+            owner = Owner(name, self._owner.namespace, member.backend)
+            bounds = replica_bounds(api, owner) or member.own
+            for service in api.find("InferenceService", owner.selector()):
+                scaled_up += [service["metadata"]["name"]] * _resize(api, owner, service, bounds)
+        if reporter is None:
+            return
+        for name in scaled_up:
+            try:
+                wait_for_endpoint(Workload(api, "InferenceService", name), _CONTROLLER_SECONDS, reporter)
+            except SlipwayError as error:
+                raise SlipwayError(f"{name} does not get the replicas that the channel sets. {error}") from None
+
+    def _live_route(self, api: Api) -> Manifest | None:
+        found = api.get("HTTPRoute", self._owner.name)
+        return found if found and self._owner.owns(found) else None
+
+
+def _resize(api: Api, owner: Owner, service: Manifest, bounds: ReplicaBounds) -> bool:
+    """Sets the bounds as the member's own next `up` would. Returns whether its minimum has risen."""
+    name, predictor = service["metadata"]["name"], service["spec"]["predictor"]
+    if (predictor["minReplicas"], predictor["maxReplicas"]) == (bounds.min, bounds.effective_max):
+        return False
+    replicas = {"minReplicas": bounds.min, "maxReplicas": bounds.effective_max}
+    api.patch("InferenceService", name, {"spec": {"predictor": replicas}})
+    budget = api.get("PodDisruptionBudget", name)
+    if bounds.min > 1 and budget is None:
+        api.create(endpoint.disruption_budget(owner, name, service["metadata"]["labels"][PART]))
+    elif bounds.min == 1 and budget:
+        api.delete(budget)
+    return bool(bounds.min > predictor["minReplicas"])
+
+
+def _member_header_match(member: str) -> Manifest:
+    return {"type": "RegularExpression", "name": SUBMISSION_HEADER, "value": spellings_regex(member)}
+
+
+def _header_filter(side: str, headers: dict[str, str]) -> Manifest:
+    pairs = [{"name": name, "value": value} for name, value in headers.items()]
+    return {"type": f"{side}HeaderModifier", f"{side.lower()}HeaderModifier": {"set": pairs}}
+
+
+def _host(owner: Owner, table: RoutingTable) -> str:
+    assert table.route
+    return route.host_name(table.route, owner.namespace, owner.name)
+
+
+def _parse_table(found: Manifest | None) -> RoutingTable | None:
+    text = found and found["metadata"].get("annotations", {}).get(_TABLE_ANNOTATION)
+    return restore(RoutingTable, text) if text else None

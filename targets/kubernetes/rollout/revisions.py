@@ -1,0 +1,99 @@
+"""Changes live InferenceServices during an update: stops and resumes revisions, and carries replica counts over."""
+
+import time
+from collections import Counter
+
+from targets.kubernetes.client import conditions
+from targets.kubernetes.client.api import Api
+from targets.kubernetes.manifests import scaling
+from targets.kubernetes.naming import PART, Manifest, Owner
+from targets.kubernetes.rollout import diagnosis
+from targets.kubernetes.rollout.workloads import Workload
+from targets.reporter import Reporter
+
+# This annotation of an InferenceService names the revision that it was stopped to make room for.
+_STOPPED_FOR = "slipway/stopped-for"
+
+
+def restart_failed_pods(service: Workload) -> None:
+    """Deletes failed pods. Their cause may be fixed by now, and the kubelet backs off for up to five minutes."""
+    for pod in service.pods():
+        if not conditions.is_ready(pod) and diagnosis.diagnose_pod(pod, []).state == "failed":
+            service.api.delete(pod)
+
+
+def resume(service: Workload) -> bool:
+    """Restarts a stopped InferenceService. Returns whether it had been stopped to make room for another revision."""
+    found = service.get()
+    if found is None or not conditions.is_stopped(found):
+        return False
+    service.api.annotate(service.kind, service.name, {conditions.STOP_ANNOTATION: None, _STOPPED_FOR: None})
+    return _STOPPED_FOR in found["metadata"]["annotations"]
+
+
+def stop_other_revisions(api: Api, owner: Owner, revision: str) -> list[str]:
+    """Frees the GPUs of the stack's other revisions. Their objects stay, so that a failed update can go back."""
+    others = [each["metadata"]["name"] for each in other_revisions(api, owner, revision)]
+    for name in others:
+        api.annotate("InferenceService", name, {conditions.STOP_ANNOTATION: "true", _STOPPED_FOR: revision})
+    return others
+
+
+def stopped_for(api: Api, owner: Owner, revision: str) -> list[Workload]:
+    return [
+        Workload(api, "InferenceService", each["metadata"]["name"])
+        for each in other_revisions(api, owner, revision)
+        if each["metadata"].get("annotations", {}).get(_STOPPED_FOR) == revision
+    ]
+
+
+def serving_replicas(api: Api, owner: Owner, revision: str) -> int:
+    """Returns the largest number of ready replicas that any other revision of the stack has."""
+    found = api.find("Pod", f"{owner.selector(component='predictor')},{PART}!={revision}")
+    ready = Counter(pod["metadata"]["labels"][PART] for pod in found if conditions.is_ready(pod))
+    return max(ready.values(), default=0)
+
+
+def raise_min_replicas(service: Workload, replicas: int) -> int | None:
+    """Raises minReplicas to `replicas` until `restore_min_replicas`. Returns the new minimum, if it was raised.
+
+    Scaling its Deployment would not last: the autoscaler sees no load until the switch.
+    """
+    found = service.get()
+    if found is None or scaling.is_knative(found):
+        return None
+    predictor = found["spec"]["predictor"]
+    if (wanted := min(replicas, int(predictor["maxReplicas"]))) <= predictor["minReplicas"]:
+        return None
+    _set_minimum(service, wanted)
+    return wanted
+
+
+def restore_min_replicas(service: Workload, minimum: int, seconds: float, reporter: Reporter) -> None:
+    """Lowers minReplicas again, once the autoscaler's metrics have had time to show the traffic."""
+    found = service.get()
+    if found is None or (held := found["spec"]["predictor"]["minReplicas"]) <= minimum:
+        return
+    reporter.report(f"keeping {held} replicas for {seconds:g} s, until the autoscaler has seen the traffic")
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        reporter.pause(0.2)
+    _set_minimum(service, minimum)
+
+
+def _set_minimum(service: Workload, replicas: int) -> None:
+    service.api.patch(service.kind, service.name, {"spec": {"predictor": {"minReplicas": replicas}}})
+
+
+def replica_counts(api: Api, owner: Owner, revision: str) -> tuple[int, int] | None:
+    """Returns how many of the revision's replicas are ready, and how many its settings or its autoscaler want."""
+    for service in api.find("InferenceService", owner.selector(part=revision)):
+        pods = Workload(api, "InferenceService", service["metadata"]["name"]).pods()
+        active = [pod for pod in pods if conditions.is_active(pod)]
+        return sum(map(conditions.is_ready, active)), max(service["spec"]["predictor"]["minReplicas"], len(active))
+    return None
+
+
+def other_revisions(api: Api, owner: Owner, revision: str) -> list[Manifest]:
+    found = api.find("InferenceService", f"{owner.selector()},{PART}!={revision}")
+    return [each for each in found if not each["metadata"].get("deletionTimestamp")]

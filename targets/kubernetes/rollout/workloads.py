@@ -1,0 +1,163 @@
+"""Waits for a Job or an InferenceService, reports what it is waiting for, and fails as soon as it cannot succeed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from submission.errors import RefusedError, SlipwayError
+from targets.builds import parse_progress
+from targets.kubernetes.client import conditions
+from targets.kubernetes.client.api import Api, ApiError
+from targets.kubernetes.manifests import endpoint
+from targets.kubernetes.naming import SERVICE_LABEL, Manifest
+from targets.kubernetes.rollout import diagnosis
+from targets.kubernetes.rollout.diagnosis import Health, LogSource
+from targets.reporter import Reporter
+
+_POLL_SECONDS = 0.5
+_SHOWN_LINES = 20
+_KEPT_LINES = 500
+# A wait gives up once the API server has been unreachable for this long, as it may be during an upgrade.
+_OUTAGE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A handle on one Job or InferenceService."""
+
+    api: Api
+    kind: str
+    name: str
+
+    def get(self) -> Manifest | None:
+        return self.api.get(self.kind, self.name)
+
+    def pods(self) -> list[Manifest]:
+        """Lists its pods, oldest first."""
+        label = "batch.kubernetes.io/job-name" if self.kind == "Job" else SERVICE_LABEL
+        found = self.api.find("Pod", f"{label}={self.name}")
+        return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    def diagnose(self) -> Health:
+        found = self.get()
+        if found is None or found["metadata"].get("deletionTimestamp"):
+            return Health("failed", f"the {self.kind} was deleted. Refresh the stack, and `up` makes it again")
+        pods = self.pods()
+        if self.kind == "Job":  # the pods of a Job that this one replaces may still be stopping
+            uid = found["metadata"]["uid"]
+            pods = [pod for pod in pods if any(o["uid"] == uid for o in pod["metadata"].get("ownerReferences", []))]
+        diagnose = diagnosis.diagnose_job if self.kind == "Job" else diagnosis.diagnose_endpoint
+        health = diagnose(found, pods, [])
+        # Events are the most expensive list to fetch, and add nothing once a container runs.
+        if health.state == "waiting" and not health.log:
+            return diagnose(found, pods, self._events(found, pods))
+        return health
+
+    def log(self) -> str:
+        """Returns the end of its newest pod's log."""
+        return "\n".join(
+            format_log_line(line)
+            for pod in self.pods()[-1:]
+            for container in conditions.container_statuses(pod)
+            for line in self.api.log(pod["metadata"]["name"], container["name"], _KEPT_LINES).splitlines()
+        )
+
+    def _events(self, found: Manifest, pods: list[Manifest]) -> list[Manifest]:
+        if unready := [pod for pod in pods if self.kind == "Job" or not conditions.is_ready(pod)]:
+            return self.api.find("Event", fields=f"involvedObject.uid={unready[-1]['metadata']['uid']}")
+        own = self.api.find("Event", fields=f"involvedObject.uid={found['metadata']['uid']}")
+        return own + self.api.find("Event", fields="reason=FailedCreate")
+
+
+def wait_for_job(job: Workload, reporter: Reporter) -> None:
+    """Waits until the Job succeeds. There is no timeout here, since the Job has its own deadline."""
+    shown = _ChangeReporter(reporter)
+
+    def show(health: Health) -> None:
+        lines = job.api.log(health.log.pod, health.log.container, 10).splitlines() if health.log else []
+        latest = next(filter(None, map(parse_progress, reversed(lines))), None)
+        shown.report(*(latest or (health.text, None)))
+
+    health = _poll(job, reporter, show)
+    if health.state == "done":
+        show(health)
+        return
+    message = _last_lines(job.api, health.log)
+    if health.refused and message:
+        raise RefusedError(message)
+    # A Job that runs out of time takes its pods, and their logs, with it.
+    last_seen = f" Its last state: {shown.text.rstrip('.')}." if health.timed_out and shown.text else ""
+    raise SlipwayError(_with_log(f"The build {job.name} failed: {health.text}", message) + last_seen)
+
+
+def wait_for_endpoint(service: Workload, controller_seconds: float, reporter: Reporter) -> None:
+    started, shown = time.monotonic(), _ChangeReporter(reporter)
+    found = service.get()
+    start_seconds = endpoint.read_start_seconds(found) if found else 0
+
+    def show(health: Health) -> None:
+        shown.report(f"waiting: {health.text}")
+        waited = time.monotonic() - started
+        if health == diagnosis.NOT_RECONCILED and waited > min(controller_seconds, start_seconds):
+            raise SlipwayError(
+                f"The InferenceService {service.name} has no status after {waited:.0f} s: no controller picked it up. "
+                "Check that KServe's controller is running and watches this namespace (`slipway doctor`)."
+            )
+        if waited > start_seconds:
+            text = f"{service.name} was not ready within {start_seconds} s (cluster.deadlines.start): {health.text}"
+            raise SlipwayError(_with_log(text, _last_lines(service.api, health.log)))
+
+    health = _poll(service, reporter, show)
+    if health.state == "failed":
+        message = _with_log(f"{service.name} cannot start: {health.text}", _last_lines(service.api, health.log))
+        raise RefusedError(message) if health.refused else SlipwayError(message)
+
+
+def format_log_line(line: str) -> str:
+    progress = parse_progress(line)
+    return f"progress: {progress[0]}" if progress else line
+
+
+class _ChangeReporter:
+    """Passes a report on only if its text differs from the last one."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter, self.text = reporter, ""
+
+    def report(self, text: str, fraction: float | None = None) -> None:
+        if text != self.text:
+            self.text = text
+            self.reporter.report(text, fraction)
+
+
+def _poll(workload: Workload, reporter: Reporter, show: Callable[[Health], None]) -> Health:
+    last_answer = grace_start = time.monotonic()
+    while True:
+        try:
+            if (health := workload.diagnose()).state != "waiting":
+                return health
+            if health.grace_seconds is None:
+                grace_start = time.monotonic()
+            elif time.monotonic() - grace_start > health.grace_seconds:
+                return replace(health, state="failed")
+            show(health)
+            last_answer = time.monotonic()
+        except ApiError as error:
+            if not error.is_transient or time.monotonic() - last_answer > _OUTAGE_SECONDS:
+                raise
+        reporter.pause(_POLL_SECONDS)
+
+
+def _last_lines(api: Api, log: LogSource | None) -> str:
+    if log is None:
+        return ""
+    text = api.log(log.pod, log.container, _KEPT_LINES, log.previous)
+    if not text.strip() or text.startswith("unable to retrieve container logs"):
+        text = log.fallback
+    lines = [line for line in text.splitlines() if line.strip() and not parse_progress(line)]
+    return "\n".join(lines[-_SHOWN_LINES:])[-4000:]
+
+
+def _with_log(what: str, log: str) -> str:
+    indented = "".join(f"\n  {line}" for line in log.splitlines())
+    return what.rstrip(".") + (f". Its log ends:{indented}" if log else ".")
