@@ -19,7 +19,7 @@ from stack_state.journal import stack_journal
 from stack_state.records import ChannelRecord
 from stack_state.snapshot import StackSnapshot
 from submission.channel import ChannelSpec, Shares, format_shares
-from submission.errors import DiskFullError, RefusedError, SlipwayError, refuse
+from submission.errors import DiskFullError, RefusedError, SlipwayError, refuse_if_any
 from submission.reading import read_channel
 from targets.hosts import host_for
 
@@ -87,7 +87,7 @@ def validate_channel(fleet: Fleet, spec: ChannelSpec) -> list[str]:
     spec = with_deployed_ids(fleet, spec)
     states = {name: fleet.state(name) if fleet.backend.state(name) else None for name in spec.traffic}
     members = {name: state.record if state else None for name, state in states.items()}
-    refuse(f"The channel {spec.channel}", member_problems(fleet.site(spec.channel), members))
+    refuse_if_any(f"The channel {spec.channel}", member_problems(fleet.site(spec.channel), members))
     check_channel_key(spec.channel, fleet.platform, shared_key(members))
     return warnings
 

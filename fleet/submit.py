@@ -16,7 +16,7 @@ from stack_state.journal import IdempotentRequest
 from stack_state.records import with_portable_paths
 from stack_state.status import DEPLOYED_STATES
 from submission.disk import write_atomically
-from submission.errors import IdempotencyError, RefusedError, refuse
+from submission.errors import IdempotencyError, RefusedError, refuse_if_any
 from submission.reading import read_submission, to_yaml
 from submission.spec import Spec
 from submission.unexpected_errors import to_slipway_error
@@ -67,7 +67,7 @@ def submit(
 def _read(fleet: Fleet, source: Spec | str | os.PathLike[str], listener: Listener) -> tuple[Spec, str]:
     """Returns the spec, and a digest by which a repeated request is recognized."""
     if isinstance(source, Spec):
-        refuse(source.model_repo, fleet.platform.problems_with(source))
+        refuse_if_any(source.model_repo, fleet.platform.problems_with(source))
         spec = source
     elif _is_file(source):
         file = read_submission(Path(source), fleet.platform)

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from serving.artifacts.cache import cache_folder, fetch_artifact, fetch_artifact_by_shard
 from serving.artifacts.shard_downloader import ShardDownloader
 from storage.store import is_loopback
-from submission.errors import RefusedError, SlipwayError, refuse
+from submission.errors import RefusedError, SlipwayError, refuse_if_any
 from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_BUILD_VARIABLE, PredictorConfig
 from submission.spec import Role
 
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> None:
     config = _read_config()
-    refuse(f"${CONFIG_VARIABLE}", config.serving.problems_with(config.generation_params))
+    refuse_if_any(f"${CONFIG_VARIABLE}", config.serving.problems_with(config.generation_params))
     listener = _listen(arguments)
     cache = arguments.cache or platformdirs.user_cache_path("slipway") / "models"
     pool = ThreadPoolExecutor(2, "download")
@@ -102,7 +102,7 @@ def _read_config() -> PredictorConfig:
         return PredictorConfig.model_validate_json(os.environ.get(CONFIG_VARIABLE) or "{}")
     except ValidationError as error:
         problems = [": ".join(filter(None, [".".join(map(str, p["loc"])), p["msg"]])) for p in error.errors()]
-        refuse(f"${CONFIG_VARIABLE}", problems)
+        refuse_if_any(f"${CONFIG_VARIABLE}", problems)
         raise
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from storage.folder_store import FolderStore
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import SlipwayError
 
 
@@ -49,7 +49,7 @@ class Home:
     def make(self, folder: Path) -> Path:
         """Creates a folder in the home that only the user can read."""
         try:
-            with report_full_disk(folder):
+            with raising_disk_full_error(folder):
                 self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from storage.objects import ObjectInfo, Write, download_to_file
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import SlipwayError
 
 _UNFINISHED = ".unfinished"
@@ -118,7 +118,7 @@ class FolderStore:
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
         try:
-            with report_full_disk(self.root):
+            with raising_disk_full_error(self.root):
                 yield
         except OSError as error:
             raise SlipwayError(f"Cannot use {error.filename or self.root}: {error.strerror}.") from None

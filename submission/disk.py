@@ -63,7 +63,7 @@ def require_free_space(*paths: Path) -> None:
 
 
 @contextmanager
-def report_full_disk(path: Path) -> Iterator[None]:
+def raising_disk_full_error(path: Path) -> Iterator[None]:
     """Turns an out-of-space error into a `DiskFullError` that names `path`, since a failed `write` names no file."""
     try:
         yield
@@ -77,7 +77,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     """Writes the whole file or leaves it unchanged. Keeps the file's mode, and follows a symbolic link."""
     target = Path(os.path.realpath(path))
     is_replaceable = target.is_file() and os.access(target, os.W_OK) and os.access(target.parent, os.W_OK)
-    with report_full_disk(path):
+    with raising_disk_full_error(path):
         if path.exists() and not is_replaceable:  # a pipe, a device, or a file whose permissions must decide
             path.write_bytes(data)
             return

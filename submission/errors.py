@@ -121,7 +121,7 @@ def error_with_code(code: str, message: str) -> SlipwayError:
     return ERRORS.get(code, SlipwayError)(message)
 
 
-def refuse(subject: str, problems: list[str]) -> None:
+def refuse_if_any(subject: str, problems: list[str]) -> None:
     """Raises one refusal for all of `problems`, if there are any."""
     if len(problems) == 1:
         raise RefusedError(f"{subject}: {problems[0]}")

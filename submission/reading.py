@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from submission.channel import ChannelSpec, is_channel
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 from submission.escaping import escaped
 from submission.names import submission_id
 from submission.parsing.documents import parse_document, read_text
@@ -115,7 +115,7 @@ def _validate(model: type[_Document], data: dict[str, Any], path: Path, problems
         document = model.model_validate(data, context={"beside": path.absolute().parent})
     except ValidationError as error:
         problems += describe_errors(error, model)
-    refuse(str(path), [escaped(problem) for problem in problems[:MAX_PROBLEMS]])
+    refuse_if_any(str(path), [escaped(problem) for problem in problems[:MAX_PROBLEMS]])
     return document
 
 

@@ -5,7 +5,7 @@ from checks.preflight.memory_fit import FitFinder
 from checks.preflight.summary import describe_prompts
 from quantize.architectures import vllm
 from submission.chat.reasoning import MIN_REASONING_TOKENS
-from submission.errors import refuse
+from submission.errors import refuse_if_any
 from submission.facts import ModelFacts, PreflightFindings
 from submission.platform import Platform
 from submission.settings.serving import ServingSettings
@@ -17,7 +17,7 @@ def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: 
     finder = FitFinder(spec, platform, model, reward)
     fit = finder.on_a_cluster() if platform.target == "kubernetes" else finder.on_this_machine()
     problems = (_vllm_problem(platform.serving, model), fit.problem)
-    refuse(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
+    refuse_if_any(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
     findings = PreflightFindings(
         memory_bytes=fit.estimate.total,
         weights_bytes=fit.estimate.weights,

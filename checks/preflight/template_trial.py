@@ -81,8 +81,8 @@ def try_template(
             return TemplateBehavior("", False, False, notes, samples)
         shortest = formatter.text(_chat("", newest="a")).string
         on, off = (_shortest_prompt_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
-        thoughts = ReasoningParser.from_template(source, ()).for_prompt(shortest)
-        reasons = thoughts.always_reasons or len(shortest) == on != off
+        reasoning = ReasoningParser.from_template(source, ()).for_prompt(shortest)
+        reasons = reasoning.always_reasons or len(shortest) == on != off
         return TemplateBehavior(shortest, reasons, reasons and on != off, notes, samples)
 
 

@@ -12,7 +12,7 @@ from cli.commands.baseline import resolve_since
 from cli.options import BaselineOption, JsonOption, PathsArgument, PlatformOption, SinceOption, UpdateSourceOption
 from cli.output.console import echo, echo_json
 from fleet.preview.result import Preview
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 
 CHANGES_EXIT_CODE = 3
 
@@ -75,7 +75,7 @@ def changes(
     selection = select_files(files, resolve_since(since, baseline, platform), platform)
     present = [*selection.files, *selection.channels]
     if only != ChangeKind.FILES:  # a stack that looks removed may belong to a file that cannot be read
-        refuse("The list of changes", list(dict.fromkeys(file.error for file in present if file.error)))
+        refuse_if_any("The list of changes", list(dict.fromkeys(file.error for file in present if file.error)))
     paths = [display_path(file.path) for file in present]
     removed = [each.spec.channel for each in selection.removed_channels]
     removed += [each.content.submission_id for each in selection.removed]

@@ -25,7 +25,7 @@ from components.providers import shared
 from components.runtime import log, new_owner_id, read_stack_outputs, read_stack_outputs_if_any, without_traceback
 from stack_state.records import CHANNEL_RECORD, ChannelRecord, SubmissionRecord, path_in_git
 from submission.channel import ChannelSpec, Shares
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import read_channel, read_platform
 from targets import engine_watchdog
@@ -80,7 +80,7 @@ class Channel(pulumi.ComponentResource):
         members = {
             key: SubmissionRecord.read(outputs["record"]) for key, outputs in found.items() if outputs.get("record")
         }
-        refuse(f"The channel {name}", member_problems(site, {member: members.get(member) for member in found}))
+        refuse_if_any(f"The channel {name}", member_problems(site, {member: members.get(member) for member in found}))
         table = routing_table(spec, platform, members)
         _require_same_url(record, table, last_outputs.get("url"))
         key = shared_key(members)

@@ -6,7 +6,7 @@ from stack_state.journal import Journal
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
 from submission.channel import ChannelSpec, ReplicaBounds
-from submission.errors import refuse
+from submission.errors import refuse_if_any
 from submission.names import canonical_id
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
@@ -16,7 +16,7 @@ from targets.kubernetes.platform.platform_key import PLACEHOLDER, looks_generate
 
 def validate_for_platform(spec: ChannelSpec, platform: Platform) -> list[str]:
     """Refuses a channel that the platform cannot route, and returns warnings."""
-    refuse(f"The channel {spec.channel}", platform.channel_problems())
+    refuse_if_any(f"The channel {spec.channel}", platform.channel_problems())
     if spec.replicas and "cluster" in platform.unused_sections:
         return ["replicas has no effect on this machine, where each submission is one process."]
     return []

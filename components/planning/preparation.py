@@ -20,7 +20,7 @@ from stack_state.events import Event
 from stack_state.journal import Journal, stack_journal
 from stack_state.records import CHANNEL_RECORD, SubmissionRecord, path_in_git, record_key
 from stack_state.site import Site
-from submission.errors import RefusedError, SlipwayError, refuse
+from submission.errors import RefusedError, SlipwayError, refuse_if_any
 from submission.names import validate_id
 from submission.plan import Plan
 from submission.platform import PLATFORM_VARIABLE, Platform
@@ -93,7 +93,7 @@ def _validate_args(name: str, args: SubmissionArgs) -> None:
     ]
     if [args.spec is not None, args.file is not None, args.from_record is True].count(True) != 1:
         problems.append("give exactly one of spec, file and from_record")
-    refuse(f"The Submission {name}", problems)
+    refuse_if_any(f"The Submission {name}", problems)
 
 
 def _validate_on_target(site: Site, plan: Plan, previous: Plan | None, active: bool) -> None:
@@ -236,7 +236,7 @@ def _spec_as_written(args: SubmissionArgs) -> Spec | None:
 
 def _validated_spec(args: SubmissionArgs, platform: Platform) -> Spec:
     if args.spec:
-        refuse(args.spec.model_repo, platform.problems_with(args.spec))
+        refuse_if_any(args.spec.model_repo, platform.problems_with(args.spec))
         return args.spec
     assert args.file
     file = read_submission(args.file, platform)

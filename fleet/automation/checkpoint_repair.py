@@ -23,7 +23,7 @@ from pydantic_core import from_json
 from components.pulumi_errors import LockHolder
 from fleet.automation.stale_updates import is_dead
 from stack_state.backends import PROJECT, backend_folder
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import SlipwayError
 
 # Slipway's own files, under `.pulumi`. Pulumi never lists it; a listing fails when a file vanishes under it.
@@ -58,7 +58,7 @@ class StackFiles:
     def repair(self) -> None:
         """Removes unreadable locks, and restores a truncated checkpoint unless an update is running."""
         # If the repair fails, as in a read-only backend, Pulumi reports the damage.
-        with suppress(OSError), report_full_disk(self.root):
+        with suppress(OSError), raising_disk_full_error(self.root):
             self._remove_unreadable_locks()
             for path in (self.root / "meta.yaml", self.root / "meta.yaml.attrs"):
                 if path.exists() and not path.stat().st_size:

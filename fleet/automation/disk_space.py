@@ -82,7 +82,7 @@ class DiskSpace:
                 (self._backend / _RESERVE).unlink()
 
 
-def name_full_disk(error: DiskFullError, backend_url: str) -> DiskFullError:
+def with_disk_location(error: DiskFullError, backend_url: str) -> DiskFullError:
     """Adds the disk and the remedy to Pulumi's error, which names only one of its files."""
     pulumi_home = Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi")
     folders = filter(None, [backend_folder(backend_url), preferred_temp_folder(), pulumi_home])

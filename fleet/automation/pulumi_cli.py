@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from components.pulumi_errors import classify_error
 from fleet.automation.checkpoint_repair import repair_stacks
-from fleet.automation.disk_space import make_room_for_workspace, name_full_disk
+from fleet.automation.disk_space import make_room_for_workspace, with_disk_location
 from stack_state.backends import PROJECT
 from stack_state.home import Home
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import DiskFullError
 from targets import scratch
 from targets.tools import find_tool
@@ -56,14 +56,14 @@ class PulumiCli:
             return pulumi_command().run(list(arguments), str(self.folder), {**self.environment, **environment}).stdout
         except CommandError as error:
             failure = classify_error(str(error), arguments[0])
-            raise (name_full_disk(failure, url) if isinstance(failure, DiskFullError) else failure) from None
+            raise (with_disk_location(failure, url) if isinstance(failure, DiskFullError) else failure) from None
 
 
 @contextmanager
 def open_pulumi_cli(environment: Mapping[str, str]) -> Iterator[PulumiCli]:
     make_room_for_workspace(environment.get("PULUMI_BACKEND_URL", ""))
     with scratch.folder(Home.default()) as folder:
-        with report_full_disk(folder.parent):
+        with raising_disk_full_error(folder.parent):
             (folder / "Pulumi.yaml").write_text(json.dumps({"name": PROJECT, "runtime": "python"}))
             (folder / "__main__.py").write_text(_PROGRAM)
         yield PulumiCli(folder, environment)

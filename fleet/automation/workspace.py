@@ -27,7 +27,7 @@ from fleet.automation.stale_updates import is_stale_lock, stop_leftover_work
 from stack_state.backends import PROJECT
 from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import DiskFullError, SlipwayError, error_with_code
 from submission.platform import PLATFORM_VARIABLE
 from targets.engine_watchdog import kill_orphaned_plugins, orphaned_plugins, providers_are_gone
@@ -193,7 +193,7 @@ class Workspace:
     def _configure(self, config: StackConfig) -> None:
         values = {f"{PROJECT}:{key}": _config_text(value) for key, value in config.items() if value is not None}
         settings = json.dumps({**self._secrets_settings, "config": values}, ensure_ascii=False)
-        with report_full_disk(self.pulumi_cli.folder.parent):
+        with raising_disk_full_error(self.pulumi_cli.folder.parent):
             self._settings_file.write_text(settings)
 
     def _pulumi(self, *arguments: str, **environment: str) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from fleet.changes.git_history import Baseline, GitChanges, last_versions, read_blob
 from stack_state.records import path_in_git
 from submission.channel import ChannelSpec
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import RefusedError
 from submission.names import submission_id, version_from_id
 from submission.parsing.documents import read_text
@@ -222,7 +222,7 @@ def _without_version(name: str) -> str:
 
 def _read_blob(path: Path, blob: str) -> SubmissionFile | ChannelSpec | None:
     """Parses an old version of a file. Returns None for an invalid one, which was never deployed."""
-    with report_full_disk(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as copy:
+    with raising_disk_full_error(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as copy:
         copy.write(read_blob(path, blob))
         copy.flush()
         try:

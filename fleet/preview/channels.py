@@ -11,7 +11,7 @@ from fleet.preview.result import Effect, FieldChange, Preview, differences
 from stack_state.records import SubmissionRecord
 from stack_state.snapshot import StackSnapshot
 from submission.channel import ChannelSpec
-from submission.errors import refuse
+from submission.errors import refuse_if_any
 
 
 def compare_channel(
@@ -32,7 +32,7 @@ def compare_channel(
     require_channel_stack(spec.channel, state)
     result.warnings += validate_for_platform(spec, fleet.platform)
     site = fleet.site(spec.channel).model_copy(update={"home": None})
-    refuse(f"The channel {spec.channel}", member_problems(site, members))
+    refuse_if_any(f"The channel {spec.channel}", member_problems(site, members))
     if members:
         check_channel_key(spec.channel, fleet.platform, shared_key(members))
     if result.compared and result.changes:

@@ -25,7 +25,7 @@ from stack_state.journal import stack_journal
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
-from submission.errors import CapacityError, GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse
+from submission.errors import CapacityError, GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse_if_any
 from submission.plan import Plan
 from submission.reading import SubmissionFile, with_derived_fields
 from submission.sources import split_subfolder
@@ -87,7 +87,7 @@ class Previewer:
         result = Preview(display_path(file.path), file.name)
         assert file.channel
         try:
-            refuse(result.file, [file.error] if file.error else [])
+            refuse_if_any(result.file, [file.error] if file.error else [])
             state = self._read_state(result)
             gone = {each.content.submission_id for each in selection.removed}
             known = [*self._after, *gone, *(state.channel.spec.traffic if state and state.channel else ())]
@@ -95,7 +95,9 @@ class Previewer:
             spec = with_deployed_ids(self.fleet, spec, known) if result.compared else spec
             members = {name: self._record_after(name) for name in spec.traffic if result.compared}
             compare_channel(self.fleet, result, replace(file, channel=spec), state, members)
-            refuse(result.file, [f"the file of its member {name} is deleted" for name in spec.traffic if name in gone])
+            refuse_if_any(
+                result.file, [f"the file of its member {name} is deleted" for name in spec.traffic if name in gone]
+            )
         except Exception as error:
             result.error = to_slipway_error(error)
         return result
@@ -142,7 +144,7 @@ class Previewer:
                 return result
             if not result.compared and file.earlier:
                 result.changes = differences(*(s.model_dump(mode="json") for s in (file.earlier, file.content.spec)))
-            refuse(result.file, self.fleet.platform.problems_with(file.content.spec))
+            refuse_if_any(result.file, self.fleet.platform.problems_with(file.content.spec))
             self._compare(result, file.content.spec, state)
             if self.with_engine and result.compared:
                 result.steps = self._engine_steps(result.submission_id, file.path, state)

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 
 # If left on after training, these make a forward pass return, or fail for lack of, outputs that serving never uses.
 _FORCED = {
@@ -39,7 +39,7 @@ def inference_config(document: dict[str, Any]) -> Any:
 def _auto_config(document: dict[str, Any]) -> Any:
     """Loads the config from a file, since its class can depend on more than `model_type`."""
     with TemporaryDirectory(prefix="slipway-") as folder:
-        with report_full_disk(Path(folder).parent):
+        with raising_disk_full_error(Path(folder).parent):
             Path(folder, "config.json").write_text(json.dumps(document))
         return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 

@@ -12,7 +12,7 @@ from quantize.architectures.prequantized import SUBMIT_ORIGINAL
 from quantize.architectures.table import encoder_slots
 from quantize.architectures.tensor_names import NameResolver
 from quantize.formats.tensors import FLOATS, Tensor, brief, brief_list
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 
 # Old releases of transformers saved these, and new ones compute them.
 _BUFFER = re.compile(r".*(\.inv_freq|\.(cos|sin)_cached|\.attn\.(masked_)?bias|\.position_ids|\.token_type_ids)")
@@ -90,7 +90,7 @@ def _match_decoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTen
     extra = [name for name in found if name not in wanted]
     missing = [name for name in wanted if name not in found]
     problems = _check_layers(list(wanted), list(found)) or _check_missing(missing, extra, head) or _check_extra(extra)
-    refuse(config.label, problems + _check_shapes(found, wanted))
+    refuse_if_any(config.label, problems + _check_shapes(found, wanted))
     notes = (
         [f"{brief_list(extra)} is no part of a {config.architecture} with this config, and is left out."]
         if extra
@@ -112,7 +112,7 @@ def _match_encoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTen
     problems = _check_layers(layers, list(kept)) or _check_missing(
         [name for name in wanted if name not in kept], [], ""
     )
-    refuse(config.label, problems + _check_shapes(kept, wanted))
+    refuse_if_any(config.label, problems + _check_shapes(kept, wanted))
     return MatchedTensors(kept, slots[0].name)
 
 

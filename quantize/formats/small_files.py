@@ -7,7 +7,7 @@ from typing import Any
 
 from quantize.formats.tensors import MalformedFileError, brief
 from storage.source import Source, read_small_file
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 
 CONFIG = "config.json"
 # In a config.json, these would make transformers look for other files, or pick code that a server may lack.
@@ -47,7 +47,7 @@ def read_files(source: Source, names: tuple[str, ...]) -> dict[str, bytes]:
             reject_lfs_pointer(data)
         except MalformedFileError as error:
             problems.append(f"{name} {error}. Upload the real file.")
-    refuse(source.label, problems)
+    refuse_if_any(source.label, problems)
     return files
 
 

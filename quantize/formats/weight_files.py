@@ -10,7 +10,7 @@ from quantize.formats.small_files import CONFIG, parse_object, read_files, rejec
 from quantize.formats.tensors import MalformedFileError, Tensor, brief, brief_list
 from quantize.formats.torch_pickle import read_torch_file
 from storage.source import Source, read_range
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 from submission.sources import ADAPTER_CONFIG, has_weights
 
 _REMEDY = "Upload it, or pin the revision to a complete commit."
@@ -142,7 +142,7 @@ def read_tensors(source: Source, files: list[str]) -> dict[str, Tensor]:
 def _read_headers(source: Source, files: list[str]) -> dict[str, dict[str, Tensor]]:
     with ThreadPoolExecutor(source.max_readers) as pool:
         results = dict(zip(files, pool.map(partial(_read_one_header, source), files), strict=True))
-    refuse(source.label, [result for result in results.values() if isinstance(result, str)][:_MAX_PROBLEMS])
+    refuse_if_any(source.label, [result for result in results.values() if isinstance(result, str)][:_MAX_PROBLEMS])
     return {file: result for file, result in results.items() if not isinstance(result, str)}
 
 

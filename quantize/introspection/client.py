@@ -21,7 +21,7 @@ from xxhash import xxh3_128
 from quantize.errors import UnknownModelTypeError
 from storage.cache import cache_folder
 from storage.folder_store import FolderStore
-from submission.disk import disk_full_error, preferred_temp_folder, report_full_disk
+from submission.disk import disk_full_error, preferred_temp_folder, raising_disk_full_error
 from submission.errors import RefusedError, SlipwayError
 
 Query = Literal["model", "tokenizer", "encoding"]
@@ -60,7 +60,7 @@ def run_in_worker(query: Query, job: bytes) -> bytes:
     command = [sys.executable, "-P", "-c", _BOOTSTRAP, query, str(Path(__file__).parents[2]), *filter(None, sys.path)]
     try:
         # A child that is killed at its limit cannot remove its own files.
-        with report_full_disk(preferred_temp_folder()), TemporaryDirectory(prefix="slipway-") as scratch:
+        with raising_disk_full_error(preferred_temp_folder()), TemporaryDirectory(prefix="slipway-") as scratch:
             variables["TMPDIR"] = scratch
             done = subprocess.run(command, input=job, capture_output=True, timeout=_TIMEOUT, env=variables)
     except subprocess.TimeoutExpired:

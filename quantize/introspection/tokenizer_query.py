@@ -10,7 +10,7 @@ from quantize.formats.tokenizer_files import COPY_TOKENIZER
 from quantize.introspection.encoding_query import encode_all
 from quantize.introspection.errors import cause_of, refuse_on_error
 from quantize.introspection.limits import cpu_budget
-from submission.disk import report_full_disk
+from submission.disk import raising_disk_full_error
 from submission.errors import RefusedError
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -29,7 +29,7 @@ def answer(files: dict[str, bytes]) -> dict[str, Any]:
     seconds = _CPU_SECONDS * (1 + sum(map(len, files.values())) / _BYTES)
     slow = f"transformers needs too much time or memory to load its tokenizer. {COPY_TOKENIZER}"
     with TemporaryDirectory(prefix="slipway-") as folder:
-        with report_full_disk(Path(folder).parent):
+        with raising_disk_full_error(Path(folder).parent):
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
         with cpu_budget(_CPU_SECONDS, "transformers needs too much time or memory to read config.json. Correct it."):

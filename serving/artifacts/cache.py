@@ -11,7 +11,7 @@ from pathlib import Path
 from serving.artifacts.shard_downloader import PARALLEL_FILES, ShardDownloader
 from storage.manifest import MANIFEST, FileRecord, Manifest, parse_manifest, verify_file
 from storage.store import Store, open_store
-from submission.errors import RefusedError, SlipwayError, refuse
+from submission.errors import RefusedError, SlipwayError, refuse_if_any
 from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Role
 
@@ -74,7 +74,7 @@ def _read_manifest(store: Store, role: Role) -> Manifest:
         problems.append(f"has format {manifest.format}, and this predictor reads up to {ARTIFACT_FORMAT}: upgrade it")
     if manifest.role != role:
         problems.append(f"was built with --role {manifest.role}, but was given as --{role}")
-    refuse(f"The artifact {store.uri}", problems)
+    refuse_if_any(f"The artifact {store.uri}", problems)
     return manifest
 
 

@@ -21,7 +21,7 @@ class GenerationRequest:
     params: GenerationParams
     ignore_eos: bool = False  # stop words and `stop_token_ids` still end a reply
     # The markers that separate reasoning from the reply. With None, all generated text is the reply.
-    thoughts: ReasoningParser | None = None
+    reasoning: ReasoningParser | None = None
     on_text: TextCallback | None = None
     # The number of most likely tokens in each candidate's `logprobs`. None leaves `logprobs` empty.
     top_logprobs: int | None = None
@@ -29,7 +29,7 @@ class GenerationRequest:
 
     def reply_parser(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyParser:
         ends = {*(() if self.ignore_eos else end_tokens), *self.stop_token_ids}
-        return ReplyParser(tokenizer, self.params.stopping_words, ends, self.thoughts, self.min_tokens)
+        return ReplyParser(tokenizer, self.params.stopping_words, ends, self.reasoning, self.min_tokens)
 
     @property
     def min_tokens(self) -> int:

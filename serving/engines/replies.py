@@ -25,7 +25,7 @@ class ReplyParser:
     tokenizer: ModelTokenizer
     stop_words: Sequence[str]
     end_tokens: Collection[int]
-    thoughts: ReasoningParser | None = None
+    reasoning: ReasoningParser | None = None
     # A stop word that ends within this many tokens does not stop the reply.
     min_tokens: int = 0
 
@@ -34,8 +34,8 @@ class ReplyParser:
         ended = bool(ids) and ids[-1] in self.end_tokens
         pieces = self._pieces(ids[:-1] if ended else ids)
         min_chars = len(_full_text(self._pieces(ids[: self.min_tokens])))
-        if self.thoughts:
-            start, end = self.thoughts.reply_span(_full_text(pieces))
+        if self.reasoning:
+            start, end = self.reasoning.reply_span(_full_text(pieces))
             pieces, min_chars = _slice_pieces(pieces, start, end), max(0, min_chars - start)
         # Stop words are searched for twice: in the text with special tokens, and in the text without them.
         cut = self._first_stop(_full_text(pieces), min_chars)
@@ -53,21 +53,21 @@ class ReplyParser:
                 start -= 1
             else:
                 break
-        return replace(self, thoughts=None, min_tokens=0).parse(ids[start:]).stopped and self.parse(ids).stopped
+        return replace(self, reasoning=None, min_tokens=0).parse(ids[start:]).stopped and self.parse(ids).stopped
 
     def streamable_text(self, reply: Reply) -> str:
         """Returns an unfinished reply's text, less any suffix that could start a stop word or a reasoning marker."""
         text = reply.text
         starts = range(max(0, len(text) - max(map(len, self._held_back), default=0)), len(text))
         held = next((start for start in starts if any(w.startswith(text[start:]) for w in self._held_back)), len(text))
-        return "" if self.thoughts and text[:held].isspace() else text[:held]
+        return "" if self.reasoning and text[:held].isspace() else text[:held]
 
     @cached_property
     def _held_back(self) -> set[str]:
         """Returns what streaming must not send the start of. Stop words also count with special tokens removed."""
         special = self.tokenizer.special.values()
         visible = (reduce(lambda word, token: word.replace(token, ""), special, word) for word in self.stop_words)
-        return {*self.stop_words, *visible, *(self.thoughts.openings if self.thoughts else ())}
+        return {*self.stop_words, *visible, *(self.reasoning.openings if self.reasoning else ())}
 
     @cached_property
     def _stop_word_span(self) -> int:
@@ -76,7 +76,7 @@ class ReplyParser:
 
     def stop_tokens(self) -> list[int]:
         """Returns the tokens that end a reply by themselves, end-of-text first. Stop words do not end reasoning."""
-        if self.thoughts and self.thoughts.pairs:
+        if self.reasoning and self.reasoning.tag_pairs:
             return sorted(self.end_tokens)
         with_stop_word = (i for i, text in self.tokenizer.special.items() if self._first_stop(text) is not None)
         embedded = {index for index in with_stop_word if index < self.tokenizer.size}
@@ -85,7 +85,7 @@ class ReplyParser:
     def parse_text(self, text: str, tokens: int, stopped: bool, min_chars: int = 0) -> Reply:
         """Parses text from a server that returns no token ids. Its first `min_chars` came from `min_tokens`."""
         text = text.replace(_REPLACEMENT_CHARACTER, "")
-        start, end = self.thoughts.reply_span(text) if self.thoughts else (0, None)
+        start, end = self.reasoning.reply_span(text) if self.reasoning else (0, None)
         text, min_chars = text[start:end], max(0, min_chars - start)
         cut = self._first_stop(text, min_chars)
         text = text[:cut]

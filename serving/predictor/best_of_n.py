@@ -86,9 +86,9 @@ class Predictor:
         if options.echo and (options.top_logprobs or 0) * sum(len(prompt.ids) for prompt, _ in prompts) > _MAX_LOGPROBS:
             raise RefusedError(f"With echo, logprobs times the prompts' tokens may be at most {_MAX_LOGPROBS:,}.")
         tasks = []
-        for instance, (prompt, thoughts) in zip(instances, prompts, strict=True):
+        for instance, (prompt, reasoning) in zip(instances, prompts, strict=True):
             request = GenerationRequest(
-                prompt.ids, params, options.ignore_eos, thoughts, on_text, options.top_logprobs, options.stop_token_ids
+                prompt.ids, params, options.ignore_eos, reasoning, on_text, options.top_logprobs, options.stop_token_ids
             )
             reward_context = prompt.text.string if isinstance(instance, list) else instance
             tasks.append(asyncio.ensure_future(self._predict(reward_context, prompt, request, options.echo)))
@@ -137,9 +137,9 @@ class Predictor:
     def _format(self, instance: Instance, options: RequestOptions) -> tuple[Prompt, ReasoningParser | None]:
         if isinstance(instance, Conversation):
             prompt = self._formatting.prompt(instance, self.window, options.chat_template_kwargs or {})
-            thoughts = self._formatting.thoughts(prompt, instance)
+            reasoning = self._formatting.reasoning_parser(prompt, instance)
         else:
-            prompt, thoughts = self._raw_prompt(instance, options.add_special_tokens), None
+            prompt, reasoning = self._raw_prompt(instance, options.add_special_tokens), None
             if options.echo and len(prompt.text if isinstance(instance, str) else prompt.ids) < len(instance):
                 raise RefusedError(
                     f"With echo a prompt cannot be truncated, and this one has more than {self.window:,} tokens. "
@@ -147,7 +147,7 @@ class Predictor:
                 )
         if not prompt.ids:
             raise RefusedError("The prompt is empty, so the model has nothing to continue.")
-        return prompt, thoughts
+        return prompt, reasoning
 
     def _raw_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
         if isinstance(prompt, str):

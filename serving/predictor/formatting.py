@@ -31,7 +31,7 @@ class FormatStringFormatting:
     def prompt(self, conversation: Conversation, window: int, arguments: Mapping[str, Any]) -> Prompt:
         return format_prompt(conversation, self._formatter, self.tokenizer, window)
 
-    def thoughts(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
+    def reasoning_parser(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
         """Returns None: these templates have no reasoning markers, so all generated text is the reply."""
         return None
 
@@ -53,7 +53,7 @@ class ChatTemplateFormatting:
         with _explain_template_errors():
             self._template = SandboxedTemplate(tokenizer.chat_template, tokenizer.named_tokens)
         self._formatter = ChatFormatter(self._template, formatter.chat_template_kwargs, tokenizer.controls)
-        self._thoughts = ReasoningParser.from_template(tokenizer.chat_template, tokenizer.added)
+        self._reasoning = ReasoningParser.from_template(tokenizer.chat_template, tokenizer.added)
         # As in transformers, the template alone decides on a BOS.
         self.tokenizer = tokenizer.without_special_tokens()
 
@@ -61,10 +61,10 @@ class ChatTemplateFormatting:
         with _explain_template_errors():
             return self._formatter.prompt(conversation, self.tokenizer, window, arguments)
 
-    def thoughts(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
+    def reasoning_parser(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
         if prompt_ending(conversation) == "continued":
-            return self._thoughts.for_continuation(conversation.chat_history[-1].message)
-        return self._thoughts.for_prompt(prompt.text.string)
+            return self._reasoning.for_continuation(conversation.chat_history[-1].message)
+        return self._reasoning.for_prompt(prompt.text.string)
 
     def reward_inputs(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
         with _explain_template_errors():

@@ -26,7 +26,7 @@ _TAG_PAIRS = (
 @dataclass(frozen=True)
 class ReasoningParser:
     # The tag pairs that occur in the model's template or tokenizer.
-    pairs: tuple[tuple[str, str], ...]
+    tag_pairs: tuple[tuple[str, str], ...]
     # True if the prompt ends inside a reasoning block.
     is_open: bool = False
 
@@ -40,25 +40,25 @@ class ReasoningParser:
 
     @property
     def always_reasons(self) -> bool:
-        return self.is_open or _HARMONY in self.pairs
+        return self.is_open or _HARMONY in self.tag_pairs
 
     @property
     def openings(self) -> tuple[str, ...]:
-        return tuple(opening for opening, _ in self.pairs or (_THINK_TAGS,))
+        return tuple(opening for opening, _ in self.tag_pairs or (_THINK_TAGS,))
 
     def for_prompt(self, prompt: str) -> "ReasoningParser":
         """Returns a parser for the text after `prompt`. Only the template can write an opening tag at its very end."""
         ending = prompt.rstrip().removesuffix("thought")
-        return replace(self, is_open=any(ending.endswith(start) for start, _ in self.pairs))
+        return replace(self, is_open=any(ending.endswith(start) for start, _ in self.tag_pairs))
 
     def for_continuation(self, message: str) -> "ReasoningParser":
         """Returns a parser for the continuation of `message`, in which the client may have left a block open."""
-        return replace(self, is_open=any(message.rfind(start) > message.rfind(end) for start, end in self.pairs))
+        return replace(self, is_open=any(message.rfind(start) > message.rfind(end) for start, end in self.tag_pairs))
 
     def reply_span(self, text: str) -> tuple[int, int]:
         """Returns the start and end of the reply in generated text. The span is empty while the model still reasons."""
         # A model with no known tags counts as reasoning only if its text starts with <think>.
-        pairs = self.pairs or ((_THINK_TAGS,) if text.lstrip().startswith(_THINK_TAGS[0]) else ())
+        pairs = self.tag_pairs or ((_THINK_TAGS,) if text.lstrip().startswith(_THINK_TAGS[0]) else ())
         start = max((text.rfind(end) + len(end) for _, end in pairs if end in text), default=0)
         if self.is_open and not start:
             return len(text), len(text)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from submission.errors import refuse
+from submission.errors import refuse_if_any
 from submission.parsing.python_dicts import (
     DICTIONARY,
     PYTHON_STRING,
@@ -124,7 +124,7 @@ def record_as_yaml(text: str, name: str, problems: list[str]) -> str:
             fields += 1
             values += count_values(value) if key.endswith(_SECTION_ENDINGS) else 0
             if fields > _MAX_FIELDS or values > MAX_NODES:
-                refuse(name, [f"it holds more than {_MAX_FIELDS:,} fields or {MAX_NODES:,} values"])
+                refuse_if_any(name, [f"it holds more than {_MAX_FIELDS:,} fields or {MAX_NODES:,} values"])
             keys.add(key)
             last = _FieldStart(index, _indent(line), value, _opens_block(value))
             kept[index] = _field_as_yaml(key, value, index + 1, anchors, problems)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from submission.errors import RefusedError, refuse
+from submission.errors import RefusedError, refuse_if_any
 from submission.escaping import escaped
 from submission.parsing.python_dicts import translate_dictionary
 from submission.parsing.scalars import MAX_NUMBER_LENGTH, PYTHON_SCALAR_TAG, YAML_SCALAR_TAG, PythonScalar, YamlScalar
@@ -36,13 +36,13 @@ def parse_yaml(text: str, name: str, problems: list[str]) -> Any:
 def validate_size(data: dict[str, Any], name: str) -> None:
     """Raises if the data is too large or too deep. JSON and aliases can both nest deeper than Python can print."""
     if len(data) > MAX_NODES:
-        refuse(name, [f"it holds more than {MAX_NODES:,} fields"])
+        refuse_if_any(name, [f"it holds more than {MAX_NODES:,} fields"])
     level: list[Any] = [data]
     for _ in range(MAX_DEPTH):
         inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
             return
-    refuse(name, [f"it is nested more than {MAX_DEPTH} levels deep"])
+    refuse_if_any(name, [f"it is nested more than {MAX_DEPTH} levels deep"])
 
 
 def _hint(cause: str, text: str) -> str:

@@ -10,7 +10,7 @@ from typing import IO
 
 from stack_state.journal import stack_journal
 from stack_state.site import Site
-from submission.disk import disk_full_error, is_full, mentions_no_space, report_full_disk
+from submission.disk import disk_full_error, is_full, mentions_no_space, raising_disk_full_error
 from submission.errors import DiskFullError, RefusedError, SlipwayError
 from targets import processes
 from targets.buckets import s3_environment
@@ -44,7 +44,7 @@ def run(
     try:
         with (
             kill_if_engine_dies(tag),
-            report_full_disk(site.folder),
+            raising_disk_full_error(site.folder),
             processes.log_path(tag).open("a", buffering=1) as log,
         ):
             for line in _lines(child.stdout, pause):

@@ -96,7 +96,7 @@ def test_text_without_tokens_is_read_by_the_same_rules(vocabulary):
 )
 def test_reasoning_is_never_the_reply_and_a_stop_word_does_not_end_it(vocabulary, prompt, generated, reply):
     parser = replace(
-        vocabulary.parser("\n"), thoughts=ReasoningParser.from_template("'</think>'", ()).for_prompt(prompt)
+        vocabulary.parser("\n"), reasoning=ReasoningParser.from_template("'</think>'", ()).for_prompt(prompt)
     )
     ids = vocabulary.ids(generated)
     assert parser.parse(next((ids[:n] for n in range(1, len(ids)) if parser.has_ended(ids[:n])), ids)).text == reply
@@ -112,7 +112,7 @@ def test_reasoning_is_never_the_reply_and_a_stop_word_does_not_end_it(vocabulary
     ],
 )
 def test_other_families_mark_reasoning_in_their_own_way(generated):
-    thoughts = ReasoningParser.from_template(generated, ())
-    assert generated[slice(*thoughts.reply_span(generated))] == "Yes"
+    reasoning = ReasoningParser.from_template(generated, ())
+    assert generated[slice(*reasoning.reply_span(generated))] == "Yes"
     unfinished = generated[: generated.index("hm") + 2]
-    assert unfinished[slice(*thoughts.reply_span(unfinished))] == ""
+    assert unfinished[slice(*reasoning.reply_span(unfinished))] == ""

@@ -164,7 +164,7 @@ def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[
     """Builds the request with every sampling field, since an omitted one would take the model's own default."""
     params = request.params
     # Stop words do not apply inside reasoning, so the server must not act on them.
-    may_reason = bool(request.thoughts and request.thoughts.pairs)
+    may_reason = bool(request.reasoning and request.reasoning.tag_pairs)
     return {
         "prompt": request.prompt,
         "n": request.num_candidates,
