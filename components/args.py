@@ -17,24 +17,26 @@ from submission.spec import Spec
 class SubmissionArgs:
     """Give one of `spec`, `file` and `from_record`. Preflight comes before any resource, so none may be an Output."""
 
-    # A finished plan, which is deployed as it is. The program must then export the component's `record` itself.
+    # A record that the caller supplies, deployed with no preflight. The program must then export `record` itself.
     recorded: SubmissionRecord | None = None
     # Default: HF_TOKEN.
     hf_token: str | None = field(default=None, repr=False)
     _: KW_ONLY
     spec: Spec | None = None
     file: Path | None = None
-    # Deploys the last good spec and settings again.
+    # Deploys the spec and settings of this stack's own last good update again.
     from_record: bool = False
     # Settings, or their file. Default: SLIPWAY_PLATFORM, else this machine.
     platform: Platform | Path | None = None
     # Default: the spec's, else the component's name.
     submission_id: str | None = None
-    # Default: SLIPWAY_API_KEY, else the last one. `none` removes it.
+    # Default: SLIPWAY_API_KEY, else the key that is deployed. The string "none" removes the key.
     api_key: str | None = field(default=None, repr=False)
+    # False removes the endpoint, and keeps the artifacts.
     active: bool = True
+    # Resolves the models' revisions again, instead of keeping the pinned commits.
     update_source: bool = False
-    # With `from_record` and not `active`, this keeps the submission inactive until its file changes.
+    # With `from_record` and not `active`: marks the submission as expired now, so inactive until its file changes.
     expires: bool = False
     # Deploys a submission that was destroyed as expired, though its file is unchanged.
     revives: bool = False

@@ -1,7 +1,7 @@
 """Slipway's own Pulumi program. It declares one channel, platform or submission, according to the stack's config."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pulumi
 
@@ -10,37 +10,26 @@ from components.submission import Submission, SubmissionArgs
 from stack_state.records import CHANNEL_RECORD, record_key
 from submission.reading import read_platform
 
-if TYPE_CHECKING:
-    from components.channels.channel import Channel
-    from components.platform.stack import PlatformStack
-
 
 def run() -> None:
-    name, config = pulumi.get_stack(), pulumi.Config()
-    component = (
-        _channel(name, config) or _platform(name, config) or Submission(name, SubmissionArgs.from_config(config))
-    )
-    for key, value in component.outputs.items():
+    for key, value in _declare_component(pulumi.get_stack(), pulumi.Config()).items():
         pulumi.export(key, value)
 
 
-def _channel(name: str, config: pulumi.Config) -> "Channel | None":
-    if not (config.get("channel") or config.get("channelShares")):
-        return None
-    from components.channels.channel import Channel, ChannelArgs
-
-    return Channel(name, ChannelArgs.from_config(config))
-
-
 @without_traceback()
-def _platform(name: str, config: pulumi.Config) -> "PlatformStack | None":
-    """A stack is the platform's if its config names only a platform file, and it has never had a record."""
-    file = config.get("platform")
-    if not file or config.get("submission") or config.get_bool("fromRecord") or _has_record(name):
-        return None
-    from components.platform.stack import PlatformStack
+def _declare_component(name: str, config: pulumi.Config) -> dict[str, Any]:
+    """Declares the stack's one component, and returns its outputs."""
+    if config.get("channel") or config.get("channelShares"):
+        from components.channels.channel import Channel, ChannelArgs
 
-    return PlatformStack(name, read_platform(Path(file)))
+        return Channel(name, ChannelArgs.from_config(config)).outputs
+    # A stack is the platform's if its config names only a platform file, and it has never had a record.
+    file = config.get("platform")
+    if file and not (config.get("submission") or config.get_bool("fromRecord") or _has_record(name)):
+        from components.platform.stack import PlatformStack
+
+        return PlatformStack(name, read_platform(Path(file))).outputs
+    return Submission(name, SubmissionArgs.from_config(config)).outputs
 
 
 def _has_record(stack: str) -> bool:

@@ -1,6 +1,6 @@
 """A side channel from the program and its providers to the `slipway` command that started the engine.
 
-Pulumi relays only text, wrapped in its own. Where `SLIPWAY_PROGRESS` names a folder, progress and errors are also
+Pulumi relays only text, mixed with its own. If `SLIPWAY_PROGRESS` names a folder, progress and errors are also
 appended there as JSON lines, and a file there asks slow work to stop. Under plain `pulumi` this does nothing.
 """
 
@@ -38,7 +38,7 @@ class ProgressPipe:
         self._offset = 0
 
     def send(self, message: Message) -> None:
-        """Drops a message that cannot be written, since Pulumi's own output still carries any error."""
+        """Appends the message, or drops it if the write fails: Pulumi's own output still carries any error."""
         with suppress(OSError), self._messages.open("ab", buffering=0) as file:
             # The first line break ends a message that a full disk has cut short.
             file.write(b"\n" + message.model_dump_json().encode() + b"\n")

@@ -66,7 +66,7 @@ def read_stack_outputs_if_any(stack: str) -> dict[str, Any]:
 
 def new_owner_id(platform: Platform, identifier: str) -> str:
     """Returns the owner id of a new submission or channel in this stack."""
-    url, organization, stack = current_backend_url(), pulumi.get_organization(), pulumi.get_stack()
+    url, organization, stack = _backend_url(), pulumi.get_organization(), pulumi.get_stack()
     wanted = platform.organization
     if wanted and has_organizations(url) and wanted.lower() != organization.lower():
         raise RefusedError(
@@ -76,7 +76,7 @@ def new_owner_id(platform: Platform, identifier: str) -> str:
     return make_owner_id(url, pulumi.get_project(), stack, identifier, organization)
 
 
-def current_backend_url() -> str:
+def _backend_url() -> str:
     """Finds the backend in the way that the CLI does, since Pulumi does not tell a program."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         for name in ("Pulumi.yaml", "Pulumi.yml", "Pulumi.json"):

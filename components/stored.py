@@ -35,8 +35,8 @@ class Stored(ResourceProvider):
         return UpdateResult(self._lifecycle().update(_olds, news))
 
     def read(self, id_: str, props: Properties) -> ReadResult:
-        lifecycle = self._lifecycle()
-        return ReadResult(id_, lifecycle.refreshed(props)) if lifecycle.exists(props) else ReadResult("", {})
+        outputs = self._lifecycle().read(props)
+        return ReadResult(id_, outputs) if outputs else ReadResult("", {})
 
     def delete(self, _id: str, props: Properties) -> None:
         self._lifecycle().remove(props)

@@ -71,10 +71,10 @@ class EndpointComponent(pulumi.ComponentResource):
 
 
 class Submission(pulumi.ComponentResource):
-    """A model, quantized into S3, endpoint and checked. No output changes until the whole update has succeeded."""
+    """A model, quantized into S3, served and checked. No output changes until the whole update has succeeded."""
 
     submission_id: Output[str]
-    # The stable `:predict` address. It and `stress` are None while the submission is inactive.
+    # The stable `:predict` address. `url` and `stress` are None while the submission is inactive.
     url: Output[str | None]
     model_uri: Output[str]
     reward_uri: Output[str | None]
@@ -122,7 +122,7 @@ class Submission(pulumi.ComponentResource):
             "inactive_since": record.inactive_since,
             "expired": record.expired or None,
         }
-        record_resource = declare(shared.RecordProvider, f"{name}-record", site, inputs, self._child(after))
+        record_resource = declare(shared.RecordProvider, f"{name}-record", site, inputs, self._child_options(after))
         values = {
             "submission_id": plan.submission_id,
             "model_uri": plan.model.uri,
@@ -140,7 +140,7 @@ class Submission(pulumi.ComponentResource):
         text = public["stress"].apply(lambda summary: record.with_measured_quality(summary).model_dump_json())
         secret: Output[Any] = Output.secret(text)
         self.outputs = public | {"record": secret}
-        if not args.recorded:  # the next update starts from it
+        if not args.recorded:  # the next update starts from this output
             pulumi.export(record_key(pulumi.get_stack(), plan.submission_id), self.outputs["record"])
 
     def _serve(
@@ -151,9 +151,8 @@ class Submission(pulumi.ComponentResource):
         previous_quality: float | None,
     ) -> tuple[dict[str, Any], list[Resource]]:
         name, plan = self._prefix, self._deployment.plan
-        endpoint = EndpointComponent(
-            f"{name}-endpoint", EndpointArgs(target, after), ResourceOptions(parent=self)
-        ).endpoint
+        component = EndpointComponent(f"{name}-endpoint", EndpointArgs(target, after), ResourceOptions(parent=self))
+        endpoint = component.endpoint
         after = [*after, *endpoint.resources]
         inputs = {
             "url": endpoint.url,
@@ -165,12 +164,14 @@ class Submission(pulumi.ComponentResource):
             "before": previous_quality,
         }
         check_name = f"{name}-check-{plan.revision}"
-        check = declare(shared.StressCheckProvider, check_name, self._deployment.site, inputs, self._child(after))
+        check = declare(
+            shared.StressCheckProvider, check_name, self._deployment.site, inputs, self._child_options(after)
+        )
         route = target.route(f"{name}-route", endpoint, self, [*after, check])
         timings.update(endpoint=endpoint.seconds, stress=check.result["seconds"])
         return {"url": route.url, "stress": check.result["summary"]}, [*after, check, *route.resources]
 
-    def _child(self, after: list[Resource]) -> ResourceOptions:
+    def _child_options(self, after: list[Resource]) -> ResourceOptions:
         return ResourceOptions(parent=self, depends_on=after)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import pulumi
+from pulumi import Output, Resource
 
 from stack_state.site import Site
 from submission.plan import ArtifactPlan, Plan
@@ -14,33 +14,35 @@ class Deployment:
     plan: Plan
     site: Site
     # Both are Pulumi secrets.
-    hf_token: pulumi.Output[str] | None = None
-    api_key: pulumi.Output[str] | None = None
+    hf_token: Output[str] | None = None
+    api_key: Output[str] | None = None
 
 
 @dataclass(frozen=True)
 class BuildResources:
     """The resources that must exist before an artifact is used, and must be deleted after its users."""
 
-    resources: list[pulumi.Resource]
-    seconds: pulumi.Output[float]
+    resources: list[Resource]
+    # How long the build took.
+    seconds: Output[float]
 
 
 @dataclass(frozen=True)
 class EndpointResources:
-    resources: list[pulumi.Resource]
+    resources: list[Resource]
     # This revision's own `:predict` address, known only once it is ready.
-    url: pulumi.Output[str]
+    url: Output[str]
     # This changes after a restart, so that the endpoint is checked again.
-    instance: pulumi.Output[str]
-    seconds: pulumi.Output[float]
+    instance: Output[str]
+    # How long it took to become ready.
+    seconds: Output[float]
 
 
 @dataclass(frozen=True)
 class RouteResources:
-    resources: list[pulumi.Resource]
+    resources: list[Resource]
     # The stable `:predict` address, known only once it answers with this revision.
-    url: pulumi.Output[str]
+    url: Output[str]
 
 
 class TargetResources(Protocol):
@@ -51,15 +53,11 @@ class TargetResources(Protocol):
     must end in its digest or revision.
     """
 
-    def build(
-        self, name: str, artifact: ArtifactPlan, parent: pulumi.Resource, after: list[pulumi.Resource]
-    ) -> BuildResources:
+    def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
         """Builds the artifact at `artifact.uri`. The resource that owns that prefix is in `after`."""
 
-    def endpoint(self, name: str, parent: pulumi.Resource, after: list[pulumi.Resource]) -> EndpointResources:
+    def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
         """Starts this revision beside any other."""
 
-    def route(
-        self, name: str, candidate: EndpointResources, parent: pulumi.Resource, after: list[pulumi.Resource]
-    ) -> RouteResources:
+    def route(self, name: str, candidate: EndpointResources, parent: Resource, after: list[Resource]) -> RouteResources:
         """Points the stable address at `candidate`. The stress check is in `after`."""

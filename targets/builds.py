@@ -19,7 +19,7 @@ def parse_progress(line: str | bytes) -> tuple[str, float] | None:
         return None
 
 
-def quantization_error(store: Store) -> dict[str, Any]:
+def worst_error_summary(store: Store) -> dict[str, Any]:
     """Returns the artifact's worst quantization error for the report, or nothing if it cannot be read."""
     with suppress(SlipwayError):
         if (manifest := read_manifest(store)) and manifest.worst_error:

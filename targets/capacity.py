@@ -1,4 +1,4 @@
-"""Reservations of the places that the platform's `capacity` allows.
+"""Reservations under the platform's `capacity`, which caps the number of endpoints. Each endpoint takes one place.
 
 An endpoint appears long after its update was admitted, so counting endpoints would let two updates take the last place.
 Each update therefore first reserves its place in one shared document, with a conditional write.
@@ -22,7 +22,7 @@ from targets.engine_watchdog import providers_are_gone
 from targets.hosts import host_for
 
 # Nothing shows whether another machine's update is alive, so its reservation lasts longer than any build.
-_REMOTE_SECONDS = 6 * 3600
+_REMOTE_LIFETIME_SECONDS = 6 * 3600
 
 
 class CapacityReservation(BaseModel):
@@ -35,10 +35,13 @@ class CapacityReservation(BaseModel):
     confirmed: bool = False
 
 
+_Reservations = dict[str, CapacityReservation]
+
+
 class _ReservationsDocument(BaseModel):
-    # S3 compares content, so this keeps a document that has changed and changed back from looking untouched.
+    # A conditional write compares content, so without this a document that changed and changed back looks untouched.
     nonce: str = ""
-    reservations: dict[str, CapacityReservation] = {}
+    reservations: _Reservations = {}
 
 
 def require_free_place(site: Site, capacity: Capacity, developer: str, find_developer: Callable[[str], str]) -> None:
@@ -50,10 +53,10 @@ def require_free_place(site: Site, capacity: Capacity, developer: str, find_deve
 def reserve(site: Site, capacity: Capacity, developer: str, find_developer: Callable[[str], str]) -> None:
     """Takes a place, or raises. `find_developer` gives the developer of a submission that has an endpoint."""
 
-    def add(reservations: dict[str, CapacityReservation]) -> dict[str, CapacityReservation]:
+    def add(reservations: _Reservations) -> _Reservations:
         _require_free_place(site, capacity, developer, find_developer, reservations)
-        pending = {key: each for key, each in reservations.items() if each.confirmed or _is_counted(each, site)}
-        return pending | {_key(site): _reservation(site, developer)}
+        kept = {key: each for key, each in reservations.items() if each.confirmed or _is_counted(each, site)}
+        return kept | {_key(site): _reservation(site, developer)}
 
     if not site.uses_builtin_s3:
         open_bucket(site, site.models_bucket).ensure_bucket()
@@ -63,11 +66,11 @@ def reserve(site: Site, capacity: Capacity, developer: str, find_developer: Call
 def confirm(site: Site) -> None:
     """Marks the reservation, if there is one, as that of a running endpoint."""
 
-    def settle(reservations: dict[str, CapacityReservation]) -> dict[str, CapacityReservation]:
+    def mark_confirmed(reservations: _Reservations) -> _Reservations:
         own = reservations.get(_key(site))
         return reservations | {_key(site): own.model_copy(update={"confirmed": True})} if own else reservations
 
-    _update(site, settle)
+    _update(site, mark_confirmed)
 
 
 def register(site: Site, developer: str) -> None:
@@ -81,17 +84,13 @@ def cancel(site: Site) -> None:
 
 
 def release(site: Site) -> None:
-    # A teardown must be able to make room. A reservation that stays on this disk holds no place without its endpoint.
+    # A full disk must not stop a teardown. A reservation that stays on this disk holds no place without its endpoint.
     with suppress(DiskFullError):
         _update(site, lambda found: {key: each for key, each in found.items() if key != _key(site)})
 
 
 def _require_free_place(
-    site: Site,
-    capacity: Capacity,
-    developer: str,
-    find_developer: Callable[[str], str],
-    reservations: dict[str, CapacityReservation],
+    site: Site, capacity: Capacity, developer: str, find_developer: Callable[[str], str], reservations: _Reservations
 ) -> None:
     # The endpoints are listed after the document was read, so an update that ends in between is in one of the two.
     live = {each.submission_id: each.developer_uid for each in reservations.values() if _is_counted(each, site)}
@@ -101,17 +100,17 @@ def _require_free_place(
 
 
 def _is_counted(reservation: CapacityReservation, site: Site) -> bool:
-    """Decides if a reservation takes a place. Live endpoints replace confirmed ones, so a stale one blocks nothing."""
+    """Returns whether a reservation takes a place. A confirmed one does only if its endpoint is not visible here."""
     age = time.time() - reservation.time
     if reservation.machine != _machine(site):
-        return reservation.confirmed or age < _REMOTE_SECONDS
+        return reservation.confirmed or age < _REMOTE_LIFETIME_SECONDS
     if reservation.confirmed:
         return False
     holder = site.with_stack(reservation.submission_id, site.owner_id)
     return age < host_for(site).updates.MAX_SILENCE_SECONDS or not providers_are_gone(holder, wait_seconds=0)
 
 
-def _update(site: Site, change: Callable[[dict[str, CapacityReservation]], dict[str, CapacityReservation]]) -> None:
+def _update(site: Site, change: Callable[[_Reservations], _Reservations]) -> None:
     def rewrite(data: bytes | None) -> bytes | None:
         before = _parse(data).reservations
         if (after := change(before)) == before:

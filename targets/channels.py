@@ -15,8 +15,9 @@ from targets.reporter import Reporter
 
 class RouteMember(FrozenModel):
     share: int
-    # The owner id of its stack, and the replicas that it has outside any channel.
+    # The owner id of the member's stack.
     backend: str
+    # The replicas that the member has outside any channel.
     own: ReplicaBounds = ReplicaBounds()
 
 
@@ -35,11 +36,8 @@ class RoutingTable(FrozenModel):
 
     @property
     def routing_hash(self) -> str:
-        decisive = [
-            self.shares,
-            self.route and self.route.model_dump(mode="json", include={"gateway", "timeout_seconds"}),
-        ]
-        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:8]
+        settings = self.route and self.route.model_dump(mode="json", include={"gateway", "timeout_seconds"})
+        return hashlib.sha256(json.dumps([self.shares, settings], sort_keys=True).encode()).hexdigest()[:8]
 
     @property
     def path(self) -> str:

@@ -1,8 +1,8 @@
 """Makes Pulumi's plugins exit when the engine that started them dies.
 
-A killed Pulumi CLI leaves its providers and language host running, and its lock names only itself. So each working
-provider holds a shared file lock, by which others can prove that none is left. It and the program watch the engine, and
-whichever notices its death ends the unfinished work, the other plugins and itself.
+A killed Pulumi CLI leaves its providers and language host running, and the stack's lock names only the CLI. So each
+working provider holds a shared file lock, by which others can prove that none is left. The providers and the program
+all watch the engine. Whichever notices its death ends the unfinished work, the other plugins and itself.
 """
 
 import atexit
@@ -72,11 +72,7 @@ def providers_are_gone(site: Site, wait_seconds: float) -> bool:
 
 def orphaned_plugins(home: Home) -> list[psutil.Process]:
     """Lists the plugins that were started for this home by an engine that has died."""
-
-    def is_orphaned(plugin: psutil.Process) -> bool:
-        return plugin.environ().get("SLIPWAY_HOME") == str(home.root) and _find_engine(plugin) is None
-
-    return _plugins(is_orphaned)
+    return _plugins(lambda each: each.environ().get("SLIPWAY_HOME") == str(home.root) and _find_engine(each) is None)
 
 
 def kill_orphaned_plugins(home: Home) -> None:

@@ -37,7 +37,7 @@ class Leftover:
     submission_id: str
     owner_id: str
     description: str
-    # Only a version that has passed its stress check gets an address.
+    # True for a route, which shows that a version of the stack once passed its stress check.
     is_address: bool = False
 
 

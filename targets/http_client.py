@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def send(
     url: str, timeout: float, headers: Mapping[str, str] | None = None, method: str = "GET", **options: Any
 ) -> "Response":
-    """Uses a new connection, follows no redirect, and ignores proxies and .netrc for loopback. Raises an OSError."""
+    """Sends on a new connection, with no redirects, and no proxy or .netrc for loopback. A failure is an OSError."""
     import requests  # it is slow to import, and most commands send no request
 
     with requests.Session() as session:

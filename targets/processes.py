@@ -22,7 +22,8 @@ TAG_VARIABLE = "SLIPWAY_PROCESS"
 LOOPBACK = "127.0.0.1"
 # These are below the kernel's ephemeral range, so a remembered port tends to stay free.
 _PORTS = range(20_000, 32_000)
-_KILL_SECONDS = 30
+_KILL_TIMEOUT_SECONDS = 30
+# Prefixes of `NAME=`, so an entry that ends in `=` matches that one variable only.
 _NOT_INHERITED = ("PULUMI_", "SLIPWAY_PROGRESS", "SLIPWAY_STATE_RESTORED", "SLIPWAY_API_KEY", "HF_TOKEN=")
 
 
@@ -74,7 +75,7 @@ def tagged(under: Path) -> dict[psutil.Process, Path]:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """Counts a zombie as alive while it has other threads, since they may still hold its ports."""
+    """Returns whether the process runs. A zombie counts while it has other threads, which may hold its ports."""
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
@@ -89,15 +90,15 @@ def stop(under: Path, grace: float = 10) -> None:
     while victims := set(tagged(under)):  # a supervisor may just have started its child again
         children: set[psutil.Process] = set()
         for parent in victims:
-            with suppress(psutil.Error):
-                children.update(parent.children(recursive=True))  # one that renames itself overwrites its tag
+            with suppress(psutil.Error):  # a child that calls setproctitle overwrites its environment, and so its tag
+                children.update(parent.children(recursive=True))
         _signal_and_wait(victims - children, psutil.Process.terminate, grace)
         kill(victims | children)
 
 
 def kill(victims: Collection[psutil.Process]) -> None:
     """Kills the processes, and waits until they are gone."""
-    if survivors := _signal_and_wait(victims, psutil.Process.kill, _KILL_SECONDS):
+    if survivors := _signal_and_wait(victims, psutil.Process.kill, _KILL_TIMEOUT_SECONDS):
         raise SlipwayError(f"Process {survivors[0].pid} does not end, even when killed.")
 
 

@@ -38,8 +38,8 @@ def read_owner(store: Store) -> PrefixOwner | None:
 
 def claim(site: Site, role: Role) -> None:
     """Makes the prefix the stack's own, or refuses. Nothing is ever deleted under a prefix that was refused."""
-    store, me = _stack_store(site, role), _as_owner(site)
-    if (owner := read_owner(store)) == me:
+    store, own = _stack_store(site, role), _as_owner(site)
+    if (owner := read_owner(store)) == own:
         return
     if owner is None:
         foreign = next((entry for entry in store.entries() if entry.key != MARKER), None)
@@ -48,12 +48,12 @@ def claim(site: Site, role: Role) -> None:
                 f"{store.uri} holds objects that Slipway did not make, such as {foreign.key}. "
                 "Move them, or choose another submission_id."
             )
-        store.put_if_absent(MARKER, me.model_dump_json().encode())
-    if (owner := read_owner(store)) != me:
+        store.put_if_absent(MARKER, own.model_dump_json().encode())
+    if (owner := read_owner(store)) != own:
         name = owner.submission_id if owner else "an unknown stack"
-        where = " of another Pulumi backend or program" if owner and owner.backend != me.backend else ""
+        where = " of another Pulumi backend or program" if owner and owner.backend != own.backend else ""
         raise RefusedError(
-            f"{store.uri} belongs to {name}{where}. Choose another submission_id, or destroy that first."
+            f"{store.uri} belongs to {name}{where}. Choose another submission_id, or destroy that stack first."
         )
 
 
@@ -76,17 +76,13 @@ def clear_artifact(site: Site, role: Role, digest: str) -> None:
 
 def leftovers(site: Site) -> list[Leftover]:
     """Lists the prefixes with a marker in the site's buckets, whichever stack owns them."""
-
-    def as_leftover(store: "S3Store") -> Leftover | None:
-        owner = read_owner(store)
-        return Leftover(owner.submission_id, owner.backend, store.uri) if owner else None
-
     buckets = [open_bucket(site, bucket) for bucket in site.buckets]
     stores = [
         each.with_prefix(f"{name}/") for each in buckets for name in each.folders() if f"{name}/" != HISTORY_PREFIX
     ]
     with ThreadPoolExecutor(16) as pool:
-        return list(filter(None, pool.map(as_leftover, stores)))
+        owners = zip(stores, pool.map(read_owner, stores), strict=True)
+        return [Leftover(owner.submission_id, owner.backend, store.uri) for store, owner in owners if owner]
 
 
 def has_finished_artifact(site: Site) -> bool:

@@ -15,7 +15,7 @@ from targets.local.s3_server import S3Server
 RESTORED_VARIABLE = "SLIPWAY_STATE_RESTORED"
 
 
-def claim_stack(site: Site) -> None:
+def require_unclaimed(site: Site) -> None:
     """Refuses a new stack if its resources exist, since they may be serving for a stack that was moved or renamed."""
     # A restored checkpoint can be older than the stack's own claim.
     if not os.environ.get(RESTORED_VARIABLE) and host_for(site).updates.is_claimed(site):
@@ -37,7 +37,7 @@ def remove_artifact(site: Site, role: Role, digest: str) -> None:
 
 
 def remove_stack(site: Site) -> None:
-    """Removes everything of the stack's but its journal: first what might still write, then what was written."""
+    """Removes all of the stack except its journal. Its workloads stop first, so that none writes to S3 afterwards."""
     host = host_for(site)
     require_not_member(site, host.channels.routing_tables(site), "destroyed")
     host.cleanup.stop_workloads(site)

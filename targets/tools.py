@@ -11,7 +11,7 @@ from storage.cache import cache_folder
 from submission.disk import disk_full_error, is_full, mentions_no_space
 from submission.errors import SlipwayError
 
-# These are the releases that the tests run.
+# Each program's conda-forge packages, at the releases that the tests run.
 PACKAGES = {"pulumi": ("pulumi-core 3.125.*", "pulumi-sdk-python 3.125.*"), "minio": ("minio-server 2025.01.20.*",)}
 
 

@@ -20,10 +20,11 @@ _GENERATING_ROUTES = ("predict", "chat", "text")
 class Usage:
     """The request counts of one predictor process."""
 
-    # A process that has had no request reports its start time. An older predictor reports nothing.
+    # The Unix time of the last request, or of the start if there was none. An earlier release's predictor gives None.
     last_request: float | None = None
-    # Predictions by HTTP status, and the successful ones as a cumulative histogram of their seconds.
+    # The number of predictions with each HTTP status.
     statuses: Counter[int] = field(default_factory=Counter)
+    # For each histogram bound, in seconds, the number of successful predictions that took no longer.
     within: Counter[float] = field(default_factory=Counter)
 
 

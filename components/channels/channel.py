@@ -37,13 +37,13 @@ _Outputs = dict[str, Any]
 
 @dataclass(frozen=True)
 class ChannelArgs:
-    # Without one, the stack's last record is deployed again, with the shares below if there are any.
+    # The channel file. Without one, the stack's last record is deployed again, with `traffic` as its shares if given.
     file: Path | None
     platform: Path | None = None
     traffic: Shares | None = None
     # The shares that a later rollback restores. Default: the shares that this update replaces.
     before: Shares | None = None
-    # Default: SLIPWAY_API_KEY. The members check the key, so any other than theirs is refused.
+    # Default: SLIPWAY_API_KEY. A channel has no key of its own, so this must be its members' key.
     api_key: str | None = field(default=None, repr=False)
 
     @classmethod
@@ -86,9 +86,8 @@ class Channel(pulumi.ComponentResource):
         key = shared_key(members)
         if args.file:
             api_keys.check_channel_key(name, platform, key, args.api_key)
-        elif key is None and not _has_open_member(
-            last_outputs, read_outputs
-        ):  # a rollback always works, unless it drops the key
+        elif key is None and not _has_open_member(last_outputs, read_outputs):
+            # A change of shares is refused only if it would take the key away from a channel that had one.
             api_keys.check_open_channel(name, platform)
 
         super().__init__("slipway:index:Channel", name, None, opts)
@@ -111,9 +110,8 @@ class Channel(pulumi.ComponentResource):
 
 
 def _has_open_member(last_outputs: _Outputs, read_outputs: Callable[[str], _Outputs]) -> bool:
-    records = (
-        read_outputs(member).get("record") for member in ChannelRecord.read(last_outputs[CHANNEL_RECORD]).spec.traffic
-    )
+    members = ChannelRecord.read(last_outputs[CHANNEL_RECORD]).spec.traffic
+    records = (read_outputs(member).get("record") for member in members)
     return any(SubmissionRecord.read(record).api_key is None for record in records if record)
 
 
@@ -130,7 +128,7 @@ def _next_record(
     if args.file:
         spec, origin = read_channel(args.file), path_in_git(args.file)
         if spec.channel != name:
-            raise RefusedError(f"The file's channel is {spec.channel}, but the stack is {name}. Make them one.")
+            raise RefusedError(f"The file's channel is {spec.channel}, but the stack is {name}. The two must match.")
         file = str(args.file.absolute()) if site.home else None
     elif previous:
         spec = ChannelSpec.model_validate(dict(previous.spec) | ({"traffic": args.traffic} if args.traffic else {}))

@@ -31,7 +31,7 @@ def resolve_members(spec: ChannelSpec, site: Site, is_deployed: Callable[[str], 
 
 
 def member_problems(site: Site, members: Mapping[str, SubmissionRecord | None]) -> list[str]:
-    """Lists the reasons why these submissions cannot be members. `members` has their records."""
+    """Lists the reasons why these submissions cannot be members. One that is not deployed has the record None."""
     problems, keys = [], {}
     for name, record in members.items():
         if record is None:

@@ -13,6 +13,7 @@ class TrafficProvider(Provider):
     """Writes the channel's route directly, since Pulumi could not undo a write when a member's probe fails."""
 
     kind = "channel:Traffic"
+    stage: ClassVar = "traffic"
     watched_inputs: ClassVar = ("table",)
     transient_inputs: ClassVar = ("api_key", "urls", "timeout")
 
@@ -20,10 +21,6 @@ class TrafficProvider(Provider):
     urls: dict[str, str] | None = None
     api_key: str | None = None
     timeout: float = 60
-
-    @property
-    def stage(self) -> str:
-        return "traffic"
 
     def apply(self) -> Result:
         from components.channels.traffic_change import TrafficChange

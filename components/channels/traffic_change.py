@@ -17,11 +17,11 @@ from submission.settings.serving import REVISION_HEADER
 from targets import http_client
 from targets.channels import RoutingTable, TrafficRouter
 from targets.hosts import host_for
-from targets.reporter import Reporter
+from targets.reporter import PlainReporter, Reporter
 
-# Each replica of a gateway learns of a change by itself.
+# A gateway's replicas take a change at different times, so one good answer proves little.
 _ANSWERS_IN_A_ROW = 5
-_LOCAL_SECONDS = 30
+_DEFAULT_TIMEOUT_SECONDS = 30
 _PROBE_BODY = {"instances": [{"chat_history": [{"sender": "User", "message": "Hi"}]}], "parameters": {"max_tokens": 1}}
 
 
@@ -34,16 +34,6 @@ def member_endpoint(member: Site, own_url: str, channel: str, url: str, api_key:
     with host_for(member).endpoints.connect(member, own_url) as address:
         path = f"{address.partition('/v1/')[0]}/v1/models/{channel}:predict"
         yield HttpEndpoint(path, None, api_key, {CHANNEL_HEADER: channel})
-
-
-class _RollbackReporter:
-    """Reports progress without checking for an interruption, since a rollback must finish."""
-
-    def report(self, text: str, fraction: float | None = None) -> None:
-        print(f"going back: {text}", flush=True)
-
-    def pause(self, seconds: float) -> None:
-        time.sleep(seconds)
 
 
 @dataclass(frozen=True)
@@ -75,9 +65,9 @@ class TrafficChange:
             return url
         except Exception:
             if before:
-                self._wait_for_table(
-                    router.write(before, _RollbackReporter()), before, _RollbackReporter(), required=False
-                )
+                # Unlike `self.reporter`, this one does not raise after an interruption, since a rollback must finish.
+                reporter = PlainReporter(lambda text: print(f"going back: {text}", flush=True))
+                self._wait_for_table(router.write(before, reporter), before, reporter, required=False)
             else:
                 router.remove()
             if table.replicas or (before and before.replicas):
@@ -91,7 +81,7 @@ class TrafficChange:
             self._router.resize(self.table.members, self.reporter)
         self._wait_for_table(url, table, self.reporter)
         for name in self.table.members:
-            self.reporter.pause(0)
+            self.reporter.pause(0)  # raises if the user has interrupted
             if problem := self._probe(url, name):
                 raise SlipwayError(f"{name} does not answer through the channel {table.channel}: {problem}.")
         return url
@@ -100,28 +90,26 @@ class TrafficChange:
         """Waits until answers carry the table's hash. With a port-forward, the gateway cannot be asked."""
         if self.site.reach == "port-forward":
             return
-        seconds = table.route.probe_seconds if table.route else _LOCAL_SECONDS
-        deadline = time.monotonic() + (seconds if required else min(seconds, _LOCAL_SECONDS))
+        seconds = table.route.probe_seconds if table.route else _DEFAULT_TIMEOUT_SECONDS
+        deadline = time.monotonic() + (seconds if required else min(seconds, _DEFAULT_TIMEOUT_SECONDS))
         # Any member's answer carries the hash. Members that are leaving are asked last, since they may hang.
         names = sorted(table.members, key=lambda name: name not in self.table.members)
-        good = misses = 0
-        while good < _ANSWERS_IN_A_ROW:
-            name, hangs = names[misses % len(names)], False
+        successes = misses = 0
+        while successes < _ANSWERS_IN_A_ROW:
+            name, timed_out = names[misses % len(names)], False
+            endpoint = HttpEndpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: name})
             try:
-                reply = _request(
-                    "GET", HttpEndpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: name}), 10
-                )
-                problem = (
-                    None if reply.headers.get(TABLE_HEADER) == table.routing_hash else f"it answers {reply.status_code}"
-                )
+                reply = _request("GET", endpoint, 10)
+                is_current = reply.headers.get(TABLE_HEADER) == table.routing_hash
+                problem = None if is_current else f"it answers {reply.status_code}"
             except requests.RequestException as error:
                 problem = f"it cannot be reached ({type(error).__name__})"
-                hangs = isinstance(error, requests.ReadTimeout)
-            good, misses = (0, misses + 1) if problem else (good + 1, misses)
+                timed_out = isinstance(error, requests.ReadTimeout)
+            successes, misses = (0, misses + 1) if problem else (successes + 1, misses)
             if problem and misses >= len(names) and time.monotonic() > deadline:
                 if not required:
                     return
-                if hangs:
+                if timed_out:
                     raise SlipwayError(f"{name} does not answer through the channel {table.channel}: {problem}.")
                 raise SlipwayError(
                     f"{url} did not take the new shares within {seconds:g} s: {problem}. Check the host's DNS and "
@@ -152,8 +140,8 @@ class TrafficChange:
         return None
 
 
-def _request(method: str, endpoint: HttpEndpoint, seconds: float) -> requests.Response:
+def _request(method: str, endpoint: HttpEndpoint, timeout: float) -> requests.Response:
     key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     body, headers = _PROBE_BODY if method == "POST" else None, {**key, **endpoint.headers}
-    # Without an `auth` of its own, a .netrc would replace the key.
-    return http_client.send(endpoint.url, seconds, headers, method, json=body, auth=lambda request: request)
+    # The no-op `auth` keeps requests from replacing the key with a login from .netrc.
+    return http_client.send(endpoint.url, timeout, headers, method, json=body, auth=lambda request: request)

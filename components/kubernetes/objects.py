@@ -1,11 +1,12 @@
 """Declares plain manifests as pulumi-kubernetes resources, so that `render` and `up` cannot disagree."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 
 import pulumi
 import pulumi_kubernetes
+from pydantic.alias_generators import to_snake
 
 from stack_state.site import Site
 from targets.kubernetes.manifests.pods import encode_secret_data
@@ -21,7 +22,7 @@ _MODULES = {
 
 
 def provider(name: str, site: Site, opts: pulumi.ResourceOptions) -> pulumi_kubernetes.Provider:
-    # The SDK would copy this path into state, where a teammate would inherit it. The plugin reads it anyway.
+    # The SDK would copy this path into state, which teammates share. The plugin still sees the variable.
     kubeconfig = os.environ.pop("KUBECONFIG", None)
     try:
         return pulumi_kubernetes.Provider(
@@ -45,21 +46,11 @@ def declare_object(name: str, manifest: Manifest, opts: pulumi.ResourceOptions) 
     if version not in _MODULES:
         custom = pulumi_kubernetes.apiextensions.CustomResource
         return custom(name, version, kind, manifest["spec"], manifest["metadata"], opts)
-    fields = {_snake_case(key): value for key, value in manifest.items() if key not in ("apiVersion", "kind")}
+    fields = {to_snake(key): value for key, value in manifest.items() if key not in ("apiVersion", "kind")}
     module = import_module(f"pulumi_kubernetes.{_MODULES[version]}")
     resource: pulumi.CustomResource = getattr(module, kind)(name, opts, **fields)
     return resource
 
 
-def object_uid(resource: pulumi.CustomResource, look_up: Callable[[], str | None] = lambda: None) -> pulumi.Output[str]:
-    """Falls back on `look_up` in a viewer's preview, where the dry run is forbidden and the plugin gives no uid."""
-    metadata: pulumi.Output[Mapping[str, str]] = resource.metadata  # type: ignore[attr-defined]
-    return metadata.apply(lambda known: known.get("uid") or look_up() or "")
-
-
 def secret_data(values: Mapping[str, pulumi.Input[str] | None]) -> pulumi.Output[dict[str, str]]:
     return pulumi.Output.secret(pulumi.Output.all(**values).apply(encode_secret_data))
-
-
-def _snake_case(key: str) -> str:
-    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in key)

@@ -9,20 +9,15 @@ from pydantic import Json
 
 from components import progress
 from components.providers.base import Provider, Result
+from components.providers.shared import BuildProvider
 from stack_state.journal import stack_journal
-from storage.store import Store, open_store
 from submission.errors import SlipwayError
-from submission.spec import Role
 from targets import stack_resources
-from targets.buckets import s3_access
-from targets.builds import artifact_fingerprint, quantization_error
 from targets.kubernetes.client import conditions, ownership
 from targets.kubernetes.client.connection import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.rollout import build_jobs, revisions, route_probes
-from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint
-
-_CONTROLLER_SECONDS = 120
+from targets.kubernetes.rollout.workloads import CONTROLLER_TIMEOUT_SECONDS, Workload, wait_for_endpoint
 
 
 class _ClusterProvider(Provider):
@@ -31,21 +26,21 @@ class _ClusterProvider(Provider):
         return Owner.from_site(self.site)
 
     def exists(self, result: Result) -> bool:
-        connect(self.site)
-        return True
+        connect(self.site)  # raises if the kubeconfig leads to another cluster
+        return super().exists(result)
 
     def remove(self, result: Result) -> None:
         """Checks the cluster's identity. Pulumi deletes this resource before the objects that it waited for."""
         connect_to_remove(self.site)
 
     @contextmanager
-    def _keeping_log(self, name: str, watched: Workload) -> Iterator[None]:
+    def _keeping_log(self, name: str, workload: Workload) -> Iterator[None]:
         """Copies the pods' log into the journal, which outlives them."""
         try:
             yield
         finally:
             with suppress(SlipwayError):
-                stack_journal(self.site).write_log(name, watched.log())
+                stack_journal(self.site).write_log(name, workload.log())
 
 
 class NameReservationProvider(_ClusterProvider):
@@ -66,6 +61,7 @@ class ObjectOwnerProvider(_ClusterProvider):
 
     kind = "kubernetes:Part"
 
+    # The build's digest, or the revision.
     part: str
 
     def remove(self, result: Result) -> None:
@@ -76,61 +72,44 @@ class ObjectOwnerProvider(_ClusterProvider):
         for service in revisions.stopped_for(api, self.owner, self.part):
             revisions.resume(service)
             try:
-                wait_for_endpoint(service, _CONTROLLER_SECONDS, self)
-            except SlipwayError as error:  # what was to be removed is gone, and that must be recorded
+                wait_for_endpoint(service, CONTROLLER_TIMEOUT_SECONDS, self)
+            except SlipwayError as error:  # the delete has succeeded, and Pulumi must record that
                 print(f"The previous version has not come back: {error}", flush=True)
 
     def report(self, text: str, fraction: float | None = None) -> None:
         print(f"bringing the previous version back: {text}", flush=True)
 
 
-class BuildJobProvider(_ClusterProvider):
+class BuildJobProvider(_ClusterProvider, BuildProvider):
     """Waits for an artifact's build Job."""
 
     kind = "kubernetes:Build"
 
-    role: Role
-    uri: str
     job: Json[dict[str, Any]]
-
-    @property
-    def stage(self) -> str:
-        return f"build {self.role}"
 
     def apply(self) -> Result:
         job = Workload(connect(self.site), "Job", self.job["metadata"]["name"])
-        stack_resources.claim_prefix(self.site, self.role)  # a repair can come long after the claim
+        stack_resources.claim_prefix(self.site, self.role)  # again, since a rebuild can come long after the first claim
         with self._keeping_log("build", job):
             return {"objects": build_jobs.finish_build(job, self.job, self._store(), self)}
-
-    def journal_data(self) -> Result:
-        return quantization_error(self._store())
-
-    def exists(self, result: Result) -> bool:
-        return super().exists(result) and bool(result["objects"] == artifact_fingerprint(self._store()))
-
-    def _store(self) -> Store:
-        return open_store(self.uri, s3_access(self.site))
 
 
 class ReadinessProvider(_ClusterProvider):
     """Waits until a revision's InferenceService is ready."""
 
     kind = "kubernetes:Readiness"
+    stage: ClassVar = "endpoint"
     # A new uid means that the InferenceService was recreated under the same name.
     watched_inputs: ClassVar = ("uid",)
 
     service: str
     revision: str
     recreate: bool
+    # The timeout for KServe's controller to give the InferenceService any status.
     controller_seconds: float
 
-    @property
-    def stage(self) -> str:
-        return "endpoint"
-
     def apply(self) -> Result:
-        service = self._watched()
+        service = self._workload()
         # A revision that was stopped to make room needs room to resume, whatever its strategy.
         needs_room = revisions.resume(service) or self.recreate
         if raised := revisions.raise_min_replicas(
@@ -145,14 +124,14 @@ class ReadinessProvider(_ClusterProvider):
         return {"instance": uuid.uuid4().hex[:12]}
 
     def exists(self, result: Result) -> bool:
-        service = self._watched()
+        service = self._workload()
         found = service.get()
         if found is None or conditions.is_stopped(found):
             return False
         # One ready pod of several still serves, and Kubernetes is replacing the others.
         return any(map(conditions.is_ready, service.pods())) or service.diagnose().state == "done"
 
-    def _watched(self) -> Workload:
+    def _workload(self) -> Workload:
         return Workload(connect(self.site), "InferenceService", self.service)
 
 
@@ -160,18 +139,16 @@ class RouteSwitchProvider(_ClusterProvider):
     """Waits until the stable address leads to the new revision, so that the old one can be deleted."""
 
     kind = "kubernetes:Switch"
+    stage: ClassVar = "route"
     watched_inputs: ClassVar = ("url", "revision", "uids")
 
     url: str
     revision: str
+    # The timeout for `url` to lead to the revision.
     seconds: float
     http_route: str | None = None
-    controller_seconds: float = _CONTROLLER_SECONDS
+    controller_seconds: float = CONTROLLER_TIMEOUT_SECONDS
     keeps_ingress: bool = False
-
-    @property
-    def stage(self) -> str:
-        return "route"
 
     def apply(self) -> Result:
         if self.http_route:
@@ -187,16 +164,13 @@ class ReplicasProvider(_ClusterProvider):
     """Restores the InferenceService's own minimum of replicas after the switch, and waits until they are ready."""
 
     kind = "kubernetes:Replicas"
+    stage: ClassVar = "replicas"
     watched_inputs: ClassVar = ("minimum", "instance")
 
     service: str
     minimum: int
     settle_seconds: float
     controller_seconds: float
-
-    @property
-    def stage(self) -> str:
-        return "replicas"
 
     def apply(self) -> Result:
         service = Workload(connect(self.site), "InferenceService", self.service)

@@ -1,7 +1,6 @@
 """The cluster target's resources."""
 
 import json
-from functools import cached_property
 from typing import Any
 
 import pulumi
@@ -16,7 +15,6 @@ from storage.manifest import find_damage
 from submission.plan import ArtifactPlan
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.buckets import open_bucket
-from targets.kubernetes.client.api import Api
 from targets.kubernetes.client.connection import connect
 from targets.kubernetes.manifests import accounts, build, endpoint, route, scaling
 from targets.kubernetes.naming import Manifest, Owner
@@ -26,24 +24,20 @@ from targets.kubernetes.rollout import build_jobs, channel, revisions, route_pro
 class KubernetesResources:
     def __init__(self, deployment: Deployment, parent: Resource, claim: Resource) -> None:
         self.deployment = deployment
-        self.site = deployment.site
+        self.site, self.api = deployment.site, connect(deployment.site)
         self.owner, self.claim = Owner.from_site(self.site), claim
         self.plan = scaling.with_bounds(deployment.plan, channel.replica_bounds(self.api, self.owner))
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
         self.reservation = declare(providers.NameReservationProvider, f"{name}-reservation", self.site, {}, options)
 
-    @cached_property
-    def api(self) -> Api:
-        return connect(self.site)
-
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
         chain, digest = _ResourceChain(self, parent, after), artifact.digest
-        # Once the artifact exists, neither another build image nor another's token is a reason to run the Job again.
+        # Once the artifact exists, a new build image or another user's token must not run the Job again.
         built = find_damage(open_bucket(self.site, artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
-        if not pulumi.runtime.is_dry_run():  # no resource could tell whether state has the Job
+        if not pulumi.runtime.is_dry_run():  # done here, since a provider cannot tell whether state has the Job
             build_jobs.remove_conflicting_job(self.api, job)
         chain.declare_owner(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
@@ -73,8 +67,8 @@ class KubernetesResources:
             controller_seconds=plan.platform.cluster.deadlines.controller,
         )
         url = route.candidate_url(self.owner, plan)
-        if published := route.candidate_objects(self.owner, plan):
-            self._publish(chain, f"{name}-{revision}", published, url)
+        if manifests := route.candidate_objects(self.owner, plan):
+            self._publish(chain, f"{name}-{revision}", manifests, url)
         return EndpointResources(
             chain.resources, ready.id.apply(lambda _: url), ready.result["instance"], ready.result["seconds"]
         )
@@ -111,7 +105,7 @@ class KubernetesResources:
         return chain.dynamic(providers.RouteSwitchProvider, f"{name}-switch", uids=uids, **inputs)
 
     def _inference_service(self) -> Manifest:
-        """Returns the revision's manifest, and logs what it costs if it is new."""
+        """Returns the revision's manifest, and logs the GPUs that a new revision needs."""
         plan, service = self.plan, endpoint.inference_service(self.owner, self.plan)
         if live := self.api.get("InferenceService", service["metadata"]["name"]):
             initial = int(live["metadata"].get("annotations", {}).get(scaling.INITIAL_SCALE, 0))
@@ -130,10 +124,8 @@ class KubernetesResources:
     def _disruption_budgets(self) -> list[Manifest]:
         budgets = endpoint.disruption_budgets(self.owner, self.plan)
         if budgets and not accounts.is_upgraded(self.api):
-            log(
-                "warning",
-                "A drain may evict every replica at once, until `slipway platform up` has upgraded the roles.",
-            )
+            text = "A drain may evict every replica at once, until `slipway platform up` has upgraded the roles."
+            log("warning", text)
             return []
         return budgets
 
@@ -147,7 +139,7 @@ class _ResourceChain:
     def __init__(self, target: KubernetesResources, parent: Resource, after: list[Resource]) -> None:
         self.target, self.parent, self.after = target, parent, [*after, target.reservation]
         self.resources: list[Resource] = []
-        # This resource checks the cluster's identity and then removes the objects by label. The Kubernetes plugin would
+        # The remover checks the cluster's identity and then removes the objects by label. The Kubernetes plugin would
         # delete by name in whichever cluster answers, and in a partial stack none of our providers runs before it.
         self._remover = target.claim
 
@@ -166,13 +158,14 @@ class _ResourceChain:
         return resource
 
     def object_with_uid(self, name: str, manifest: Manifest) -> pulumi.Output[str]:
-        """Declares an object, and returns its uid."""
+        """Declares an object, and returns its uid. A read-only user's preview gets no uid, so it looks one up."""
 
-        def look_up() -> str | None:
+        def live_uid() -> str:
             live = self.target.api.get(manifest["kind"], manifest["metadata"]["name"])
-            return str(live["metadata"]["uid"]) if live else None
+            return str(live["metadata"]["uid"]) if live else ""
 
-        return objects.object_uid(self.object(name, manifest), look_up)
+        metadata: pulumi.Output[dict[str, str]] = self.object(name, manifest).metadata  # type: ignore[attr-defined]
+        return metadata.apply(lambda known: known.get("uid") or live_uid())
 
     def _options(self, **more: Any) -> ResourceOptions:
         return ResourceOptions(parent=self.parent, depends_on=[*self.after, *self.resources], **more)

@@ -36,13 +36,8 @@ class LocalResources:
             "api_key": self.deployment.api_key,
         }
         options = ResourceOptions(parent=parent, depends_on=[each for each in after if each not in self._builds])
-        process = declare(
-            providers.PredictorProcessProvider,
-            f"{name}-berth-{revision}",
-            self.site,
-            {"revision": revision, **inputs},
-            options,
-        )
+        early = {"revision": revision, **inputs}
+        process = declare(providers.PredictorProcessProvider, f"{name}-berth-{revision}", self.site, early, options)
         options = ResourceOptions(parent=parent, depends_on=[*after, process])
         predictor = declare(providers.PredictorProvider, f"{name}-predictor-{revision}", self.site, inputs, options)
         url = predictor.result["port"].apply(self._url)

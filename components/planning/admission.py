@@ -1,4 +1,4 @@
-"""Checks a submission's update against the rest of the platform: its channels and the caps on endpoints."""
+"""Checks a submission's update against its channels, its target and the platform's caps on endpoints."""
 
 from functools import partial
 
@@ -15,21 +15,17 @@ from targets.hosts import host_for
 
 
 def admit(record: SubmissionRecord, previous: SubmissionRecord | None) -> None:
-    """Refuses an update that would break a channel or exceed a cap."""
-    site, plan = record.site, record.plan
+    """Refuses an update that would break a channel, exceed a cap or fail on its target. Then reserves its place."""
+    site, plan, dry_run = record.site, record.plan, pulumi.runtime.is_dry_run()
+    caps, developer = plan.platform.capacity, plan.spec.developer_uid or ""
+    is_capped = record.active and caps.is_limited
     if previous and previous.active:
         _validate_member_change(record, previous)
-    elif record.active and plan.platform.capacity.is_limited:
-        capacity.require_free_place(
-            site, plan.platform.capacity, plan.spec.developer_uid or "", partial(_find_developer, site)
-        )
-
-
-def reserve_place(record: SubmissionRecord, previous: SubmissionRecord | None) -> None:
-    """Takes one of a capped platform's places. It comes after every refusal, so that a refused update holds none."""
-    site, caps = record.site, record.plan.platform.capacity
-    developer = record.plan.spec.developer_uid or ""
-    if pulumi.runtime.is_dry_run() or not (record.active and caps.is_limited):
+    elif is_capped:
+        capacity.require_free_place(site, caps, developer, partial(_find_developer, site))
+    host_for(site).updates.validate(site, plan, previous.plan if previous else None, record.active, dry_run)
+    # The place is taken after every other refusal, so that a refused update holds none.
+    if dry_run or not is_capped:
         return
     if previous and previous.active:
         capacity.register(site, developer)

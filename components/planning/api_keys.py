@@ -1,4 +1,4 @@
-"""Chooses an endpoint's API key, and decides when it may have none.
+"""Chooses an endpoint's API key, and decides when it may have none, which makes it "open".
 
 A stack keeps its key until it is given another. On loopback a key is optional. On a cluster a new endpoint gets the
 platform's key, unless the platform file lists it under `cluster.open_endpoints`.
@@ -51,15 +51,15 @@ def choose_key(
     if not _requires_key(site):
         return None if given == NO_KEY else given or kept
     if given and given != NO_KEY:
-        if mode != "offline" and _rotated_key(given, site, mode):
+        if mode != "offline" and _replacement_key(given, site, mode):
             raise RefusedError(
                 f"The API key given for {site.submission_id} is one that the platform has rotated out. "
                 f"Unset {API_KEY_VARIABLE} and apiKey, or give the key that `slipway platform key` prints."
             )
         return given
-    kept = kept if kept and kept.strip() else None  # a predictor takes a blank key for none
+    kept = kept if kept and kept.strip() else None  # a predictor treats a blank key as no key
     if kept and not given:
-        return _rotated_key(kept, site, mode) or kept
+        return _replacement_key(kept, site, mode) or kept
     if platform.cluster.is_open(site.submission_id):
         return None
     if previous and not kept and _is_open_by_old_default(previous):
@@ -75,7 +75,7 @@ def choose_key(
 
 
 def check_redeploy(previous: SubmissionRecord, current: Platform | None) -> None:
-    """Refuses to start an inactive stack's endpoint from its record if that is open or has a retired key.
+    """Refuses to start an inactive stack's endpoint from a record that has no key, or a retired one.
 
     `current` is today's platform file, where the command was given one. Without it the record's settings decide.
     """
@@ -89,7 +89,7 @@ def check_redeploy(previous: SubmissionRecord, current: Platform | None) -> None
     if not _requires_key(site):
         return
     if previous.api_key:
-        if _rotated_key(previous.api_key, site, "deploy"):
+        if _replacement_key(previous.api_key, site, "deploy"):
             raise RefusedError(
                 f"{name} would come back with an API key that the platform has rotated out. "
                 "Run `slipway up` on its file, which records the new key, and then redeploy it."
@@ -115,7 +115,7 @@ def check_finished_plan(record: SubmissionRecord) -> None:
 def check_member_key_change(record: SubmissionRecord, tables: Iterable[RoutingTable]) -> None:
     """Refuses a new key that would split a channel's members, or leave a channel open.
 
-    Members may move to the platform's key one by one, since there they meet again.
+    Members may move to the platform's key one by one, since they all end up with the same one.
     """
     site, platform = record.site, record.plan.platform
     if _requires_key(site) and platform_key.looks_generated(record.api_key):
@@ -129,7 +129,7 @@ def check_member_key_change(record: SubmissionRecord, tables: Iterable[RoutingTa
     if not record.api_key and (names := sorted(t.channel for t in own if not _may_be_open(platform, t.channel))):
         raise RefusedError(
             f"{site.submission_id} cannot give up its API key: it is {describe_membership(names)}, "
-            f"which would then be open. Take it out of there, or {_how_to_open(names[0])}."
+            f"which would then be open. Take it out of the channel, or {_how_to_open(names[0])}."
         )
 
 
@@ -168,8 +168,8 @@ def _is_open_by_old_default(previous: SubmissionRecord) -> bool:
     return not previous.plan.platform.cluster.is_open(previous.site.submission_id)
 
 
-def _rotated_key(key: str, site: Site, mode: KeyMode) -> str | None:
-    """Returns the platform's key if a rotation has put it in the place of `key`."""
+def _replacement_key(key: str, site: Site, mode: KeyMode) -> str | None:
+    """Returns the platform's current key if a rotation has retired `key`, and otherwise None."""
     if not platform_key.looks_generated(key):
         return None
     current = None

@@ -26,7 +26,7 @@ class Planner:
     def plan(self, spec: Spec, identifier: str, api_key: str | None = None) -> Plan:
         if spec.submission_id not in (None, identifier):
             raise RefusedError(
-                f"The file's submission_id is {spec.submission_id}, but the stack is {identifier}. Make them one."
+                f"The file's submission_id is {spec.submission_id}, but the stack is {identifier}. The two must match."
             )
         spec = spec_as_deployed(spec, identifier, self.platform)
         if self.previous and self.previous.spec.developer_uid != spec.developer_uid:
@@ -109,7 +109,7 @@ def _with_warnings(plan: Plan, warnings: list[str]) -> Plan:
 
 
 def _keep_serving_class(draft: Plan, previous: Plan) -> Plan | None:
-    """Skips the memory estimate for pods that are already serving, unless they or the serving classes change."""
+    """Returns the draft with the previous memory estimate, or None if the revision or the serving classes change."""
     plan = _continue_revision(draft.model_copy(update={"findings": previous.findings}), previous)
     if plan and plan.serving_class and plan.platform.serving_classes == previous.platform.serving_classes:
         return plan

@@ -38,7 +38,7 @@ def prepare(name: str, args: SubmissionArgs) -> SubmissionRecord:
     previous = _previous_record(identifier)
     if args.from_record and not previous:
         raise RefusedError(f"{identifier} has never been deployed, so it has no record to deploy from.")
-    platform = previous.plan.platform if args.from_record and previous else _platform(args)
+    platform = previous.plan.platform if args.from_record and previous else _given_platform(args) or read_platform(None)
     site = _locate(platform, identifier, previous)
     if args.from_record and previous:
         record = _from_record(args, previous, site)
@@ -56,8 +56,6 @@ def _from_record(args: SubmissionArgs, previous: SubmissionRecord, site: Site) -
     activity = _activity_fields(previous, args.active, args.expires or previous.expired)
     record = previous.model_copy(update={"site": site, "plan": plan, **activity})
     admission.admit(record, previous)
-    _validate_on_target(site, plan, previous.plan, args.active)
-    admission.reserve_place(record, previous)
     if plan.revision != previous.plan.revision:
         for warning in plan.findings.warnings:
             log("warning", warning)
@@ -68,7 +66,7 @@ def _from_record(args: SubmissionArgs, previous: SubmissionRecord, site: Site) -
 
 def _plan_redeployment(args: SubmissionArgs, previous: SubmissionRecord) -> Plan:
     """Plans an inactive stack's return: with its own settings, but under today's caps and rules for API keys."""
-    current = _platform(args) if _platform_source(args) else None
+    current = _given_platform(args)
     api_keys.check_redeploy(previous, current)
     plan = Planner(previous.plan.platform, previous.plan, hub_token(args)).redeployment()
     if current is None:
@@ -96,10 +94,6 @@ def _validate_args(name: str, args: SubmissionArgs) -> None:
     refuse_if_any(f"The Submission {name}", problems)
 
 
-def _validate_on_target(site: Site, plan: Plan, previous: Plan | None, active: bool) -> None:
-    host_for(site).updates.validate(site, plan, previous, active, pulumi.runtime.is_dry_run())
-
-
 def _submission_id(name: str, args: SubmissionArgs) -> str:
     identifier = args.submission_id
     if identifier is None:
@@ -124,19 +118,16 @@ def _previous_record(identifier: str) -> SubmissionRecord | None:
     return None
 
 
-def _platform_source(args: SubmissionArgs) -> Platform | Path | str | None:
-    return args.platform or os.environ.get(PLATFORM_VARIABLE)
-
-
-def _platform(args: SubmissionArgs) -> Platform:
-    source = _platform_source(args)
-    return source if isinstance(source, Platform) else read_platform(Path(source) if source else None)
+def _given_platform(args: SubmissionArgs) -> Platform | None:
+    source = args.platform or os.environ.get(PLATFORM_VARIABLE)
+    return source if isinstance(source, Platform) else read_platform(Path(source)) if source else None
 
 
 def _locate(platform: Platform, identifier: str, previous: SubmissionRecord | None) -> Site:
     if previous is None:
         return host_for(platform).updates.locate(platform, identifier, new_owner_id(platform, identifier))
     # A stack that was exported to another backend keeps its owner id, since its resources are labeled with it.
+    # The location is compared twice: first without asking a cluster, then with the cluster's identity.
     Site.for_stack(platform, identifier, previous.site.owner_id).require_same_location(previous.site)
     site = host_for(platform).updates.locate(platform, identifier, previous.site.owner_id)
     site.require_same_location(previous.site)
@@ -147,14 +138,14 @@ class _Preflight:
     """Makes a plan, and reports the outcome to the user and the journal."""
 
     def __init__(self, site: Site, previous: SubmissionRecord | None) -> None:
-        self.site, self.previous_record, self.previous = site, previous, previous.plan if previous else None
+        self.site, self.previous, self.previous_plan = site, previous, previous.plan if previous else None
         self.spec: Spec | None = None
         self.started = time.time()
 
     def run(self, args: SubmissionArgs, platform: Platform) -> SubmissionRecord:
-        site, previous = self.site, self.previous_record
+        site, previous = self.site, self.previous
         with self._journaling_failure():
-            self.spec = _spec_as_written(args)
+            self.spec = _spec_as_written(args)  # the journal gets this one if the next line raises
             self.spec = _validated_spec(args, platform)
         is_revived = previous is None and expiry.was_destroyed(journal := stack_journal(site))
         if is_revived and not args.revives and expiry.stays_destroyed(journal, self.spec, platform):
@@ -169,14 +160,12 @@ class _Preflight:
             if is_revived:
                 plan = self._plan_revival(self.spec, args, platform, api_key)
             else:
-                planner = Planner(platform, self.previous, hub_token(args), args.update_source)
+                planner = Planner(platform, self.previous_plan, hub_token(args), args.update_source)
                 plan = planner.plan(self.spec, site.submission_id, api_key)
             measured = previous.measured if previous else None
             record = SubmissionRecord(plan=plan, site=site, api_key=api_key, measured=measured, **activity)
             admission.admit(record, previous)
-            _validate_on_target(site, plan, self.previous, record.active)
-            admission.reserve_place(record, previous)
-        if plan != self.previous:
+        if plan != self.previous_plan:
             self._report_plan(plan)
         return record
 
@@ -197,9 +186,8 @@ class _Preflight:
             error = to_slipway_error(cause)
             if not pulumi.runtime.is_dry_run():
                 data = {"spec": self.spec.model_dump(mode="json")} if self.spec else {}
-                new_spec = (
-                    with_derived_fields(self.spec, self.site.submission_id) if self.spec and not self.previous else None
-                )
+                identifier = self.site.submission_id
+                new_spec = with_derived_fields(self.spec, identifier) if self.spec and not self.previous else None
                 with suppress(SlipwayError):
                     journal = stack_journal(self.site)
                     journal.write(self._stage_event(ok=False, text=str(error), data=data))
@@ -207,9 +195,8 @@ class _Preflight:
             raise error from None
 
     def _report_plan(self, plan: Plan) -> None:
-        for line in preflight.summary_lines(
-            plan.model.facts, plan.reward.facts if plan.reward else None, plan.findings
-        ):
+        reward = plan.reward.facts if plan.reward else None
+        for line in preflight.summary_lines(plan.model.facts, reward, plan.findings):
             log("note", line)
         for warning in plan.findings.warnings:
             log("warning", warning)
@@ -220,7 +207,7 @@ class _Preflight:
         Journal.at(self.site).reserve_id(plan.submission_id)
         journal.write(Event(kind="plan", time=self.started, data=plan.model_dump(mode="json")))
         journal.write(stage)
-        if not self.previous:
+        if not self.previous_plan:
             journal.record_first_update(plan.spec)
 
     def _stage_event(self, **more: Any) -> Event:
@@ -228,7 +215,7 @@ class _Preflight:
 
 
 def _spec_as_written(args: SubmissionArgs) -> Spec | None:
-    """Reads the spec without the platform's limits, so that the journal can say whose submission they refuse."""
+    """Reads the spec without the platform's limits, so that the journal can name a refused one's developer."""
     with suppress(RefusedError):
         return read_submission(args.file).spec if args.file else args.spec
     return None

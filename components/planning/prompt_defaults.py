@@ -37,13 +37,13 @@ def _formatter(spec: Spec, role: Role, facts: ModelFacts, previous: Plan | None)
     if previous is None or pinned is None or pinned.chat_template:
         return default
     before = next(artifact for artifact in previous.artifacts if artifact.role == role)
-    # These templates stood in for a chat template that the model lacked, and the file now names another model.
+    # The pinned formatter stood in for a chat template that the model lacked, and the file now names another model.
     was_a_fallback = before.facts.has_chat_template is False and before.source != spec.source(role)[0]
     return default if was_a_fallback else pinned
 
 
 def _stopping_words(spec: Spec, formatter: Formatter, previous: Plan | None) -> tuple[str, ...] | None:
-    """Stop words suit one kind of prompt, so a change of kind releases the pin."""
+    """Returns the stop words to pin. Switching to or from the model's chat template drops the old ones."""
     is_same_kind = previous and previous.resolved_spec.formatter.chat_template == formatter.chat_template
     pinned = _pinned(previous).stopping_words if previous and is_same_kind else None
     if spec.is_explicit("stopping_words"):

@@ -1,4 +1,4 @@
-"""Finds the facts about a submission's models: from preflight, from the stack's pins, or by reviewing old pins."""
+"""Finds the `ModelFacts` of a submission's models: by inspecting them, or in the stack's last plan (its pins)."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -26,23 +26,9 @@ class SourceCache:
         self._lock = threading.Lock()
 
     def resolve(self, source: str, revision: str, token: str | None, limits: Limits | None = None) -> str:
-        return self._cached(preflight.resolve_commit, source, revision, token, limits)
+        return self.call(preflight.resolve_commit, source, revision, token, limits)
 
-    def inspect(
-        self,
-        source: str,
-        commit: str,
-        profile: Profile,
-        role: Role,
-        token: str | None,
-        limits: Limits,
-        base: tuple[str | None, str],
-    ) -> ModelFacts:
-        options = {"profile": profile, "role": role, "limits": limits, "token": token}
-        options |= {"base": base[0], "base_revision": base[1]}
-        return self._cached(preflight.inspect_model, source, commit, **options, cache=cache_folder() / "preflight")
-
-    def _cached(self, function: Callable[..., _Result], *arguments: Hashable, **options: Hashable) -> _Result:
+    def call(self, function: Callable[..., _Result], *arguments: Hashable, **options: Hashable) -> _Result:
         own: Future[Any] = Future()
         with self._lock:
             future = self._results.setdefault((function, *arguments, *options.values()), own)
@@ -56,8 +42,6 @@ class SourceCache:
 
 @dataclass(frozen=True)
 class FactFinder:
-    """Finds the facts for one plan."""
-
     spec: Spec
     platform: Platform
     # The plan whose commits are kept.
@@ -116,19 +100,20 @@ class FactFinder:
         return new
 
     def _rejects_its_adapter(self, pinned: ArtifactPlan, error: SlipwayError) -> bool:
-        """Only a refused adapter proves a wrong build. An unreachable source or a refused whole model does not."""
-        if not isinstance(error, RefusedError) or isinstance(
-            error, GatedRepoError | HiddenRepoError | UnavailableError
-        ):
+        """Returns whether `error` refuses a LoRA. Unlike any other error, that proves the earlier build wrong."""
+        is_unreachable = isinstance(error, GatedRepoError | HiddenRepoError | UnavailableError)
+        if is_unreachable or not isinstance(error, RefusedError):
             return False
         return bool(pinned.facts.base_commit) or preflight.holds_adapter(pinned.source, pinned.facts.commit, self.token)
 
     def _inspect(self, role: Role, commit: str, base: tuple[str | None, str]) -> ModelFacts:
         source, profile = source_and_revision(self.spec, role)[0], profile_for_role(self.spec, role)
-        return self.sources.inspect(source, commit, profile, role, self.token, self._limits(role), base)
+        options = {"profile": profile, "role": role, "limits": self._limits(role), "token": self.token}
+        options |= {"base": base[0], "base_revision": base[1]}
+        return self.sources.call(preflight.inspect_model, source, commit, **options, cache=cache_folder() / "preflight")
 
     def _limits(self, role: Role) -> Limits:
-        """Returns the platform's limits, which allow the operator's own reward model to be private."""
+        """Returns the platform's limits, widened so that its own default reward model may be private."""
         limits, default = self.platform.limits, self.platform.default_reward
         if role == "model" or default is None or default.repo != source_and_revision(self.spec, role)[0]:
             return limits

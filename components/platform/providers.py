@@ -5,18 +5,19 @@ from typing import Any, ClassVar
 from pydantic import Json
 
 from components.providers.base import Provider, Result
+from targets.buckets import open_bucket
 from targets.kubernetes.client.connection import connect, connect_to_remove
 from targets.kubernetes.platform import platform_key, platform_namespace, s3_buckets
 
 
 class GuardProvider(Provider):
-    """The platform's first and last resource. The first refuses a move, and the last a `destroy` while it is in use."""
+    """Declared twice. The first guard refuses a move, and the last refuses a `destroy` while submissions remain."""
 
     kind = "platform:Guard"
     watched_inputs: ClassVar = ("makes_namespace", "removes")
 
     makes_namespace: bool = False
-    # The first guard removes the objects itself, since the plugin would delete them in whichever cluster answers.
+    # True for the first guard, which removes the objects. The plugin would delete them in whichever cluster answers.
     removes: bool = False
 
     def apply(self) -> Result:
@@ -25,7 +26,7 @@ class GuardProvider(Provider):
         return {}
 
     def exists(self, result: Result) -> bool:
-        connect(self.site)
+        connect(self.site)  # raises if the kubeconfig leads to another cluster
         return True
 
     def remove(self, result: Result) -> None:
@@ -36,7 +37,7 @@ class GuardProvider(Provider):
 
 
 class ApiKeyProvider(Provider):
-    """Generates the endpoints' key once, straight into its Secret. The first guard removes that with the rest."""
+    """Generates the endpoints' key once, straight into its Secret. The first guard removes the Secret."""
 
     kind = "platform:ApiKey"
 
@@ -49,7 +50,7 @@ class ApiKeyProvider(Provider):
 
 
 class BucketProvider(Provider):
-    """A bucket in an S3 store other than AWS, whose provider needs calls that such stores lack."""
+    """A bucket in an S3 store other than AWS. pulumi-aws needs calls that such stores lack."""
 
     kind = "platform:StoreBucket"
     watched_inputs: ClassVar = ("rules", "force_destroy")
@@ -60,11 +61,11 @@ class BucketProvider(Provider):
 
     def apply(self) -> Result:
         for rule in s3_buckets.create_bucket(self.site, self.bucket, self.rules):
-            print(f"The store does not take the lifecycle rule {rule} for {self.bucket}; it goes without.", flush=True)
+            print(f"The store rejects the lifecycle rule {rule} for {self.bucket}, so it is left out.", flush=True)
         return {}
 
     def exists(self, result: Result) -> bool:
-        return s3_buckets.bucket_exists(self.site, self.bucket)
+        return open_bucket(self.site, self.bucket).bucket_exists()
 
     def remove(self, result: Result) -> None:
         if self.force_destroy:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cached_property
 from typing import Any
 
 import pulumi
@@ -40,17 +41,18 @@ class PlatformStack(pulumi.ComponentResource):
         makes_namespace = not platform.cluster.existing_namespace
         self._after: list[Resource] = []
         self._after.append(self._guard("first", makes_namespace=makes_namespace, removes=True))
-        self._provider = objects.provider(f"{name}-cluster", self._site, self._child())
-        self._aws: ResourceOptions | None = None
+        self._provider = objects.provider(f"{name}-cluster", self._site, self._child_options())
 
         resources = [] if platform.cluster.buckets.existing else self._buckets()
         if makes_namespace:
             self._after.append(self._object(accounts.namespace(platform)))
         roles: dict[str, pulumi.Output[str]] = {}
         for account in (BUILDER, PREDICTOR):
-            resources += self._with_keys(account, keys[account]) if keys else self._with_role(account, roles)
+            resources += (
+                self._account_with_keys(account, keys[account]) if keys else self._account_with_role(account, roles)
+            )
         resources += [self._object(manifest) for manifest in (*accounts.rbac_objects(platform), *optional)]
-        resources.append(declare(providers.ApiKeyProvider, f"{name}-api-key", self._site, {}, self._child()))
+        resources.append(declare(providers.ApiKeyProvider, f"{name}-api-key", self._site, {}, self._child_options()))
         self._after += resources
         self._guard("last", makes_namespace=False)
 
@@ -72,41 +74,43 @@ class PlatformStack(pulumi.ComponentResource):
             if platform.s3 and platform.s3.endpoint:
                 rules = json.dumps(policies.lifecycle_rules(platform, bucket))
                 inputs = {"bucket": bucket, "rules": rules, "force_destroy": platform.cluster.buckets.force_destroy}
-                resources += [declare(providers.BucketProvider, name, self._site, inputs, self._child())]
+                resources += [declare(providers.BucketProvider, name, self._site, inputs, self._child_options())]
             else:
                 from components.platform import aws
 
-                resources += aws.bucket(name, platform, bucket, self._aws_options())
+                resources += aws.bucket(name, platform, bucket, self._aws_options)
         return resources
 
-    def _with_keys(self, account: str, keys: dict[str, str]) -> list[Resource]:
+    def _account_with_keys(self, account: str, keys: dict[str, str]) -> list[Resource]:
         secret = accounts.s3_keys_secret(self._platform, account, objects.secret_data(keys))
         return [self._object(secret), self._object(accounts.s3_key_account(self._platform, account))]
 
-    def _with_role(self, account: str, roles: dict[str, pulumi.Output[str]]) -> list[Resource]:
+    def _account_with_role(self, account: str, roles: dict[str, pulumi.Output[str]]) -> list[Resource]:
         from components.platform import aws
 
-        roles[account], resources = aws.role(f"{self._prefix}-{account}", self._platform, account, self._aws_options())
+        roles[account], resources = aws.role(f"{self._prefix}-{account}", self._platform, account, self._aws_options)
         return [*resources, self._object(accounts.iam_role_account(self._platform, account, roles[account]))]
 
+    @cached_property
     def _aws_options(self) -> ResourceOptions:
         """Creates the AWS provider on first use, since a platform with another store needs no AWS plugin."""
         from components.platform import aws
 
-        self._aws = self._aws or aws.options(self._prefix, self._platform, self, self._after[:1])
-        return self._aws
+        return aws.options(self._prefix, self._platform, self, self._after[:1])
 
     def _guard(self, which: str, **inputs: bool) -> Resource:
-        return declare(providers.GuardProvider, f"{self._prefix}-guard-{which}", self._site, inputs, self._child())
+        return declare(
+            providers.GuardProvider, f"{self._prefix}-guard-{which}", self._site, inputs, self._child_options()
+        )
 
     def _object(self, manifest: Manifest) -> Resource:
         name = f"{self._prefix}-{manifest['kind'].lower()}-{manifest['metadata']['name']}"
         # Setting cluster.existing_namespace later must not delete the namespace.
         is_kept = manifest["kind"] == "Namespace"
         own = ResourceOptions(provider=self._provider, deleted_with=self._after[0], retain_on_delete=is_kept)
-        return objects.declare_object(name, manifest, self._child().merge(own))
+        return objects.declare_object(name, manifest, self._child_options().merge(own))
 
-    def _child(self) -> ResourceOptions:
+    def _child_options(self) -> ResourceOptions:
         return ResourceOptions(parent=self, depends_on=list(self._after))
 
 

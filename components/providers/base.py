@@ -14,9 +14,10 @@ _PRINT_INTERVAL_SECONDS = 5.0
 
 
 class Provider(BaseModel):
-    """Pulumi turns integers into floats and drops `None`, so structured inputs are passed as JSON text.
+    """Creates, checks and removes one kind of resource.
 
-    The fields are also filled from stored state, so those that hold JSON are `lenient`.
+    Pulumi turns integers into floats and drops `None`, so structured inputs are passed as JSON text. The fields are
+    also filled from stored state, so those that hold a stored document use `skip_validation`.
     """
 
     model_config = ConfigDict(extra="ignore", defer_build=True, protected_namespaces=())
@@ -50,7 +51,7 @@ class Provider(BaseModel):
         return {}
 
     def exists(self, result: Result) -> bool:
-        """Returning False makes `refresh` forget the resource without removing it, so an owner always returns True."""
+        """Tells `refresh` whether to keep the resource. False skips `remove`, so an owner of others must say True."""
         return True
 
     def refreshed(self, result: Result) -> Result:
@@ -73,6 +74,6 @@ class Provider(BaseModel):
         progress.send(progress.Message(kind=kind, text=text))
         print(f"{kind}: {text}", flush=True)
 
-    def pause(self, seconds: float = 0.05) -> None:
+    def pause(self, seconds: float) -> None:
         progress.stop_if_interrupted()
         time.sleep(seconds)

@@ -34,9 +34,9 @@ class ProviderLifecycle:
 
     def update(self, olds: Properties, news: Properties) -> Properties:
         """Applies changed inputs. If only the connection settings changed, it just stores them."""
-        return (
-            self.apply(news) if self._has_changed_inputs(olds, news) else self._outputs(news, olds.get("result") or {})
-        )
+        if self._has_changed_inputs(olds, news):
+            return self.apply(news)
+        return self._outputs(news, olds.get("result") or {})
 
     def apply(self, inputs: Properties) -> Properties:
         provider = self._load_provider(inputs)
@@ -54,13 +54,11 @@ class ProviderLifecycle:
             progress.send(progress.Message(kind="done", stage=stage.name, text=f"{stage.seconds:.1f} s"))
         return self._outputs(inputs, result)
 
-    def exists(self, outputs: Properties) -> bool:
+    def read(self, outputs: Properties) -> Properties | None:
+        """Returns the refreshed outputs, or None if the resource is gone."""
         with _without_traceback():
-            return self._load_provider(outputs).exists(outputs.get("result") or {})
-
-    def refreshed(self, outputs: Properties) -> Properties:
-        with _without_traceback():
-            return outputs | {"result": self._load_provider(outputs).refreshed(outputs.get("result") or {})}
+            provider, result = self._load_provider(outputs), outputs.get("result") or {}
+            return outputs | {"result": provider.refreshed(result)} if provider.exists(result) else None
 
     def remove(self, outputs: Properties) -> None:
         provider = self._load_provider(outputs)
@@ -72,16 +70,12 @@ class ProviderLifecycle:
             raise
 
     def _has_changed_inputs(self, olds: Properties, news: Properties) -> bool:
-        comparable = self.provider.comparable
-        return any(
-            comparable(name, olds.get(name)) != comparable(name, news.get(name))
-            for name in self.provider.watched_inputs
-        )
+        comparable, watched = self.provider.comparable, self.provider.watched_inputs
+        return any(comparable(name, olds.get(name)) != comparable(name, news.get(name)) for name in watched)
 
     def _outputs(self, inputs: Properties, result: Properties) -> Properties:
-        return {name: value for name, value in inputs.items() if name not in self.provider.transient_inputs} | {
-            "result": result
-        }
+        kept = {name: value for name, value in inputs.items() if name not in self.provider.transient_inputs}
+        return kept | {"result": result}
 
     def _load_provider(self, properties: Properties) -> Provider:
         provider = self.provider.model_validate(properties)

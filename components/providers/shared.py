@@ -7,12 +7,15 @@ from components.providers.base import Provider, Result
 from stack_state import expiry
 from stack_state.events import Event
 from stack_state.journal import stack_journal
+from storage.store import Store, open_store
 from submission.errors import CheckFailedError
 from submission.platform import Platform
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams, Role, Spec
 from submission.stored import restore, skip_validation
 from targets import capacity, stack_resources
+from targets.buckets import s3_access
+from targets.builds import artifact_fingerprint, worst_error_summary
 from targets.hosts import host_for
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ class ClaimProvider(Provider):
     kind = "shared:Claim"
 
     def apply(self) -> Result:
-        stack_resources.claim_stack(self.site)
+        stack_resources.require_unclaimed(self.site)
         stack_journal(self.site).record_claim()
         return {}
 
@@ -49,8 +52,29 @@ class PrefixProvider(Provider):
         stack_resources.remove_artifact(self.site, self.role, self.digest)
 
 
+class BuildProvider(Provider):
+    """The base of both targets' builds. The result's `objects` is the fingerprint of the artifact that was built."""
+
+    role: Role
+    uri: str
+
+    @property
+    def stage(self) -> str:
+        return f"build {self.role}"
+
+    def journal_data(self) -> Result:
+        return worst_error_summary(self._store())
+
+    def exists(self, result: Result) -> bool:
+        return bool(result["objects"] == artifact_fingerprint(self._store()))
+
+    def _store(self) -> Store:
+        return open_store(self.uri, s3_access(self.site))
+
+
 class StressCheckProvider(Provider):
     kind = "shared:StressCheck"
+    stage: ClassVar = "stress check"
     watched_inputs: ClassVar = ("gate", "instance")
     transient_inputs: ClassVar = ("api_key",)
 
@@ -59,12 +83,8 @@ class StressCheckProvider(Provider):
     gate: Annotated[Gate, skip_validation(Gate)]
     params: Annotated[GenerationParams, skip_validation(GenerationParams)]
     api_key: str | None = None
-    # The bits per byte of the version that it replaces.
+    # The measured quality, in bits per byte, of the version that this revision replaces.
     before: float | None = None
-
-    @property
-    def stage(self) -> str:
-        return "stress check"
 
     @classmethod
     def comparable(cls, name: str, value: Any) -> Any:

@@ -19,8 +19,9 @@ PREDICTOR = "slipway-predictor"
 PART_OF = "app.kubernetes.io/part-of"
 COMPONENT = "app.kubernetes.io/component"
 SUBMISSION = "slipway/submission"
+# The value is the stack's owner id, a hash of its Pulumi backend and organization.
 BACKEND = "slipway/backend"
-# Its value is a build's digest or a revision. Objects with the same value are removed together.
+# The value is a build's digest or a revision. Objects with the same value are removed together.
 PART = "slipway/part"
 SERVICE_LABEL = "serving.kserve.io/inferenceservice"
 ANY_SUBMISSION = f"{PART_OF}=slipway,{SUBMISSION}"
@@ -92,7 +93,6 @@ def predictor_name(endpoint: str) -> str:
 
 
 def s3_secret_name(account: str) -> str:
-    """Returns the name of the Secret that holds a service account's S3 keys."""
     return f"{account}-s3"
 
 

@@ -36,7 +36,7 @@ def channel_objects(owner: Owner, spec: ChannelSpec, platform: Platform) -> list
 
 
 def platform_objects(platform: Platform) -> list[Manifest]:
-    """Returns the manifests of `platform up`, which leaves out its buckets and IAM roles."""
+    """Returns the manifests of `platform up`. Its buckets and IAM roles are not Kubernetes objects."""
     manifests = [] if platform.cluster.existing_namespace else [accounts.namespace(platform)]
     for name in (BUILDER, PREDICTOR):
         if platform.cluster.oidc_provider_arn:

@@ -16,6 +16,7 @@ from targets import processes
 from targets.buckets import s3_environment
 from targets.builds import parse_progress
 from targets.engine_watchdog import kill_if_engine_dies
+from targets.reporter import Reporter
 
 _PROGRESS_PREFIX = "progress: "
 # MinIO frees the parts that it was receiving when its disk fills, so this much can be free again by the time we look.
@@ -23,19 +24,11 @@ _PARTS_IN_FLIGHT_BYTES = 2**29
 
 
 def builds_tag(site: Site) -> Path:
-    """Returns the process tag under which the stack's builds run."""
     return site.folder / "builds"
 
 
-def run(
-    site: Site,
-    digest: str,
-    arguments: list[str],
-    token: str | None,
-    report: Callable[[str, float], None],
-    pause: Callable[[float], None],
-) -> None:
-    """Runs one build to its end. `report` and `pause` may raise, which stops it."""
+def run(site: Site, digest: str, arguments: list[str], token: str | None, reporter: Reporter) -> None:
+    """Runs one build to its end. If `reporter` raises, the build is stopped."""
     tag = builds_tag(site) / digest
     processes.stop(tag, grace=0)
     environment = s3_environment(site) | ({"HF_TOKEN": token} if token else {})
@@ -47,10 +40,10 @@ def run(
             raising_disk_full_error(site.folder),
             processes.log_path(tag).open("a", buffering=1) as log,
         ):
-            for line in _lines(child.stdout, pause):
+            for line in _lines(child.stdout, reporter.pause):
                 if progress := parse_progress(line):
                     log.write(f"{_PROGRESS_PREFIX}{progress[0]}\n")
-                    report(*progress)
+                    reporter.report(*progress)
         code = child.wait()
     finally:
         processes.stop(tag, grace=2)

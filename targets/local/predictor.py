@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,9 +24,10 @@ from targets.buckets import s3_environment
 from targets.engine_watchdog import kill_if_engine_dies
 from targets.http_client import local_status
 from targets.local import supervised
+from targets.reporter import Reporter
 
-_READY_SECONDS = 1800
-_EXIT_SECONDS = 60
+_READY_TIMEOUT_SECONDS = 1800
+_EXIT_TIMEOUT_SECONDS = 60
 
 # A predictor's supervisor process and its port.
 _Launched = tuple[subprocess.Popen[bytes], int]
@@ -64,31 +64,28 @@ def _launch(
     with processes.listen() as listener:
         options += ["--cache", str(site.folder / "cache"), "--fd", str(listener.fileno())]
         command = [sys.executable, "-m", "serving", *options]
-        return supervised.start(tag, command, environment, listener, tied=True), listener.getsockname()[1]
+        return supervised.start(tag, command, environment, listener, dies_with_caller=True), listener.getsockname()[1]
 
 
 def start(
-    site: Site,
-    config: PredictorConfig,
-    artifacts: dict[Role, str],
-    api_key: str | None,
-    pause: Callable[[float], None],
+    site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None, reporter: Reporter
 ) -> int:
     """Starts the predictor or takes over an early one, and returns its port once it has generated text."""
     tag = _tag(site, config.revision)
     early = _started_early.pop(tag, None)
     # An early predictor that has exited may have read an artifact that the build has since repaired.
     child, port = early if early and early[0].poll() is None else _launch(site, config, artifacts, api_key, {})
-    deadline = time.monotonic() + _READY_SECONDS
+    deadline = time.monotonic() + _READY_TIMEOUT_SECONDS
     with kill_if_engine_dies(tag):
         while not is_ready(port, config.name):
             code = child.poll()
             if code is not None or time.monotonic() > deadline:
-                outcome = f"was not ready after {_READY_SECONDS} s" if code is None else processes.describe_exit(code)
+                too_slow = f"was not ready after {_READY_TIMEOUT_SECONDS} s"
+                outcome = too_slow if code is None else processes.describe_exit(code)
                 last_lines = "\n".join(processes.log_tail(tag).splitlines()[-8:])
                 text = f"The predictor {outcome}. Its log ends:\n{last_lines}"
                 raise disk_full_error(site.folder, text) if mentions_no_space(last_lines) else SlipwayError(text)
-            pause(0.1)
+            reporter.pause(0.1)
     supervised.enable_restarts(tag)
     return port
 
@@ -97,7 +94,7 @@ def is_ready(port: int, name: str) -> bool:
     return local_status(port, f"/v1/models/{name}") == 200
 
 
-def restarts(site: Site, revision: str) -> int:
+def restart_count(site: Site, revision: str) -> int:
     """Returns how often the supervisor has restarted the predictor since `start`."""
     return supervised.restart_count(_tag(site, revision))
 
@@ -106,9 +103,9 @@ def is_healthy(site: Site, revision: str, port: int) -> bool:
     return bool(processes.tagged(_tag(site, revision))) and local_status(port, "/healthz", timeout=30) == 200
 
 
-def stop(site: Site, revision: str, serving: ServingSettings | None = None) -> None:
+def stop(site: Site, revision: str, serving: ServingSettings) -> None:
     """Stops the predictor, after letting it finish its requests."""
-    processes.stop(_tag(site, revision), grace=(serving or ServingSettings()).max_drain_seconds + _EXIT_SECONDS)
+    processes.stop(_tag(site, revision), grace=serving.max_drain_seconds + _EXIT_TIMEOUT_SECONDS)
 
 
 def remove(site: Site, revision: str) -> None:

@@ -30,12 +30,12 @@ from http_support.request_limits import (
 from submission.names import find_spelling
 
 _HOP_BY_HOP = {"connection", "keep-alive", "transfer-encoding", "upgrade", "te", "trailer", "host", "expect"}
-# A request body buffers about this much here while the predictor is not reading it.
+# About this much of a request's body is buffered here while the predictor is not reading it.
 _BODY_BYTES = 2**17
 _READ_BYTES = 2**14
 # This is longer than clients' pools keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 3630
-_SHUTDOWN_SECONDS = 5
+_SHUTDOWN_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _choose_destination(upstream: Path, wanted: str | None) -> _Destination:
     if not (text := upstream.read_text()).startswith("{"):
         return _Destination(upstream, {}, {})
     table = json.loads(text)
-    members = table["members"]
+    members = table["members"]  # each member's share and upstream file; "mark" is the routing table's hash
     name = find_spelling(wanted or "", members)
     if name not in members:
         name = random.choices(list(members), [share for share, _ in members.values()])[0]
@@ -143,7 +143,7 @@ async def serve(listener: socket.socket, upstream: Path, stop: asyncio.Event) ->
         await stop.wait()
         listening.close()
         server.pre_shutdown()
-        await server.shutdown(_SHUTDOWN_SECONDS)
+        await server.shutdown(_SHUTDOWN_TIMEOUT_SECONDS)
 
 
 async def _main() -> None:

@@ -12,13 +12,13 @@ from targets import processes
 from targets.http_client import local_status
 from targets.local import supervised
 
-_START_SECONDS = 60
+_START_TIMEOUT_SECONDS = 60
 
 
 def set_upstream(site: Site, upstream: str) -> int:
     """Sends new requests to the server of `upstream`, and returns the route's port, which is kept where possible."""
-    tag, port = site.folder / "route", _ensure_proxy(site, _origin(upstream), may_change_port=True)
-    deadline = time.monotonic() + _START_SECONDS
+    tag, port = site.folder / "route", _ensure_proxy(site, origin(upstream), may_change_port=True)
+    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
     while local_status(port, "/healthz", timeout=10) != 200:
         if time.monotonic() > deadline or not processes.tagged(tag):
             raise SlipwayError(f"The route on port {port} does not answer. {processes.log_tail(tag, 1000)}")
@@ -58,11 +58,7 @@ def was_published(folder: Path) -> bool:
     return (folder / "route.port").exists()
 
 
-def points_at(site: Site, upstream: str) -> bool:
-    return is_running_with(site, _origin(upstream))
-
-
-def is_running_with(site: Site, upstream: bytes) -> bool:
+def points_at(site: Site, upstream: bytes) -> bool:
     running = bool(processes.tagged(site.folder / "route"))
     return running and FolderStore(site.folder).get(upstream_file(site).name) == upstream
 
@@ -71,5 +67,5 @@ def stop(site: Site) -> None:
     processes.stop(site.folder / "route")
 
 
-def _origin(url: str) -> bytes:
+def origin(url: str) -> bytes:
     return f"http://{urlsplit(url).netloc}".encode()

@@ -15,7 +15,7 @@ from targets.http_client import local_status
 from targets.local import supervised
 from targets.tools import find_tool
 
-_START_SECONDS = 120
+_START_TIMEOUT_SECONDS = 120
 _START_TRIES = 3
 
 
@@ -77,7 +77,7 @@ class S3Server:
         supervised.start(self.tag, [find_tool("minio"), "server", "--quiet", "--address", address, *folders], settings)
 
     def _wait_until_healthy(self, port: int) -> bool:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_TIMEOUT_SECONDS
         while self.is_running() and time.monotonic() < deadline:
             if local_status(port, "/minio/health/cluster") == 200:
                 supervised.enable_restarts(self.tag)
@@ -91,7 +91,7 @@ class S3Server:
     def _reserve_port(self) -> int:
         with processes.listen(self._port()) as listener:
             port: int = listener.getsockname()[1]
-        if port != self._port():  # a restart needs no space
+        if port != self._port():  # writing only a new port lets the server restart on a full disk
             self.files.put("port", str(port).encode())
         return port
 

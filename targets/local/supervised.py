@@ -18,15 +18,15 @@ def start(
     command: Sequence[str | Path],
     environment: Mapping[str, str],
     listener: socket.socket | None = None,
-    tied: bool = False,
+    dies_with_caller: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Returns the supervisor. Until `enable_restarts`, it exits with the command and, if `tied`, with this process."""
+    """Starts and returns the supervisor. `enable_restarts` makes it outlive both the command and the caller."""
     tag.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{tag}{supervisor.STARTING_SUFFIX}").touch()
     Path(f"{tag}{supervisor.RESTARTS_SUFFIX}").unlink(missing_ok=True)
     arguments = [supervisor.__file__, str(tag), *([str(listener.fileno())] if listener else [])]
     given = {**environment, supervisor.COMMAND_VARIABLE: json.dumps([str(word) for word in command])}
-    given |= {supervisor.STARTER_VARIABLE: str(os.getpid())} if tied else {}
+    given |= {supervisor.STARTER_VARIABLE: str(os.getpid())} if dies_with_caller else {}
     return processes.start(tag, [sys.executable, "-I", "-S", *arguments], given, listener=listener)
 
 
@@ -36,5 +36,5 @@ def enable_restarts(tag: Path) -> None:
 
 def restart_count(tag: Path) -> int:
     with suppress(FileNotFoundError):
-        return Path(f"{tag}{supervisor.RESTARTS_SUFFIX}").stat().st_size
+        return Path(f"{tag}{supervisor.RESTARTS_SUFFIX}").stat().st_size  # the supervisor adds a byte each time
     return 0

@@ -20,10 +20,10 @@ COMMAND_VARIABLE = "SLIPWAY_SUPERVISED"
 STARTER_VARIABLE = "SLIPWAY_STARTER"
 STARTING_SUFFIX, RESTARTS_SUFFIX = ".starting", ".restarts"
 
-# The delay before a restart doubles. It is reset after a run that outlasts the maximum.
+# The delay before a restart, in seconds, doubles. It is reset after a run that outlasts the maximum.
 _MIN_BACKOFF, _MAX_BACKOFF = 0.25, 30.0
 # Clients wait through a pause up to this long, and are turned away during a longer one.
-_MAX_CLIENT_WAIT = 1.0
+_MAX_CLIENT_WAIT_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
 
@@ -80,7 +80,7 @@ class _Supervisor:
         return os.waitstatus_to_exitcode(status)
 
     def _pause(self, seconds: float) -> None:
-        refusing = [self.listener] if self.listener and seconds > _MAX_CLIENT_WAIT else []
+        refusing = [self.listener] if self.listener and seconds > _MAX_CLIENT_WAIT_SECONDS else []
         deadline = time.monotonic() + seconds
         while not self.stopping and time.monotonic() < deadline:
             for listener in select.select(refusing, [], [], 0.05)[0]:

@@ -45,7 +45,7 @@ def test_the_url_answers_through_the_gateway_and_gc_knows_the_route(bench, clust
     ],
 )
 def test_a_refusal_is_read_from_the_routes_status(bench, cluster, monkeypatch, listener, expected):
-    monkeypatch.setattr(route_probes, "_REJECTION_SECONDS", 0.5)
+    monkeypatch.setattr(route_probes, "_REJECTION_GRACE_SECONDS", 0.5)
     with cluster.traefik.another_gateway(**listener) as named:
         assert expected in refusal(bench(route=HOSTS | {"gateway": named}))
 

@@ -90,7 +90,7 @@ def test_a_sweep_does_not_report_success_while_something_remains(bench, cluster,
     secret = cluster.admin.apply({"apiVersion": "v1", "kind": "Secret", "metadata": metadata})
     ownership.reserve(made.api, made.owner)
     with monkeypatch.context() as patch:
-        patch.setattr(ownership, "_REMOVAL_SECONDS", 1)
+        patch.setattr(ownership, "_REMOVAL_TIMEOUT_SECONDS", 1)
         with pytest.raises(SlipwayError, match=r"still holds Secret held \(waiting for example.com/hold"):
             ownership.remove_stack_objects(made.site)
     assert ownership.is_reserved(made.api, made.owner)
@@ -102,17 +102,17 @@ def test_a_sweep_does_not_report_success_while_something_remains(bench, cluster,
 def test_a_cluster_has_one_identity_for_everyone(bench, cluster, tmp_path, monkeypatch):
     made = bench()
     monkeypatch.setenv("KUBECONFIG", str(cluster.plane.kubeconfig(tmp_path / "other", "viewer", context="staging")))
-    assert connection.cluster_identity(made.platform) == made.site.cluster
+    assert connection.read_cluster_uid(connection.platform_api(made.platform)) == made.site.cluster
 
 
-@pytest.mark.parametrize("kind", ["Reservation", "Part", "Build", "Readiness", "Switch"])
+@pytest.mark.parametrize("kind", ["NameReservation", "ObjectOwner", "BuildJob", "Readiness", "RouteSwitch"])
 def test_no_provider_acts_or_forgets_in_another_cluster(bench, monkeypatch, kind):
     made = bench()
     ownership.reserve(made.api, made.owner)
     site = made.site.model_copy(update={"cluster": "another"})
-    provider = getattr(providers, kind).model_construct(site=site, part="p", service="s")
+    provider = getattr(providers, f"{kind}Provider").model_construct(site=site, part="p", service="s")
     monkeypatch.setenv(GONE_VARIABLE, "true")
-    for call in (provider.holds, provider.remove, lambda _: ownership.remove_stack_objects(site)):
+    for call in (provider.exists, provider.remove, lambda _: ownership.remove_stack_objects(site)):
         with pytest.raises(RefusedError, match="lives in the cluster another, but the kubeconfig leads to"):
             call({})
     monkeypatch.setenv("KUBECONFIG", os.devnull)

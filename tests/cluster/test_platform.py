@@ -163,7 +163,7 @@ def test_a_bucket_in_another_store_keeps_others_rules_and_goes_only_by_force(ben
     assert [rule["ID"] for rule in rules if "Expiration" in rule] == ["theirs", "old-journals"]
     store.put("_history/m_v1/taken", b"")
     s3_buckets.remove_bucket(made.site, name)
-    assert not s3_buckets.bucket_exists(made.site, name)
+    assert not open_bucket(made.site, name).bucket_exists()
 
 
 def test_someone_elses_namespace_is_not_adopted(bench, cluster, tmp_path):

@@ -41,7 +41,7 @@ def test_a_finalizer_that_no_one_lifts_is_named_soon(bench, cluster, monkeypatch
     made = bench()
     wait_for_endpoint(made.start_endpoint(), 120, Notes())
     cluster.kserve.ignored.add(made.namespace)
-    monkeypatch.setattr(ownership, "_FINALIZER_SECONDS", 1)
+    monkeypatch.setattr(ownership, "_FINALIZER_TIMEOUT_SECONDS", 1)
     with pytest.raises(SlipwayError, match=r"waiting for inferenceservice\.finalizers.*KServe's controller"):
         ownership.remove_stack_objects(made.site)
 

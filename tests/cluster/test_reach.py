@@ -68,7 +68,7 @@ def test_a_pod_of_the_cluster_calls_directly_with_its_own_account(bench, cluster
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", cluster.plane.server.rpartition(":")[2])
     tunnels = len(cluster.network.forwarded)
-    assert connection.cluster_identity(made.platform) == made.site.cluster
+    assert connection.read_cluster_uid(connection.platform_api(made.platform)) == made.site.cluster
     assert revision_at(made.site, url) == made.plan.revision
     assert len(cluster.network.forwarded) == tunnels
 

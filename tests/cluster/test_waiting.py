@@ -55,11 +55,11 @@ def test_refresh_forgets_a_predictor_that_has_died(bench, cluster):
     service = made.start_endpoint()
     readiness = ReadinessProvider.model_construct(site=made.site, service=service.name)
     wait_for_endpoint(service, 120, Notes())
-    assert readiness.holds({})
+    assert readiness.exists({})
     open_bucket(made.site, made.platform.models_bucket).clear()
     made.api.delete(service.pods()[0])
     wait_until(lambda: service.diagnose().state == "failed")
-    assert not readiness.holds({})
+    assert not readiness.exists({})
 
 
 def test_a_service_without_status_is_waited_for_and_then_explained(bench, cluster):
@@ -78,7 +78,7 @@ def test_a_reconciliation_that_keeps_failing_ends_the_wait_with_its_message(benc
     stuck = {"type": "PredictorReady", "status": "False", "reason": "ReconcileFailed", "message": "no multi-model"}
     cluster.admin.merge(service.api.path(service.kind, service.name) + "/status", {"status": {"conditions": [stuck]}})
     assert (service.diagnose().state, service.diagnose().grace_seconds) == ("waiting", 30)
-    monkeypatch.setattr(diagnosis, "_RECONCILE_SECONDS", 1)
+    monkeypatch.setattr(diagnosis, "_RECONCILE_GRACE_SECONDS", 1)
     message = str(failure(wait_for_endpoint, service, 120, notes=notes))
     assert message.endswith("cannot start: KServe cannot make its objects: no multi-model.")
 

@@ -59,7 +59,7 @@ def test_a_tied_process_ends_with_its_starter_unless_it_was_kept(tmp_path, is_ke
 import pathlib
 from targets.local import supervised
 tag = pathlib.Path({str(tag)!r})
-supervised.start(tag, {SLEEP!r}, {{}}, tied=True)
+supervised.start(tag, {SLEEP!r}, {{}}, dies_with_caller=True)
 {"supervised.enable_restarts(tag)" if is_kept else ""}
 input()
 """

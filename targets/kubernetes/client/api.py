@@ -71,7 +71,7 @@ class ApiError(SlipwayError):
 
 
 class NoClusterError(ApiError):
-    """There is no kubeconfig, or nothing listens at its address. After other errors, Pulumi may still connect."""
+    """There is no kubeconfig, or nothing listens at its address. With any other error, Pulumi may still connect."""
 
 
 @contextmanager
@@ -194,7 +194,7 @@ class Api:
     def follow_log(self, pod: str, container: str, lines: int) -> Iterator[str]:
         query = {"container": container, "tailLines": str(lines), "follow": "true"}
         timeout = urllib3.Timeout(connect=10, read=None)
-        response = self._request("GET", self.path("Pod", pod) + "/log", query, preload_content=False, timeout=timeout)
+        response = self._request("GET", self.path("Pod", f"{pod}/log"), query, preload_content=False, timeout=timeout)
         try:
             yield from (line.decode(errors="replace").rstrip("\n") for line in response)
         except urllib3.exceptions.HTTPError:

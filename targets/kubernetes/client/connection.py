@@ -1,4 +1,4 @@
-"""Connects to a stack's cluster, and refuses any other, in which all of the stack's objects would seem to be gone."""
+"""Connects to a stack's cluster and refuses any other, since there all of the stack's objects would seem gone."""
 
 import os
 
@@ -15,12 +15,8 @@ def platform_api(platform: Platform) -> Api:
     return Api(platform.namespace, platform.cluster.context)
 
 
-def cluster_identity(platform: Platform) -> str:
-    """Returns the uid of kube-system, which does not depend on the user's kubeconfig."""
-    return read_cluster_uid(platform_api(platform))
-
-
 def read_cluster_uid(api: Api) -> str:
+    """Returns the uid of kube-system, which identifies the cluster whatever the user's kubeconfig calls it."""
     system = api.read("/api/v1/namespaces/kube-system")
     if system is None:
         raise ApiError(f"{api.configuration.host} has no kube-system namespace, so it is not a Kubernetes cluster.")
@@ -41,7 +37,7 @@ def connect(site: Site) -> Api:
 def connect_to_remove(site: Site) -> Api | None:
     """Connects, or returns None if there is no cluster and the user has said that it is gone for good.
 
-    Pulumi's plugin deletes by name in whichever cluster answers, whatever `GONE_VARIABLE` says.
+    Another cluster is refused even with `GONE_VARIABLE`, since Pulumi's plugin would delete by name in it.
     """
     try:
         return connect(site)

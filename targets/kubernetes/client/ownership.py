@@ -16,9 +16,9 @@ _TRAFFIC_KINDS = ("Ingress", *NEWER_KINDS, "DomainMapping", "Route", "Service")
 # The kinds that Slipway creates for a submission. The last one is the name reservation.
 OWNED_KINDS = (*_TRAFFIC_KINDS, "InferenceService", "Job", "Secret", "ConfigMap")
 
-_REMOVAL_SECONDS = 600
+_REMOVAL_TIMEOUT_SECONDS = 600
 # A running controller lifts its finalizer at once, and before the pods have stopped.
-_KSERVE_FINALIZER, _FINALIZER_SECONDS = "inferenceservice.finalizers", 30
+_KSERVE_FINALIZER, _FINALIZER_TIMEOUT_SECONDS = "inferenceservice.finalizers", 30
 
 
 def reserve(api: Api, owner: Owner) -> None:
@@ -78,7 +78,7 @@ def _find_objects(api: Api, labels: str, kinds: tuple[str, ...] = OWNED_KINDS) -
 
 
 def _has_controller(found: Manifest) -> bool:
-    """Returns whether a controller created the object. It copies our labels, and is deleted with its owner."""
+    """Returns whether a controller created the object. Such an object has our labels, and goes with its owner."""
     return bool(found["metadata"].get("ownerReferences"))
 
 
@@ -86,8 +86,9 @@ def remove_all(api: Api, remaining: Callable[[], list[Manifest]]) -> None:
     """Deletes what `remaining` lists, until it lists nothing."""
     started, pause = time.monotonic(), 0.1
     while left := remaining():
-        is_stuck = any(_KSERVE_FINALIZER in found["metadata"].get("finalizers", []) for found in left)
-        if time.monotonic() - started > (limit := _FINALIZER_SECONDS if is_stuck else _REMOVAL_SECONDS):
+        awaits_kserve = any(_KSERVE_FINALIZER in found["metadata"].get("finalizers", []) for found in left)
+        limit = _FINALIZER_TIMEOUT_SECONDS if awaits_kserve else _REMOVAL_TIMEOUT_SECONDS
+        if time.monotonic() - started > limit:
             raise SlipwayError(
                 f"After {limit} s the namespace {api.namespace} still holds {', '.join(map(_describe, left))}. "
                 "Check that KServe's controller and the pods' nodes are running, then try again."

@@ -86,6 +86,7 @@ class _PodPort:
         try:
             tunnel = portforward_call(api.configuration, "GET", url, query_params=ports, headers=api.headers())
         except Exception as error:  # it wraps whatever went wrong in an ApiException
+            # websocket-client appends the response's headers and body after this separator.
             reason = str(getattr(error, "reason", error)).partition(" -+-+- ")[0]
             raise SlipwayError(
                 f"Cannot forward a port to the pod {self.pod} in {self.namespace}: {reason}. "
@@ -94,16 +95,16 @@ class _PodPort:
         return tunnel.socket(self.port)
 
 
-def _ready_pods(api: Api, host: str, aliases: int = 3) -> list[_PodPort]:
-    """Lists the ready pods behind a Service. Knative's Services are aliases of its gateway, which routes by `Host`."""
+def _ready_pods(api: Api, host: str, max_hops: int = 3) -> list[_PodPort]:
+    """Lists the ready pods behind a Service. It follows ExternalName aliases, such as Knative's to its gateway."""
     match = _SERVICE_HOST.fullmatch(host)
     service_api = api.in_namespace(match["namespace"]) if match else api
     service = service_api.get("Service", match["name"]) if match else None
     if service is None:
         raise SlipwayError(f"The cluster has no Service for {host}. Run `slipway up` to repair it.")
     spec = service["spec"]
-    if spec.get("externalName") and aliases:
-        return _ready_pods(api, spec["externalName"], aliases - 1)
+    if spec.get("externalName") and max_hops:
+        return _ready_pods(api, spec["externalName"], max_hops - 1)
     if not spec.get("selector"):
         return _endpoint_slice_pods(service_api, service)
     pods = [pod for pod in service_api.find("Pod", selector(spec["selector"])) if is_ready(pod)]
@@ -182,7 +183,7 @@ class _ForwardingHandler(socketserver.StreamRequestHandler):
 
 
 def _next_request(stream: BufferedIOBase, host: str) -> bytes:
-    """Reads one request and sets its Host header. Slipway's clients always send a Content-Length with a body."""
+    """Reads one request and sets its Host header, by which Knative routes. A body must have a Content-Length."""
     head, length = [], 0
     while (line := stream.readline(_BLOCK_BYTES)).strip():
         name, _, value = line.lower().partition(b":")

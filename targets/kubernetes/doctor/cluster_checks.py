@@ -15,7 +15,7 @@ from targets.kubernetes.manifests import accounts, monitoring, scaling
 from targets.kubernetes.naming import ANY_SUBMISSION, COMPONENT, PART_OF, SUBMISSION, selector
 from targets.kubernetes.platform import platform_key
 
-# From this release a Job has a pod failure policy, and its pods the label batch.kubernetes.io/job-name.
+# The first release with pod failure policies for Jobs, and with the pod label batch.kubernetes.io/job-name.
 MIN_KUBERNETES_VERSION = (1, 27)
 
 _NEWER_RESOURCES = [KINDS[kind][1] for kind in (*NEWER_KINDS, *accounts.OPTIONAL_KINDS)]
@@ -24,7 +24,7 @@ _NEWER_RESOURCES = [KINDS[kind][1] for kind in (*NEWER_KINDS, *accounts.OPTIONAL
 def diagnose(platform: Platform) -> list[Diagnosis]:
     api = platform_api(platform)
     results = [run_diagnosis("cluster", partial(_check_cluster, api))]
-    if not results[0][1]:
+    if not results[0].passed:
         return results
     checks: dict[str, Check] = {
         "namespace": prerequisites.check_namespace,
@@ -43,7 +43,7 @@ def diagnose(platform: Platform) -> list[Diagnosis]:
 def _try_check(check: Check, api: Api, platform: Platform) -> str:
     with if_permitted():
         return check(api, platform)
-    return "not checked, since your roles do not show it"
+    return "not checked, since your roles may not read it"
 
 
 def _check_cluster(api: Api) -> str:

@@ -35,7 +35,7 @@ def check(api: Api, platform: Platform, send_request: bool = True) -> str:
 
 
 def _host_answers(url: str) -> bool:
-    """Returns False if the name does not resolve, and raises if it does but nothing answers."""
+    """Returns True if the host answers, and False if its name does not resolve. Raises if nothing listens there."""
     import requests
 
     try:
@@ -93,7 +93,7 @@ def _check_gateway(api: Api, gateway: Gateway, host: str) -> str:
 
 
 def _matches(listener: Manifest, host: str) -> bool:
-    """Accepts a listener for one exact host in the right domain too, since that host may be a submission's."""
+    """Returns whether the listener covers `host`, or one exact host in its domain, which may be a submission's."""
     pattern = listener.get("hostname", "*")
     return host.endswith(pattern[1:]) if pattern.startswith("*") else pattern.endswith(host.partition(_PROBE_NAME)[2])
 

@@ -3,11 +3,12 @@
 import re
 
 from submission.errors import SlipwayError
+from submission.platform import Platform
 from targets.kubernetes.client.api import Api, ApiError, if_permitted
 from targets.kubernetes.manifests.accounts import KSERVE_CONTROLLER
 from targets.kubernetes.naming import Manifest
 
-# The charts of 0.17 give no storage container that may download two models.
+# KServe 0.17's Helm charts have no storage container that can download two models.
 MIN_KSERVE_VERSION = (0, 18)
 _MIN_VERSION_TEXT = "{}.{}".format(*MIN_KSERVE_VERSION)
 INSTALL_HINT = f"Install KServe {_MIN_VERSION_TEXT} or later."
@@ -43,8 +44,10 @@ def require_running(api: Api, service: Manifest | None = None) -> None:
             raise
 
 
-def check_storage_container(api: Api, uri: str) -> str:
-    """Checks the first ClusterStorageContainer that supports `uri`. KServe's fallback handles `storageUris`."""
+def check_storage_container(api: Api, platform: Platform) -> str:
+    """Checks the first ClusterStorageContainer that supports the models bucket. Without one, KServe uses its own."""
+    require_installed(api)
+    uri = f"s3://{platform.models_bucket}/submission/digest/"
     for found in api.find("ClusterStorageContainer"):
         name, spec = found["metadata"]["name"], found["spec"]
         if found.get("disabled") or spec.get("workloadType", "initContainer") != "initContainer":

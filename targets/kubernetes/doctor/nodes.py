@@ -18,40 +18,40 @@ _MEMORY_MIB_LABEL = "nvidia.com/gpu.memory"
 def check(api: Api, platform: Platform) -> str:
     """Raises if a node's disk, driver or GPU is unsuitable. A class may have no node: an autoscaler can add one."""
     nodes, problems, absent = api.find("Node"), [], []
-    for size in platform.serving_classes:
-        chosen = [node for node in nodes if _can_schedule(node, size)]
-        absent += [] if chosen else [size.name]
+    for serving_class in platform.serving_classes:
+        chosen = [node for node in nodes if _can_schedule(node, serving_class)]
+        absent += [] if chosen else [serving_class.name]
         # The scheduler passes over a node whose disk is too small, but not one with the wrong driver or GPU.
         disks = [_allocatable(node, "ephemeral-storage") for node in chosen]
-        needed = disk_bytes(size.capacity_bytes * 3 // 4)
-        if size.gpus and disks and max(disks) < needed:
+        needed = disk_bytes(serving_class.capacity_bytes * 3 // 4)  # for weights that fill 3/4 of the memory
+        if serving_class.gpus and disks and max(disks) < needed:
             problems.append(
-                f"the nodes of the class {size.name} offer {max(disks) / GIB:.0f} GiB of disk, and a model that fills "
-                f"it needs {needed / GIB:.0f} GiB beside the image"
+                f"the nodes of the class {serving_class.name} offer {max(disks) / GIB:.0f} GiB of disk, and a model "
+                f"that fills it needs {needed / GIB:.0f} GiB beside the image"
             )
-        problems += [problem for node in chosen for problem in _gpu_problems(node, size, platform)][:1]
+        problems += [problem for node in chosen for problem in _gpu_problems(node, serving_class, platform)][:1]
     if problems:
         text = "; ".join(dict.fromkeys(problems))
         raise SlipwayError(f"{text[0].upper()}{text[1:]}.")
     return f"{len(nodes)} in all" + (f"; none at present for the class {', '.join(absent)}" if absent else "")
 
 
-def _gpu_problems(node: Manifest, size: ServingClass, platform: Platform) -> Iterator[str]:
+def _gpu_problems(node: Manifest, serving_class: ServingClass, platform: Platform) -> Iterator[str]:
     name, labels = node["metadata"]["name"], node["metadata"].get("labels", {})
     driver = next((labels[key] for key in _DRIVER_LABELS if key in labels), "")
     memory = labels.get(_MEMORY_MIB_LABEL, "")
-    if size.gpus and driver.isdecimal() and int(driver) < (oldest := platform.cluster.oldest_driver):
+    if serving_class.gpus and driver.isdecimal() and int(driver) < (oldest := platform.cluster.oldest_driver):
         yield f"{name} has NVIDIA driver {driver}, and the serving image needs {oldest} (cluster.oldest_driver)"
-    if size.gpus and memory.isdecimal() and int(memory) / 1024 < size.gpu_memory_gib:
+    if serving_class.gpus and memory.isdecimal() and int(memory) / 1024 < serving_class.gpu_memory_gib:
         yield (
-            f"the class {size.name} counts on {size.gpu_memory_gib:g} GiB a GPU and may run on {name}, whose GPUs have "
-            f"{int(memory) / 1024:.1f}: correct its gpu_memory_gib or its node_selector"
+            f"the class {serving_class.name} counts on {serving_class.gpu_memory_gib:g} GiB a GPU and may run on "
+            f"{name}, whose GPUs have {int(memory) / 1024:.1f}: correct its gpu_memory_gib or its node_selector"
         )
 
 
-def _can_schedule(node: Manifest, size: ServingClass) -> bool:
-    is_selected = size.node_selector.items() <= node["metadata"].get("labels", {}).items()
-    return bool(is_selected) and _allocatable(node, size.gpu_resource) >= size.gpus
+def _can_schedule(node: Manifest, serving_class: ServingClass) -> bool:
+    is_selected = serving_class.node_selector.items() <= node["metadata"].get("labels", {}).items()
+    return bool(is_selected) and _allocatable(node, serving_class.gpu_resource) >= serving_class.gpus
 
 
 def _allocatable(node: Manifest, resource: str) -> int:

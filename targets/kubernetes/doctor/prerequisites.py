@@ -58,7 +58,7 @@ def checks_for(platform: Platform) -> dict[str, Check]:
     """Returns, by name, the checks that these settings need besides those of the namespace and service accounts."""
     cluster = platform.cluster
     checks: dict[str, tuple[object, Check]] = {
-        "downloader": (True, _check_storage_container),
+        "downloader": (True, kserve.check_storage_container),
         "Knative": (cluster.mode == "knative", _check_knative),
         "KEDA": (cluster.uses_keda, _check_keda),
         "roles": (platform.route.gateway, _check_roles),
@@ -111,11 +111,6 @@ def _require_s3_keys(api: Api, platform: Platform, account: str) -> None:
             ) from None
 
 
-def _check_storage_container(api: Api, platform: Platform) -> str:
-    kserve.require_installed(api)
-    return kserve.check_storage_container(api, f"s3://{platform.models_bucket}/submission/digest/")
-
-
 def _check_knative(api: Api, _platform: Platform) -> str:
     if not api.has_kind("Route"):
         raise SlipwayError("cluster.mode is knative, but Knative Serving is not installed.")
@@ -125,7 +120,7 @@ def _check_knative(api: Api, _platform: Platform) -> str:
 def _check_keda(api: Api, platform: Platform) -> str:
     if not api.has_kind("ScaledObject"):
         raise SlipwayError("cluster.replicas.metric is requests, but KEDA is not installed. Install it before KServe.")
-    return f"installed; it is to ask {platform.cluster.monitoring.prometheus}"
+    return f"installed; it will query {platform.cluster.monitoring.prometheus}"
 
 
 def _check_roles(api: Api, _platform: Platform) -> str:

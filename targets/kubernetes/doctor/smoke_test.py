@@ -1,6 +1,5 @@
 """The smoke test of `doctor --deep`: it builds, serves and publishes a submission, with scripts in place of a model."""
 
-import time
 from collections.abc import Callable
 
 from stack_state.site import Site
@@ -19,6 +18,7 @@ from targets.kubernetes.manifests import build, endpoint, route
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.rollout import route_probes
 from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint, wait_for_job
+from targets.reporter import PlainReporter
 
 # Both scripts use only what every release's images have. Exit code 2 keeps Kubernetes from trying again.
 _BUILD_SCRIPT = """
@@ -57,25 +57,19 @@ class SmokeTest:
 
     def __init__(self, platform: Platform, site: Site, log: Callable[[str], None]) -> None:
         self.site, self.owner, self.api = site, Owner.from_site(site), connect(site)
-        self.plan, self._log = _plan(platform, site), log
+        self.plan, self.reporter = _plan(platform, site), PlainReporter(log)
 
     def run(self) -> list[Diagnosis]:
         results = []
         try:
             for name, step in (("build pod", self._build), ("predictor pod", self._serve), ("url", self._publish)):
-                self.report(f"trying a {name}")
+                self.reporter.report(f"trying a {name}")
                 results.append(run_diagnosis(name, step))
-                if not results[-1][1]:
+                if not results[-1].passed:
                     break
         finally:
             results.append(run_diagnosis("clean-up", self._clean_up))
         return results
-
-    def report(self, text: str, fraction: float | None = None) -> None:
-        self._log(text)
-
-    def pause(self, seconds: float) -> None:
-        time.sleep(seconds)
 
     def _build(self) -> str:
         ownership.reserve(self.api, self.owner)
@@ -84,7 +78,7 @@ class SmokeTest:
         job = build.job(self.owner, self.plan.platform, self.plan.model)
         (container,) = job["spec"]["template"]["spec"]["containers"]
         container["args"] = ["-c", _BUILD_SCRIPT, *(artifact.uri for artifact in self.plan.artifacts)]
-        wait_for_job(Workload(self.api, "Job", self.api.create(job)["metadata"]["name"]), self)
+        wait_for_job(Workload(self.api, "Job", self.api.create(job)["metadata"]["name"]), self.reporter)
         if open_bucket(self.site, self.plan.model.bucket, self.plan.model.prefix).get("proof") is None:
             raise SlipwayError("cluster.s3_endpoint and s3.endpoint lead to different stores.")
         return f"{container['image']} runs, writes to both buckets and reaches the Hub"
@@ -97,7 +91,7 @@ class SmokeTest:
         arguments = [REVISION_HEADER, self.plan.revision, "0.0.0.0", str(endpoint.PORT), *folders]
         container["args"] = ["-c", _SERVE_SCRIPT, *arguments]
         workload = Workload(self.api, "InferenceService", self.api.create(service)["metadata"]["name"])
-        wait_for_endpoint(workload, self.plan.platform.cluster.deadlines.controller, self)
+        wait_for_endpoint(workload, self.plan.platform.cluster.deadlines.controller, self.reporter)
         return f"{container['image']} runs, and KServe downloads from both buckets"
 
     def _publish(self) -> str:
@@ -105,9 +99,10 @@ class SmokeTest:
         for manifest in route.route_objects(self.owner, self.plan):
             self.api.create(manifest)
         if platform.route.gateway:
-            route_probes.wait_until_accepted(self.api, self.owner.name, platform.cluster.deadlines.controller, self)
-        route_probes.wait_for_revision(self.site, url, self.plan.revision, platform.route.probe_seconds, self)
-        caveat = ", but cluster.reach: port-forward goes past the host" if self.site.reach == "port-forward" else ""
+            timeout = platform.cluster.deadlines.controller
+            route_probes.wait_until_accepted(self.api, self.owner.name, timeout, self.reporter)
+        route_probes.wait_for_revision(self.site, url, self.plan.revision, platform.route.probe_seconds, self.reporter)
+        caveat = ", but cluster.reach: port-forward bypasses the host" if self.site.reach == "port-forward" else ""
         return f"{url.partition('/v1/')[0]} answered{caveat if platform.route.host else ''}"
 
     def _clean_up(self) -> str:
@@ -120,7 +115,7 @@ class SmokeTest:
 def _plan(platform: Platform, site: Site) -> Plan:
     """Returns a plan for one small pod of each kind, placed like the real ones but without a GPU."""
     small, cluster = {"cpus": 0.25, "memory_gib": 1}, platform.cluster
-    size = platform.serving_classes[0].model_copy(update={"gpus": 0, **small})
+    serving_class = platform.serving_classes[0].model_copy(update={"gpus": 0, **small})
     changes = {
         "build": cluster.build.model_copy(update={"retries": 0, **small}),
         "replicas": cluster.replicas.model_copy(update={"min": 1, "max": 1}),
@@ -136,10 +131,10 @@ def _plan(platform: Platform, site: Site) -> Plan:
         submission_id=site.submission_id,
         spec=Spec(model_repo="slipway/doctor"),
         platform=platform.model_copy(
-            update={"serving_classes": (size,), "cluster": cluster.model_copy(update=changes)}
+            update={"serving_classes": (serving_class,), "cluster": cluster.model_copy(update=changes)}
         ),
         model=artifact("model"),
         reward=artifact("reward"),
-        findings=PreflightFindings(memory_bytes=0, serving_class=size.name),
+        findings=PreflightFindings(memory_bytes=0, serving_class=serving_class.name),
         pod_format=POD_FORMAT,
     )

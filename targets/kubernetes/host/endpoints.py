@@ -12,14 +12,12 @@ from targets.kubernetes.rollout import pod_logs, revisions, route_probes
 if TYPE_CHECKING:
     from targets.usage import Usage
 
-_PROBE_SECONDS = 5
-
 connect = port_forward.reachable_url
 logs = pod_logs.logs
 
 
 def probe(site: Site, url: str, revision: str) -> str | None:
-    return route_probes.probe(site, url, revision, _PROBE_SECONDS)
+    return route_probes.probe(site, url, revision, timeout=5)
 
 
 def replicas(site: Site, revision: str) -> tuple[int, int] | None:

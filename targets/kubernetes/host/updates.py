@@ -14,7 +14,7 @@ from submission.platform import Platform
 from submission.spec import Role
 from targets.buckets import open_bucket
 from targets.kubernetes.client import ownership
-from targets.kubernetes.client.connection import cluster_identity, connect
+from targets.kubernetes.client.connection import connect, platform_api, read_cluster_uid
 from targets.kubernetes.doctor import prerequisites
 from targets.kubernetes.manifests import endpoint, scaling
 from targets.kubernetes.naming import Owner
@@ -47,7 +47,7 @@ def pulumi_environment(platform: Platform, home: Home, backend: str) -> dict[str
 
 
 def locate(platform: Platform, submission_id: str, owner_id: str) -> Site:
-    return Site.for_stack(platform, submission_id, owner_id, cluster_identity(platform))
+    return Site.for_stack(platform, submission_id, owner_id, read_cluster_uid(platform_api(platform)))
 
 
 def is_claimed(site: Site) -> bool:
@@ -74,7 +74,7 @@ def local_folders(site: Site) -> list[Path]:
 
 
 def baseline_store(site: Site) -> Store:
-    """The prefix is outside the journal's, whose objects a lifecycle rule deletes."""
+    # This is outside the journal's prefix, where a lifecycle rule deletes old objects.
     return open_bucket(site, site.models_bucket, "_baselines/")
 
 

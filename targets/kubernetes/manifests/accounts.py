@@ -12,7 +12,7 @@ from targets.kubernetes.naming import PART_OF, PREDICTOR, Manifest, s3_secret_na
 
 PLATFORM_LABELS = {PART_OF: "slipway", "app.kubernetes.io/component": "platform"}
 ROLE_ANNOTATION = "eks.amazonaws.com/role-arn"
-# This annotation says that the roles cover `NEWER_KINDS`. It is on the predictor's account, which everyone may read.
+# Marks that the roles cover `ownership.NEWER_KINDS`. It annotates the predictor's account, which everyone may read.
 _UPGRADED = {"slipway/platform-format": "2"}
 KSERVE_CONTROLLER = "kserve-controller-manager"
 KSERVE_CRD = "inferenceservices.serving.kserve.io"

@@ -15,8 +15,8 @@ CONTAINER = "kserve-container"
 PORT = 8080
 
 _MOUNT_ROOT = "/mnt/models"
-_PROBE_PERIOD = 2
-_REQUEST_SECONDS = 300
+_STARTUP_PROBE_SECONDS = 2
+_REQUEST_TIMEOUT_SECONDS = 300
 # Linux refuses to start a program with a longer environment variable.
 _MAX_VARIABLE_BYTES = 128 * 1024 - 64
 
@@ -28,19 +28,20 @@ def serving_class(plan: Plan) -> ServingClass:
 
 
 def start_seconds(plan: Plan) -> int:
+    """Returns the timeout for a pod to become ready, which grows with the size of its artifacts."""
     deadlines = plan.platform.cluster.deadlines
     return pods.deadline_seconds(deadlines.start, deadlines.per_gib, _artifact_bytes(plan))
 
 
 def read_start_seconds(service: Manifest) -> int:
-    """Reads the deadline of `start_seconds` back from an InferenceService's startup probe."""
+    """Reads the timeout of `start_seconds` back from an InferenceService's startup probe."""
     probe = service["spec"]["predictor"]["containers"][0]["startupProbe"]
     return int(probe["periodSeconds"] * probe["failureThreshold"])
 
 
-def disk_bytes(weights: int) -> int:
+def disk_bytes(weight_bytes: int) -> int:
     """Returns the ephemeral storage that a pod requests, for the artifacts and scratch space."""
-    return weights + _scratch_bytes(weights)
+    return weight_bytes + _scratch_bytes(weight_bytes)
 
 
 def key_secret(owner: Owner, plan: Plan, data: Any) -> Manifest:
@@ -64,7 +65,7 @@ def inference_service(owner: Owner, plan: Plan) -> Manifest:
         metadata["labels"]["networking.knative.dev/visibility"] = "cluster-local"
     predictor = {
         **scaling.predictor_fields(owner, plan),
-        **({"timeout": _REQUEST_SECONDS} if knative else {}),
+        **({"timeout": _REQUEST_TIMEOUT_SECONDS} if knative else {}),
         "storageUris": [{"uri": each.uri, "mountPath": f"{_MOUNT_ROOT}/{each.role}"} for each in plan.artifacts],
         **_pod(owner, plan),
     }
@@ -72,7 +73,7 @@ def inference_service(owner: Owner, plan: Plan) -> Manifest:
 
 
 def disruption_budgets(owner: Owner, plan: Plan) -> list[Manifest]:
-    """Lets a node drain evict one replica at a time. A single replica gets none, which would block the drain."""
+    """Lets a node drain evict one replica at a time. A lone replica gets no budget, as it would block the drain."""
     if plan.platform.cluster.replicas.min < 2:
         return []
     return [disruption_budget(owner, owner.endpoint_name(plan), plan.revision)]
@@ -87,21 +88,21 @@ def _selector(service: str) -> Manifest:
     return {"matchLabels": {SERVICE_LABEL: service}}
 
 
-def _scratch_bytes(weights: int) -> int:
-    return 4 * pods.GIB + weights // 8
+def _scratch_bytes(weight_bytes: int) -> int:
+    return 4 * pods.GIB + weight_bytes // 8
 
 
 def _pod(owner: Owner, plan: Plan) -> Manifest:
-    cluster, size, weights = plan.platform.cluster, serving_class(plan), _artifact_bytes(plan)
-    scratch = _scratch_bytes(weights)
+    cluster, size, weight_bytes = plan.platform.cluster, serving_class(plan), _artifact_bytes(plan)
+    scratch = _scratch_bytes(weight_bytes)
     main = _container(owner, plan)
     devices = {size.gpu_resource: size.gpus}
-    main["resources"] = pods.resources(size.cpus, size.memory_gib * pods.GIB, disk_bytes(weights), devices)
+    main["resources"] = pods.resources(size.cpus, size.memory_gib * pods.GIB, disk_bytes(weight_bytes), devices)
     # KServe fills a missing limit with one CPU, and the cluster refuses a request above its limit.
     main["resources"]["limits"]["cpu"] = main["resources"]["requests"]["cpu"]
     pod = pods.pod(cluster, size, PREDICTOR, main, scratch)
     # vLLM's processes talk through /dev/shm, which is 64 MiB unless a volume takes its place.
-    shm_bytes = max(size.gpus, 1) * pods.GIB + weights // 16
+    shm_bytes = max(size.gpus, 1) * pods.GIB + weight_bytes // 16
     pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pods.quantity(shm_bytes)}})
     main["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
     if size.runtime_class:
@@ -131,7 +132,7 @@ def _container(owner: Owner, plan: Plan) -> Manifest:
     ready = f"/v1/models/{plan.predictor.name}"
     return main | {
         "ports": [{"containerPort": PORT, "protocol": "TCP"}],
-        "startupProbe": _probe(ready, _PROBE_PERIOD, math.ceil(start_seconds(plan) / _PROBE_PERIOD)),
+        "startupProbe": _probe(ready, _STARTUP_PROBE_SECONDS, math.ceil(start_seconds(plan) / _STARTUP_PROBE_SECONDS)),
         "readinessProbe": _probe(ready, 5, 3),
         "livenessProbe": _probe("/healthz", 10, 6),
     }

@@ -9,7 +9,7 @@ from targets.kubernetes.manifests.endpoint import PORT
 from targets.kubernetes.naming import COMPONENT, PART_OF, Manifest
 
 _BY = "by (namespace, submission)"
-_MIN_ERROR_RATE = 0.05
+_MIN_ALERT_ERROR_RATE = 0.05
 
 
 def objects(platform: Platform) -> list[Manifest]:
@@ -48,21 +48,21 @@ def _pod_monitor_spec() -> Manifest:
 
 
 def _alerts(platform: Platform) -> list[Manifest]:
-    ours = f'namespace="{platform.namespace}",submission!=""'
+    scope = f'namespace="{platform.namespace}",submission!=""'
 
     def requests(status: str) -> str:
-        return f'sum {_BY} (rate(slipway_requests_total{{{ours},status=~"{status}"}}[5m]))'
+        return f'sum {_BY} (rate(slipway_requests_total{{{scope},status=~"{status}"}}[5m]))'
 
     # The alert skips a submission that is still starting, or was destroyed, deactivated or scaled to zero.
     # An unscheduled pod is not scraped, so only kube-state-metrics can say that it is wanted.
-    was_ready = f"max_over_time(slipway_ready{{{ours}}}[1d]) == 1"
-    wanted = f'up{{{ours}}} or kube_deployment_spec_replicas{{namespace="{platform.namespace}"}} > 0'
+    was_ready = f"max_over_time(slipway_ready{{{scope}}}[1d]) == 1"
+    wanted = f'up{{{scope}}} or kube_deployment_spec_replicas{{namespace="{platform.namespace}"}} > 0'
     down = (
         f"max {_BY} ({was_ready} and on (namespace, deployment) ({wanted})) "
-        f"unless on (namespace, submission) slipway_ready{{{ours}}} == 1"
+        f"unless on (namespace, submission) slipway_ready{{{scope}}} == 1"
     )
-    failing = f"{requests('5..')} / {requests('.+')} > {max(_MIN_ERROR_RATE, platform.gate.max_error_rate):g}"
-    seconds = f'sum by (namespace, submission, le) (rate(slipway_request_seconds_bucket{{{ours},route!="score"}}[5m]))'
+    failing = f"{requests('5..')} / {requests('.+')} > {max(_MIN_ALERT_ERROR_RATE, platform.gate.max_error_rate):g}"
+    seconds = f'sum by (namespace, submission, le) (rate(slipway_request_seconds_bucket{{{scope},route!="score"}}[5m]))'
     slow = [
         _alert(
             "SlipwaySlowReplies",

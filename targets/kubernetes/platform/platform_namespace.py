@@ -20,7 +20,7 @@ def require_no_submissions(api: Api) -> None:
 
 def require_own_namespace(api: Api) -> None:
     """Raises if someone else created the namespace, since the platform stack would delete it in the end."""
-    found = api.read(f"/api/v1/namespaces/{api.namespace}")
+    found = api.get("Namespace", api.namespace)
     if found and not PLATFORM_LABELS.items() <= found["metadata"].get("labels", {}).items():
         raise RefusedError(
             f"The namespace {api.namespace} exists, and Slipway did not make it. "

@@ -18,7 +18,7 @@ def bucket_names(platform: Platform) -> list[str]:
 
 
 def lifecycle_rules(platform: Platform, bucket: str) -> list[Document]:
-    """Returns rules in the S3 API's format. They keep the journal's empty markers, so no version number is reused."""
+    """Returns rules in the S3 API's format. They keep the journal's empty markers, so no submission id is reused."""
     uploads = {
         "ID": "unfinished-uploads",
         "Status": "Enabled",

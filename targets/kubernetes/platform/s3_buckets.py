@@ -12,24 +12,20 @@ def create_bucket(site: Site, name: str, rules: list[Any]) -> list[str]:
     """Creates the bucket and adds the lifecycle rules to those it has. Returns the ids that the store rejects."""
     store = open_bucket(site, name)
     store.ensure_bucket()
-    ours = {rule["ID"] for rule in rules}
+    own_ids = {rule["ID"] for rule in rules}
     others: list[Any] = []
     rejected: list[str] = []
     with store.translate_errors("manage the bucket", "NoSuchLifecycleConfiguration", *_UNSUPPORTED_CODES):
         others = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
-    accepted = [rule for rule in others if rule.get("ID") not in ours]
+    accepted = [rule for rule in others if rule.get("ID") not in own_ids]
     for rule in rules:
         with store.translate_errors("manage the bucket", *_UNSUPPORTED_CODES):
             configuration: Any = {"Rules": [*accepted, rule]}
             store.client.put_bucket_lifecycle_configuration(Bucket=name, LifecycleConfiguration=configuration)
             accepted.append(rule)
             continue
-        rejected.append(rule["ID"])
+        rejected.append(rule["ID"])  # reached only if `translate_errors` has suppressed one of those codes
     return rejected
-
-
-def bucket_exists(site: Site, name: str) -> bool:
-    return open_bucket(site, name).bucket_exists()
 
 
 def remove_bucket(site: Site, name: str) -> None:

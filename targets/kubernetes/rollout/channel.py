@@ -13,11 +13,10 @@ from targets.kubernetes.client.connection import connect, connect_to_remove
 from targets.kubernetes.manifests import endpoint, route
 from targets.kubernetes.naming import COMPONENT, PART, PART_OF, Manifest, Owner, selector
 from targets.kubernetes.rollout import route_probes
-from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint
+from targets.kubernetes.rollout.workloads import CONTROLLER_TIMEOUT_SECONDS, Workload, wait_for_endpoint
 from targets.reporter import Reporter
 
 _COMPONENT, _TABLE_ANNOTATION = "channel", "slipway/table"
-_CONTROLLER_SECONDS = 120
 
 
 def http_route(owner: Owner, table: RoutingTable) -> Manifest:
@@ -42,8 +41,12 @@ def http_route(owner: Owner, table: RoutingTable) -> Manifest:
             "timeouts": {"request": f"{settings.timeout_seconds}s"},
         }
 
+    def pinned_rule(name: str) -> Manifest:
+        header = {"type": "RegularExpression", "name": SUBMISSION_HEADER, "value": spellings_regex(name)}
+        return rule({"headers": [header]}, [backend(name, 1)])
+
     weighted = rule({}, [backend(name, share) for name, share in sorted(table.shares.items()) if share])
-    pinned = [rule({"headers": [_member_header_match(name)]}, [backend(name, 1)]) for name in sorted(table.members)]
+    pinned = [pinned_rule(name) for name in sorted(table.members)]
     parent = {"group": KINDS["HTTPRoute"][0].partition("/")[0], "kind": "Gateway", **route.parent_ref(settings)}
     spec = {"parentRefs": [parent], "hostnames": [_host(owner, table)], "rules": [weighted, *pinned]}
     annotations = settings.annotations | {_TABLE_ANNOTATION: table.model_dump_json()}
@@ -97,8 +100,8 @@ class GatewayRouter:
         else:
             api.create(manifest)
         assert table.route
-        seconds = min(_CONTROLLER_SECONDS, table.route.probe_seconds)
-        route_probes.wait_until_accepted(api, self._owner.name, seconds, reporter)
+        timeout = min(CONTROLLER_TIMEOUT_SECONDS, table.route.probe_seconds)
+        route_probes.wait_until_accepted(api, self._owner.name, timeout, reporter)
         return channel_url(self._owner, table)
 
     def remove(self) -> None:
@@ -113,12 +116,13 @@ class GatewayRouter:
             owner = Owner(name, self._owner.namespace, member.backend)
             bounds = replica_bounds(api, owner) or member.own
             for service in api.find("InferenceService", owner.selector()):
-                scaled_up += [service["metadata"]["name"]] * _resize(api, owner, service, bounds)
+                if _resize(api, owner, service, bounds):
+                    scaled_up.append(service["metadata"]["name"])
         if reporter is None:
             return
         for name in scaled_up:
             try:
-                wait_for_endpoint(Workload(api, "InferenceService", name), _CONTROLLER_SECONDS, reporter)
+                wait_for_endpoint(Workload(api, "InferenceService", name), CONTROLLER_TIMEOUT_SECONDS, reporter)
             except SlipwayError as error:
                 raise SlipwayError(f"{name} does not get the replicas that the channel sets. {error}") from None
 
@@ -140,10 +144,6 @@ def _resize(api: Api, owner: Owner, service: Manifest, bounds: ReplicaBounds) ->
     elif bounds.min == 1 and budget:
         api.delete(budget)
     return bool(bounds.min > predictor["minReplicas"])
-
-
-def _member_header_match(member: str) -> Manifest:
-    return {"type": "RegularExpression", "name": SUBMISSION_HEADER, "value": spellings_regex(member)}
 
 
 def _header_filter(side: str, headers: dict[str, str]) -> Manifest:

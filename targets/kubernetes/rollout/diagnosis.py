@@ -12,7 +12,7 @@ from targets.kubernetes.naming import Manifest
 INITIALIZER = "storage-initializer"
 
 # KServe also reports ReconcileFailed for a conflict between two of its own writes, which it resolves at once.
-_RECONCILE_SECONDS = 30
+_RECONCILE_GRACE_SECONDS = 30
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _BAD_SETUP = ("CreateContainerConfigError", "CreateContainerError")
 _TRANSIENT = re.compile(r"toomanyrequests|QPS exceeded|timeout|timed out|deadline exceeded|connection reset", re.I)
@@ -49,11 +49,11 @@ def diagnose_endpoint(service: Manifest, pods: list[Manifest], events: list[Mani
     pods = [pod for pod in pods if not pod["metadata"].get("deletionTimestamp")]
     predictor = service["spec"]["predictor"]
     wanted, ready = predictor.get("minReplicas", 1), sum(map(is_ready, pods))
-    # Ready also needs KServe's own ingress, which Slipway does not use.
-    admitted = any(condition(service, kind).get("status") == "True" for kind in ("PredictorReady", "Ready"))
+    # PredictorReady is enough: Ready also needs KServe's own ingress, which Slipway does not use.
+    is_called_ready = any(condition(service, kind).get("status") == "True" for kind in ("PredictorReady", "Ready"))
     if is_stopped(service):
         return Health("waiting", "it is stopped")
-    if admitted and ready >= wanted:
+    if is_called_ready and ready >= wanted:
         return Health("done", f"{ready} of {max(wanted, ready)} pods are ready")
     # While other pods serve, a pod that was evicted earlier does not mean that its replacement will fail.
     results = [diagnose_pod(pod, events) for pod in pods if not is_ready(pod) and (is_active(pod) or not ready)]
@@ -61,7 +61,7 @@ def diagnose_endpoint(service: Manifest, pods: list[Manifest], events: list[Mani
         return failure
     if (stuck := condition(service, "PredictorReady")).get("reason") == "ReconcileFailed":
         text = _join("KServe cannot make its objects", stuck.get("message"))
-        return Health("waiting", text, grace_seconds=_RECONCILE_SECONDS)
+        return Health("waiting", text, grace_seconds=_RECONCILE_GRACE_SECONDS)
     if results and wanted > 1:
         return replace(results[0], text=f"{ready} of {wanted} pods are ready, and {results[0].text}")
     if results:
@@ -122,7 +122,7 @@ def _container_failure(pod: Manifest, container: Manifest) -> Health | None:
         return Health("failed", f"the image {container['image']} cannot be pulled: {message.rstrip('.')}. {remedy}")
     if reason in _BAD_SETUP and not _TRANSIENT.search(message):
         return Health("failed", f"{container['name']} cannot be set up: {message}. Run `slipway doctor`.")
-    # A slow loader that dies is started again at once, so it is nearly always seen running.
+    # A container that dies late in loading restarts at once and is nearly always seen running, so `lastState` counts.
     ended = state.get("terminated") or (not container.get("ready") and container.get("lastState", {}).get("terminated"))
     if not ended or (ended["exitCode"] == 0 and reason != "CrashLoopBackOff"):
         return None
@@ -141,9 +141,8 @@ def _container_failure(pod: Manifest, container: Manifest) -> Health | None:
 
 
 def _out_of_memory_message(pod: Manifest, name: str) -> str:
-    spec = next(
-        each for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"] if each["name"] == name
-    )
+    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    spec = next(each for each in containers if each["name"] == name)
     limit = spec.get("resources", {}).get("limits", {}).get("memory", "its node's memory")
     settings = {INITIALIZER: "the limit in KServe's ClusterStorageContainer", CONTAINER: "cluster.build.memory_gib"}
     setting = settings.get(name, "memory_gib of the serving class")

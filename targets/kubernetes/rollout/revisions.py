@@ -57,7 +57,7 @@ def serving_replicas(api: Api, owner: Owner, revision: str) -> int:
 def raise_min_replicas(service: Workload, replicas: int) -> int | None:
     """Raises minReplicas to `replicas` until `restore_min_replicas`. Returns the new minimum, if it was raised.
 
-    Scaling its Deployment would not last: the autoscaler sees no load until the switch.
+    Scaling the Deployment would not last: the autoscaler sees no load until the route moves to this revision.
     """
     found = service.get()
     if found is None or scaling.is_knative(found):
@@ -69,13 +69,13 @@ def raise_min_replicas(service: Workload, replicas: int) -> int | None:
     return wanted
 
 
-def restore_min_replicas(service: Workload, minimum: int, seconds: float, reporter: Reporter) -> None:
+def restore_min_replicas(service: Workload, minimum: int, delay: float, reporter: Reporter) -> None:
     """Lowers minReplicas again, once the autoscaler's metrics have had time to show the traffic."""
     found = service.get()
     if found is None or (held := found["spec"]["predictor"]["minReplicas"]) <= minimum:
         return
-    reporter.report(f"keeping {held} replicas for {seconds:g} s, until the autoscaler has seen the traffic")
-    until = time.monotonic() + seconds
+    reporter.report(f"keeping {held} replicas for {delay:g} s, until the autoscaler has seen the traffic")
+    until = time.monotonic() + delay
     while time.monotonic() < until:
         reporter.pause(0.2)
     _set_minimum(service, minimum)

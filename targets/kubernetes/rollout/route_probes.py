@@ -14,10 +14,10 @@ from targets.kubernetes.manifests.route import GATEWAY_HEADER
 from targets.kubernetes.naming import Manifest, Owner
 from targets.reporter import Reporter
 
-# Each node and each replica of an ingress learns of a switch by itself.
+# Nodes and an ingress's replicas take a switch at different times, so one good answer proves little.
 _ANSWERS_IN_A_ROW = 5
 # A controller may judge a route before it has seen the route's Service.
-_REJECTION_SECONDS = 5
+_REJECTION_GRACE_SECONDS = 5
 _REMEDIES = {
     "NotAllowedByListeners": "Let the listener's allowedRoutes take routes from the namespace {namespace}.",
     "NoMatchingListenerHostname": "Make route.host fit the listener's hostname.",
@@ -25,17 +25,17 @@ _REMEDIES = {
 }
 
 
-def wait_until_accepted(api: Api, name: str, seconds: float, reporter: Reporter) -> None:
-    """Waits until the gateway accepts the HTTPRoute. Its controller has `seconds` to report any status."""
+def wait_until_accepted(api: Api, name: str, timeout: float, reporter: Reporter) -> None:
+    """Waits until the gateway accepts the HTTPRoute. `timeout` applies only while it has no status."""
     started, rejected_since = time.monotonic(), None
     while (rejection := _rejection(api.get("HTTPRoute", name) or {})) != "":
         now = time.monotonic()
         rejected_since = (rejected_since or now) if rejection else None
-        if rejected_since and now - rejected_since > _REJECTION_SECONDS:
+        if rejected_since and now - rejected_since > _REJECTION_GRACE_SECONDS:
             raise SlipwayError(f"The gateway does not take the HTTPRoute {name}: {rejection}")
-        if not rejection and now - started > seconds:
+        if not rejection and now - started > timeout:
             raise SlipwayError(
-                f"The HTTPRoute {name} has no status after {seconds:g} s: no gateway picked it up. Check that "
+                f"The HTTPRoute {name} has no status after {timeout:g} s: no gateway picked it up. Check that "
                 "route.gateway names a Gateway whose controller is running (`slipway doctor`)."
             )
         reporter.pause(0.2)
@@ -48,7 +48,7 @@ def _rejection(route: Manifest) -> str | None:
         for status in route.get("status", {}).get("parents") or []
     ]
     failures = [[each for each in conditions if each["status"] != "True"] for conditions in by_parent if conditions]
-    if not failures or not all(failures):  # some controllers judge it once for each listener
+    if not failures or not all(failures):  # some controllers judge the route once for each listener
         return "" if failures else None
     reason, message = failures[0][0]["reason"], failures[0][0].get("message", "").rstrip(".")
     if reason == "Pending":
@@ -83,15 +83,15 @@ def is_served_by_gateway(url: str) -> bool:
     return reply.ok and GATEWAY_HEADER in reply.headers
 
 
-def wait_for_revision(site: Site, url: str, revision: str, seconds: float, reporter: Reporter) -> None:
+def wait_for_revision(site: Site, url: str, revision: str, timeout: float, reporter: Reporter) -> None:
     """Waits until `url` leads to `revision`. The readiness route needs no API key, and generates nothing."""
-    deadline, successes, last = time.monotonic() + seconds, 0, None
+    deadline, successes, last = time.monotonic() + timeout, 0, None
     while successes < _ANSWERS_IN_A_ROW:
         problem = probe(site, url, revision)
         successes = 0 if problem else successes + 1
         if problem and time.monotonic() > deadline:
             raise SlipwayError(
-                f"{url} did not lead to revision {revision} within {seconds:g} s (route.probe_seconds): {problem}. "
+                f"{url} did not lead to revision {revision} within {timeout:g} s (route.probe_seconds): {problem}. "
                 "Check the host's DNS, certificate and ingress class. If only the cluster can reach it, set "
                 "cluster.reach: port-forward."
             )
@@ -100,12 +100,12 @@ def wait_for_revision(site: Site, url: str, revision: str, seconds: float, repor
         reporter.pause(0.5 if problem else 0.1)
 
 
-def probe(site: Site, url: str, revision: str, seconds: float = 30) -> str | None:
+def probe(site: Site, url: str, revision: str, timeout: float = 30) -> str | None:
     """Returns why `url` does not lead to `revision` over a new connection, or None. A channel's revision is ""."""
     headers = {} if revision else {CHANNEL_HEADER: site.submission_id}
     try:
         with reachable_url(site, url) as address:
-            response = http_client.send(address.removesuffix(":predict"), seconds, headers)
+            response = http_client.send(address.removesuffix(":predict"), timeout, headers)
     except OSError as error:
         return f"it cannot be reached ({type(error).__name__})"
     except SlipwayError as error:

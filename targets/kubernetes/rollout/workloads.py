@@ -14,11 +14,13 @@ from targets.kubernetes.rollout import diagnosis
 from targets.kubernetes.rollout.diagnosis import Health, LogSource
 from targets.reporter import Reporter
 
+# The default time that a controller has to give a new object any status.
+CONTROLLER_TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.5
 _SHOWN_LINES = 20
 _KEPT_LINES = 500
 # A wait gives up once the API server has been unreachable for this long, as it may be during an upgrade.
-_OUTAGE_SECONDS = 120
+_OUTAGE_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -90,24 +92,25 @@ def wait_for_job(job: Workload, reporter: Reporter) -> None:
     raise SlipwayError(_with_log(f"The build {job.name} failed: {health.text}", message) + last_seen)
 
 
-def wait_for_endpoint(service: Workload, controller_seconds: float, reporter: Reporter) -> None:
+def wait_for_endpoint(service: Workload, controller_timeout: float, reporter: Reporter) -> None:
+    """Waits until the service is ready. KServe has `controller_timeout` seconds to give it any status."""
     started, shown = time.monotonic(), _ChangeReporter(reporter)
     found = service.get()
-    start_seconds = endpoint.read_start_seconds(found) if found else 0
+    start_timeout = endpoint.read_start_seconds(found) if found else 0
 
-    def show(health: Health) -> None:
+    def report_or_time_out(health: Health) -> None:
         shown.report(f"waiting: {health.text}")
         waited = time.monotonic() - started
-        if health == diagnosis.NOT_RECONCILED and waited > min(controller_seconds, start_seconds):
+        if health == diagnosis.NOT_RECONCILED and waited > min(controller_timeout, start_timeout):
             raise SlipwayError(
                 f"The InferenceService {service.name} has no status after {waited:.0f} s: no controller picked it up. "
                 "Check that KServe's controller is running and watches this namespace (`slipway doctor`)."
             )
-        if waited > start_seconds:
-            text = f"{service.name} was not ready within {start_seconds} s (cluster.deadlines.start): {health.text}"
+        if waited > start_timeout:
+            text = f"{service.name} was not ready within {start_timeout} s (cluster.deadlines.start): {health.text}"
             raise SlipwayError(_with_log(text, _last_lines(service.api, health.log)))
 
-    health = _poll(service, reporter, show)
+    health = _poll(service, reporter, report_or_time_out)
     if health.state == "failed":
         message = _with_log(f"{service.name} cannot start: {health.text}", _last_lines(service.api, health.log))
         raise RefusedError(message) if health.refused else SlipwayError(message)
@@ -130,7 +133,7 @@ class _ChangeReporter:
             self.reporter.report(text, fraction)
 
 
-def _poll(workload: Workload, reporter: Reporter, show: Callable[[Health], None]) -> Health:
+def _poll(workload: Workload, reporter: Reporter, on_waiting: Callable[[Health], None]) -> Health:
     last_answer = grace_start = time.monotonic()
     while True:
         try:
@@ -140,10 +143,10 @@ def _poll(workload: Workload, reporter: Reporter, show: Callable[[Health], None]
                 grace_start = time.monotonic()
             elif time.monotonic() - grace_start > health.grace_seconds:
                 return replace(health, state="failed")
-            show(health)
+            on_waiting(health)
             last_answer = time.monotonic()
         except ApiError as error:
-            if not error.is_transient or time.monotonic() - last_answer > _OUTAGE_SECONDS:
+            if not error.is_transient or time.monotonic() - last_answer > _OUTAGE_TIMEOUT_SECONDS:
                 raise
         reporter.pause(_POLL_SECONDS)
 

@@ -8,13 +8,14 @@ from submission.platform import Platform
 from targets import processes, s3_prefixes
 from targets.channels import require_not_member
 from targets.host import Leftover
-from targets.local import channel, route
+from targets.local import route
 from targets.local.build import builds_tag
+from targets.local.host.channels import routing_tables
 from targets.local.s3_server import S3Server
 
 
 def validate_removal(site: Site) -> None:
-    require_not_member(site, channel.routing_tables(site.local_home), "destroyed")
+    require_not_member(site, routing_tables(site), "destroyed")
 
 
 def stop_builds(site: Site) -> None:

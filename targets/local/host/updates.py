@@ -13,7 +13,7 @@ from submission.platform import Platform
 from submission.spec import Role
 from targets.buckets import open_bucket
 
-# After this long, a running update has started its provider, whose lock shows that it is alive.
+# By this time a running update has started a provider, whose file lock then shows that the update is alive.
 MAX_SILENCE_SECONDS = 60
 REQUIRES_API_KEY = False
 

@@ -35,7 +35,7 @@ def declare():
 
 if __name__ == "__main__":
     pulumi.runtime.set_mocks(Mocks())
-    with mock.patch("targets.kubernetes.host.updates.cluster_identity", return_value="a-cluster"):
+    with mock.patch("targets.kubernetes.host.updates.read_cluster_uid", return_value="a-cluster"):
         pulumi.runtime.test(declare)()
     ordered = {name: sorted(found, key=lambda each: (each["type"], each["name"])) for name, found in declared.items()}
     print(json.dumps(ordered))
