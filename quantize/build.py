@@ -26,8 +26,8 @@ from submission.spec import Profile, Role
 
 # Each thread buffers two parts of a multipart upload, so this bounds memory.
 _MAX_THREADS = 32
-# A shard counts as oversized above this multiple of the median.
-_OVERSIZED = 1.5
+# A shard counts as oversized above this multiple of the median size.
+_OVERSIZED_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,18 @@ def build(
     """Builds `source`, a repo id or an absolute folder, into `dest`, an S3 prefix or a folder.
 
     Reward models are never quantized. An adapter is merged into `base`, or else into the model that it names.
-    `merge_version` is the version that preflight planned for.
+    If `merge_version` is given, the build is refused unless the checkpoint turns out to need that version.
     """
     progress, stop = progress or Progress(), threading.Event()
     _require_distinct(dest, source, base)
     open_source = partial(open_model, source, revision, token, base, base_revision, stop, role=role)
     identify = partial(BuildIdentity, profile=profile, role=role, subfolder=split_subfolder(source)[1])
-    # With pinned commits, a finished artifact or a sibling can be reused without contacting the Hub.
+    # With pinned commits, a finished artifact, here or in another stack, can be reused without contacting the Hub.
     if _is_pinned(source, revision) and (base is None or _is_pinned(base, base_revision)):
         opened, identity = None, identify(revision, **_base_identity(base, base_revision))
     else:
         opened = open_source()
-        identity = identify(opened.commit, **_merged_identity(opened))
+        identity = identify(opened.commit, **_opened_base_identity(opened))
     store, copy_siblings = open_store(dest, access), copy_siblings and dest.startswith("s3://")
     if result := _reuse(Destination(store, replace(identity, merge_version=merge_version)), copy_siblings, progress):
         return result
@@ -78,7 +78,7 @@ def build(
             f"The plan is for merge version {merge_version}, but this Slipway builds {opened.label} with version "
             f"{checkpoint.merge_version}. Use the same release for the command and for the build image."
         )
-    identity = identify(opened.commit, merge_version=checkpoint.merge_version, **_merged_identity(opened))
+    identity = identify(opened.commit, merge_version=checkpoint.merge_version, **_opened_base_identity(opened))
     destination = Destination(store, identity)
     try:
         # An earlier release's artifact can be judged only now that the merge version is known.
@@ -98,7 +98,7 @@ def _is_pinned(source: str, revision: str) -> bool:
     return not is_folder(source) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
-def _merged_identity(source: Source) -> dict[str, Any]:
+def _opened_base_identity(source: Source) -> dict[str, Any]:
     return _base_identity(source.base_repo, source.base.commit) if isinstance(source, AdapterSource) else {}
 
 
@@ -125,7 +125,7 @@ def _reuse(destination: Destination, copy_siblings: bool, progress: Progress) ->
 def _build(
     source: Source, layout: Layout, destination: Destination, progress: Progress, stop: threading.Event
 ) -> BuildResult:
-    kept = destination.begin(layout.names, layout.outline)
+    kept = destination.begin([*(shard.name for shard in layout.shards), *layout.files], layout.outline)
     written = {s.name: kept[s.name] for s in layout.shards if s.name in kept and kept[s.name].record.size == s.size}
     missing, resumed = [shard for shard in layout.shards if shard.name not in written], len(written)
     total = layout.source_bytes
@@ -153,7 +153,7 @@ def _write_shards(
     """Writes the shards in parallel. Each thread makes whole shards, so the threads never wait for each other."""
     threads = min(source.max_readers, len(shards), _MAX_THREADS)
     # Oversized shards go first, so that the threads end together. The others keep the order that a predictor loads.
-    cutoff = _OVERSIZED * median([shard.source_bytes for shard in shards] or [0])
+    cutoff = _OVERSIZED_RATIO * median([shard.source_bytes for shard in shards] or [0])
     # The threads share this iterator, from which each `next` is atomic.
     waiting = iter(sorted(shards, key=lambda shard: -max(shard.source_bytes, cutoff)) if threads > 1 else shards)
     written: dict[str, WrittenFile] = {}
@@ -167,7 +167,7 @@ def _write_shards(
         with TensorReader(source) as reader, TensorReader(source) as adapter_reader:
             for shard in waiting:
                 with destination.store.open_write(shard.name, shard.size) as write:
-                    written[shard.name] = ShardWriter(source.label, reader, adapter_reader, write, advance).write(shard)
+                    written[shard.name] = ShardWriter(reader, adapter_reader, write, advance).write(shard)
                     source.require_unchanged()
                 destination.write_receipt(shard.name, written[shard.name])
 

@@ -26,7 +26,7 @@ _GENERATION_CONFIG = "generation_config.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A validated checkpoint, with any adapter planned in. The weights themselves have not been read."""
+    """A validated checkpoint, with its adapter's changes planned. The weights themselves have not been read."""
 
     config: ModelConfig
     tensors: dict[str, Tensor]
@@ -40,7 +40,7 @@ class Checkpoint:
     slots: dict[str, Slot]
     # The name of the embedding matrix, and its number of rows.
     embedding: tuple[str, int]
-    # 2 if version 1 of the build made a different model from these files, whose artifact must not be reused.
+    # 2 if earlier releases built other weights from these files, so that their artifact must not be reused; else 1.
     merge_version: int
 
     @property
@@ -73,7 +73,7 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: 
     if _resolve_tied_head(source, config, matched, {}, thorough):
         matched.notes.append(f"config.json ties {head} to the embeddings, but the stored head differs, and is kept.")
     if adapter:
-        config, matched, plan = adapter.apply(config, matched, to_quantize, thorough)
+        config, matched, plan = adapter.apply(config, matched, thorough)
         if _resolve_tied_head(source, config, matched, plan.changes, thorough):
             plan.notes.append(f"The adapter makes {head} differ from the embeddings, so the two are untied.")
     files = read_files(source, (*TOKENIZER_FILES, _GENERATION_CONFIG))
@@ -86,7 +86,7 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: 
     return Checkpoint(
         config,
         matched.tensors,
-        matched.linear,
+        set() if config.quantization else {name for name, slot in matched.slots.items() if slot.linear},
         files | tokenizer.files,
         config.notes + matched.notes + plan.notes,
         plan.changes,
@@ -113,13 +113,13 @@ def _read_reward(source: Source, adapter: Adapter | None) -> tuple[ModelConfig, 
     document, weights = _read_config_json(source), find_weights(source)
     document, stored, notes = from_openrlhf(document, weights.tensors)
     if adapter:
-        document = classifier_config(document, adapter.settings, adapter.contents)
+        document = classifier_config(document, adapter)
     config = ModelConfig(source.label, document, "reward")
     config.notes += notes
     if config.labels > 2:
         raise config.refusal(f"has {config.labels} labels. A reward model gives one score, or two (bad and good)")
     if adapter:
-        stored = with_adapter_head(config, stored, adapter.settings, adapter.contents)
+        stored = with_adapter_head(config, stored, adapter)
     return config, replace(weights, tensors=stored)
 
 
@@ -137,7 +137,8 @@ def _resolve_tied_head(
     if head not in tensors or embedding not in tensors:
         return False
     first, second = (changes.get(name) or TensorChange(tensors[name]) for name in (head, embedding))
-    if replace(first, start=second.start) == second and same_values(source, first.start, second.start, thorough):
+    same_steps = replace(first, initial=second.initial) == second
+    if same_steps and same_values(source, first.initial, second.initial, thorough):
         del tensors[head]
         return False
     config.document["tie_word_embeddings"] = False

@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from types import FrameType
 from typing import get_args
@@ -23,17 +23,14 @@ _STOPPED = "The build was stopped. Run the same command again to resume from the
 
 
 class _Interrupted(BaseException):
-    pass
+    """SIGINT or SIGTERM arrived."""
 
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    display = ProgressPrinter(options.progress)
     try:
-        try:
-            _run(options, Progress(display))
-        finally:
-            display.close()
+        with closing(ProgressPrinter(options.progress)) as printer:
+            _run(options, Progress(printer))
     except SlipwayError as error:
         print(error, file=sys.stderr)
         return error.exit_code
@@ -82,12 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--revision", help="a branch, tag or commit; for a folder, the digest that it must have")
     parser.add_argument("--base", help="for a LoRA adapter: the model to merge it into; default: the one that it names")
     parser.add_argument("--base-revision", help="the base model's branch, tag or commit")
-    parser.add_argument("--merge-version", type=int, help="fail unless the build has this merge version")
+    parser.add_argument("--merge-version", type=int, help="fail unless the manifest would have this merge_version")
     parser.add_argument("--role", choices=get_args(Role), default="model", help="reward models are never quantized")
     parser.add_argument(
         "--copy-siblings",
         action="store_true",
-        help="copy a finished s3://bucket/*/<DEST's last segment>/ if there is one",
+        help="instead of building, copy the same artifact from any s3://bucket/*/<DEST's last segment>/",
     )
     parser.add_argument("--progress", choices=("auto", "json"), default="auto", help="json prints one object per line")
     return parser
@@ -103,7 +100,7 @@ def _run(options: argparse.Namespace, progress: Progress) -> None:
         options.profile,
         revision=options.revision or split_url(options.source)[1] or "main",
         role=options.role,
-        token=_hub_token() if _needs_hub(source) else None,
+        token=_hub_token(source),
         copy_siblings=options.copy_siblings,
         progress=progress,
         base=base or None,
@@ -119,12 +116,10 @@ def _parse_source(argument: str, text: str) -> str:
         raise RefusedError(f"{argument} is {text!r}, but {error}.") from None
 
 
-def _needs_hub(source: str) -> bool:
-    return not is_folder(source) or os.path.lexists(f"{source}/{ADAPTER_CONFIG}")
-
-
-def _hub_token() -> str | None:
-    """Returns HF_TOKEN, or else the token that `hf auth login` stored."""
+def _hub_token(source: str) -> str | None:
+    """Returns HF_TOKEN, or else the token that `hf auth login` stored. A whole model in a folder needs none."""
+    if is_folder(source) and not os.path.lexists(f"{source}/{ADAPTER_CONFIG}"):
+        return None
     if "HF_TOKEN" in os.environ:
         return os.environ["HF_TOKEN"]
     from huggingface_hub import get_token

@@ -7,9 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+# Takes the bytes done, the total bytes and a line of text.
 Report = Callable[[int, int, str], None]
 
-_RATE_SECONDS = 10
+# The rate is averaged over this many ticks, which are a second apart.
+_RATE_TICKS = 10
 
 
 def size_text(size: float) -> str:
@@ -38,7 +40,7 @@ class Progress:
         self._lock = threading.Lock()
         self._started = time.monotonic()
         self._done = self._total = 0
-        self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_SECONDS)
+        self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_TICKS)
 
     @property
     def seconds(self) -> float:
@@ -63,12 +65,11 @@ class Progress:
 
 
 class ProgressPrinter:
-    """Prints reports. `json` prints a line for each; `auto` redraws one line on a terminal, and prints few in a log."""
+    """Prints reports: each as a line in the style `json`; in `auto`, one redrawn line, or every fifth in a log."""
 
     def __init__(self, style: str) -> None:
         self._style = "terminal" if style == "auto" and sys.stdout.isatty() else style
         self._reports = 0
-        self._drawn = False
 
     def __call__(self, done: int, total: int, text: str) -> None:
         self._reports += 1
@@ -76,10 +77,9 @@ class ProgressPrinter:
             print(json.dumps({"done": done, "total": total, "text": text}), flush=True)
         elif self._style == "terminal":
             print(f"\r\x1b[K{text}", end="", flush=True)
-            self._drawn = True
         elif done == total or self._reports % 5 == 1:
             print(text, flush=True)
 
     def close(self) -> None:
-        if self._drawn:
+        if self._style == "terminal" and self._reports:
             print(flush=True)

@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from quantize.adapters.config import AdapterConfig
-from quantize.adapters.contents import AdapterTensors
+from quantize.adapters.adapter import CLASSIFIER_WEIGHTS, Adapter
 from quantize.architectures import architecture_of
 from quantize.architectures.config import ModelConfig, class_name
 from quantize.architectures.families import DECODERS, ENCODERS
@@ -13,13 +12,11 @@ from quantize.architectures.tensor_names import NameResolver
 from quantize.formats.tensors import Tensor, brief, brief_list
 
 _CLASSIFIER = "ForSequenceClassification"
-# The last layer of each kind of head, whose rows are the labels.
-_LAST_LAYERS = ("score.weight", "classifier.out_proj.weight", "classifier.weight")
 # The classes that OpenRLHF makes around a bare model, and its usual names for their head.
 _OPENRLHF_CLASSES = ("RewardModel", "LLMForSequenceRegression")
 _OPENRLHF_HEADS = ("score", "value_head")
-# Each encoder's class name prefix, and the modules between its last layer and the score.
 _TWO_LAYERS = ("classifier.dense", "classifier.out_proj")
+# Each encoder's class name prefix, and the modules between its last layer and the score.
 _ENCODER_HEADS = {
     "bert": ("Bert", ("bert.pooler.dense", "classifier")),
     "roberta": ("Roberta", _TWO_LAYERS),
@@ -41,9 +38,8 @@ def from_openrlhf(
     is_classifier = named.endswith(_CLASSIFIER)
     if not head or stored[head].shape[:1] != (1,) or head.replace(".weight", ".bias") in stored:
         return document, stored, []
-    if not (prefix or is_classifier or named in _OPENRLHF_CLASSES):
-        return document, stored, []
-    if is_classifier and "score.weight" in stored and (not prefix or _label_count(document) == 1):
+    is_plain_already = is_classifier and "score.weight" in stored and (not prefix or _label_count(document) == 1)
+    if is_plain_already or not (prefix or is_classifier or named in _OPENRLHF_CLASSES):
         return document, stored, []
     notes = [f"It is an OpenRLHF reward model, and is served as a sequence classifier whose head is {brief(head)}."]
     if document.get("normalize_reward") and "mean" in document:
@@ -53,35 +49,33 @@ def from_openrlhf(
     return _as_classifier(document, 1) | {"pad_token_id": None}, renamed, notes
 
 
-def classifier_config(document: dict[str, Any], settings: AdapterConfig, contents: AdapterTensors) -> dict[str, Any]:
-    """Returns the config of a reward adapter's base as a sequence classifier, with as many labels as its head has."""
-    is_classifier = class_name(document).endswith(_CLASSIFIER)
+def classifier_config(document: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
+    """Returns the base's config as a classifier with the adapter's labels. Renames the adapter's value_head."""
+    contents, is_classifier = adapter.contents, class_name(document).endswith(_CLASSIFIER)
     if not is_classifier:
         contents.copies = [
             replace(copy, name="score.weight") if copy.name == "value_head.weight" else copy for copy in contents.copies
         ]
     copies = {copy.name: copy.tensor for copy in contents.copies if copy.holder != "original_module"}
-    name = next((name for name in _LAST_LAYERS if name in copies), None)
+    name = next((name for name in CLASSIFIER_WEIGHTS if name in copies), None)
     if name is None and is_classifier:
         return document
     if name is None:
-        raise settings.weights_error(
+        raise adapter.settings.weights_error(
             "has no classifier head (score.weight or classifier.weight), and its base has none, so the head that it "
             "was trained with is not there. Train it with task_type SEQ_CLS, which saves the head, or call "
             "merge_and_unload() on the trained model and submit the result"
         )
     if len(shape := copies[name].shape) != 2 or shape[0] not in (1, 2):
-        raise settings.weights_error(
+        raise adapter.settings.weights_error(
             f"has {name} with the shape {list(shape)}. A reward model gives one score, or two (bad and good)"
         )
     return document if is_classifier and _label_count(document) == shape[0] else _as_classifier(document, shape[0])
 
 
-def with_adapter_head(
-    config: ModelConfig, stored: dict[str, Tensor], settings: AdapterConfig, contents: AdapterTensors
-) -> dict[str, Tensor]:
+def with_adapter_head(config: ModelConfig, stored: dict[str, Tensor], adapter: Adapter) -> dict[str, Tensor]:
     """Returns the base's tensors without the head of another task, and with the classifier head of the adapter."""
-    copies = {copy.name: copy.tensor for copy in contents.copies if copy.holder != "original_module"}
+    copies = {copy.name: copy.tensor for copy in adapter.contents.copies if copy.holder != "original_module"}
     if config.is_encoder:
         modules = _ENCODER_HEADS[config.model_type][1]
         kept = _encoder_tensors(config, stored, modules)
@@ -95,7 +89,7 @@ def with_adapter_head(
         own = {slot.name: copies[slot.name] for slot in head if slot.name in copies}
         missing = [slot.name for slot in head if slot.name not in own and slot.name not in found and not slot.optional]
     if missing:
-        raise settings.weights_error(
+        raise adapter.settings.weights_error(
             f"lacks {brief_list(missing)}, and so does its base, so it was trained with random weights there that "
             "were not saved. Add that module to modules_to_save and train it again, or submit the merged model"
         )

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from quantize.progress import Progress
 
-# Time for the other jobs to abort their uploads. One that hangs in a read is not waited for.
+# After a failure, the other jobs get this long to abort their uploads. A job that hangs in a read is then abandoned.
 GRACE_SECONDS = 2.0
 
 

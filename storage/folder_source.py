@@ -27,10 +27,11 @@ _CHECKPOINT_FILE = re.compile(
     r"|vocab\.(json|txt)|(tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
 )
 _VERSIONED_FILE = re.compile(r"(config|tokenizer)\.[0-9.]+\.json")
+# Files are hashed in parallel, in segments of this size.
 _SEGMENT = 64 * 2**20
 _BLOCK = 2**18
 _MAX_NESTED_FILES = 1000
-_EVICTION_BATCH, _LARGEST_FOLIO = 2**24, 2**21
+_EVICTION_BATCH_BYTES, _LARGEST_FOLIO_BYTES = 2**24, 2**21
 # A file written within the file system's clock tick can change again and keep its times.
 _SETTLED_SECONDS = 2
 
@@ -55,7 +56,7 @@ class FileReader:
         """Does nothing, since the kernel reads ahead by itself."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if offset != self._end or self._end - self._start >= _EVICTION_BATCH:
+        if offset != self._end or self._end - self._start >= _EVICTION_BATCH_BYTES:
             self._evict()
             self._start = offset
         self._end = offset + len(buffer)
@@ -74,14 +75,15 @@ class FileReader:
 
     def _evict(self) -> None:
         if self._should_evict and not self._file.closed:
-            # The kernel drops only whole folios, and one may lie across the start.
-            start = self._start - self._start % _LARGEST_FOLIO
+            # The kernel drops only whole folios (runs of pages), and one may begin before `_start`.
+            start = self._start - self._start % _LARGEST_FOLIO_BYTES
             page_cache.evict(self._file.fileno(), start, self._end - start)
 
 
 class FolderSource:
     def __init__(self, folder: str, revision: str = "main", stop: threading.Event | None = None) -> None:
         self.label, self._root, self._stop = folder, Path(folder), stop
+        self.max_readers = cores()
         stats = self._list()
         self.files = {name: stat.st_size for name, stat in stats.items()}
         self._signatures = _file_signatures(stats)
@@ -100,13 +102,8 @@ class FolderSource:
     @property
     def is_cacheable(self) -> bool:
         newest = max((changed for *_, changed in self._signatures.values()), default=0) / 1e9
-        return (
-            sum(self.files[name] for name in self._signatures) >= _SEGMENT and time.time() - newest >= _SETTLED_SECONDS
-        )
-
-    @property
-    def max_readers(self) -> int:
-        return cores()
+        size = sum(self.files[name] for name in self._signatures)
+        return size >= _SEGMENT and time.time() - newest >= _SETTLED_SECONDS
 
     def open(self, name: str) -> FileReader:
         return FileReader(self._root / name, page_cache.is_too_large_to_cache(sum(self.files.values())))
@@ -124,7 +121,7 @@ class FolderSource:
             raise UnavailableError(f"{self.label} changed while it was read. Let the folder settle, and retry.")
 
     def _has_revision(self, revision: str) -> bool:
-        """Also accepts the digest that earlier releases pinned, which omits the files that they did not read."""
+        """Returns whether `revision` is a prefix of the digest, or of earlier releases' digest of fewer files."""
         if self.commit.startswith(revision):
             return True
         unread = [name for name in self._signatures if _VERSIONED_FILE.fullmatch(name)]
@@ -158,7 +155,7 @@ class FolderSource:
 
     def _hash_segment(self, name: str, start: int) -> str:
         if self._stop and self._stop.is_set():
-            raise SlipwayError("The digest was stopped.")
+            raise SlipwayError("Hashing the folder was stopped.")
         end = min(start + _SEGMENT, self.files[name])
         checksum, buffer, reader = xxh3_128(), memoryview(bytearray(_BLOCK)), self.open(name)
         with closing(reader):
@@ -178,7 +175,7 @@ def digest_in_background(folders: Iterable[str]) -> Iterator[None]:
         for folder in folders:
             with suppress(SlipwayError):
                 if (source := FolderSource(folder, stop=stop)).is_cacheable:
-                    source.commit  # noqa: B018
+                    source.commit  # noqa: B018 (computes and caches the digest)
 
     threading.Thread(target=digest, daemon=True).start()
     try:

@@ -14,7 +14,7 @@ from storage.objects import ObjectInfo, Write, download_to_file
 from submission.disk import raising_disk_full_error
 from submission.errors import SlipwayError
 
-_UNFINISHED = ".unfinished"
+_STAGING_SUFFIX = ".unfinished"
 
 
 class FolderStore:
@@ -71,12 +71,11 @@ class FolderStore:
 
     def entries(self, prefix: str = "") -> Iterator[ObjectInfo]:
         for path in sorted((self.root / prefix).rglob("*"), key=str):
-            is_object = path.is_file() and path.suffix != _UNFINISHED
+            is_object = path.is_file() and path.suffix != _STAGING_SUFFIX
             if is_object and (entry := self.entry(path.relative_to(self.root).as_posix())):
                 yield entry
 
     def top_level(self) -> list[ObjectInfo]:
-        """Lists the root's direct children, without descending into folders."""
         with self._translate_errors(), suppress(FileNotFoundError):
             return [entry for path in sorted(self.root.iterdir()) if (entry := self.entry(path.name))]
         return []
@@ -91,7 +90,7 @@ class FolderStore:
 
     def abort_uploads(self, keys: list[str]) -> None:
         with self._translate_errors():
-            for path in list(self.root.glob(f"*{_UNFINISHED}")):
+            for path in list(self.root.glob(f"*{_STAGING_SUFFIX}")):
                 if re.sub(r"\.[0-9a-f]{32}$", "", path.stem) in keys:
                     path.unlink(missing_ok=True)
 
@@ -106,7 +105,7 @@ class FolderStore:
 
     @contextmanager
     def _staging_file(self, key: str, data: bytes = b"") -> Iterator[Path]:
-        staged = self.root / f"{key}.{uuid.uuid4().hex}{_UNFINISHED}"
+        staged = self.root / f"{key}.{uuid.uuid4().hex}{_STAGING_SUFFIX}"
         with self._translate_errors():
             staged.parent.mkdir(parents=True, exist_ok=True)
             try:

@@ -28,9 +28,9 @@ from submission.sources import UnavailableError, join_subfolder, model_folders
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
-_CONNECTIONS = 8
+_MIN_READERS, _MAX_READERS = 8, 16
 _MAX_ENTRIES, _MAX_NESTED_ENTRIES = 100_000, 1000
-# This error has no X-Error-Code, so huggingface_hub also recognizes it by its message.
+# The Hub's error for a disabled repo has no X-Error-Code, so only its message identifies it.
 _DISABLED_MESSAGE = "Access to this resource is disabled"
 # The Hub's message, also without a code, for a fine-grained token that may not read gated repos.
 _GATED_SCOPE_MESSAGE = "access to public gated repositories"
@@ -41,8 +41,8 @@ class RepoInfo:
     commit: str
     private: bool
     gated: bool
-    # The model that its card names as the one it was quantized from. The Hub only guesses this relation.
-    quantized_from: str | None = None
+    # The base_model of the repo's card, if the repo counts as a quantization of it. Often the Hub only guesses that.
+    quantized_from: str | None
 
 
 def repo_not_found_error(repo: str, detail: str = "") -> HiddenRepoError:
@@ -71,17 +71,18 @@ class HubRepo:
                     raise ValueError("no commit")
         except _AmbiguousNotFoundError:
             with self._api(None) as api:
-                api.model_info(self.repo)
+                api.model_info(self.repo)  # raises if the repo itself is missing
             if COMMIT.fullmatch(revision) and (main := self._main_if_at(revision)):
                 return main
             raise self._no_revision_error(revision) from None
         return RepoInfo(info.sha, bool(info.private), bool(info.gated), _quantized_from(info))
 
     def at(self, revision: str, subfolder: str = "") -> "HubSource":
+        """Opens the files of one revision."""
         commit = revision if COMMIT.fullmatch(revision) else self.info(revision).commit
         try:
             return HubSource(self, commit, self.files(commit, subfolder), subfolder)
-        except (_AmbiguousNotFoundError, _MissingEntryError):
+        except (_AmbiguousNotFoundError, _MissingFolderError):
             if not subfolder:
                 raise
         top = self.at(commit)
@@ -121,7 +122,7 @@ class HubRepo:
         if status == 404 and name and code != "RepoNotFound":
             return UnavailableError(f"{self.repo} lists {name}, but the Hub does not have it. Upload it again.")
         if code == "EntryNotFound":
-            return _MissingEntryError(f"The Hub has no files for {self.repo}. Upload the model.")
+            return _MissingFolderError(f"The Hub has no files for {self.repo}. Upload the model.")
         if status == 404 and revision and not code:
             return _AmbiguousNotFoundError(f"{self.repo} is not on the Hub, or has no revision {revision}. Check both.")
         if status == 401 and self._has_token:
@@ -181,7 +182,7 @@ class HubSource:
     @property
     def max_readers(self) -> int:
         # Without ranges every reader starts at the first byte, so a single one costs least.
-        return 1 if self._repo.transport.ignores_ranges else min(max(_CONNECTIONS, cores()), 2 * _CONNECTIONS)
+        return 1 if self._repo.transport.ignores_ranges else min(max(_MIN_READERS, cores()), _MAX_READERS)
 
     def open(self, name: str) -> RangeReader:
         transport, path = self._repo.transport, f"{self._subfolder}/{name}".lstrip("/")
@@ -203,8 +204,8 @@ class _AmbiguousNotFoundError(UnavailableError):
     """A mirror's bare 404, which does not say whether the repo or the revision is missing."""
 
 
-class _MissingEntryError(RefusedError):
-    """The commit exists, but the folder does not."""
+class _MissingFolderError(RefusedError):
+    """The commit exists, but the requested folder is not in it."""
 
 
 def _error_in_body(response: requests.Response) -> str:
@@ -214,7 +215,7 @@ def _error_in_body(response: requests.Response) -> str:
 
 
 def _without_evaluations(fields: dict[str, Any]) -> dict[str, Any]:
-    """Drops a model card's evaluation results, since `HfApi` warns or raises if its author wrote them wrongly."""
+    """Drops a model card's evaluation results, since `HfApi` warns or raises if they are malformed."""
     return {key: value for key, value in fields.items() if key not in ("model-index", "eval_results", "evalResults")}
 
 

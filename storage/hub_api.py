@@ -1,7 +1,7 @@
 """An `HfApi` whose requests Slipway sends itself.
 
 `HfApi` takes no client: all instances share one, which lists a repo with no timeout, sleeps for any `Retry-After`,
-and sends the token wherever a next page is said to be. So this module takes Slipway's requests out of that client.
+and sends the token wherever a next page is said to be. So this module diverts Slipway's requests from that client.
 """
 
 import json
@@ -36,7 +36,7 @@ def hub_api(endpoint: str, get_page: GetPage) -> Iterator[HfApi]:
 
 
 class _Dispatcher(httpx.BaseTransport):
-    """A client factory whose clients send their requests through this transport."""
+    """Both huggingface_hub's client factory, and the transport of the clients that it makes."""
 
     def __init__(self, other_factory: Callable[[], httpx.Client]) -> None:
         self._other_client = cache(other_factory)

@@ -20,17 +20,19 @@ from submission.errors import SlipwayError
 QUICK_ATTEMPTS = 5
 PATIENT_ATTEMPTS = 10
 FIRST_WAIT = 0.25
+# The seconds allowed for connecting, and for each read.
 TIMEOUT = (10, 60)
 
-_MAX_WAIT = 15
-# The Hub counts requests in windows of five minutes.
-_MAX_RETRY_AFTER = 310
+_MAX_WAIT_SECONDS = 15
+# The Hub's rate limit resets every five minutes.
+_MAX_RETRY_AFTER_SECONDS = 310
 _MAX_REDIRECTS = 10
 # Reading past a gap this small is quicker than a new request.
-_MAX_SKIP = 2**20
+_MAX_SKIP_BYTES = 2**20
 _PIECE = 2**18
 
 _Result = TypeVar("_Result")
+_ToError = Callable[[requests.Response], SlipwayError]
 
 
 class TransientError(Exception):
@@ -111,21 +113,14 @@ class Transport:
 class RangeReader:
     """Reads a remote file sequentially on one connection. After a failure it resumes at the byte where it stopped."""
 
-    def __init__(
-        self,
-        transport: Transport,
-        url: str,
-        label: str,
-        size: int,
-        to_error: Callable[[requests.Response], SlipwayError],
-    ) -> None:
+    def __init__(self, transport: Transport, url: str, label: str, size: int, to_error: _ToError) -> None:
         self._transport, self._url, self._label, self._size, self._to_error = transport, url, label, size, to_error
         self._response: requests.Response | None = None
         # The open response delivers the bytes from `_position` to `_end`.
-        self._position = self._end = self._expected = 0
+        self._position = self._end = self._expected_end = 0
 
     def expect(self, end: int) -> None:
-        self._expected = min(end, self._size)
+        self._expected_end = min(end, self._size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         # Each piece has its own retries, so a transfer survives any number of failures while it makes progress.
@@ -141,9 +136,9 @@ class RangeReader:
 
     def _read(self, offset: int, size: int) -> bytes:
         ahead = offset - self._position
-        can_reuse = ahead >= 0 and offset < self._end and (ahead <= _MAX_SKIP or self._transport.ignores_ranges)
+        can_reuse = ahead >= 0 and offset < self._end and (ahead <= _MAX_SKIP_BYTES or self._transport.ignores_ranges)
         if self._response is None or not can_reuse:
-            self._request(offset, max(offset + size, self._expected))
+            self._request(offset, max(offset + size, self._expected_end))
         while self._position < offset:
             self._read_piece(offset - self._position)
         return self._read_piece(size)
@@ -192,7 +187,7 @@ class RangeReader:
 
 
 def to_transient_error(error: BaseException) -> TransientError:
-    """Names only the root cause, since the error's own text can contain a signed URL."""
+    """Converts a network error. Only its root cause is quoted, since its own text can contain a signed URL."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     if isinstance(error, TimeoutError):
@@ -208,13 +203,13 @@ def _raise_if_transient(response: requests.Response, redirected: bool, from_hub:
     if expired or status in (408, 429) or (status >= 500 and status != 501):
         response.close()
         wait = _retry_after(response)
-        if wait > _MAX_RETRY_AFTER:
+        if wait > _MAX_RETRY_AFTER_SECONDS:
             raise SlipwayError(f"{_host(response.url)} answers HTTP {status}, and asks to retry in {wait:.0f} s.")
         raise TransientError(f"{_host(response.url)} answers HTTP {status}", wait)
 
 
 def _retry_after(response: requests.Response) -> float:
-    # Every answer carries RateLimit, which is the cause of a 429 only where no request remains.
+    # RateLimit gives the requests that remain (r) and the seconds until the reset (t). It explains a 429 only if r=0.
     reset = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", response.headers.get("RateLimit", ""))
     if reset and response.status_code == 429:
         return float(reset[1])
@@ -228,7 +223,7 @@ def _retry_after(response: requests.Response) -> float:
 
 def _wait_seconds(state: RetryCallState) -> float:
     fault = state.outcome.exception() if state.outcome else None
-    backoff = wait_exponential(FIRST_WAIT, _MAX_WAIT)(state) + random.uniform(0, FIRST_WAIT)
+    backoff = wait_exponential(FIRST_WAIT, _MAX_WAIT_SECONDS)(state) + random.uniform(0, FIRST_WAIT)
     return max(backoff, fault.wait if isinstance(fault, TransientError) else 0)
 
 

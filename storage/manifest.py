@@ -13,11 +13,11 @@ from submission.plan import ARTIFACT_FORMAT
 from submission.spec import Profile, Role
 
 MANIFEST = "slipway-manifest.json"
-# The prefix of a running build's working files, among them its claim.
+# The prefix of a running build's working files, among them its `BuildClaim`.
 WORK_PREFIX = ".slipway-build/"
 CLAIM_KEY = f"{WORK_PREFIX}claim.json"
 
-# Readers join these names to a folder of their own, so none may leave it.
+# Readers use these names as paths in a local folder, so a name must not lead out of that folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 _BLOCK = 2**18
@@ -86,7 +86,7 @@ class Manifest(BaseModel):
     base_commit: str | None = omitted_if(None)
     subfolder: str = omitted_if("")
     base_subfolder: str = omitted_if("")
-    # These two mean the same as in `ModelFacts`.
+    # The version of the rules that made these weights, and the highest version that the builder knew.
     merge_version: int = omitted_if(1)
     builder_version: int = omitted_if(1)
     # None if nothing was quantized.
@@ -121,9 +121,8 @@ def find_damage(store: Store) -> str | None:
     if not (manifest := parse_manifest(data)):
         return f"{MANIFEST} is damaged"
     sizes = {entry.key: entry.size for entry in store.entries()}
-    problems = [
-        text for name, record in manifest.files.items() if (text := _size_problem(name, sizes.get(name), record))
-    ]
+    by_file = (_size_problem(name, sizes.get(name), record) for name, record in manifest.files.items())
+    problems = [problem for problem in by_file if problem]
     if len(problems) > 3:
         problems[3:] = [f"so are {len(problems) - 3} more files"]
     return "; ".join(problems) or None

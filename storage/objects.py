@@ -87,7 +87,7 @@ class Store(Protocol):
 
 
 def download_to_file(store: Store, key: str, path: Path) -> str:
-    """Implements `Store.download`. A process that has the old file open keeps its content."""
+    """Implements `Store.download`. A process that has the old file open still reads the old content."""
     checksum, staged = xxh3_128(), path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
         with store.open_read(key) as stream, staged.open("wb") as file:
@@ -101,5 +101,5 @@ def download_to_file(store: Store, key: str, path: Path) -> str:
 
 
 def is_loopback(url: str) -> bool:
-    """Returns whether the URL names this machine, which no proxy can reach, whatever HTTP_PROXY says."""
+    """Returns whether the URL names this machine, so that requests to it must bypass HTTP_PROXY."""
     return re.match(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", url) is not None

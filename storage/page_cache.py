@@ -9,6 +9,6 @@ def is_too_large_to_cache(size: int) -> bool:
 
 
 def evict(descriptor: int, offset: int, size: int) -> None:
-    """Frees the pages for reuse, which on a virtual machine is also several times faster than touching new ones."""
+    """Drops a range from the page cache. On a VM, reusing its pages is several times faster than touching new ones."""
     if size and hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)

@@ -24,23 +24,23 @@ from submission.errors import BusyError, SlipwayError
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_DELETE_PAGE = 1000
+_MAX_KEYS_PER_DELETE = 1000
 _DOWNLOAD_TRIES = 3
 _COPY_PART = 256 * 2**20
-_NOTE = "slipway-note"
+_NOTE_METADATA_KEY = "slipway-note"
 _ABSENT = ("NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404")
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
-_UPDATE_SECONDS = 60
-_DEFAULT_REGIONS = (None, "us-east-1", "aws-global")
+_UPDATE_TIMEOUT_SECONDS = 60
+_REGIONS_WITHOUT_CONSTRAINT = (None, "us-east-1", "aws-global")
 # The credentials or an object lock protect old versions, or the store has no versioning.
 _NO_VERSIONS = ("AccessDenied", "NotImplemented", "MethodNotAllowed", "InvalidRequest")
-# boto3 sends these a CRC32 in place of the Content-MD5 that older stores require.
+# For these operations boto3 sends a CRC32 in place of the Content-MD5 that older stores require.
 _NEED_MD5 = ("DeleteObjects", "PutBucketLifecycleConfiguration", "PutBucketPolicy", "PutBucketTagging")
 
 
 @cache
 def _client(access: S3Access, _variables: frozenset[tuple[str, str]]) -> "S3Client":
-    """The AWS variables are part of the cache key, since a client keeps the credentials that it first found."""
+    """Returns a shared client. `_variables` only keys the cache, since a client keeps its first credentials."""
     endpoint = access.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     config = Config(
         proxies={} if is_loopback(endpoint) else None,
@@ -91,7 +91,7 @@ class S3Store:
         region = self.client.meta.region_name
         location: Any = {"CreateBucketConfiguration": {"LocationConstraint": region}}
         with self.translate_errors("create the bucket of", "BucketAlreadyOwnedByYou"):
-            self.client.create_bucket(Bucket=self.bucket, **({} if region in _DEFAULT_REGIONS else location))
+            self.client.create_bucket(Bucket=self.bucket, **({} if region in _REGIONS_WITHOUT_CONSTRAINT else location))
 
     def get(self, key: str) -> bytes | None:
         with self.translate_errors(f"read {key} in", *_ABSENT):
@@ -100,6 +100,9 @@ class S3Store:
 
     def put(self, key: str, data: bytes) -> None:
         self._put(key, data)
+
+    def put_with_note(self, key: str, data: bytes, note: str) -> None:
+        self._put(key, data, Metadata={_NOTE_METADATA_KEY: note})
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         return self._put(key, data, *_LOST_RACE, IfNoneMatch="*")
@@ -111,10 +114,10 @@ class S3Store:
         return False
 
     def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
-        deadline = time.monotonic() + _UPDATE_SECONDS
+        deadline = time.monotonic() + _UPDATE_TIMEOUT_SECONDS
         while not self._update_once(key, change):
             if time.monotonic() >= deadline:
-                raise BusyError(f"Others kept changing {self.uri}{key} for {_UPDATE_SECONDS} s. Try again.")
+                raise BusyError(f"Others kept changing {self.uri}{key} for {_UPDATE_TIMEOUT_SECONDS} s. Try again.")
             time.sleep(random.uniform(0, 0.2))
 
     def _update_once(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bool:
@@ -129,7 +132,7 @@ class S3Store:
         return self._put(key, data, *_LOST_RACE, "NoSuchKey", IfMatch=version)
 
     def download(self, key: str, path: Path) -> str:
-        """Retries the whole download, since boto retries a request but not a body that breaks off."""
+        """Downloads with retries of its own, since boto retries a request but not a body that breaks off."""
         for _ in range(_DOWNLOAD_TRIES - 1):
             with suppress(SlipwayError):
                 return download_to_file(self, key, path)
@@ -161,14 +164,11 @@ class S3Store:
         with self.translate_errors(f"copy {origin.uri}{entry.key} to"):
             self.client.copy(source, self.bucket, self.prefix + entry.key, ExtraArgs=condition, Config=config)
 
-    def put_with_note(self, key: str, data: bytes, note: str) -> None:
-        """Writes an object with a note in its S3 metadata."""
-        self._put(key, data, Metadata={_NOTE: note})
-
     def note(self, key: str) -> str | None:
+        """Returns the text that `put_with_note` stored in the object's metadata."""
         with self.translate_errors(f"read {key} in", *_ABSENT):
             metadata = self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)["Metadata"]
-            return {name.lower(): value for name, value in metadata.items()}.get(_NOTE)
+            return {name.lower(): value for name, value in metadata.items()}.get(_NOTE_METADATA_KEY)
         return None
 
     def entry(self, key: str) -> ObjectInfo | None:
@@ -193,7 +193,7 @@ class S3Store:
     def uploads(self, key: str = "") -> list[tuple[str, str]]:
         """Returns the key and id of each unfinished upload whose key starts with `key`.
 
-        MinIO lists none under a folder prefix, and without one lists those of every bucket, so they are filtered here.
+        MinIO lists no uploads for a folder's prefix, and every bucket's for no prefix, so the list is filtered here.
         """
         with self.translate_errors("list the uploads of", *_ABSENT):
             pages = self._pages("list_multipart_uploads", Prefix=self.prefix + key if key else "")
@@ -217,7 +217,7 @@ class S3Store:
             pages = list(self._pages("list_object_versions", Prefix=self.prefix + prefix))
             versions = [each for page in pages for each in page.get("Versions", []) if not each["IsLatest"]]
             markers = [each for page in pages for each in page.get("DeleteMarkers", [])]
-            # Without its marker, a version that could not be removed would be the object again.
+            # If a version could not be removed, deleting its marker would bring the object back.
             kept = self._delete(versions, *_ABSENT, *_NO_VERSIONS)
             self._delete([marker for marker in markers if marker["Key"] not in kept], *_ABSENT, *_NO_VERSIONS)
 
@@ -225,8 +225,8 @@ class S3Store:
         """Deletes objects, and returns the keys that S3 kept with one of `ignored_codes`."""
         kept: set[str] = set()
         names: list[Any] = [{k: each[k] for k in ("Key", "VersionId") if k in each} for each in objects]
-        for start in range(0, len(names), _DELETE_PAGE):
-            page = names[start : start + _DELETE_PAGE]
+        for start in range(0, len(names), _MAX_KEYS_PER_DELETE):
+            page = names[start : start + _MAX_KEYS_PER_DELETE]
             with self.translate_errors("delete from", *_ABSENT):
                 reply = self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": page, "Quiet": True})
                 kept |= {error["Key"] for error in reply.get("Errors", [])}
@@ -238,7 +238,7 @@ class S3Store:
         return kept
 
     def abort_uploads(self, keys: list[str]) -> None:
-        """Asks for each key by name, since after a restart MinIO lists an upload in no other way."""
+        """Aborts each key's uploads. After a restart, MinIO lists an upload only under its exact key."""
         self._abort([(key, upload) for name in keys for key, upload in self.uploads(name) if key == name])
 
     def clear(self) -> None:

@@ -51,7 +51,7 @@ class MultipartUpload:
             self._client.complete_multipart_upload(**self._target, UploadId=self._id, MultipartUpload={"Parts": parts})
         except ClientError as error:
             # If the first response was lost, the retry finds the upload gone and the object complete.
-            if error.response.get("Error", {}).get("Code") != "NoSuchUpload" or not self._object_exists():
+            if error.response.get("Error", {}).get("Code") != "NoSuchUpload" or not self._is_complete():
                 raise
 
     def abort(self) -> None:
@@ -60,10 +60,10 @@ class MultipartUpload:
             with suppress(BotoCoreError, ClientError):
                 self._client.abort_multipart_upload(**self._target, UploadId=self._id)
 
-    def _object_exists(self) -> bool:
+    def _is_complete(self) -> bool:
         with suppress(ClientError):
             tag = self._client.head_object(**self._target)["ETag"]
-            return tag.strip('"').endswith(f"-{len(self._parts)}")
+            return tag.strip('"').endswith(f"-{len(self._parts)}")  # a multipart ETag ends in the number of parts
         return False
 
     def _send_filled(self) -> None:

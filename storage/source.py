@@ -38,7 +38,7 @@ class Source(Protocol):
     def open(self, name: str) -> Reader: ...
 
     def nested_files(self) -> list[str]:
-        """Returns the paths of files in its subfolders, or of the first of them where there are very many."""
+        """Returns the paths of files in its subfolders, up to a limit."""
 
     def quantized_from(self) -> str | None:
         """Returns the repo that the Hub says this one is a quantization of."""
@@ -48,7 +48,7 @@ class Source(Protocol):
 
 
 def open_source(source: str, revision: str, token: str | None, stop: threading.Event | None = None) -> Source:
-    """Opens a source. A build passes `stop`, which makes reads retry for longer, until the event is set."""
+    """Opens a folder or a Hub repo. With `stop`, as in a build, reads retry for longer, and give up when it is set."""
     if is_folder(source):
         from storage.folder_source import FolderSource
 

@@ -53,10 +53,10 @@ class BaseFinder:
         if given:
             base = ResolvedBase(given, revision, self._open_model(given, revision))
             if _is_quantized(base.opened):
-                raise self._refusal(base, "")
+                raise self._quantized_error(base, "")
             return base
-        is_mixed = has_weights(self.adapter.files)
-        if is_mixed and is_folder(self.source) and CONFIG in self.adapter.files:
+        has_own_weights = has_weights(self.adapter.files)
+        if has_own_weights and is_folder(self.source) and CONFIG in self.adapter.files:
             note = "It holds an adapter beside whole weights. As in transformers, the adapter is applied to them."
             base = ResolvedBase(self.source, "main", self.adapter, (f"{note} {_IF_MERGED}",))
         else:
@@ -64,11 +64,11 @@ class BaseFinder:
             repo, named_revision = self._declared_base(settings, revision)
             with self._add_context(f"{self.adapter.label} names it as its base"):
                 opened = self._open_model(repo, named_revision)
-            base = ResolvedBase(repo, named_revision, opened, (f"{note} {_IF_MERGED}",) if is_mixed else ())
+            base = ResolvedBase(repo, named_revision, opened, (f"{note} {_IF_MERGED}",) if has_own_weights else ())
         if not _is_quantized(base.opened):
             return base
         if revision != "main":
-            raise self._refusal(base, f", so {self.prefix}_revision cannot pin it")
+            raise self._quantized_error(base, f", so {self.prefix}_revision cannot pin it")
         return self._original_of(base)
 
     def _declared_base(self, settings: AdapterConfig, revision: str) -> tuple[str, str]:
@@ -115,17 +115,19 @@ class BaseFinder:
         except ValueError:
             repo = ""
         if not repo or is_folder(repo):
-            raise self._refusal(quantized, ", and no model card says from which model")
+            raise self._quantized_error(quantized, ", and no model card says from which model")
         with self._add_context(f"It is the original of {quantized.repo}, the quantized base of {self.adapter.label}"):
             original = self._open_model(repo, "main")
         if _is_quantized(original):
-            raise self._refusal(quantized, f", and so is {repo}, which its card names")
+            raise self._quantized_error(quantized, f", and so is {repo}, which its card names")
         if name := _differing_norm(quantized.opened, original):
-            raise self._refusal(quantized, f". Its card names {repo}, but that has other weights ({brief(name)})")
+            raise self._quantized_error(
+                quantized, f". Its card names {repo}, but that has other weights ({brief(name)})"
+            )
         note = f"Its base {quantized.repo} is quantized, so it is merged into {repo}"
         return ResolvedBase(repo, "main", original, (*quantized.notes, f"{note}, which the Hub gives as the original."))
 
-    def _refusal(self, base: ResolvedBase, detail: str) -> UnavailableError:
+    def _quantized_error(self, base: ResolvedBase, detail: str) -> UnavailableError:
         return UnavailableError(
             f"{base.opened.label}, the base of {self.adapter.label}, is already quantized{detail}. "
             f"Name the 16-bit original with {self.prefix}_repo (or --base)."
@@ -141,7 +143,7 @@ class BaseFinder:
         try:
             yield
         except (GatedRepoError, HiddenRepoError, UnavailableError) as error:
-            error.args = (f"{error} {why}. {self._remedy()}",)
+            error.cause += f" {why}. {self._remedy()}"
             raise
 
 
@@ -157,10 +159,10 @@ def _differing_norm(quantized: Source, original: Source) -> str | None:
 
     The Hub also lists a quantized fine-tune as a quantization of its base. Quantizing alone leaves the norms unchanged.
     """
-    ours, theirs = find_weights(quantized).tensors, find_weights(original).tensors
-    shared = sorted(name for name in ours.keys() & theirs.keys() if name.endswith("norm.weight"))
+    in_quantized, in_original = find_weights(quantized).tensors, find_weights(original).tensors
+    shared = sorted(name for name in in_quantized.keys() & in_original.keys() if name.endswith("norm.weight"))
     for name in shared[-_COMPARED_NORMS:]:
-        one, other = ours[name], theirs[name]
+        one, other = in_quantized[name], in_original[name]
         if one.shape != other.shape:
             return name
         if {one.dtype, other.dtype} <= FLOATS.keys():

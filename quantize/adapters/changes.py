@@ -20,7 +20,7 @@ class DeltaWindow:
 class LoraDelta:
     """The matrix `scale * b @ a`, or its transpose. `b` is lora_B [rows, rank] and `a` is lora_A [rank, columns]."""
 
-    # None if `b` is a bias.
+    # None if the delta is a bias, which is then `b` alone.
     a: Tensor | None
     b: Tensor
     scale: float
@@ -62,8 +62,8 @@ class TokenRows:
 class TensorChange:
     """The recipe for one merged tensor. The steps are applied in the order of the fields."""
 
-    # The base's tensor or the adapter's full copy, which may have another dtype. Missing rows start as zeros.
-    start: Tensor
+    # The values before any step: the base's tensor, or the adapter's copy in any dtype. Missing rows are zeros.
+    initial: Tensor
     reduction: Reduction | None = None
     tokens: TokenRows | None = None
     delta: LoraDelta | None = None

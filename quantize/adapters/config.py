@@ -42,12 +42,12 @@ class AdapterConfig:
     def names(self, key: str) -> list[str]:
         value = self.document.get(key) or []
         if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-            raise self.type_error(key, "a list of names")
+            raise self.value_error(key, "a list of names")
         return value
 
     def patterns(self, key: str) -> dict[str, Any]:
         if not isinstance(patterns := self.document.get(key) or {}, dict):
-            raise self.type_error(key, "a map from modules to numbers")
+            raise self.value_error(key, "a map from modules to numbers")
         return patterns
 
     def number(self, key: str, value: Any) -> float:
@@ -57,7 +57,7 @@ class AdapterConfig:
 
     def integers(self, key: str, value: Any) -> tuple[int, ...]:
         if not isinstance(value, list) or not all(type(number) is int for number in value):
-            raise self.type_error(key, "whole numbers")
+            raise self.value_error(key, "whole numbers")
         return tuple(value)
 
     @cached_property
@@ -88,7 +88,7 @@ class AdapterConfig:
     def refusal(self, text: str) -> RefusedError:
         return RefusedError(f"{self.label}: {ADAPTER_CONFIG} {text}.")
 
-    def type_error(self, key: str, wanted: str) -> RefusedError:
+    def value_error(self, key: str, wanted: str) -> RefusedError:
         return self.refusal(f"gives {key} as {brief(self.document.get(key))}, not as {wanted}. Correct it")
 
     def weights_error(self, text: str) -> RefusedError:

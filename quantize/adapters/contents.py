@@ -12,9 +12,9 @@ from quantize.formats.weight_files import read_tensors
 from submission.errors import RefusedError
 from submission.sources import ADAPTER_WEIGHTS
 
-# Matching a name takes time that grows with the square of its parts. Real ones have about ten.
+# Matching a name takes time that grows with the square of its dotted parts. Real names have about ten.
 _MAX_DEPTH = 32
-# torch.compile, FSDP and activation checkpointing put these anywhere in a name. DDP and TRL put theirs at its start.
+# torch.compile, FSDP and activation checkpointing insert these anywhere in a name. DDP and TRL add prefixes.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PREFIXES = re.compile(r"(?:(?:module|pretrained_model|base_model\.model)\.)*")
 _LORA_PART = re.compile(
@@ -41,6 +41,7 @@ class AdapterEntry:
 class FullCopy(AdapterEntry):
     """A full copy of one of the model's tensors, as opposed to a low-rank matrix."""
 
+    # The tensor's name in the model, without PEFT's wrappers.
     name: str
     holder: Holder
 

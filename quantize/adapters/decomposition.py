@@ -5,8 +5,8 @@ import numpy as np
 from quantize.adapters.changes import Reduction
 from quantize.kernels.numpy_kernels import Floats
 
-# The number of columns that are converted to float64 at a time.
-_STEP = 1024
+# Only this many columns are held in float64 at a time.
+_CHUNK = 1024
 
 
 def removed_part(weight: Floats, reduction: Reduction) -> tuple[Floats, Floats]:
@@ -22,12 +22,12 @@ def removed_part(weight: Floats, reduction: Reduction) -> tuple[Floats, Floats]:
         is_flipped, scale = weight.shape[0] > weight.shape[1], 1.0
         matrix = weight.T if is_flipped else weight
         gram = np.zeros((len(matrix), len(matrix)))
-        for start in range(0, matrix.shape[1], _STEP):
-            part = matrix[:, start : start + _STEP].astype(np.float64)
+        for start in range(0, matrix.shape[1], _CHUNK):
+            part = matrix[:, start : start + _CHUNK].astype(np.float64)
             gram += part @ part.T
         # The singular vectors, from the smallest value to the largest.
         vectors = np.linalg.eigh(gram)[1]
         basis = vectors[:, -reduction.rank :] if reduction.method == "pissa" else vectors[:, : reduction.rank]
-    parts = [basis.T @ matrix[:, start : start + _STEP] for start in range(0, matrix.shape[1], _STEP)]
+    parts = [basis.T @ matrix[:, start : start + _CHUNK] for start in range(0, matrix.shape[1], _CHUNK)]
     left, right = (-scale * basis).astype(np.float32), np.concatenate(parts, axis=1).astype(np.float32)
     return (right.T, left.T) if is_flipped else (left, right)

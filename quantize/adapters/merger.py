@@ -23,37 +23,35 @@ Factors = tuple[Floats, Floats]
 
 
 class Merger:
-    """A merger for one thread. `reader` reads the starting tensors, and `adapter_reader` the LoRA matrices."""
+    """A merger for one thread. `reader` reads the initial tensors, and `adapter_reader` the LoRA matrices."""
 
-    def __init__(
-        self, reader: TensorReader, adapter_reader: TensorReader, non_finite_error: Callable[[str, Tensor], Exception]
-    ) -> None:
-        self._reader, self._adapter_reader, self._non_finite_error = reader, adapter_reader, non_finite_error
+    def __init__(self, reader: TensorReader, adapter_reader: TensorReader) -> None:
+        self._reader, self._adapter_reader = reader, adapter_reader
         self._kernels = load_kernels()
         self._name = ""
-        self._matrix = lru_cache(_CACHED_MATRICES)(self._read)
+        self._read_cached = lru_cache(_CACHED_MATRICES)(self._read)
 
     def blocks(self, name: str, tensor: Tensor, change: TensorChange) -> Iterator[memoryview]:
         """Yields the merged tensor in blocks of whole rows, in the dtype of `tensor`."""
         self._name = name
         dtype, columns = DTYPES[tensor.dtype], _columns(tensor)
-        if change.start.dtype == tensor.dtype and not (change.reduction or change.tokens or change.magnitude):
+        if change.initial.dtype == tensor.dtype and not (change.reduction or change.tokens or change.magnitude):
             add = self._adder(tensor, change.delta)
-            for rows, block in self._start_blocks(tensor, change.start):
+            for rows, block in self._initial_blocks(tensor, change.initial):
                 add(block, dtype, rows)
                 yield block
             return
-        merged = partial(self._rows, tensor, change, self._reduction_factors(change))
+        read_rows = partial(self._rows, tensor, change, self._reduction_factors(change))
         magnitudes = self._read(change.magnitude).reshape(-1, 1) if change.magnitude else None
         column_factors: Floats | None = None
         if magnitudes is not None and change.delta and change.delta.transposed:
             # A column's norm needs every row, so the tensor is read twice.
             squares = np.zeros(columns)
-            for _, values in merged():
+            for _, values in read_rows():
                 squares += np.square(values, dtype=np.float64).sum(axis=0)
             with np.errstate(all="ignore"):
                 column_factors = (magnitudes.T / np.sqrt(squares)).astype(np.float32)
-        for rows, values in merged():
+        for rows, values in read_rows():
             with np.errstate(all="ignore"):
                 if column_factors is not None:
                     values *= column_factors
@@ -62,12 +60,12 @@ class Merger:
                     values *= magnitudes[rows] / norms.astype(np.float32)
             yield to_bytes(values, dtype)
 
-    def _start_blocks(self, tensor: Tensor, start: Tensor) -> Iterator[tuple[slice, memoryview]]:
-        """Yields the blocks of `start` with their rows, then zeros for the rows of `tensor` that it lacks."""
-        row_bytes, row, total = _columns(tensor) * DTYPE_BYTES[start.dtype], 0, tensor.elements // _columns(tensor)
-        for block in self._reader.blocks(start, row_bytes):
-            if not self._kernels.all_finite(block, DTYPES[start.dtype]):
-                raise self._non_finite_error(self._name, start)
+    def _initial_blocks(self, tensor: Tensor, initial: Tensor) -> Iterator[tuple[slice, memoryview]]:
+        """Yields the blocks of `initial` with their rows, then zeros for the rows of `tensor` that it lacks."""
+        row_bytes, row, total = _columns(tensor) * DTYPE_BYTES[initial.dtype], 0, tensor.elements // _columns(tensor)
+        for block in self._reader.blocks(initial, row_bytes):
+            if not self._kernels.all_finite(block, DTYPES[initial.dtype]):
+                raise self._reader.non_finite_error(self._name, initial)
             yield slice(row, row := row + len(block) // row_bytes), block
         while count := min(total - row, max(1, BLOCK // row_bytes)):
             yield slice(row, row := row + count), memoryview(bytearray(count * row_bytes))
@@ -78,8 +76,8 @@ class Merger:
         # If an index is listed twice, the last row wins.
         positions = {index: position for position, index in enumerate(change.tokens.indices)} if change.tokens else {}
         token_rows = self._read(change.tokens.values) if change.tokens else None
-        for rows, block in self._start_blocks(tensor, change.start):
-            values = to_floats(block, DTYPES[change.start.dtype]).reshape(-1, columns)
+        for rows, block in self._initial_blocks(tensor, change.initial):
+            values = to_floats(block, DTYPES[change.initial.dtype]).reshape(-1, columns)
             if removed:
                 self._kernels.add_product(values.data.cast("B"), F32, columns, removed[0][rows], removed[1])
             if token_rows is not None:
@@ -92,13 +90,13 @@ class Merger:
         if not change.reduction:
             return None
         with _DECOMPOSITION_LOCK:
-            weight = np.empty(change.start.shape, np.float32)
-            for rows, block in self._start_blocks(change.start, change.start):
-                weight[rows] = to_floats(block, DTYPES[change.start.dtype]).reshape(-1, weight.shape[1])
+            weight = np.empty(change.initial.shape, np.float32)
+            for rows, block in self._initial_blocks(change.initial, change.initial):
+                weight[rows] = to_floats(block, DTYPES[change.initial.dtype]).reshape(-1, weight.shape[1])
             return _tile(*removed_part(weight, change.reduction))
 
     def _adder(self, tensor: Tensor, delta: LoraDelta | None) -> Callable[[memoryview, int, slice], None]:
-        """Returns a function that adds the product to a block. In a 3-D tensor, a block may span several experts."""
+        """Returns a function that adds the delta to a block. In a 3-D tensor, a block may span several experts."""
         columns = _columns(tensor)
         height = tensor.shape[1] if delta and len(tensor.shape) == 3 else tensor.elements // columns
 
@@ -124,8 +122,8 @@ class Merger:
             return self._read(delta.b).reshape(-1, 1) * np.float32(delta.scale), np.ones((1, 1), np.float32)
         window, rank = delta.window, delta.rank
         expert = window.expert if window and window.expert is not None else expert
-        a = _block_diagonal(self._matrix(delta.a), delta.blocks[0])[expert * rank :][:rank]
-        b = _block_diagonal(self._matrix(delta.b), delta.blocks[1])
+        a = _block_diagonal(self._read_cached(delta.a), delta.blocks[0])[expert * rank :][:rank]
+        b = _block_diagonal(self._read_cached(delta.b), delta.blocks[1])
         b = b[:, expert * rank :][:, :rank] if delta.grouped else b[:, expert :: delta.experts]
         if delta.diagonal:
             b = b * self._read(delta.diagonal).ravel()
@@ -138,7 +136,7 @@ class Merger:
         self._adapter_reader.expect([tensor])
         data = memoryview(b"".join(bytes(block) for block in self._adapter_reader.blocks(tensor)))
         if not self._kernels.all_finite(data, DTYPES[tensor.dtype]):
-            raise self._non_finite_error(f"the adapter of {self._name}", tensor)
+            raise self._reader.non_finite_error(f"the adapter of {self._name}", tensor)
         return to_floats(data, DTYPES[tensor.dtype]).reshape(tensor.shape)
 
 

@@ -23,24 +23,20 @@ _IGNORED_KEYS = ("sparsity_config", "transform_config", "version")
 
 
 class SchemeLookup:
-    """Looks up the quantization scheme of a module."""
-
     def __init__(self, settings: dict[str, Any]) -> None:
         relevant = {key: value for key, value in settings.items() if key not in _IGNORED_KEYS}
         self.config = QuantizationConfig.model_validate(relevant)
         groups = self.config.config_groups.values()
         self._by_target = {target: scheme for scheme in groups if scheme.weights for target in scheme.targets}
-        self._sample_modules = {
-            False: torch.nn.Linear(1, 1, device="meta"),
-            True: torch.nn.Embedding(1, 1, device="meta"),
-        }
+        # compressed-tensors also matches a target by the module's class, so it needs an instance of each.
+        self._linear, self._embedding = torch.nn.Linear(1, 1, device="meta"), torch.nn.Embedding(1, 1, device="meta")
         for scheme in groups:
             if not scheme.format and self.config.format not in ("mixed-precision", "dense"):
                 scheme.format = self.config.format
 
     def find(self, names: list[str], is_embedding: bool = False) -> Any:
         """Returns the scheme of a module that has any of these names, or None if it is not quantized."""
-        module = self._sample_modules[is_embedding]
+        module = self._embedding if is_embedding else self._linear
         if any(is_match(name, module, self.config.ignore or []) for name in names):
             return None
         targets = [target for name in names for target in match_targets(name, module, self._by_target)]

@@ -10,10 +10,10 @@ from quantize.architectures.description import MAX_LAYERS, Architecture
 from quantize.architectures.families import DECODERS, ENCODERS, KEY_ALIASES, SHARED_WITH_WRAPPER, built_in_class
 from quantize.architectures.llama4 import MODEL_TYPES as LLAMA_4
 from quantize.architectures.prequantized import pop_quantization
-from quantize.errors import UnknownModelTypeError
 from quantize.formats.small_files import DROPPED_KEYS
 from quantize.formats.tensors import brief
 from quantize.introspection.client import run_query
+from quantize.introspection.errors import UnknownModelTypeError
 from submission.errors import RefusedError
 from submission.spec import Role
 
@@ -22,7 +22,7 @@ _COUNT_KEYS = {
     *(key for count in _COUNTS for key in (count, *KEY_ALIASES[count])),
     *("num_layers", "encoder_layers", "decoder_layers", "num_decoder_layers", "depth", "num_labels"),
 }
-# transformers would give such a checkpoint the embeddings as its head, if they are tied, though it was not trained so.
+# A class with another task's head. transformers would use its tied embeddings as an untrained language model head.
 _OTHER_HEAD = re.compile(r"For(?!ConditionalGeneration|Causal)[A-Z]")
 
 
@@ -36,41 +36,48 @@ class ModelConfig:
     """The config of the model that will be served. For a multimodal model, that is its language model."""
 
     def __init__(self, label: str, document: dict[str, Any], role: Role, to_quantize: bool = False) -> None:
-        self.label, self.role = label, role
+        self.label, self.role, self._to_quantize = label, role, to_quantize
         self.notes: list[str] = []
         self.document = dict(document)
         self._check_counts(self.document)
         # The quantization_config of an already quantized checkpoint, or else empty.
         self.quantization = pop_quantization(self.document, role, self.refusal)
+        self._compressed = self.quantization if self.quantization.get("quant_method") == "compressed-tensors" else None
         is_quantized = bool(self._compressed) if self.quantization else to_quantize
         self._unfuse_experts = is_quantized and self.document.get("model_type") in LLAMA_4
         self.multimodal = self.document.get("model_type") == "gemma3" and role == "model"
-        named, remote = self._named_class(), self.document.pop("auto_map", None)
+        named, auto_map = self._named_class(), self.document.pop("auto_map", None)
         if self.multimodal:
-            self.document, named, remote = self._gemma3_text(), "", None
+            self.document, named, auto_map = self._gemma3_text(), "", None
         self.model_type = str(self.document.get("model_type"))
         self._defaults: dict[str, Any] = DECODERS[self.model_type].defaults if self.model_type in DECODERS else {}
         self.is_encoder = role == "reward" and self.model_type in ENCODERS
         is_uneven = any(self.document.get(key) for key in ("per_layer_config", "kv_sharing_modes"))
-        # True if `table` describes the model. Only compressed-tensors itself knows the tensors of its formats.
+        # True if table.py describes the model. Only compressed-tensors itself knows the tensors of its formats.
         self.in_table = self.is_encoder or (self.model_type in DECODERS and not self._compressed and not is_uneven)
+        # `architecture` is the name of the model's class.
         if self.in_table:
             self.architecture = named if self.is_encoder else built_in_class(self.model_type, role == "reward")
         else:
-            self.architecture = self._introspect(named, remote)
+            self.architecture = self._introspect(named, auto_map)
         self.document["architectures"] = [self.architecture]
-        if remote:
-            self._check_remote_code(remote)
+        if auto_map:
+            self._check_remote_code(auto_map)
         if self.multimodal:
             self.notes.append("Only its language model is served; the vision tower is left out.")
         self._unset_invalid_pad_token()
+
+    def updated(self, changes: dict[str, Any]) -> "ModelConfig":
+        changed = ModelConfig(self.label, self.document | changes, self.role, self._to_quantize)
+        changed.notes, changed.multimodal = self.notes, self.multimodal
+        return changed
 
     @cached_property
     def introspected(self) -> Architecture:
         """The architecture according to transformers. Raises if transformers cannot run the config."""
         irrelevant = (*DROPPED_KEYS, "dtype", "torch_dtype", "_name_or_path")
         document = {key: value for key, value in self.document.items() if key not in irrelevant}
-        stored = {"compressed": self._compressed, "apart": self._unfuse_experts}
+        stored = {"compressed": self._compressed, "unfused": self._unfuse_experts}
         answer = run_query("model", self.label, document=document, role=self.role, **stored)
         return TypeAdapter(Architecture).validate_python(answer)
 
@@ -124,10 +131,6 @@ class ModelConfig:
     def refusal(self, text: str) -> RefusedError:
         return RefusedError(f"{self.label}: config.json {text}.")
 
-    @property
-    def _compressed(self) -> dict[str, Any] | None:
-        return self.quantization if self.quantization.get("quant_method") == "compressed-tensors" else None
-
     def _check_counts(self, settings: dict[str, Any], prefix: str = "") -> None:
         """Limits the numbers of layers, experts and labels, also when nested: transformers makes an object of each."""
         for key, value in settings.items():
@@ -151,17 +154,17 @@ class ModelConfig:
             )
         return named
 
-    def _introspect(self, named: str, remote: Any) -> str:
+    def _introspect(self, named: str, auto_map: Any) -> str:
         """Replaces the document with the one that transformers would serve, and returns the model's class name."""
         self.document.pop("architectures", None)
         try:
             introspected = self.introspected
         except UnknownModelTypeError as error:
-            raise (self._remote_code_error(remote) if remote else error) from None
+            raise (self._remote_code_error(auto_map) if auto_map else error) from None
         self.multimodal |= introspected.wrapped
         self.document = dict(introspected.document)
         self.model_type = self.document["model_type"]
-        # vLLM knows some classes only as their makers spelt them, such as PhiMoE.
+        # vLLM knows some classes only in their vendors' spelling, such as PhiMoE.
         built_in = str(self.document["architectures"][0])
         return named if named.lower() == built_in.lower() else built_in
 
@@ -180,21 +183,21 @@ class ModelConfig:
         document = text | outer | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
         return {key: value for key, value in document.items() if key != "auto_map"}
 
-    def _check_remote_code(self, remote: Any) -> None:
+    def _check_remote_code(self, auto_map: Any) -> None:
         """Raises unless auto_map names a class that transformers has built in, as Phi-3's and others' do."""
-        target = self._remote_class(remote)
+        target = self._remote_class(auto_map)
         is_built_in = isinstance(target, str) and target.rpartition(".")[2].lower() == self.architecture.lower()
         if not (is_built_in or self.multimodal):
-            raise self._remote_code_error(remote)
+            raise self._remote_code_error(auto_map)
         self.notes.append(f"Its own code (auto_map) is not run; the built-in {self.architecture} serves it.")
 
-    def _remote_class(self, remote: Any) -> Any:
+    def _remote_class(self, auto_map: Any) -> Any:
         loader = "AutoModelForSequenceClassification" if self.role == "reward" else "AutoModelForCausalLM"
-        targets = remote if isinstance(remote, dict) else {}
-        return targets.get(loader) or next(iter(targets.values()), remote)
+        targets = auto_map if isinstance(auto_map, dict) else {}
+        return targets.get(loader) or next(iter(targets.values()), auto_map)
 
-    def _remote_code_error(self, remote: Any) -> RefusedError:
+    def _remote_code_error(self, auto_map: Any) -> RefusedError:
         return self.refusal(
-            f"needs remote code (auto_map names {brief(self._remote_class(remote))}), which is never run. "
+            f"needs remote code (auto_map names {brief(self._remote_class(auto_map))}), which is never run. "
             "Submit a checkpoint of an architecture that transformers has built in"
         )

@@ -32,14 +32,14 @@ class Slot:
     shape: Shape
     # True for the weight of a Linear layer that profiles quantize.
     linear: bool = False
-    # None if the loaded model has it under the same name and shape, or builds it from several tensors.
+    # Its place in the loaded model. None if it has the same name and shape there, or is built from several tensors.
     origin: FusedView | None = None
     # The required safetensors dtype. None allows bf16, fp16 or fp32.
     dtype: str | None = None
     optional: bool = False
     # True for a Conv1D's weight, whose rows are the inputs.
     transposed: bool = False
-    # The number of parameters that it represents, if it is part of an already quantized weight.
+    # In an already quantized weight, the number of parameters that this tensor holds: 0 for scales and the like.
     holds: int | None = None
 
 
@@ -56,7 +56,7 @@ class Architecture:
     ignored: tuple[str, ...]
     # Patterns of stored tensors that transformers ignores, such as a layer for speculative decoding.
     droppable: tuple[str, ...] = ()
-    # Only transformers fills in the remaining fields.
+    # Only transformers fills in the remaining fields. `cache` is the layout of the KV cache.
     cache: tuple[CacheLayers, ...] = ()
     # Sizes under transformers' standard keys, with its defaults filled in.
     sizes: dict[str, int] = field(default_factory=dict)

@@ -9,22 +9,7 @@ from quantize.architectures.prequantized import is_profile_format
 NATIVE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ANY_LENGTH = 2**31
 
-# Every key that transformers reads for those families is in one of these three lists, as a test verifies.
-HANDLED_KEYS = (
-    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
-    *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings", "pad_token_id"),
-    *("attention_bias", "mlp_bias", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
-    *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "max_position_embeddings"),
-    *("quantization_config", "is_causal"),
-)
-IRRELEVANT_KEYS = (
-    *("architectures", "auto_map", "bos_token_id", "eos_token_id", "dtype", "name_or_path", "use_cache", "return_dict"),
-    *("attention_dropout", "initializer_range", "gradient_checkpointing", "pretraining_tp", "chunk_size_feed_forward"),
-    *("id2label", "label2id", "num_labels", "problem_type", "output_attentions", "output_hidden_states"),
-    *("transformers_version", "transformers_weights", "attn_implementation", "sub_configs_defaults"),
-    *("base_model_tp_plan", "base_model_pp_plan", "base_model_ep_plan", "base_model_fsdp_plan"),
-    *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
-)
+# The native kernels cannot run a config that sets one of these. A test accounts for every key that transformers reads.
 UNSUPPORTED_KEYS = (
     *("attention_chunk_size", "kv_sharing_modes", "mlp_layer_types", "mtp_layer_types", "per_layer_config"),
     *("fusion_config", "is_encoder_decoder", "text_config", "decoder", "generator", "num_heads"),
@@ -37,7 +22,7 @@ _COMMON_ROPE_KEYS = ("type", "rope_type", "rope_theta", "partial_rotary_factor",
 _SIZE_MULTIPLE = 16
 # These lie well within float32. Values beyond them are left to preflight's dry run.
 _MIN_VALUE, _MAX_VALUE = 1e-20, 1e20
-# Without these, transformers would use defaults that differ between the families.
+# Without these keys, transformers would use defaults that differ between the families.
 _REQUIRED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
@@ -76,7 +61,7 @@ def shared_context(config: dict[str, Any]) -> int:
     """
     if config.get("model_type") not in DECODERS or config.get("use_bidirectional_attention"):
         return 0
-    if config.get("is_causal") is False or config.get("per_layer_config") or config.get("kv_sharing_modes"):
+    if not config.get("is_causal", True) or config.get("per_layer_config") or config.get("kv_sharing_modes"):
         return 0
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type")) in ("longrope", "su", "yarn"):
@@ -91,7 +76,7 @@ def shared_context(config: dict[str, Any]) -> int:
 def padded_context(config: dict[str, Any]) -> int:
     """Returns the longest context in which padding changes no classifier score, so that texts can share a batch.
 
-    In other families it can: some pool or convolve over the padding, or look for the pad token in a nested config.
+    In other families padding can change a score: they pool or convolve over it, or miss a nested pad_token_id.
     """
     return ANY_LENGTH if config.get("model_type") in ENCODERS else shared_context(config)
 

@@ -37,7 +37,7 @@ DECODERS = {
     "phi3": _family("Phi3", 32064, 3072, 8192, 32, 32, None, None, 4096, False),
     "gpt2": _family("GPT2", 50257, 768, None, 12, 12, None, None, 1024, True),
 }  # fmt: skip
-# These can only be reward models. Each maps to the prefix of its tensors' names.
+# Encoders can only be reward models. Each model_type maps to the prefix of its tensors' names.
 ENCODERS = {
     "bert": "bert",
     "roberta": "roberta",
@@ -80,7 +80,6 @@ def text_settings(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def max_context(document: dict[str, Any]) -> int | None:
-    """Returns the maximum context length that a config states, or None."""
     settings = text_settings(document)
     keys = ("max_position_embeddings", *KEY_ALIASES["max_position_embeddings"], "max_seq_len")
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key] > 0), None)

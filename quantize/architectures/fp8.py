@@ -1,4 +1,4 @@
-"""The tensors expected of a checkpoint whose `quant_method` is `fp8`. Only their dtypes tell which weights are FP8."""
+"""The tensors expected of a checkpoint whose `quant_method` is `fp8`. Only the stored dtypes show which are FP8."""
 
 import math
 from dataclasses import replace

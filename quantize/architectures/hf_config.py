@@ -10,14 +10,14 @@ from transformers import AutoConfig
 
 from submission.disk import raising_disk_full_error
 
-# If left on after training, these make a forward pass return, or fail for lack of, outputs that serving never uses.
+# Training can leave other values here, which make a forward pass fail or return outputs that serving never uses.
 _FORCED = {
     "output_router_logits": False,
     "output_attentions": False,
     "output_hidden_states": False,
     "return_dict": True,
 }
-# These select code, which transformers could even fetch from the Hub.
+# These keys select code, which transformers could even fetch from the Hub.
 _DROPPED = ("quantization_config", "attn_implementation", "experts_implementation", "auto_map", "configuration_files")
 # Left over from another family, these do nothing in a forward pass, but would shorten the cache.
 _CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")

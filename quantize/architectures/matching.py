@@ -14,7 +14,7 @@ from quantize.architectures.tensor_names import NameResolver
 from quantize.formats.tensors import FLOATS, Tensor, brief, brief_list
 from submission.errors import RefusedError, refuse_if_any
 
-# Old releases of transformers saved these, and new ones compute them.
+# Old releases of transformers saved these buffers, and new ones compute them.
 _BUFFER = re.compile(r".*(\.inv_freq|\.(cos|sin)_cached|\.attn\.(masked_)?bias|\.position_ids|\.token_type_ids)")
 _QUANTIZED = re.compile(
     r".*\.(qweight|qzeros|weight_packed|weight_scale(_inv)?|weight_g_idx|SCB|absmax|q_weight|trellis|scales)"
@@ -29,7 +29,6 @@ class MatchedTensors:
 
     tensors: dict[str, Tensor]
     embedding: str
-    linear: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     slots: dict[str, Slot] = field(default_factory=dict)
     # None for an encoder.
@@ -89,15 +88,11 @@ def _match_decoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTen
     wanted = {name: slot for name, slot in wanted.items() if name in found or not slot.optional}
     extra = [name for name in found if name not in wanted]
     missing = [name for name in wanted if name not in found]
-    problems = _check_layers(list(wanted), list(found)) or _check_missing(missing, extra, head) or _check_extra(extra)
-    refuse_if_any(config.label, problems + _check_shapes(found, wanted))
-    notes = (
-        [f"{brief_list(extra)} is no part of a {config.architecture} with this config, and is left out."]
-        if extra
-        else []
-    )
-    linear = set() if config.quantization else {name for name, slot in wanted.items() if slot.linear}
-    return MatchedTensors({name: found[name] for name in wanted}, embedding, linear, notes, wanted, architecture)
+    problems = _layer_problems(list(wanted), list(found)) or _missing_problems(missing, extra, head)
+    refuse_if_any(config.label, (problems or _extra_problems(extra)) + _shape_problems(found, wanted))
+    left_out = f"{brief_list(extra)} is no part of a {config.architecture} with this config, and is left out."
+    notes = [left_out] if extra else []
+    return MatchedTensors({name: found[name] for name in wanted}, embedding, notes, wanted, architecture)
 
 
 def _is_droppable(architecture: Architecture, name: str) -> bool:
@@ -109,14 +104,13 @@ def _match_encoder(config: ModelConfig, stored: dict[str, Tensor]) -> MatchedTen
     slots = encoder_slots(config, kept)
     wanted = {slot.name: slot for slot in slots}
     layers = [f"layer.{number}." for number in range(config.size("num_hidden_layers"))]
-    problems = _check_layers(layers, list(kept)) or _check_missing(
-        [name for name in wanted if name not in kept], [], ""
-    )
-    refuse_if_any(config.label, problems + _check_shapes(kept, wanted))
+    missing = [name for name in wanted if name not in kept]
+    problems = _layer_problems(layers, list(kept)) or _missing_problems(missing, [], "")
+    refuse_if_any(config.label, problems + _shape_problems(kept, wanted))
     return MatchedTensors(kept, slots[0].name)
 
 
-def _check_layers(wanted: list[str], names: list[str]) -> list[str]:
+def _layer_problems(wanted: list[str], names: list[str]) -> list[str]:
     layers = {int(match[1]) for name in wanted if (match := LAYER.search(name))}
     present = {int(match[1]): name for name in names if (match := LAYER.search(name))}
     if absent := [str(layer) for layer in sorted(layers) if layer not in present]:
@@ -134,7 +128,7 @@ def _check_layers(wanted: list[str], names: list[str]) -> list[str]:
     return []
 
 
-def _check_missing(names: list[str], extra: list[str], head: str) -> list[str]:
+def _missing_problems(names: list[str], extra: list[str], head: str) -> list[str]:
     if names == ["score.weight"]:
         return ["it has no classifier head: score.weight is missing. Save the whole reward model with save_pretrained."]
     if names == [head]:
@@ -147,17 +141,14 @@ def _check_missing(names: list[str], extra: list[str], head: str) -> list[str]:
     return [problem] if names else []
 
 
-def _check_extra(extra: list[str]) -> list[str]:
-    """Reports extra tensors that belong to a quantized weight, since leaving them out would change it."""
-    parts = [name for name in extra if _QUANTIZED.fullmatch(name)]
-    return (
-        [f"it holds {brief_list(parts)}, which its quantization_config does not call for. {SUBMIT_ORIGINAL}."]
-        if parts
-        else []
-    )
+def _extra_problems(extra: list[str]) -> list[str]:
+    """Reports extra tensors that belong to a quantized weight, which would be wrong without them."""
+    if parts := [name for name in extra if _QUANTIZED.fullmatch(name)]:
+        return [f"it holds {brief_list(parts)}, which its quantization_config does not call for. {SUBMIT_ORIGINAL}."]
+    return []
 
 
-def _check_shapes(found: dict[str, Tensor], wanted: dict[str, Slot]) -> list[str]:
+def _shape_problems(found: dict[str, Tensor], wanted: dict[str, Slot]) -> list[str]:
     wrong = [
         name
         for name, slot in wanted.items()

@@ -20,9 +20,8 @@ from quantize.architectures.hf_config import attention_kwargs, inference_config
 from quantize.architectures.llama4 import unfuse_experts
 from quantize.architectures.value_checks import check_numbers, check_rotary_tables, remedy_for
 from quantize.architectures.vllm import stays_unquantized
-from quantize.errors import UnknownModelTypeError
 from quantize.formats.tensors import brief
-from quantize.introspection.errors import refuse_on_error
+from quantize.introspection.errors import UnknownModelTypeError, refuse_on_error
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
 from submission.spec import Role
@@ -34,8 +33,8 @@ _SIZES = (
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8", "bool": "BOOL", "float8_e4m3fn": "F8_E4M3"}
 
 
-def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | None, apart: bool) -> Any:
-    """Returns the `Architecture` as JSON. `apart` requests a slot for each expert of a Llama 4."""
+def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | None, unfused: bool) -> Any:
+    """Returns the `Architecture` as JSON. `unfused` requests a slot for each expert of a Llama 4."""
     transformers.logging.set_verbosity_error()
     mapping = "MODEL_FOR_CAUSAL_LM_MAPPING" if role == "model" else "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
     classes, remedy = getattr(transformers, mapping), remedy_for(document)
@@ -43,7 +42,7 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
         served, config = _served_config(document, role, classes)
         check_numbers(config)
         cls = classes[type(config)]
-        # A classifier keeps its wrapper, but its sizes are those of its language model.
+        # A multimodal classifier is served whole, but its sizes are those of its language model.
         sizes = _sizes(config.get_text_config()) | _sizes(config)
         pad = getattr(config, "pad_token_id", None)
         if isinstance(pad, int) and pad >= sizes.get("vocab_size", math.inf):
@@ -55,12 +54,12 @@ def answer(document: dict[str, Any], role: Role, compressed: dict[str, Any] | No
             model = cls._from_config(config, dtype=torch.bfloat16, **attention_kwargs(config)).eval()
         check_buffers(model)
         check_rotary_tables(model)
-        architecture = _architecture(model, role, sizes, apart)
+        architecture = _architecture(model, role, sizes, unfused)
     if not architecture.embedding:
         raise RefusedError(
             f"config.json describes a {cls.__name__}, which has no embeddings of tokens. Submit another."
         )
-    # A small reward model is served in fp32, which is all that some families run in. Experts are tried only in bf16.
+    # A small reward model is served in fp32, and some families run only in fp32. Experts are tried only in bf16.
     if role == "reward" and model.num_parameters() <= SMALL_REWARD_PARAMETERS and "num_local_experts" not in sizes:
         model.float()
     with refuse_on_error(f"the {cls.__name__} that config.json describes cannot run", remedy):
@@ -99,7 +98,7 @@ def _served_config(document: dict[str, Any], role: Role, classes: Any) -> tuple[
 
 
 def _is_encoder(config: Any) -> bool:
-    """Detects encoders. Some decoders carry a meaningless `is_decoder: false`, but no `add_cross_attention`."""
+    """Detects encoders. `is_decoder: false` counts only in a class that also has `add_cross_attention`."""
     is_either = all(hasattr(type(config), key) for key in ("add_cross_attention", "is_decoder"))
     return bool(config.is_encoder_decoder or (is_either and not config.is_decoder))
 
@@ -121,8 +120,8 @@ class _KeepViews(TorchFunctionMode):
         return args[0] if func in (torch.Tensor.contiguous, torch.Tensor.clone) else func(*args, **(kwargs or {}))
 
 
-def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) -> Architecture:
-    # Tied tensors share their storage, by which each view is traced.
+def _architecture(model: Any, role: Role, sizes: dict[str, int], unfused: bool) -> Architecture:
+    # Each saved tensor is traced to its parameter by its storage, so tied parameters first get storages of their own.
     state = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
     by_storage = {tensor.untyped_storage()._cdata: name for name, tensor in state.items()}
     with _KeepViews():
@@ -138,16 +137,16 @@ def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) ->
         is_matrix = name.endswith(".weight") and tensor.dim() == 2
         is_expert = bool(owner) and state[owner].dim() == 3 and ".experts." in name
         is_linear = isinstance(module, torch.nn.Linear) and tensor.shape == state[owner].shape
-        origin = (
-            FusedView(owner, tuple(state[owner].shape), tensor.storage_offset(), tensor.stride()) if owner else None
-        )
+        origin = None
+        if owner and owner != name:
+            origin = FusedView(owner, tuple(state[owner].shape), tensor.storage_offset(), tensor.stride())
         names[owner] = name
         is_quantizable = is_matrix and (is_expert or is_linear) and owner not in unquantized and LAYER.search(name)
         slot = Slot(
             name,
             tuple(tensor.shape),
             linear=bool(is_quantizable) and not stays_unquantized(name, model.config.model_type),
-            origin=None if owner == name else origin,
+            origin=origin,
             dtype=_DTYPES.get(str(tensor.dtype).removeprefix("torch.")),
             optional=owner in tied or any(re.search(pattern, owner) for pattern in optional),
             transposed=is_matrix and type(module).__name__ == "Conv1D",
@@ -163,7 +162,7 @@ def _architecture(model: Any, role: Role, sizes: dict[str, int], apart: bool) ->
     head = weight_of(model.get_output_embeddings())
     is_tied = any(names[target] == head for target in tied) if role == "model" else False
     slots = [replace(slot, optional=False) if slot.name in (embedding, head) else slot for slot in slots]
-    slots = list(unfuse_experts(slots)) if apart else slots
+    slots = list(unfuse_experts(slots)) if unfused else slots
     prefix = embedding.partition(".")[0] + "."
     droppable = (*(model._keys_to_ignore_on_load_unexpected or ()), *_speculative_layers(model.config, sizes))
     ignored = _ignore_list(slots, modules, head)
@@ -185,7 +184,7 @@ def _ignore_list(slots: list[Slot], modules: dict[str, Any], head: str) -> tuple
     quantized = {name.removesuffix(".weight") for slot in slots if slot.linear for name in _names(slot)}
     parts = [name.split(".") for name in quantized]
     suffixes = {".".join(part[start:]) for part in parts for start in range(len(part))}
-    # vLLM makes Linear layers of routers, and of experts, that are bare tensors to transformers.
+    # Some routers and experts are bare tensors in transformers, but Linear layers in vLLM.
     others = {name for name, module in modules.items() if isinstance(module, torch.nn.Linear)} - quantized
     others |= {
         name.removesuffix(".weight")

@@ -13,7 +13,7 @@ _SUPPORTED_METHODS = ("compressed-tensors", "fp8")
 # The lists that name modules.
 _MODULE_LISTS = ("ignore", "targets", "modules_to_not_convert", "ignored_layers")
 # The prefix that a multimodal model gives its language model's modules, in a name or in a pattern.
-_WRAPPER = re.compile(r"(model\\?\.)?(language_model|text_model)(\\?\.model\b)?")
+_MULTIMODAL_PREFIX = re.compile(r"(model\\?\.)?(language_model|text_model)(\\?\.model\b)?")
 _PLAIN_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 SUBMIT_ORIGINAL = "Submit the repo with the original bf16, fp16 or fp32 weights"
 
@@ -34,7 +34,7 @@ def pop_quantization(document: dict[str, Any], role: Role, refusal: Callable[[st
     if is_sparse or settings.get("transform_config"):
         key = "sparsity_config" if is_sparse else "transform_config"
         raise refusal(f"has a {key}, which cannot be served. {SUBMIT_ORIGINAL}")
-    return dict(_strip_wrapper(settings) if "text_config" in document else settings)
+    return dict(_strip_multimodal_prefix(settings) if "text_config" in document else settings)
 
 
 def profile_name(settings: dict[str, Any]) -> str:
@@ -68,11 +68,11 @@ def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [group if isinstance(group, dict) else {} for group in groups.values()] if isinstance(groups, dict) else []
 
 
-def _strip_wrapper(node: Any, key: str = "") -> Any:
+def _strip_multimodal_prefix(node: Any, key: str = "") -> Any:
     """Renames the listed modules to their names in the language model alone."""
     if isinstance(node, dict):
-        return {name: _strip_wrapper(value, name) for name, value in node.items()}
+        return {name: _strip_multimodal_prefix(value, name) for name, value in node.items()}
     if not (key in _MODULE_LISTS and isinstance(node, list)):
         return node
-    renamed = (_WRAPPER.sub("model", name, count=1) if isinstance(name, str) else name for name in node)
+    renamed = (_MULTIMODAL_PREFIX.sub("model", name, count=1) if isinstance(name, str) else name for name in node)
     return ["lm_head" if name == "model.lm_head" else name for name in renamed]

@@ -1,4 +1,4 @@
-"""The tensors of the models in `families`, derived without transformers. A test compares the decoders' with it."""
+"""Lists the tensors of the models in `families` from their sizes. A test checks decoders against transformers."""
 
 from collections.abc import Iterator
 from dataclasses import replace

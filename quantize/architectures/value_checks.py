@@ -17,7 +17,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from quantize.formats.tensors import brief
 from submission.errors import RefusedError
 
-# These are divided by, or raised to a power.
+# Settings that a model divides by, or raises to a power.
 _POSITIVE = re.compile(
     r"(.*_)?(theta|softcapping)|((low|high)_freq_|short_|long_)?factor|logits_scaling|attention_multiplier"
 )

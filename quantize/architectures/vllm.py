@@ -1,4 +1,4 @@
-"""The differences between transformers and vLLM 0.32, the serving image's. `make test-vllm` verifies them."""
+"""Where vLLM 0.32, the version in the serving image, differs from transformers. `make test-vllm` verifies this."""
 
 import re
 from functools import cache
@@ -27,8 +27,8 @@ _NEVER_TIED = (
 )
 # vLLM assumes that these families' head_dim is hidden_size / num_attention_heads.
 _IGNORES_HEAD_DIM = ("qwen2", "qwen2_moe", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared")
-# transformers serves these with another family's class, but only since a later version than the image has.
-_UNKNOWN = ("exaone", "internlm3", "iquestcoder", "param2moe", "sarvam_mla", "sarvam_moe")
+# Only a newer transformers than the serving image's knows these, and serves them with another family's class.
+_NEED_REMOTE_CODE = ("exaone", "internlm3", "iquestcoder", "param2moe", "sarvam_mla", "sarvam_moe")
 # Keys of the vendors' original configs that vLLM reads, with the values that transformers assumes.
 _SIGMOID_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _IMPLIED: dict[str, dict[str, Any]] = {
@@ -60,7 +60,7 @@ def stays_unquantized(name: str, model_type: str) -> bool:
 def incompatibility(config: ModelConfig, has_own_head: bool) -> str | None:
     """Returns why vLLM would fail on this config or compute something else, or None if it would not."""
     model_type, hidden, heads, head_size = config.model_type, config.size("hidden_size"), config.heads, config.head_size
-    if model_type in _UNKNOWN:
+    if model_type in _NEED_REMOTE_CODE:
         return f"vLLM knows the model_type {model_type} only with remote code"
     if has_own_head and model_type in _ALWAYS_TIED:
         return f"vLLM ties the head of a {model_type} to its embeddings, and this one has a head of its own"
@@ -72,7 +72,7 @@ def incompatibility(config: ModelConfig, has_own_head: bool) -> str | None:
             f"and config.json gives {head_size}"
         )
     if missing := [key for key in _REQUIRED_KEYS.get(model_type, ()) if key not in config.document]:
-        return f"vLLM needs {' and '.join(missing)} in the config.json of a {model_type}, as in its makers' own"
+        return f"vLLM needs {' and '.join(missing)} in the config.json of a {model_type}, as in the vendor's original"
     return None
 
 

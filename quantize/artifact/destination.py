@@ -63,7 +63,7 @@ class BuildIdentity:
         return build_digest(**asdict(replace(self, merge_version=self.merge_version or 1)))
 
     def matches(self, manifest: Manifest) -> bool:
-        """Returns whether this is the manifest's identity. An earlier release's needs a known merge version."""
+        """Returns whether the manifest has this identity. An earlier release's matches only a known merge version."""
         found = self.from_manifest(manifest)
         if self.merge_version is None and manifest.builder_version >= BUILDER_VERSION:
             found = replace(found, merge_version=None)
@@ -71,6 +71,8 @@ class BuildIdentity:
 
 
 class _Receipt(BaseModel):
+    """Proof that the build with this `digest` finished a shard. `version` is the shard's `ObjectInfo.version`."""
+
     digest: str
     version: str
     written: WrittenFile
@@ -86,10 +88,7 @@ class Destination:
         # The manifest if it is this artifact's, and the files that match their checksums in it.
         self.manifest = self._existing if self._existing and identity.matches(self._existing) else None
         self._intact = self._intact_files(self.manifest) if self.manifest else {}
-
-    @property
-    def finished(self) -> bool:
-        return self.manifest is not None and len(self._intact) == len(self.manifest.files)
+        self.finished = self.manifest is not None and len(self._intact) == len(self.manifest.files)
 
     def begin(self, names: list[str], outline: ArtifactOutline | None = None) -> dict[str, WrittenFile]:
         """Claims these file names, deletes stale files, and returns the files that an earlier build finished."""
@@ -153,7 +152,7 @@ class Destination:
         return {entry.key: entry for entry in (*entries, *self.store.entries(WORK_PREFIX))}
 
     def _intact_files(self, manifest: Manifest) -> dict[str, FileRecord]:
-        """Returns the intact files. In S3, a valid seal on the manifest proves that; otherwise each file is read."""
+        """Returns the intact files. Each is read and checksummed, unless in S3 the manifest's `_seal` still holds."""
         sized = {name: file for name, file in manifest.files.items() if _has_size(self.entries.get(name), file)}
         if self._bucket and self._bucket.note(MANIFEST) == _seal(manifest, self.entries):
             return sized

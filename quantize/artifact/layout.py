@@ -68,10 +68,6 @@ class Layout:
     files: dict[str, bytes]
 
     @property
-    def names(self) -> list[str]:
-        return [*(shard.name for shard in self.shards), *self.files]
-
-    @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards) + sum(map(len, self.files.values()))
 
@@ -90,7 +86,7 @@ def plan_layout(checkpoint: Checkpoint, profile: Profile) -> Layout:
         ShardItem(name, tensor, schemes.get(name), checkpoint.changes.get(name))
         for name, tensor in checkpoint.tensors.items()
     ]
-    # Keep the source's order, so that reads go forward. Tensors of odd size go last, where they misalign no other.
+    # Keep the source's order, so that reads go forward. Sizes that are no multiple of 8 go last, to keep alignment.
     groups = _split_into_shards(sorted(items, key=lambda item: (item.size % 8 != 0, item.tensor.position, item.name)))
     shards = [Shard(f"model-{n:05}-of-{len(groups):05}.safetensors", group) for n, group in enumerate(groups, 1)]
     return Layout(shards, checkpoint.files | {CONFIG: _config_json(checkpoint, schemes), INDEX: _index_json(shards)})

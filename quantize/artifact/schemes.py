@@ -9,6 +9,7 @@ from quantize.formats.tensors import Shape, Tensor
 from submission.errors import RefusedError
 from submission.spec import Profile
 
+# How quantized values are stored. The packed codes put 8-bit or 4-bit integers into 32-bit words.
 Code = Literal["int8", "packed8", "packed4", "fp8"]
 
 _CODES: dict[Profile, Code] = {"w8a16": "packed8", "w8a8": "int8", "fp8": "fp8", "w4a16": "packed4"}
@@ -59,7 +60,6 @@ class Scheme:
 
 
 def choose_schemes(checkpoint: Checkpoint, profile: Profile) -> dict[str, Scheme]:
-    """Returns the scheme of each tensor that the profile quantizes."""
     if profile == "none" or not checkpoint.linear:
         return {}
     columns = {name: checkpoint.tensors[name].shape[1] for name in sorted(checkpoint.linear)}
@@ -68,7 +68,12 @@ def choose_schemes(checkpoint: Checkpoint, profile: Profile) -> dict[str, Scheme
     # transformers loads experts only from packed or fp8 weights, so under w8a8 they keep 16-bit activations.
     expert_scheme = Scheme("packed8") if profile == "w8a8" else scheme
     schemes = {name: expert_scheme if _EXPERTS in name else scheme for name in columns}
-    _check_columns(checkpoint, profile, schemes)
+    for name, count in columns.items():
+        if count % (multiple := schemes[name].column_multiple):
+            raise RefusedError(
+                f"{checkpoint.config.label}: {name} has {count:,} columns, and {profile} needs a multiple of "
+                f"{multiple}. Choose the profile fp8 or none."
+            )
     return schemes
 
 
@@ -83,13 +88,3 @@ def quantization_config(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> d
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": list(architecture_of(checkpoint.config).ignored),
     }
-
-
-def _check_columns(checkpoint: Checkpoint, profile: Profile, schemes: dict[str, Scheme]) -> None:
-    for name, scheme in schemes.items():
-        columns, multiple = checkpoint.tensors[name].shape[1], scheme.column_multiple
-        if columns % multiple:
-            raise RefusedError(
-                f"{checkpoint.config.label}: {name} has {columns:,} columns, and {profile} needs a multiple of "
-                f"{multiple}. Choose the profile fp8 or none."
-            )

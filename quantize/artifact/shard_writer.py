@@ -12,11 +12,10 @@ from xxhash import xxh3_128
 from quantize.artifact.layout import Shard, ShardItem
 from quantize.artifact.schemes import Scheme
 from quantize.formats.tensor_reader import TensorReader
-from quantize.formats.tensors import DTYPE_BYTES, Tensor, brief
+from quantize.formats.tensors import DTYPE_BYTES
 from quantize.kernels import CODES, DTYPES, load_kernels
 from storage.manifest import FileRecord, TensorError
 from storage.store import Write
-from submission.errors import RefusedError
 
 if TYPE_CHECKING:
     from quantize.adapters.merger import Merger
@@ -36,23 +35,21 @@ def worst_of(errors: list[TensorError | None]) -> TensorError | None:
 def _is_finite(block: memoryview, dtype: str) -> bool:
     if dtype == "F8_E4M3":
         data = bytes(block)
-        return b"\x7f" not in data and b"\xff" not in data
+        return b"\x7f" not in data and b"\xff" not in data  # its two NaNs; it has no infinity
     return dtype not in DTYPES or load_kernels().all_finite(block, DTYPES[dtype])
 
 
 class ShardWriter:
     """Writes a single shard. `advance` gets the size of each finished source block, and may raise to stop the work."""
 
-    def __init__(
-        self, label: str, reader: TensorReader, adapter_reader: TensorReader, write: Write, advance: Advance
-    ) -> None:
-        self._label, self._reader, self._adapter_reader = label, reader, adapter_reader
+    def __init__(self, reader: TensorReader, adapter_reader: TensorReader, write: Write, advance: Advance) -> None:
+        self._reader, self._adapter_reader = reader, adapter_reader
         self._write, self._advance = write, advance
         self._checksum = xxh3_128()
         self._size = 0
 
     def write(self, shard: Shard) -> WrittenFile:
-        self._reader.expect([item.change.start if item.change else item.tensor for item in shard.items])
+        self._reader.expect([item.change.initial if item.change else item.tensor for item in shard.items])
         self._emit(shard.header)
         errors: list[TensorError | None] = []
         for item in shard.items:
@@ -72,7 +69,7 @@ class ShardWriter:
     def _merger(self) -> "Merger":
         from quantize.adapters.merger import Merger  # numpy takes a tenth of a second to import
 
-        return Merger(self._reader, self._adapter_reader, self._non_finite_error)
+        return Merger(self._reader, self._adapter_reader)
 
     def _blocks(self, item: ShardItem, unit: int = 4) -> Iterator[memoryview]:
         if item.change:
@@ -82,7 +79,7 @@ class ShardWriter:
     def _copy(self, item: ShardItem) -> None:
         for block in self._blocks(item):
             if not _is_finite(block, item.tensor.dtype):
-                raise self._non_finite_error(item.name, item.tensor)
+                raise self._reader.non_finite_error(item.name, item.tensor)
             self._emit(block)
             self._advance(len(block))
 
@@ -97,15 +94,9 @@ class ShardWriter:
             size, end = len(block) // width * scheme.bits // 8, filled + len(block) // group
             buffer = buffer[:size] if buffer else memoryview(bytearray(size))
             if not (sums := quantize(block, *kinds, group, buffer, scales[filled:end])):
-                raise self._non_finite_error(item.name, item.tensor)
+                raise self._reader.non_finite_error(item.name, item.tensor)
             filled, error, norm = end, error + sums[0], norm + sums[1]
             self._emit(buffer)
             self._advance(len(block))
         self._emit(scales)
         return TensorError(tensor=item.name, relative_error=round(math.sqrt(error / norm), 6) if norm else 0)
-
-    def _non_finite_error(self, name: str, tensor: Tensor) -> RefusedError:
-        return RefusedError(
-            f"{self._label}: {brief(name)} in {brief(tensor.file)} holds NaN or infinity, so the model's "
-            "replies would be noise. Redo the merge or training that made it (bf16 overflows less than fp16)."
-        )

@@ -1,4 +1,4 @@
-"""Copies another stack's finished artifact inside S3, so that a resubmission downloads nothing."""
+"""Copies a sibling, which is the same artifact in another stack's S3 prefix, so that nothing is downloaded again."""
 
 import threading
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from storage.manifest import MANIFEST, Manifest
 from storage.s3 import S3Store
 from submission.errors import RefusedError, SlipwayError
 
-_HISTORY = "_history"
+_JOURNAL_FOLDER = "_history"
 _SEARCH_THREADS = 16
 _COPY_THREADS = 8
 
@@ -37,12 +37,12 @@ def copy_sibling(destination: Destination, progress: Progress) -> tuple[str, Man
 
 
 def _candidates(store: S3Store) -> Iterator[S3Store]:
-    """Returns each `<bucket>/*/<the store's last segment>/` that has a manifest."""
+    """Returns each other `<bucket>/*/<the store's last segment>/` that has a manifest."""
     segment = store.prefix.rstrip("/").rpartition("/")[2]
     stacks: list[str] = []
     with suppress(SlipwayError):
         stacks = store.with_prefix("").folders() if segment else []
-    others = [store.with_prefix(f"{stack}/{segment}") for stack in stacks if stack != _HISTORY]
+    others = [store.with_prefix(f"{stack}/{segment}") for stack in stacks if stack != _JOURNAL_FOLDER]
     others = [other for other in others if other.uri != store.uri]
     with ThreadPoolExecutor(_SEARCH_THREADS) as pool:
         found = list(pool.map(_has_manifest, others))

@@ -9,6 +9,7 @@ from typing import Any
 
 from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, brief, parse_shape
 
+# Takes an offset and a size.
 ReadRange = Callable[[int, int], bytes]
 
 # One request reads the header of nearly every real file.
@@ -18,16 +19,16 @@ FIRST_READ = 2**16
 _MAX_HEADER_BYTES = 2**25
 
 
-def read_header(file: str, size: int, start: bytes, read: ReadRange) -> dict[str, Tensor]:
-    """Returns the tensors of a file that has `size` bytes and begins with `start`."""
-    length = int.from_bytes(start[:8], "little")
+def read_header(file: str, size: int, first_bytes: bytes, read: ReadRange) -> dict[str, Tensor]:
+    """Returns the tensors of a file that has `size` bytes and begins with `first_bytes`."""
+    length = int.from_bytes(first_bytes[:8], "little")
     if size < 10:
         raise MalformedFileError(f"is truncated: it has only {size} bytes")
-    if length > _MAX_HEADER_BYTES or start[8:9] != b"{":
+    if length > _MAX_HEADER_BYTES or first_bytes[8:9] != b"{":
         raise MalformedFileError("is not a safetensors file")
     if 8 + length > size:
         raise MalformedFileError(f"is truncated: it has {size:,} bytes, and its header alone needs {8 + length:,}")
-    text = start[8 : 8 + length] if 8 + length <= len(start) else read(8, length)
+    text = first_bytes[8 : 8 + length] if 8 + length <= len(first_bytes) else read(8, length)
     try:
         entries = json.loads(text.decode(), object_pairs_hook=_reject_duplicates)
     except (ValueError, RecursionError):
@@ -62,11 +63,8 @@ def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _parse_entry(file: str, name: str, entry: Any, data_start: int) -> Tensor:
     fields = entry if isinstance(entry, dict) else {}
-    dtype, shape, offsets = (
-        fields.get("dtype"),
-        parse_shape(fields.get("shape")),
-        parse_shape(fields.get("data_offsets")),
-    )
+    dtype = fields.get("dtype")
+    shape, offsets = parse_shape(fields.get("shape")), parse_shape(fields.get("data_offsets"))
     if shape is None or offsets is None or len(offsets) != 2:
         raise MalformedFileError(f"gives no valid shape and offsets for {brief(name)}")
     if not isinstance(dtype, str) or dtype not in DTYPE_BYTES:

@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from quantize.formats.tensors import MalformedFileError, brief
+from quantize.formats.tensors import brief
 from storage.source import Source, read_small_file
 from submission.errors import RefusedError, refuse_if_any
 
@@ -13,9 +13,9 @@ CONFIG = "config.json"
 # In a config.json, these would make transformers look for other files, or pick code that a server may lack.
 DROPPED_KEYS = ("transformers_weights", "configuration_files", "_attn_implementation", "attn_implementation")
 
-# Maps a file to the settings file and key that list its versions. transformers takes the newest that it supports.
-# The release whose choice among versioned files is followed. The build image has no transformers to ask.
+# Versioned files, such as config.4.0.0.json, are chosen as this release would. The build image has no transformers.
 TRANSFORMERS_VERSION = "5.27.1"
+# Maps a file to the settings file and key that list its versions. transformers takes the newest that it supports.
 _VERSION_LISTS = {
     "config.json": ("config.json", "configuration_files"),
     "tokenizer.json": ("tokenizer_config.json", "fast_tokenizer_files"),
@@ -23,13 +23,11 @@ _VERSION_LISTS = {
 _VERSIONED = re.compile(r"(config|tokenizer)\.([0-9]{1,9}(?:\.[0-9]{1,9}){0,3})\.json")
 
 _MAX_DEPTH = 32
-# Size limits. Real files have a few kB, or about 100 kB if they list modules. Parsing takes many times that.
+# Size limits. Real files have a few kB, or about 100 kB if they list modules. Parsed, they take far more memory.
 _MAX_BYTES = dict.fromkeys((CONFIG, "generation_config.json", "adapter_config.json", "special_tokens_map.json"), 2**20)
 
-
-def reject_lfs_pointer(start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise MalformedFileError("is a Git LFS pointer, not the file itself (`git lfs pull` fetches it)")
+LFS_POINTER_PREFIX = b"version https://git-lfs"
+IS_LFS_POINTER = "is a Git LFS pointer, not the file itself (`git lfs pull` fetches it)"
 
 
 def read_files(source: Source, names: tuple[str, ...]) -> dict[str, bytes]:
@@ -41,18 +39,13 @@ def read_files(source: Source, names: tuple[str, ...]) -> dict[str, bytes]:
 
     with ThreadPoolExecutor(source.max_readers) as pool:
         files = dict(zip(present, pool.map(read, present), strict=True))
-    problems = []
-    for name, data in files.items():
-        try:
-            reject_lfs_pointer(data)
-        except MalformedFileError as error:
-            problems.append(f"{name} {error}. Upload the real file.")
-    refuse_if_any(source.label, problems)
+    pointers = [name for name, data in files.items() if data.startswith(LFS_POINTER_PREFIX)]
+    refuse_if_any(source.label, [f"{name} {IS_LFS_POINTER}. Upload the real file." for name in pointers])
     return files
 
 
 def uses_versioned_files(source: Source) -> bool:
-    """Returns whether a file such as config.4.0.0.json replaces the plain one, which earlier releases read."""
+    """Returns whether a file such as config.4.0.0.json replaces the plain one. Earlier releases ignored that."""
     return any(_stored_name(source, name) != name for name in _VERSION_LISTS)
 
 

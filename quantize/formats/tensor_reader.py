@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Tensor
+from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Tensor, brief
 from quantize.formats.torch_pickle import ZIP_HEADER, zip_data_start
 from storage.source import Reader, Source
 from submission.errors import RefusedError
@@ -11,7 +11,7 @@ from submission.errors import RefusedError
 # The bytes per block. A block and its quantized form fit in one core's cache.
 BLOCK = 2**18
 
-# More than any zip entry's header, as torch writes them.
+# An upper bound on the size of a zip entry's header in a .bin file.
 _ZIP_SLACK = 1024
 # Tensors that are at most this many bytes apart are fetched in one request.
 _MAX_GAP = 2**20
@@ -59,6 +59,12 @@ class TensorReader:
             block = self._buffer[: min(step, tensor.size - start)]
             reader.read_into(offset + start, block)
             yield block
+
+    def non_finite_error(self, name: str, tensor: Tensor) -> RefusedError:
+        return RefusedError(
+            f"{self._source.label}: {brief(name)} in {brief(tensor.file)} holds NaN or infinity, so the model's "
+            "replies would be noise. Redo the merge or training that made it (bf16 overflows less than fp16)."
+        )
 
     def _locate(self, tensor: Tensor) -> tuple[Reader, int]:
         if self._open is None or self._open[0] != tensor.file:

@@ -43,6 +43,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
+        """The size in bytes."""
         return self.elements * DTYPE_BYTES[self.dtype]
 
     @property

@@ -34,27 +34,19 @@ class TokenizerFiles:
         self._drop_remote_code()
         self._drop_paths()
         self._added: set[str] = set()
-        self._special = {
-            _GEMMA_IMAGE_TOKEN,
-            *_named_tokens(self._settings),
-            *_named_tokens(self._read_json(_SPECIAL_TOKENS)),
-        }
+        special_map = self._read_json(_SPECIAL_TOKENS)
+        self._special = {_GEMMA_IMAGE_TOKEN, *_named_tokens(self._settings), *_named_tokens(special_map)}
         self.ids = self._vocabulary()
-        self._add(self._extra_added_tokens())
+        self._add_extra_tokens()
         self._check_lengths()
 
     def require_embeddings(self, embedding: str, rows: int) -> None:
         """Raises if a token of ordinary text has no embedding.
 
-        Trainers often add a pad token without resizing the embeddings. The predictor encodes such a token as text.
+        Special tokens are exempt: trainers often add one without resizing, and the predictor encodes it as text.
         """
-        beyond = sorted(
-            (number, token)
-            for token, number in self.ids.items()
-            if number >= rows
-            and token not in self._special
-            and not (token in self._added and CHAT_MARKER.fullmatch(token))
-        )
+        exempt = self._special | set(filter(CHAT_MARKER.fullmatch, self._added))
+        beyond = sorted((number, token) for token, number in self.ids.items() if number >= rows and token not in exempt)
         if beyond:
             raise RefusedError(
                 f"{self._label}: the tokenizer has {beyond[-1][0] + 1:,} tokens, but {embedding} has only {rows:,} "
@@ -80,7 +72,7 @@ class TokenizerFiles:
         self.files[_TOKENIZER_CONFIG] = dump_json(self._settings)
 
     def _drop_paths(self) -> None:
-        """Removes paths on the author's machine from old saves, since transformers may open them."""
+        """Removes the paths on the author's machine that old saves contain, since transformers may open them."""
         kept = {key: value for key, value in self._settings.items() if not key.endswith(("_file", "_files"))}
         if len(kept) < len(self._settings):
             self.files[_TOKENIZER_CONFIG] = dump_json(kept)
@@ -122,8 +114,8 @@ class TokenizerFiles:
         except (RuntimeError, ValueError):
             raise self._unreadable(name) from None
 
-    def _extra_added_tokens(self) -> list[str]:
-        """Returns the tokens that transformers adds from other files on loading, in its order."""
+    def _add_extra_tokens(self) -> None:
+        """Adds the tokens that transformers adds from other files on loading, in its order."""
         try:
             listed = self._settings.get("added_tokens_decoder") or {}
             added = {token["content"]: int(number) for number, token in listed.items()}
@@ -132,9 +124,7 @@ class TokenizerFiles:
             raise self._unreadable(_TOKENIZER_CONFIG) from None
         if not added and (legacy := self._read_json("added_tokens.json")):
             added = self._validate_ids("added_tokens.json", legacy)
-        return sorted((token for token in added if isinstance(token, str)), key=added.__getitem__)
-
-    def _add(self, tokens: list[str]) -> None:
+        tokens = sorted((token for token in added if isinstance(token, str)), key=added.__getitem__)
         self._added |= set(tokens)
         new = [token for token in tokens if token not in self.ids]
         self.ids |= {token: number for number, token in enumerate(new, max(self.ids.values()) + 1)}

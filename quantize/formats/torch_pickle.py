@@ -14,10 +14,11 @@ from typing import Any
 from quantize.formats.safetensors_header import ReadRange
 from quantize.formats.tensors import DTYPE_BYTES, MalformedFileError, Shape, Tensor, brief, parse_shape
 
+# The size of the fixed part of a zip entry's header, which ends with the lengths of the two parts that follow.
 ZIP_HEADER = 30
 
 _MAX_PICKLE_BYTES = 2**23
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_MAGIC, _LEGACY_MAGIC = b"PK\x03\x04", 0x1950A86A20F9469CFC6C
 _STORAGES = {
     **{"BFloat16": "BF16", "Half": "F16", "Float": "F32", "Double": "F64", "Bool": "BOOL"},
     **{"Byte": "U8", "Char": "I8", "Short": "I16", "Int": "I32", "Long": "I64"},
@@ -42,9 +43,9 @@ class _View:
     strides: Shape
 
 
-def read_torch_file(file: str, size: int, start: bytes, read: ReadRange) -> dict[str, Tensor]:
+def read_torch_file(file: str, size: int, first_bytes: bytes, read: ReadRange) -> dict[str, Tensor]:
     try:
-        return _read_zip(file, size, read) if start.startswith(b"PK\x03\x04") else _read_legacy(file, size, read)
+        return (_read_zip if first_bytes.startswith(_ZIP_MAGIC) else _read_legacy)(file, size, read)
     except zipfile.BadZipFile:
         raise MalformedFileError("is truncated or damaged: its zip directory cannot be read") from None
     except (*_PARSE_ERRORS, NotImplementedError):
@@ -53,7 +54,7 @@ def read_torch_file(file: str, size: int, start: bytes, read: ReadRange) -> dict
 
 def zip_data_start(entry: int, header: bytes) -> int:
     """Returns the offset of a zip entry's data, given the offset and the first ZIP_HEADER bytes of its header."""
-    if not header.startswith(b"PK\x03\x04"):
+    if not header.startswith(_ZIP_MAGIC):
         raise MalformedFileError("is damaged: an entry is not where its zip directory says")
     return entry + ZIP_HEADER + int(sum(struct.unpack("<HH", header[26:])))
 
@@ -164,7 +165,7 @@ class _PickleInterpreter:
                 self._stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2 if opcode == "SETITEM" else 0)
-                # Hashing a nested key can take any time at all, and a state dict has none.
+                # Hashing a nested key can take unbounded time, and a state dict's keys are all strings.
                 pairs = zip(items[::2], items[1::2], strict=True)
                 self._stack[-1].update((key, value) for key, value in pairs if isinstance(key, str))
             case "BUILD":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantize.formats.safetensors_header import FIRST_READ, read_header
-from quantize.formats.small_files import CONFIG, parse_object, read_files, reject_lfs_pointer
+from quantize.formats.small_files import CONFIG, IS_LFS_POINTER, LFS_POINTER_PREFIX, parse_object, read_files
 from quantize.formats.tensors import MalformedFileError, Tensor, brief, brief_list
 from quantize.formats.torch_pickle import read_torch_file
 from storage.source import Source, read_range
@@ -83,7 +83,6 @@ def _shard_sets(source: Source, stem: str, suffix: str) -> dict[int, dict[int, s
 
 
 def _complete_shards(source: Source, stem: str, suffix: str) -> list[str]:
-    """Returns the one complete set of numbered shards."""
     sets = _shard_sets(source, stem, suffix)
     complete = [shards for count, shards in sets.items() if len(shards) >= count]
     if len(complete) > 1:
@@ -104,11 +103,7 @@ def _complete_shards(source: Source, stem: str, suffix: str) -> list[str]:
 def _from_index(source: Source, index: str) -> Weights:
     """Reads the shards that an index names. As in transformers, the last shard that holds a tensor wins."""
     weight_map = parse_object(source.label, index, read_files(source, (index,))[index]).get("weight_map")
-    if (
-        not isinstance(weight_map, dict)
-        or not weight_map
-        or not all(isinstance(file, str) for file in weight_map.values())
-    ):
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise RefusedError(f"{source.label}: {index} has no weight_map from tensors to files. Save the model again.")
     files = sorted(set(weight_map.values()))
     if outside := [file for file in files if re.search(r"[/\\:\0]|^\.\.?$", file)]:
@@ -149,10 +144,11 @@ def _read_headers(source: Source, files: list[str]) -> dict[str, dict[str, Tenso
 def _read_one_header(source: Source, file: str) -> dict[str, Tensor] | str:
     """Returns a file's tensors, or a message that says what is wrong with it."""
     size, read = source.files[file], partial(read_range, source, file)
-    start = read(0, min(size, FIRST_READ))
+    first_bytes = read(0, min(size, FIRST_READ))
     try:
-        reject_lfs_pointer(start)
-        tensors = (read_header if file.endswith(".safetensors") else read_torch_file)(file, size, start, read)
+        if first_bytes.startswith(LFS_POINTER_PREFIX):
+            raise MalformedFileError(IS_LFS_POINTER)
+        tensors = (read_header if file.endswith(".safetensors") else read_torch_file)(file, size, first_bytes, read)
         if len(longest := max(tensors, key=len, default="")) > _MAX_NAME:
             raise MalformedFileError(f"has a tensor name of {len(longest):,} characters, and the limit is {_MAX_NAME}")
         return tensors

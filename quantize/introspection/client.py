@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from xxhash import xxh3_128
 
-from quantize.errors import UnknownModelTypeError
+from quantize.introspection.errors import UnknownModelTypeError
 from storage.cache import cache_folder
 from storage.folder_store import FolderStore
 from submission.disk import disk_full_error, preferred_temp_folder, raising_disk_full_error
@@ -26,7 +26,7 @@ from submission.errors import RefusedError, SlipwayError
 
 Query = Literal["model", "tokenizer", "encoding"]
 
-_TIMEOUT = 600
+_TIMEOUT_SECONDS = 600
 _MAX_CACHE_BYTES = 2**28
 _LIBRARIES = ("transformers", "tokenizers", "compressed-tensors")
 # The worker's environment, which must hold no token or key.
@@ -37,7 +37,7 @@ _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from quantize.introspectio
 
 def run_query(query: Query, label: str, **arguments: Any) -> Any:
     """Returns the worker's result for a query. `label` names the files' source in an error."""
-    # Unlike a pickle, this does not depend on which equal strings are one object.
+    # The cache key is made from JSON, since equal arguments can have different pickles.
     request = json.dumps([query, arguments], default=lambda data: xxh3_128(data).hexdigest()).encode()
     folder, key = cache_folder() / "reference", xxh3_128(_fingerprint() + request).hexdigest() + ".json"
     with suppress(SlipwayError, ValueError):
@@ -62,9 +62,9 @@ def run_in_worker(query: Query, job: bytes) -> bytes:
         # A child that is killed at its limit cannot remove its own files.
         with raising_disk_full_error(preferred_temp_folder()), TemporaryDirectory(prefix="slipway-") as scratch:
             variables["TMPDIR"] = scratch
-            done = subprocess.run(command, input=job, capture_output=True, timeout=_TIMEOUT, env=variables)
+            done = subprocess.run(command, input=job, capture_output=True, timeout=_TIMEOUT_SECONDS, env=variables)
     except subprocess.TimeoutExpired:
-        raise SlipwayError(f"transformers did not describe the {query} in {_TIMEOUT} s. Try again.") from None
+        raise SlipwayError(f"transformers did not describe the {query} in {_TIMEOUT_SECONDS} s. Try again.") from None
     # Rust aborts when it is refused memory.
     hit_a_limit = bool(done.stdout) and -done.returncode in (signal.SIGPROF, signal.SIGABRT)
     if done.returncode and not hit_a_limit:

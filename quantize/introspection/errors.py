@@ -9,6 +9,10 @@ from submission.escaping import escaped
 _MAX_CAUSE_LENGTH = 300
 
 
+class UnknownModelTypeError(RefusedError):
+    """transformers has no servable architecture of the name that config.json gives."""
+
+
 @contextmanager
 def refuse_on_error(problem: str, remedy: str) -> Iterator[None]:
     try:

@@ -44,5 +44,5 @@ def load_tokenizer(label: str, files: dict[str, bytes]) -> TokenizerInfo:
     # A multimodal model's processor keeps the template in chat_template.json.
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         if not info["chat_template"]:
-            info["chat_template"] = json.loads(files["chat_template.json"])["chat_template"] + ""
+            info["chat_template"] = json.loads(files["chat_template.json"])["chat_template"] + ""  # text only
     return TokenizerInfo(**info)

@@ -14,13 +14,13 @@ from submission.disk import raising_disk_full_error
 from submission.errors import RefusedError
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
-# Some tokenizers fail only on what their vocabulary lacks, and a bad pattern only on a long run of one kind.
+# Some tokenizers fail only on what their vocabulary lacks, and a bad pattern only on a long run of like characters.
 _SAMPLES = (
     "A b, é 猫 🙂 \U00013000 \U000f0000\n",
     "User: Once upon a time, there was a river, and it ran through the old town to the sea.\nBot: Where's it now? " * 4,
     *(f"{run * 64}{end}" for run in ("a", "A", "ab", "a ", " ", "\n", "1", "!", "猫") for end in "!a"),
 )
-# The loading budget, which grows by the same amount for every _BYTES of files. Real tokenizers take under a third.
+# Loading may take _CPU_SECONDS, and as much again for every _BYTES of files. Real tokenizers need under a third.
 _CPU_SECONDS, _BYTES = 8, 2**22
 
 

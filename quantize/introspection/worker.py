@@ -5,12 +5,11 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from quantize.errors import UnknownModelTypeError
 from quantize.introspection import limits
+from quantize.introspection.errors import UnknownModelTypeError
 from submission.errors import DiskFullError, RefusedError
 
 _MODULES = {
@@ -20,12 +19,12 @@ _MODULES = {
 }
 # The limit excludes imports. The stages that a submission can most easily prolong have smaller budgets.
 _CPU_SECONDS = 30
-# transformers imports these wherever they are installed, which takes seconds.
-_UNUSED = {"model": ("sklearn", "scipy", "torchvision"), "tokenizer": ("torch", "accelerate", "sklearn", "scipy")}
+# transformers would import these modules if they are installed, which takes seconds.
+_BLOCKED = {"model": ("sklearn", "scipy", "torchvision"), "tokenizer": ("torch", "accelerate", "sklearn", "scipy")}
 
 
 def answer(query: str, job: bytes) -> bytes:
-    function: Callable[..., Any] = import_module(_MODULES[query]).answer
+    function = import_module(_MODULES[query]).answer
     files = "config.json" if query == "model" else "its tokenizer"
     over_limit = f"transformers needs too much time or memory to read {files}. Copy the base model's."
     try:
@@ -43,7 +42,7 @@ def answer(query: str, job: bytes) -> bytes:
 def main(query: str) -> NoReturn:
     job, output = sys.stdin.buffer.read(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    sys.modules.update(dict.fromkeys(_UNUSED.get(query, ())))  # type: ignore[arg-type]
+    sys.modules.update(dict.fromkeys(_BLOCKED.get(query, ())))  # type: ignore[arg-type]
     # Imports create no garbage, and the collector would take a third of their time.
     gc.disable()
     import_module(_MODULES[query])

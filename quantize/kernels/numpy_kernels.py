@@ -109,7 +109,7 @@ def _scale_bits(scales: Floats, dtype: int) -> NDArray[Any]:
     """Returns each scale's bits in the weights' dtype. No scale is zero, or so imprecise that its row is clipped."""
     if dtype == F16:
         nearest = scales.astype(np.float16).view(np.uint16)
-        return np.where(nearest < 0x400, nearest + np.uint16(1), nearest)
+        return np.where(nearest < 0x400, nearest + np.uint16(1), nearest)  # subnormals are rounded up
     bits = np.maximum(scales, np.finfo(np.float32).tiny).view(np.uint32)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16) if dtype == BF16 else bits
 
@@ -142,14 +142,14 @@ def _round_to_fp8(numbers: Floats, spare: Floats, out: NDArray[np.uint8]) -> Non
     bits, magic = numbers.view(np.uint32), spare.view(np.uint32)
     negative = np.signbit(numbers)
     np.bitwise_and(bits, 0x7F800000, out=magic)
-    np.maximum(magic, 121 << 23, out=magic)
+    np.maximum(magic, 121 << 23, out=magic)  # 2^-6, the smallest normal number of FP8
     magic += 20 << 23
     np.abs(numbers, out=numbers)
     numbers += spare
     np.copyto(out, bits, casting="unsafe")
     numbers -= spare
     magic >>= 20
-    magic -= 141 << 3
+    magic -= 141 << 3  # 121 + 20, the lowest exponent that `magic` can have
     out += magic.astype(np.uint8)
     out |= negative.view(np.uint8) * np.uint8(0x80)
     np.copyto(magic, negative)

@@ -227,7 +227,7 @@ def unprefix_one(tensors):
         ({}, {"layer_replication": [[0, 2]] * 600}, None, "more than 1,024 layers"),
         ({"lora_bias": True, "target_modules": ["lm_head"]}, {}, None, "adds a bias to lm_head"),
         ({"rows": 520, "target_modules": ["lm_head"]}, {}, drop("base_layer"), "trained with resized embeddings"),
-        ({"rows": 520, "target_modules": ["lm_head"]}, {}, None, "does not hold all of them"),
+        ({"rows": 520, "target_modules": ["lm_head"]}, {}, None, "lacks some tokens' rows"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -57,7 +57,7 @@ RENAMINGS = (
     lambda name: name.replace("model.model.language_model.", "model.language_model.model."),
 )
 # The draws that PEFT computes and that have no merged form, or whose file lacks rows that were trained on.
-UNMERGEABLE = "has none there|layers of this .* are not all alike|does not hold all of them"
+UNMERGEABLE = "has none there|layers of this .* are not all alike|lacks some tokens' rows"
 
 
 def make_base(folder, kind):

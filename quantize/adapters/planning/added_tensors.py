@@ -1,6 +1,5 @@
 """Applies the two options that add tensors to the base model: layer_replication and lora_bias."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from quantize.architectures.families import KEY_ALIASES
 from quantize.architectures.matching import MatchedTensors, match_tensors
 from quantize.formats.tensors import Tensor
 
-# With one of these, what a layer computes depends on its number.
+# If config.json sets one of these, what a layer computes depends on its index.
 _BY_LAYER_NUMBER = (
     *("use_sliding_window", "scale_attn_by_inverse_layer_idx", "mlp_only_layers", "num_kv_shared_layers"),
     *("first_k_dense_replace", "global_attn_every_n_layers", "no_rope_layer_interval"),
@@ -21,11 +20,9 @@ _BY_LAYER_NUMBER = (
 # The keys that give a Llama's layers biases, in transformers and in vLLM alike.
 _LLAMA_BIASES = {"self_attn": "attention_bias", "mlp": "mlp_bias"}
 
-Configure = Callable[[dict[str, Any]], ModelConfig]
-
 
 def replicate_layers(
-    settings: AdapterConfig, config: ModelConfig, matched: MatchedTensors, configure: Configure
+    settings: AdapterConfig, config: ModelConfig, matched: MatchedTensors
 ) -> tuple[ModelConfig, MatchedTensors]:
     """Returns the config and tensors of the model whose layers follow the order in layer_replication."""
     count = config.size("num_hidden_layers")
@@ -42,7 +39,7 @@ def replicate_layers(
         raise settings.refusal(f"combines layer_replication with {settings.reduction}. {MERGE_IT}")
     keys = [key for key in KEY_ALIASES["num_hidden_layers"] if key in config.document] or ["num_hidden_layers"]
     changes = dict.fromkeys(keys, len(order)) | {key: value[:1] * len(order) for key, value in lists.items()}
-    changed = _updated_config(config, changes, configure)
+    changed = config.updated(changes)
     if not changed.is_encoder:
         architecture_of(changed)  # Refuses too many experts before their tensors are listed.
     positions = {layer: [position for position, each in enumerate(order) if each == layer] for layer in set(order)}
@@ -53,35 +50,31 @@ def replicate_layers(
             stored |= {f"{before}{position}{after}": tensor for position in positions.get(int(match[1]), ())}
         else:
             stored[name] = tensor
-    return changed, _match_again(changed, stored, matched)
+    return changed, replace(match_tensors(changed, stored), notes=matched.notes)
 
 
 def add_biases(
-    settings: AdapterConfig,
-    contents: AdapterTensors,
-    config: ModelConfig,
-    matched: MatchedTensors,
-    configure: Configure,
+    settings: AdapterConfig, contents: AdapterTensors, config: ModelConfig, matched: MatchedTensors
 ) -> tuple[ModelConfig, MatchedTensors, dict[str, Tensor]]:
-    """Gives a Llama the biases that lora_bias trained. Also returns an empty starting tensor for each new bias."""
+    """Gives a Llama the biases that lora_bias trained. Also returns an empty initial tensor for each new bias."""
     words = {word for layer in contents.layers if "B.bias" in layer.parts for word in layer.module.split(".")}
     keys = [key for block, key in _LLAMA_BIASES.items() if block in words and not config.flag(key)]
     if not (settings.flag("lora_bias") and config.model_type == "llama" and keys):
         return config, matched, {}
-    changed = _updated_config(config, dict.fromkeys(keys, True), configure)
+    changed = config.updated(dict.fromkeys(keys, True))
     biases = {
         slot.name: replace(matched.tensors[slot.name.removesuffix("bias") + "weight"], shape=slot.shape, strides=None)
         for slot in architecture_of(changed).slots
         if slot.name.endswith(".bias") and slot.name not in matched.tensors
     }
-    starts = {name: replace(tensor, shape=(0,)) for name, tensor in biases.items()}
-    return changed, _match_again(changed, matched.tensors | biases, matched), starts
+    empty = {name: replace(tensor, shape=(0,)) for name, tensor in biases.items()}
+    return changed, replace(match_tensors(changed, matched.tensors | biases), notes=matched.notes), empty
 
 
 def _layer_order(settings: AdapterConfig, count: int) -> list[int]:
     ranges = settings.document.get("layer_replication") or []
     if not isinstance(ranges, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in ranges):
-        raise settings.type_error("layer_replication", "a list of [start, end] pairs")
+        raise settings.value_error("layer_replication", "a list of [start, end] pairs")
     order: list[int] = []
     for start, end in (settings.integers("layer_replication", pair) for pair in ranges):
         if not 0 <= start <= end <= count:
@@ -102,13 +95,3 @@ def _has_uneven_layers(config: ModelConfig, lists: list[list[Any]]) -> bool:
         alternates = config.model_type in ("gemma2", "gemma3_text") and "layer_types" not in config.document
         return alternates or config.document.get("decoder_sparse_step", 1) != 1
     return len(config.introspected.cache) > 1
-
-
-def _updated_config(config: ModelConfig, changes: dict[str, Any], configure: Configure) -> ModelConfig:
-    changed = configure(config.document | changes)
-    changed.notes, changed.multimodal = config.notes, config.multimodal
-    return changed
-
-
-def _match_again(config: ModelConfig, stored: dict[str, Tensor], earlier: MatchedTensors) -> MatchedTensors:
-    return replace(match_tensors(config, stored), notes=earlier.notes)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from quantize.adapters.source import AdapterSource
 from quantize.architectures.config import ModelConfig
-from quantize.architectures.description import Architecture, Slot
+from quantize.architectures.description import LAYER, Architecture, Slot
 from quantize.architectures.matching import MatchedTensors
 from quantize.architectures.tensor_names import NameResolver
 from quantize.formats.tensors import Shape
@@ -25,14 +25,14 @@ def parent_of(name: str) -> str:
 
 
 class BaseModules:
-    def __init__(
-        self, source: AdapterSource, config: ModelConfig, matched: MatchedTensors, architecture: Architecture
-    ) -> None:
-        self.label, self.field = source.base.label, source.base_field
+    def __init__(self, source: AdapterSource, config: ModelConfig, matched: MatchedTensors) -> None:
+        architecture = matched.architecture or _encoder_architecture(matched)
+        self.source, self.label = source, source.base.label
+        self.wrong_base_advice = f"Name the model that it was trained on with {source.base_field}"
         self.config, self.tensors, self.architecture = config, matched.tensors, architecture
         self.names = NameResolver(architecture, config.multimodal)
         self.embedding = architecture.embedding
-        # A reward model's head is a module like any other.
+        # None for a reward model, whose head is a module like any other.
         self.head = architecture.head if config.role == "model" else None
         # True if the config ties the head to the embeddings, though a stored head may differ.
         self.ties_head = bool(self.head and architecture.tied)
@@ -71,7 +71,7 @@ class BaseModules:
             if canonical := self.find(name + suffix):
                 loaded = self.loaded_name(slot) if (slot := self.slots(canonical)[0]).name == canonical else canonical
                 if "language_model." in name:
-                    loaded = self.in_wrapper(loaded)
+                    loaded = self.multimodal_name(loaded)
                 return tuple(dict.fromkeys([name, loaded.removesuffix(suffix)]))
         return (name,)
 
@@ -79,7 +79,7 @@ class BaseModules:
         """Returns a slot's name in the loaded language model, or its own name if it is part of a fused tensor there."""
         return slot.origin.name if slot.origin and slot.origin.shape == slot.shape else slot.name
 
-    def in_wrapper(self, name: str) -> str:
+    def multimodal_name(self, name: str) -> str:
         """Returns the name that a multimodal model gives to a tensor of its language model."""
         if not name.startswith("model.") or "language_model." in name or self.config.model_type == "llama4_text":
             return name
@@ -95,3 +95,12 @@ class BaseModules:
         tensors = (slot.origin or slot for slot in self.architecture.slots)
         leaves = {canonical.name.rpartition(".")[2] for canonical in tensors if len(canonical.shape) in (2, 3)}
         return [leaf for leaf in _PARAMETER_ORDER if leaf in leaves] + sorted(leaves - set(_PARAMETER_ORDER))
+
+
+def _encoder_architecture(matched: MatchedTensors) -> Architecture:
+    """Derives an encoder's architecture from its stored tensors, since nothing else describes its layers."""
+    slots = tuple(
+        Slot(name, tensor.shape, linear=len(tensor.shape) == 2 and bool(LAYER.search(name)))
+        for name, tensor in matched.tensors.items()
+    )
+    return Architecture(slots, matched.embedding.partition(".")[0] + ".", matched.embedding, "", False, ())

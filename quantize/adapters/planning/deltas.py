@@ -14,7 +14,7 @@ from submission.errors import RefusedError
 
 # These families' experts set `is_transposed`, so PEFT reads a fused parameter as [experts, inputs, outputs].
 TRANSPOSED_EXPERTS = ("aria_text", "ergo", "gpt_oss")
-# Before this release, PEFT read every fused parameter that way.
+# Before this release, PEFT read every family's fused parameters as [experts, inputs, outputs].
 _PEFT_LAYOUT_CHANGE = (0, 19)
 _MAX_BLOCK_TARGETS = 1024
 
@@ -72,7 +72,7 @@ class DeltaBuilder:
             )
         return entry.tensor
 
-    def scaled(self, alpha: float, rank: float) -> float:
+    def scale_for(self, alpha: float, rank: float) -> float:
         return alpha / (math.sqrt(rank) if self._settings.flag("use_rslora") else rank)
 
     def _matrices(self, layer: LoraLayer) -> tuple[Tensor, Tensor]:
@@ -88,7 +88,7 @@ class DeltaBuilder:
             raise self._settings.refusal(
                 f"gives {brief(name)} the rank {expected:g}, but its matrices have {rank}. Save both again"
             )
-        return self.scaled(alpha, rank)
+        return self.scale_for(alpha, rank)
 
     def _blocks(self, module: str) -> tuple[int, int]:
         """Returns BD-LoRA's numbers of diagonal blocks in lora_A and in lora_B."""
@@ -98,12 +98,12 @@ class DeltaBuilder:
         lists = [options.get(f"target_modules_bd_{letter}") or [] for letter in "ab"] if count else []
         is_valid = all(isinstance(names, list) and len(names) <= _MAX_BLOCK_TARGETS for names in lists)
         if type(count) is not int or count < 1 or not is_valid:
-            raise self._settings.type_error("use_bdlora", "PEFT writes a BdLoraConfig")
+            raise self._settings.value_error("use_bdlora", "a BdLoraConfig")
         in_a, in_b = (any(str(name) in module for name in names) for names in lists)
         return (count, 1) if in_a else (1, count) if in_b else (1, 1)
 
     def _transposes_experts(self, sizes: list[tuple[Shape, Shape]]) -> bool:
-        """Returns whether the matrices are transposed. A non-square parameter shows it, or else PEFT's rule decides."""
+        """Returns whether the deltas are transposed, going by a non-square parameter, or else by PEFT's rule."""
         for size, shape in sizes:
             if len(shape) == 3 and shape[1] != shape[2]:
                 return size != shape[1:]
@@ -125,13 +125,13 @@ class DeltaBuilder:
         strides, lengths = (strides[::-1], lengths[::-1]) if is_flipped else (strides, lengths)
         expert, place = divmod(slot.origin.offset, rows * columns)
         row, column = divmod(place, columns)
-        has_all = len(slot.shape) == len(shape) == 3 and slot.shape[0] == shape[0]
-        if (len(slot.shape) == 2 or has_all) and strides[0] % columns == 0 and min(strides) > 0:
+        has_all_experts = len(slot.shape) == len(shape) == 3 and slot.shape[0] == shape[0]
+        if (len(slot.shape) == 2 or has_all_experts) and strides[0] % columns == 0 and min(strides) > 0:
             down = range(row, rows, strides[0] // columns)[: lengths[0]]
             across = range(column, columns, strides[1])[: lengths[1]]
             if (len(down), len(across)) == lengths:
                 down, across = (across, down) if is_flipped else (down, across)
-                window = DeltaWindow(down, across, None if has_all else expert)
+                window = DeltaWindow(down, across, None if has_all_experts else expert)
                 return replace(delta, window=window, transposed=delta.transposed != is_flipped)
         raise self._settings.weights_error(
             f"has a LoRA on {brief(canonical)}, which is stored in a layout that cannot be merged here. {MERGE_IT}"
@@ -149,5 +149,5 @@ class DeltaBuilder:
         elif self._settings.flag("use_qalora"):
             remedy = "It is a QA-LoRA (use_qalora), which needs its GPTQ base. Train a plain LoRA"
         else:
-            remedy = f"Name the model that it was trained on with {self._base.field}"
+            remedy = self._base.wrong_base_advice
         return self._settings.weights_error(f"{found}. {remedy}")

@@ -1,4 +1,4 @@
-"""Places an adapter's full tensors: modules_to_save, saved embeddings, biases and trainable tokens."""
+"""Finds where an adapter's full tensors go: modules_to_save, saved embeddings, biases and trainable tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,19 +19,19 @@ class FullCopies:
     saved: dict[str, Tensor] = field(default_factory=dict)
     # PEFT loads these into the base's own parameters, so a tied pair shares them.
     loaded: dict[str, Tensor] = field(default_factory=dict)
-    # The frozen originals of modules_to_save. Only a tensor that is tied to one sees it.
+    # The frozen originals of modules_to_save, which matter only to a tensor that is tied to one of them.
     originals: dict[str, Tensor] = field(default_factory=dict)
     applied: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
-    def tied_starts(self, pair: tuple[str, str], ties_saved: bool) -> dict[str, Tensor]:
-        """Returns the starting tensors of the embeddings and the head, for a base that stores one tensor for both."""
-        starts = {}
+    def tied_initials(self, pair: tuple[str, str], ties_saved: bool) -> dict[str, Tensor]:
+        """Returns the initial tensors of the embeddings and the head, for a base that stores one tensor for both."""
+        initials = {}
         for name, other in (pair, pair[::-1]):
             shared = self.loaded.get(name) or self.loaded.get(other) or self.originals.get(other)
-            if start := self.saved.get(name) or (self.saved.get(other) if ties_saved else shared):
-                starts[name] = start
-        return starts
+            if tensor := self.saved.get(name) or (self.saved.get(other) if ties_saved else shared):
+                initials[name] = tensor
+        return initials
 
 
 def classify_copies(
@@ -96,7 +96,7 @@ def _wanted_tokens(settings: AdapterConfig, base: BaseModules) -> dict[str, tupl
         slots = [slot for slot in base.architecture.slots if len(slot.shape) == 2 and slot.name in base.tensors]
         found: dict[str, str] = {}
         for slot in slots:
-            names = (slot.name, base.loaded_name(slot), base.in_wrapper(slot.name), f"language_model.{slot.name}")
+            names = (slot.name, base.loaded_name(slot), base.multimodal_name(slot.name), f"language_model.{slot.name}")
             found |= {each: slot.name for name in names for each in suffixes(name.removesuffix(".weight"))}
         if unknown := [module for module in given if module not in found]:
             raise settings.refusal(f"has {brief(unknown[0])} in {key}, which is no layer of the base. Correct it")
@@ -104,7 +104,7 @@ def _wanted_tokens(settings: AdapterConfig, base: BaseModules) -> dict[str, tupl
     else:
         wanted = {base.embedding: settings.integers(key, given)}
     if any(index < 0 for indices in wanted.values() for index in indices):
-        raise settings.type_error(key, "token ids")
+        raise settings.value_error(key, "token ids")
     return {name: indices for name, indices in wanted.items() if indices}
 
 
@@ -112,6 +112,6 @@ def _split_into_slots(settings: AdapterConfig, base: BaseModules, canonical: str
     if not (parts := base.names.split(canonical, require_weights(settings, copy))):
         raise settings.weights_error(
             f"holds {brief(copy.key)} with the shape {list(copy.tensor.shape)}, but the base's is "
-            f"{list(base.shape(canonical))}. Name the model that it was trained on with {base.field}"
+            f"{list(base.shape(canonical))}. {base.wrong_base_advice}"
         )
     return parts

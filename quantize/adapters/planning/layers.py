@@ -73,8 +73,8 @@ class LayerPlanner:
             )
         if self._base.names.canonical(name) is not None:
             raise self._settings.weights_error(
-                f"changes {brief(module)}, which cannot be matched to a weight of {self._base.label}. Name the model "
-                f"that it was trained on with {self._base.field}, or merge it with the library that trained it"
+                f"changes {brief(module)}, which cannot be matched to a weight of {self._base.label}. "
+                f"{self._base.wrong_base_advice}, or merge it with the library that trained it"
             )
 
     def _add_module(self, layer: LoraLayer, canonical: str) -> None:
@@ -111,7 +111,7 @@ class LayerPlanner:
                 raise duplicate_error(self._settings, earlier.keys[0], layer.keys[0])
             self.by_slot[slot], self._changes[slot] = layer, replace(self._changes[slot], delta=delta)
         delta = next(iter(deltas.values()))
-        v1_scale = self._deltas.scaled(self._targets.number("lora_alpha", (name,)), delta.rank)
+        v1_scale = self._deltas.scale_for(self._targets.configured("lora_alpha", (name,)), delta.rank)
         self.differs_from_v1 |= merge_v1.computed_another_delta(delta, v1_scale)
 
     def _add_variant(self, layer: LoraLayer, slot: str | None, delta: LoraDelta) -> None:
@@ -125,13 +125,14 @@ class LayerPlanner:
         if self._settings.flag("use_dora"):
             length = shape[1 if delta.transposed else 0]
             change = replace(change, magnitude=self._deltas.vector(layer, "magnitude_vector", length))
-        # A copy was saved after the reduction, and PEFT loads it over its own result.
+        # A full copy was saved after the reduction, and PEFT loads the copy over the weight that it reduced.
         if method and slot not in self.copied:
+            # The weight is held in float32, beside about five float64 copies of its Gram matrix.
             gram = 0 if method == "olora" else 5 * 8 * min(shape) ** 2
             if 4 * math.prod(shape) + gram > _DECOMPOSITION_BYTES or delta.rank > min(shape):
                 raise self._settings.weights_error(
                     f"uses {method} of rank {delta.rank} on {brief(layer.module)}, whose weight of {list(shape)} "
-                    f"cannot be decomposed so within {_DECOMPOSITION_BYTES >> 30} GiB. {MERGE_IT}"
+                    f"cannot be decomposed at that rank within {_DECOMPOSITION_BYTES >> 30} GiB. {MERGE_IT}"
                 )
             change = replace(change, reduction=Reduction(method, delta.rank, delta.scale, delta.transposed))
         self._changes[slot] = change

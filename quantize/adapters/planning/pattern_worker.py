@@ -1,7 +1,7 @@
 """Matches an adapter's regular expressions against names. This runs as a script, with the standard library alone.
 
 It reads one JSON job, and prints a line for each config key in it: the matches, or why a pattern is invalid. The kernel
-kills it when its CPU time is spent, which is the only way to stop a match in `re`.
+kills the process when its CPU time is spent, which is the only way to stop a match in `re`.
 """
 
 import json

@@ -17,7 +17,6 @@ from quantize.adapters.planning.shapes import apply_shapes
 from quantize.adapters.planning.targets import Targets
 from quantize.adapters.planning.tied_pair import TiedPair
 from quantize.formats.tensors import Tensor, brief_list
-from storage.source import Source
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -30,39 +29,33 @@ class MergePlan:
 
 
 class MergePlanner:
-    """Plans one merge, and updates `base.tensors`. `starts` are the starting values of tensors that the base lacks."""
+    """Plans one merge, and updates `base.tensors`. `new_biases` are the empty biases that lora_bias adds."""
 
     def __init__(
-        self,
-        source: Source,
-        settings: AdapterConfig,
-        contents: AdapterTensors,
-        base: BaseModules,
-        starts: dict[str, Tensor],
+        self, settings: AdapterConfig, contents: AdapterTensors, base: BaseModules, new_biases: dict[str, Tensor]
     ) -> None:
         self._settings, self._contents, self._base = settings, contents, base
         self._linear_modules = _linear_modules(base, contents)
         modules = [layer.module for layer in contents.layers] + [parent_of(copy.name) for copy in contents.copies]
         self._targets = Targets(settings, base, [*modules, *self._linear_modules.values()])
-        self._pair = TiedPair(source, settings, contents, base, self._targets)
+        self._pair = TiedPair(settings, contents, base, self._targets)
         self._changes = TensorChanges(base.tensors)
-        self._changes.update({name: TensorChange(start) for name, start in starts.items()})
+        self._changes.update({name: TensorChange(bias) for name, bias in new_biases.items()})
         self._layers = LayerPlanner(settings, base, self._targets, self._pair, self._changes)
 
     def plan(self, thorough: bool) -> MergePlan:
         settings, contents, base = self._settings, self._contents, self._base
         pair, changes, layers = self._pair, self._changes, self._layers
-        tokens, unwanted = trainable_tokens(settings, base, self._targets, contents)
+        tokens, unused_tokens = trainable_tokens(settings, base, self._targets, contents)
         changes.update({name: replace(changes[name], tokens=rows) for name, rows in tokens.items()})
 
         copies = classify_copies(settings, base, contents, self._is_saved, layers.is_wrapped)
         layers.copied = copies.loaded | copies.saved
-        tied_starts = copies.tied_starts(pair.names, pair.shares_copy)
         if pair.is_stored_once:
             pair.require_equal(copies.saved if pair.shares_copy else copies.loaded, thorough)
-            layers.copied |= tied_starts
+            layers.copied |= copies.tied_initials(pair.names, pair.shares_copy)
         self._check_saved(copies.saved)
-        changes.update({name: replace(changes[name], start=tensor) for name, tensor in layers.copied.items()})
+        changes.update({name: replace(changes[name], initial=tensor) for name, tensor in layers.copied.items()})
         apply_shapes(settings, base, changes)
 
         by_module: dict[str, dict[int, LoraLayer]] = defaultdict(dict)
@@ -73,7 +66,7 @@ class MergePlanner:
         pair.share_changes(changes, copies.saved)
 
         applied = copies.applied + layers.applied
-        left_out = contents.others + unwanted + copies.left_out + layers.left_out
+        left_out = contents.others + unused_tokens + copies.left_out + layers.left_out
         # Beside a LoRA, PEFT also saves embeddings that training left as they were.
         has_lora = contents.layers or contents.others or any(".base_layer." in key for key in applied)
         changes_anything = layers.by_slot or tokens or copies.saved or (copies.loaded and not has_lora)
@@ -82,7 +75,7 @@ class MergePlanner:
         differs = layers.differs_from_v1 or merge_v1.used_other_tensors(base, applied, left_out)
         if pair.looks_shared:
             count, alike = len(layers.by_slot.keys() & pair.names), len({changes[n].delta for n in pair.names}) == 1
-            differs |= merge_v1.tied_differently(settings, pair.names, copies, tied_starts, count, alike)
+            differs |= merge_v1.tied_differently(settings, pair, copies, count, alike)
         changed = {name: change for name, change in changes.items() if change != TensorChange(base.tensors[name])}
         return MergePlan(changed, self._notes(left_out), 2 if differs else 1)
 
@@ -129,17 +122,17 @@ class MergePlanner:
                 f"out: {brief_list(others)}."
             )
         unchanged = (module for slot, module in self._linear_modules.items() if slot not in self._layers.by_slot)
-        bare = list(filter(self._layers.is_targeted, unchanged))
-        if bare and self._settings.is_kasa:
-            raise self._settings.weights_error(f"targets {brief_list(bare)}, but has no matrices there. Save it again")
-        if bare:
-            notes.append(f"The adapter's config targets {brief_list(bare)}, but it has no matrices there to merge.")
+        empty = list(filter(self._layers.is_targeted, unchanged))
+        if empty and self._settings.is_kasa:
+            raise self._settings.weights_error(f"targets {brief_list(empty)}, but has no matrices there. Save it again")
+        if empty:
+            notes.append(f"The adapter's config targets {brief_list(empty)}, but it has no matrices there to merge.")
         return notes
 
 
 def _linear_modules(base: BaseModules, contents: AdapterTensors) -> dict[str, str]:
     """Maps each linear weight of the base to its module, named in the style of the adapter's own modules."""
-    is_wrapped = any("language_model." in layer.module for layer in contents.layers)
+    is_multimodal = any("language_model." in layer.module for layer in contents.layers)
     slots = [slot for slot in base.architecture.slots if slot.linear or slot.transposed]
     names = {slot.name: base.loaded_name(slot) for slot in slots if ".experts." not in slot.name}
-    return {slot: parent_of(base.in_wrapper(name) if is_wrapped else name) for slot, name in names.items()}
+    return {slot: parent_of(base.multimodal_name(name) if is_multimodal else name) for slot, name in names.items()}

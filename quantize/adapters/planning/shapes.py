@@ -8,31 +8,31 @@ from quantize.adapters.planning.base_modules import BaseModules
 
 
 def apply_shapes(settings: AdapterConfig, base: BaseModules, changes: TensorChanges) -> None:
-    """Puts the adapter's full copies into `base.tensors`, and its vocabulary size into the config."""
+    """Updates `base.tensors` to the tensors that the adapter replaces or resizes, and the config's vocab_size."""
     tensors, rows = base.tensors, base.tensors[base.embedding].shape[0]
     embedding = changes[base.embedding]
     indices = embedding.tokens.indices if embedding.tokens else ()
-    size = max([*embedding.start.shape[:1], *(index + 1 for index in indices)], default=rows)
-    by_token = {base.embedding, *([base.head, base.head.removesuffix("weight") + "bias"] if base.head else [])}
+    size = max([*embedding.initial.shape[:1], *(index + 1 for index in indices)], default=rows)
+    per_token = {base.embedding, *([base.head, base.head.removesuffix("weight") + "bias"] if base.head else [])}
     for name, tensor in tensors.items():
         change = changes[name]
         # A bias that lora_bias adds starts empty.
-        if change.start.shape == (0,):
+        if change.initial.shape == (0,):
             continue
-        shape, found = (size, *tensor.shape[1:]) if name in by_token else tensor.shape, _shape_after(change)
-        if found != shape and name in by_token and found[1:] == shape[1:]:
+        shape, found = (size, *tensor.shape[1:]) if name in per_token else tensor.shape, _shape_after(change)
+        if found != shape and name in per_token and found[1:] == shape[1:]:
             raise settings.weights_error(
-                f"was trained with resized embeddings and does not hold all of them: {name} would have {found[0]:,} "
+                f"was trained with resized embeddings, but lacks some tokens' rows: {name} would have {found[0]:,} "
                 f"rows in a vocabulary of {size:,}. Train it with both the embeddings and the head in modules_to_save"
             )
         if found != shape:
             raise settings.weights_error(
-                f"would leave {name} with the shape {list(found)}, where {list(shape)} is needed. Name the model that "
-                f"it was trained on with {base.field}"
+                f"would leave {name} with the shape {list(found)}, where {list(shape)} is needed. "
+                f"{base.wrong_base_advice}"
             )
         if change.tokens and max(change.tokens.indices) >= shape[0]:
-            raise settings.type_error("trainable_token_indices", f"rows of {name}")
-        tensors[name] = replace(change.start, dtype=tensor.dtype, shape=shape)
+            raise settings.value_error("trainable_token_indices", f"rows of {name}")
+        tensors[name] = replace(change.initial, dtype=tensor.dtype, shape=shape)
     if size != rows:
         document = base.config.document
         document = document["text_config"] if isinstance(document.get("text_config"), dict) else document
@@ -42,10 +42,10 @@ def apply_shapes(settings: AdapterConfig, base: BaseModules, changes: TensorChan
 
 
 def _shape_after(change: TensorChange) -> tuple[int, ...]:
-    """Returns the starting shape, extended by the trainable tokens that follow its last row without a gap."""
-    if not change.tokens or len(change.start.shape) != 2:
-        return change.start.shape
-    rows, given = change.start.shape[0], set(change.tokens.indices)
+    """Returns the initial shape, extended by the trainable tokens that follow its last row without a gap."""
+    if not change.tokens or len(change.initial.shape) != 2:
+        return change.initial.shape
+    rows, given = change.initial.shape[0], set(change.tokens.indices)
     while rows in given:
         rows += 1
-    return rows, change.start.shape[1]
+    return rows, change.initial.shape[1]

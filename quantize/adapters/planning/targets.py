@@ -31,7 +31,7 @@ CONVERTED_EXPERTS = {
 }
 CLASSIFIER_MODULES = ("classifier", "score", "pre_classifier")
 
-# PEFT shortens a list of at least this many targets to their suffixes.
+# PEFT shortens the names in a list of at least this many targets to their suffixes.
 _SHORTENED_FROM = 20
 _ANY_LAYERS = r"(?<=\.)[^.]*"
 
@@ -92,14 +92,15 @@ class Targets:
 
     def has_parameter(self, name: str) -> bool:
         """Returns whether target_parameters lists the name, or PEFT moves it there from target_modules."""
-        return any(not self._all_parameters.isdisjoint(suffixes(each)) for each in self._aliases(name))
+        is_converted = any(not self._converted.isdisjoint(suffixes(each)) for each in self._aliases(name))
+        return is_converted or self.lists_parameter(name)
 
     def saves(self, name: str) -> bool:
         """Returns whether a tensor lies in a module of modules_to_save, under any of its names."""
         return any(map(self._lies_in_saved, self._aliases(name)))
 
     def must_save(self, name: str) -> bool:
-        """Returns whether `saves` holds under all names, and so whichever release of transformers trained it."""
+        """Returns whether a tensor is in modules_to_save under all its names, so that every trainer saved it."""
         return all(map(self._lies_in_saved, self._aliases(name)))
 
     @property
@@ -111,10 +112,10 @@ class Targets:
         """Returns what the config gives a module or a parameter. PEFT doubles both where it fused two projections."""
         aliases = self._aliases(name)
         is_fused = name.endswith(".gate_up_proj") and any(each.endswith("gate_up_proj") for each in self._converted)
-        factor = 2 if is_fused and self.number("r", aliases, 2) == stored_rank else 1
-        return self.number("r", aliases, factor), self.number("lora_alpha", aliases, factor)
+        factor = 2 if is_fused and self.configured("r", aliases, 2) == stored_rank else 1
+        return self.configured("r", aliases, factor), self.configured("lora_alpha", aliases, factor)
 
-    def number(self, key: str, aliases: tuple[str, ...], factor: int = 1) -> float:
+    def configured(self, key: str, aliases: tuple[str, ...], factor: int = 1) -> float:
         """Returns `r` or `lora_alpha` by the first pattern that matches, or else the general value times `factor`."""
         patterns = "rank_pattern" if key == "r" else "alpha_pattern"
         for name in aliases:
@@ -168,12 +169,8 @@ class Targets:
         return {before + dot + fused[leaf] for before, dot, leaf in parts if leaf in fused}
 
     @cached_property
-    def _all_parameters(self) -> set[str]:
-        return self._parameters | self._converted
-
-    @cached_property
     def _has_many_linears(self) -> bool:
-        """PEFT expands all-linear to full names, which layers_to_transform applies to only once they are shortened."""
+        """True if PEFT shortens the names that all-linear expands to. Only then does layers_to_transform apply."""
         count = sum(slot.linear or slot.transposed for slot in self._base.architecture.slots)
         return count >= _SHORTENED_FROM or bool(self._old_experts)
 

@@ -9,21 +9,18 @@ from quantize.adapters.planning.base_modules import BaseModules
 from quantize.adapters.planning.targets import Targets
 from quantize.formats.tensor_reader import same_values
 from quantize.formats.tensors import Tensor
-from storage.source import Source
 
 
 class TiedPair:
-    """The embeddings and the head. Creating this gives `base.tensors` a head of its own, even if that is tied."""
+    """The embeddings and the head. The constructor adds the head to `base.tensors` if the base stores none."""
 
-    def __init__(
-        self, source: Source, settings: AdapterConfig, contents: AdapterTensors, base: BaseModules, targets: Targets
-    ) -> None:
-        self._source, self._settings, self._base = source, settings, base
+    def __init__(self, settings: AdapterConfig, contents: AdapterTensors, base: BaseModules, targets: Targets) -> None:
+        self._settings, self._base = settings, base
         self.names = base.embedding, base.head or ""
         self.is_stored_once = base.head is not None and base.head not in base.tensors
         if base.head:
             base.tensors.setdefault(base.head, base.tensors[base.embedding])
-        # Preflight compares only the start of a stored head, and the merge version must not depend on who asks.
+        # Only the first block is compared, as in preflight, so that the build finds the same merge version.
         self.looks_shared = base.ties_head and self._are_equal(base.tensors, thorough=False)
         # ensure_weight_tying gives the two either one trained copy or one LoRA.
         is_ensured = base.ties_head and settings.flag("ensure_weight_tying")
@@ -39,7 +36,7 @@ class TiedPair:
             )
 
     def share_changes(self, changes: TensorChanges, saved: dict[str, Tensor]) -> None:
-        """Copies to one of the two what PEFT does to the other. A LoRA is shared only under ensure_weight_tying."""
+        """Applies to both tensors what PEFT does to one. A LoRA is shared only under ensure_weight_tying."""
         if not self._base.ties_head:
             return
         embedding, head = self.names
@@ -63,9 +60,9 @@ class TiedPair:
         return targets.names_an_embedding or (has_both and targets.has_module(modules[self.names[0]]))
 
     def _are_equal(self, tensors: dict[str, Tensor], thorough: bool) -> bool:
-        return same_values(self._source, tensors[self.names[0]], tensors[self.names[1]], thorough)
+        return same_values(self._base.source, tensors[self.names[0]], tensors[self.names[1]], thorough)
 
     def _are_transposes(self, first: Tensor, second: Tensor) -> bool:
         rows, columns = second.shape
         flipped = replace(second, shape=(columns, rows), strides=(second.strides or (columns, 1))[::-1])
-        return same_values(self._source, first, flipped, thorough=True)
+        return same_values(self._base.source, first, flipped, thorough=True)

@@ -32,6 +32,22 @@ DELETE = "gone"
 ODD = [DELETE, None, True, False, 0, 1, -1, 3, 16, 100_000, 0.5, "", "1e-5", "silu", [], [1, 2], {}, {"a": 1}]
 EXTREMES = [None, 0, -1, math.nan, math.inf, "x"]
 ROPE = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
+# Every key that transformers reads for the native families is in one of these lists, or in UNSUPPORTED_KEYS.
+HANDLED_KEYS = (
+    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"),
+    *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings", "pad_token_id"),
+    *("attention_bias", "mlp_bias", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+    *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "max_position_embeddings"),
+    *("quantization_config", "is_causal"),
+)
+IRRELEVANT_KEYS = (
+    *("architectures", "auto_map", "bos_token_id", "eos_token_id", "dtype", "name_or_path", "use_cache", "return_dict"),
+    *("attention_dropout", "initializer_range", "gradient_checkpointing", "pretraining_tp", "chunk_size_feed_forward"),
+    *("id2label", "label2id", "num_labels", "problem_type", "output_attentions", "output_hidden_states"),
+    *("transformers_version", "transformers_weights", "attn_implementation", "sub_configs_defaults"),
+    *("base_model_tp_plan", "base_model_pp_plan", "base_model_ep_plan", "base_model_fsdp_plan"),
+    *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
+)
 PLAUSIBLE_VALUES = {
     "hidden_act": ["swiglu", "gelu"],
     "layer_types": [["full_attention"] * 3, ["sliding_attention"] * 4, ["linear_attention"] * 4],
@@ -167,6 +183,12 @@ def test_a_setting_that_cannot_be_served_is_refused_by_name(runner, tmp_path, fa
     assert cause in check_then_serve(runner, tiny_family(tmp_path, family), [("config.json", (key, value))])
 
 
+@pytest.mark.parametrize("value", [False, None])
+def test_a_model_that_is_not_causal_is_served_as_transformers_runs_it(runner, tmp_path, value):
+    edit = ("config.json", ("is_causal", value))
+    assert check_then_serve(runner, tiny_family(tmp_path, "qwen2"), [edit]) is None
+
+
 def test_an_infinite_time_step_limit_reaches_the_artifact(runner, tmp_path):
     edit = ("config.json", ("time_step_limit", [0.0, math.inf]))
     assert check_then_serve(runner, tiny_family(tmp_path, "mamba2"), [edit]) is None
@@ -192,7 +214,4 @@ def test_every_key_that_transformers_reads_is_known_to_the_native_decoder(tmp_pa
     class_attributes = {key for key in dir(kind) if key not in kind.__dataclass_fields__}
     keys = {key for key in read - class_attributes if not key.startswith("_")}
     assert len(keys) > 20
-    assert (
-        keys - {*embedded_engine.HANDLED_KEYS, *embedded_engine.IRRELEVANT_KEYS, *embedded_engine.UNSUPPORTED_KEYS}
-        == set()
-    )
+    assert keys - {*HANDLED_KEYS, *IRRELEVANT_KEYS, *embedded_engine.UNSUPPORTED_KEYS} == set()
