@@ -10,6 +10,7 @@ import typer
 from cli.options import JsonOption, PlatformOption
 from cli.output.console import echo_result, log
 from submission.errors import SlipwayError
+from submission.names import PLATFORM_STACK
 
 if TYPE_CHECKING:
     from fleet.core import Fleet
@@ -57,14 +58,12 @@ def _check_pulumi() -> str:
 
 
 def _check_backend(fleet: "Fleet") -> str:
-    from submission.names import PLATFORM_STACK
-
     stacks = fleet.backend.summaries().keys() - {PLATFORM_STACK}
     return f"{fleet.login.url.partition('?')[0]} holds {len(stacks)} submissions"
 
 
 def _check_hub() -> str:
-    """Sends one short request. It avoids `storage`'s transport, for which a 429 or a 5xx is no answer."""
+    """Asks the Hub who owns HF_TOKEN. It does not use `storage`'s transport, which would retry a 429 or a 5xx."""
     import requests
 
     hub, token = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/"), os.environ.get("HF_TOKEN")
@@ -75,6 +74,8 @@ def _check_hub() -> str:
         raise SlipwayError(
             f"{hub} does not answer ({type(error).__name__}). Check the network and HF_ENDPOINT."
         ) from None
-    if token and not reply.ok:
+    if token and reply.status_code in (401, 403):
         raise SlipwayError(f"{hub} does not accept HF_TOKEN (HTTP {reply.status_code}). Make a new token.")
+    if token and not reply.ok:
+        raise SlipwayError(f"{hub} answers HTTP {reply.status_code}. Try again later, or check HF_ENDPOINT.")
     return f"{hub} answers; " + ("HF_TOKEN is accepted" if token else "no HF_TOKEN, so gated repos will be refused")

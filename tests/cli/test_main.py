@@ -8,9 +8,11 @@ from contextlib import suppress
 import pytest
 from typer.testing import CliRunner
 
+from cli.commands.doctor import _check_hub
 from cli.main import app
 from cli.output.console import escape_controls
-from tests.support.hub import running_hub
+from submission.errors import SlipwayError
+from tests.support.hub import TOKEN, running_hub
 from tests.support.slipway import Slipway
 
 
@@ -78,6 +80,17 @@ def test_doctor_names_what_is_wrong(tmp_path):
         assert [name for name, result in results.items() if not result["ok"]] == ["hub"]
         assert "HF_ENDPOINT" in results["hub"]["detail"]
         slipway.assert_nothing_left()
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 429, 500, 503])
+def test_doctor_blames_the_token_only_if_the_hub_refuses_it(status, monkeypatch):
+    with running_hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        hub.fail(status, "whoami")
+        with pytest.raises(SlipwayError, match=f"HTTP {status}") as failure:
+            _check_hub()
+    assert ("HF_TOKEN" in str(failure.value)) == (status in (401, 403))
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
