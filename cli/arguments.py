@@ -5,7 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from submission.channel import ChannelSpec
 from submission.errors import RefusedError, SlipwayError
+from submission.names import validate_id
+from submission.reading import read_file
+from submission.settings.lifetimes import parse_duration
 
 if TYPE_CHECKING:
     from fleet.core import Fleet
@@ -17,22 +21,17 @@ def file_or_none(argument: str) -> Path | None:
 
 
 def resolve_name(argument: str, fleet: "Fleet | None" = None) -> str:
-    """Returns the name that a file declares. Any other argument is a name, whose spelling `fleet` resolves."""
+    """Returns the stack's name for a file or a name. With `fleet`, a name's case and `-` or `_` are corrected."""
     if not (file := file_or_none(argument)):
         return fleet.find_id(argument) if fleet else argument
-    from submission.channel import ChannelSpec
-    from submission.reading import read_file
-
     content = read_file(file)
     return content.channel if isinstance(content, ChannelSpec) else content.submission_id
 
 
 def resolve_file(argument: Path, platform: Path | None) -> Path:
-    """Returns `argument`, or a deployed channel's file if `argument` is no path but that channel's name."""
+    """Returns the path as it is or, if it does not exist and is a deployed channel's name, that channel's file."""
     if os.path.lexists(argument):
         return argument
-    from submission.names import validate_id
-
     record = None
     with suppress(ValueError, SlipwayError):
         name = validate_id(str(argument).lower())
@@ -54,8 +53,6 @@ def require_one_format(markdown: bool, as_json: bool) -> None:
 
 
 def parse_duration_option(option: str, text: str) -> float:
-    from submission.settings.lifetimes import parse_duration
-
     try:
         return parse_duration(text)
     except ValueError as error:

@@ -19,11 +19,7 @@ Outputs = dict[str, Any]
 Job = Callable[[Listener], Outputs]
 
 
-def run_all(jobs: dict[str, Job], parallel: int) -> dict[str, Outputs | SlipwayError]:
-    return run_in_phases([jobs], parallel)
-
-
-def run_in_phases(phases: list[dict[str, Job]], parallel: int) -> dict[str, Outputs | SlipwayError]:
+def run_all(*phases: dict[str, Job], parallel: int) -> dict[str, Outputs | SlipwayError]:
     """Runs the jobs of each phase in parallel. A phase starts when the previous one has finished."""
     jobs = {name: job for phase in phases for name, job in phase.items()}
     with interrupts.deferred(), open_display() as display, ThreadPoolExecutor(parallel) as pool:

@@ -16,7 +16,7 @@ from submission.reading import parse_file
 
 
 def rewrite_shares(path: Path, wanted: ChannelSpec) -> None:
-    """Keeps the file's comments and layout, unless it is too unusual for that."""
+    """Writes `wanted` to the file. Comments and layout are kept, unless the YAML is too unusual to edit in place."""
     text = read_text(path)
     document = wanted.model_dump(mode="json", exclude_unset=True)
     written = json.dumps(document, indent=2) + "\n" if path.suffix == ".json" else yaml.dump(document, sort_keys=False)

@@ -49,7 +49,7 @@ def set_shares(
 
 
 def with_deployed_ids(fleet: Fleet, spec: ChannelSpec, expected: Collection[str] = ()) -> ChannelSpec:
-    """Returns the spec with each member under its stack's own id. The `expected` ids count as deployed."""
+    """Returns the spec with each member's id spelled as its stack spells it. The `expected` ids count as deployed."""
 
     def is_deployed(name: str) -> bool:
         return name in expected or bool((state := fleet.backend.state(name)) and state.has_record)
@@ -109,9 +109,8 @@ def _update(
                 locks.enter_context(fleet.locked_workspace(member, workspace.listener))
         before = workspace.prepare()
         require_channel_stack(name, before)
-        refresh = before.site is not None and fleet.site(name).has_same_connection(before.site)
         try:
-            workspace.up(config, refresh=refresh, interruptible=interruptible)
+            workspace.up(config, refresh=fleet.can_refresh(name, before), interruptible=interruptible)
         except StackBusyError:
             raise
         except SlipwayError as error:
@@ -131,7 +130,7 @@ def _recover(fleet: Fleet, workspace: Workspace, error: SlipwayError) -> str:
             live = host_for(record.site).channels.router(workspace.site).read()
             if live and live.shares != record.spec.traffic:
                 workspace.listener(Message(kind="progress", stage="rollback", text="going back to the last shares"))
-                config = {"channelShares": "{}", "platform": fleet.platform_file}
+                config = {"channelShares": "{}", "platform": fleet.platform_file}  # "{}" means the recorded shares
                 workspace.up(config, refresh=True, interruptible=False)
             outcome = f"Its shares are still {format_shares(record.spec.traffic)}."
         elif after.has_finished_update:

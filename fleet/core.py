@@ -1,4 +1,4 @@
-"""The entry point to all stacks of one platform. Its backend says what exists, and its journal what happened."""
+"""The entry point to all stacks of one platform. Pulumi's backend says what exists, the journal what happened."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,7 +46,7 @@ class Deployed:
 
     @contextmanager
     def endpoint(self) -> Iterator["HttpEndpoint"]:
-        """Gives the submission's stable address, in a form that this process can call."""
+        """Yields the submission's stable address, in a form that this process can call."""
         from checks.client import HttpEndpoint
 
         record, identifier = self.record, self.record.plan.submission_id
@@ -106,21 +106,15 @@ class Fleet:
     def find_id(self, text: str) -> str:
         """Returns the id that `text` means, which may have capitals or `-` for `_`. An exact match comes first."""
         text = text.lower()
-        with suppress(ValueError, SlipwayError):  # the command that follows meets the same fault, and explains it
+        with suppress(ValueError, SlipwayError):  # the command that follows hits the same error, and reports it
             if not self.backend.state(validate_id(text)):
                 for known in (self.journal.ids, self.backend.stacks):
                     if matches := [each for each in known() if canonical_id(each) == canonical_id(text)]:
-                        return self._best_match(text, matches)
+                        with_stack = (each for each in matches if self.backend.state(each))  # at most one
+                        return text if text in matches else next(with_stack, matches[0])
         return text
 
-    def _best_match(self, text: str, matches: list[str]) -> str:
-        """Prefers the spelling that has a stack. Only one spelling of an id can have one."""
-        if text in matches:
-            return text
-        return next((each for each in matches if self.backend.state(each)), matches[0])
-
     def require_entry(self, identifier: str) -> Entry:
-        """Returns the entry, and refuses an id that neither the backend nor the journal knows."""
         if entry := self.entry(identifier):
             return entry
         raise self.unknown_id_error(identifier)
@@ -142,16 +136,13 @@ class Fleet:
             provider, stack = self.login.secrets_provider, self.backend.full_name(identifier)
             if scratch:
                 own = {"PULUMI_BACKEND_URL": f"file://{pulumi_cli.folder}", "PULUMI_CONFIG_PASSPHRASE": "scratch"}
-                pulumi_cli, provider, stack = (
-                    replace(pulumi_cli, environment={**pulumi_cli.environment, **own}),
-                    None,
-                    identifier,
-                )
+                pulumi_cli = replace(pulumi_cli, environment={**pulumi_cli.environment, **own})
+                provider, stack = None, identifier
             yield Workspace(pulumi_cli, self.site(identifier), provider, listener, stack)
 
     @contextmanager
     def locked_workspace(self, identifier: str, listener: Listener = ignore_progress) -> Iterator[Workspace]:
-        """Opens a workspace for changes. Commands on this machine take turns, each including its clean-up."""
+        """Opens a workspace for changes, under a lock that keeps out this machine's other commands until it closes."""
         with self.workspace(identifier, listener) as workspace:
             lock = FileLock(self.home.lock(f"{identifier}.command"))
             while not lock.is_locked:
@@ -184,11 +175,9 @@ class Fleet:
                 return Deployed(record, {"submission_id": identifier, "url": entry.stack.url})
         raise self.not_deployed_error(identifier)
 
-    @contextmanager
-    def endpoint(self, identifier: str) -> Iterator[tuple["HttpEndpoint", SubmissionRecord]]:
-        deployed = self.deployed(identifier)
-        with deployed.endpoint() as endpoint:
-            yield endpoint, deployed.record
+    def can_refresh(self, identifier: str, state: StackSnapshot) -> bool:
+        """Returns True if the stored connection settings, which a refresh would use, are still the platform's."""
+        return state.site is not None and self.site(identifier).has_same_connection(state.site)
 
     def is_channel(self, name: str) -> bool:
         with suppress(SlipwayError):

@@ -1,4 +1,4 @@
-"""Deactivates and destroys the submissions whose lifetimes have ended. `stack_state.expiry` has the stored side."""
+"""Deactivates and destroys the submissions whose lifetimes have ended. `stack_state.expiry` records the result."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +30,7 @@ class Due:
     submission_id: str
     action: Literal["deactivate", "destroy"]
     reason: str
-    # The reason why it is left alone although it is due.
+    # If set, the reason why the submission is left alone although the action is due.
     spared: str = ""
     done: bool = False
 
@@ -46,7 +46,8 @@ def expire(fleet: Fleet, selected: Due, listener: Listener = ignore_progress) ->
     """Carries out one action, if it is still due once the stack is locked."""
     identifier = selected.submission_id
 
-    def objection(entry: Entry, state: StackSnapshot | None) -> str | None:
+    def recheck_and_mark(entry: Entry, state: StackSnapshot | None) -> str | None:
+        """Returns the reason to spare the submission. If there is none, it marks one to be destroyed as expired."""
         now = _find_due_action(fleet, entry)
         if now is None or now.action != selected.action or now.spared:
             return now.spared if now and now.spared else "it is no longer due"
@@ -55,34 +56,32 @@ def expire(fleet: Fleet, selected: Due, listener: Listener = ignore_progress) ->
         return None
 
     if selected.action == "destroy":
-        spared = destroy(fleet, identifier, listener, if_exists=True, objection=objection).reason
+        spared = destroy(fleet, identifier, listener, if_exists=True, objection=recheck_and_mark).reason
     else:
-        spared = _deactivate(fleet, identifier, objection, listener)
+        spared = _deactivate(fleet, identifier, recheck_and_mark, listener)
     return replace(selected, spared=spared, done=not spared)
-
-
-def stays_destroyed(fleet: Fleet, file: SubmissionFile) -> bool:
-    """Returns True if expiry destroyed the file's submission, and the file has not changed since."""
-    return expiry.stays_destroyed(fleet.stack_journal(file.submission_id), file.spec, fleet.platform)
 
 
 def stays_without_endpoint(fleet: Fleet, entry: Entry | None, file: SubmissionFile) -> bool:
     """Returns True if an `up` of the file would leave its submission inactive or expired."""
     if not (entry and isinstance(entry.stack, SubmissionStack)):
-        return fleet.platform.lifetimes.destroy_inactive is not None and stays_destroyed(fleet, file)
+        if fleet.platform.lifetimes.destroy_inactive is None:
+            return False
+        return expiry.stays_destroyed(fleet.stack_journal(file.submission_id), file.spec, fleet.platform)
     if entry.stack.expired and (state := fleet.state(file.submission_id)) and state.record:
         return expiry.stays_inactive(state.record, file.spec, fleet.platform)
     return not entry.stack.url
 
 
 def _deactivate(fleet: Fleet, identifier: str, objection: Objection, listener: Listener) -> str:
-    """Deactivates a submission until its file changes. Returns the objection, if there is one under the lock."""
+    """Deactivates a submission until its file changes. Returns the reason why it was spared, if it was."""
     with fleet.locked_workspace(identifier, listener) as workspace:
         before = workspace.state(show_secrets=False)
         if not (before and (entry := fleet.listing.one(identifier, before))):
             return "it is gone"
         if reason := objection(entry, before):
             return reason
+        # `expires` records that expiry, and not a user, deactivated it.
         run_update(workspace, before, {"fromRecord": True, "active": False, "expires": True})
     return ""
 
@@ -103,7 +102,7 @@ def _find_due_action(fleet: Fleet, entry: Entry) -> Due | None:
         try:
             names = channels_with_member(host_for(stack.site).channels.routing_tables(stack.site), stack.site)
         except SlipwayError as error:
-            return replace(found, spared=f"its channels cannot be learnt: {str(error).rstrip('.')}")
+            return replace(found, spared=f"its channels cannot be read: {str(error).rstrip('.')}")
         return replace(found, spared=f"it is {describe_membership(names)}") if names else found
     return found
 
@@ -114,11 +113,10 @@ def _due_deactivation(stack: SubmissionStack, age: float, idle: str | None, afte
         return None
     found = Due(stack.site.submission_id, "deactivate", f"it was deployed {format_duration(age)} ago")
     try:
-        unused = time.time() - last_request_time(
-            host_for(stack.site).endpoints.usage(stack.site, stack.revision).values()
-        )
+        usage = host_for(stack.site).endpoints.usage(stack.site, stack.revision)
+        unused = time.time() - last_request_time(usage.values())
     except SlipwayError as error:
-        return replace(found, spared=f"its use cannot be learnt: {str(error).rstrip('.')}")
+        return replace(found, spared=f"its request metrics cannot be read: {str(error).rstrip('.')}")
     if idle and unused > parse_duration(idle):
         return replace(found, reason=f"it has had no request for {format_duration(unused)}")
     return found if is_old else None

@@ -27,7 +27,7 @@ class Orphan:
     # None for the processes and folders that a killed command has left.
     submission_id: str | None
     items: list[str]
-    # The reason why it may belong to a stack in another backend, if there is one.
+    # If set, the reason why these may still be in use, for example by a stack in another backend.
     doubt: str = ""
     removed: bool = False
 
@@ -38,7 +38,7 @@ def collect(fleet: Fleet, remove: bool = False, named: Collection[str] = ()) -> 
     try:
         for leftover in _select(fleet, host.cleanup.leftovers(fleet.platform), named):
             by_stack[leftover.submission_id, leftover.owner_id].append(leftover)
-        # The stacks are read second: one that has made something by now has recorded its claim before.
+        # Stacks are read after the leftovers. A stack records its claim before it creates anything, so none is missed.
         orphans = [
             _collect_stack(fleet, host.updates.locate(fleet.platform, *key), by_stack[key], remove, bool(named))
             for key in sorted(_without_stack(fleet, set(by_stack)))
@@ -50,20 +50,19 @@ def collect(fleet: Fleet, remove: bool = False, named: Collection[str] = ()) -> 
 
 def remove_unowned(fleet: Fleet, site: Site, force: bool) -> None:
     """Removes the leftovers of one id that has no stack. The caller holds its lock."""
-    if _without_stack(fleet, {(site.submission_id, site.owner_id)}) and (
-        force or not _reason_to_keep(fleet, site, True)
-    ):
+    is_unowned = _without_stack(fleet, {(site.submission_id, site.owner_id)})
+    if is_unowned and (force or not _reason_to_keep(fleet, site, has_address=True)):
         stack_resources.remove_stack(site)
 
 
 def _select(fleet: Fleet, leftovers: list[Leftover], named: Collection[str]) -> list[Leftover]:
-    """Selects this backend's leftovers. With `named`, it keeps only those ids, in either spelling."""
+    """Selects this backend's leftovers. With `named`, it keeps only those ids, spelled with `-` or `_`."""
     if not named:
         # On Pulumi Cloud an older owner id has no organization, so its resources may be a teammate's.
         return [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) == fleet.fingerprint]
-    ours = [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) in fleet.listing.fingerprints]
-    respelled = {canonical_id(name) for name in set(named) - {each.submission_id for each in ours}}
-    return [each for each in ours if each.submission_id in named or canonical_id(each.submission_id) in respelled]
+    owned = [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) in fleet.listing.fingerprints]
+    respelled = {canonical_id(name) for name in set(named) - {each.submission_id for each in owned}}
+    return [each for each in owned if each.submission_id in named or canonical_id(each.submission_id) in respelled]
 
 
 def _without_stack(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, str]]:
@@ -79,7 +78,7 @@ def _without_stack(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, s
                 else:
                     keys = keys - {(each.site.submission_id, each.site.owner_id) for each in state.stacks}
     if keys and unreadable:
-        raise SlipwayError(f"{unreadable[0]}\nUntil it can be, nothing shows that it does not own {min(keys)[0]}.")
+        raise SlipwayError(f"{unreadable[0]}\nThat stack may own {min(keys)[0]}, so make it readable first.")
     return keys
 
 

@@ -131,7 +131,7 @@ class Listing:
         return next((e.backend for e in reversed(events) if fingerprint_from_owner_id(e.backend) in own), own[0])
 
     def _may_be_in_another_project(self, events: list[Event]) -> bool:
-        """Other projects can be many and large, so they are read only if the journal suggests that one has the id."""
+        """Returns True if the journal suggests that another Pulumi project has the id. Reading those is slow."""
         own = self.fingerprints
         owner_ids = {e.backend or own[0] for e in events if fingerprint_from_owner_id(e.backend) in ("", *own)}
         states = {owner_id: state_from_events(events_of_owner(events, owner_id)) for owner_id in owner_ids}
@@ -146,7 +146,7 @@ def channels_by_name(entries: Sequence[Entry]) -> dict[str, ChannelStack]:
 
 
 def _by_id(states: dict[str, StackSnapshot | SlipwayError]) -> dict[str, _BackendEntry]:
-    """Two Pulumi stacks can hold the same id. At most one of them has deployed it, and that one is chosen."""
+    """Indexes stacks by submission id. If two hold the same id, at most one has deployed it, and that one wins."""
     found: dict[str, _BackendEntry] = {}
     for name, state in states.items():
         if isinstance(state, StackSnapshot):

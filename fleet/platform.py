@@ -22,9 +22,8 @@ def up(fleet: Fleet, listener: Listener = ignore_progress) -> dict[str, Any]:
     """Creates or updates the platform stack, and returns its outputs."""
     with fleet.locked_workspace(PLATFORM_STACK, listener) as workspace:
         before = workspace.prepare()
-        refresh = before.site is not None and fleet.site(PLATFORM_STACK).has_same_connection(before.site)
         try:
-            workspace.up({"platform": fleet.platform_file}, refresh=refresh)
+            workspace.up({"platform": fleet.platform_file}, refresh=fleet.can_refresh(PLATFORM_STACK, before))
         finally:
             after = workspace.state(show_secrets=False)
             if after and not after.resources and workspace.is_new:
@@ -33,13 +32,13 @@ def up(fleet: Fleet, listener: Listener = ignore_progress) -> dict[str, Any]:
 
 
 def api_key(fleet: Fleet, *, rotate: bool = False) -> str:
-    """Returns the key that the endpoints share. It needs a deployer's role in the cluster, and no backend."""
+    """Returns the API key that the endpoints share, and creates it if need be. It uses the cluster, not Pulumi."""
     api = platform_api(fleet.platform.require_cluster())
     return (platform_key.rotate(api) if rotate else platform_key.ensure(api)).value
 
 
 def preview(fleet: Fleet) -> list[tuple[str, str, str]]:
-    """Returns the operation, type and name of each step."""
+    """Returns the operation, type and name of each step that `up` would take."""
     state = fleet.state(PLATFORM_STACK)
     with fleet.workspace(PLATFORM_STACK, scratch=state is None) as workspace:
         workspace.prepare(state)

@@ -27,7 +27,7 @@ from targets.hosts import host_for
 
 DEFAULT_STEPS = (10, 50, TOTAL)
 
-# The model's quality was checked when it was deployed.
+# These overrides turn off the gate's quality and first-token rules. Quality was checked when the model was deployed.
 _ONLY_ERRORS_AND_LATENCY: dict[str, object] = {
     **dict.fromkeys([*QUALITY_RULES, "max_perplexity", "max_degenerate_rate"]),
     "first_token": {},
@@ -48,19 +48,19 @@ def promote(
     if not steps or not all(earlier < later <= TOTAL for earlier, later in pairwise([0, *steps])):
         raise RefusedError(f"The steps must be rising percentages from 1 to {TOTAL}, such as 10,50,100.")
     with fleet.locked_workspace(name, listener) as workspace:
-        channel = start = deployed_channel(fleet, name)
-        original, file = start.record.spec.traffic, _require_current_file(start, file)
+        channel = initial = deployed_channel(fleet, name)
+        original, file = initial.record.spec.traffic, _require_current_file(initial, file)
         current_share = original.get(member, 0)
         if current_share > steps[-1]:
             raise RefusedError(
                 f"{member} has {current_share}% of {name} already. To give it less, edit {display_path(file)}."
             )
         if current_share == TOTAL:
-            return start
+            return initial
         if len({*original, member}) > MAX_MEMBERS:
             raise RefusedError(f"A channel may have {MAX_MEMBERS} members, and {name} has that many. Take one out.")
         newcomer = fleet.deployed(member)
-        validate_channel(fleet, start.record.spec.model_copy(update={"traffic": with_share(original, member, 1)}))
+        validate_channel(fleet, initial.record.spec.model_copy(update={"traffic": with_share(original, member, 1)}))
         try:
             for step in (step for step in steps if step >= current_share):
                 # Outgoing members stay at 0% until the last step has passed, so that none can be torn down.
@@ -70,9 +70,9 @@ def promote(
             if (last := with_share(original, member, steps[-1])) != shares:
                 channel = set_shares(fleet, workspace, last, original)
         except SlipwayError as error:
-            if channel is not start:
+            if channel is not initial:
                 listener(Message(kind="progress", stage="rollback", text=f"going back to {format_shares(original)}"))
-                set_shares(fleet, workspace, original, start.record.before or {}, interruptible=False)
+                set_shares(fleet, workspace, original, initial.record.before or {}, interruptible=False)
             error.outcome = f"{name} is as it was: {format_shares(original)}."
             raise
         _save_shares(channel, file, listener)
@@ -117,13 +117,12 @@ def _save_shares(channel: Routed, file: Path | None, listener: Listener) -> None
     written = read_channel(file)
     traffic = spec.with_spellings(written.traffic).traffic  # the file keeps its own spellings
     rewrite_shares(file, ChannelSpec.model_validate(written.model_dump(exclude_unset=True) | {"traffic": traffic}))
-    listener(
-        Message(kind="note", text=f"{display_path(file)} has the new shares. Commit it, or the next merge undoes them.")
-    )
+    text = f"{display_path(file)} has the new shares. Commit it, or the next merge undoes them."
+    listener(Message(kind="note", text=text))
 
 
 def _check_step(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, stage: str, listener: Listener) -> None:
-    """Checks the new member with the gate's requests, beside the real traffic, and then by the real requests."""
+    """Checks the new member with the gate's requests, beside the real traffic, then watches real requests."""
     record, gate = newcomer.record, fleet.platform.gate.model_copy(update=_ONLY_ERRORS_AND_LATENCY)
     site, plan = record.site, record.plan
 
@@ -142,7 +141,7 @@ def _check_step(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, 
     if not verdict.passed:
         raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {verdict.text}")
     report(verdict.text.partition("\n")[0])
-    if len(verdict.attempts) > 1:  # the gate has forgiven what went wrong until channel
+    if len(verdict.attempts) > 1:  # the gate passed on a retry, so the failures before it must not count
         before = read_usage()
     until = time.monotonic() + hold
     while True:
@@ -153,7 +152,7 @@ def _check_step(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, 
             return
         seen = usage.difference(before, after)
         is_last = time.monotonic() >= until
-        # A share of few requests says little, unless the budget allows no failure at all.
+        # Until the hold ends there are too few requests to judge rates, unless the budget allows no failure at all.
         early = gate.model_copy(update={"latency": {}, "max_error_rate": 1 if gate.max_error_rate else 0})
         if problems := live_traffic_problems(gate if is_last else early, seen.statuses, seen.within):
             raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {' '.join(problems)}")

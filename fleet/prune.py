@@ -17,7 +17,7 @@ from submission.spec import Spec
 
 
 def prune(fleet: Fleet, removed: RemovedSubmission, listener: Listener = ignore_progress) -> Teardown:
-    """Keeps a stack that did not come from the file, and raises if the stack's successor is not serving yet."""
+    """Destroys a deleted file's stack. It keeps one from another file, and raises if a successor is not serving."""
     identifier = removed.content.submission_id
 
     def objection(entry: Entry, state: StackSnapshot | None) -> str | None:
@@ -42,7 +42,7 @@ def prune(fleet: Fleet, removed: RemovedSubmission, listener: Listener = ignore_
 def prune_channel(fleet: Fleet, removed: RemovedChannel, listener: Listener = ignore_progress) -> Teardown:
     def objection(entry: Entry, state: StackSnapshot | None) -> str | None:
         if state and state.resources and not state.is_channel:
-            return "it is no channel"
+            return "the stack of that name is not a channel"
         return removed.origin_mismatch(state.channel.origin, state.channel.spec) if state and state.channel else None
 
     return destroy(fleet, removed.spec.channel, listener, if_exists=True, objection=objection)
@@ -56,17 +56,18 @@ def origin_mismatch(record: SubmissionRecord, versions: tuple[tuple[Path, Spec],
     if not own:
         return f"it belongs to the developer {plan.spec.developer_uid}, but {name} was from {specs[0][1].developer_uid}"
     if record.origin:
-        is_ours = any(path_in_git(path) == record.origin for path, _ in own)
-        return None if is_ours else f"it was deployed from {record.origin}, not from {name}"
-    is_ours = any(with_portable_paths(spec) == with_portable_paths(plan.spec) for _, spec in own)
-    return None if is_ours else f"it was deployed with other settings than {name} had"
+        matches = any(path_in_git(path) == record.origin for path, _ in own)
+        return None if matches else f"it was deployed from {record.origin}, not from {name}"
+    matches = any(with_portable_paths(spec) == with_portable_paths(plan.spec) for _, spec in own)
+    return None if matches else f"it was deployed with other settings than {name} had"
 
 
 def _require_serving_successor(fleet: Fleet, removed: RemovedSubmission) -> None:
     if removed.successors and not any(_is_serving(fleet, file) for file in removed.successors):
         raise SlipwayError(
             f"{removed.content.submission_id} is kept, since {' or '.join(file.name for file in removed.successors)}, "
-            "which replaces it, is not serving. Mend that, or name it to `slipway destroy`."
+            "which replaces it, is not serving. Deploy the replacement, or remove the old one anyway with "
+            f"`slipway destroy {removed.content.submission_id}`."
         )
 
 

@@ -43,14 +43,14 @@ def submit(
     if idempotency_key is not None and not 0 < len(idempotency_key.strip()) <= _MAX_KEY_LENGTH:
         raise RefusedError(f"An idempotency key has 1 to {_MAX_KEY_LENGTH} characters.")
     spec, request = _read(fleet, source, listener)
-    # Repeats on this machine take turns, so that none uses up a version in vain.
+    # Repeats on this machine take turns, so that none reserves a version that it will not use.
     with FileLock(fleet.home.lock("idempotency")) if idempotency_key else nullcontext():
         known = fleet.journal.find_request(fleet.fingerprint, idempotency_key) if idempotency_key else None
         if known is None:
             if write:
                 _check_destination(write, source)
-            ours = IdempotentRequest(submission_id=reserve_version(fleet, spec), request=request)
-            known = fleet.journal.add_request(fleet.fingerprint, idempotency_key, ours) if idempotency_key else ours
+            new = IdempotentRequest(submission_id=reserve_version(fleet, spec), request=request)
+            known = fleet.journal.add_request(fleet.fingerprint, idempotency_key, new) if idempotency_key else new
     identifier = known.submission_id
     try:
         if known.request != request:
@@ -81,6 +81,7 @@ def _read(fleet: Fleet, source: Spec | str | os.PathLike[str], listener: Listene
 
 
 def _is_file(source: str | os.PathLike[str]) -> bool:
+    """Tells a path from an id. The name is cut to 255 characters, since `is_file` raises for a longer one."""
     return not isinstance(source, str) or "." in source or "/" in source or Path(source[:255]).is_file()
 
 

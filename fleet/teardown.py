@@ -33,7 +33,7 @@ class Teardown:
 
 @dataclass(frozen=True)
 class Selector:
-    """Selects the submissions that meet both conditions."""
+    """Selects the submissions to destroy. If both conditions are given, both must hold."""
 
     failed: bool = False
     # The number of seconds for which a submission must have been unchanged.
@@ -69,7 +69,7 @@ def destroy(
     if_exists: bool = False,
     objection: Objection | None = None,
 ) -> Teardown:
-    """Removes everything but the journal. With an `objection` it does not wait for another running update."""
+    """Destroys a stack, and keeps its journal. An `objection` can veto that, and stops it waiting for an update."""
     with fleet.locked_workspace(identifier, listener) as workspace:
         state = workspace.state(show_secrets=objection is not None)
         require_managed(identifier, state)

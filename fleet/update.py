@@ -42,16 +42,14 @@ def deploy_file(
     update_source: bool = False,
     revives: bool = False,
 ) -> Deployed:
-    """Does what `update` does, for a caller who holds the stack's lock."""
+    """Does what `update` does, for a caller who holds the lock. `revives` deploys even a file that has expired."""
     identifier, before = workspace.name, workspace.prepare()
     require_managed(identifier, before)
     require_not_channel(identifier, before)
-    config = {**workspace.config(file, fleet.platform_file, before, update_source), "revives": revives or None}
-    # A refresh would use the old connection settings, which may no longer work.
-    refresh = before.site is not None and fleet.site(identifier).has_same_connection(before.site)
+    config = {**workspace.config_for_file(file, fleet.platform_file, before, update_source), "revives": revives or None}
     # Pulumi leaves a core idle for seconds while it starts, so local models are hashed meanwhile.
     with digest_in_background(_source_folders(file) if update_source or not before.has_record else []):
-        return run_update(workspace, before, config, refresh, keep_failed)
+        return run_update(workspace, before, config, fleet.can_refresh(identifier, before), keep_failed)
 
 
 def _source_folders(file: Path) -> list[str]:
@@ -107,11 +105,8 @@ def _from_record(fleet: Fleet, identifier: str, active: bool | None, listener: L
         if before is None or not before.has_record:
             raise fleet.not_deployed_error(identifier)
         active = not before.is_inactive if active is None else active
-        config: StackConfig = {
-            "fromRecord": True,
-            "active": active,
-            "platform": fleet.platform_file if active else None,
-        }
+        platform_file = fleet.platform_file if active else None
+        config: StackConfig = {"fromRecord": True, "active": active, "platform": platform_file}
         return run_update(workspace, before, config, keep_failed=keep_failed)
 
 

@@ -1,4 +1,4 @@
-"""Chooses a submission's next version. No version is used twice, even if many are submitted at once."""
+"""Chooses a submission's next version, the N in `<name>_vN`. None is used twice, even by concurrent calls."""
 
 from collections.abc import Callable
 from itertools import count

@@ -1,4 +1,4 @@
-"""Identifies the Pulumi backend in use, and derives the owner ids that tell its stacks' resources from all others."""
+"""Identifies the Pulumi backend in use, and derives owner ids: the labels that say which stack a resource is from."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ def backend_fingerprint(url: str, organization: str | None = None) -> str:
 
 
 def make_owner_id(url: str, project: str, stack: str, submission_id: str, organization: str | None = None) -> str:
-    """Returns the backend's fingerprint. For a stack of the user's own program, a hash of its name is added."""
+    """Returns the backend's fingerprint, plus a hash of the stack's name if a user's own program declares it."""
     backend = backend_fingerprint(url, organization)
     if (project, stack) == (PROJECT, submission_id):
         return backend

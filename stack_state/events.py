@@ -36,11 +36,11 @@ class Event(BaseModel):
     seconds: float = 0
     text: str = ""
     data: dict[str, Any] = {}
-    # The stack's owner id. Format 1 has none, and such an event counts for every stack of that submission id.
+    # The stack's owner id, under its stored name. If empty, as in format 1, it matches every owner.
     backend: str = ""
 
 
 def events_of_owner(events: Sequence[Event], owner_id: str) -> list[Event]:
-    """Selects one stack's events, since several Pulumi backends can share a journal. An empty id selects all."""
+    """Selects one stack's events, since several Pulumi backends can share a journal. An empty owner id selects all."""
     owners = ("", owner_id, without_organization(owner_id))
     return [event for event in events if not owner_id or event.backend in owners]

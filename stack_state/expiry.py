@@ -73,18 +73,18 @@ def last_served_plan(site: Site) -> Plan | None:
     return record.require_known_format().plan
 
 
-def validate_revival(site: Site, expired: Plan | None, plan: Plan, is_key_given: bool) -> list[str]:
-    """Refuses to open an endpoint that may have had a key. Returns warnings of whatever else will differ."""
+def validate_revival(site: Site, last_plan: Plan | None, plan: Plan, is_key_given: bool) -> list[str]:
+    """Refuses to revive without an API key an endpoint that may have had one. Returns warnings of other changes."""
     identifier = site.submission_id
-    was_open = not expired.key_fingerprint if expired else _WAS_OPEN in _markers(stack_journal(site)).values()
+    was_open = not last_plan.key_fingerprint if last_plan else _WAS_OPEN in _markers(stack_journal(site)).values()
     if not (was_open or is_key_given or plan.key_fingerprint):
         raise RefusedError(
-            f"{identifier} {'had' if expired else 'may have had'} an API key when it expired, and the key went with "
+            f"{identifier} {'had' if last_plan else 'may have had'} an API key when it expired, and the key went with "
             f"its stack. Give it again in {API_KEY_VARIABLE}, or set that to `none` for an endpoint without a key."
         )
-    if expired is None:
+    if last_plan is None:
         return [f"The journal no longer holds the commits that {identifier} served, so they are chosen anew."]
-    if plan.key_fingerprint and plan.key_fingerprint != expired.key_fingerprint:
+    if plan.key_fingerprint and plan.key_fingerprint != last_plan.key_fingerprint:
         return [f"{identifier} comes back with another API key than it had when it expired."]
     return []
 

@@ -47,7 +47,7 @@ class Home:
         return self.root / "locks"
 
     def make(self, folder: Path) -> Path:
-        """Creates a folder in the home that only the user can read."""
+        """Creates `folder`, which lies in SLIPWAY_HOME, so that only the user can read it."""
         try:
             with raising_disk_full_error(folder):
                 self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,6 +59,7 @@ class Home:
         return folder
 
     def lock(self, name: str) -> Path:
+        """Returns the path of a lock file, without taking the lock."""
         return self.make(self.locks) / name
 
     def secret(self, name: str) -> Path:

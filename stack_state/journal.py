@@ -1,7 +1,8 @@
 """The journal records what happened to each stack. It is small, expires, and outlives `destroy`.
 
-Each event is one object under `<id>/events/`. `<id>/status.json` repeats the latest status events, so that a listing
-needs one read for each stack. The empty `<id>/taken` never expires, so that no version is used twice.
+Each event is one object under `<submission id>/events/`. Beside that, `status.json` repeats the latest status events,
+so that a listing needs one read for each stack, and the empty `taken` never expires, so that `submit` never hands out
+the id again. An owner id identifies a Pulumi backend's stack, not a user: several backends can share one journal.
 """
 
 import hashlib
@@ -46,7 +47,7 @@ class IdempotentRequest(BaseModel):
 
 
 class _StatusFile(Status):
-    """Format 1 has only the fields of a status. Later formats add the events, and read nothing else."""
+    """The content of `status.json`. The inherited fields are read only from a format 1 file, which has no `events`."""
 
     events: list[Event] = Field(default_factory=list)
 
@@ -62,7 +63,7 @@ class Journal:
         return cls(open_store(site.journal_uri, site.external_s3))
 
     def stack(self, submission_id: str, owner_id: str = "") -> "StackJournal":
-        """Returns one stack's part. Without an owner id, it has the events of every stack of that submission id."""
+        """Returns one stack's history or, without an owner id, that of every stack with this submission id."""
         return StackJournal(self.store, submission_id, owner_id)
 
     def ids(self) -> list[str]:
@@ -77,7 +78,7 @@ class Journal:
             return dict(zip(ids, pool.map(lambda name: self.stack(name).status_events(), ids), strict=True))
 
     def find_request(self, owner_id: str, idempotency_key: str) -> IdempotentRequest | None:
-        return _parse(IdempotentRequest, self.store.get(_request_path(owner_id, idempotency_key)))
+        return parse_or_none(IdempotentRequest, self.store.get(_request_path(owner_id, idempotency_key)))
 
     def add_request(self, owner_id: str, idempotency_key: str, request: IdempotentRequest) -> IdempotentRequest:
         """Stores `request` unless another caller came first, and returns the one that holds the key."""
@@ -85,7 +86,7 @@ class Journal:
         return self.find_request(owner_id, idempotency_key) or request
 
     def delete_old_entries(self) -> None:
-        """Applies the retention period to a folder, at most once a day. In a bucket, a lifecycle rule does that."""
+        """Deletes what is older than RETENTION_DAYS, at most once a day. A journal in S3 uses a lifecycle rule."""
         today = time.strftime("%F").encode()
         if self.store.get(_LAST_CLEANUP) == today:
             return
@@ -94,7 +95,7 @@ class Journal:
         keys = [entry.key for entry in self.store.entries() if "/events/" in entry.key]
         stale = [key for key in keys if key.rpartition("/")[2] < f"{oldest:017.6f}"]
         for entry in self.store.entries(_IDEMPOTENCY_KEYS):
-            if (request := _parse(IdempotentRequest, self.store.get(entry.key))) and request.time < oldest:
+            if (request := parse_or_none(IdempotentRequest, self.store.get(entry.key))) and request.time < oldest:
                 stale.append(entry.key)
         for name, events in self.status_events(self.ids()).items():
             if events and events[-1].time < oldest:
@@ -114,7 +115,7 @@ class StackJournal:
         """Returns all events, oldest first. One that this release cannot read is skipped."""
         keys = [entry.key for entry in self.store.entries(f"{self.submission_id}/events/")]
         with ThreadPoolExecutor(_READ_THREADS) as pool:
-            found = [event for data in pool.map(self.store.get, keys) if (event := _parse(Event, data))]
+            found = [event for data in pool.map(self.store.get, keys) if (event := parse_or_none(Event, data))]
         return events_of_owner(found, self.owner_id)
 
     def status_events(self) -> list[Event]:
@@ -137,7 +138,7 @@ class StackJournal:
         self._write_status(steps.FIRST_UPDATE_STARTED, **_details(spec))
 
     def record_claim(self) -> None:
-        """Records that whatever has this submission id and owner id was, from now on, created by this stack."""
+        """Records that the stack has taken the id: from now on, any resource with its labels is its own."""
         self._write_status(steps.NAME_CLAIMED)
 
     def record_success(self, url: str | None, spec: Spec | None = None) -> None:
@@ -164,7 +165,7 @@ class StackJournal:
         self._write_status(steps.TEARDOWN_FINISHED)
 
     def _read_status_file(self) -> list[Event]:
-        stored = _parse(_StatusFile, self.store.get(f"{self.submission_id}/{_STATUS_FILE}"))
+        stored = parse_or_none(_StatusFile, self.store.get(f"{self.submission_id}/{_STATUS_FILE}"))
         if stored is None or stored.events:
             return stored.events if stored else []
         details = stored.model_dump(include={*DETAILS, "refused"})
@@ -175,6 +176,7 @@ class StackJournal:
         with _status_lock:
             event = Event(kind="status", name=name, ok=not text, text=text, data=data, backend=self.owner_id)
             events = [*self._read_status_file(), event]
+            # Of each owner's events, keep the first, and the last of each name.
             firsts = {each.backend: index for index, each in reversed(list(enumerate(events)))}
             lasts = {(each.backend, each.name): index for index, each in enumerate(events)}
             events = [events[index] for index in sorted({*firsts.values(), *lasts.values()})]
@@ -196,8 +198,9 @@ def _request_path(owner_id: str, idempotency_key: str) -> str:
     return f"{_IDEMPOTENCY_KEYS}{owner_id}.{digest}"
 
 
-def _parse(model: type[_Document], data: bytes | None) -> _Document | None:
+def parse_or_none(model: type[_Document], data: bytes | dict[str, Any] | None) -> _Document | None:
+    """Validates stored JSON. Returns None if it is absent, damaged or of a shape that this release does not know."""
     try:
-        return model.model_validate_json(data) if data else None
+        return model.model_validate(data) if isinstance(data, dict) else model.model_validate_json(data or b"")
     except ValidationError:
         return None

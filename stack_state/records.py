@@ -42,10 +42,10 @@ class SubmissionRecord(FrozenModel):
     site: Site
     active: bool = True
     api_key: str | None = Field(None, repr=False)
-    # The path, within its git repository, of the last file that it was deployed from.
+    # The path, within the git repository, of the file that the submission was last deployed from.
     origin: str | None = None
     measured: MeasuredQuality | None = omitted_if(None)
-    # The time at which it was deactivated, and whether `slipway expire` did that.
+    # The time at which the submission was deactivated, and whether `slipway expire` did that.
     inactive_since: float | None = omitted_if(None)
     expired: bool = omitted_if(False)
 
@@ -89,7 +89,7 @@ class ChannelRecord(FrozenModel):
     # The shares before the last change, which `slipway rollback` restores.
     before: Shares | None = None
     site: Site
-    # The path of its file in its git repository and, on the local target, on this machine.
+    # The path of the channel's file: `origin` within the git repository, `file` on this machine (local target only).
     origin: str | None = None
     file: str | None = None
 
@@ -119,7 +119,7 @@ def record_inputs(record: SubmissionRecord) -> dict[str, Any]:
     settings = plan.platform.model_dump(
         mode="json", exclude_none=True, exclude={*_PLATFORM_WIDE_SETTINGS, *plan.platform.unused_sections}
     )
-    # Left out, these would read as `auto`.
+    # A disabled rule is None, and would look like the default, `auto`, if it were left out.
     settings["gate"] |= {name: "off" for name in QUALITY_RULES if getattr(plan.platform.gate, name) is None}
     if conversations := settings["gate"].get("conversations"):
         digest = hashlib.sha256(json.dumps(conversations).encode()).hexdigest()[:12]
@@ -146,5 +146,5 @@ def spec_as_deployed(spec: Spec, identifier: str, platform: Platform) -> Spec:
 
 
 def with_portable_paths(spec: Spec) -> Spec:
-    """Replaces each folder by its last name, so that specs from different clones can be compared."""
+    """Replaces each folder's path by its base name, so that specs from different clones can be compared."""
     return spec.model_copy(update={key: PurePosixPath(at).name for key, at in spec.sources.items() if is_folder(at)})

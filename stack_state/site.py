@@ -15,7 +15,7 @@ HISTORY_PREFIX = "_history/"
 
 
 class Site(FrozenModel):
-    """A stack's location never changes. The S3 region, `context` and `reach` only say how to connect, and may."""
+    """Where a stack lives, which never changes. Only how to connect may change: the S3 region, `context`, `reach`."""
 
     submission_id: str
     target: Target
@@ -24,9 +24,9 @@ class Site(FrozenModel):
     models_bucket: str
     rewards_bucket: str
     s3: S3Settings | None = None
-    # Only the local target has a home, so that a cluster's state holds no path.
+    # SLIPWAY_HOME. It is set only on the local target, so that a cluster's state holds no path.
     home: str | None = None
-    # Only a cluster has these.
+    # Set only on a cluster. `cluster` is its identity; `context` and `reach` are the platform's `cluster` settings.
     namespace: str | None = None
     cluster: str | None = None
     context: str | None = None
@@ -75,7 +75,7 @@ class Site(FrozenModel):
 
     @property
     def external_s3(self) -> S3Access:
-        """The connection to the S3 store, unless `uses_builtin_s3`."""
+        """How to reach the S3 store. It does not apply if `uses_builtin_s3`."""
         return S3Access(self.s3.endpoint, self.s3.region) if self.s3 else S3Access()
 
     @property
@@ -96,7 +96,7 @@ class Site(FrozenModel):
     def is_colocated_with(self, other: "Site") -> bool:
         """Compares the target, home, cluster and namespace. A value that either site lacks matches any."""
         pairs = ((getattr(self, key), getattr(other, key)) for key in ("target", "home", "cluster", "namespace"))
-        return all(own == theirs or not (own and theirs) for own, theirs in pairs)
+        return all(first == second or not (first and second) for first, second in pairs)
 
     def has_same_connection(self, other: "Site") -> bool:
         return (self.s3, self.context, self.reach) == (other.s3, other.context, other.reach)

@@ -14,9 +14,9 @@ from submission.sources import join_subfolder
 from submission.stored import restore
 
 # Pulumi puts this key into an object that stands for a secret.
-_SIGNATURE = "4dabf18193072939515e22adb298388d"
-_RECORDS = ("record", CHANNEL_RECORD)
-_DYNAMIC = "pulumi-python:dynamic/slipway:"
+_SECRET_TAG = "4dabf18193072939515e22adb298388d"
+_RECORD_OUTPUTS = ("record", CHANNEL_RECORD)
+_DYNAMIC_TYPE_PREFIX = "pulumi-python:dynamic/slipway:"
 _SUBMISSION, _CHANNEL = "slipway:index:Submission$", "slipway:index:Channel$"
 
 
@@ -29,7 +29,7 @@ class Inventory:
     # The revisions that have become ready, and those that have passed their stress check.
     ready: frozenset[str] = frozenset()
     passed: frozenset[str] = frozenset()
-    # The digests and revisions that have an owner resource, finished or not.
+    # The build digests and revisions that were begun, finished or not. Berth and Part are their stored resource types.
     owned: frozenset[str] = frozenset()
 
 
@@ -44,7 +44,7 @@ class StackSnapshot:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """Each resource's inputs by URN, without secrets and a check's `before`, which can differ with no change."""
+        """Each resource's inputs by URN. Secrets and a stress check's `before` are blanked: they vary on their own."""
         return {r["urn"]: _without_secrets((r.get("inputs") or {}) | {"before": None}) for r in self.resources}
 
     @property
@@ -63,8 +63,8 @@ class StackSnapshot:
     def is_managed(self) -> bool:
         """True if the stack holds only what Slipway's own program creates, so that `slipway` may change it."""
         owner_ids = [stack.site.owner_id for stack in self.stacks]
-        is_ours = self.is_channel or all(_SUBMISSION in r["urn"] for r in self.resources)
-        return is_ours and all(each == fingerprint_from_owner_id(each) for each in owner_ids)
+        has_only_slipway_resources = self.is_channel or all(_SUBMISSION in r["urn"] for r in self.resources)
+        return has_only_slipway_resources and all(each == fingerprint_from_owner_id(each) for each in owner_ids)
 
     @property
     def is_channel(self) -> bool:
@@ -90,7 +90,7 @@ class StackSnapshot:
         """The public outputs, including those that Pulumi dropped because they are None."""
         absent = dict.fromkeys(("url", "reward_uri", "stress")) if self.has_record else {}
         absent |= {"replicas": None} if CHANNEL_RECORD in self._all_outputs else {}
-        return {key: value for key, value in (absent | self._all_outputs).items() if key not in _RECORDS}
+        return {key: value for key, value in (absent | self._all_outputs).items() if key not in _RECORD_OUTPUTS}
 
     @cached_property
     def record(self) -> SubmissionRecord | None:
@@ -110,7 +110,7 @@ class StackSnapshot:
     def stacks(self) -> list[Stack]:
         """One entry for each submission or channel, since a user's own program may declare several."""
         records = {_submission_id(record): record for kind in ("Record", "Shares") for record in self._of_type(kind)}
-        return [self._stack(claim, records.get(_submission_id(claim))) for claim in self._of_type("Claim")]
+        return [self._read_stack(claim, records.get(_submission_id(claim))) for claim in self._of_type("Claim")]
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -140,20 +140,18 @@ class StackSnapshot:
         return {}
 
     def _of_type(self, kind: str) -> list[dict[str, Any]]:
-        return [resource for resource in self.resources if resource["type"] == _DYNAMIC + kind]
+        return [resource for resource in self.resources if resource["type"] == _DYNAMIC_TYPE_PREFIX + kind]
 
-    def _stack(self, claim: dict[str, Any], record: dict[str, Any] | None) -> Stack:
+    def _read_stack(self, claim: dict[str, Any], record: dict[str, Any] | None) -> Stack:
         site, created = restore(Site, claim["outputs"]["site"]), _time(claim, "created")
         if record is None:
             return UnfinishedStack(site, created, max(_time(resource, "modified") for resource in self.resources))
         outputs, changed = record["outputs"], _time(record, "modified")
         if traffic := outputs.get("traffic"):
             return ChannelStack(site, created, changed, outputs["url"], {key: int(n) for key, n in traffic.items()})
-        spec, url, key = outputs["spec"], outputs.get("url"), (site.submission_id, outputs["revision"])
-        checks = (
-            each for each in self._of_type("StressCheck") if (_submission_id(each), each["outputs"]["revision"]) == key
-        )
-        check = next(checks, None)
+        spec, url = outputs["spec"], outputs.get("url")
+        checks = (each for each in self._of_type("StressCheck") if _submission_id(each) == site.submission_id)
+        check = next((each for each in checks if each["outputs"]["revision"] == outputs["revision"]), None)
         return SubmissionStack(
             site,
             created,
@@ -184,10 +182,10 @@ def _submission_id(resource: dict[str, Any]) -> str:
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return None if _SIGNATURE in value else {key: _without_secrets(item) for key, item in value.items()}
+        return None if _SECRET_TAG in value else {key: _without_secrets(item) for key, item in value.items()}
     return [_without_secrets(item) for item in value] if isinstance(value, list) else value
 
 
 def _revealed(value: Any) -> Any:
     """Unwraps a secret. Returns None for one that was exported without its plain text."""
-    return json.loads(value.get("plaintext", "null")) if isinstance(value, dict) and _SIGNATURE in value else value
+    return json.loads(value.get("plaintext", "null")) if isinstance(value, dict) and _SECRET_TAG in value else value

@@ -21,7 +21,7 @@ from stack_state.events import (
 )
 from stack_state.stacks import Stack, SubmissionStack, UnfinishedStack
 
-# `stopped` is never stored. A listing finds that a local stack's processes are gone.
+# `stopped` is never stored: a listing reports it when a local stack's processes are gone.
 State = Literal["pending", "deployed", "stopped", "failed", "inactive", "torndown"]
 # The states of a stack whose last good update is still in place.
 DEPLOYED_STATES = ("deployed", "stopped", "inactive")
@@ -40,6 +40,7 @@ class Status(BaseModel):
     # The last update's error and its code. A deployed stack has them if an update failed and the old version serves.
     reason: str = ""
     code: str = ""
+    # True if that error was a refusal of the input, raised before anything changed.
     refused: bool = False
     # True if `slipway expire` deactivated or destroyed the submission.
     expired: bool = False
@@ -56,9 +57,7 @@ def current_status(identifier: str, stack: Stack | None, events: Sequence[Event]
     if stack and not isinstance(stack, UnfinishedStack):
         # A failure counts only if it came after the last good update.
         failure = status if status and status.state != "torndown" and status.updated >= stack.changed else None
-        changes: dict[str, Any] = (
-            failure.model_dump(include={"reason", "code"}) if failure else {"reason": "", "code": ""}
-        )
+        changes: dict[str, Any] = {"reason": failure.reason if failure else "", "code": failure.code if failure else ""}
         changes |= {"state": "deployed" if stack.url else "inactive", "url": stack.url or ""}
         changes |= {"expired": False, "model_repo": "", "developer_uid": ""}
         if isinstance(stack, SubmissionStack):

@@ -10,6 +10,7 @@ import typer
 from cli.arguments import file_or_none, parse_duration_option, resolve_name
 from cli.options import JsonOption, PlatformOption
 from cli.output.console import echo
+from submission.channel import format_shares
 from submission.errors import RefusedError
 
 ChannelArgument = Annotated[str, typer.Argument(metavar="CHANNEL", help="The channel's name or file.")]
@@ -46,13 +47,11 @@ def rollback(channel: ChannelArgument, platform: PlatformOption = None, as_json:
 
 
 def print_shares(outputs: dict[str, Any]) -> None:
-    from submission.channel import format_shares
-
     echo(f"{outputs['channel']} is serving at {outputs['url']}: {format_shares(outputs['traffic'])}")
 
 
 def _run(name: str, change: Callable[..., Any], as_json: bool) -> None:
     from cli.batch import report_results, run_all
 
-    results = run_all({name: lambda listener: change(listener).outputs}, 1)
+    results = run_all({name: lambda listener: change(listener).outputs}, parallel=1)
     report_results(results, print_shares, as_json, as_list=False)

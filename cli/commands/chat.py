@@ -41,7 +41,7 @@ def chat(
         raise RefusedError(f"--bot-name and --user-name are both {bot_name}, so the model could not tell who spoke.")
     scene = {"memory": memory, "prompt": prompt, "bot_name": bot_name, "user_name": user_name}
     fleet = Fleet(platform)
-    with fleet.endpoint(fleet.find_id(identifier)) as (endpoint, _):
+    with fleet.deployed(fleet.find_id(identifier)).endpoint() as endpoint:
         # Accept any revision, so that the chat survives an update.
         session = _ChatSession(replace(endpoint, revision=None), scene, show_prompt, candidates)
         if as_json:

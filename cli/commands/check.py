@@ -2,16 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from cli.arguments import resolve_file
 from cli.options import FileArgument, JsonOption, PlatformOption
 from cli.output.console import echo_result, log
-
-if TYPE_CHECKING:
-    from submission.channel import ChannelSpec
+from submission.channel import ChannelSpec
+from submission.reading import read_file, read_platform, with_derived_fields
 
 
 def check(
@@ -21,9 +20,6 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Validate a submission or channel file and run preflight. It creates nothing and downloads no weights."""
-    from submission.channel import ChannelSpec
-    from submission.reading import read_file, read_platform, with_derived_fields
-
     settings = read_platform(platform)
     submission = read_file(resolve_file(file, platform), settings)
     if isinstance(submission, ChannelSpec):
@@ -44,7 +40,7 @@ def check(
     echo_result(spec.model_dump(mode="json"), "\n".join([*findings, verdict]), as_json)
 
 
-def _check_channel(spec: "ChannelSpec", offline: bool, platform: Path | None, as_json: bool) -> None:
+def _check_channel(spec: ChannelSpec, offline: bool, platform: Path | None, as_json: bool) -> None:
     from components.channels.members import validate_for_platform
     from fleet import channels
     from fleet.core import Fleet

@@ -1,7 +1,7 @@
 """`slipway up`, `submit`, `deactivate` and `redeploy`, which create stacks and start or stop their endpoints."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,12 +13,12 @@ from cli.commands.channels import print_shares
 from cli.options import JsonOption, ParallelOption, PathsArgument, PlatformOption, UpdateSourceOption
 from cli.output.console import echo
 from submission.errors import CapacityError, RefusedError, SlipwayError
+from submission.reading import SubmissionFile
 
 if TYPE_CHECKING:
     from cli.batch import Job
     from fleet.automation.workspace import Listener
     from fleet.core import Deployed, Fleet
-    from submission.reading import SubmissionFile
 
 KeepFailedOption = Annotated[bool, typer.Option("--keep-failed", help="Leave a failed deployment for inspection.")]
 IdsArgument = Annotated[list[str], typer.Argument(metavar="ID...", help="Submission ids or files.")]
@@ -42,14 +42,24 @@ def up(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the results as a pull-request comment.")] = False,
 ) -> None:
     """Create, update or repair the stack of each file, or of each file in a folder. Channels are deployed last."""
-    from cli.batch import report_results, run_in_phases
+    from cli.batch import report_results, run_all
     from cli.output.deploy_comment import deploy_comment
     from fleet import capacity
     from fleet.changes.selection import display_path, select_files
     from fleet.core import Fleet
+    from fleet.update import update
 
     require_one_format(markdown, as_json)
-    deployer = _Deployer(Fleet(platform), keep_failed, update_source)
+    fleet = Fleet(platform)
+    deployed: dict[str, Deployed] = {}
+
+    def deploy_submission(path: Path, file: SubmissionFile, listener: "Listener") -> dict[str, Any]:
+        name = file.submission_id
+        if _stays_expired(fleet, file):
+            return {"submission_id": name, "url": None, "expired": True}
+        deployed[name] = update(fleet, name, path, listener, keep_failed=keep_failed, update_source=update_source)
+        return deployed[name].outputs
+
     files = [resolve_file(file, platform) for file in files]
     several = len(files) > 1 or files[0].is_dir()
     selection = select_files(files, None, platform)
@@ -58,16 +68,17 @@ def up(
     present = [*selection.files, *selection.channels]
     refused |= {display_path(file.path): RefusedError(file.error) for file in present if file.error}
     valid = {file.name: (file.path, file.content) for file in selection.files if file.content and not file.error}
-    over_capacity = capacity.capacity_refusals(deployer.fleet, [content for _, content in valid.values()])
+    over_capacity = capacity.capacity_refusals(fleet, [content for _, content in valid.values()])
     refused |= {name: CapacityError(text) for name, text in over_capacity.items()}
-    jobs = {name: deployer.submission_job(name, *file) for name, file in valid.items() if name not in over_capacity}
-    channels = {file.name: deployer.channel_job(file.path) for file in selection.channels if not file.error}
+    admitted = {name: file for name, file in valid.items() if name not in over_capacity}
+    jobs: dict[str, Job] = {name: partial(deploy_submission, *file) for name, file in admitted.items()}
+    channels = {file.name: _channel_job(fleet, file.path) for file in selection.channels if not file.error}
     if not (jobs or channels or refused):
         raise RefusedError(f"{files[0]} holds no submission file (.yaml, .yml or .json).")
-    results = {**run_in_phases([jobs, channels], parallel), **refused}
+    results = {**run_all(jobs, channels, parallel=parallel), **refused}
     if markdown:
         print(deploy_comment(results))
-    print_submission = _print_state if several else deployer.print_summary
+    print_submission: Callable[..., None] = _print_state if several else partial(_print_summary, fleet, deployed)
 
     def print_result(outputs: dict[str, Any]) -> None:
         if not markdown:
@@ -88,22 +99,24 @@ def submit(
 ) -> None:
     """Deploy a file, or an earlier submission again, as the next free version."""
     from cli.batch import report_results, run_all
-    from fleet import submit as submitting
     from fleet.core import Fleet
+    from fleet.submit import submit as submit_version
 
-    deployer = _Deployer(Fleet(platform), keep_failed)
+    fleet = Fleet(platform)
+    deployed: dict[str, Deployed] = {}
 
     def job(listener: "Listener") -> dict[str, Any]:
-        deployed = submitting.submit(
-            deployer.fleet, source, listener, idempotency_key=idempotency_key, keep_failed=keep_failed, write=write
+        new = submit_version(
+            fleet, source, listener, idempotency_key=idempotency_key, keep_failed=keep_failed, write=write
         )
-        return deployer.remember(deployed)
+        deployed[new.record.plan.submission_id] = new
+        return new.outputs
 
-    (result,) = run_all({source: job}, 1).values()
+    (result,) = run_all({source: job}, parallel=1).values()
     if isinstance(result, SlipwayError) and result.submission_id is None:
         raise result
     identifier = result.submission_id if isinstance(result, SlipwayError) else result["submission_id"]
-    report_results({str(identifier): result}, deployer.print_summary, as_json, as_list=False)
+    report_results({str(identifier): result}, partial(_print_summary, fleet, deployed), as_json, as_list=False)
 
 
 def deactivate(
@@ -141,7 +154,7 @@ def _set_active(
             return revive(fleet, name, files[name], listener, update_source=update_source).outputs
         return set_active(fleet, name, False, listener).outputs
 
-    results = run_all({name: partial(change, name) for name in files}, parallel)
+    results = run_all({name: partial(change, name) for name in files}, parallel=parallel)
     report_results(results, _print_state, as_json, as_list=len(ids) > 1)
 
 
@@ -153,60 +166,37 @@ def _print_state(outputs: dict[str, Any]) -> None:
         echo(f"{name} {state}: `slipway redeploy {name}` starts it.")
 
 
-@dataclass
-class _Deployer:
-    """Builds one command's deployment jobs, and prints a summary of a submission that they deployed."""
+def _channel_job(fleet: "Fleet", file: Path) -> "Job":
+    from fleet.channels import update_channel
 
-    fleet: "Fleet"
-    keep_failed: bool
-    update_source: bool = False
-    _deployed: dict[str, "Deployed"] = field(default_factory=dict)
+    return lambda listener: update_channel(fleet, file, listener).outputs
 
-    def submission_job(self, name: str, file: Path, content: "SubmissionFile | None" = None) -> "Job":
-        from fleet.update import update
 
-        def run(listener: "Listener") -> dict[str, Any]:
-            if content and self._has_expired(content):
-                return {"submission_id": name, "url": None, "expired": True}
-            options = {"keep_failed": self.keep_failed, "update_source": self.update_source}
-            return self.remember(update(self.fleet, name, file, listener, **options))
+def _stays_expired(fleet: "Fleet", file: SubmissionFile) -> bool:
+    from stack_state.expiry import stays_destroyed
 
-        return run
+    with suppress(SlipwayError):  # the update will raise the same error, and report it
+        if stays_destroyed(fleet.stack_journal(file.submission_id), file.spec, fleet.platform):
+            state = fleet.backend.state(file.submission_id)
+            return not (state and state.has_record)
+    return False
 
-    def remember(self, deployed: "Deployed") -> dict[str, Any]:
-        """Stores the submission for `print_summary`, and returns its outputs."""
-        self._deployed[deployed.record.plan.submission_id] = deployed
-        return deployed.outputs
 
-    def channel_job(self, file: Path) -> "Job":
-        from fleet.channels import update_channel
+def _print_summary(fleet: "Fleet", deployed: dict[str, "Deployed"], outputs: dict[str, Any]) -> None:
+    from checks.stress.table import format_stress_table
 
-        return lambda listener: update_channel(self.fleet, file, listener).outputs
-
-    def _has_expired(self, file: "SubmissionFile") -> bool:
-        from fleet.expiry import stays_destroyed
-
-        with suppress(SlipwayError):  # the update will raise the same error, and report it
-            if stays_destroyed(self.fleet, file):
-                state = self.fleet.backend.state(file.submission_id)
-                return not (state and state.has_record)
-        return False
-
-    def print_summary(self, outputs: dict[str, Any]) -> None:
-        from checks.stress.table import format_stress_table
-
-        if outputs.get("expired"):
-            _print_state(outputs)
-            return
-        name = outputs["submission_id"]
-        if outputs["url"]:
-            echo("\n" + "\n".join(format_stress_table(outputs["stress"])))
-            echo(f"\n{_sample_exchange(self._deployed[name])}\n")
+    if outputs.get("expired"):
         _print_state(outputs)
-        option = f" --platform {self.fleet.platform_file}" if self.fleet.platform_file else ""
-        if outputs["url"]:
-            echo(f"Talk to it:   slipway chat {name}{option}")
-        echo(f"Tear it down: slipway destroy {name}{option}")
+        return
+    name = outputs["submission_id"]
+    if outputs["url"]:
+        echo("\n" + "\n".join(format_stress_table(outputs["stress"])))
+        echo(f"\n{_sample_exchange(deployed[name])}\n")
+    _print_state(outputs)
+    option = f" --platform {fleet.platform_file}" if fleet.platform_file else ""
+    if outputs["url"]:
+        echo(f"Talk to it:   slipway chat {name}{option}")
+    echo(f"Tear it down: slipway destroy {name}{option}")
 
 
 def _sample_exchange(deployed: "Deployed") -> str:

@@ -5,23 +5,23 @@ import shlex
 
 from cli.options import JsonOption, PlatformOption
 from cli.output.console import echo_json, log
+from stack_state.home import Home
+from stack_state.site import Site
+from storage.store import S3Access
+from submission.platform import PLATFORM_VARIABLE
+from submission.reading import read_platform
 
 
 def env(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Print shell exports for running pulumi and aws s3 directly. Usage: eval "$(slipway env)"."""
     from fleet.automation.login import log_in
-    from stack_state.home import Home
-    from stack_state.site import Site
-    from storage.store import S3Access
-    from submission.platform import PLATFORM_VARIABLE
-    from submission.reading import read_platform
     from targets.local.s3_server import S3Server
     from targets.tools import find_tool
 
     settings, home = read_platform(platform), Home.default()
     login = log_in(settings, home)
     variables = dict(login.environment)
-    if platform:  # Pulumi runs a program in its own folder
+    if platform:  # the path is absolute, since Pulumi runs a program from the program's folder
         variables[PLATFORM_VARIABLE] = str(platform.absolute())
     if (tools := str(find_tool("pulumi").parent)) not in os.get_exec_path():
         variables["PATH"] = os.pathsep.join([*os.get_exec_path(), tools])

@@ -1,16 +1,12 @@
 """`slipway expire`: deactivates or destroys the submissions that have outlived the platform's `lifetimes`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from cli.options import JsonOption, ParallelOption, PlatformOption
 from cli.output.console import echo, log, log_message
-
-if TYPE_CHECKING:
-    from fleet.automation.workspace import Listener
-    from fleet.expiry import Due
 
 
 def expire(
@@ -22,19 +18,20 @@ def expire(
     """List the submissions that are due to be deactivated or destroyed. With --yes, expire them."""
     from cli.batch import report_results, run_all
     from fleet import expiry
+    from fleet.automation.workspace import Listener
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
     due = expiry.due(fleet, log_message)
 
-    def job(item: "Due", listener: "Listener") -> dict[str, Any]:
+    def job(item: expiry.Due, listener: Listener) -> dict[str, Any]:
         outcome = expiry.expire(fleet, item, listener) if yes and not item.spared else item
         return vars(outcome) | {"spared": outcome.spared or None}
 
     if not due:
         has_rules = fleet.platform.lifetimes.model_dump(exclude={"protected"}, exclude_none=True)
         log("Nothing is due." if has_rules else "Nothing expires, since the platform file sets no lifetimes.")
-    results = run_all({item.submission_id: partial(job, item) for item in due}, parallel)
+    results = run_all({item.submission_id: partial(job, item) for item in due}, parallel=parallel)
     report_results(results, _print_outcome, as_json, as_list=True)
     if not yes and not all(item.spared for item in due):
         log("Nothing was changed. `slipway expire --yes` does it.")

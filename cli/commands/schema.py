@@ -4,9 +4,16 @@ from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
+from pydantic import TypeAdapter
 
 from cli.options import JsonOption, PlatformOption
 from cli.output.console import echo_json
+from submission.channel import ChannelSpec
+from submission.platform import Platform
+from submission.prompts.conversation_files import OpenAIConversation
+from submission.prompts.prompt import Conversation
+from submission.reading import read_platform
+from submission.spec import Spec
 
 
 class SchemaKind(StrEnum):
@@ -16,6 +23,15 @@ class SchemaKind(StrEnum):
     CONVERSATION = "conversation"
 
 
+_TYPES: dict[SchemaKind, Any] = {
+    SchemaKind.SUBMISSION: Spec,
+    SchemaKind.CHANNEL: ChannelSpec,
+    SchemaKind.PLATFORM: Platform,
+    SchemaKind.CONVERSATION: Conversation | OpenAIConversation,
+}
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
 def schema(
     kind: Annotated[
         SchemaKind, typer.Argument(help="`conversation` is a line of `gate.conversations`.")
@@ -23,33 +39,14 @@ def schema(
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a JSON Schema for editors. A submission's includes the platform's limits."""
-    from pydantic import TypeAdapter
-
-    from submission.base_model import FrozenModel
-    from submission.channel import ChannelSpec
-    from submission.platform import Platform
-    from submission.prompts.conversation_files import OpenAIConversation
-    from submission.prompts.prompt import Conversation
-    from submission.reading import read_platform
-    from submission.spec import Spec
-
-    models: dict[SchemaKind, type[FrozenModel]] = {
-        SchemaKind.SUBMISSION: Spec,
-        SchemaKind.CHANNEL: ChannelSpec,
-        SchemaKind.PLATFORM: Platform,
-    }
-    shape: Any = Conversation | OpenAIConversation if kind == SchemaKind.CONVERSATION else models[kind]
-    document = _standardize_bounds(TypeAdapter(shape).json_schema())
+    """Print a JSON Schema for editors. The submission schema includes the platform's limits."""
+    document = _standardize_bounds(TypeAdapter(_TYPES[kind]).json_schema())
     if kind == SchemaKind.SUBMISSION:
         limits = read_platform(platform).limits
         for name, field in document["$defs"]["GenerationParams"]["properties"].items():
             if name in type(limits).model_fields:
                 field["maximum"] = getattr(limits, name)
     echo_json({"$schema": "https://json-schema.org/draft/2020-12/schema", **document, "title": f"Slipway {kind}"})
-
-
-_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
 def _standardize_bounds(node: Any) -> Any:

@@ -79,12 +79,7 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     if as_json:
         echo_json(document)
         return
-    # A channel whose teardown has begun is no `ChannelStack` any more, but can still have a channel's outputs.
-    format_fields = _channel_fields if "traffic" in document else _submission_fields
-    fields = document | format_fields(document)
-    if document["answers"] is not None:
-        fields["answers"] = "yes" if document["answers"] else f"no: {document['problem']}"
-    for name, value in fields.items():
+    for name, value in (document | _formatted_fields(document)).items():
         if value and name not in _UNLISTED_KEYS:
             echo(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):
@@ -119,31 +114,33 @@ def logs(
                 echo(f"[{event.name}] {line}")
 
 
-def _submission_fields(document: dict[str, Any]) -> dict[str, str]:
+def _formatted_fields(document: dict[str, Any]) -> dict[str, str]:
+    """Returns the text for the fields that `status` does not print as they are. An empty text hides its field."""
     replicas = document.get("replicas")
-    return {"replicas": f"{replicas['ready']} of {replicas['wanted']} ready" if replicas else ""}
-
-
-def _channel_fields(document: dict[str, Any]) -> dict[str, str]:
-    fields = {"submission_id": "", "traffic": format_shares(document["traffic"])}
-    if replicas := document.get("replicas"):
-        fields["replicas"] = f"{replicas['min']} to {replicas.get('max') or replicas['min']} each"
-    elif "replicas" in document:
-        fields["replicas"] = "the platform's"
+    # A channel whose teardown has begun is no longer a `ChannelStack`, but can still have a channel's outputs.
+    if "traffic" in document:
+        fields = {"submission_id": "", "traffic": format_shares(document["traffic"])}
+        if replicas:
+            fields["replicas"] = f"{replicas['min']} to {replicas.get('max') or replicas['min']} each"
+        elif "replicas" in document:
+            fields["replicas"] = "the platform's"
+    else:
+        fields = {"replicas": f"{replicas['ready']} of {replicas['wanted']} ready" if replicas else ""}
+    if document["answers"] is not None:
+        fields["answers"] = "yes" if document["answers"] else f"no: {document['problem']}"
     return fields
 
 
 def _lora_base(fleet: "Fleet", entry: "Entry") -> dict[str, Any]:
-    """Finds a LoRA's base in the journal, for a submission that has no outputs to name it."""
+    """Returns a LoRA's `base_repo` and `base_commit` from the journal, if the stack's outputs lack them."""
     stack = entry.stack if isinstance(entry.stack, SubmissionStack) else None
     if isinstance(entry.stack, ChannelStack) or (stack and (not stack.base_commit or "base_repo" in entry.outputs)):
         return {}
-    known = {"base_commit": stack.base_commit} if stack else {}
     for event in reversed(fleet.events(entry)):
         facts = event.data.get("model", {}).get("facts", {}) if event.kind == "plan" else None
         if facts is not None and (not stack or facts.get("base_commit") == stack.base_commit):
             return {key: facts[key] for key in ("base_repo", "base_commit") if key in facts}
-    return known
+    return {"base_commit": stack.base_commit} if stack else {}
 
 
 def _recovery_hint(entry: "Entry") -> str:

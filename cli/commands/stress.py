@@ -3,24 +3,25 @@
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import ValidationError
 
 from cli.options import IdArgument, JsonOption, PlatformOption
 from cli.output.console import echo_result, log
+from stack_state.events import Event
 from stack_state.journal import stack_journal
 from stack_state.records import SubmissionRecord
 from submission.errors import RefusedError, SlipwayError
+from submission.settings.gate import Gate
 
 if TYPE_CHECKING:
     from checks.client import HttpEndpoint
-    from checks.stress.sweep import SweepLevel
-    from submission.settings.gate import Gate
 
 
 def stress(
     identifier: IdArgument,
     run_sweep: Annotated[bool, typer.Option("--sweep", help="Find the highest throughput within budget.")] = False,
     requests: Annotated[int | None, typer.Option(help="Requests per attempt; the minimum per sweep level.")] = None,
-    concurrency: Annotated[int | None, typer.Option(help="Requests in flight; a sweep's maximum (64).")] = None,
+    concurrency: Annotated[int | None, typer.Option(help="Requests in flight; with --sweep, the most (64).")] = None,
     rate: Annotated[float | None, typer.Option(help="Requests per second, instead of --concurrency.")] = None,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
@@ -31,7 +32,9 @@ def stress(
     if rate is not None and (run_sweep or concurrency is not None):
         raise RefusedError("--rate does not wait for replies, so it works with neither --concurrency nor --sweep.")
     fleet = Fleet(platform)
-    with fleet.endpoint(fleet.find_id(identifier)) as (endpoint, record):
+    deployed = fleet.deployed(fleet.find_id(identifier))
+    record = deployed.record
+    with deployed.endpoint() as endpoint:
         gate = fleet.platform.gate if platform else record.plan.platform.gate
         if run_sweep:
             highest = _with_overrides(gate, None, 64 if concurrency is None else concurrency, None).concurrency
@@ -42,9 +45,7 @@ def stress(
         raise typer.Exit(1)
 
 
-def _with_overrides(gate: "Gate", requests: int | None, concurrency: int | None, rate: float | None) -> "Gate":
-    from pydantic import ValidationError
-
+def _with_overrides(gate: Gate, requests: int | None, concurrency: int | None, rate: float | None) -> Gate:
     settings = dict(gate)
     if requests is not None:
         settings["requests"] = requests
@@ -57,11 +58,10 @@ def _with_overrides(gate: "Gate", requests: int | None, concurrency: int | None,
         raise RefusedError("; ".join(problems)) from None
 
 
-def _run_check(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: "Gate", as_json: bool) -> bool:
+def _run_check(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: Gate, as_json: bool) -> bool:
     from checks.stress.runner import run_gate
     from checks.stress.table import format_stress_table
     from cli.commands.report.journal_data import ON_DEMAND
-    from stack_state.events import Event
 
     verdict = run_gate(endpoint, gate, record.plan.generation_params, on_progress=log)
     data = verdict.model_dump(mode="json")
@@ -75,10 +75,10 @@ def _run_check(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: "Gate",
     return verdict.passed
 
 
-def _run_sweep(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: "Gate", highest: int, as_json: bool) -> bool:
-    from checks.stress.sweep import run_sweep
+def _run_sweep(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: Gate, highest: int, as_json: bool) -> bool:
+    from checks.stress.sweep import SweepLevel, run_sweep
 
-    def log_level(level: "SweepLevel") -> None:
+    def log_level(level: SweepLevel) -> None:
         outcome = f"{level.replies_per_second:.2f} replies/s" if level.passed else level.problems[0]
         log(f"concurrency {level.concurrency}: {outcome}")
 

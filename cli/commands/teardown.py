@@ -29,7 +29,7 @@ def destroy(
     as_json: JsonOption = False,
 ) -> None:
     """Tear down submissions or channels. Only their journal remains."""
-    from cli.batch import report_results, run_in_phases
+    from cli.batch import report_results, run_all
     from fleet import teardown
     from fleet.core import Fleet, require_valid_id
 
@@ -45,7 +45,7 @@ def destroy(
     objection = selector.objection if selector else None
     jobs = {name: _job(teardown.destroy, fleet, name, if_exists=if_exists, objection=objection) for name in names}
     channels = [name for name in jobs if len(jobs) > 1 and not selector and fleet.is_channel(name)]
-    results = run_in_phases([{name: jobs.pop(name) for name in channels}, jobs], parallel)
+    results = run_all({name: jobs.pop(name) for name in channels}, jobs, parallel=parallel)  # channels go first
     report_results(results, _print_outcome, as_json, selector is not None or len(names) > 1)
 
 
@@ -58,7 +58,7 @@ def prune(
     baseline: BaselineOption = None,
 ) -> None:
     """Tear down the stacks whose files were deleted in git. A replaced stack stays until its successor serves."""
-    from cli.batch import report_results, run_in_phases
+    from cli.batch import report_results, run_all
     from fleet import prune
     from fleet.changes.selection import select_files
     from fleet.core import Fleet
@@ -70,7 +70,7 @@ def prune(
     channels = {each.spec.channel: _job(prune.prune_channel, fleet, each) for each in selection.removed_channels}
     if not jobs and not channels:
         log("No submission was removed.")
-    report_results(run_in_phases([channels, jobs], parallel), _print_outcome, as_json, as_list=True)
+    report_results(run_all(channels, jobs, parallel=parallel), _print_outcome, as_json, as_list=True)
 
 
 def gc(

@@ -24,9 +24,8 @@ def preview_comment(previews: list[Preview]) -> str:
     summary = ", ".join(f"{count} {_OUTCOME_LABELS[outcome]}" for outcome, count in counts.items())
     header = ["## Slipway preview", f"**{summary}**" if previews else "No submission is affected."]
     # A check that every preview skipped, for example for lack of credentials, is listed once.
-    common = [
-        text for text in (previews[0].unchecked if previews else []) if all(text in p.unchecked for p in previews)
-    ]
+    unchecked = previews[0].unchecked if previews else []
+    common = [text for text in unchecked if all(text in preview.unchecked for preview in previews)]
     header += _bullet_list("Not checked", common)
     return "\n\n".join([*header, *_sections_that_fit(MAX_COMMENT_BYTES - _byte_count(header), ordered, common)]) + "\n"
 

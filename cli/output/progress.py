@@ -43,6 +43,7 @@ class BarDisplay:
         if message.kind == "progress":
             if stage not in self._tasks:
                 self._tasks[stage] = self._progress.add_task(stage, total=None, text="")
+            # It stops at 99%, since Rich stops the spinner and the clock of a full bar.
             completion = {} if message.fraction is None else {"total": 100, "completed": 99 * message.fraction}
             self._progress.update(self._tasks[stage], text=text.partition("\n")[0], **completion)  # type: ignore[arg-type]
         elif message.kind in ("done", "error"):

@@ -39,8 +39,7 @@ class Backend:
         self.busy: set[str] = set()
 
     def stacks(self, all_projects: bool = False) -> list[str]:
-        """Lists the names of the stacks."""
-        if (listed := self._checkpoints("" if all_projects else f"{PROJECT}/")) is not None:
+        if (listed := self._list_checkpoints("" if all_projects else f"{PROJECT}/")) is not None:
             return listed
         summaries = self.summaries(all_projects)
         self.busy = {name for name, summary in summaries.items() if summary.get("updateInProgress")}
@@ -51,11 +50,11 @@ class Backend:
         flags = ["--all"] if all_projects else []
         if self.organization:
             flags += ["--organization", self.organization, "--fully-qualify-stack-names"]
-        own = self.full_name("").lower()
+        prefix = self.full_name("").lower()
         found = {}
         for summary in json.loads(self._pulumi("stack", "ls", "--json", *flags)):
             name = summary["name"]
-            found[name[len(own) :] if name.lower().startswith(own) else name] = summary
+            found[name[len(prefix) :] if name.lower().startswith(prefix) else name] = summary
         return {name: summary for name, summary in found.items() if all_projects or is_slipway_project(name)}
 
     def full_name(self, stack: str) -> str:
@@ -69,7 +68,7 @@ class Backend:
             with suppress(SlipwayError, ValueError, KeyError, TypeError, AttributeError):
                 if data := self._files.get(f"stacks/{project}/{name}.json"):
                     return StackSnapshot(_parse_checkpoint(data))
-                if (listed := self._checkpoints(f"{project}/")) is not None and stack not in listed:
+                if (listed := self._list_checkpoints(f"{project}/")) is not None and stack not in listed:
                     return None
         flags = ["--show-secrets"] if show_secrets else []
         try:
@@ -84,7 +83,7 @@ class Backend:
         def read(stack: str) -> tuple[str, StackSnapshot | SlipwayError | None]:
             try:
                 state = self.state(stack)
-                _ = state and state.stacks
+                _ = state and state.stacks  # parses the state now, so that a damaged one raises here
             except Exception as error:
                 return stack, SlipwayError(f"The stack {stack} cannot be read: {to_slipway_error(error)}")
             return stack, state
@@ -92,7 +91,8 @@ class Backend:
         with ThreadPoolExecutor(1 if self._files and self.url.startswith("file://") else _READERS) as pool:
             return {stack: state for stack, state in pool.map(read, stacks) if state}
 
-    def _checkpoints(self, folder: str) -> list[str] | None:
+    def _list_checkpoints(self, folder: str) -> list[str] | None:
+        """Returns the stacks' names from their files, or None if the Pulumi CLI must be asked."""
         if self._files is None:
             return None
         try:

@@ -15,7 +15,6 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic_core import from_json
@@ -26,18 +25,23 @@ from stack_state.backends import PROJECT, backend_folder
 from submission.disk import raising_disk_full_error
 from submission.errors import SlipwayError
 
-# Slipway's own files, under `.pulumi`. Pulumi never lists it; a listing fails when a file vanishes under it.
+# Slipway's files under `.pulumi` stay out of Pulumi's folders, since Pulumi fails if a file vanishes as it lists one.
 OWN_FOLDER = "slipway"
 # Pulumi writes a lock in far less time than this.
 _LOCK_WRITE_SECONDS = 1.0
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-@dataclass(frozen=True)
 class StackFiles:
-    # The backend's `.pulumi` folder.
-    root: Path
-    name: str
+    """One stack's files under `root`, which is the backend's `.pulumi` folder."""
+
+    def __init__(self, root: Path, name: str) -> None:
+        self.root, self.name = root, name
+        self._stacks = root / "stacks" / PROJECT
+        self._locks = root / "locks" / "organization" / PROJECT / name
+        self._history = root / "history" / PROJECT / name
+        self._kept_copy = root / OWN_FOLDER / f"{name}.kept"
+        self._truncated_copy = root / OWN_FOLDER / f"{name}.truncated"
 
     @classmethod
     def for_stack(cls, url: str, name: str) -> "StackFiles | None":
@@ -71,7 +75,7 @@ class StackFiles:
                         self._restore()
 
     def keep_copy(self) -> None:
-        """Keeps the checkpoint, if it is whole, by a hard link. That takes no space, and outlives Pulumi's rename."""
+        """Backs up a whole checkpoint as a hard link, which takes no space and outlives Pulumi's next save."""
         with suppress(OSError):
             if self._kept_copy.exists() and self._kept_copy.samefile(self.checkpoint):
                 return
@@ -106,26 +110,6 @@ class StackFiles:
                     path.unlink()
                     path.with_name(f"{path.name}.attrs").unlink(missing_ok=True)
 
-    @property
-    def _stacks(self) -> Path:
-        return self.root / "stacks" / PROJECT
-
-    @property
-    def _locks(self) -> Path:
-        return self.root / "locks" / "organization" / PROJECT / self.name
-
-    @property
-    def _history(self) -> Path:
-        return self.root / "history" / PROJECT / self.name
-
-    @property
-    def _kept_copy(self) -> Path:
-        return self.root / OWN_FOLDER / f"{self.name}.kept"
-
-    @property
-    def _truncated_copy(self) -> Path:
-        return self.root / OWN_FOLDER / f"{self.name}.truncated"
-
     def _remove_unreadable_locks(self) -> None:
         """Deletes unfinished locks. That is safe, since a Pulumi whose unfinished lock is deleted fails to take it."""
         for path in (*self._locks.glob("*.tmp"), *self._locks.glob("*.json")):
@@ -136,7 +120,7 @@ class StackFiles:
                     _remove_unless_json(path)
 
     def _is_in_use(self) -> bool:
-        """Returns True if a running Pulumi holds a lock. It will retry its save, which is newer than any copy."""
+        """Returns True if a running Pulumi holds a lock. That Pulumi will save again, and has the newest state."""
         locks = filter(None, map(_read_json, self._locks.glob("*.json")))
         holders = (
             LockHolder(str(k.get("hostname")), int(str(k.get("pid", 0))), str(k.get("timestamp"))) for k in locks
@@ -209,7 +193,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _is_truncated(path: Path) -> bool:
-    """Returns True for the beginning of a JSON document. Other damage comes from an edit, and is not repaired."""
+    """Returns True if the file is JSON that was cut short. Other damage comes from an edit, and is not repaired."""
     with suppress(FileNotFoundError, ValueError, zlib.error):
         data = _read(path).rstrip(b"\0")  # after a power cut, blocks that were never written read as zeros
         try:

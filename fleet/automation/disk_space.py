@@ -26,9 +26,9 @@ _WORKSPACE_BYTES = MIN_FREE_BYTES // 4
 
 
 class DiskSpace:
-    """The reserve is a file that is deleted when the backend's disk fills.
+    """Watches one stack's disks, and manages the reserve: a filler file that is deleted when the backend's disk fills.
 
-    That lets Pulumi finish its checkpoints, lets a failed update be undone, and lets `destroy` run on a full disk.
+    The freed space lets Pulumi finish its checkpoints, a failed update be undone, and `destroy` run.
     """
 
     def __init__(self, backend_url: str, site: Site, scratch: Path) -> None:
@@ -44,7 +44,7 @@ class DiskSpace:
         require_free_space(*self._needed)
 
     def begin(self) -> None:
-        """Makes sure of the reserve, or releases it on a full disk. Call it before Pulumi changes the backend."""
+        """Creates the reserve, or releases it on a full disk. Call it before Pulumi changes the backend."""
         self._seen_full = None
         if self._backend is None:
             return
@@ -59,7 +59,7 @@ class DiskSpace:
                     store.put(_RESERVE, os.urandom(_RESERVE_BYTES))
 
     def watch(self) -> None:
-        """Notes a full disk. Call it throughout an operation, since a failed writer may free its space at once."""
+        """Notes a full disk, and releases the reserve. Call it often: a failed writer may free its space at once."""
         full = list(filter(is_full, self._watched))
         self._seen_full = self._seen_full or next(iter(full), None)
         if self._backend in full:

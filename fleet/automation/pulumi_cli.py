@@ -1,6 +1,6 @@
 """Runs the Pulumi CLI in a generated workspace, through the Automation API's `PulumiCommand`.
 
-Its `Stack` class would add three or four CLI calls to each operation, which is most of a no-change update.
+The API's `Stack` class would add three or four CLI calls to each operation, which is most of a no-change update.
 """
 
 import json
@@ -30,7 +30,7 @@ _PROGRAM = "from components.program import run\n\nrun()\n"
 
 @cache
 def pulumi_command() -> "PulumiCommand":
-    from pulumi.automation import PulumiCommand  # a listing does without, and it is slow to import
+    from pulumi.automation import PulumiCommand  # slow to import, and `slipway ls` seldom needs it
 
     folder = str(find_tool("pulumi").parent)
     if folder not in os.get_exec_path():
@@ -44,7 +44,7 @@ class PulumiCli:
     environment: Mapping[str, str]
 
     def run(self, *arguments: str, **environment: str) -> str:
-        """Returns standard output. It first repairs what a full disk or a kill has left in a folder backend."""
+        """Runs `pulumi` and returns its standard output. First it repairs a folder backend's damaged files."""
         from pulumi.automation import CommandError
 
         url = self.environment.get("PULUMI_BACKEND_URL", "")

@@ -12,7 +12,7 @@ from targets.engine_watchdog import kill_orphaned_plugins, providers_are_gone
 from targets.hosts import host_for
 
 _PROVIDER_WAIT_SECONDS = 10
-_CLOCK_SLACK = 2
+_CLOCK_SLACK_SECONDS = 2
 
 
 def is_stale_lock(error: StackBusyError) -> bool:
@@ -20,20 +20,17 @@ def is_stale_lock(error: StackBusyError) -> bool:
 
 
 def is_dead(holder: LockHolder) -> bool:
-    """Returns True if the process that took a lock has ended. That cannot be known for another machine."""
-    return holder.host == socket.gethostname() and not _still_runs(holder.pid, holder.since)
-
-
-def _still_runs(pid: int, locked_at: str) -> bool:
-    """A process that started after the lock was taken only reuses the pid."""
-    try:
-        process = psutil.Process(pid)
-        is_older = process.create_time() <= datetime.fromisoformat(locked_at).timestamp() + _CLOCK_SLACK
-        return is_older and processes.is_alive(process)
-    except psutil.NoSuchProcess:
+    """Returns True if the process that took a lock has ended. One on another machine counts as alive."""
+    if holder.host != socket.gethostname():
         return False
-    except (psutil.Error, ValueError):
+    try:
+        process = psutil.Process(holder.pid)
+        reuses_pid = process.create_time() > datetime.fromisoformat(holder.since).timestamp() + _CLOCK_SLACK_SECONDS
+        return reuses_pid or not processes.is_alive(process)
+    except psutil.NoSuchProcess:
         return True
+    except (psutil.Error, ValueError):
+        return False
 
 
 def stop_leftover_work(site: Site) -> None:

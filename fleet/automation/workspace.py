@@ -49,7 +49,7 @@ def ignore_progress(_: Message) -> None:
 
 
 class Workspace:
-    """One stack in a generated Pulumi project. `site` is that of a new stack until the stack's state has been read."""
+    """One stack in a generated Pulumi project. Reading the stack's state replaces `site` with the stored one."""
 
     def __init__(
         self,
@@ -68,6 +68,7 @@ class Workspace:
         self._secrets_provider = secrets_provider
         self._secrets_settings: dict[str, str] = {}
         self._has_pending_operations = self._needs_second_up = False
+        self._settings_file = pulumi_cli.folder / f"Pulumi.{self.name}.yaml"
         self._backend_url = pulumi_cli.environment["PULUMI_BACKEND_URL"]
         self._files = StackFiles.for_stack(self._backend_url, self.name)
         self._space = DiskSpace(self._backend_url, site, pulumi_cli.folder.parent)
@@ -97,7 +98,7 @@ class Workspace:
             self._create()
         return state or StackSnapshot({})
 
-    def config(
+    def config_for_file(
         self, file: Path, platform_file: Path | None, state: StackSnapshot | None, update_source: bool
     ) -> StackConfig:
         """Returns the config for deploying a file. An inactive stack stays inactive, unless it has expired."""
@@ -115,10 +116,10 @@ class Workspace:
             self._retry_if_locked(self._clear_pending_operations)
         flags = ("--refresh",) if refresh and not self._has_pending_operations else ()
         self._needs_second_up = False
-        self._retry_if_locked(lambda: self._run_change("up", *_UNATTENDED_FLAGS, *flags, interruptible=interruptible))
+        self._retry_if_locked(lambda: self._run_change("up", *flags, interruptible=interruptible))
         if self._needs_second_up:
             self._configure({**config, "updateSource": False})
-            self._retry_if_locked(lambda: self._run_change("up", *_UNATTENDED_FLAGS, interruptible=interruptible))
+            self._retry_if_locked(lambda: self._run_change("up", interruptible=interruptible))
         if self._files:
             self._files.forget_restore()
 
@@ -136,16 +137,13 @@ class Workspace:
     def destroy(self, wait_seconds: float = LOCK_WAIT_SECONDS) -> None:
         """Destroys the resources and removes the stack. It waits for a teardown that is running elsewhere."""
         self._configure({})
-        # `remove_backups` below cannot reach the backends that only Pulumi can open.
+        # Pulumi's flag covers the backends that `self.remove_backups` cannot open.
         version = pulumi_command().version
-        with_backups = (
-            ["--remove-backups"] if version and version.compare(_FIRST_VERSION_WITH_REMOVE_BACKUPS) >= 0 else []
-        )
+        can_remove_backups = version and version.compare(_FIRST_VERSION_WITH_REMOVE_BACKUPS) >= 0
+        with_backups = ["--remove-backups"] if can_remove_backups else []
         for tries_left in reversed(range(_TEARDOWN_TRIES)):
             try:
-                self._retry_if_locked(
-                    lambda: self._run_change("destroy", *_UNATTENDED_FLAGS, interruptible=False), wait_seconds
-                )
+                self._retry_if_locked(lambda: self._run_change("destroy", interruptible=False), wait_seconds)
                 self._retry_if_locked(lambda: self._pulumi("stack", "rm", "--yes", *with_backups), wait_seconds)
                 break
             except SlipwayError as error:
@@ -171,7 +169,7 @@ class Workspace:
         """Destroys these resources, or all of them for None, and keeps the stack."""
         self._configure({})
         targets = [word for urn in urns for word in ("--target", urn, "--target-dependents")] if urns else []
-        self._retry_if_locked(lambda: self._run_change("destroy", *_UNATTENDED_FLAGS, *targets, interruptible=False))
+        self._retry_if_locked(lambda: self._run_change("destroy", *targets, interruptible=False))
 
     def _create(self) -> None:
         self._space.require_for_update()
@@ -182,13 +180,9 @@ class Workspace:
             self._secrets_settings = yaml.safe_load(self._settings_file.read_text()) or {}
 
     def _clear_pending_operations(self) -> None:
-        """Forgets a killed update's operations, whose leftovers have owners. The refresh takes Pulumi's lock."""
+        """Forgets a killed update's pending creates, under Pulumi's lock. Other resources own what they left."""
         stop_leftover_work(self.site)
-        self._run_change("refresh", *_UNATTENDED_FLAGS, "--clear-pending-creates", interruptible=False)
-
-    @property
-    def _settings_file(self) -> Path:
-        return self.pulumi_cli.folder / f"Pulumi.{self.name}.yaml"
+        self._run_change("refresh", "--clear-pending-creates", interruptible=False)
 
     def _configure(self, config: StackConfig) -> None:
         values = {f"{PROJECT}:{key}": _config_text(value) for key, value in config.items() if value is not None}
@@ -217,11 +211,12 @@ class Workspace:
                 else:
                     raise
 
-    def _run_change(self, *arguments: str, interruptible: bool = True) -> str:
-        """Runs an operation that changes the stack, so that a full disk cannot destroy its checkpoint."""
+    def _run_change(self, operation: str, *flags: str, interruptible: bool = True) -> str:
+        """Runs an operation that changes the stack, and guards its checkpoint against a full disk."""
         self._space.begin()
         self._protect_state()
         try:
+            arguments = (operation, *_UNATTENDED_FLAGS, *flags)
             return self._run_with_progress(*arguments, interruptible=interruptible, on_poll=self._protect_state)
         except SlipwayError as error:
             explained = error if interruptible and interrupts.requested.is_set() else self._space.explain(error)
@@ -265,7 +260,7 @@ class Workspace:
                         self.listener(message)
                     errors += [message] if message.kind == "error" else []
         if running.exception() and orphaned_plugins(self.site.local_home):  # the engine was killed
-            providers_are_gone(self.site, wait_seconds=10)
+            providers_are_gone(self.site, wait_seconds=10)  # only to give them time to exit
             kill_orphaned_plugins(self.site.local_home)
         if running.exception() and errors:
             raise error_with_code(errors[0].code, "\n".join(dict.fromkeys(error.text for error in errors)))

@@ -1,13 +1,14 @@
-"""Stores the commit that a deploy workflow counts changes from. It is kept with the platform, and never expires."""
+"""Stores a deploy workflow's baseline: the commit that it counts changes from. A baseline never expires."""
 
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from fleet.changes.git_history import Baseline, head_commit, is_in_history
 from fleet.core import Fleet
+from stack_state.journal import parse_or_none
 from stack_state.site import Site
 from storage.store import Store
 from targets.hosts import host_for
@@ -25,7 +26,7 @@ def read(fleet: Fleet, name: str) -> Baseline:
 
 
 def begin(fleet: Fleet, name: str, repository: Path) -> None:
-    """Records that HEAD may be deployed in part, which a later run must know even if a forced push drops the commit."""
+    """Records that a run is about to deploy HEAD. A later run must know that, even if a force-push drops the commit."""
     head = head_commit(repository)
 
     def add_head(document: _BaselineDocument) -> _BaselineDocument:
@@ -47,10 +48,7 @@ def _update(fleet: Fleet, name: str, change: Callable[[_BaselineDocument], _Base
 
 def _parse(name: str, data: bytes | None) -> _BaselineDocument:
     """Treats an unreadable baseline as none. The whole history then counts, which is slower and misses nothing."""
-    try:
-        return _BaselineDocument.model_validate_json(data or b"")
-    except ValidationError:
-        return _BaselineDocument(name=name)
+    return parse_or_none(_BaselineDocument, data) or _BaselineDocument(name=name)
 
 
 def _store(fleet: Fleet) -> Store:

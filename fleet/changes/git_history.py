@@ -9,6 +9,7 @@ from pathlib import Path
 
 from submission.errors import RefusedError
 
+# The modes of regular files in git, 100644 and 100755, begin with this.
 _REGULAR_FILE = "100"
 
 
@@ -18,7 +19,7 @@ class Baseline:
 
     # The last commit that it deployed and pruned in full. None until a run has finished.
     commit: str | None = None
-    # The commits of later runs, which may have deployed any part of them.
+    # The commits that later runs began to deploy, and may have deployed in part.
     attempted: tuple[str, ...] = ()
 
     @property
@@ -35,9 +36,9 @@ class GitChanges:
     has_known_start: bool
 
     @classmethod
-    def since(cls, start: str | Baseline, near: Path) -> "GitChanges":
-        """Collects the changes of every commit in between, since a run that failed may have deployed any of them."""
-        root = _root(near)
+    def since(cls, start: str | Baseline, inside: Path) -> "GitChanges":
+        """Compares the working tree with every commit from `start` on, since a failed run may have deployed any."""
+        root = _root(inside)
         baseline = start if isinstance(start, Baseline) else Baseline(start)
         found = {revision: _resolve(root, revision) for revision in baseline.commits}
         has_known_start = baseline.commit is not None and all(found.values())
@@ -64,21 +65,21 @@ class GitChanges:
         return self.touches(platform_file.absolute()) or any(path.suffix == ".jsonl" for path in self.touched)
 
 
-def head_commit(near: Path) -> str:
-    return _git(_root(near), "rev-parse", "--verify", "HEAD").strip()
+def head_commit(inside: Path) -> str:
+    return _git(_root(inside), "rev-parse", "--verify", "HEAD").strip()
 
 
-def has_commit(near: Path, revision: str) -> bool:
-    return _resolve(_root(near), revision) is not None
+def has_commit(inside: Path, revision: str) -> bool:
+    return _resolve(_root(inside), revision) is not None
 
 
-def is_in_history(near: Path, commit: str) -> bool:
+def is_in_history(inside: Path, commit: str) -> bool:
     """Returns True if the commit is HEAD, or is reached from HEAD by first parents."""
-    return commit in _git(_root(near), "rev-list", "--first-parent", "HEAD").split()
+    return commit in _git(_root(inside), "rev-list", "--first-parent", "HEAD").split()
 
 
-def read_blob(near: Path, blob: str) -> bytes:
-    return os.fsencode(_git(_root(near), "cat-file", "blob", blob))
+def read_blob(inside: Path, blob: str) -> bytes:
+    return os.fsencode(_git(_root(inside), "cat-file", "blob", blob))
 
 
 def last_versions(path: Path) -> list[tuple[Path, str]]:

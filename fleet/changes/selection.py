@@ -54,7 +54,7 @@ class RemovedSubmission:
     content: SubmissionFile
     # Each file and spec that had the id, the newest first.
     versions: tuple[tuple[Path, Spec], ...] = ()
-    # The files that may have taken its place. It stays until one of them is serving.
+    # The files that may have replaced it. Its stack is kept until one of them is serving.
     successors: tuple[SelectedFile, ...] = ()
 
 
@@ -95,22 +95,18 @@ def select_files(paths: list[Path], since: str | Baseline | None, platform_file:
         history = GitChanges.since(since, scope.paths[0])
         old_versions = history.old_versions
         if history.has_known_start and not history.touches_settings(platform_file):
-            # A file in error counts though it did not change: its id is wanted by another, or is not known.
+            # A file with an error is chosen even if unchanged: its id is unknown, or another file has it too.
             chosen = [file for file in files if file.error or history.touches(file.path)]
     misspelt = [_read(path) for path, versions in missing.items() if not versions]
     earlier = [(path, _read_blob(path, blob)) for path, blob in old_versions if scope.includes(path)]
     old = [RemovedSubmission(path, content) for path, content in earlier if isinstance(content, SubmissionFile)]
     old_channels = [RemovedChannel(path, content) for path, content in earlier if isinstance(content, ChannelSpec)]
-    first = {version.spec.channel: version.spec for version in old_channels}
-    channels = [replace(file, earlier_channel=first.get(file.name)) for file in chosen if file.channel]
-    chosen = [file for file in chosen if not file.channel]
+    oldest_channels = {version.spec.channel: version.spec for version in old_channels}
+    channels = [replace(file, earlier_channel=oldest_channels.get(file.name)) for file in chosen if file.channel]
     oldest = {version.content.submission_id: version.content.spec for version in old}
-    chosen = [
-        replace(file, earlier=oldest.get(file.content.submission_id)) if file.content else file for file in chosen
-    ]
-    return Selection(
-        chosen + misspelt, _removed_submissions(old, files, chosen), channels, _removed_channels(old_channels, files)
-    )
+    submissions = [replace(file, earlier=oldest.get(file.name)) for file in chosen if not file.channel]
+    removed = _removed_submissions(old, files, submissions)
+    return Selection(submissions + misspelt, removed, channels, _removed_channels(old_channels, files))
 
 
 def display_path(path: Path) -> str:
@@ -144,10 +140,8 @@ def _read(path: Path) -> SelectedFile:
         found = read_file(Path(display_path(path)))
         return SelectedFile(path, channel=found) if isinstance(found, ChannelSpec) else SelectedFile(path, found)
     except Exception as error:
-        return SelectedFile(
-            path,
-            error=str(error) if isinstance(error, RefusedError) else f"{display_path(path)}: {to_slipway_error(error)}",
-        )
+        text = str(error) if isinstance(error, RefusedError) else f"{display_path(path)}: {to_slipway_error(error)}"
+        return SelectedFile(path, error=text)
 
 
 def _mark_duplicate_ids(files: list[SelectedFile]) -> list[SelectedFile]:
@@ -211,7 +205,7 @@ def _successors(removed: RemovedSubmission, changed: list[SelectedFile]) -> tupl
 
 
 def _version_series(file: SubmissionFile) -> str:
-    """Returns what all of a submission's versions share: the repo, unless it has a name of its own."""
+    """Returns what all versions of a submission share: the repo if the id derives from it, or else the id's stem."""
     identifier, repo = file.submission_id, file.spec.model_source
     return repo if identifier == submission_id(repo, version_from_id(identifier)) else _without_version(identifier)
 

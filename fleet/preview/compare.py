@@ -3,7 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from checks import preflight
@@ -17,7 +17,7 @@ from fleet.channels import with_deployed_ids
 from fleet.core import Fleet, require_managed, require_not_channel
 from fleet.expiry import stays_without_endpoint
 from fleet.preview import effects
-from fleet.preview.channels import channels_after, compare_channel, preview_removal
+from fleet.preview.channels import compare_channel
 from fleet.preview.result import Effect, OutdatedPin, Preview, differences
 from fleet.prune import origin_mismatch
 from stack_state import expiry
@@ -51,24 +51,25 @@ class Previewer:
     _existing: set[str] | None = None
     # The record that each submission would have after its `up`.
     _after: dict[str, SubmissionRecord] = field(default_factory=dict)
+    _hub_token: str | None = field(default_factory=lambda: os.environ.get("HF_TOKEN") or None, repr=False)
     _sources: SourceCache = field(default_factory=SourceCache)
 
     def run(self, selection: Selection) -> list[Preview]:
         try:
-            _ = self.fleet.login
-        except RefusedError:  # no login, or no passphrase
+            _ = self.fleet.login  # raises if there is no login, or no passphrase
+        except RefusedError:
             self._has_no_credentials = True
         if not self._has_no_credentials and len(selection.files) + len(selection.removed) > _MAX_SEPARATE_READS:
-            with suppress(SlipwayError):  # each submission then meets the fault, and reports it
+            with suppress(SlipwayError):  # each submission then hits the same error, and reports it
                 self._existing = set(self.fleet.backend.stacks())
         with ThreadPoolExecutor(_THREADS) as pool:
             files = list(pool.map(self._preview_file, selection.files))
             self._apply_caps(selection, files)
             channels = list(pool.map(lambda file: self._preview_channel(file, selection), selection.channels))
-            closed = list(pool.map(self._preview_removed_channel, selection.removed_channels))
+            removed_channels = list(pool.map(self._preview_removed_channel, selection.removed_channels))
             removed = list(pool.map(self._preview_removed, selection.removed))
         self._refuse_member_teardowns(selection, removed)
-        return [*files, *channels, *closed, *removed]
+        return [*files, *channels, *removed_channels, *removed]
 
     def _apply_caps(self, selection: Selection, results: list[Preview]) -> None:
         valid = {r.submission_id: r for r in results if r.compared and not r.error}
@@ -94,7 +95,7 @@ class Previewer:
             spec = file.channel.with_spellings(known)
             spec = with_deployed_ids(self.fleet, spec, known) if result.compared else spec
             members = {name: self._record_after(name) for name in spec.traffic if result.compared}
-            compare_channel(self.fleet, result, replace(file, channel=spec), state, members)
+            compare_channel(self.fleet, result, spec, file.earlier_channel, state, members)
             refuse_if_any(
                 result.file, [f"the file of its member {name} is deleted" for name in spec.traffic if name in gone]
             )
@@ -111,7 +112,14 @@ class Previewer:
     def _preview_removed_channel(self, removed: RemovedChannel) -> Preview:
         result = Preview(display_path(removed.path), removed.spec.channel, removed=True)
         try:
-            preview_removal(result, removed, self._read_state(result))
+            state = self._read_state(result)
+            record = state.channel if state else None
+            if record and (reason := removed.origin_mismatch(record.origin, record.spec)):
+                result.kept = reason
+                result.warnings.append(f"The stack is kept: {reason}.")
+            elif record or not result.compared:
+                result.shares = ((record.spec if record else removed.spec).traffic, {})
+                result.effects = [Effect("teardown", "a teardown of the channel's address; its members stay")]
         except Exception as error:
             result.error = to_slipway_error(error)
         return result
@@ -120,10 +128,13 @@ class Previewer:
         to_remove = [result for result in removed if result.effects and not result.error]
         deployed = {}
         if to_remove and not self._has_no_credentials:
-            with suppress(SlipwayError):  # `prune` meets the channel itself
+            with suppress(SlipwayError):  # `prune` itself still refuses to tear down a member
                 states = self.fleet.backend.states(self.fleet.backend.stacks()).items()
                 deployed = {name: s.channel.spec for name, s in states if isinstance(s, StackSnapshot) and s.channel}
-        channels = channels_after(selection, deployed)
+        # A merge changes and removes its channels before it tears any submission down.
+        gone = {each.spec.channel for each in selection.removed_channels}
+        written = {file.channel.channel: file.channel for file in selection.channels if file.channel}
+        channels = {name: spec for name, spec in deployed.items() if name not in gone} | written
         for result in to_remove:
             if names := sorted(name for name, spec in channels.items() if spec.has_member(result.submission_id)):
                 result.error = RefusedError(
@@ -140,7 +151,7 @@ class Previewer:
         try:
             state = self._read_state(result)
             require_not_channel(result.submission_id, state)
-            if result.compared and result.is_new and self._has_expired(result, file.content):
+            if result.compared and result.is_new and self._warn_if_expired(result, file.content):
                 return result
             if not result.compared and file.earlier:
                 result.changes = differences(*(s.model_dump(mode="json") for s in (file.earlier, file.content.spec)))
@@ -150,12 +161,12 @@ class Previewer:
                 result.steps = self._engine_steps(result.submission_id, file.path, state)
         except Exception as cause:
             error = to_slipway_error(cause)
-            # A backend that failed is not hidden by what went wrong after it.
+            # An earlier error from reading the backend is kept, and comes first.
             result.error = SlipwayError(f"{result.error}\n{error}") if result.error else error
         return result
 
-    def _has_expired(self, result: Preview, file: SubmissionFile) -> bool:
-        """Asks the journal only if the platform destroys expired stacks, since a preview may not be allowed to."""
+    def _warn_if_expired(self, result: Preview, file: SubmissionFile) -> bool:
+        """Returns True if it warned. A preview may lack access to the journal, so that is read only if needed."""
         try:
             has_expired = stays_without_endpoint(self.fleet, None, file)
         except SlipwayError as error:
@@ -204,22 +215,19 @@ class Previewer:
         before = state.record.require_known_format() if state and state.record else None
         site = self._site(result, state)
         previous = before.plan if before else None
-        active = (
-            not before
-            or before.active
-            or (before.expired and not expiry.stays_inactive(before, spec, self.fleet.platform))
-        )
+        active = before is None or before.active
+        if before and not active and before.expired:  # a changed file ends an expiry
+            active = not expiry.stays_inactive(before, spec, self.fleet.platform)
         deployed_site = before.site if before else site
         mode: KeyMode = "preview" if before else "offline"
         api_key = choose_key(None, self.fleet.platform, deployed_site, before, active=active, mode=mode)
         is_revived, expired = self._expired_plan(result)
         developer = with_derived_fields(spec, result.submission_id).developer_uid
-        pins = expired if expired and expired.spec.developer_uid == developer else previous
-        planner = Planner(self.fleet.platform, pins, _token(), self.update_source, self._sources)
+        pinned_plan = expired if expired and expired.spec.developer_uid == developer else previous
+        planner = Planner(self.fleet.platform, pinned_plan, self._hub_token, self.update_source, self._sources)
         try:
-            plan = planner.plan(
-                spec, result.submission_id, api_key if state or is_revived else None
-            )  # hashing a key is slow
+            # Hashing a key is slow, and a new stack has no earlier key to compare with.
+            plan = planner.plan(spec, result.submission_id, api_key if state or is_revived else None)
         except (GatedRepoError, HiddenRepoError) as error:
             if not (self._has_no_credentials and self._needs_a_token(error)):
                 raise
@@ -264,7 +272,7 @@ class Previewer:
             return [str(error)]
 
     def _site(self, result: Preview, state: StackSnapshot | None) -> Site:
-        """Refuses a change of location. A preview cannot know on which machine or cluster `up` will run."""
+        """Returns the site after `up`, and refuses a move. The machine and cluster are taken to be unchanged."""
         site = Site.for_stack(self.fleet.platform, result.submission_id, owner_id="")
         if state and state.site:
             site = site.model_copy(update={"home": state.site.home})
@@ -274,11 +282,10 @@ class Previewer:
     def _needs_a_token(self, error: GatedRepoError | HiddenRepoError) -> bool:
         """Returns True if a Hub token could open the repo. It cannot help with one that the platform does not allow."""
         platform = self.fleet.platform
-        is_default = (
-            platform.default_reward is not None and split_subfolder(platform.default_reward.repo)[0] == error.repo
-        )
+        reward = platform.default_reward
+        is_default = reward is not None and split_subfolder(reward.repo)[0] == error.repo
         is_allowed = isinstance(error, GatedRepoError) or is_default or platform.limits.allows_private(error.repo)
-        return is_allowed and not _token()
+        return is_allowed and not self._hub_token
 
     def _find_outdated_pins(self, result: Preview, old: Plan, new: Plan) -> None:
         pins = [
@@ -293,7 +300,7 @@ class Previewer:
         pins = list(dict.fromkeys(pins))
         for source, revision, commit in pins:
             try:
-                latest = self._sources.resolve(source, revision, _token())
+                latest = self._sources.resolve(source, revision, self._hub_token)
             except SlipwayError as error:
                 result.unchecked.append(f"Whether {source} has moved since it was pinned: {error}")
                 continue
@@ -304,9 +311,6 @@ class Previewer:
         """Runs `pulumi preview`. A new stack gets a temporary backend, so that the real one is not written to."""
         with self.fleet.workspace(identifier, scratch=state is None) as workspace:
             workspace.prepare(state)
-            steps = workspace.preview(workspace.config(file, self.fleet.platform_file, state, self.update_source))
+            config = workspace.config_for_file(file, self.fleet.platform_file, state, self.update_source)
+            steps = workspace.preview(config)
         return [(op, kind.rpartition(":")[2], name) for op, kind, name in steps]
-
-
-def _token() -> str | None:
-    return os.environ.get("HF_TOKEN") or None

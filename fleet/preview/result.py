@@ -1,9 +1,9 @@
 """The result of previewing one submission or channel, and its wording."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, Literal
 
 from submission.errors import SlipwayError
@@ -25,8 +25,7 @@ class FieldChange:
         """Formats the change as diff lines. Long values are cut around their first difference."""
         values = {"-": self.before, "+": self.after}
         texts = {sign: json.dumps(value, ensure_ascii=False) for sign, value in values.items() if value is not None}
-        pairs = zip(texts.get("-", ""), texts.get("+", ""), strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        shared = len(os.path.commonprefix([texts.get("-", ""), texts.get("+", "")]))  # noqa: RUF071 (texts, not paths)
         start = shared - _MAX_VALUE_LENGTH // 4 if shared > _MAX_VALUE_LENGTH // 2 else 0
         return [f"{sign} {self.field}: {_excerpt(text, start)}" for sign, text in texts.items()]
 
@@ -61,20 +60,21 @@ class Preview:
     submission_id: str = ""
     # True if no file has this id any more.
     removed: bool = False
-    # True if it was compared with its stack. Otherwise `update_effects` are unknown, and `changes` come from git.
+    # True if it was compared with its stack. Otherwise `effects` are unknown, and `changes` come from git.
     compared: bool = False
     is_new: bool = False
     changes: list[FieldChange] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
+    # Preflight's summary.
     findings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     moved: list[OutdatedPin] = field(default_factory=list)
     # Each check that could not be made, with the reason.
     unchecked: list[str] = field(default_factory=list)
-    # With --pulumi_cli, Pulumi's steps on real resources: the operation, the type's last word and the name.
+    # With --engine, Pulumi's steps on real resources: the operation, the type's last word and the name.
     steps: list[tuple[str, str, str]] = field(default_factory=list)
     error: SlipwayError | None = None
-    # The ids or files that take a removed one's place. It goes only after one of them has passed its check.
+    # The ids or files that replace a removed submission, which is torn down only after one has passed its check.
     replaced_by: list[str] = field(default_factory=list)
     # The reason why the stack of a removed file is kept.
     kept: str = ""

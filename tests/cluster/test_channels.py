@@ -134,7 +134,7 @@ def test_expiry_asks_the_pods_and_a_cap_counts_the_services(operator):
     operator.platform(capacity={"endpoints": 2}, lifetimes={"deactivate_idle": "1s"})
     operator.stack("b_v1", operator.submission("acme/tiny", "b_v1"))
     assert "held by a_v1, a_v2." in operator.pulumi("preview", code=PULUMI_FAILED).text
-    wait_until(lambda: not any("cannot be learnt" in (each["spared"] or "") for each in operator.json("expire")))
+    wait_until(lambda: not any("cannot be read" in (each["spared"] or "") for each in operator.json("expire")))
     outcomes = {each["submission_id"]: each["spared"] or each["done"] for each in operator.json("expire", "--yes")}
     assert outcomes == {"a_v1": True, "a_v2": "it is a member of the channel prod"}
     assert "a_v1 is inactive" in operator.run("up", operator.channel(a_v1=100), code=2).text

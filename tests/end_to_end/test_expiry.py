@@ -34,7 +34,7 @@ def test_only_what_is_known_to_be_unused_is_deactivated(slipway):
         "idle_v1": "deactivate",
         "member_v1": "it is a member of the channel prod",
         "demo_v1": "the platform protects it",
-        "hung_v1": "its use cannot be learnt: its predictor does not answer",
+        "hung_v1": "its request metrics cannot be read: its predictor does not answer",
     }
     with traffic(lambda: ask(made[1]["url"])):
         time.sleep(4)

@@ -14,30 +14,36 @@ from cli.arguments import require_one_format
 from cli.options import JsonOption, PlatformOption
 from cli.output.console import echo, echo_json, log
 from submission.errors import RefusedError
+from submission.names import canonical_id
+from submission.platform import Platform
+from submission.prompts.conversation_files import read_conversations
+from submission.prompts.prompt import Conversation
+from submission.sources import parse_source, split_url
 
 if TYPE_CHECKING:
     from checks.compare.judges import PairwiseJudge
     from checks.compare.runner import ComparedSubmission
     from fleet.core import Deployed
-    from submission.platform import Platform
-    from submission.prompts.prompt import Conversation
 
 JUDGE_KEY_VARIABLE = "SLIPWAY_JUDGE_API_KEY"
 _MAX_SUBMISSIONS = 32
-# The gate's timeout is a latency budget, but a comparison needs slow replies too.
-_MIN_TIMEOUT = 120
+# The stress check's timeout can be short, and a comparison must wait for slow replies too.
+_MIN_TIMEOUT_SECONDS = 120
 
 
 def compare(
     ids: Annotated[list[str], typer.Argument(metavar="ID ID...", help="The first id is the baseline.")],
-    file: Annotated[Path | None, typer.Option("--conversations", metavar="FILE", help="Default: the gate's.")] = None,
+    file: Annotated[
+        Path | None, typer.Option("--conversations", metavar="FILE", help="Default: the stress check's conversations.")
+    ] = None,
     requests: Annotated[
         int | None, typer.Option(min=1, max=10_000, help="Requests per submission. Default: one per conversation.")
     ] = None,
     judge: Annotated[
         str | None,
         typer.Option(
-            metavar="REPO|URL|none", help="A reward model, or an OpenAI-compatible server. Default: default_reward."
+            metavar="REPO|URL|none",
+            help="A reward model, or an OpenAI-compatible server. Default: the platform file's default_reward.",
         ),
     ] = None,
     judge_model: Annotated[str | None, typer.Option(metavar="NAME", help="The model's name on that server.")] = None,
@@ -56,7 +62,6 @@ def compare(
     from cli.output.html import save_page
     from cli.output.progress import sequential_progress
     from fleet.core import Fleet
-    from submission.names import canonical_id
 
     require_one_format(markdown, as_json)
     if not 2 <= len(ids) <= _MAX_SUBMISSIONS or len(set(map(canonical_id, ids))) < len(ids):
@@ -71,7 +76,8 @@ def compare(
     conversations = _select_conversations(from_file or settings.gate.conversations, stacks, requests, seed)
     with ExitStack() as connections, sequential_progress() as progress:
         submissions = [_connect(stack, connections) for stack in stacks]
-        judge_context, timeout = _judge_context(judge, judge_model, settings), max(settings.gate.timeout, _MIN_TIMEOUT)
+        judge_context = _judge_context(judge, judge_model, settings)
+        timeout = max(settings.gate.timeout, _MIN_TIMEOUT_SECONDS)
         if not isinstance(judge_context, nullcontext):
             progress("judge", "starting", 0)
         result = run_coroutine(
@@ -88,9 +94,7 @@ def compare(
         log(f"Wrote {html}")
 
 
-def _read_conversation_file(file: Path | None) -> "tuple[Conversation, ...]":
-    from submission.prompts.conversation_files import read_conversations
-
+def _read_conversation_file(file: Path | None) -> tuple[Conversation, ...]:
     try:
         return tuple(read_conversations(file)) if file else ()
     except ValueError as error:
@@ -98,8 +102,8 @@ def _read_conversation_file(file: Path | None) -> "tuple[Conversation, ...]":
 
 
 def _select_conversations(
-    given: "tuple[Conversation, ...] | None", stacks: "list[Deployed]", requests: int | None, seed: int
-) -> "list[Conversation]":
+    given: tuple[Conversation, ...] | None, stacks: "list[Deployed]", requests: int | None, seed: int
+) -> list[Conversation]:
     from checks.conversations import BUILT_IN_COUNT, cycle_conversations
 
     max_input_tokens = max(stack.record.plan.spec.generation_params.max_input_tokens for stack in stacks)
@@ -123,11 +127,11 @@ def _connect(stack: "Deployed", connections: ExitStack) -> "ComparedSubmission":
 
 
 def _judge_context(
-    judge: str | None, model: str | None, settings: "Platform"
+    judge: str | None, model: str | None, settings: Platform
 ) -> "AbstractAsyncContextManager[PairwiseJudge | None]":
     from checks.compare.judges import chat_judge, reward_judge
-    from submission.sources import parse_source, split_url
 
+    # `split_url` turns a Hub URL into a repo id, and leaves any other URL, a server's, as it is.
     if judge and judge.startswith(("http://", "https://")) and split_url(judge)[0] == judge:
         return chat_judge(judge, model, os.environ.get(JUDGE_KEY_VARIABLE))
     if model:

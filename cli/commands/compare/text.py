@@ -13,10 +13,10 @@ def _or_dash(value: float | None, format_value: Callable[[float], str]) -> str:
     return "-" if value is None else format_value(value)
 
 
-def format_size(count: float) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:.2f} GB"
-    return f"{count / 1e6:.0f} MB" if count >= 1e7 else f"{count / 1e6:.1f} MB"
+def format_size(size: float) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:.2f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e6:.1f} MB"
 
 
 def table_rows(result: ComparisonResult) -> list[list[str]]:

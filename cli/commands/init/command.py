@@ -12,6 +12,7 @@ from cli.options import JsonOption, PlatformOption
 from cli.output.console import echo, echo_json, log
 from submission.disk import write_atomically
 from submission.errors import RefusedError
+from submission.reading import parse_submission, read_platform
 
 
 def init(
@@ -28,7 +29,6 @@ def init(
     """Write a submission file, with the model's own chat template and stop words."""
     from checks.preflight.suggested_settings import suggest_settings
     from cli.commands.init.submission_file import submission_yaml
-    from submission.reading import parse_submission, read_platform
 
     settings = read_platform(platform)
     source, revision = _parse_source(repo, revision)
@@ -59,14 +59,12 @@ def init(
 
 def _parse_source(repo: str, revision: str | None) -> tuple[str, str]:
     """Returns the source and revision, validated and normalized as a submission's own fields are."""
-    from submission.reading import parse_submission
-
     fields = {"model_repo": repo, "model_revision": revision}
     spec = parse_submission(json.dumps(fields), Path("REPO")).spec
     return spec.model_source, spec.model_revision
 
 
 def _relative_to_file(file: Path, source: str) -> str:
-    """Makes a folder beside or under the file relative, so that the two can be moved together."""
+    """Returns `source` relative to the file's folder if it lies within, so that the two can be moved together."""
     folder = file.absolute().parent.resolve()
     return f"./{Path(source).relative_to(folder)}" if Path(source).is_relative_to(folder) else source

@@ -5,24 +5,16 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from checks.stress.results import Attempt, Verdict
-from stack_state.events import (
-    FIRST_UPDATE_STARTED,
-    NAME_CLAIMED,
-    TEARDOWN_FINISHED,
-    TEARDOWN_STARTED,
-    UPDATE_FAILED,
-    Event,
-)
+from stack_state import events as steps
+from stack_state.events import Event
+from stack_state.journal import parse_or_none
 from submission.escaping import escaped
 from submission.plan import Plan
 from submission.stored import restore
 
-_Document = TypeVar("_Document", bound=BaseModel)
 # Colour codes and carriage returns are removed from logs, since escaping them would only add clutter.
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r")
 
@@ -74,11 +66,11 @@ def timeline_runs(events: list[Event]) -> list[TimelineRun]:
 
 def _with_state_name(event: Event) -> Event:
     states = {
-        FIRST_UPDATE_STARTED: "pending",
-        NAME_CLAIMED: "pending",
-        TEARDOWN_STARTED: "pending",
-        UPDATE_FAILED: "failed",
-        TEARDOWN_FINISHED: "torndown",
+        steps.FIRST_UPDATE_STARTED: "pending",
+        steps.NAME_CLAIMED: "pending",
+        steps.TEARDOWN_STARTED: "pending",
+        steps.UPDATE_FAILED: "failed",
+        steps.TEARDOWN_FINISHED: "torndown",
     }
     return event.model_copy(update={"name": states.get(event.name, event.name)}) if event.kind == "status" else event
 
@@ -94,10 +86,10 @@ def stress_checks(events: list[Event]) -> list[StressCheckRun]:
     found = [
         StressCheckRun(event.time, event.name == ON_DEMAND, verdict)
         for event in events
-        if event.kind == "verdict" and (verdict := _parse(Verdict, event)) and verdict.attempts
+        if event.kind == "verdict" and (verdict := parse_or_none(Verdict, event.data)) and verdict.attempts
     ]
     later = [event for event in events if event.kind == "attempt" and (not found or event.time > found[-1].time)]
-    if attempts := [attempt for event in later if (attempt := _parse(Attempt, event))]:
+    if attempts := [attempt for event in later if (attempt := parse_or_none(Attempt, event.data))]:
         text = "\n".join(["The check has no verdict: it was stopped, or is still running.", *attempts[-1].problems])
         unfinished = Verdict(passed=False, text=text, timeout=0, attempts=attempts)
         found.append(StressCheckRun(later[-1].time, later[-1].name == ON_DEMAND, unfinished))
@@ -140,10 +132,3 @@ def flatten(document: object, path: str = "") -> Iterator[tuple[str, str]]:
         yield path, document
     elif document is not None:
         yield path, escaped(json.dumps(document, ensure_ascii=False))
-
-
-def _parse(model: type[_Document], event: Event) -> _Document | None:
-    try:
-        return model.model_validate(event.data)
-    except ValidationError:
-        return None

@@ -11,11 +11,9 @@ _MAX_RUNS = 12
 
 
 def render_page(status: Status, events: list[Event]) -> str:
-    plan, checks, runs = (
-        journal_data.last_plan(events),
-        journal_data.stress_checks(events),
-        journal_data.timeline_runs(events),
-    )
+    plan = journal_data.last_plan(events)
+    checks = journal_data.stress_checks(events)
+    runs = journal_data.timeline_runs(events)
     return render_template(
         "commands/report/report.html",
         status=status,
@@ -27,7 +25,7 @@ def render_page(status: Status, events: list[Event]) -> str:
         profiles=journal_data.profiles_by_revision(events),
         worst_error=journal_data.worst_error(events, plan),
         plot=plot.latency_plot(checks[-1].verdict) if checks else None,
-        frame=plot,
+        frame=plot,  # the module, for its size constants
         phases=(*PHASES, "other"),
         logs=journal_data.latest_logs(events),
         retention_days=RETENTION_DAYS,
