@@ -25,7 +25,7 @@ from submission.errors import RefusedError, SlipwayError
 from submission.escaping import escaped
 from submission.settings.serving import LOGPROB_HEADER, REVISION_HEADER
 
-_MAX_RESPONSE_BYTES = 16 << 20
+_MAX_RESPONSE_BYTES = 16 * 2**20
 _SERVER_TIMING = re.compile(r"(?:^|,)\s*(\w+)\s*;(?:[^,]*;)?\s*dur=(\d{1,12}(?:\.\d+)?)")
 _LOGPROB = re.compile(r"(-?\d{1,12}(?:\.\d+)?);tokens=(\d{1,9})")
 _T = TypeVar("_T")
@@ -34,7 +34,7 @@ _Body = TypeVar("_Body", bound=BaseModel)
 
 @dataclass(frozen=True)
 class HttpEndpoint:
-    """A full `:predict` URL and its credentials. If `revision` is set, a response from another revision fails."""
+    """A full `:predict` URL and its credentials. With `revision`, only that version of the endpoint may answer."""
 
     url: str
     revision: str | None
@@ -73,7 +73,7 @@ class PredictorClient:
         self.proxy = _proxy_for(endpoint.url)
 
     async def __aenter__(self) -> "PredictorClient":
-        # No limit, or requests would queue here. A connection left idle may be closing at the other end, so drop it.
+        # A connection limit would queue requests here. Idle connections are dropped before the server can close them.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=self.endpoint.ssl_context or True)
         self.session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         return self
@@ -128,10 +128,9 @@ class PredictorClient:
         response = None
         try:
             async with asyncio.timeout(timeout):
-                sent = self.session.post(
+                async with self.session.post(
                     url, json=request, headers=self.headers, proxy=self.proxy, allow_redirects=False
-                )
-                async with sent as response:
+                ) as response:
                     self._require_success(response, b"" if response.status == 200 else await _read_body(response))
                     yield response
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
@@ -220,7 +219,7 @@ async def _read_body(response: aiohttp.ClientResponse) -> bytes:
     async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > _MAX_RESPONSE_BYTES:
-            raise RequestError("wrong_shape", f"the reply is longer than {_MAX_RESPONSE_BYTES >> 20} MiB")
+            raise RequestError("wrong_shape", f"the reply is longer than {_MAX_RESPONSE_BYTES // 2**20} MiB")
     return bytes(body)
 
 

@@ -1,4 +1,4 @@
-"""The conversations that the stress check and comparisons send: short chats, and chats that fill the window."""
+"""The conversations that the stress check and comparisons send: short chats, and chats of the maximum length."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ from typing import Any
 from submission.prompts.prompt import Conversation, HistoryMessage
 
 _USER = "Visitor"
-# Each scene has the bot's name, the memory, the prompt and the user's last message.
+# Each scene has the bot's name, the memory (its persona), the prompt (the setting) and the user's last message.
 _SCENES = (
     (
         "Innkeeper",
@@ -69,20 +69,20 @@ _SMALL_TALK = (
     ("Where would you go if you could go anywhere?", "Somewhere with a beach, no clocks and a very good bakery."),
     ("My family thinks I travel too much.", "Write to them more often. People mind distance less than silence."),
 )
-# How many words of small talk precede the last message, used in rotation. None fills the window.
+# How many words of small talk precede the last message, used in rotation. None fills max_input_tokens.
 _SMALL_TALK_WORDS = (0, None, 50, 150)
-# This many conversations combine each scene with each length.
+# The number of conversations after which each scene has been combined with each length.
 BUILT_IN_COUNT = len(_SCENES) * len(_SMALL_TALK_WORDS)
 
 
 def cycle_conversations(
-    custom: Sequence[Conversation] | None, window: int, seed: int | None = None
+    custom: Sequence[Conversation] | None, max_input_tokens: int, seed: int | None = None
 ) -> Iterator[Conversation]:
     """Cycles through `custom`, or else the built-in chats, forever. Each gets a unique tag, from a random start."""
     rng = random.Random(seed)
     first_tag = rng.randrange(10**6)
     for index in itertools.count():
-        conversation = custom[index % len(custom)] if custom else _built_in_conversation(index, window, rng)
+        conversation = custom[index % len(custom)] if custom else _built_in_conversation(index, max_input_tokens, rng)
         # Reversed, so that the very first digit differs from one request to the next.
         yield _with_tag(conversation, f"{first_tag + index:06d}"[::-1])
 
@@ -98,11 +98,11 @@ def to_openai_request(conversation: Conversation) -> dict[str, Any]:
     return {"messages": [{"role": "system", "content": system}] * bool(system) + messages, **names}
 
 
-def _built_in_conversation(index: int, window: int, rng: random.Random) -> Conversation:
+def _built_in_conversation(index: int, max_input_tokens: int, rng: random.Random) -> Conversation:
     bot, memory, prompt, question = _SCENES[index % len(_SCENES)]
     length = _SMALL_TALK_WORDS[index % len(_SMALL_TALK_WORDS)]
-    # A word is at least one token, so this many overflow the window, and the predictor cuts them to fit.
-    words = window if length is None else length
+    # A word is at least one token, so this many are too long, and the predictor cuts them to fit.
+    words = max_input_tokens if length is None else length
     turns: list[HistoryMessage] = []
     while words > 0:
         for asked, answered in rng.sample(_SMALL_TALK, len(_SMALL_TALK)):

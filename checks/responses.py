@@ -35,7 +35,7 @@ class ChatPredictBody(_StrictBody):
 
 
 class TextPredictBody(_StrictBody):
-    """The response to a finished prompt, which is sent as a string."""
+    """The response to a raw prompt, which is sent as a string instead of a conversation."""
 
     predictions: list[str] = Field(min_length=1, max_length=1)
 
@@ -45,14 +45,19 @@ class ScoreBody(_StrictBody):
 
     perplexity: _FiniteOrNone = None
     bits_per_byte: _FiniteOrNone = None
-    # False if the text was truncated to fit the window, or altered by the templates.
+    # False if the text was truncated to max_input_tokens, or altered by the templates.
     whole: bool | None = None
-    characters: int = 0
+    characters: int = 0  # how many were scored, from the end of the text
+    # The text after encoding and decoding: with the predictor's tokenizer, and with the unmodified tokenizer.json.
     decoded: str = ""
     decoded_as_saved: str | None = None
-    unused_chat_template: bool = False
+    unused_chat_template: bool = False  # the model has one, and the submission does not use it
     ids: list[int] = []
     top_logprobs: list[dict[int, float]] = []
+
+    @property
+    def bits_per_byte_if_whole(self) -> float | None:
+        return self.bits_per_byte if self.whole else None
 
 
 class _StreamedChoice(_StrictBody):

@@ -1,7 +1,7 @@
 """The fixed texts that models are scored on. Budgets and stored scores depend on them, so they must never change.
 
 In the dialogues each reply follows from the earlier messages, so a model that ignores its context scores badly even
-if its English is fluent. Each dialogue fits a window of 128 tokens with most templates.
+if its English is fluent. Each dialogue fits in 128 tokens with most templates.
 """
 
 from submission.prompts.prompt import Conversation, HistoryMessage
@@ -13,7 +13,7 @@ PERPLEXITY_TEXT = (
     "stopped at the shop to buy some bread. By the time we got home it was dark, and everyone was ready for dinner."
 )
 
-# It has all that a tokenizer may lose: case, digits, punctuation, a line break, and a word of several tokens.
+# A text to encode and decode, with all that a tokenizer may lose: case, digits, punctuation, a line break, a long word.
 ROUND_TRIP_TEXT = "Mrs. Quimby said: \"It's 12,480 km - isn't it?\"\nYES, and unfathomably (!) far."
 
 

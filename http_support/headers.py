@@ -2,7 +2,7 @@
 
 # Request header: the channel's name, which the predictor then accepts as a model name.
 CHANNEL_HEADER = "X-Slipway-Channel"
-# Request header, on a cluster: the comma-separated ids of the channel's submissions. The predictor reports its own.
+# Request header, on a cluster: the ids of the channel's submissions, with commas. A predictor looks for its own there.
 MEMBERS_HEADER = "X-Slipway-Members"
 # On a response, the submission that answered. On a request, the submission that must answer.
 SUBMISSION_HEADER = "X-Slipway-Submission"

@@ -12,7 +12,7 @@ MAX_BUFFERED_BYTES = 32 * 2**20
 
 # Header bytes are counted after this delay. The server has parsed them by then, so a body is not counted as headers.
 _COUNT_DELAY_SECONDS = 0.05
-# Every connection is read before any is counted, and asyncio would read 256 KiB from each.
+# The size of one read. Every connection is read before any is counted, so asyncio's 256 KiB would overrun the budget.
 _READ_BYTES = 2**14
 
 
@@ -40,20 +40,20 @@ class IncomingRequest:
         self.error: RequestAbortedError | None = None
         timed_out = RequestAbortedError(408, f"The request did not arrive within {limiter.timeout_seconds:g} s.")
         self._timer = asyncio.get_running_loop().call_later(limiter.timeout_seconds, self._fail, timed_out)
-        limiter.incoming[self] = None
+        limiter.requests[self] = None
 
     def add(self, size: int) -> None:
         limiter = self._limiter
-        if self in limiter.incoming:
+        if self in limiter.requests:
             self.size += size
             limiter.size += size
         while limiter.size > limiter.max_bytes:
-            largest = max(limiter.incoming, key=lambda request: request.size)
+            largest = max(limiter.requests, key=lambda request: request.size)
             largest._fail(RequestAbortedError(429, "Too many large requests are arriving at once. Try again in 1 s."))
 
     def close(self) -> None:
-        if self in self._limiter.incoming:
-            del self._limiter.incoming[self]
+        if self in self._limiter.requests:
+            del self._limiter.requests[self]
             self._limiter.size -= self.size
             self._timer.cancel()
 
@@ -69,11 +69,11 @@ class RequestLimiter:
     def __init__(self, max_bytes: int = MAX_BUFFERED_BYTES) -> None:
         self.timeout_seconds, self.max_bytes, self.size = TIMEOUT_SECONDS, max_bytes, 0
         self.read_buffer = bytearray(_READ_BYTES)  # shared by all connections
-        self.incoming: dict[IncomingRequest, None] = {}  # an ordered set, oldest first
+        self.requests: dict[IncomingRequest, None] = {}  # an ordered set, oldest first
 
     @asynccontextmanager
     async def track_body(self) -> AsyncIterator[IncomingRequest]:
-        """Tracks a request's body. Until that is closed, the block can be interrupted with a `RequestAbortedError`."""
+        """Tracks a request's body. A `RequestAbortedError` can interrupt the block until the request is closed."""
         request = IncomingRequest(self, lambda: timeout.reschedule(0))
         try:
             async with asyncio.timeout(None) as timeout:

@@ -84,7 +84,8 @@ def _run(arguments: argparse.Namespace) -> None:
         downloader = ShardDownloader(cache_folder(cache, source), wait_for_build, store_is_local)
         return pool.submit(fetch_artifact_by_shard, source, role, cache, downloader), downloader
 
-    (model, downloader), reward = download(arguments.model, "model", cache), None
+    model, downloader = download(arguments.model, "model", cache)
+    reward = None
     if arguments.reward:
         both_in_s3 = downloader and arguments.reward.startswith("s3://")
         same_folder = both_in_s3 and cache_folder(cache, arguments.model) == cache_folder(cache, arguments.reward)
@@ -116,7 +117,7 @@ def _listen(arguments: argparse.Namespace) -> socket.socket:
         else:
             family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
             listener = socket.create_server((arguments.host, arguments.port), family=family, backlog=1024)
-        # Accepted connections inherit it. asyncio sets it only on sockets that it made itself.
+        # Accepted connections inherit this option, which asyncio sets only on its own sockets.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except OSError as error:
         address = f"{arguments.host}:{arguments.port}" if arguments.fd is None else f"file descriptor {arguments.fd}"

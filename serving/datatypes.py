@@ -11,7 +11,7 @@ Instance = Conversation | str | list[int]
 # Log-probabilities by token id at one position: of the actual token and of the most likely alternatives.
 TokenLogprobs = dict[int, float]
 # Streams a single candidate. It is called, on any thread, with all the text that is safe to send so far.
-TextCallback = Callable[[str], None]
+TextCallback = Callable[[str], object]
 # vLLM and OpenAI report this in place of minus infinity.
 MIN_LOGPROB = -9999.0
 

@@ -53,7 +53,7 @@ class ReplyScorer:
 
 def main() -> None:
     output, scorer = os.fdopen(os.dup(1), "w"), None
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # what libraries print must not end up among the JSON lines
     for line in sys.stdin:
         try:
             outcome: dict[str, Any] = {"scores": scorer.scores(**json.loads(line))} if scorer else {"scores": []}

@@ -23,7 +23,7 @@ from submission.settings.serving import PredictorConfig
 
 log = logging.getLogger(__name__)
 
-# Longer than common proxies and client pools keep an idle connection, so that they close it first.
+# Common proxies and client pools drop an idle connection sooner than this, so they close it before the server does.
 _KEEP_ALIVE_SECONDS = 75
 # After SIGTERM, a keep-alive connection can still send a request for this long. Its response closes the connection.
 _LAME_DUCK_SECONDS = 1

@@ -44,9 +44,8 @@ async def load_predictor(
     folder = asyncio.ensure_future(model)
     # vLLM reads the files itself, and needs them all.
     outline = await asyncio.wrap_future(downloader.outline) if downloader and config.serving.engine != "vllm" else None
-    checkpoint = (
-        DownloadingCheckpoint(downloader, outline) if downloader and outline else ArtifactCheckpoint(await folder)
-    )
+    downloading = DownloadingCheckpoint(downloader, outline) if downloader and outline else None
+    checkpoint = downloading or ArtifactCheckpoint(await folder)
     window = _prompt_window(checkpoint, config.generation_params)
     context = window + config.generation_params.max_output_tokens
     loading = _load_tokenizer(folder, config)
@@ -68,8 +67,8 @@ async def load_predictor(
 
 
 def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: "RewardModel | None") -> PredictorConfig:
-    """Applies a submission's defaults to a predictor that was started by hand. A stack has resolved its own."""
-    if "revision" in config.model_fields_set:
+    """Fills in the formatters and stop words that depend on the model, for a predictor that was started by hand."""
+    if "revision" in config.model_fields_set:  # a Pulumi stack started it, and has already chosen them
         return config
     templates = {"formatter": tokenizer.chat_template, "reward_formatter": reward and reward.tokenizer.chat_template}
     unset = templates.keys() - config.model_fields_set
@@ -88,7 +87,7 @@ def _prompt_window(checkpoint: ArtifactCheckpoint, params: GenerationParams) -> 
     if window < _MIN_PROMPT_TOKENS:
         raise RefusedError(
             f"The model takes {checkpoint.context} tokens in all, so max_output_tokens of "
-            f"{params.max_output_tokens} leaves no room for a prompt. Lower it."
+            f"{params.max_output_tokens} leaves no room for a prompt. Lower max_output_tokens."
         )
     log.warning("The model takes %d tokens in all, so prompts are cut to %d.", checkpoint.context, window)
     return window

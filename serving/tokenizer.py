@@ -50,13 +50,12 @@ class ModelTokenizer:
         backend.no_padding()
         self._backend, self.size = backend, size or backend.get_vocab_size()
         added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
-        self.special = {index: token.content for index, token in added.items() if token.special}
-        self.added = frozenset(token.content for token in added.values())
-        written = (*templates, chat_template)
+        self.special_tokens = {index: token.content for index, token in added.items() if token.special}
+        self.added_tokens = frozenset(token.content for token in added.values())
         self._control = {
             index: token.content
             for index, token in added.items()
-            if index >= self.size or is_control_token(token.content, token.special, written)
+            if index >= self.size or is_control_token(token.content, token.special, (*templates, chat_template))
         }
         self._opening, closing = _surrounding_tokens(backend)
         if not self._opening and bos and (bos_id := backend.token_to_id(bos)) is not None:
@@ -67,7 +66,7 @@ class ModelTokenizer:
                 f"The tokenizer adds the token id {largest:,} to every text, but the model has only {self.size:,} "
                 "embeddings. Upload the tokenizer that the model was trained with."
             )
-        self._anchor = self._encode_raw("a").ids
+        self._anchor = self._encode_raw("a").ids  # stands in for the prompt in `decode_continuation`
         self._anchor_length = len(backend.decode(self._anchor))
 
     @classmethod
@@ -102,7 +101,7 @@ class ModelTokenizer:
         return list(self._control.values())
 
     @property
-    def added_tokens(self) -> int:
+    def num_surrounding_tokens(self) -> int:
         return len(self._opening) + len(self._closing)
 
     def token_id(self, token: str) -> int | None:
@@ -112,8 +111,10 @@ class ModelTokenizer:
     def encode(self, text: TaggedText) -> Tokens:
         encoding = self._encode_raw(text.string)
         ids, offsets = encoding.ids, encoding.offsets
-        written, has_typed = self._classify_controls(text, ids, offsets)
-        ids, starts = self._encode_aliased(text, written) if has_typed else (ids, [start for start, _ in offsets])
+        from_template, needs_aliases = self._classify_controls(text, ids, offsets)
+        starts = [start for start, _ in offsets]
+        if needs_aliases:
+            ids, starts = self._encode_aliased(text, from_template)
         opening = [] if ids[: len(self._opening)] == self._opening else self._opening
         return Tokens([*opening, *ids, *self._closing], [-1] * len(opening) + starts + [len(text)] * len(self._closing))
 
@@ -141,35 +142,35 @@ class ModelTokenizer:
     def _classify_controls(
         self, text: TaggedText, ids: list[int], offsets: list[tuple[int, int]]
     ) -> tuple[dict[int, int], bool]:
-        """Returns the control tokens that templates wrote, by character offset, and whether a user typed any."""
-        written, has_typed = {}, False
+        """Returns the control tokens that templates wrote, by character offset, and whether any must become text."""
+        from_template, needs_aliases = {}, False
         for index, (start, end) in zip(ids, offsets, strict=True):
             if (content := self._control.get(index)) is None:
                 continue
             # The offsets may include whitespace that the token strips.
             found = text.string.find(content, start, end)
             if index >= self.size:
-                has_typed = True
+                needs_aliases = True
             elif found >= 0 and not text.is_untrusted(found, found + len(content)):
-                written[found] = index
+                from_template[found] = index
             elif found >= 0 or index != self._unknown_id:
-                has_typed = has_typed or text.is_untrusted(start, end)
-        return written, has_typed
+                needs_aliases = needs_aliases or text.is_untrusted(start, end)
+        return from_template, needs_aliases
 
-    def _encode_aliased(self, text: TaggedText, written: dict[int, int]) -> tuple[list[int], list[int]]:
+    def _encode_aliased(self, text: TaggedText, from_template: dict[int, int]) -> tuple[list[int], list[int]]:
         """Encodes with the templates' control tokens replaced by aliases, so that those a user typed become text.
 
         Encoding the stretches between control tokens one by one would not work: SentencePiece starts each with a space.
         """
         aliased, aliases, real_ids = self._alias_tokenizer
         characters = list(text.string)
-        for start, index in written.items():
+        for start, index in from_template.items():
             characters[start : start + len(aliases[index])] = aliases[index]
         encoding = aliased.encode("".join(characters), add_special_tokens=False)
         ids, starts = [], []
         for aliased_index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             index = real_ids.get(aliased_index, aliased_index)
-            genuine = index not in aliases or any(written.get(offset) == index for offset in range(start, end))
+            genuine = index not in aliases or any(from_template.get(offset) == index for offset in range(start, end))
             # Otherwise a user typed an alias, or the base vocabulary also contains the control token.
             token_ids = [index] if genuine or index == self._unknown_id else self._spell_out(text.string[start:end])
             ids += token_ids
@@ -182,12 +183,12 @@ class ModelTokenizer:
     @cached_property
     def _unknown_id(self) -> int | None:
         """Returns the id of the unknown token, a control token that ordinary text can produce."""
-        ids = self._encode_raw("\U000f0000 \U00013000").ids
+        ids = self._encode_raw("\U000f0000 \U00013000").ids  # characters that vocabularies lack
         return next((index for index in ids if index in self._control and index < self.size), None)
 
     @cached_property
     def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, str], dict[int, int]]:
-        """Returns a copy whose control tokens are aliases of equal length, the aliases by id, and its ids' real ids."""
+        """Returns a copy with same-length aliases for control tokens, each id's alias, and a map back to real ids."""
         aliases = {
             index: chr(_FIRST_ALIAS + number).ljust(len(content), _ALIAS_FILLER)
             for number, (index, content) in enumerate(self._control.items())
@@ -199,12 +200,9 @@ class ModelTokenizer:
                 token.update(content=aliases[token["id"]], normalized=False)
         aliased = Tokenizer.from_str(json.dumps(document))
         aliased.add_tokens([_added_token(token) for token in added])
-        real_ids = {token["content"]: token["id"] for token in added}
-        return (
-            aliased,
-            aliases,
-            {index: real_ids[token.content] for index, token in aliased.get_added_tokens_decoder().items()},
-        )
+        ids = {token["content"]: token["id"] for token in added}
+        real_ids = {index: ids[token.content] for index, token in aliased.get_added_tokens_decoder().items()}
+        return aliased, aliases, real_ids
 
 
 def _added_token(token: dict[str, Any]) -> AddedToken:
@@ -229,9 +227,8 @@ def _load_as_saved(document: bytes, settings: dict[str, Any]) -> TokenizerInfo:
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
     named = {name: text for name in ("bos_token", "eos_token") if (text := token_text(settings.get(name)))}
-    return TokenizerInfo(
-        backend.to_str(), named, opens_with=named.get("bos_token") if settings.get("add_bos_token") else None
-    )
+    bos = named.get("bos_token") if settings.get("add_bos_token") else None
+    return TokenizerInfo(backend.to_str(), named, opens_with=bos)
 
 
 def _surrounding_tokens(backend: Tokenizer) -> tuple[list[int], list[int]]:

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from submission.base_model import FrozenModel, Integer
 from submission.names import canonical_id, find_spelling, validate_id
 
-TOTAL = 100
-# An HTTPRoute has at most 16 rules. Each member takes one, as does each departing member during a change.
+TOTAL = 100  # shares are percentages
+# An HTTPRoute has at most 16 rules. Each member (a submission) takes one, as does one that is being removed.
 MAX_MEMBERS = 7
 
 Id = Annotated[str, AfterValidator(validate_id)]
@@ -73,7 +73,7 @@ class ChannelSpec(FrozenModel):
         return canonical_id(identifier) in map(canonical_id, self.traffic)
 
     def with_spellings(self, ids: Collection[str]) -> Self:
-        """Returns a copy in which each member that matches one of `ids` is spelled as it is there."""
+        """Returns a copy whose members are spelled as in `ids`, where they differ only in case or in `-` for `_`."""
         traffic = {find_spelling(name, ids): share for name, share in self.traffic.items()}
         return self.model_copy(update={"traffic": traffic})
 
@@ -87,7 +87,7 @@ def format_shares(traffic: Mapping[str, int]) -> str:
 
 
 def with_share(traffic: Shares, member: str, share: int) -> Shares:
-    """Gives `member` this share, and scales the others in proportion. At 100, those that had traffic are removed."""
+    """Gives `member` this share, and scales the others in proportion. At 100, others that had traffic are dropped."""
     others = {name: old_share for name, old_share in traffic.items() if name != member}
     if share == TOTAL:
         return {name: 0 for name, old_share in others.items() if not old_share} | {member: TOTAL}

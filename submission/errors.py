@@ -9,21 +9,28 @@ class SlipwayError(Exception):
     code = "failed"
     # True if the same call can succeed later, with no change to its input.
     retryable = True
-    # `submit` chooses the id itself, and sets it here.
+    # Set by `submit`, whose caller does not know which id it chose.
     submission_id: str | None = None
 
     def __init__(self, cause: str = "", *, hint: str = "") -> None:
-        """`hint` points to `slipway doctor`, which itself shows only the cause."""
+        """`hint` advises running `slipway doctor`. It is separate so that `doctor` itself can leave it out."""
         super().__init__(cause)
         self.cause, self.hint = cause, hint
         # Code that cleans up after the error says here what became of the stack.
         self.outcome = ""
+
+    def __init_subclass__(cls) -> None:
+        ERRORS.setdefault(cls.code, cls)
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [self.cause + self.hint, self.outcome]))
 
     def as_json(self) -> dict[str, str | bool]:
         return {"error": str(self), "code": self.code, "retryable": self.retryable}
+
+
+# The class that introduces each code. Subclasses add themselves.
+ERRORS: dict[str, type[SlipwayError]] = {SlipwayError.code: SlipwayError}
 
 
 class RefusedError(SlipwayError):
@@ -74,7 +81,7 @@ class IdempotencyError(RefusedError):
 
 
 class CheckFailedError(SlipwayError):
-    """The endpoint started, and did not pass the gate."""
+    """The endpoint started, and did not pass the stress check."""
 
     code = "check_failed"
     retryable = False
@@ -95,25 +102,6 @@ class InternalError(SlipwayError):
 
     code = "internal"
     retryable = False
-
-
-ERRORS: dict[str, type[SlipwayError]] = {
-    error.code: error
-    for error in (
-        SlipwayError,
-        RefusedError,
-        GatedRepoError,
-        HiddenRepoError,
-        UnknownSubmissionError,
-        ExpiredError,
-        CapacityError,
-        IdempotencyError,
-        CheckFailedError,
-        BusyError,
-        DiskFullError,
-        InternalError,
-    )
-}
 
 
 def error_with_code(code: str, message: str) -> SlipwayError:

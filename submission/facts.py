@@ -28,7 +28,7 @@ class TemplateTrial(FrozenModel):
 
     # The template's arguments, as JSON.
     arguments: str
-    # The number of tokens that the template adds to a one-letter message.
+    # The number of tokens in the prompt for a one-letter message.
     shortest_prompt: int
     # True if the prompt makes the model reason before it replies.
     reasons: bool = False
@@ -55,7 +55,7 @@ class ModelFacts(FrozenModel):
     heads: int = 0
     kv_heads: int = 0
     head_size: int = 0
-    vocabulary: int = 0
+    vocabulary: int = 0  # the number of embeddings
     experts: int = 0
     splits: tuple[ShardedLayer, ...] = ()
     # Tokens that look like chat markers, such as <|im_start|>. None if there are too many to store.
@@ -68,11 +68,11 @@ class ModelFacts(FrozenModel):
     cache: tuple[CacheLayers, ...] = omitted_if(())
     # The values that vLLM caches for each token and layer under latent (compressed) attention.
     latent_size: int = omitted_if(0)
-    # The reason why vLLM would reject it or compute wrong results, although it knows the architecture.
+    # The reason why vLLM would reject the model or compute wrong results, although it knows the architecture.
     vllm_obstacle: str | None = omitted_if(None)
     # The checkpoint's existing quantization, if any, in which case the profile has no effect.
     prequantized: str | None = omitted_if(None)
-    # True if building it needs transformers, which the build image lacks.
+    # True if Slipway's table of families lacks it, so that its build needs transformers, which the build image lacks.
     needs_transformers: bool = omitted_if(False)
     # The model that an adapter is merged into, with its subfolder.
     base_repo: str | None = omitted_if(None)
@@ -84,7 +84,7 @@ class ModelFacts(FrozenModel):
     has_chat_template: bool | None = omitted_if(None)
     # Above 1, an earlier release built other weights from this commit, so the artifact has another digest.
     merge_version: int = omitted_if(1)
-    # The `BUILDER_VERSION` that found `merge_version`. Facts from an earlier one are reviewed before they are used.
+    # The `BUILDER_VERSION` that found `merge_version`. Facts from an earlier one are checked again before use.
     builder_version: int = omitted_if(1)
 
 

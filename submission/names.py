@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from submission.sources import is_folder
 
 PLATFORM_STACK = "platform"
-MAX_NAMESPACE = 32
+MAX_NAMESPACE = 32  # in characters, like the other limits here
 
 _MAX_DERIVED_ID_LENGTH = 32
 _ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
@@ -46,7 +46,7 @@ def version_from_id(identifier: str) -> int:
 
 
 def s3_name(identifier: str) -> str:
-    """Returns the id as S3 spells it. Two ids can share this name (`a_v1`, `a-v1`); the first to deploy claims it."""
+    """Returns the id with `-` for `_`, as in S3 prefixes and model names. The first of `a_v1`, `a-v1` claims it."""
     return re.sub(r"[-_]+", "-", identifier)
 
 
@@ -56,7 +56,7 @@ def canonical_id(text: str) -> str:
 
 
 def find_spelling(text: str, ids: Iterable[str]) -> str:
-    """Returns the one of `ids` that `text` names, preferring its own spelling; without one, `text` in lower case."""
+    """Returns the spelling of `text` among `ids`, preferring an exact match. Without any, `text` in lower case."""
     own = text.lower()
     found = [each for each in ids if canonical_id(each) == canonical_id(text)]
     return own if own in found or not found else found[0]

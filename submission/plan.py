@@ -15,11 +15,11 @@ from submission.sources import split_subfolder
 from submission.spec import GenerationParams, Profile, Role, Spec
 
 ARTIFACT_FORMAT = 1
-# The highest merge version that this release builds. Raise it when a fix changes the weights of some artifacts.
+# The highest `merge_version` that this release builds. Increase it when a fix changes the weights of some artifacts.
 BUILDER_VERSION = 2
-# Raise it when an earlier release would misread a plan, and extend `Plan.oldest_format`.
+# Increase it when an earlier release would misread a plan, and extend `Plan.oldest_format`.
 PLAN_FORMAT = 4
-# Raise it with any change to the predictor's pod. A revision keeps the one that it began with, so no pod restarts.
+# Increase it with any change to the predictor's pod. A running revision keeps its format, so that no pod restarts.
 POD_FORMAT = 3
 
 
@@ -79,7 +79,7 @@ class ArtifactPlan(FrozenModel):
         options = ["--profile", self.profile, "--revision", self.facts.commit, "--role", self.role]
         if self.facts.base_repo and self.facts.base_commit:
             options += ["--base", self.facts.base_repo, "--base-revision", self.facts.base_commit]
-        if self.facts.merge_version > 1:  # an older build image refuses this, where it would build the wrong weights
+        if self.facts.merge_version > 1:  # an older build image fails on this flag, instead of building wrong weights
             options += ["--merge-version", str(self.facts.merge_version)]
         return ["-m", "quantize", self.source, self.uri, *options, "--copy-siblings", "--progress", "json"]
 
@@ -167,7 +167,7 @@ class Plan(FrozenModel):
 
     def _predictor(self, revision: str) -> PredictorConfig:
         spec, serving = self.resolved_spec, self.platform.serving
-        # Only preflight reads these, so listing one restarts nothing.
+        # Only preflight reads `architectures`. They are left out, so that adding one restarts nothing.
         vllm = serving.vllm.model_copy(update={"architectures": ()}) if serving.vllm.architectures else serving.vllm
         return PredictorConfig(
             name=s3_name(self.submission_id),

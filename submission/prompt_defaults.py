@@ -1,4 +1,4 @@
-"""The defaults that depend on the model: the formatters and the stop words. A stack pins them like its commit."""
+"""The defaults that depend on the model: the formatters and the stop words. A stack keeps them across updates."""
 
 from typing import Self
 
@@ -7,7 +7,7 @@ from submission.spec import Formatter, GenerationParams, Spec
 
 
 class PromptDefaults(FrozenModel):
-    """The value chosen for each field that a submission omitted. A field that it set is None here."""
+    """The value chosen for each field that a submission omitted. The fields that it did give are None here."""
 
     formatter: Formatter | None = omitted_if(None)
     reward_formatter: Formatter | None = omitted_if(None)

@@ -120,7 +120,7 @@ def _validate(model: type[_Document], data: dict[str, Any], path: Path, problems
 
 
 def _spec_from_valid_fields(data: dict[str, Any], path: Path) -> Spec:
-    """Returns a spec of only the valid fields that the platform limits, to check them despite other errors."""
+    """Returns a spec of only the valid repos and sampling fields, so that limits are checked despite other errors."""
     kept: dict[str, Any] = {"model_repo": "any/model", "generation_params": {}}
     params = data.get("generation_params")
     trials: list[dict[str, Any]] = [{key: data[key]} for prefix in SOURCE_PREFIXES if (key := f"{prefix}_repo") in data]
@@ -185,7 +185,7 @@ def _repeats_section_value(section: Any, key: str, value: Any) -> bool:
 
 
 def _normalize_value(value: Any) -> int | float | str | None:
-    """Returns a value regardless of its spelling, since only the copy inside a section was parsed as Python."""
+    """Returns a form in which a record's two copies of a value are equal, though only one was parsed as Python."""
     try:
         return PythonScalar.parse(str(value)).value
     except ValueError:

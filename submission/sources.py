@@ -6,8 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import unquote
 
-from pydantic import ValidationInfo
-
 from submission.errors import RefusedError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -25,7 +23,7 @@ _INVALID_SOURCE = "must be a Hugging Face repo id such as owner/name, its URL, o
 
 
 class UnavailableError(RefusedError):
-    """A source, a revision of it or an adapter's base cannot be found, which says nothing about its content."""
+    """A source, a revision of it or an adapter's base cannot be found. Its content may well be valid."""
 
 
 def is_folder(source: str) -> bool:
@@ -38,7 +36,7 @@ def has_weights(files: Collection[str]) -> bool:
 
 
 def is_adapter(files: Collection[str]) -> bool:
-    """Returns whether transformers would apply an adapter: it does even beside whole weights, but not a lone config."""
+    """Returns whether transformers would apply an adapter. Beside a whole model, that takes the adapter's weights."""
     return ADAPTER_CONFIG in files and (any(name in files for name in ADAPTER_WEIGHTS) or not has_weights(files))
 
 
@@ -104,7 +102,3 @@ def _resolve_folder(folder: Path) -> str:
         raise ValueError("leads to no folder: look for a loop of symbolic links") from None
     except UnicodeError:
         raise ValueError("leads to a folder whose path is not UTF-8: rename it") from None
-
-
-def normalize_source(text: str, info: ValidationInfo) -> str:
-    return parse_source(text, (info.context or {}).get("beside"))

@@ -18,7 +18,7 @@ from pydantic import (
 
 from submission.base_model import FrozenModel, Integer, Number, omitted_if
 from submission.names import validate_id
-from submission.sources import join_subfolder, normalize_source, split_subfolder, split_url, validate_subfolder
+from submission.sources import join_subfolder, parse_source, split_subfolder, split_url, validate_subfolder
 
 Profile = Literal["w8a16", "w8a8", "fp8", "w4a16", "none"]
 Role = Literal["model", "reward"]
@@ -74,7 +74,7 @@ def _hide_default(schema: dict[str, Any]) -> None:
 
 
 TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(_validate_template_kwargs)]
-Source = Annotated[str, AfterValidator(normalize_source)]
+Source = Annotated[str, AfterValidator(lambda text, info: parse_source(text, (info.context or {}).get("beside")))]
 Revision = Annotated[str, AfterValidator(validate_revision)]
 Subfolder = Annotated[str, AfterValidator(validate_subfolder)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_validate_label)]
@@ -162,10 +162,8 @@ class GenerationParams(FrozenModel):
 
     @model_validator(mode="after")
     def _validate_min_tokens(self) -> Self:
-        if self.min_tokens > self.max_output_tokens:
-            raise ValueError(
-                f"min_tokens is {self.min_tokens}, but a reply has at most {self.max_output_tokens} tokens"
-            )
+        if self.min_tokens > (limit := self.max_output_tokens):
+            raise ValueError(f"min_tokens is {self.min_tokens}, but a reply has at most {limit} tokens")
         return self
 
 
@@ -228,7 +226,7 @@ class Spec(FrozenModel):
 
     @model_serializer(mode="wrap")
     def _omit_model_dependent_defaults(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """Omits them, since they would count as the submitter's choice when the document is read again."""
+        """Omits unset formatters and stop words, which would count as the submitter's choice when read again."""
         document = serialize(self)
         for field in ("formatter", "reward_formatter"):
             if not self.is_explicit(field):
@@ -272,7 +270,6 @@ def expand_urls(data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         for part, value in (("revision", revision), ("subfolder", subfolder)):
             key = f"{prefix}_{part}"
             if value and str(data.setdefault(key, value)).strip("/") != value:
-                conflicts.append(
-                    f"{prefix}_repo names the {part} {value:.100}, but {key} is {data[key]!r:.100}: keep one"
-                )
+                given = f"{key} is {data[key]!r:.100}"
+                conflicts.append(f"{prefix}_repo names the {part} {value:.100}, but {given}: keep one")
     return data, conflicts

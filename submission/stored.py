@@ -1,4 +1,4 @@
-"""Loaders for documents that an earlier or a later release stored, which skip validation.
+"""Loaders that skip validation, for documents that an earlier or a later release stored.
 
 A stored document was valid when it was written. A rule that is tightened later must not keep a stack from being listed,
 updated or destroyed.

@@ -28,7 +28,7 @@ _INSTRUCTIONS = (
 )
 _CHOICE = re.compile(r"\[\[(A|B|tie)\]\]|\A\W*(A|B|tie)\W*\Z", re.IGNORECASE)
 _OUTCOME_BY_CHOICE = {"a": 0.0, "tie": 0.5, "b": 1.0}
-_MAX_HISTORY, _CONCURRENCY, _MAX_TRIES, _TIMEOUT_SECONDS = 12, 4, 4, 300
+_MAX_HISTORY_MESSAGES, _CONCURRENCY, _MAX_TRIES, _TIMEOUT_SECONDS = 12, 4, 4, 300
 
 
 class PairwiseJudge(Protocol):
@@ -61,9 +61,8 @@ class _RewardJudge:
         assert self._process.stdin and self._process.stdout
         self._process.stdin.write(json.dumps(question).encode() + b"\n")
         if not (line := await self._process.stdout.readline()):
-            raise SlipwayError(
-                f"The judge {self.name} ended with status {await self._process.wait()}. Is memory short?"
-            )
+            status = await self._process.wait()
+            raise SlipwayError(f"The judge {self.name} ended with status {status}. It may have run out of memory.")
         if error := (answer := json.loads(line)).get("error"):
             raise (RefusedError if answer["refused"] else SlipwayError)(f"The judge cannot be used. {error}")
         return list(answer["scores"])
@@ -107,8 +106,8 @@ class _ChatJudge:
     async def judge(self, exchange: ConversationReplies) -> Outcomes:
         texts = _reply_texts(exchange)
         pairs = list(combinations(texts, 2))
-        both = (self._judge_pair(exchange.conversation, texts[a].strip(), texts[b].strip()) for a, b in pairs)
-        outcomes = await asyncio.gather(*both)
+        tasks = (self._judge_pair(exchange.conversation, texts[a].strip(), texts[b].strip()) for a, b in pairs)
+        outcomes = await asyncio.gather(*tasks)
         return {pair: outcome for pair, outcome in zip(pairs, outcomes, strict=True) if outcome is not None}
 
     async def _judge_pair(self, conversation: Conversation, first: str, second: str) -> float | None:
@@ -120,7 +119,7 @@ class _ChatJudge:
         return None if forward is None or backward is None else (forward + 1 - backward) / 2
 
     async def ask(self, conversation: Conversation, replies: Sequence[str]) -> str:
-        chat = conversation.model_copy(update={"chat_history": conversation.chat_history[-_MAX_HISTORY:]})
+        chat = conversation.model_copy(update={"chat_history": conversation.chat_history[-_MAX_HISTORY_MESSAGES:]})
         case = json.dumps({"chat": chat.model_dump(), "A": replies[0], "B": replies[1]}, ensure_ascii=False, indent=1)
         messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": case}]
         request = {"messages": messages, "temperature": 0} | ({"model": self._model} if self._model else {})
@@ -144,7 +143,7 @@ def _parse_choice(answer: str) -> float | None:
 
 @asynccontextmanager
 async def chat_judge(url: str, model: str | None, api_key: str | None) -> AsyncIterator[PairwiseJudge]:
-    """Connects to a chat model as a judge. A test question first finds a wrong URL, key or model early."""
+    """Connects to a chat model as a judge. A test question reveals a wrong URL, key or model early."""
     base = url.rstrip("/").removesuffix("/chat/completions")
     base += "/v1" if base.count("/") == 2 else ""
     async with PredictorClient(HttpEndpoint(f"{base}/chat/completions", None, api_key)) as client:

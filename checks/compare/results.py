@@ -36,7 +36,7 @@ class SubmissionMetrics(BaseModel):
     # Its mean score from a reward model, and its mean win rate against the other submissions.
     score: float | None = None
     win_rate: float | None = None
-    # The mean length of a reply.
+    # The mean length of a reply, and percentiles of the seconds that it took.
     characters: float | None = None
     p50: float | None = None
     p90: float | None = None
@@ -52,7 +52,7 @@ class PairResult(BaseModel):
 
     challenger: str
     against: str
-    judged: int
+    judged: int  # the number of conversations
     win_rate: float
     low: float
     high: float
@@ -62,15 +62,12 @@ class PairResult(BaseModel):
     @property
     def text(self) -> str:
         """Describes the result, from the winner's side if there is one."""
-        flip = self.winner == self.against
-        one, other = (self.against, self.challenger) if flip else (self.challenger, self.against)
-        rate, low, high = (
-            (1 - self.win_rate, 1 - self.high, 1 - self.low) if flip else (self.win_rate, self.low, self.high)
-        )
+        one, other, rate, low, high = self.challenger, self.against, self.win_rate, self.low, self.high
+        if self.winner == self.against:
+            one, other, rate, low, high = other, one, 1 - rate, 1 - high, 1 - low
         record = f"{one} wins {rate:.0%} of {self.judged} ({low:.0%} to {high:.0%})"
-        return (
-            f"{one} beats {other}: {record}." if self.winner else f"{one} and {other}: no clear difference; {record}."
-        )
+        verdict = f"{one} beats {other}:" if self.winner else f"{one} and {other}: no clear difference;"
+        return f"{verdict} {record}."
 
 
 class ComparisonResult(BaseModel):

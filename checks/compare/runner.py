@@ -26,7 +26,7 @@ _MAX_INITIAL_FAILURES = 3
 @dataclass(frozen=True)
 class ComparedSubmission:
     endpoint: HttpEndpoint
-    # The fields that its stack provides. The comparison fills in the rest.
+    # Only the fields that identify the submission are set. The comparison fills in the rest.
     metrics: SubmissionMetrics
 
 
@@ -48,7 +48,7 @@ async def compare(
         pairs = await run.judge_replies(judge, exchanges) if judge else []
         await run.measure_models()
     for index, metrics in enumerate(run.metrics):
-        run.summarize(metrics, [exchange.replies[index] for exchange in exchanges], pairs)
+        run.add_reply_metrics(metrics, [exchange.replies[index] for exchange in exchanges], pairs)
     name = judge.name if judge else None
     return ComparisonResult(
         judge=name, seed=seed, submissions=run.metrics, pairs=pairs, notes=run.notes, exchanges=exchanges
@@ -106,8 +106,7 @@ class _ComparisonRun:
         for index, (client, metrics) in enumerate(zip(self.clients, self.metrics, strict=True)):
             self.on_progress("likelihoods", metrics.submission_id, index / len(self.clients))
             try:
-                dialogues = await score_dialogues(client, self.timeout)
-                metrics.bits_per_byte = dialogues.bits_per_byte if dialogues.whole else None
+                metrics.bits_per_byte = (await score_dialogues(client, self.timeout)).bits_per_byte_if_whole
                 requests = ({"text": text, "top_logprobs": _TOP_LOGPROBS} for text in PASSAGES)
                 scores = [await client.score(request, self.timeout) for request in requests]
             except RequestError as error:
@@ -117,25 +116,23 @@ class _ComparisonRun:
             if not index:
                 baseline = scores
                 continue
-            # Equal ids for all these texts show a shared tokenizer. Windows may cut some of them differently.
+            # Texts that were truncated to different lengths are skipped. Equal ids in the rest show a shared tokenizer.
             comparable = [(a, b) for a, b in zip(baseline, scores, strict=False) if a.characters == b.characters]
             if comparable and all(a.ids == b.ids for a, b in comparable):
-                ours, theirs = ([top for pair in comparable for top in pair[side].top_logprobs] for side in (0, 1))
-                metrics.top1_agreement, metrics.kl_divergence = (
-                    top1_agreement(ours, theirs),
-                    kl_divergence(ours, theirs),
-                )
+                first, other = ([top for pair in comparable for top in pair[side].top_logprobs] for side in (0, 1))
+                metrics.top1_agreement = top1_agreement(first, other)
+                metrics.kl_divergence = kl_divergence(first, other)
 
-    def summarize(self, metrics: SubmissionMetrics, replies: list[SubmissionReply], pairs: list[PairResult]) -> None:
+    def add_reply_metrics(
+        self, metrics: SubmissionMetrics, replies: list[SubmissionReply], pairs: list[PairResult]
+    ) -> None:
         name, good = metrics.submission_id, [reply for reply in replies if reply.text is not None]
         if errors := [reply.error for reply in replies if reply.error]:
-            self.notes.append(
-                f"{name} failed {len(errors)} of {len(replies)} requests, which are left out: {errors[0]}"
-            )
+            failed = f"{len(errors)} of {len(replies)} requests"
+            self.notes.append(f"{name} failed {failed}, which are left out: {errors[0]}")
         seconds, scores = [r.seconds for r in good], [r.score for r in good if r.score is not None]
-        rates = [
-            p.win_rate if p.challenger == name else 1 - p.win_rate for p in pairs if name in (p.challenger, p.against)
-        ]
+        rates = [pair.win_rate for pair in pairs if pair.challenger == name]
+        rates += [1 - pair.win_rate for pair in pairs if pair.against == name]
         metrics.failures = len(errors)
         metrics.score, metrics.win_rate = (fmean(values) if values else None for values in (scores, rates))
         metrics.characters = fmean(len((reply.text or "").strip()) for reply in good)
@@ -143,8 +140,8 @@ class _ComparisonRun:
         metrics.tokens_per_second = sum(reply.tokens for reply in good) / sum(seconds)
 
 
-def pair_result(challenger: str, against: str, outcomes: Sequence[float], pairs: int = 1) -> PairResult:
-    low, high = win_rate_interval(outcomes, pairs)
+def pair_result(challenger: str, against: str, outcomes: Sequence[float], pair_count: int = 1) -> PairResult:
+    low, high = win_rate_interval(outcomes, pair_count)
     winner = challenger if low > 0.5 else against if high < 0.5 else None
     count, rate = len(outcomes), fmean(outcomes)
     return PairResult(

@@ -17,7 +17,7 @@ def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: 
     finder = FitFinder(spec, platform, model, reward)
     fit = finder.on_a_cluster() if platform.target == "kubernetes" else finder.on_this_machine()
     problems = (_vllm_problem(platform.serving, model), fit.problem)
-    refuse_if_any(spec.model_repo, [*_window_problems(spec, model, reward), *filter(None, problems)])
+    refuse_if_any(spec.model_repo, [*_length_problems(spec, model, reward), *filter(None, problems)])
     findings = PreflightFindings(
         memory_bytes=fit.estimate.total,
         weights_bytes=fit.estimate.weights,
@@ -39,7 +39,8 @@ def _vllm_problem(serving: ServingSettings, model: ModelFacts) -> str | None:
     """Returns the reason, if vLLM cannot load the model. An operator's own server or `--model-impl` is trusted."""
     if not serving.starts_vllm or serving.vllm.has_argument("--model-impl"):
         return None
-    if model.needs_transformers and model.architecture not in {*vllm.architectures(), *serving.vllm.architectures}:
+    is_uncommon = model.needs_transformers  # not in Slipway's table of common families, all of which vLLM loads
+    if is_uncommon and model.architecture not in {*vllm.architectures(), *serving.vllm.architectures}:
         return (
             f"the serving image's vLLM cannot load a {model.architecture}. Submit another architecture or, if the "
             "image has a later vLLM that can, ask the platform's operator to add it to serving.vllm.architectures."
@@ -47,7 +48,7 @@ def _vllm_problem(serving: ServingSettings, model: ModelFacts) -> str | None:
     return model.vllm_obstacle and f"{model.vllm_obstacle}. Only the embedded engine can serve it."
 
 
-def _window_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[str]:
+def _length_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[str]:
     params, problems = spec.generation_params, []
     if model.context and params.max_input_tokens + params.max_output_tokens > model.context:
         max_input = model.context - params.max_output_tokens
@@ -60,7 +61,7 @@ def _window_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -
     if model.template and model.template.shortest_prompt > params.max_input_tokens:
         problems.append(
             f"its chat template takes {model.template.shortest_prompt:,} tokens for a message of one letter, and "
-            f"generation_params.max_input_tokens is {params.max_input_tokens:,}. Raise it."
+            f"generation_params.max_input_tokens is {params.max_input_tokens:,}. Raise max_input_tokens."
         )
     if reward and reward.context and params.reward_max_token_input > reward.context:
         problems.append(
@@ -75,9 +76,8 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
     for key, name, facts in (("formatter", "model", model), ("reward_formatter", "reward model", reward)):
         if facts is None:
             continue
-        warnings += [
-            f"The {name}: {note}" for note in (*facts.notes, *(facts.template.notes if facts.template else ()))
-        ]
+        notes = (*facts.notes, *(facts.template.notes if facts.template else ()))
+        warnings += [f"The {name}: {note}" for note in notes]
         if unknown := unknown_control_tokens(getattr(spec, key), facts):
             own = f" (it has {', '.join(facts.control_tokens[:6])})" if facts.control_tokens else ""
             warnings.append(
@@ -87,7 +87,7 @@ def _warnings(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[
     if model.template and model.template.reasons and spec.generation_params.max_output_tokens < MIN_REASONING_TOKENS:
         warnings.append(
             "The model reasons before it replies, and a candidate that is still reasoning after max_output_tokens "
-            f"({spec.generation_params.max_output_tokens}) is empty. Raise that or, if the template knows it, set "
-            "formatter: {chat_template: true, chat_template_kwargs: {enable_thinking: false}}."
+            f"({spec.generation_params.max_output_tokens}) is empty. Raise max_output_tokens or, if the chat "
+            "template allows, set formatter: {chat_template: true, chat_template_kwargs: {enable_thinking: false}}."
         )
     return warnings

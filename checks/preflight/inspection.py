@@ -22,7 +22,7 @@ from submission.platform import Limits
 from submission.sources import ADAPTER_CONFIG, UnavailableError, is_adapter, is_folder, split_subfolder
 from submission.spec import Profile, Role
 
-# Raise it when a rule or a fact is added, to invalidate the cache.
+# Increase it when a rule or a fact is added, to invalidate the cache.
 _CACHE_VERSION = 5
 
 
@@ -50,9 +50,9 @@ def inspect_model(
     base: str | None = None,
     base_revision: str = "main",
 ) -> ModelFacts:
-    """Returns the facts of a commit. An adapter is inspected as merged into `base`, or else into the base it names."""
-    # With the repo in the key, knowing a private repo's commit does not get its facts, or its artifact, under another
-    # name. A folder's commit is its content.
+    """Returns the facts of a commit. An adapter is inspected as merged into `base`, by default the one it names."""
+    # The key has the repo, or another repo could claim a private commit and get its facts and its artifact. A folder
+    # needs no name, since its commit is a hash of its content.
     identity: list[Any] = ["" if is_folder(source) else source, commit, profile, role]
     if not base and base_revision == "main" and (cached := _read_cache(cache, identity, source, limits)):
         return cached
@@ -64,24 +64,19 @@ def inspect_model(
 
     private = not is_folder(source) and _check_access(source, commit, token, limits)[1]
     opened = open_model(source, commit, token, base, base_revision, role=role, open_base=open_base)
-    extra_facts: dict[str, Any] = {"builder_version": BUILDER_VERSION}
+    extras: dict[str, Any] = {"builder_version": BUILDER_VERSION}
     notes: tuple[str, ...] = ()
     if isinstance(opened, AdapterSource):
-        extra_facts |= {
-            "base_repo": opened.base_repo,
-            "base_revision": opened.base_revision,
-            "base_commit": opened.base.commit,
-        }
+        extras.update(base_repo=opened.base_repo, base_revision=opened.base_revision, base_commit=opened.base.commit)
         notes = opened.notes
-        identity += [opened.commit, extra_facts, notes]
+        identity += [opened.commit, extras, notes]
         if cached := _read_cache(cache, identity, source, limits):
             return cached
     facts = read_model_facts(opened, profile, role)
-    facts = facts.model_copy(update={**extra_facts, "notes": (*notes, *facts.notes)})
+    facts = facts.model_copy(update={**extras, "notes": (*notes, *facts.notes)})
+    entry = _CachedFacts(private=private, facts=facts)
     with suppress(SlipwayError):
-        FolderStore(cache).put(
-            _cache_key(identity), _CachedFacts(private=private, facts=facts).model_dump_json().encode()
-        )
+        FolderStore(cache).put(_cache_key(identity), entry.model_dump_json().encode())
     return facts
 
 
@@ -133,12 +128,12 @@ def _check_access(source: str, revision: str, token: str | None, limits: Limits 
         info = HubRepo(repo, token if may_be_private else None).info(revision)
     except UnavailableError as error:
         if subfolder:
-            error.args = (f"{error} If the branch is {revision}/{subfolder}, write its slashes as %2F in a URL.",)
+            error.cause += f" If the branch is {revision}/{subfolder}, write its slashes as %2F in a URL."
         raise
     if info.private and not may_be_private:
         raise repo_not_found_error(repo)
     if info.gated:
         opened = open_source(source, info.commit, token)
         if name := next((name for name in ("config.json", ADAPTER_CONFIG) if opened.files.get(name)), None):
-            read_range(opened, name, 0, 1)
+            read_range(opened, name, 0, 1)  # raises unless the repo's terms were accepted
     return info.commit, info.private

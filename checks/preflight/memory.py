@@ -41,7 +41,7 @@ class MemoryEstimate:
 def estimate(
     model: ModelFacts, reward: ModelFacts | None, spec: Spec, serving: ServingSettings, gpus: int, kernels: bool
 ) -> MemoryEstimate:
-    """Estimates one request at the full window: a prompt that all candidates share, and each candidate's reply."""
+    """Estimates one request of the maximum length: a prompt that all candidates share, and each candidate's reply."""
     return _estimate_model(model, spec, serving, gpus, kernels) + _estimate_reward_model(reward, spec, serving, gpus)
 
 
@@ -50,7 +50,8 @@ def estimate_per_gpu(
 ) -> MemoryEstimate:
     """Estimates the memory on each GPU of a serving class, or in the pod if it has no GPUs.
 
-    The whole reward model is on the first GPU. vLLM takes the same share of every GPU, so it counts against each.
+    The whole reward model is on the first GPU. vLLM takes the same share of every GPU, so the reward model counts
+    against each.
     """
     gpus = usable_gpus(serving_class, serving)
     whole, parts = _estimate_model(model, spec, serving, gpus, kernels=False), max(1, gpus)
@@ -79,7 +80,7 @@ def _estimate_reward_model(
 def _estimate_model(
     model: ModelFacts, spec: Spec, serving: ServingSettings, gpus: int, kernels: bool
 ) -> MemoryEstimate:
-    # torch computes in fp32 on a CPU and in 16 bits on a GPU.
+    # `width` is the bytes of one value: torch computes in fp32 on a CPU, and in 16 bits on a GPU.
     params, width = spec.generation_params, 2 if gpus else 4
     if serving.vllm.url:
         return MemoryEstimate(0, 0, _RUNTIME_BYTES["embedded"])
@@ -93,14 +94,11 @@ def _estimate_model(
         weights = (model.parameters - unquantized) * quantized_width + unquantized * unquantized_width
     else:
         weights = model.parameters * width
-    kv_cache = width * sum(_cached_values(layers, model, spec, serving, gpus) for layers in _cache_layers(model))
-    logits = 2 * 4 * params.best_of * model.vocabulary
+    groups = model.cache or (CacheLayers(layers=model.layers, per_token=2 * model.kv_heads * model.head_size),)
+    kv_cache = width * sum(_cached_values(layers, model, spec, serving, gpus) for layers in groups)
+    logits = 2 * 4 * params.best_of * model.vocabulary  # two float32 rows for each candidate
     prefixes = serving.embedded.prefix_cache_mib * 2**20 if serving.engine == "embedded" else 0
     return MemoryEstimate(weights, kv_cache, (_RUNTIME_BYTES[serving.engine] + logits) * max(1, gpus) + prefixes)
-
-
-def _cache_layers(model: ModelFacts) -> tuple[CacheLayers, ...]:
-    return model.cache or (CacheLayers(layers=model.layers, per_token=2 * model.kv_heads * model.head_size),)
 
 
 def _cached_values(layers: CacheLayers, model: ModelFacts, spec: Spec, serving: ServingSettings, gpus: int) -> int:

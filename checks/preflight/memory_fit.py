@@ -36,7 +36,7 @@ class FitFinder:
         needed, offered = self._estimate(0, memory.has_native_kernels()), memory.machine_memory()
         if needed.total <= offered:
             return MemoryFit(needed)
-        # The embedded engine widens 4-bit weights, so a smaller profile is no remedy here.
+        # The embedded engine unpacks 4-bit weights to 8 bits or more, so a smaller profile would not help here.
         remedy = _remedy(needed, offered, "a cluster")
         return MemoryFit(needed, None, f"{_describe(needed)}, and this machine has {format_memory(offered)}. {remedy}")
 
@@ -89,7 +89,7 @@ class FitFinder:
         finding = f"{_describe(needed, gpus)}, and the serving class that comes nearest, {option.name}, offers"
         finding += f" {format_memory(offered)}."
         if self.reward and gpus > 1:
-            finding += " The reward model is not split, and vLLM leaves its room free on every GPU."
+            finding += " The reward model is not split, but vLLM leaves room for it on every GPU."
         can_shrink = self.spec.profile != "w4a16" and not self.model.prequantized and self.platform.serving.starts_vllm
         other = "the profile w4a16" if can_shrink else "a larger serving class"
         return f"{finding} {_remedy(needed, offered, f'a smaller reward model, or {other}' if self.reward else other)}"

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from checks.preflight.control_tokens import known_control_tokens
-from checks.preflight.vocabulary import check_vocabulary
+from checks.preflight.vocabulary import validate_vocabulary
 from quantize.architectures import architecture_of, prequantized, vllm
 from quantize.architectures.description import Architecture
 from quantize.architectures.embedded_engine import ANY_LENGTH, native_context, shared_context
@@ -24,20 +24,20 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
     profile = "none" if role == "reward" else profile
     checkpoint = read_checkpoint(source, role, thorough=False, to_quantize=profile != "none")
     layout = plan_layout(checkpoint, profile)
-    config, served = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
-    native = native_context(served) if role == "model" else 0
+    config, built_config = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
+    native_length = native_context(built_config) if role == "model" else 0
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load_tokenizer, source.label, layout.files)
         # A model that the native kernels support needs no description from transformers, which saves importing torch.
-        described = None if native else _verified_architecture(checkpoint)
+        described = None if native_length else _verified_architecture(checkpoint)
         tokenizer = loading.result()
-    if tokenizer.config_problem and native:
+    if tokenizer.config_problem and native_length:
         raise config.refusal(
             f"is refused by transformers ({tokenizer.config_problem}). Correct it, or copy it from the base model"
         )
-    vocabulary = check_vocabulary(checkpoint, tokenizer)
+    usable_tokens, vocabulary_notes = validate_vocabulary(checkpoint, tokenizer)
     items = [item for shard in layout.shards for item in shard.items]
-    has_heads, shared = not config.is_encoder, shared_context(served)
+    has_heads, shared = not config.is_encoder, shared_context(built_config)
     return ModelFacts(
         commit=source.commit,
         architecture=config.architecture,
@@ -47,7 +47,7 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
         dtype=FLOATS[checkpoint.dtype],
         unquantized_parameters=sum(i.tensor.elements for i in items if not i.scheme and i.tensor.dtype in FLOATS),
         context=max(0, config.context),
-        native_context=native,
+        native_context=native_length,
         shared_context=None if shared == ANY_LENGTH or role == "reward" else shared,
         layers=config.size("num_hidden_layers"),
         hidden_size=config.size("hidden_size"),
@@ -64,8 +64,8 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
         has_chat_template=bool(tokenizer.chat_template),
         merge_version=checkpoint.merge_version,
         needs_transformers=not config.in_table,
-        control_tokens=known_control_tokens(vocabulary.embedded, tokenizer.chat_template),
-        notes=(*checkpoint.notes, *vocabulary.notes, *_profile_notes(checkpoint, profile)),
+        control_tokens=known_control_tokens(usable_tokens, tokenizer.chat_template),
+        notes=(*checkpoint.notes, *vocabulary_notes, *_profile_notes(checkpoint, profile)),
     )
 
 
@@ -81,9 +81,8 @@ def _verified_architecture(checkpoint: Checkpoint) -> Architecture:
             and not (slot.name in tensors and tensors[slot.name].shape == slot.shape)
         ]
         if mismatched:
-            raise config.refusal(
-                f"calls for another {brief_list(mismatched)} than the weights have. Upload the one that is theirs"
-            )
+            names = brief_list(mismatched)
+            raise config.refusal(f"does not match the weights in {names}. Upload the config that belongs to them")
     return described
 
 
@@ -120,19 +119,16 @@ def _stored_group_size(checkpoint: Checkpoint, module: str, columns: int) -> int
 
 
 def _profile_notes(checkpoint: Checkpoint, profile: Profile) -> list[str]:
-    config = checkpoint.config
+    if profile == "none":
+        return []
+    config, name = checkpoint.config, checkpoint.config.architecture
     if config.quantization:
         stored = prequantized.profile_name(config.quantization)
-        return (
-            []
-            if profile in ("none", stored)
-            else [f"It is already quantized, as {stored}, so {profile} has no effect."]
-        )
-    if profile != "none" and not checkpoint.linear:
-        return [f"{config.architecture} has no Linear layers to quantize, so {profile} leaves it as it is."]
+        note = f"It is already quantized, as {stored}, so {profile} has no effect."
+        return [] if profile == stored else [note]
+    if not checkpoint.linear:
+        return [f"{name} has no Linear layers to quantize, so {profile} leaves it as it is."]
     fused = sum(tensor.elements for tensor in checkpoint.tensors.values() if len(tensor.shape) == 3)
-    if profile != "none" and fused > _MAX_FUSED_SHARE * checkpoint.parameters:
-        return [
-            f"transformers cannot load a {config.architecture} with quantized experts, so {profile} leaves them out."
-        ]
+    if fused > _MAX_FUSED_SHARE * checkpoint.parameters:
+        return [f"transformers cannot load a {name} with quantized experts, so {profile} leaves them out."]
     return []

@@ -1,6 +1,7 @@
 """The stop words of a Jinja chat template, inferred from what it writes around placeholder messages."""
 
 import re
+from contextlib import closing
 from itertools import takewhile
 from typing import Any
 
@@ -27,7 +28,7 @@ def infer_stop_words(template: str, special_tokens: dict[str, str]) -> tuple[str
     bot_end, user_start = _split_bot_to_user(gaps)
     words = [match[0] for text in (bot_end, user_start) if (match := re.search(_CONTROL_TOKEN, text))]
     if user_start.strip() and not re.search(_CONTROL_TOKEN, user_start):
-        # Plain words such as "User:" count only at the start of a line, where the template puts them there.
+        # Plain words such as "User:" count only at the start of a line, if the template writes them there.
         lead = "\n" if (bot_end + user_start).removesuffix(user_start.lstrip()).endswith("\n") else ""
         words.append(lead + user_start.strip()[:100])
     return tuple(dict.fromkeys(words)) or ("\n",)
@@ -36,7 +37,7 @@ def infer_stop_words(template: str, special_tokens: dict[str, str]) -> tuple[str
 def _render_all(template: str, contexts: dict[str, dict[str, Any]]) -> dict[str, str]:
     """Renders the template with each context. Contexts that it rejects are left out, unless it rejects them all."""
     texts, rejections = {}, []
-    with SandboxedTemplate(template, {}) as sandboxed, sandboxed.renderer(_CPU_SECONDS) as render:
+    with closing(SandboxedTemplate(template, {})) as sandboxed, sandboxed.renderer(_CPU_SECONDS) as render:
         for name, context in contexts.items():
             try:
                 texts[name] = render(context)
@@ -78,7 +79,7 @@ def _split_bot_to_user(gaps: dict[str, list[str]]) -> tuple[str, str]:
         user_after = user_after[: controls[1].start()]
     bot_after = _common_prefix(bot_to_user, gaps.get("uaua", [""])[-1])
     if (opening := ending.removeprefix(user_after)) and gaps.get("uaua", [""])[-1].endswith(opening):
-        # Others open it at the end of every chat.
+        # Other templates open the reply at the end of every chat.
         bot_after = _common_prefix(bot_to_user, gaps["uaua"][-1].removesuffix(opening))
     return bot_after, bot_to_user.removeprefix(bot_after)
 

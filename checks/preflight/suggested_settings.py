@@ -1,6 +1,7 @@
 """The settings that `slipway init` suggests for a model, read from its config, tokenizer files and chat template."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from checks.preflight.template_trial import try_template
 from quantize.adapters.source import open_model
 from quantize.architectures.families import max_context
 from quantize.formats.small_files import read_files
+from quantize.formats.tokenizer_files import token_text
 from storage.source import Source, read_small_file
 from submission.chat.reasoning import MIN_REASONING_TOKENS
 from submission.chat.sandbox import TemplateError
@@ -55,18 +57,13 @@ def suggest_settings(
         notes.append("Its reasoning is switched off. To have it think first, allow far more max_output_tokens.")
     elif behavior.reasons:
         sizes = _size_params(config, limits, MIN_REASONING_TOKENS)
-        notes.append("It reasons before it replies. That is left out of the reply, but counts for max_output_tokens.")
-    words = [*_template_stop_words(template, tokens), tokens.get("eos_token", ""), *_end_tokens(source, tokenizer)]
+        notes.append("It reasons before it replies. The reasoning is hidden, but counts towards max_output_tokens.")
+    words = [tokens.get("eos_token", ""), *_end_tokens(source, tokenizer)]
+    with suppress(TemplateError):
+        words = [*infer_stop_words(template, tokens), *words]
     stops = tuple(dict.fromkeys(word for word in words if 0 < len(word) <= 200))[:_MAX_STOP_WORDS]
     formatter = Formatter.model_validate({"chat_template": True, "chat_template_kwargs": arguments})
     return SuggestedSettings(formatter, GenerationParams(stopping_words=stops, **sizes), tuple(notes))
-
-
-def _template_stop_words(template: str, tokens: dict[str, str]) -> tuple[str, ...]:
-    try:
-        return infer_stop_words(template, tokens)
-    except TemplateError:
-        return ()
 
 
 def _read_json(source: Source, name: str) -> dict[str, Any]:
@@ -93,12 +90,12 @@ def _chat_template(source: Source, tokenizer: dict[str, Any]) -> str | None:
 
 
 def _special_tokens(document: dict[str, Any]) -> dict[str, str]:
-    return {name: text for name in _TOKEN_NAMES if (text := _token_text(document.get(name)))}
+    return {name: text for name in _TOKEN_NAMES if (text := _printable_text(document.get(name)))}
 
 
-def _token_text(token: object) -> str:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) and text.isprintable() else ""
+def _printable_text(token: object) -> str:
+    text = token_text(token) or ""
+    return text if text.isprintable() else ""
 
 
 def _end_tokens(source: Source, tokenizer: dict[str, Any]) -> list[str]:
@@ -106,7 +103,7 @@ def _end_tokens(source: Source, tokenizer: dict[str, Any]) -> list[str]:
     ids, added = _read_json(source, "generation_config.json").get("eos_token_id"), tokenizer.get("added_tokens_decoder")
     if not isinstance(added, dict):
         return []
-    return [_token_text(added.get(str(number))) for number in (ids if isinstance(ids, list) else [ids])]
+    return [_printable_text(added.get(str(number))) for number in (ids if isinstance(ids, list) else [ids])]
 
 
 def _size_params(config: dict[str, Any], limits: Limits, output_tokens: int | None = None) -> dict[str, Any]:

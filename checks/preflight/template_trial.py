@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from submission.chat.sandbox import RenderError, SandboxedTemplate, TemplateErro
 from submission.errors import RefusedError
 from submission.facts import TemplateTrial
 from submission.prompts.prompt import Conversation, HistoryMessage
-from submission.spec import Role
+from submission.spec import FORMATTER_FIELD, Role
 
 # The limit for the whole trial. Real templates take a few tenths of a second.
 _CPU_SECONDS = 4.0
@@ -30,9 +31,8 @@ _MEMORY, _NEWEST_MESSAGE = "The guide knows the old town.", "Where should we sta
 
 def _chat(senders: str, memory: str = "", newest: str = _NEWEST_MESSAGE) -> Conversation:
     """Builds a chat. Each letter of `senders` is an earlier message: `b` from the bot, `u` from the user."""
-    older = (
-        HistoryMessage(sender="Guide" if letter == "b" else "Guest", message="Good morning.") for letter in senders
-    )
+    names = {"b": "Guide", "u": "Guest"}
+    older = (HistoryMessage(sender=names[letter], message="Good morning.") for letter in senders)
     history = (*older, HistoryMessage(sender="Guest", message=newest))
     return Conversation(memory=memory, chat_history=history, bot_name="Guide", user_name="Guest")
 
@@ -52,7 +52,7 @@ _TEST_CHATS = {
 class TemplateBehavior:
     # The prompt for a message of one letter.
     shortest_prompt: str
-    reasons: bool
+    reasons: bool  # True if the model thinks before it replies
     # True if `enable_thinking: false` turns the reasoning off.
     can_stop_reasoning: bool
     notes: tuple[str, ...]
@@ -64,7 +64,7 @@ def try_template(
     source: str, special_tokens: Mapping[str, str], arguments: Mapping[str, Any], role: Role
 ) -> TemplateBehavior:
     """Renders each test chat with the Jinja `source`. Raises `TemplateError` if one fails or loses its message."""
-    with SandboxedTemplate(source, special_tokens, _CPU_SECONDS) as template:
+    with closing(SandboxedTemplate(source, special_tokens, _CPU_SECONDS)) as template:
         formatter, texts = ChatFormatter(template, arguments, ()), {}
         for name, chat in _TEST_CHATS.items():
             try:
@@ -82,6 +82,7 @@ def try_template(
         shortest = formatter.text(_chat("", newest="a")).string
         on, off = (_shortest_prompt_length(formatter, {"enable_thinking": switch}) for switch in (True, False))
         reasoning = ReasoningParser.from_template(source, ()).for_prompt(shortest)
+        # A template reasons by default if its prompt is that of `enable_thinking: true`, and `false` changes it.
         reasons = reasoning.always_reasons or len(shortest) == on != off
         return TemplateBehavior(shortest, reasons, reasons and on != off, notes, samples)
 
@@ -98,10 +99,8 @@ def try_checkpoint_template(source: Source, arguments: str, role: Role) -> Templ
     """Tries a checkpoint's template with the JSON `arguments`, and checks that its tokens have embeddings."""
     files = read_files(source, TOKENIZER_INPUTS)
     config = read_config(source, role)
-    loaded = load_tokenizer(
-        source.label, files | TokenizerFiles(source.label, files).files | {CONFIG: dump_json(config.document)}
-    )
-    key = "formatter" if role == "model" else "reward_formatter"
+    files = files | TokenizerFiles(source.label, files).files | {CONFIG: dump_json(config.document)}
+    loaded, key = load_tokenizer(source.label, files), FORMATTER_FIELD[role]
     if not loaded.chat_template:
         raise RefusedError(
             f"{source.label} has no chat template, but {key}.chat_template is set. Give the five templates instead."

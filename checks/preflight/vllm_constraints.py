@@ -30,7 +30,7 @@ def tensor_parallel_problem(model: ModelFacts, gpus: int) -> str | None:
 
 
 def kernel_problem(model: ModelFacts, profile: Profile) -> str | None:
-    """Returns the reason, if no GPU kernel can run it. Only Marlin runs per-row int8 experts, and it does not pad."""
+    """Returns the reason, if no GPU kernel can run the model. Only Marlin, which never pads, runs per-row int8 MoE."""
     stored = model.prequantized or profile
     if model.experts and stored in ("w8a16", "w8a8") and model.hidden_size % _EXPERT_TILE:
         return (

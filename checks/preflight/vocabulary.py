@@ -1,7 +1,6 @@
 """Checks of a tokenizer's vocabulary against the model's embeddings."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
@@ -14,15 +13,8 @@ from quantize.introspection.tokenizer_info import TokenizerInfo
 from submission.errors import RefusedError
 
 
-@dataclass(frozen=True)
-class CheckedVocabulary:
-    # The tokens that have an embedding.
-    embedded: list[str]
-    notes: tuple[str, ...]
-
-
 def check_scorable(config: ModelConfig, ids: Collection[int], writer: str) -> None:
-    """Raises if a classifier scores at an end-of-text token that is not among the `ids` that `writer` adds."""
+    """Raises if a classifier scores at an end-of-text token that `ids` lack. `writer` says where `ids` came from."""
     end = config.document.get("eos_token_id")
     ends = end if isinstance(end, list) else [end]
     if config.role == "reward" and config.model_type in SCORED_AT_EOS and end is not None and not set(ends) & set(ids):
@@ -32,8 +24,8 @@ def check_scorable(config: ModelConfig, ids: Collection[int], writer: str) -> No
         )
 
 
-def check_vocabulary(checkpoint: Checkpoint, loaded: TokenizerInfo) -> CheckedVocabulary:
-    """Raises if the tokenizer can emit a token without an embedding. Other such added tokens only get a note."""
+def validate_vocabulary(checkpoint: Checkpoint, loaded: TokenizerInfo) -> tuple[list[str], list[str]]:
+    """Returns the tokens that have an embedding, and notes on the rest. Raises if ordinary text can yield the rest."""
     name, rows = checkpoint.embedding
 
     def refusal(token: str, index: int, use: str) -> RefusedError:
@@ -53,7 +45,6 @@ def check_vocabulary(checkpoint: Checkpoint, loaded: TokenizerInfo) -> CheckedVo
     for index, token in unembedded:
         if index not in added or index in loaded.sampled:
             raise refusal(token, index, "reads ordinary text as the token")
-    note = (
-        f"No embedding exists for {brief_list([token for _, token in unembedded])}, which will be read as plain text."
-    )
-    return CheckedVocabulary([token for token, index in ids.items() if index < rows], (note,) if unembedded else ())
+    names = brief_list([token for _, token in unembedded])
+    notes = [f"No embedding exists for {names}, which will be read as plain text."] if unembedded else []
+    return [token for token, index in ids.items() if index < rows], notes

@@ -1,4 +1,4 @@
-"""The gate's error and latency budgets, applied to a predictor's metrics of real traffic."""
+"""The stress check's error and latency budgets, applied to a predictor's metrics of real traffic."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def live_traffic_problems(gate: Gate, statuses: Mapping[int, int], buckets: Mapp
         )
     replies = buckets.get(math.inf, 0)
     for name, budget in gate.latency.items():
-        # Only a bound at or above the budget can show that it was missed.
+        # Only a bucket whose bound is at or above the budget can show that the budget was missed.
         bound = min((bound for bound in buckets if bound >= budget), default=math.inf)
         slow = replies - buckets.get(bound, 0)
         if 100 * slow > (100 - percentile_rank(name)) * replies:

@@ -61,15 +61,15 @@ def format_time_split(split: dict[str, float]) -> str:
 
 
 def error_rate_problem(
-    gate: Gate, params: GenerationParams, attempt: list[RequestResult], history: list[RequestResult]
+    gate: Gate, params: GenerationParams, attempt: list[RequestResult], all_attempts: list[RequestResult]
 ) -> Problem:
-    failed = [result for result in history if result.is_error]
+    failed = [result for result in all_attempts if result.is_error]
     parts = [
         f"{format_failure_kind(kind)} ×{count} ({_most_common_detail(failed, kind, gate)})"
         for kind, count in failures_by_kind(failed).items()
     ]
     allowed = f"{gate.allowed_errors} in {gate.requests}" if gate.allowed_errors else "none"
-    finding = f"{len(failed)} of {plural(len(history), 'request')} failed, and the budget allows {allowed}"
+    finding = f"{len(failed)} of {plural(len(all_attempts), 'request')} failed, and the budget allows {allowed}"
     kinds = failures_by_kind(result for result in attempt if result.is_error)
     remedies = [_remedy(kind, _most_common_detail(attempt, kind, gate), params) for kind in kinds]
     return Problem(f"{finding}: {'; '.join(parts)}.", tuple(remedies))
@@ -89,7 +89,7 @@ def latency_problem(
 
 def first_token_problem(gate: Gate, params: GenerationParams, missed: dict[str, float]) -> Problem:
     values = "; ".join(f"{name} is {_format_overrun(value, gate.first_token[name])}" for name, value in missed.items())
-    advice = f"Lower max_input_tokens ({params.max_input_tokens}), or add capacity. Reasoning counts as waiting."
+    advice = f"Lower max_input_tokens ({params.max_input_tokens}), or add capacity. A model's reasoning delays it too."
     return Problem(f"The first token is too late: {values} (gate.first_token).", (advice,))
 
 
@@ -140,13 +140,11 @@ def _format_percentiles(results: list[RequestResult], budgets: dict[str, float])
 def _quality_lines(gate: Gate, attempts: list[Attempt]) -> list[str]:
     values = []
     if (quality := attempts[-1].quality) and quality.bits_per_byte is not None:
-        values.append(
-            f"{quality.bits_per_byte:.3f} bits for each byte{_budget_suffix(gate.quality_budget('max_bits_per_byte'))}"
-        )
+        suffix = _budget_suffix(gate.quality_budget("max_bits_per_byte"))
+        values.append(f"{quality.bits_per_byte:.3f} bits for each byte{suffix}")
         values += [f"against {quality.before:.3f} in the version before"] if quality.before else []
-    if (budget := gate.quality_budget("max_reply_bits")) and (
-        bits := bits_per_token(all_results(attempts))
-    ) is not None:
+    budget, bits = gate.quality_budget("max_reply_bits"), bits_per_token(all_results(attempts))
+    if budget and bits is not None:
         values.append(f"{bits:.1f} bits for each token of its replies{_budget_suffix(budget)}")
     return [f"The model needs {', '.join(values)}."] if values else []
 
@@ -174,10 +172,9 @@ def _remedy(kind: str, detail: str, params: GenerationParams) -> str:
 
 def _speedup_advice(params: GenerationParams, split: dict[str, float]) -> str:
     """Names the settings that shorten each significant phase, starting with the longest phase."""
+    best_of = f"best_of ({params.best_of}) or " if params.best_of > 1 else ""
     advice = {
-        "decode": f"lower best_of ({params.best_of}) or max_output_tokens ({params.max_output_tokens})"
-        if params.best_of > 1
-        else f"lower max_output_tokens ({params.max_output_tokens})",
+        "decode": f"lower {best_of}max_output_tokens ({params.max_output_tokens})",
         "prefill": f"lower max_input_tokens ({params.max_input_tokens})",
         "reward": f"lower reward_max_token_input ({params.reward_max_token_input})",
         "queue": "add capacity or lower the gate's concurrency or rate",

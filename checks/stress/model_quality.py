@@ -27,7 +27,7 @@ _WEIGHTS_ADVICE = (
 _PERPLEXITY_ADVICE = (
     "Check that the weights and the tokenizer belong together. If `profile: none` passes, use a milder profile."
 )
-_REPAIR_NOTE = "This version of transformers repairs that while it loads, but what else reads the file garbles text."
+_REPAIR_NOTE = "This version of transformers repairs the file as it loads it, but other programs will garble text."
 _OWN_TEMPLATE_ADVICE = "set `formatter: {chat_template: true}`"
 
 
@@ -56,7 +56,7 @@ async def assess_model(client: PredictorClient, gate: Gate, previous_bits: float
         shown = "not a finite number" if plain.perplexity is None else f"{plain.perplexity:,.1f}"
         finding = f"Broken model: its perplexity on the fixed text is {shown}, and the budget is {budget:g}."
         model_problems = [Problem(finding, () if model_problems else (_PERPLEXITY_ADVICE,)), *model_problems]
-    # A tokenizer that loses text explains whatever else is wrong.
+    # A tokenizer that loses text would cause the model's problems too, so it is reported alone.
     assessment.problems = assessment.problems or model_problems
     return assessment
 
@@ -73,8 +73,7 @@ async def _measure(client: PredictorClient, timeout: float, plain: ScoreBody, be
     quality = QualityScores(bits_per_byte=dialogues.bits_per_byte, plain=plain.bits_per_byte, before=before)
     if dialogues.unused_chat_template:
         with suppress(RequestError):  # preflight has not tested this template, and the submission does not use it
-            own = await score_dialogues(client, timeout, own_template=True)
-            quality.own_template = own.bits_per_byte if own.whole else None
+            quality.own_template = (await score_dialogues(client, timeout, own_template=True)).bits_per_byte_if_whole
     return quality
 
 
@@ -86,9 +85,8 @@ async def _round_trip_problems(client: PredictorClient, timeout: float) -> list[
         ("tokenizer.json", score.decoded_as_saved, _REPAIR_NOTE),
     ):
         if decoded is not None and sent.split() != decoded.split():
-            finding = (
-                f"Broken tokenizer: {reader} turns `{one_line(sent)}` into `{one_line(decoded)}` (gate.round_trip)."
-            )
+            change = f"`{one_line(sent)}` into `{one_line(decoded)}`"
+            finding = f"Broken tokenizer: {reader} turns {change} (gate.round_trip)."
             return [Problem(finding, (consequence, "Copy the tokenizer's files from the base model."))]
     return []
 
@@ -110,7 +108,7 @@ def _model_problems(gate: Gate, quality: QualityScores) -> list[Problem]:
             f"{100 * allowed:g}% (gate.max_quality_loss)."
         )
         cause = _template_advice(quality, limit) or "Check what changed: the weights, the profile or the templates."
-        return [Problem(finding, (cause, "If the loss is meant, deploy it under a new id, as `slipway submit` does."))]
+        return [Problem(finding, (cause, "To accept the loss, deploy under a new id, as `slipway submit` does."))]
     return []
 
 

@@ -23,9 +23,8 @@ _SPARE_TOKENS = 12
 
 def find_leaked_markup(reply: str, prompt: str, conversation: Conversation) -> str:
     """Returns the first template or tokenizer markup in the reply that is not from the conversation, if any."""
-    chat_text = "\n".join(
-        [conversation.memory, conversation.prompt or "", *(turn.message for turn in conversation.chat_history)]
-    )
+    messages = (turn.message for turn in conversation.chat_history)
+    chat_text = "\n".join([conversation.memory, conversation.prompt or "", *messages])
     markup = [match[0] for pattern in (CHAT_MARKER, _UNDECODED_TOKEN) for match in pattern.finditer(reply)]
     prompt_lines = [line.strip() for line in CHAT_MARKER.sub("\n", prompt).split("\n")]
     user = f"{conversation.user_name}:"
@@ -61,10 +60,8 @@ def _bits_problem(gate: Gate, params: GenerationParams, replies: list[RequestRes
     ]
     if not 0 < params.top_k <= 40:
         changes.append(f"set top_k ({params.top_k}) to about 40, or min_p ({params.min_p:g}) to 0.05")
-    advice = (
-        f"The sampling is too random: {', or '.join(changes)}." if changes else "Check the weights and the templates."
-    )
-    return Problem(finding, (advice,))
+    sampling_advice = f"The sampling is too random: {', or '.join(changes)}."
+    return Problem(finding, (sampling_advice if changes else "Check the weights and the templates.",))
 
 
 def _leak_problem(gate: Gate, replies: list[RequestResult]) -> Problem | None:
@@ -73,13 +70,13 @@ def _leak_problem(gate: Gate, replies: list[RequestResult]) -> Problem | None:
         return None
     most_common = leaks.most_common(1)[0][0]
     finding = (
-        f"Markup in the replies: {leaks.total()} of {len(replies)} hold the likes of `{most_common}`, and the "
+        f"Markup in the replies: {leaks.total()} of {len(replies)} hold text such as `{most_common}`, and the "
         f"budget is {100 * budget:g}% (gate.max_leak_rate)."
     )
     advice = (
         "The tokenizer does not decode its own tokens. Copy its files from the base model."
         if _UNDECODED_TOKEN.fullmatch(most_common)
-        else "Add that to stopping_words, or use the templates that the model was trained with (`slipway init`)."
+        else "Add that text to stopping_words, or use the templates that the model was trained with (`slipway init`)."
     )
     return Problem(finding, (advice,))
 

@@ -1,4 +1,4 @@
-"""The results of the stress check, and statistics over them. The models are stored in the journal, field by field."""
+"""The results of the stress check, and statistics over them. The journal stores these classes' fields by name."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -55,7 +55,7 @@ class QualityScores(BaseModel):
     own_template: float | None = None
     # The `bits_per_byte` of the version that this one replaces.
     before: float | None = None
-    # False if the dialogues do not fit the window.
+    # False if the dialogues do not fit max_input_tokens, or the templates alter them.
     fits: bool = True
     # The fixed plain text, with no template.
     plain: float | None = None
@@ -168,7 +168,7 @@ def bits_per_token(results: Sequence[RequestResult]) -> float | None:
 
 
 def latencies(results: Iterable[RequestResult]) -> list[float]:
-    """Returns the latencies of successes. A fast error would lower them, and a timeout only repeats a setting."""
+    """Returns the latencies of successes. A fast error would lower them, and a timeout is not a measurement."""
     return [result.seconds for result in results if result.failure is None]
 
 

@@ -44,7 +44,7 @@ def too_many_degenerate(gate: Gate, results: list[RequestResult], remaining: int
 def cannot_pass(gate: Gate, results: list[RequestResult], remaining: int) -> bool:
     """Returns True if the check must fail however well the `remaining` requests of all its attempts go.
 
-    Looking only to the end of one attempt would stop at the slow replies and then pool them with the next attempt's,
-    which skews the percentiles.
+    If `remaining` covered only one attempt, that attempt would stop right after its slow replies. Attempts are pooled,
+    so slow replies would then be overrepresented in the percentiles.
     """
     return bool(missed_budgets(gate.latency, results, remaining)) or too_many_degenerate(gate, results, remaining)

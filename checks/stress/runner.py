@@ -45,9 +45,8 @@ def run_gate(
             return check.verdict(problems)
         on_progress(f"attempt {len(check.attempts)} of {gate.attempts} failed. {problems[0].finding}")
         retry_after = max(result.retry_after for result in check.attempts[-1].results)
-        run_coroutine(
-            await_with_polling(asyncio.sleep(max(gate.pause, min(retry_after, _MAX_RETRY_AFTER_SECONDS))), on_waiting)
-        )
+        pause = max(gate.pause, min(retry_after, _MAX_RETRY_AFTER_SECONDS))
+        run_coroutine(await_with_polling(asyncio.sleep(pause), on_waiting))
 
 
 @dataclass
@@ -57,7 +56,7 @@ class _StressCheck:
     params: GenerationParams
     on_progress: Callable[[str], None]
     on_waiting: Callable[[], None]
-    before: float | None
+    previous_bits: float | None
     attempts: list[Attempt] = field(default_factory=list)
     assessment: ModelAssessment | None = None
     notes: list[Note] = field(default_factory=list)
@@ -84,10 +83,9 @@ class _StressCheck:
 
     def should_retry(self) -> bool:
         remaining = (self.gate.attempts - len(self.attempts)) * self.gate.requests
-        is_broken = self.assessment and self.assessment.problems
-        return (
-            remaining > 0 and not is_broken and not rules.cannot_pass(self.gate, all_results(self.attempts), remaining)
-        )
+        if remaining <= 0 or (self.assessment and self.assessment.problems):
+            return False
+        return not rules.cannot_pass(self.gate, all_results(self.attempts), remaining)
 
     def verdict(self, problems: list[Problem]) -> Verdict:
         gate, attempts = self.gate, self.attempts
@@ -110,7 +108,7 @@ class _StressCheck:
     def _send(
         self, count: int, should_continue: Callable[[list[RequestResult]], bool], stream: bool = False
     ) -> LoadGenerator:
-        """Starts from the first conversation each time, so that no attempt skips the one that failed the last."""
+        """Sends `count` requests. It always starts at the first conversation, so a retry meets a failing one again."""
         source = cycle_conversations(self.gate.conversations, self.params.max_input_tokens)
         load = LoadGenerator(self.endpoint, self.gate, source, should_continue, stream)
         return run_coroutine(await_with_polling(load.send(count), self.on_waiting))
@@ -118,13 +116,12 @@ class _StressCheck:
     def _should_continue(self, results: list[RequestResult]) -> bool:
         gate, last, done = self.gate, results[-1], len(results)
         if done % math.ceil(gate.requests / _PROGRESS_LINES) == 0:
-            outcome = (
-                messages.format_failure_kind(last.failure) if last.failure else messages.format_seconds(last.seconds)
-            )
+            failure = last.failure and messages.format_failure_kind(last.failure)
+            outcome = failure or messages.format_seconds(last.seconds)
             self.on_progress(f"attempt {len(self.attempts) + 1}, request {done} of {gate.requests}: {outcome}")
         if last.is_error:
             return not rules.too_many_errors(gate, results)
-        # The rule sorts every latency, on the loop that times the other requests: do it only after a bad reply.
+        # `cannot_pass` sorts all latencies on the event loop that times the requests, so it runs only after a bad one.
         if last.failure or last.repetitive or last.seconds > min(gate.latency.values(), default=math.inf):
             remaining = (gate.attempts - len(self.attempts)) * gate.requests - done
             return not rules.cannot_pass(gate, all_results(self.attempts) + results, remaining)
@@ -158,7 +155,7 @@ class _StressCheck:
 
     async def _assess(self) -> ModelAssessment:
         async with PredictorClient(self.endpoint) as client:
-            return await assess_model(client, self.gate, self.before)
+            return await assess_model(client, self.gate, self.previous_bits)
 
     def _check_first_token(self, attempt: Attempt) -> list[Problem]:
         gate = self.gate
@@ -167,7 +164,7 @@ class _StressCheck:
         if (best_of := self.params.best_of) > 1 and self.params.temperature:
             self.notes.append(Note(f"with best_of {best_of} nothing streams, so first_token is not judged."))
             return []
-        if all(result.bits is None for result in attempt.results):
+        if all(result.bits is None for result in attempt.results):  # a predictor that streams also reports `bits`
             self.notes.append(_NO_STREAMING_NOTE)
             return []
         self.on_progress("timing the first token")

@@ -1,4 +1,4 @@
-"""A concurrency sweep, which finds the highest throughput that stays within the gate's budgets."""
+"""A concurrency sweep, which finds the highest throughput that stays within the stress check's budgets."""
 
 from collections.abc import Callable
 
@@ -82,11 +82,8 @@ def next_concurrency(levels: list[SweepLevel], max_concurrency: int) -> int | No
 def _measure_level(
     endpoint: HttpEndpoint, gate: Gate, params: GenerationParams, concurrency: int, warmup: int
 ) -> SweepLevel:
-    load = {
-        "concurrency": concurrency,
-        "rate": None,
-        "requests": max(gate.requests, _MIN_REQUESTS_PER_SENDER * concurrency),
-    }
+    requests = max(gate.requests, _MIN_REQUESTS_PER_SENDER * concurrency)
+    load = {"concurrency": concurrency, "rate": None, "requests": requests}
     no_quality_rules = dict.fromkeys(("max_perplexity", *QUALITY_RULES))
     single_attempt = gate.model_copy(update={**load, **no_quality_rules, "warmup": warmup, "attempts": 1})
     verdict = run_gate(endpoint, single_attempt, params)

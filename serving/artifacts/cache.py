@@ -49,11 +49,9 @@ def fetch_artifact(source: str, role: Role, cache: Path, verified: Mapping[str, 
     if not source.startswith("s3://"):
         folder = Path(source)
         # KServe's downloader skips empty objects.
-        expected = [
-            (name, record) for name, record in manifest.files.items() if record.size or (folder / name).exists()
-        ]
+        expected = {name: record for name, record in manifest.files.items() if record.size or (folder / name).exists()}
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            damage = list(pool.map(lambda item: _find_damage(folder, *item), expected))
+            damage = list(pool.map(lambda item: _find_damage(folder, *item), expected.items()))
     else:
         folder = cache_folder(cache, source)
         with _explain_cache_errors(source, folder), _locked(folder):
@@ -66,7 +64,7 @@ def fetch_artifact(source: str, role: Role, cache: Path, verified: Mapping[str, 
 def _read_manifest(store: Store, role: Role) -> Manifest:
     data = store.get(MANIFEST)
     if data is None:
-        raise RefusedError(f"{store.uri} has no {MANIFEST}, so it is no finished artifact. Run `python -m quantize`.")
+        raise RefusedError(f"{store.uri} has no {MANIFEST}, so its build is unfinished. Run `python -m quantize`.")
     if not (manifest := parse_manifest(data)):
         raise RefusedError(f"The artifact {store.uri} is damaged: {MANIFEST} is unreadable. Build it again.")
     problems = []
@@ -99,18 +97,18 @@ def _locked(folder: Path, lock_mode: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 
 def _mark_as_cache(folder: Path, names: Collection[str]) -> None:
-    """Marks the folder as a cached copy with a manifest file. Completeness is checked by checksum at every start."""
+    """Marks the folder as a cache, complete or not, with an empty manifest. Refuses a folder that has other files."""
     if (folder / MANIFEST).exists():
         return
     if others := [path for path in folder.iterdir() if path.name not in (*names, MANIFEST)]:
-        raise RefusedError(f"{folder} holds {others[0].name}, and is no cached artifact. Choose another --cache.")
+        raise RefusedError(f"{folder} holds {others[0].name}, so it is not a cache. Choose another --cache.")
     (folder / MANIFEST).touch()
 
 
 def _synchronize(
     store: Store, manifest: Manifest, folder: Path, verified: Mapping[str, FileRecord]
 ) -> list[str | None]:
-    """Downloads missing and damaged files, and returns each one's problem if it is damaged in the store too."""
+    """Deletes stray files and downloads missing or damaged ones. Returns the damage that remains in each, or None."""
     _mark_as_cache(folder, manifest.files)
     (folder / MANIFEST).write_text(manifest.model_dump_json())
     for path in folder.iterdir():

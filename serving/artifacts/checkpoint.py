@@ -37,14 +37,7 @@ _QUANTIZATION_TENSOR = re.compile(
     r".*\.(weight_(scale(_inv)?|shape|zero_point|global_scale)|(input|output|activation|[kvq]|kv)_(scale|zero_point|global_scale))"
 )
 _SINGLE_SHARD = "model.safetensors"
-_WEIGHT_SUFFIXES = (
-    "weight",
-    "weight_packed",
-    "weight_scale",
-    "weight_shape",
-    "weight_zero_point",
-    "weight_global_scale",
-)
+_WEIGHT_PARTS = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_global_scale")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -122,13 +115,10 @@ class ArtifactCheckpoint:
 
     def parts(self, name: str) -> dict[str, StoredTensor]:
         """Returns a quantized weight's stored tensors by name suffix, or an empty dict for any other weight."""
+        if f"{name}_scale" not in self._weight_map:
+            return {}
         module = name.removesuffix("weight")
-        stored = [
-            part
-            for part in _WEIGHT_SUFFIXES
-            if module + part in self._weight_map and f"{name}_scale" in self._weight_map
-        ]
-        return {part: self._read(module + part) for part in stored}
+        return {part: self._read(module + part) for part in _WEIGHT_PARTS if module + part in self._weight_map}
 
     def weight(self, name: str, mapped: bool = False) -> StoredTensor:
         """Reads a weight. With `mapped`, its values may be a read-only memory map, and may still be offset ("U8")."""
@@ -161,7 +151,7 @@ class ArtifactCheckpoint:
         return iter(modules)
 
     def release(self, module: str) -> None:
-        """Declares that a module from `iter_ready` will not be read again. Other tensors must not be read either."""
+        """Lets a loaded module's shards be deleted. After that, only `iter_ready`'s other modules can be read."""
 
     def _locate(self, name: str) -> _TensorLocation:
         if name not in self._weight_map or name not in (locations := self._read_header(self._weight_map[name])):

@@ -44,7 +44,7 @@ class ShardDownloader:
         self._changed = threading.Condition()
 
     def download_shards(self, store: Store, fetch: Callable[[str, FileRecord], bool]) -> None:
-        """Calls `fetch` for each shard as it appears in the store, and returns once the build has finished."""
+        """Calls `fetch` (true on success) for each shard that appears in the store, until the build has finished."""
         started: set[str] = set()
 
         def download(name: str, manifest: Manifest | None) -> None:
@@ -93,7 +93,7 @@ class ShardDownloader:
                 yield key
 
     def release(self, name: str) -> None:
-        """Deletes a loaded shard of a large model if the store is local, so that most of it never reaches the disk."""
+        """Deletes a large model's loaded shard if the store is local, usually before the kernel writes it to disk."""
         outline = self.outline.result()
         if self._store_is_local and outline and page_cache.is_too_large_to_cache(outline.size):
             (self.folder / name).unlink(missing_ok=True)
@@ -115,11 +115,9 @@ def _read_shard_record(store: Store, name: str) -> FileRecord:
 def _read_outline(store: Store, manifest: Manifest | None) -> ArtifactOutline | None:
     if manifest is None:
         return BuildClaim.model_validate_json(store.get(CLAIM_KEY) or b"").outline
-    config, index = (store.get(name) or b"" for name in (_CONFIG, _INDEX))
-    is_intact = (FileRecord.from_bytes(config), FileRecord.from_bytes(index)) == (
-        manifest.files[_CONFIG],
-        manifest.files[_INDEX],
-    )
+    files = {name: store.get(name) or b"" for name in (_CONFIG, _INDEX)}
+    is_intact = all(FileRecord.from_bytes(data) == manifest.files[name] for name, data in files.items())
     if not is_intact or manifest.format > ARTIFACT_FORMAT or manifest.role != "model":
         return None
-    return ArtifactOutline(config=config.decode(), shards=json.loads(index)["weight_map"], size=manifest.size)
+    shards = json.loads(files[_INDEX])["weight_map"]
+    return ArtifactOutline(config=files[_CONFIG].decode(), shards=shards, size=manifest.size)

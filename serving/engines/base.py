@@ -10,7 +10,7 @@ from serving.tokenizer import ModelTokenizer
 from submission.chat.reasoning import ReasoningParser
 from submission.spec import GenerationParams
 
-# vLLM's rule: sampling is greedy below the first temperature, and one between the two is raised to the second.
+# As in vLLM, a temperature below _GREEDY_BELOW counts as 0, and any other is raised to at least _MIN_TEMPERATURE.
 _GREEDY_BELOW = 1e-5
 _MIN_TEMPERATURE = 1e-2
 
@@ -51,7 +51,7 @@ class Candidate:
     mean_logprob: float  # from the raw logits, before penalties and temperature
     ids: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()
-    # The predictor fills these in: the reward model's score and input, or without a reward model `mean_logprob`.
+    # The predictor fills these in from the reward model. Without one, `score` is `mean_logprob`.
     score: float = 0.0
     reward_input: str | None = None
 

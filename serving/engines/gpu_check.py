@@ -16,12 +16,12 @@ log = logging.getLogger(__name__)
 _DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
 # The oldest NVIDIA driver that each major version of CUDA supports.
 _MIN_DRIVERS = {"12": 525, "13": 580}
-# Values that images set NVIDIA_VISIBLE_DEVICES to. The device plugin replaces them with the GPUs assigned to a pod.
+# Images' defaults for NVIDIA_VISIBLE_DEVICES. Any other value means that the device plugin gave the pod GPUs.
 _UNASSIGNED = ("", "all", "none", "void")
 
 
 def check_gpus(serving: ServingSettings) -> None:
-    """Raises if a pod, or a GPU build of vLLM, cannot use its GPUs. Anything else falls back to the CPU and warns."""
+    """Raises if a pod, or a GPU build of vLLM, cannot use its GPUs. Otherwise unusable GPUs only get a warning."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     in_pod = "KUBERNETES_SERVICE_HOST" in os.environ

@@ -1,4 +1,4 @@
-"""Detokenization for both engines: finds where a reply ends, and removes stop words, special tokens and reasoning."""
+"""Turns generated token ids into a reply: finds its end, and removes stop words, special tokens and reasoning."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from serving.tokenizer import ModelTokenizer
 from submission.chat.reasoning import ReasoningParser
 
 _REPLACEMENT_CHARACTER = "\ufffd"
-_MAX_PARTIAL_CHARACTER_TOKENS = 3
+_MAX_PARTIAL_CHARACTER_TOKENS = 3  # a UTF-8 character has at most 4 bytes
 _MAX_EMPTY_TOKENS = 4
 
 
@@ -58,14 +58,14 @@ class ReplyParser:
     def streamable_text(self, reply: Reply) -> str:
         """Returns an unfinished reply's text, less any suffix that could start a stop word or a reasoning marker."""
         text = reply.text
-        starts = range(max(0, len(text) - max(map(len, self._held_back), default=0)), len(text))
-        held = next((start for start in starts if any(w.startswith(text[start:]) for w in self._held_back)), len(text))
+        starts = range(max(0, len(text) - max(map(len, self._markers), default=0)), len(text))
+        held = next((start for start in starts if any(w.startswith(text[start:]) for w in self._markers)), len(text))
         return "" if self.reasoning and text[:held].isspace() else text[:held]
 
     @cached_property
-    def _held_back(self) -> set[str]:
-        """Returns what streaming must not send the start of. Stop words also count with special tokens removed."""
-        special = self.tokenizer.special.values()
+    def _markers(self) -> set[str]:
+        """Returns the stop words, with and without their special tokens, and the tags that open reasoning."""
+        special = self.tokenizer.special_tokens.values()
         visible = (reduce(lambda word, token: word.replace(token, ""), special, word) for word in self.stop_words)
         return {*self.stop_words, *visible, *(self.reasoning.openings if self.reasoning else ())}
 
@@ -75,27 +75,27 @@ class ReplyParser:
         return max(len(word.encode()) for word in self.stop_words) + _MAX_EMPTY_TOKENS
 
     def stop_tokens(self) -> list[int]:
-        """Returns the tokens that end a reply by themselves, end-of-text first. Stop words do not end reasoning."""
-        if self.reasoning and self.reasoning.tag_pairs:
+        """Returns the end-of-text tokens, followed by the special tokens that contain a stop word."""
+        if self.reasoning and self.reasoning.tag_pairs:  # a stop word inside the reasoning must not end generation
             return sorted(self.end_tokens)
-        with_stop_word = (i for i, text in self.tokenizer.special.items() if self._first_stop(text) is not None)
-        embedded = {index for index in with_stop_word if index < self.tokenizer.size}
-        return [*sorted(self.end_tokens), *sorted(embedded.difference(self.end_tokens))]
+        with_stop_word = (i for i, text in self.tokenizer.special_tokens.items() if self._first_stop(text) is not None)
+        in_vocabulary = {index for index in with_stop_word if index < self.tokenizer.size}
+        return [*sorted(self.end_tokens), *sorted(in_vocabulary.difference(self.end_tokens))]
 
     def parse_text(self, text: str, tokens: int, stopped: bool, min_chars: int = 0) -> Reply:
-        """Parses text from a server that returns no token ids. Its first `min_chars` came from `min_tokens`."""
+        """Parses text from a server that returns no token ids. `min_chars` is the length of the first `min_tokens`."""
         text = text.replace(_REPLACEMENT_CHARACTER, "")
         start, end = self.reasoning.reply_span(text) if self.reasoning else (0, None)
         text, min_chars = text[start:end], max(0, min_chars - start)
         cut = self._first_stop(text, min_chars)
         text = text[:cut]
-        for special in self.tokenizer.special.values():
+        for special in self.tokenizer.special_tokens.values():
             text = text.replace(special, "")
         return Reply(text[: self._first_stop(text, min_chars)], tokens, stopped or cut is not None)
 
     def _pieces(self, ids: Sequence[int]) -> list[tuple[str, bool]]:
         """Splits `ids` into runs of text, each with a flag that is true for special tokens."""
-        special = self.tokenizer.special
+        special = self.tokenizer.special_tokens
         return [
             ("".join(special[index] for index in run) if is_special else self._decode(list(run)), is_special)
             for is_special, run in groupby(ids, key=special.__contains__)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+import transformers
 
 from quantize.architectures.embedded_engine import padded_context
 from quantize.architectures.hf_config import inference_config
@@ -29,9 +29,8 @@ class RewardModel:
         self._device = best_device()
         config.use_cache = False
         dtype = torch.float32 if checkpoint.parameters <= SMALL_REWARD_PARAMETERS else dtype_for(self._device)
-        self._model = load_model(
-            checkpoint, config, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, self._device, dtype=dtype
-        )
+        classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        self._model = load_model(checkpoint, config, classes, self._device, dtype=dtype)
         if dtype != torch.float32:
             _upcast_head(self._model, checkpoint)
         self._max_padded_length = padded_context(checkpoint.config)
@@ -51,7 +50,7 @@ class RewardModel:
         return scores
 
     def _batch_logits(self, rows: list[list[int]]) -> torch.Tensor:
-        # A decoder is read at its last token that is not the pad token. Where the model has none (GPT-2), any token
+        # A decoder is scored at its last token that is not padding. If the model has no pad token (GPT-2), any token
         # that is not in the batch will do. Padding on the right moves no position, and the mask hides it from encoders.
         config, used = self._model.config, {token for row in rows for token in row}
         pad = configured_pad = config.pad_token_id

@@ -77,7 +77,7 @@ class Predictor:
     ) -> list[Prediction]:
         """Predicts a reply for each instance. All are formatted first, so that an invalid one wastes no generation.
 
-        `on_text` streams the text so far, and is called only if there is one candidate in all.
+        `on_text` streams the text so far, and is called only if there is one instance with one candidate.
         """
         on_text = on_text if len(instances) * GenerationRequest([], params).num_candidates == 1 else None
         options = options or RequestOptions()
@@ -172,6 +172,7 @@ class Predictor:
             started = time.perf_counter()
             scored = await self._score(instance, generation.candidates)
             reward_seconds = time.perf_counter() - started if self.reward else 0.0
+        # An empty reply ranks last, whatever its score.
         ranked = sorted(scored, key=lambda one: (bool(one.reply.text.strip()), one.score), reverse=True)
         longest = max(scored, key=lambda one: one.reply.tokens).reply
         prefill, decode = echo_seconds + generation.prefill_seconds, generation.decode_seconds
@@ -188,15 +189,13 @@ class Predictor:
     def _score_with_reward(self, instance: Conversation | str, candidates: list[Candidate]) -> list[Candidate]:
         reward = self.reward
         assert reward and self._reward_formatting
-        window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.added_tokens + 1)
+        window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.num_surrounding_tokens + 1)
         window = min(window, reward.context or window)
         # Equal candidates are scored once.
         texts = list(dict.fromkeys(one.reply.text for one in candidates))
         if isinstance(instance, str):
-            prompts = [
-                truncate_left(TaggedText.trusted(instance) + TaggedText.untrusted(t), reward.tokenizer, window)
-                for t in texts
-            ]
+            prefix = TaggedText.trusted(instance)
+            prompts = [truncate_left(prefix + TaggedText.untrusted(text), reward.tokenizer, window) for text in texts]
         else:
             prompts = self._reward_formatting.reward_inputs(instance, texts, window)
         inputs = {text: prompt.text.string for text, prompt in zip(texts, prompts, strict=True)}

@@ -32,8 +32,7 @@ class FormatStringFormatting:
         return format_prompt(conversation, self._formatter, self.tokenizer, window)
 
     def reasoning_parser(self, prompt: Prompt, conversation: Conversation) -> ReasoningParser | None:
-        """Returns None: these templates have no reasoning markers, so all generated text is the reply."""
-        return None
+        return None  # these templates have no reasoning markers, so all generated text is the reply
 
     def reward_inputs(self, conversation: Conversation, replies: list[str], window: int) -> list[Prompt]:
         """Returns the reward model's input for each reply: the conversation followed by that reply."""
@@ -53,7 +52,7 @@ class ChatTemplateFormatting:
         with _explain_template_errors():
             self._template = SandboxedTemplate(tokenizer.chat_template, tokenizer.named_tokens)
         self._formatter = ChatFormatter(self._template, formatter.chat_template_kwargs, tokenizer.controls)
-        self._reasoning = ReasoningParser.from_template(tokenizer.chat_template, tokenizer.added)
+        self._reasoning = ReasoningParser.from_template(tokenizer.chat_template, tokenizer.added_tokens)
         # As in transformers, the template alone decides on a BOS.
         self.tokenizer = tokenizer.without_special_tokens()
 

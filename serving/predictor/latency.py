@@ -16,7 +16,7 @@ class RequestSize:
 
 class LatencyEstimator:
     def __init__(self) -> None:
-        self._prompt_seconds, self._token_seconds, self._reply_tokens = 0.0, 1 / 64, 64.0
+        self._prompt_seconds, self._token_seconds, self._reply_tokens = 0.0, 1 / 64, 64.0  # a first guess: 1 s a reply
         self._samples = 0
 
     def estimate_seconds(self, size: RequestSize) -> float:

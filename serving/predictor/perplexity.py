@@ -12,7 +12,7 @@ from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation, truncate_left
 from submission.prompts.tagged_text import TaggedText
 
-_MAX_EXPONENT = 700
+_MAX_EXPONENT = 700  # math.exp overflows soon after
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ScoredPassage:
     ids: list[int]
     scored_positions: list[int]  # never includes position 0
     scored_bytes: int  # of the scored text in UTF-8
-    is_complete: bool  # False if the text was truncated to fit the window
+    is_complete: bool  # False if the text was truncated to fit `window`, the most tokens that a prompt may have
 
 
 def text_passage(text: str, tokenizer: ModelTokenizer, window: int) -> tuple[ScoredPassage, str]:

@@ -72,8 +72,10 @@ class _RequestMiddleware:
             log.info("%s %d in %.3f s", route, status, seconds)
 
     def _identity_headers(self, request: Request) -> dict[str, str]:
-        config, members = self._service.config, request.headers.get(MEMBERS_HEADER, "").split(",")
-        own_id = next((member for member in members if s3_name(member) == config.name), None)
+        """Names the revision that answers and, behind a channel (a split of traffic), the submission too."""
+        config, submission_ids = self._service.config, request.headers.get(MEMBERS_HEADER, "").split(",")
+        # A predictor knows its submission id only in the spelling of `s3_name`, with `-` for `_`.
+        own_id = next((each for each in submission_ids if s3_name(each) == config.name), None)
         return {REVISION_HEADER: config.revision} | ({SUBMISSION_HEADER: own_id} if own_id else {})
 
     def _authorize(self, request: Request) -> None:

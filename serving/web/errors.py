@@ -1,4 +1,4 @@
-"""Conversion of exceptions to HTTP error responses. None quotes a chat message, so all are safe to log."""
+"""Conversion of exceptions to HTTP error responses. No error quotes a chat message, so all are safe to log."""
 
 import asyncio
 import logging
@@ -41,7 +41,7 @@ class HttpError(Exception):
 def describe_validation_error(error: ValidationError) -> str:
     problems = []
     for problem in error.errors(include_input=False, include_url=False)[:_MAX_PROBLEMS_SHOWN]:
-        # A union's branches are tagged with a leading colon, and are no part of the request.
+        # A union's branches are tagged with a leading colon, and do not appear in the request.
         steps = [step for step in problem["loc"] if not str(step).startswith(":")]
         field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps)
         problems.append(f"{field.lstrip('.') or 'The body'}: {problem['msg'].removeprefix('Value error, ')}")

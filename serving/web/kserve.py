@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from serving.predictor.best_of_n import Prediction, Predictor
 
 
-_TEXT_ONLY_FIELDS = {"top_logprobs": "text", "as_saved": "text"}
-
-
 class _LimitedConversation(Conversation):
     chat_history: Annotated[tuple[HistoryMessage, ...], max_items("max_messages", "messages")] = ()
 
@@ -36,7 +33,7 @@ _Instance = Annotated[
 class _PredictParameters(SamplingOverrides):
     model_config = ConfigDict(extra="forbid")
 
-    candidates: bool = False
+    candidates: bool = False  # returns every candidate, not only the best
 
 
 class _PredictRequest(FrozenModel):
@@ -59,17 +56,18 @@ class _PredictRequest(FrozenModel):
 class _ScoreRequest(FrozenModel):
     text: str | None = None
     top_logprobs: Integer = Field(0, ge=0, le=1024)
-    as_saved: bool = False
+    as_saved: bool = False  # also encodes and decodes the text with the unmodified tokenizer.json
     conversations: Annotated[tuple[_LimitedConversation, ...], max_items("max_instances", "conversations")] = ()
-    chat_template: bool = False
+    chat_template: bool = False  # uses the model's chat template, not the submission's formatter
 
     @model_validator(mode="after")
     def _require_text_or_conversations(self) -> Self:
         if (self.text is None) == (not self.conversations):
             raise ValueError("give either text or conversations")
-        needs = {"chat_template": "conversations"} if self.text is not None else _TEXT_ONLY_FIELDS
-        if inapplicable := [key for key in needs if getattr(self, key)]:
-            raise ValueError(f"{inapplicable[0]} applies only to {needs[inapplicable[0]]}")
+        if self.text is not None and self.chat_template:
+            raise ValueError("chat_template applies only to conversations")
+        if self.text is None and (self.top_logprobs or self.as_saved):
+            raise ValueError(f"{'top_logprobs' if self.top_logprobs else 'as_saved'} applies only to text")
         return self
 
 

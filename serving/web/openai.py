@@ -95,7 +95,7 @@ class _CompletionRequest(_OpenAIRequest):
         return self
 
     def apply_to(self, params: GenerationParams) -> GenerationParams:
-        """Turns max_tokens=0 into 1, since an engine generates at least one token. The response leaves it out."""
+        """Turns max_tokens=0 into 1, since an engine generates at least one token. The response omits that token."""
         params = super().apply_to(params)
         return params.model_copy(update={"max_output_tokens": 1, "best_of": 1}) if self.max_tokens == 0 else params
 
@@ -150,7 +150,7 @@ class _ChatCompletionRequest(_OpenAIRequest):
         return {"enable_thinking": self.reasoning_effort != "none", **given, "reasoning_effort": self.reasoning_effort}
 
     def conversation(self) -> Conversation:
-        """Converts the messages. `bot_name` and `user_name` replace their names, unless that merges two speakers."""
+        """Converts the messages. `bot_name` and `user_name` rename the senders, unless a role has several."""
         given, defaults = {"assistant": self.bot_name, "user": self.user_name}, Conversation()
         names = {"assistant": defaults.bot_name, "user": defaults.user_name}
         names |= {message.role: message.name for message in self.messages if message.name}
@@ -185,8 +185,8 @@ def add_routes(app: FastAPI, service: PredictorService) -> None:
     ) -> Response:
         service.require_known_name(name := body.model or service.names_for(request)[0], request)
         params = body.apply_to(service.config.generation_params)
-        options = RequestOptions(bool(body.ignore_eos), body.template_arguments)
-        options = replace(options, stop_token_ids=tuple(body.stop_token_ids or ()))
+        stop_ids = tuple(body.stop_token_ids or ())
+        options = RequestOptions(bool(body.ignore_eos), body.template_arguments, stop_token_ids=stop_ids)
         settings = (kind, name, body.n or 1, bool((body.stream_options or {}).get("include_usage")))
         builder, can_stream = ResponseBuilder(*settings), (body.n or 1) == 1
         if isinstance(body, _CompletionRequest):

@@ -59,7 +59,7 @@ class SamplingOverrides(FrozenModel):
             raise HttpError(400, f"best_of is {self.best_of}, and this model makes at most {params.best_of}.")
         changes = self.model_dump(include=set(GenerationParams.model_fields), exclude_none=True)
         if self.seed is not None:
-            changes["seed"] = None if self.seed == -1 else self.seed % 2**53
+            changes["seed"] = None if self.seed == -1 else self.seed % 2**53  # into the range of `GenerationParams`
         if self.max_tokens:
             changes["max_output_tokens"] = min(self.max_tokens, params.max_output_tokens)
             changes.setdefault("min_tokens", min(self.max_tokens, params.min_tokens))

@@ -50,7 +50,7 @@ class PredictorService:
         return self.engine_failure() if self.predictor else _LOADING
 
     def names_for(self, request: Request) -> list[str]:
-        """Returns the model's names. Behind a channel it uses the channel's name, which outlasts its members."""
+        """Returns the model's names. Behind a channel (a split of traffic), the channel's replaces its own."""
         channel = request.headers.get(CHANNEL_HEADER)
         return [channel, *(name for name in self.config.serving.aliases if name != channel)] if channel else self.names
 
@@ -142,7 +142,7 @@ async def _while_connected(request: Request, work: Awaitable[T]) -> T:
 
 
 async def _read_chunk(request: Request, body: bytearray) -> tuple[int, bool]:
-    """Appends a chunk and returns its size and whether more follow. `Request.stream` would hold it uncounted."""
+    """Appends a chunk and returns its size and whether more follow. `Request.stream` would keep a copy."""
     message = await request.receive()
     if message["type"] == "http.disconnect":
         raise ClientDisconnect

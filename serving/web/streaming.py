@@ -17,11 +17,7 @@ class TextStream(Generic[T]):
         self._trim, self._sent = trim, ""
         self._deltas: deque[str] = deque()
         self._changed, loop = asyncio.Event(), asyncio.get_running_loop()
-
-        def on_text(text: str) -> None:
-            loop.call_soon_threadsafe(self._add_text, text)
-
-        self.task = asyncio.ensure_future(work(on_text))
+        self.task = asyncio.ensure_future(work(lambda text: loop.call_soon_threadsafe(self._add_text, text)))
         self.task.add_done_callback(self._on_done)
 
     async def wait_for_text(self) -> bool:
@@ -34,7 +30,7 @@ class TextStream(Generic[T]):
         return not self.task.done() or (bool(self._deltas) and not self.task.exception())
 
     async def deltas(self) -> AsyncIterator[str]:
-        """Yields deltas until the work ends. They do not depend on the speed of the model or of the reader."""
+        """Yields deltas until the work ends. They are never merged, however slowly they are read."""
         while self._deltas or not self.task.done():
             if self._deltas:
                 yield self._deltas.popleft()

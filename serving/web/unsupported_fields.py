@@ -38,7 +38,7 @@ CHAT: NeutralValues = {
     "web_search_options": (),
     "moderation": (),
 }
-# At the top level of `:predict`, beside `instances`. OpenAI's routes honour these.
+# At the top level of `:predict`, beside `instances`. The fields added here work only on OpenAI's routes.
 PREDICT: NeutralValues = {
     **CHAT,
     **dict.fromkeys(("stream", "stop_token_ids", "continue_final_message", "tools", "functions"), _EMPTY),
@@ -54,7 +54,7 @@ MESSAGE: NeutralValues = dict.fromkeys(
 
 
 def refuse_unsupported(data: Mapping[str, Any], neutral: NeutralValues, *others: str) -> None:
-    """Raises if `data` sets a field of `neutral` to another value, or if the caller found `others`."""
+    """Raises if `data` gives a field a value that is not neutral. `others` are more unsupported features to report."""
     fields = [key for key, values in neutral.items() if data.get(key) is not None and data[key] not in values]
     if names := [*fields, *others]:
         raise ValueError(f"this server does not support {', '.join(names)}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from submission.chat.sandbox import Render, RenderError
 
-_PROBE = "7391046825"
+_PROBE = "7391046825"  # a text that no template contains or alters
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Renders a conversation with the model's chat template, and truncates it to the token window by whole turns."""
+"""Renders a conversation with the model's chat template, and drops old turns until it fits `window` tokens."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -35,13 +35,10 @@ class ChatFormatter:
     def prompt(
         self, conversation: Conversation, tokenizer: Encoder, window: int, arguments: Mapping[str, Any] | None = None
     ) -> Prompt:
-        """Returns a prompt of at most `window` tokens. `tokenizer` must add none. `arguments` are the request's."""
+        """Returns a prompt of at most `window` tokens. `tokenizer` must add no BOS. A request gives `arguments`."""
         with self._renderer(conversation, arguments or {}, prompt_ending(conversation)) as renderer:
-            if (
-                isinstance(conversation, OpenAIChat)
-                and conversation.offers_tools
-                and renderer.capabilities.renders_tools(renderer.render)
-            ):
+            offers_tools = isinstance(conversation, OpenAIChat) and conversation.offers_tools
+            if offers_tools and renderer.capabilities.renders_tools(renderer.render):
                 raise RefusedError(
                     "This server does not support tools (or functions), which this model's chat template would use. "
                     "Leave them out, or set tool_choice to none."
@@ -123,7 +120,7 @@ class _WindowFitter:
     window: int
 
     def fit(self, instructions: Messages, history: Messages) -> Prompt:
-        """Drops the oldest turns. The rest starts with a user's, as templates that demand alternating roles require."""
+        """Drops the oldest turns. What is kept starts with a user's turn, as many templates require."""
         users = [number for number, message in enumerate(history) if message["role"] == "user"]
         last = users[-1] if users else 0
         starts = sorted({0, *users, *range(last, len(history))}, reverse=True)
@@ -134,19 +131,17 @@ class _WindowFitter:
             return self._render_if_fits(instructions, history[start:], alternate=start > last)
 
         first = len(starts) if characters <= self.window * _FITTING_CHARS_PER_TOKEN else 1
-        return _largest_fitting(keeping, 1, len(starts), first) or self._truncate_newest(
-            merge_messages(instructions), history[-1]
-        )
+        prompt = _largest_fitting(keeping, 1, len(starts), first)
+        return prompt or self._truncate_newest(merge_messages(instructions), history[-1])
 
     def _truncate_newest(self, instructions: Messages, newest: dict[str, str]) -> Prompt:
-        """Cuts memory down to half the window, then the start of the newest message, then the rest of memory."""
+        """Cuts the system message (`memory`) to half the window, then the newest message's start, then more memory."""
         memory, message = instructions[0]["content"] if instructions else "", newest["content"]
 
         def keeping(memory_chars: int, message_chars: int) -> Prompt | None:
             start = [instructions[0] | {"content": memory[:memory_chars]}] if memory_chars else []
-            return self._render_if_fits(
-                start, [newest | {"content": message[len(message) - message_chars :]}], alternate=True
-            )
+            end = [newest | {"content": message[len(message) - message_chars :]}]
+            return self._render_if_fits(start, end, alternate=True)
 
         def within_half(count: int) -> Prompt | None:
             return self._encode_if_fits(TaggedText.untrusted(memory[:count]), self.window // 2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 MIN_REASONING_TOKENS = 512
 
 _THINK_TAGS = ("<think>", "</think>")
-_HARMONY = ("<|channel|>", "<|channel|>final<|message|>")
+_HARMONY = ("<|channel|>", "<|channel|>final<|message|>")  # gpt-oss's format
 # The opening and closing tags of each model family.
 _TAG_PAIRS = (
     _THINK_TAGS,
@@ -48,7 +48,7 @@ class ReasoningParser:
 
     def for_prompt(self, prompt: str) -> "ReasoningParser":
         """Returns a parser for the text after `prompt`. Only the template can write an opening tag at its very end."""
-        ending = prompt.rstrip().removesuffix("thought")
+        ending = prompt.rstrip().removesuffix("thought")  # as in "<|channel>thought"
         return replace(self, is_open=any(ending.endswith(start) for start, _ in self.tag_pairs))
 
     def for_continuation(self, message: str) -> "ReasoningParser":

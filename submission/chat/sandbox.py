@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from submission.escaping import escaped
 
@@ -22,7 +22,7 @@ CPU_SECONDS = 2.0
 _MAX_TEMPLATE_CHARACTERS = 2**18
 # A template's output may be four times as long as its input, plus this.
 _ADDED_CHARACTERS = 2**17
-# Some builds of Python cannot start without the first.
+# Some builds of Python cannot start without LD_LIBRARY_PATH, and a template may print the date.
 _INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TZ")
 
 Render = Callable[[Mapping[str, Any]], str]
@@ -46,12 +46,6 @@ class SandboxedTemplate:
         self._variables = {"tools": None, "documents": None, **variables}
         self._worker: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         if worker := self._worker:
@@ -100,7 +94,7 @@ class SandboxedTemplate:
 
 
 def _start_worker() -> subprocess.Popen[bytes]:
-    """Starts a worker that exits with its input. Its own session shields it from a Ctrl-C to a draining server."""
+    """Starts a worker that exits when its stdin closes. In a session of its own, it survives the server's Ctrl-C."""
     return subprocess.Popen(
         [sys.executable, "-I", str(Path(__file__).with_name("worker.py"))],
         stdin=subprocess.PIPE,

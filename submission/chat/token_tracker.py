@@ -10,16 +10,16 @@ from typing import Any
 
 from submission.prompts.tagged_text import TaggedText
 
-# Noncharacters: before and after a whole control token, and before what may be the start of one.
+# The marks are Unicode noncharacters. They go around a whole control token, and before what may be the start of one.
 _BEFORE, _AFTER, _START = _MARKS = "\ufdd0\ufdd1\ufdd2"
-# `tojson` and printing a whole message may spell them out.
+# Matches a mark, also in the escaped form that `tojson` or printing a dictionary gives it.
 _MARK = re.compile(r"([\ufdd0-\ufdd2])|\\ufdd([0-2])")
 
 
 class ControlTokenTracker:
     def __init__(self, controls: Collection[str]) -> None:
         tokens = "|".join(map(re.escape, sorted(filter(None, controls), key=len, reverse=True))) or "(?!)"
-        # A letter or a space would be marked in every message, though no real token that starts so can be forged.
+        # Letters and spaces are left out: they are in every message, and no real token that starts so can be forged.
         starts = "".join({re.escape(token[0]) for token in controls if token[:1].strip() and not token[0].isalnum()})
         self._token = re.compile(tokens)
         self._suspect = re.compile(f"(?P<whole>{tokens})|[{starts}{_MARKS}]")
@@ -33,7 +33,7 @@ class ControlTokenTracker:
             marked_text, marks = _without_marks(render(marked))
             marked_tokens = list(self._token.finditer(marked_text))
             from_template = [not _is_marked(match, marks) for match in marked_tokens]
-            # A user's token changed what the template did, so the marked rendering is used, in which it could not.
+            # If the two differ, the template reacted to a user's token. Marks prevent that, so the marked text is used.
             if [match[0] for match in marked_tokens] != [match[0] for match in found]:
                 text, found = marked_text, marked_tokens
         origin = bytearray(b"\1" * len(text))

@@ -23,24 +23,24 @@ from submission.parsing.python_dicts import (
 )
 from submission.parsing.yaml_loader import MAX_NODES
 
-_LOG_START = "Resubmit model"
+_LOG_START = "Resubmit model"  # the page's line between the fields and the log
 _MAX_FIELDS = 5000
 _SECTION_ENDINGS = ("formatter", "params", "<<")
 _YAML_START = ("...", "%", "{", "[", "}", "]", "- ", '"', "'", "<<")
 
 # `key: value` or `key:`, with or without quotes around the key.
 _FIELD = re.compile(r"""(["']?)(?P<key>[a-z][a-z0-9_]*+|<<)\1 *+:(?:[ \t\xa0]++(?P<value>.*))?""")
-# A setting, however it is mistyped.
+# A setting, however it is mistyped. `identity` matches those that the page's log may repeat.
 _SETTING = re.compile(
     r"""
     ["']? (?: [\w-]{0,40} (?:formatter|[_-]params|[_-]repo|[_-]revision|subfolder|profile)
-            | (?P<label>submission_id|model_name|developer_uid) ) ["']?
+            | (?P<identity>submission_id|model_name|developer_uid) ) ["']?
     (?: \s*+[:=] | \s++\S++$ )                               # then a colon, an equals sign or one last word
     | (?:formatter|reward_formatter|generation_params)$      # or a section's name alone
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-# Values that are more than text.
+# Values that are YAML syntax, and so must not be put in quotes.
 _YAML_VALUE = re.compile(
     r"""
     | None|null|Null|NULL|~  # nothing
@@ -50,7 +50,7 @@ _YAML_VALUE = re.compile(
     """,
     re.VERBOSE,
 )
-# Values that go on below their line.
+# Values that continue on the next line.
 _OPENS_BLOCK = re.compile(
     r"""
     (?:[&!]\S++\s*+)*+           # anchors and tags, then nothing or
@@ -67,8 +67,8 @@ _PRINTED_BY_PYTHON = re.compile(r"\{\s*'")
 
 @dataclass(frozen=True)
 class _FieldStart:
-    index: int
-    margin: int
+    index: int  # of its line
+    margin: int  # its indentation
     value: str
     opens_block: bool
 
@@ -147,9 +147,9 @@ def _without_comment(value: str) -> str:
 
 
 def _is_setting(line: str, keys: set[str]) -> bool:
-    """Returns whether skipping the line as title or log would drop a setting. A log may repeat the id and the names."""
+    """Returns whether skipping the line as title or log would drop a setting. `keys` are those already read."""
     match = _SETTING.match(line)
-    return match is not None and match["label"] not in keys
+    return match is not None and match["identity"] not in keys
 
 
 def _opens_block(value: str) -> bool:

@@ -18,7 +18,7 @@ _MAX_LENGTH = 65_536
 _PLAIN_WORD = re.compile(r"(?:0|-?[1-9][0-9]*)(?:\.[0-9]*[1-9])?|true|false|True|False")
 _DOUBLED_QUOTE = re.compile(r"'(?:[^'\\]|\\.)++''")
 _YAML_ONLY_ESCAPE = re.compile(r"\\[/e_LP ]")
-# A regular expression's \1 and \b, and the escapes that Python does print.
+# Escapes that suggest a regular expression (\1 and \b), and those that Python's `repr` writes.
 _PATTERN_ESCAPE = re.compile(r"\\(?:[1-7](?![0-7])|b)")
 _PRINTED_ESCAPE = re.compile(r"\\[\\'nrtxuU]")
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, JsonValue
 
-PYTHON_SCALAR_TAG, YAML_SCALAR_TAG = "!bare", "!word"
+PYTHON_SCALAR_TAG, YAML_SCALAR_TAG = "!bare", "!word"  # the YAML tags of the two classes below
 # Python is slow to read a huge number, and refuses to print one.
 MAX_NUMBER_LENGTH = 400
-# Keeps out inf and nan, which are names to Python.
+# Excludes inf and nan, which `float` accepts but which are not Python literals.
 _NUMBER = re.compile(r"[-+]?[0-9.][\w.+-]*")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?([eE][-+]?[0-9]{1,3})?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -15,7 +15,7 @@ from submission.parsing.scalars import MAX_NUMBER_LENGTH, PYTHON_SCALAR_TAG, YAM
 _NULLS = ("", "~", "null", "Null", "NULL")
 MAX_DEPTH = 64
 MAX_NODES = 20_000
-_CHARACTERS_PER_NODE = 200
+_CHARACTERS_PER_NODE = 200  # a long text counts as several nodes
 # The depth of a top-level field's key and value; the mapping that holds them has 1.
 _TOP_LEVEL = 2
 _JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"')
@@ -110,14 +110,14 @@ class _Loader(_Scanner):
     """Leaves each plain value as the text that was typed, for its field to interpret.
 
     YAML's own guesses misread users: the commit 0123456 is octal to it, the tag 1.10 is 1.1, and the stop word No is
-    false. Only null and merge keys keep their meaning, and None may, as the value of a top-level field.
+    false. Only null and merge keys keep their meaning, as does Python's None in a top-level field.
     """
 
     def __init__(self, text: str, problems: list[str]) -> None:
         super().__init__(text)
         self.problems = problems
-        self.depth = self.size = 0
-        self.sizes: dict[str | None, int] = {}
+        self.depth = self.node_count = 0
+        self.nodes_by_anchor: dict[str | None, int] = {}
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is not yaml.ScalarNode:
@@ -131,8 +131,8 @@ class _Loader(_Scanner):
         return _TAG + ("null" if value in _NULLS else "merge" if value == "<<" else "str")
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Refuses a bomb before anything is built. An alias counts as all that it stands for."""
-        event, before = self.peek_event(), self.size  # type: ignore[no-untyped-call]
+        """Composes a node, unless the document is too deep or too large. An alias counts as all that it stands for."""
+        event, before = self.peek_event(), self.node_count  # type: ignore[no-untyped-call]
         self.depth += 1
         if self.depth > MAX_DEPTH:
             _fail(f"it is nested more than {MAX_DEPTH} levels deep", event.start_mark)
@@ -140,11 +140,11 @@ class _Loader(_Scanner):
         self.depth -= 1
         if isinstance(event, yaml.AliasEvent):
             # An anchor has no size while it is open, and an alias of it would be endless.
-            self.size += self.sizes.get(event.anchor, MAX_NODES + 1)
+            self.node_count += self.nodes_by_anchor.get(event.anchor, MAX_NODES + 1)
         else:
-            self.size += 1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_NODE
-            self.sizes[event.anchor] = self.size - before
-        if self.size > MAX_NODES:
+            self.node_count += 1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_NODE
+            self.nodes_by_anchor[event.anchor] = self.node_count - before
+        if self.node_count > MAX_NODES:
             _fail(f"with its aliases written out, it holds more than {MAX_NODES:,} values", event.start_mark)
         return node
 
@@ -180,17 +180,16 @@ class _Loader(_Scanner):
                 return PythonScalar.parse(self.construct_scalar(node))
         if node.tag == YAML_SCALAR_TAG and YamlScalar.matches(text := self.construct_scalar(node)):
             return YamlScalar(text)
-        if node.tag == _TAG + "merge":  # where it is no key
+        if node.tag == _TAG + "merge":  # a `<<` that is not a key
             return self.construct_yaml_str(node)
-        if node.tag == _TAG + "set":  # whose order, and with it the endpoint's revision, would differ from run to run
+        if node.tag == _TAG + "set":  # a set's order, and so the endpoint's revision, would differ from run to run
             return list(self.construct_mapping(node))
         # PyYAML's constructors fail in ways of their own: KeyError for a bool, AttributeError for a timestamp.
         with suppress(ValueError, LookupError, AttributeError, TypeError, OverflowError):
             if node.tag not in (_TAG + "int", _TAG + "float") or len(self.construct_scalar(node)) <= MAX_NUMBER_LENGTH:
                 return super().construct_object(node, deep)
-        _fail(
-            f"the value is not a valid {node.tag.replace(_TAG, '!!')}: correct it, or remove the tag", node.start_mark
-        )
+        tag = node.tag.replace(_TAG, "!!")
+        _fail(f"the value is not a valid {tag}: correct it, or remove the tag", node.start_mark)
 
 
 def _has_escape(node: yaml.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Reads a file of conversations for the gate or a comparison: `:predict` instances, or OpenAI messages."""
+"""Reads a file of conversations for the stress check or a comparison: `:predict` instances, or OpenAI messages."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,7 @@ class OpenAIConversation(FrozenModel):
     @model_validator(mode="after")
     def _require_user_message(self) -> Self:
         if not any(message.role == "user" for message in self.messages):
-            raise ValueError("messages holds none of the user")
+            raise ValueError("messages has no user message")
         return self
 
     def conversation(self) -> Conversation:
@@ -56,7 +56,7 @@ def parse_conversation(data: Any) -> Conversation:
 
 
 def read_conversations(path: Path) -> list[Conversation]:
-    """Reads JSON Lines or one JSON array. Raises a `ValueError` whose text continues the file's name."""
+    """Reads JSON Lines or one JSON array. Raises a `ValueError` whose text follows the file's name in a sentence."""
     try:
         text = read_text(path)
     except SlipwayError as error:
@@ -84,7 +84,7 @@ def _split_items(text: str) -> list[tuple[str, str]]:
         whole = _ANY.validate_json(text)
     except ValidationError as error:
         if lines and lines[0][1].strip().startswith("[") and not lines[0][1].strip().endswith("]"):
-            raise ValueError(f"is no JSON array: {error.errors()[0]['ctx']['error']}") from None
+            raise ValueError(f"is not a JSON array: {error.errors()[0]['ctx']['error']}") from None
         return lines
     if not isinstance(whole, list):
         return [(lines[0][0], text)]

@@ -8,7 +8,7 @@ from submission.base_model import FrozenModel
 from submission.prompts.prompt import SpeakerName
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-# vLLM takes these also in a part that states no type.
+# The keys that hold media. vLLM accepts them even in a part that has no `type`.
 _MEDIA = ("image_url", "image_embeds", "audio_url", "audio_embeds", "input_audio", "video_url", "file")
 
 

@@ -1,4 +1,4 @@
-"""Conversations, and their formatting with the five templates into a prompt that fits the model's token window.
+"""Conversations, and their formatting with a `Formatter`'s five templates into a prompt of at most `window` tokens.
 
 Tokens are always counted on the whole prompt, since they merge across the boundaries of its parts. Only about a
 window's worth of text is ever tokenized, however long the history is.
@@ -41,8 +41,8 @@ class HistoryMessage(FrozenModel):
 
 
 class Conversation(FrozenModel):
-    memory: str = ""
-    # None leaves the prompt template out; an empty prompt still gets it.
+    memory: str = ""  # the bot's persona, like a system message
+    # The scene that opens the chat. None leaves out `prompt_template`, which an empty text does not.
     prompt: str | None = ""
     chat_history: tuple[HistoryMessage, ...] = ()
     bot_name: SpeakerName = "Bot"
@@ -123,9 +123,8 @@ def _fill_all(conversation: Conversation, formatter: Formatter) -> tuple[_Segmen
     def filler(role: str, name: str | None) -> Callable[[str], _Segment]:
         # A system message within the history is narration, so it takes the prompt template.
         narrates = role in SYSTEM_ROLES and "{prompt}" in formatter.prompt_template
-        key, template = (
-            ("bot_name", formatter.bot_template) if role == "assistant" else ("user_name", formatter.user_template)
-        )
+        key = "bot_name" if role == "assistant" else "user_name"
+        template = formatter.bot_template if role == "assistant" else formatter.user_template
         turn_names = names if name is None or role in SYSTEM_ROLES else names | {key: name}
         return _fill(formatter.prompt_template if narrates else template, turn_names).with_content
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from submission.base_model import FrozenModel, Integer, Number, omitted_if
+from submission.channel import ReplicaBounds
 from submission.names import matches_pattern
 from submission.settings.placement import LABEL, ObjectName, Placement
 
@@ -86,21 +87,14 @@ class BuildSettings(Placement):
     retries: Integer = Field(2, ge=0, le=10, description="Retries of a failed build.")
 
 
-class ReplicaSettings(FrozenModel):
+class ReplicaSettings(ReplicaBounds):
     """Autoscaling settings. A change is applied in place, except that one of `metric` makes a new revision."""
 
     min: Integer = Field(1, ge=0, description="The fewest replicas; 0 needs Knative.")
-    max: Integer | None = Field(None, ge=1, description="The most replicas; by default `min`.")
     target: Integer | None = Field(None, ge=1, description="CPU percentage, or requests per pod, to scale at.")
     metric: Literal["cpu", "requests"] | None = Field(
         None, description="By default `cpu`, or `requests` under Knative; elsewhere `requests` needs KEDA."
     )
-
-    @model_validator(mode="after")
-    def _validate_order(self) -> Self:
-        if self.max is not None and self.max < self.min:
-            raise ValueError(f"max is {self.max}, which is below min ({self.min})")
-        return self
 
     @property
     def initial_count(self) -> int:
@@ -114,7 +108,7 @@ class ReplicaSettings(FrozenModel):
 class Deadlines(FrozenModel):
     build: Integer = Field(900, ge=1, description="For a build Job, including scheduling.")
     start: Integer = Field(900, ge=1, description="For an endpoint, including scheduling.")
-    per_gib: Integer = Field(40, ge=0, description="Added to both for each GiB moved.")
+    per_gib: Integer = Field(40, ge=0, description="Added to `build` and `start` for each GiB transferred.")
     controller: Integer = Field(120, ge=1, description="For KServe's first status.")
     drain: Integer = Field(5, ge=0, description="A stopping pod accepts requests this long.")
     settle: Integer = Field(60, ge=0, description="A new revision keeps the old replica count this long.")
@@ -203,5 +197,5 @@ class ClusterSettings(FrozenModel):
         """Returns the non-default settings that change the predictor's pod, and so make a new revision."""
         pod_fields = {"mode": True, "image_pull_secrets": True, "deadlines": {"start", "per_gib", "drain"}}
         settings = self.model_dump(mode="json", exclude_defaults=True, include=pod_fields)  # type: ignore[arg-type]
-        settings["keda"] = self.uses_keda  # KServe copies the annotation that asks for it to the pod
+        settings["keda"] = self.uses_keda  # KServe copies the annotation that selects KEDA to the pod
         return {key: value for key, value in settings.items() if value}

@@ -36,6 +36,8 @@ _PERCENTILE = re.compile(r"p(\d{1,3}(?:\.\d{1,3})?)", re.ASCII)
 
 Seconds = Annotated[Number, Field(gt=0, le=3600)]
 Auto = Literal["auto"]
+_Bits = Annotated[Number, Field(gt=0)]
+_Share = Annotated[Number, Field(ge=0, lt=1)]
 
 
 class Gate(FrozenModel):
@@ -48,7 +50,7 @@ class Gate(FrozenModel):
     warmup: Integer = Field(1, ge=0, le=1000, description="Unmeasured first requests.")
     rate: Number | None = Field(None, ge=0.001, le=1000, description="Requests per second, instead of `concurrency`.")
     timeout: Seconds = Field(12.0, description="Seconds for a whole request.")
-    attempts: Integer = Field(3, ge=1, le=20, description="How often the check may try.")
+    attempts: Integer = Field(3, ge=1, le=20, description="The most attempts before the check fails.")
     pause: Number = Field(1.0, ge=0, le=600, description="Seconds between attempts.")
     max_error_rate: Number = Field(0.0, ge=0, lt=1, description="The share of an attempt's requests that may fail.")
     latency: dict[str, Seconds] = Field({"p90": 5.0}, description="Seconds allowed at each percentile.")
@@ -58,22 +60,14 @@ class Gate(FrozenModel):
     max_degenerate_rate: Number | None = Field(
         0.8, ge=0, lt=1, description="Limits the share of empty or repetitive replies."
     )
-    max_bits_per_byte: Annotated[Number, Field(gt=0)] | Auto | None = omitted_if(
-        "auto", "Limits bits per byte on fixed dialogues."
-    )
+    max_bits_per_byte: _Bits | Auto | None = omitted_if("auto", "Limits bits per byte on fixed dialogues.")
     max_quality_loss: Annotated[Number, Field(ge=0)] | Auto | None = omitted_if(
         "auto", "Limits an update's relative rise in bits per byte."
     )
     round_trip: bool | Auto | None = omitted_if("auto", "Requires the tokenizer to reproduce a text.")
-    max_reply_bits: Annotated[Number, Field(gt=0)] | Auto | None = omitted_if(
-        "auto", "Limits bits per token of the model's replies."
-    )
-    max_leak_rate: Annotated[Number, Field(ge=0, lt=1)] | Auto | None = omitted_if(
-        "auto", "Limits the share of replies with template markup."
-    )
-    max_loop_rate: Annotated[Number, Field(ge=0, lt=1)] | Auto | None = omitted_if(
-        "auto", "Limits the share of looping replies."
-    )
+    max_reply_bits: _Bits | Auto | None = omitted_if("auto", "Limits bits per token of the model's replies.")
+    max_leak_rate: _Share | Auto | None = omitted_if("auto", "Limits the share of replies with template markup.")
+    max_loop_rate: _Share | Auto | None = omitted_if("auto", "Limits the share of looping replies.")
     first_token: dict[str, Seconds] = omitted_if({}, "Seconds to the first token, by percentile.")
     conversations: tuple[Conversation, ...] | None = Field(
         None, min_length=1, description="A file of conversations that replace the built-in ones."
@@ -81,7 +75,7 @@ class Gate(FrozenModel):
 
     @property
     def allowed_errors(self) -> int:
-        # 0.29 * 100 is 28.999999999999996.
+        # Rounded first, since 0.29 * 100 is 28.999999999999996.
         return min(math.floor(round(self.max_error_rate * self.requests, 6)), self.requests - 1)
 
     def quality_budget(self, name: str) -> float | None:
@@ -124,9 +118,7 @@ class Gate(FrozenModel):
     def _load_conversations(cls, value: object, info: ValidationInfo) -> object:
         """Replaces a path with the file's content, so that an edit reruns the check and a stored gate needs no file."""
         if isinstance(value, list):
-            return [
-                parse_conversation(each) if isinstance(each, dict) and "messages" in each else each for each in value
-            ]
+            return [parse_conversation(c) if isinstance(c, dict) and "messages" in c else c for c in value]
         if not isinstance(value, str):
             return value
         if not value or not value.isprintable():
@@ -136,8 +128,8 @@ class Gate(FrozenModel):
 
     @field_validator("requests")
     @classmethod
-    def _raise_to_concurrency(cls, requests: int, info: ValidationInfo) -> int:
-        """Raises no error for too few, because `requests` may be a default that the operator never wrote."""
+    def _at_least_concurrency(cls, requests: int, info: ValidationInfo) -> int:
+        """Increases too low a number instead of refusing it, since it may be a default that nobody wrote."""
         return max(requests, int(info.data.get("concurrency", 1)))
 
     @model_validator(mode="after")

@@ -72,7 +72,6 @@ class Capacity(FrozenModel):
                 more = f" and {len(holders) - _SHOWN_HOLDERS} more" if len(holders) > _SHOWN_HOLDERS else ""
                 held = ", ".join(sorted(holders)[:_SHOWN_HOLDERS]) + more
                 remedy = f" The places are held by {held}. Deactivate or destroy one first." if holders else ""
-                return (
-                    f"{identifier} needs an endpoint, and this platform allows {limit}{whose} (capacity.{key}).{remedy}"
-                )
+                cap = f"{limit}{whose} (capacity.{key})"
+                return f"{identifier} needs an endpoint, and this platform allows {cap}.{remedy}"
         return None

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from submission.base_model import FrozenModel, Integer, Number
 
-LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"  # a DNS label, not a Kubernetes label
 ObjectName = Annotated[str, Field(pattern=rf"^{LABEL}(\.{LABEL})*$", max_length=253)]
 Variables = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str]
 
@@ -70,7 +70,7 @@ class ServingClass(Placement):
         return int((self.gpus * self.gpu_memory_gib if self.gpus else self.memory_gib) * 2**30)
 
     def is_correction_of(self, earlier: "ServingClass") -> bool:
-        """Returns whether this class differs from `earlier` only by having the usable GPU memory for the nominal."""
+        """Returns whether the only difference is that `earlier` has the nominal GPU memory, and this the usable."""
         return earlier == self.model_copy(update={"gpu_memory_gib": _NOMINAL_GIB.get(self.gpu_memory_gib)})
 
     def revision_settings(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ MIN_VLLM_SHARE = 0.1
 SMALL_REWARD_PARAMETERS = 500_000_000
 
 _VLLM_MAX_TEMPERATURE = 2
-_DRAIN_FACTOR = 12
+_DRAIN_FACTOR = 12  # generous, since queued work is only estimated, and the next version competes for the CPU
 
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")]
 
@@ -71,7 +71,7 @@ class ServingSettings(FrozenModel):
     max_body_bytes: Integer = Field(2**20, ge=1024, description="A larger request gets 413.")
     max_instances: Integer = Field(16, ge=1, description="Instances per request; more get 400.")
     max_messages: Integer = Field(4096, ge=1, description="Messages per conversation; more get 400.")
-    drain_seconds: Number = Field(25, ge=0, description="Queued work beyond this gets 429.")
+    drain_seconds: Number = Field(25, ge=0, description="Seconds of queued work; more gets 429.")
     embedded: EmbeddedSettings = Field(EmbeddedSettings(), description="Settings of the in-process engine.")
     vllm: VllmSettings = Field(VllmSettings(), description="Settings of the vLLM engine.")
 
@@ -83,7 +83,7 @@ class ServingSettings(FrozenModel):
 
     @property
     def max_drain_seconds(self) -> float:
-        """Returns the seconds allowed after SIGTERM. Queued work is an estimate, and a successor competes for CPU."""
+        """Returns how long a predictor may go on finishing requests after SIGTERM."""
         return _DRAIN_FACTOR * self.drain_seconds
 
     @property
@@ -93,18 +93,17 @@ class ServingSettings(FrozenModel):
     def problems_with(self, params: GenerationParams) -> list[str]:
         """Returns a message for each of `params` that this engine would reject."""
         if self.engine == "vllm" and params.temperature > _VLLM_MAX_TEMPERATURE:
-            return [
-                f"generation_params.temperature is {params.temperature:g}: vLLM allows at most {_VLLM_MAX_TEMPERATURE}"
-            ]
+            rule = f"vLLM allows at most {_VLLM_MAX_TEMPERATURE}"
+            return [f"generation_params.temperature is {params.temperature:g}: {rule}"]
         return []
 
 
 class PredictorConfig(FrozenModel):
     """A predictor's configuration, which `python -m serving` reads as JSON from `CONFIG_VARIABLE` on both targets."""
 
-    name: str = "model"
-    model_name: str = "model"
-    revision: str = Field("none", pattern=r"^[!-~]*$")
+    name: str = "model"  # in URLs, and in a request's `model`
+    model_name: str = "model"  # reported with each prediction
+    revision: str = Field("none", pattern=r"^[!-~]*$")  # the endpoint's version, not a git revision
     formatter: Formatter = Formatter()
     reward_formatter: Formatter = Formatter()
     generation_params: GenerationParams = GenerationParams()

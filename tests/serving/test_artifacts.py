@@ -59,7 +59,7 @@ def test_a_folder_is_used_in_place(artifact, tmp_path):
         (flip_a_bit, r"is damaged: model\S* does not match its checksum"),
         (lambda path: path.write_bytes(b"short"), "is 5 bytes long"),
         (lambda path: path.unlink(), r"model\S* is missing"),
-        (lambda path: (path.parent / MANIFEST).unlink(), "is no finished artifact"),
+        (lambda path: (path.parent / MANIFEST).unlink(), "its build is unfinished"),
         (lambda path: (path.parent / MANIFEST).write_text("{"), "is unreadable"),
         (rewrite_manifest(format=99), "has format 99"),
         (rewrite_manifest(role="reward"), "was built with --role reward, but was given as --model"),

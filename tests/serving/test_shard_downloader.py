@@ -116,4 +116,4 @@ def test_shards_of_a_build_that_another_has_replaced_are_not_served(source, uri,
 def test_without_being_told_to_wait_it_refuses_an_unfinished_artifact(uri, tmp_path):
     with run_predictor("--model", uri, "--cache", tmp_path) as server:
         code, message = server.failure()
-    assert code == 2 and "no finished artifact" in message
+    assert code == 2 and "its build is unfinished" in message

@@ -124,10 +124,10 @@ def test_openais_messages_are_a_conversation_up_to_the_users_last_word(tmp_path,
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (f"[\n{LINE},\n]", "is no JSON array: trailing comma at line 3"),
+        (f"[\n{LINE},\n]", "is not a JSON array: trailing comma at line 3"),
         (
             f'[{LINE}, {{"messages": [{{"role": "system", "content": "x"}}]}}]',
-            "item 2: messages holds none of the user",
+            "item 2: messages has no user message",
         ),
         ('{"messages": [{"role": "human", "content": "x"}]}', "line 1: messages.0.role"),
         ("[]", "holds no conversation"),

@@ -47,6 +47,7 @@ class BatchDecoder:
         self._can_chunk = layer_types <= {DynamicLayer, DynamicSlidingWindowLayer}
         # Other layer types discard earlier tokens or mix them into one state, so they cannot be cut back to a prefix.
         self._can_crop = layer_types == {DynamicLayer}
+        # A cache that cannot be cropped gets a huge size, which keeps it out of the prefix cache.
         tensors = (tensor for layer in layers for tensor in vars(layer).values()) if self._can_crop else ()
         self.bytes_per_token = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor)) or 2**62
 
@@ -103,7 +104,7 @@ class BatchDecoder:
     def _forward(self, cache: Any, batch: list[list[int]], start: int, is_long: bool, rows: int) -> tuple[Floats, Any]:
         """Returns the logits of the last `rows` tokens of each sequence, and the updated cache."""
         if self._original_context:
-            # transformers chooses by the positions that it sees, and a long prompt's first chunk has only early ones.
+            # Forces LongRoPE's long factors. transformers would choose by position, and so miss a prompt's first chunk.
             self._rope[_ORIGINAL_CONTEXT_KEY] = min(2, self._original_context) if is_long else self._original_context
         ids = torch.tensor(batch, device=self._model.device)
         positions = torch.arange(start, start + ids.shape[1], device=ids.device).expand_as(ids)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Raises if the caller has cancelled the call.
 CancelCheck = Callable[[], None]
 
-_SCORING_CHUNK = 64
+_SCORING_CHUNK = 64  # tokens scored at a time, each with a whole row of logits
 
 
 class EmbeddedEngine(Generic[CacheT]):
@@ -45,7 +45,6 @@ class EmbeddedEngine(Generic[CacheT]):
         return await self._run(lambda check_cancel: self._top_logprobs(ids, count, check_cancel))
 
     def failure_reason(self) -> str | None:
-        """Returns None, since the engine is part of this process."""
         return None
 
     async def close(self) -> None:

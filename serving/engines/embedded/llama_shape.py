@@ -19,8 +19,8 @@ class LlamaShape:
     kv_heads: int
     head_width: int
     vocabulary: int
-    epsilon: float
-    tied: bool
+    epsilon: float  # of RMSNorm
+    tied: bool  # True if lm_head shares the embedding's weights
     rope: dict[str, Any]
 
     @classmethod

@@ -22,14 +22,14 @@ class PackedMatrix(NamedTuple):
     panels: NDArray[Any]
     scales: Floats
     bias: Floats
-    format: int
+    format: int  # an index into _FORMATS
     rows: int  # padded to whole panels
     columns: int
-    block: int
+    block: int  # the number of columns that share a scale
 
     @classmethod
     def stack(cls, weights: list[StoredTensor], bias: Floats = EMPTY) -> "PackedMatrix":
-        """Packs the rows of all `weights` into one matrix. Only the last may end in the middle of a panel."""
+        """Packs the rows of all `weights` into one matrix. All but the last must fill whole panels."""
         first = weights[0]
         columns, kind = first.values.shape[1], "I8" if first.dtype == "U8" else first.dtype
         group = columns // first.scales.shape[1] if first.scales is not None else columns

@@ -25,7 +25,7 @@ _NO_CANDIDATES = np.empty(0, np.int32)
 class _LlamaLayer:
     attention_norm: Floats
     query_key_value: PackedMatrix
-    attention: tuple[int, int, int, Floats, Floats, Floats, float]
+    attention: tuple[int, int, int, Floats, Floats, Floats, float]  # the `layer` argument of `_kernels.attention`
     attention_output: PackedMatrix
     mlp_norm: Floats
     gate_up: PackedMatrix
@@ -42,7 +42,7 @@ class NativeDecoder:
         self._shape = shape
         self.description = f"native kernels on {threads} CPU thread{'s' * (threads != 1)}"
         self.bytes_per_token = shape.layers * 2 * shape.kv_heads * shape.head_width * 4
-        table = shape.rotary_table(context)
+        rotary = shape.rotary_table(context)
         # As in transformers, a stored lm_head is used even if the config says that it is tied.
         head = _EMBEDDING if shape.tied and "lm_head.weight" not in checkpoint else "lm_head"
         layers = [f"model.layers.{number}" for number in range(shape.layers)]
@@ -51,11 +51,9 @@ class NativeDecoder:
             try:
                 if module == _NORM:
                     return checkpoint.weight(f"{module}.weight").floats()
-                return (
-                    _load_layer(checkpoint, shape, table, module)
-                    if module in layers
-                    else _load_matrix(checkpoint, module)
-                )
+                if module in layers:
+                    return _load_layer(checkpoint, shape, rotary, module)
+                return _load_matrix(checkpoint, module)
             finally:
                 checkpoint.release(module)
 
@@ -137,7 +135,7 @@ def _load_matrix(checkpoint: ArtifactCheckpoint, *modules: str) -> PackedMatrix:
     return PackedMatrix.stack(weights, np.concatenate(biases) if biases else EMPTY)
 
 
-def _load_layer(checkpoint: ArtifactCheckpoint, shape: LlamaShape, table: Floats, layer: str) -> _LlamaLayer:
+def _load_layer(checkpoint: ArtifactCheckpoint, shape: LlamaShape, rotary: Floats, layer: str) -> _LlamaLayer:
     def matrix(*modules: str) -> PackedMatrix:
         return _load_matrix(checkpoint, *(f"{layer}.{module}_proj" for module in modules))
 
@@ -149,7 +147,7 @@ def _load_layer(checkpoint: ArtifactCheckpoint, shape: LlamaShape, table: Floats
     return _LlamaLayer(
         attention_norm=norm("input_layernorm"),
         query_key_value=matrix("self_attn.q", "self_attn.k", "self_attn.v"),
-        attention=(shape.heads, shape.kv_heads, shape.head_width, table, query_norm, key_norm, shape.epsilon),
+        attention=(shape.heads, shape.kv_heads, shape.head_width, rotary, query_norm, key_norm, shape.epsilon),
         attention_output=matrix("self_attn.o"),
         mlp_norm=norm("post_attention_layernorm"),
         gate_up=matrix("mlp.gate", "mlp.up"),

@@ -14,7 +14,7 @@ from serving.engines.base import GenerationRequest
 from serving.engines.hardware import have_kernels
 from serving.errors import BrokenModelError
 
-_BUCKETS = 1024
+_BUCKETS = 1024  # `_top_indices` first splits the values into this many groups
 # Penalized logits are clipped to this, so that they stay finite under an extreme penalty.
 _MAX_LOGIT = 1e30
 # With top_p alone, only this many top tokens are sorted, provided that they hold enough probability.
@@ -45,16 +45,11 @@ def token_logprobs(logits: Floats, token: int, count: int) -> TokenLogprobs:
 
 
 class Sampler:
-    """Samples one candidate's tokens from its own random stream, so it does not depend on when the others finish."""
+    """Samples one candidate's tokens from its own random stream, so that other candidates cannot affect them."""
 
     def __init__(self, request: GenerationRequest, index: int, stop_ids: Sequence[int] = ()) -> None:
         """Starts candidate number `index`. `stop_ids` are masked until it has `min_tokens` tokens."""
-        self._request, self._params, self._temperature, self._stop_ids = (
-            request,
-            request.params,
-            request.temperature,
-            stop_ids,
-        )
+        self._request, self._stop_ids = request, stop_ids
         self._random = np.random.default_rng(None if request.params.seed is None else [request.params.seed, index])
         self.ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
@@ -75,14 +70,14 @@ class Sampler:
 
     def distribution(self, logits: Floats) -> tuple[NDArray[np.intp], Floats]:
         """Returns the tokens that may come next, and weights proportional to their probabilities."""
-        params = self._params
+        params = self._request.params
         logits = self._apply_penalties(logits)
-        if not self._temperature:
+        if not self._request.temperature:
             return logits.argmax(0, keepdims=True), np.ones(1, np.float32)
         # min_p and top_k each keep what is above a threshold, so taking top_k first changes nothing but the cost.
         tokens = _top_indices(logits, params.top_k) if 0 < params.top_k < len(logits) else np.arange(len(logits))
         kept = logits[tokens]
-        weights = np.exp((kept - kept.max()) * np.float32(1 / self._temperature))
+        weights = np.exp((kept - kept.max()) * np.float32(1 / self._request.temperature))
         if params.min_p:
             likely = weights >= params.min_p
             tokens, weights = tokens[likely], weights[likely]
@@ -93,7 +88,7 @@ class Sampler:
 
     def _apply_penalties(self, logits: Floats) -> Floats:
         """Applies the penalties and the `min_tokens` mask. Only the repetition penalty counts the prompt's tokens."""
-        params, below_min_tokens = self._params, len(self.ids) < self._request.min_tokens
+        params, below_min_tokens = self._request.params, len(self.ids) < self._request.min_tokens
         presence, frequency, repetition = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
         if not (presence or frequency or repetition != 1 or below_min_tokens):
             return logits

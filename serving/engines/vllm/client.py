@@ -48,9 +48,8 @@ class VllmClient:
                 remedy = " Install it there, or set serving.engine to embedded." if "No module named" in cause else ""
                 raise SlipwayError(f"{exit_reason} before it was ready: {cause.rstrip('.')}.{remedy}")
             if time.monotonic() > deadline:
-                raise SlipwayError(
-                    f"vLLM at {self.url} did not answer in {timeout_seconds:g} s (serving.vllm.start_seconds)."
-                )
+                limit = f"{timeout_seconds:g} s (serving.vllm.start_seconds)"
+                raise SlipwayError(f"vLLM at {self.url} did not answer in {limit}.")
             await asyncio.sleep(_STARTUP_POLL_SECONDS)
         if model not in listed and (model or len(listed) != 1):
             served = ", ".join(listed) or "nothing"
@@ -73,9 +72,8 @@ class VllmClient:
                     raise error_from_response(await response.text(errors="replace"), response.status)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise EngineDownError(
-                self.failure_reason() or f"The engine stopped answering ({type(error).__name__})."
-            ) from None
+            reason = self.failure_reason() or f"The engine stopped answering ({type(error).__name__})."
+            raise EngineDownError(reason) from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise SlipwayError(f"The reply of the server at {self.url} is not an OpenAI completion.") from None
 
@@ -109,7 +107,7 @@ class VllmClient:
             self._health_problem = problem
 
     async def _probe(self) -> str | None:
-        """Returns why the server is unhealthy. /health fails once vLLM's core has died; a 404 counts as healthy."""
+        """Returns why the server is unhealthy, or None. /health fails once vLLM's core has died; a 404 is healthy."""
         try:
             async with self._session.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as response:
                 return f"its health check answers {response.status}" if response.status >= 500 else None

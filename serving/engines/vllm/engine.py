@@ -21,7 +21,7 @@ from submission.prompts.tagged_text import TaggedText
 
 # OpenAI's limit, and vLLM's default. All stop words are applied here; sending some only saves the server work.
 _SENT_STOP_WORDS = 4
-# With min_tokens, more stop tokens than this crash vLLM's engine. It adds the model's own to those that are sent.
+# With min_tokens, more stop tokens than this crash vLLM's engine. vLLM adds the model's own to those sent.
 _MAX_STOP_TOKENS = 128
 _SENT_STOP_TOKENS = 100
 # vLLM's default for --max-logprobs.
@@ -63,10 +63,8 @@ class _PartialCompletion:
     def _final_reply(self, stopped: bool) -> Reply:
         if self.ids:
             return Reply(self.parser.parse(self.ids).text, len(self.ids), stopped)
-        tokenizer = self.parser.tokenizer
-        tokens = (
-            len(self.logprobs) or len(tokenizer.encode(TaggedText.untrusted(self.text)).ids) - tokenizer.added_tokens
-        )
+        tokenizer, added = self.parser.tokenizer, self.parser.tokenizer.num_surrounding_tokens
+        tokens = len(self.logprobs) or len(tokenizer.encode(TaggedText.untrusted(self.text)).ids) - added
         return self.parser.parse_text(self.text, tokens, stopped, self.min_chars)
 
     def streamable_text(self) -> str:
@@ -98,16 +96,16 @@ class VllmEngine:
         max_logprobs: int = DEFAULT_MAX_LOGPROBS,
         declared_end_tokens: Collection[int] = (),
     ) -> None:
-        """Wraps a client. vLLM reads `declared_end_tokens` from the artifact itself, and does not validate them."""
+        # vLLM reads `declared_end_tokens` from the artifact itself, and masks them unchecked under min_tokens.
         has_room = len(declared_end_tokens) <= _MAX_STOP_TOKENS - _SENT_STOP_TOKENS
-        self._can_mask_ends = has_room and set(declared_end_tokens) <= set(end_tokens)
+        self._supports_min_tokens = has_room and set(declared_end_tokens) <= set(end_tokens)
         self.description = f"vLLM at {client.url}"
         self.concurrency, self._max_logprobs = concurrency, max_logprobs
         self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
 
     async def generate(self, request: GenerationRequest) -> GenerationResult:
-        """Generates through a stream, whose first chunk marks the end of prefill."""
-        if request.min_tokens and not self._can_mask_ends:
+        """Generates through a stream, so that the first chunk's arrival times the prefill."""
+        if request.min_tokens and not self._supports_min_tokens:
             raise RefusedError(
                 "min_tokens cannot be used on vLLM with this model, whose files list too many end-of-text tokens, or "
                 "one that has no embedding. Leave min_tokens out, or correct the model's eos_token_id and eos_token."

@@ -1,4 +1,4 @@
-"""A vLLM server as a child process, which never outlives the predictor, even if that is killed."""
+"""A vLLM server as a child process, which ends with the predictor even if the predictor is killed."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from contextlib import suppress
 from submission.errors import SlipwayError
 
 _KEPT_LINES = 200
-_GRACE_SECONDS = 5
+_JOIN_TIMEOUT_SECONDS = 5
 # A watchdog script. The kernel closes its stdin when the predictor dies, and it then kills the process group $0.
 _WATCHDOG = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
 _ERROR_LINE = re.compile(r"(\b\w+(?:Error|Exception): .*|No module named .*|Error while finding module .*|error: .*)")
@@ -29,13 +29,12 @@ class VllmProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                # A separate group includes its workers, and keeps Ctrl-C from reaching it before the predictor drains.
+                # In a group of their own, vLLM and its workers can be killed together, and do not get Ctrl-C.
                 process_group=0,
             )
         except OSError as error:
-            raise SlipwayError(
-                f"Cannot start vLLM with {command[0]}: {error.strerror}. Check serving.vllm.python."
-            ) from None
+            problem = f"Cannot start vLLM with {command[0]}: {error.strerror}."
+            raise SlipwayError(f"{problem} Check serving.vllm.python.") from None
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, str(self._server.pid)], stdin=subprocess.PIPE, process_group=0
         )
@@ -54,19 +53,19 @@ class VllmProcess:
 
     def root_error(self) -> str:
         """Returns the first error near the end of a dead process's output, since later errors only repeat it."""
-        self._relay.join(_GRACE_SECONDS)
+        self._relay.join(_JOIN_TIMEOUT_SECONDS)
         causes = (found[1] for line in self._lines if " WARNING " not in line and (found := _ERROR_LINE.search(line)))
         return next(causes, self._lines[-1] if self._lines else "it printed nothing")[:500]
 
     def stop(self) -> None:
         self._server.terminate()
-        self._supervisor.join(_GRACE_SECONDS)
+        self._supervisor.join(_JOIN_TIMEOUT_SECONDS)
         if self._supervisor.is_alive():
             with suppress(ProcessLookupError):
                 os.killpg(self._server.pid, signal.SIGKILL)
-            self._supervisor.join(_GRACE_SECONDS)
+            self._supervisor.join(_JOIN_TIMEOUT_SECONDS)
         # This keeps vLLM's output from appearing after the predictor's last message.
-        self._relay.join(_GRACE_SECONDS)
+        self._relay.join(_JOIN_TIMEOUT_SECONDS)
 
     def _supervise(self) -> None:
         """Waits for the server to exit, then has the watchdog kill its workers, which may hold GPUs."""
