@@ -26,7 +26,7 @@ HUB_BANDWIDTH = 200e6
 def run_slipway(source: Path, profile: str, scratch: Path) -> Run:
     """Quantizes with an empty cache, so that the time includes the digest of the source folder."""
     command = [sys.executable, "-m", "quantize", source, scratch / "out" / "artifact", "--profile", profile]
-    return run(command, scratch / "out", XDG_CACHE_HOME=str(scratch / "out" / "cache"))
+    return run(command, scratch / "out", SLIPWAY_CACHE=str(scratch / "out" / "cache"))
 
 
 def run_peer(source: Path, profile: str, route: str, scratch: Path) -> Run:

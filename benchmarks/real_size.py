@@ -26,7 +26,7 @@ def time_build(source, folder):
     """Times a build into the local target's S3 server, with no cached digest, as in a first `up`."""
     with Slipway(folder) as slipway:
         slipway.bucket("alone").ensure_bucket()
-        variables = slipway.s3().environment() | {"XDG_CACHE_HOME": str(folder / "own-cache")}
+        variables = slipway.s3().environment() | {"SLIPWAY_CACHE": str(folder / "own-cache")}
         command = [sys.executable, "-m", "quantize", source, "s3://alone/model/", "--progress", "json"]
         digest = run([sys.executable, "-c", _DIGEST_SCRIPT, source], **variables).seconds
         return {"digest": digest, "build": run(command, **variables).seconds}, None
@@ -37,7 +37,7 @@ _DIGEST_SCRIPT = "import sys; from storage.folder_source import FolderSource; Fo
 
 def time_up(source, folder):
     """Times `slipway up`, with a stress check of one short request."""
-    with Slipway(folder, XDG_CACHE_HOME=str(folder / "own-cache")) as slipway:
+    with Slipway(folder) as slipway:
         slipway.platform(gate=TINY_GATE | {"requests": 1})
         file = slipway.submission(source, generation_params={"best_of": 1, "max_output_tokens": 2})
         began = time.time()

@@ -25,7 +25,7 @@ def capacity_refusals(fleet: Fleet, files: Iterable[SubmissionFile]) -> dict[str
         if stays_without_endpoint(fleet, entries.get(name), file):
             continue
         developer = with_derived_fields(file.spec, name).developer_uid or ""
-        if problem := capacity.objection(name, developer, live):
+        if problem := capacity.refusal(name, developer, live):
             refused[name] = problem
         else:
             live[name] = developer

@@ -17,7 +17,7 @@ from fleet.changes.selection import display_path
 from fleet.channel_file import rewrite_shares
 from fleet.channels import Routed, deployed_channel, find_channel_file, set_shares, validate_channel
 from fleet.core import Deployed, Fleet
-from submission.channel import MAX_MEMBERS, TOTAL, ChannelSpec, format_shares, with_share
+from submission.channel import MAX_MEMBERS, TOTAL_PERCENT, ChannelSpec, format_shares, with_share
 from submission.disk import require_free_space
 from submission.errors import RefusedError, SlipwayError
 from submission.reading import read_channel
@@ -25,7 +25,7 @@ from submission.settings.gate import QUALITY_RULES
 from targets import usage
 from targets.hosts import host_for
 
-DEFAULT_STEPS = (10, 50, TOTAL)
+DEFAULT_STEPS = (10, 50, TOTAL_PERCENT)
 
 # These overrides turn off the gate's quality and first-token rules. Quality was checked when the model was deployed.
 _ONLY_ERRORS_AND_LATENCY: dict[str, object] = {
@@ -45,8 +45,8 @@ def promote(
     hold: float = 0,
 ) -> Routed:
     """Gives `member` each share in `steps`, checks it and waits `hold` seconds. At the end it rewrites the file."""
-    if not steps or not all(earlier < later <= TOTAL for earlier, later in pairwise([0, *steps])):
-        raise RefusedError(f"The steps must be rising percentages from 1 to {TOTAL}, such as 10,50,100.")
+    if not steps or not all(earlier < later <= TOTAL_PERCENT for earlier, later in pairwise([0, *steps])):
+        raise RefusedError(f"The steps must be rising percentages from 1 to {TOTAL_PERCENT}, such as 10,50,100.")
     with fleet.locked_workspace(name, listener) as workspace:
         channel = initial = deployed_channel(fleet, name)
         original, file = initial.record.spec.traffic, _require_current_file(initial, file)
@@ -55,7 +55,7 @@ def promote(
             raise RefusedError(
                 f"{member} has {current_share}% of {name} already. To give it less, edit {display_path(file)}."
             )
-        if current_share == TOTAL:
+        if current_share == TOTAL_PERCENT:
             return initial
         if len({*original, member}) > MAX_MEMBERS:
             raise RefusedError(f"A channel may have {MAX_MEMBERS} members, and {name} has that many. Take one out.")
@@ -154,7 +154,7 @@ def _check_step(fleet: Fleet, channel: Routed, newcomer: Deployed, hold: float, 
         is_last = time.monotonic() >= until
         # Until the hold ends there are too few requests to judge rates, unless the budget allows no failure at all.
         early = gate.model_copy(update={"latency": {}, "max_error_rate": 1 if gate.max_error_rate else 0})
-        if problems := live_traffic_problems(gate if is_last else early, seen.statuses, seen.within):
+        if problems := live_traffic_problems(gate if is_last else early, seen.statuses, seen.latency_buckets):
             raise SlipwayError(f"{plan.submission_id} missed the gate's budgets {stage}. {' '.join(problems)}")
         if is_last:
             return

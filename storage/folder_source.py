@@ -13,10 +13,10 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
 from storage import page_cache
+from storage.cache import cache_folder
 from storage.folder_store import FolderStore
 from submission.errors import RefusedError, SlipwayError
 from submission.sources import ADAPTER_CONFIG, UnavailableError, has_weights, is_adapter
@@ -41,7 +41,7 @@ def cores() -> int:
 
 
 def digest_cache() -> Path:
-    return user_cache_path("slipway") / "folders"
+    return cache_folder() / "folders"
 
 
 class FileReader:

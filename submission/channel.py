@@ -8,13 +8,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from submission.base_model import FrozenModel, Integer
 from submission.names import canonical_id, find_spelling, validate_id
 
-TOTAL = 100  # shares are percentages
+TOTAL_PERCENT = 100  # shares are percentages
 # An HTTPRoute has at most 16 rules. Each member (a submission) takes one, as does one that is being removed.
 MAX_MEMBERS = 7
 
 Id = Annotated[str, AfterValidator(validate_id)]
 Share = Annotated[
-    Integer, Field(ge=0, le=TOTAL), BeforeValidator(lambda v: v.removesuffix("%").strip() if isinstance(v, str) else v)
+    Integer,
+    Field(ge=0, le=TOTAL_PERCENT),
+    BeforeValidator(lambda v: v.removesuffix("%").strip() if isinstance(v, str) else v),
 ]
 Shares = dict[str, int]
 
@@ -59,8 +61,10 @@ class ChannelSpec(FrozenModel):
     def _validate_shares(cls, traffic: Shares) -> Shares:
         if len(traffic) > MAX_MEMBERS:
             raise ValueError(f"has {len(traffic)} members, and a channel may have {MAX_MEMBERS}")
-        if sum(traffic.values()) != TOTAL:
-            raise ValueError(f"the shares are percentages, and must add up to {TOTAL}, not {sum(traffic.values())}")
+        if sum(traffic.values()) != TOTAL_PERCENT:
+            raise ValueError(
+                f"the shares are percentages, and must add up to {TOTAL_PERCENT}, not {sum(traffic.values())}"
+            )
         return traffic
 
     @model_validator(mode="after")
@@ -89,9 +93,11 @@ def format_shares(traffic: Mapping[str, int]) -> str:
 def with_share(traffic: Shares, member: str, share: int) -> Shares:
     """Gives `member` this share, and scales the others in proportion. At 100, others that had traffic are dropped."""
     others = {name: old_share for name, old_share in traffic.items() if name != member}
-    if share == TOTAL:
-        return {name: 0 for name, old_share in others.items() if not old_share} | {member: TOTAL}
-    parts = {name: divmod(old_share * (TOTAL - share), sum(others.values())) for name, old_share in others.items()}
-    remainder = TOTAL - share - sum(floor for floor, _ in parts.values())
+    if share == TOTAL_PERCENT:
+        return {name: 0 for name, old_share in others.items() if not old_share} | {member: TOTAL_PERCENT}
+    parts = {
+        name: divmod(old_share * (TOTAL_PERCENT - share), sum(others.values())) for name, old_share in others.items()
+    }
+    remainder = TOTAL_PERCENT - share - sum(floor for floor, _ in parts.values())
     rounded_up = sorted(parts, key=lambda name: -parts[name][1])[:remainder]
     return {name: floor + (name in rounded_up) for name, (floor, _) in parts.items()} | {member: share}

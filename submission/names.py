@@ -45,14 +45,14 @@ def version_from_id(identifier: str) -> int:
     return int(match[1]) if match else 0
 
 
-def s3_name(identifier: str) -> str:
+def dashed_id(identifier: str) -> str:
     """Returns the id with `-` for `_`, as in S3 prefixes and model names. The first of `a_v1`, `a-v1` claims it."""
     return re.sub(r"[-_]+", "-", identifier)
 
 
 def canonical_id(text: str) -> str:
     """Returns the one spelling in which ids are compared: `a_v1`, `a-v1` and `A_V1` all give `a-v1`."""
-    return s3_name(text.lower())
+    return dashed_id(text.lower())
 
 
 def find_spelling(text: str, ids: Iterable[str]) -> str:
@@ -87,7 +87,7 @@ def kubernetes_name(identifier: str, namespace: str, suffix: str = "", max_lengt
     """Returns a name, ending in `-suffix`, that is short enough for KServe in `namespace`."""
     tail = f"-{suffix}" if suffix else ""
     available = min(max_length, _MAX_NAME_AND_NAMESPACE - len(namespace)) - len(tail)
-    name = s3_name(identifier)
+    name = dashed_id(identifier)
     if name[0].isalpha() and len(name) <= available:
         return name + tail
     hashed = f"-{_sha256(identifier)[:7]}"

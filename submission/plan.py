@@ -6,7 +6,7 @@ from typing import Any
 
 from submission.base_model import FrozenModel, omitted_if
 from submission.facts import ModelFacts, PreflightFindings
-from submission.names import s3_name
+from submission.names import dashed_id
 from submission.platform import Platform
 from submission.prompt_defaults import PromptDefaults
 from submission.settings.placement import ServingClass
@@ -58,7 +58,7 @@ def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role
 
 def stack_prefix(identifier: str, role: Role) -> str:
     """Returns the S3 prefix of a stack's artifacts of one role."""
-    return s3_name(identifier) + ("_reward/" if role == "reward" else "/")
+    return dashed_id(identifier) + ("_reward/" if role == "reward" else "/")
 
 
 class ArtifactPlan(FrozenModel):
@@ -163,14 +163,14 @@ class Plan(FrozenModel):
 
     @property
     def predict_path(self) -> str:
-        return f"/v1/models/{s3_name(self.submission_id)}:predict"
+        return f"/v1/models/{dashed_id(self.submission_id)}:predict"
 
     def _predictor(self, revision: str) -> PredictorConfig:
         spec, serving = self.resolved_spec, self.platform.serving
         # Only preflight reads `architectures`. They are left out, so that adding one restarts nothing.
         vllm = serving.vllm.model_copy(update={"architectures": ()}) if serving.vllm.architectures else serving.vllm
         return PredictorConfig(
-            name=s3_name(self.submission_id),
+            name=dashed_id(self.submission_id),
             model_name=spec.model_name or self.submission_id,
             revision=revision,
             formatter=spec.formatter,

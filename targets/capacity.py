@@ -95,7 +95,7 @@ def _require_free_place(
     # The endpoints are listed after the document was read, so an update that ends in between is in one of the two.
     live = {each.submission_id: each.developer_uid for each in reservations.values() if _is_counted(each, site)}
     live |= {name: find_developer(name) for name in host_for(site).endpoints.submission_ids(site) if name not in live}
-    if problem := capacity.objection(site.submission_id, developer, live):
+    if problem := capacity.refusal(site.submission_id, developer, live):
         raise CapacityError(problem)
 
 

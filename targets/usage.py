@@ -25,7 +25,7 @@ class Usage:
     # The number of predictions with each HTTP status.
     statuses: Counter[int] = field(default_factory=Counter)
     # For each histogram bound, in seconds, the number of successful predictions that took no longer.
-    within: Counter[float] = field(default_factory=Counter)
+    latency_buckets: Counter[float] = field(default_factory=Counter)
 
 
 def scrape(origin: str) -> Usage:
@@ -42,7 +42,7 @@ def scrape(origin: str) -> Usage:
         if sample.name == "slipway_requests_total":
             usage.statuses[int(sample.labels["status"])] += int(sample.value)
         elif sample.name == "slipway_request_seconds_bucket":
-            usage.within[float(sample.labels["le"])] += int(sample.value)
+            usage.latency_buckets[float(sample.labels["le"])] += int(sample.value)
     return usage
 
 
@@ -58,7 +58,9 @@ def difference(before: dict[str, Usage], after: dict[str, Usage]) -> Usage:
     total = Usage()
     for name, now in after.items():
         then = before.get(name, Usage())
-        then = then if then.within[math.inf] <= now.within[math.inf] else Usage()
+        then = then if then.latency_buckets[math.inf] <= now.latency_buckets[math.inf] else Usage()
         total.statuses += now.statuses - then.statuses
-        total.within.update({bound: count - then.within[bound] for bound, count in now.within.items()})
+        total.latency_buckets.update(
+            {bound: count - then.latency_buckets[bound] for bound, count in now.latency_buckets.items()}
+        )
     return total

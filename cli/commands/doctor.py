@@ -66,7 +66,7 @@ def _check_hub() -> str:
     """Asks the Hub who owns HF_TOKEN. It does not use `storage`'s transport, which would retry a 429 or a 5xx."""
     import requests
 
-    hub, token = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/"), os.environ.get("HF_TOKEN")
+    hub, token = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/"), os.environ.get("HF_TOKEN")
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     try:
         reply = requests.get(f"{hub}/api/whoami-v2", headers=headers, timeout=15)
@@ -76,6 +76,6 @@ def _check_hub() -> str:
         ) from None
     if token and reply.status_code in (401, 403):
         raise SlipwayError(f"{hub} does not accept HF_TOKEN (HTTP {reply.status_code}). Make a new token.")
-    if token and not reply.ok:
+    if reply.status_code >= 500 or (token and not reply.ok):
         raise SlipwayError(f"{hub} answers HTTP {reply.status_code}. Try again later, or check HF_ENDPOINT.")
     return f"{hub} answers; " + ("HF_TOKEN is accepted" if token else "no HF_TOKEN, so gated repos will be refused")

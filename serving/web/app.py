@@ -16,7 +16,7 @@ from serving.web import kserve, openai
 from serving.web.errors import STREAM_STATUS_KEY, HttpError, as_http_error
 from serving.web.exchange import AsgiExchange
 from serving.web.service import PredictorService
-from submission.names import s3_name
+from submission.names import dashed_id
 from submission.settings.serving import REVISION_HEADER
 
 log = logging.getLogger(__name__)
@@ -74,8 +74,8 @@ class _RequestMiddleware:
     def _identity_headers(self, request: Request) -> dict[str, str]:
         """Names the revision that answers and, behind a channel (a split of traffic), the submission too."""
         config, submission_ids = self._service.config, request.headers.get(MEMBERS_HEADER, "").split(",")
-        # A predictor knows its submission id only in the spelling of `s3_name`, with `-` for `_`.
-        own_id = next((each for each in submission_ids if s3_name(each) == config.name), None)
+        # A predictor knows its submission id only in the spelling of `dashed_id`, with `-` for `_`.
+        own_id = next((each for each in submission_ids if dashed_id(each) == config.name), None)
         return {REVISION_HEADER: config.revision} | ({SUBMISSION_HEADER: own_id} if own_id else {})
 
     def _authorize(self, request: Request) -> None:

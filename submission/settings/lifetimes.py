@@ -62,7 +62,7 @@ class Capacity(FrozenModel):
     def is_limited(self) -> bool:
         return (self.endpoints, self.endpoints_per_developer) != (None, None)
 
-    def objection(self, identifier: str, developer: str, live: Mapping[str, str]) -> str | None:
+    def refusal(self, identifier: str, developer: str, live: Mapping[str, str]) -> str | None:
         """Returns the refusal if a new endpoint would exceed a cap. `live` maps each counted id to its developer."""
         if identifier in live:
             return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stack_state.site import Site
-from submission.names import kubernetes_name, s3_name
+from submission.names import dashed_id, kubernetes_name
 from submission.plan import ArtifactPlan, Plan
 
 Manifest = dict[str, Any]
@@ -60,7 +60,7 @@ class Owner:
         self, name: str, component: str, part: str = "", annotations: dict[str, str] | None = None
     ) -> Manifest:
         labels = {
-            "app.kubernetes.io/name": s3_name(self.submission_id),
+            "app.kubernetes.io/name": dashed_id(self.submission_id),
             "app.kubernetes.io/instance": self.submission_id,
             COMPONENT: component,
             **self.labels,

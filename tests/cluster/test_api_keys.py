@@ -84,7 +84,7 @@ def test_a_published_stack_without_a_key_can_be_deactivated():
 
 def test_on_loopback_a_key_is_optional_and_kept(monkeypatch):
     def local(given, previous=None):
-        return api_keys.choose_key(given, Platform(), SITE, previous)
+        return api_keys.choose_key(given, Platform(), Site.for_stack(Platform(), "m_v1", "ourbackend"), previous)
 
     assert [local(None), local("own"), local(None, record("own")), local("none", record("own"))] == [
         None,

@@ -30,7 +30,7 @@ def test_the_url_answers_through_the_gateway_and_gc_knows_the_route(bench, clust
     assert route_probes.is_served_by_gateway(url) and cluster.ask(url).ok
     (route,) = made.api.find("HTTPRoute")
     assert {rule["timeouts"]["request"] for rule in route["spec"]["rules"]} == {"900s"}
-    assert "HTTPRoute" in {each.kind for each in ownership.owned_objects(made.platform)}
+    assert "HTTPRoute" in {each["kind"] for each in ownership.owned_objects(made.platform)}
     assert made.api.find("Ingress") == []
 
 

@@ -62,7 +62,8 @@ def test_sweeping_twice_at_once_removes_ours_and_only_ours(bench, cluster):
     made.publish()
     wait_until(lambda: "shards" in job.log() and "shards" in service.log())
 
-    listed = {(each.kind, each.submission_id, each.backend) for each in ownership.owned_objects(made.platform)}
+    labels = [(each["kind"], each["metadata"]["labels"]) for each in ownership.owned_objects(made.platform)]
+    listed = {(kind, own["slipway/submission"], own["slipway/backend"]) for kind, own in labels}
     assert listed == {("Secret", "m_v10", "ourbackend"), ("Secret", "m_v1", "theirs")} | {
         (kind, "m_v1", "ourbackend") for kind in ("ConfigMap", "Job", "InferenceService", "Service", "Ingress")
     }

@@ -126,9 +126,9 @@ def test_real_requests_are_held_to_the_gates_budgets():
 
 def test_a_cap_names_who_holds_the_places_and_lets_them_update():
     capacity, live = Capacity(endpoints=3, endpoints_per_developer=2), {"a1": "ann", "a2": "ann"}
-    assert "allows 2 for ann" in (text := capacity.objection("a3", "ann", live)) and "held by a1, a2." in text
-    assert capacity.objection("a2", "ann", live) is capacity.objection("b1", "bo", live) is None
-    assert "allows 3 (capacity.endpoints). The places are held by a1, a2, b1." in capacity.objection(
+    assert "allows 2 for ann" in (text := capacity.refusal("a3", "ann", live)) and "held by a1, a2." in text
+    assert capacity.refusal("a2", "ann", live) is capacity.refusal("b1", "bo", live) is None
+    assert "allows 3 (capacity.endpoints). The places are held by a1, a2, b1." in capacity.refusal(
         "b2", "bo", live | {"b1": "bo"}
     )
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from submission.names import (
     MAX_NAMESPACE,
     canonical_id,
+    dashed_id,
     kubernetes_name,
     matches_pattern,
-    s3_name,
     spellings_regex,
     submission_id,
     validate_id,
@@ -68,7 +68,7 @@ def test_kubernetes_names_are_valid(identifier, namespace, suffix):
 @given(ids, ids, ids, namespaces)
 def test_ids_share_a_kubernetes_name_only_if_they_share_the_s3_name_that_one_of_them_claims(stem, a, b, namespace):
     a, b = f"{stem}{a}"[-63:].lstrip("-_"), f"{stem}{b}"[-63:].lstrip("-_")
-    assert s3_name(a) == s3_name(b) or kubernetes_name(a, namespace) != kubernetes_name(b, namespace)
+    assert dashed_id(a) == dashed_id(b) or kubernetes_name(a, namespace) != kubernetes_name(b, namespace)
 
 
 @pytest.mark.parametrize("text", ["", "Upper_v1", "a/b", "..", "-a", "a_", "a b", "x" * 64, "platform", "a\n"])
@@ -101,8 +101,8 @@ def test_a_pattern_matches_both_spellings_in_any_case(identifier, pattern, match
 
 @given(ids)
 def test_every_spelling_of_an_id_has_one_canonical_form(identifier):
-    spellings = [identifier, identifier.upper(), s3_name(identifier), identifier.replace("-", "_")]
-    assert {canonical_id(each) for each in spellings} == {s3_name(identifier)}
+    spellings = [identifier, identifier.upper(), dashed_id(identifier), identifier.replace("-", "_")]
+    assert {canonical_id(each) for each in spellings} == {dashed_id(identifier)}
     assert all(matches_pattern(identifier, each) for each in spellings)
     assert all(re.search(spellings_regex(identifier), each) for each in spellings)
     assert not any(re.search(spellings_regex(identifier), other) for other in (f"{identifier}0", f"x{identifier}"))

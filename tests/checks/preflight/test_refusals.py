@@ -120,7 +120,7 @@ CASES = {
     "extra layer": (edit_config(num_hidden_layers=1), "describes 1 layers, but the weights go on to model.layers.1"),
     "wrong width": (
         edit_config(intermediate_size=96),
-        r"gate_proj.weight in .* \[128, 64\], but .* \[96, 64\]; so it is",
+        r"gate_proj.weight in .* \[128, 64\], but .* \[96, 64\]; the same goes for",
     ),
     "wrong vocabulary": (edit_config(vocab_size=500), r"embed_tokens.weight in .* \[512, 64\], but .* \[500, 64\]"),
     "wrong head size": (edit_config(head_dim=32), r"q_proj.weight in .* \[64, 64\], but .* \[128, 64\]"),

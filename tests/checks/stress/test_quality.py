@@ -85,12 +85,12 @@ def test_a_rule_that_is_named_holds_without_the_perplexity():
 
 def test_poor_templates_pass_with_both_figures():
     text, [warning] = assess_text(FakeScoringClient(0.6, own=0.4))
-    assert not text and warning.startswith("Warning:") and "0.600" in warning and "0.400" in warning
+    assert not text and warning.level == "warning" and "0.600" in warning.text and "0.400" in warning.text
 
 
 def test_a_small_window_is_not_held_against_the_version_before():
     text, [note] = assess_text(FakeScoringClient(fits=False, plain=1.0), before=0.4)
-    assert not text and "plain text" in note
+    assert not text and "plain text" in note.text
 
 
 def test_an_older_predictor_is_judged_by_the_older_rules_with_a_note():
