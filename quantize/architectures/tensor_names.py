@@ -51,7 +51,7 @@ class NameResolver:
         """Splits a tensor into its slots. Returns nothing if it has no slot, or the wrong shape for its slots."""
         parts = {}
         for slot in self.slots_of(canonical):
-            if slot.name == canonical or not slot.origin or slot.origin.shape == slot.shape == tensor.shape:
+            if slot.name == canonical or not slot.origin or slot.origin.shape == slot.shape:
                 parts[slot.name] = tensor
             elif slot.origin.shape == tensor.shape and tensor.strides is None:
                 offset = tensor.offset + slot.origin.offset * DTYPE_BYTES[tensor.dtype]

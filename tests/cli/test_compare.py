@@ -20,6 +20,8 @@ from tests.serving.predictors import run_predictor
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.fake_predictor import FakePredictor
 
+pytestmark = pytest.mark.heavy
+
 PARAMS = {"best_of": 1, "max_input_tokens": 512, "max_output_tokens": 6, "stopping_words": []}
 
 

@@ -54,7 +54,7 @@ RENAMINGS = (
     lambda name: f"module.{name}",
     lambda name: re.sub(r"(\.[0-9]+)\.", r"\1._checkpoint_wrapped_module.", name, count=1),
     lambda name: re.sub(r"\.(lora_[AB])\.", r".\1.default.", name),
-    lambda name: name.replace("model.model.language_model.", "model.language_model.model."),
+    lambda name: name.replace(".model.model.language_model.", ".model.language_model.model."),
 )
 # The draws that PEFT computes and that have no merged form, or whose file lacks rows that were trained on.
 UNMERGEABLE = "has none there|layers of this .* are not all alike|lacks some tokens' rows"

@@ -60,6 +60,7 @@ def ports():
     return {name: free_port() for name in ("S3_PORT", "ROUTE_PORT", "PREDICTOR_PORT")}
 
 
+@pytest.mark.heavy
 def test_a_stored_stack_is_not_rebuilt_or_restarted_and_can_be_destroyed(tmp_path, ports):
     with running_hub() as hub, Slipway(tmp_path, HF_ENDPOINT=hub.url) as slipway:
         hub.down = True

@@ -225,4 +225,4 @@ def test_a_continued_message_may_have_left_a_thought_open(pair, start, is_open):
         pair(THINKING).ours,
         chat_of([*chat("u", "<think>"), *chat("a", start)], continue_final_message=True),
     )
-    assert ours.reasoning(ours.prompt(continued, 4096, {}), continued).is_open == is_open
+    assert ours.reasoning_parser(ours.prompt(continued, 4096, {}), continued).is_open == is_open

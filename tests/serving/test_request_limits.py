@@ -153,7 +153,7 @@ def test_a_client_that_waits_for_leave_to_send_gets_it(run_scenario):
 def test_text_is_passed_on_while_the_reply_is_still_being_made(run_scenario):
     async def scenario(app, port):
         generate = app.engine.generate
-        app.engine.generate = lambda job: job.on_text("do") or generate(job)
+        app.engine.generate = lambda job: (job.on_text("do"), generate(job))[1]
         app.engine.release.clear()
         body = {"prompt": "a", "stream": True, "best_of": 1}
         async with aiohttp.request("POST", f"http://127.0.0.1:{port}/v1/completions", json=body) as reply:

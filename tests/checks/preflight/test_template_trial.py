@@ -42,7 +42,7 @@ def test_the_usual_ones_pass_without_a_word(plan_with_template, family):
         ("{{ 9 ** (9 ** 99) }}", "too much time or memory"),
         ("{{ 'x' * 10**7 }}" + CHATML, "writes more than"),
         ("{# " + "x" * 2**18 + " #}" + CHATML, "the limit is 262,144"),
-        ("{{ 'a long preamble ' * 999 }}" + CHATML, r"tokens for a message of one letter.*Raise it"),
+        ("{{ 'a long preamble ' * 999 }}" + CHATML, r"tokens for a message of one letter.*Raise max_input_tokens"),
     ],
     ids=range(10),
 )
