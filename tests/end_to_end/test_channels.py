@@ -139,7 +139,8 @@ def test_a_promotion_goes_back(slipway, ending):
             running.send_signal(signal.SIGINT)
         result = finish(running, code=1)
     slipway.platform()
-    assert "prod is as it was: a_v1 90%, a_v2 10%" in result.text
+    as_it_was = result.text.partition("prod is as it was: ")[2].partition(".")[0]
+    assert sorted(as_it_was.split(", ")) == ["a_v1 90%", "a_v2 10%"]
     assert ("missed the gate's budgets at 50%" in result.text) == (ending == "a miss")
     assert set(answers) <= {"a_v1", "a_v2"} and slipway.file.read_bytes() == text and shares(slipway)["a_v2"] == 10
     assert "has only ever had" in slipway.run("rollback", "prod", code=2).text
