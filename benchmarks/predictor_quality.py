@@ -13,8 +13,8 @@ import transformers
 import yaml
 
 from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.artifacts.tokenizer_files import load_tokenizer
 from serving.engines.embedded.factory import open_decoder
-from serving.tokenizer import ModelTokenizer
 from submission.prompts.tagged_text import TaggedText
 from submission.settings.serving import EmbeddedSettings
 from tests.serving.predictors import ROOT, run_predictor
@@ -37,7 +37,7 @@ def top1_agreement(artifact: Path) -> tuple[float, int]:
     stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
     length = _PROMPT + _STEPS
     decoder = open_decoder(EmbeddedSettings(), ArtifactCheckpoint(artifact), length)
-    ids = ModelTokenizer.load(artifact).encode(TaggedText.untrusted(PROSE[:20_000])).ids
+    ids = load_tokenizer(artifact).encode(TaggedText.untrusted(PROSE[:20_000])).ids
     same = []
     for start in range(0, _PASSAGES * length, length):
         passage, memory = ids[start : start + length], decoder.new_cache(None, 0, _PROMPT)

@@ -8,11 +8,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
+from xxhash import xxh3_128
+
 from quantize.adapters.source import AdapterSource, open_model
 from quantize.artifact.destination import BuildIdentity, Destination
 from quantize.artifact.layout import Layout, Shard, plan_layout
 from quantize.artifact.shard_writer import ShardWriter, WrittenFile, worst_of
-from quantize.checkpoint import read_checkpoint
+from quantize.artifact.unmerged import UnmergedAdapter, merge_reason, peft_config
+from quantize.checkpoint import Checkpoint, read_checkpoint
 from quantize.formats.tensor_reader import TensorReader
 from quantize.progress import Progress, size_text, time_text
 from quantize.thread_pool import run_jobs
@@ -21,7 +24,7 @@ from storage.source import Source
 from storage.store import S3Access, open_store
 from submission.errors import DiskFullError, RefusedError, SlipwayError
 from submission.plan import BUILDER_VERSION
-from submission.sources import is_folder, split_subfolder
+from submission.sources import ADAPTER_CONFIG, ADAPTER_SAFETENSORS, is_folder, split_subfolder
 from submission.spec import Profile, Role
 
 # Each thread buffers two parts of a multipart upload, so this bounds memory.
@@ -50,16 +53,21 @@ def build(
     base: str | None = None,
     base_revision: str = "main",
     merge_version: int | None = None,
+    unmerged: bool = False,
 ) -> BuildResult:
     """Builds `source`, a repo id or an absolute folder, into `dest`, an S3 prefix or a folder.
 
     Reward models are never quantized. An adapter is merged into `base`, or else into the model that it names.
+    With `unmerged`, the artifact is the adapter alone, and has no profile.
     If `merge_version` is given, the build is refused unless the checkpoint turns out to need that version.
     """
     progress, stop = progress or Progress(), threading.Event()
     _require_distinct(dest, source, base)
     open_source = partial(open_model, source, revision, token, base, base_revision, stop, role=role)
-    identify = partial(BuildIdentity, profile=profile, role=role, subfolder=split_subfolder(source)[1])
+    profile = "none" if unmerged else profile
+    identify = partial(
+        BuildIdentity, profile=profile, role=role, subfolder=split_subfolder(source)[1], unmerged=unmerged
+    )
     # With pinned commits, a finished artifact, here or in another stack, can be reused without contacting the Hub.
     if _is_pinned(source, revision) and (base is None or _is_pinned(base, base_revision)):
         opened, identity = None, identify(revision, **_base_identity(base, base_revision))
@@ -83,6 +91,8 @@ def build(
     try:
         # An earlier release's artifact can be judged only now that the merge version is known.
         reused = _reuse(destination, copy_siblings and merge_version is None, progress)
+        if unmerged and not reused:
+            return _build_adapter(opened, checkpoint, destination, progress)
         return reused or _build(opened, plan_layout(checkpoint, profile), destination, progress, stop)
     except DiskFullError:
         destination.discard()
@@ -147,6 +157,29 @@ def _build(
     return BuildResult(manifest, "resumed" if resumed else "built")
 
 
+def _build_adapter(source: Source, checkpoint: Checkpoint, destination: Destination, progress: Progress) -> BuildResult:
+    if not isinstance(source, AdapterSource) or checkpoint.config.role != "model":
+        raise RefusedError(f"{source.label} is not a chat model's LoRA, so it has no unmerged form.")
+    if reason := merge_reason(source, checkpoint):
+        raise RefusedError(f"{source.label} must be merged into its base: {reason}.")
+    adapter, checksum = UnmergedAdapter.from_checkpoint(checkpoint), xxh3_128()
+    destination.begin([ADAPTER_CONFIG, ADAPTER_SAFETENSORS])
+    progress.start(adapter.size)
+    with destination.store.open_write(ADAPTER_SAFETENSORS, adapter.size) as write:
+        for block in adapter.blocks(source):
+            write(block)
+            checksum.update(block)
+            progress.advance(len(block))
+        source.require_unchanged()
+    destination.store.put(ADAPTER_CONFIG, config := peft_config(adapter.rank, adapter.layers))
+    weights = FileRecord(size=adapter.size, xxh128=checksum.hexdigest())
+    files = {ADAPTER_CONFIG: FileRecord.from_bytes(config), ADAPTER_SAFETENSORS: weights}
+    manifest = Manifest(**asdict(destination.identity), builder_version=BUILDER_VERSION, files=files)
+    destination.finish(manifest)
+    progress.finish(f"built: {_summary(manifest)} in {time_text(progress.seconds)}")
+    return BuildResult(manifest, "built")
+
+
 def _write_shards(
     source: Source, destination: Destination, shards: list[Shard], progress: Progress, stop: threading.Event
 ) -> dict[str, WrittenFile]:
@@ -177,5 +210,5 @@ def _write_shards(
 
 def _summary(manifest: Manifest) -> str:
     kept = "unquantized weights" if manifest.profile == "none" or manifest.role == "reward" else "weights, as stored"
-    kind = manifest.profile if manifest.worst_error else kept
+    kind = "an unmerged adapter" if manifest.unmerged else manifest.profile if manifest.worst_error else kept
     return f"{size_text(manifest.size)} of {kind}"

@@ -79,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--revision", help="a branch, tag or commit; for a folder, the digest that it must have")
     parser.add_argument("--base", help="for a LoRA adapter: the model to merge it into; default: the one that it names")
     parser.add_argument("--base-revision", help="the base model's branch, tag or commit")
+    parser.add_argument("--unmerged", action="store_true", help="write a LoRA alone, for an engine that has its base")
     parser.add_argument("--merge-version", type=int, help="fail unless the manifest would have this merge_version")
     parser.add_argument("--role", choices=get_args(Role), default="model", help="reward models are never quantized")
     parser.add_argument(
@@ -106,6 +107,7 @@ def _run(options: argparse.Namespace, progress: Progress) -> None:
         base=base or None,
         base_revision=options.base_revision or split_url(options.base or "")[1] or "main",
         merge_version=options.merge_version,
+        unmerged=options.unmerged,
     )
 
 

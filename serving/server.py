@@ -5,21 +5,22 @@ import importlib
 import logging
 import socket
 import time
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from pathlib import Path
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from http_support.request_limits import HeaderTimeoutProtocol, raise_open_file_limit
-from serving.artifacts.shard_downloader import ShardDownloader
 from serving.web.app import create_app
 from serving.web.exchange import CONNECTION_KEY
 from serving.web.service import PredictorService
 from submission.settings.serving import PredictorConfig
+
+if TYPE_CHECKING:
+    from serving.predictor.best_of_n import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -67,15 +68,18 @@ def create_server(service: PredictorService, api_key: str | None) -> uvicorn.Ser
     return server
 
 
+# Takes `serving.startup` and a stack of what to close at exit, and returns a ready predictor.
+Start = Callable[[ModuleType, AsyncExitStack], Awaitable["Predictor"]]
+
+
 async def serve(
     config: PredictorConfig,
     api_key: str | None,
     listener: socket.socket,
-    model: Future[Path],
-    reward: Future[Path] | None,
-    downloader: ShardDownloader | None = None,
+    start: Start,
+    watch: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """Serves until a signal arrives and accepted requests are answered. Raises if the model cannot be loaded."""
+    """Serves until a signal arrives and accepted requests are answered. Raises if `start` or then `watch` does."""
     raise_open_file_limit()
     service = PredictorService(config)
     server = create_server(service, api_key)
@@ -83,12 +87,12 @@ async def serve(
     async def load(cleanup: AsyncExitStack) -> None:
         started = time.perf_counter()
         # The import runs in a thread, so that the event loop can answer health checks meanwhile.
-        startup = await asyncio.to_thread(importlib.import_module, "serving.startup")
-        folders = asyncio.wrap_future(model), asyncio.wrap_future(reward) if reward else None
-        predictor = await startup.load_predictor(config, *folders, cleanup, downloader)
+        predictor = await start(await asyncio.to_thread(importlib.import_module, "serving.startup"), cleanup)
         service.config, service.predictor = predictor.config, predictor
         seconds = time.perf_counter() - started
         log.info("%s is ready on %s, after %.1f s.", config.name, predictor.engine.description, seconds)
+        if watch:
+            await watch()
 
     async with AsyncExitStack() as cleanup:
         serving = asyncio.create_task(server.serve([listener]))

@@ -1,27 +1,26 @@
-"""The startup sequence that loads the reward model, tokenizer and engine, and warms up a predictor."""
+"""A predictor's startup: it loads its own engine or joins a shared one, and warms up."""
 
 import asyncio
-import importlib
 import logging
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serving.artifacts.checkpoint import ArtifactCheckpoint, DownloadingCheckpoint
-from serving.artifacts.shard_downloader import ShardDownloader
 from serving.datatypes import RequestOptions
-from serving.engines.base import InferenceEngine
-from serving.engines.gpu_check import check_gpus
+from serving.engines.base import RewardScorer
 from serving.predictor.best_of_n import Predictor
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation, HistoryMessage
+from submission.settings.engines import NO_ADAPTERS, EngineConfig
 from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams, default_formatter, default_stopping_words
 
 if TYPE_CHECKING:
-    from serving.engines.reward import RewardModel
+    from serving.artifacts.shard_downloader import ShardDownloader
+    from serving.predictor.engine_client import Adapter, EngineClient
 
 log = logging.getLogger(__name__)
 
@@ -35,38 +34,64 @@ async def load_predictor(
     model: Awaitable[Path],
     reward: Awaitable[Path] | None,
     cleanup: AsyncExitStack,
-    downloader: ShardDownloader | None = None,
+    downloader: "ShardDownloader | None" = None,
 ) -> Predictor:
-    """Returns a ready predictor. `model` and `reward` may still be downloading. `cleanup` closes what was opened."""
-    await asyncio.to_thread(check_gpus, config.serving)
-    # The reward model loads first: its imports overlap the downloads, and vLLM must know how much GPU memory it leaves.
-    reward_model = await _load_reward(reward, config) if reward else None
-    folder = asyncio.ensure_future(model)
-    # vLLM reads the files itself, and needs them all.
-    outline = await asyncio.wrap_future(downloader.outline) if downloader and config.serving.engine != "vllm" else None
-    downloading = DownloadingCheckpoint(downloader, outline) if downloader and outline else None
-    checkpoint = downloading or ArtifactCheckpoint(await folder)
-    window = _prompt_window(checkpoint, config.generation_params)
-    context = window + config.generation_params.max_output_tokens
-    loading = _load_tokenizer(folder, config)
-    if config.serving.engine == "vllm":
-        from serving.engines.vllm.launcher import start_vllm
+    """Returns a ready predictor with its own engine. The artifacts may still be downloading."""
+    from serving.artifacts.tokenizer_files import load_tokenizer, round_trip_as_saved
+    from serving.engines import loader
+    from serving.engines.time_slicer import TimeSlicer
 
-        tokenizer = await loading
-        engine: InferenceEngine = await start_vllm(config, checkpoint, tokenizer, context, reward_model)
-    else:
-        from serving.engines.embedded.factory import start_embedded
+    async def tokenizer_when_downloaded() -> ModelTokenizer:
+        return await asyncio.to_thread(load_tokenizer, await folder, templates=config.formatter.templates)
 
-        engine, tokenizer = await start_embedded(config.serving.embedded, checkpoint, loading, context)
+    async def round_trip(text: str) -> str | None:
+        return await asyncio.to_thread(round_trip_as_saved, await folder, text)
+
+    folder, params = asyncio.ensure_future(model), config.generation_params
+    reward_model = await loader.load_reward(reward, config.serving, config.reward_formatter.templates)
+    checkpoint = await loader.open_checkpoint(folder, config.serving, downloader)
+    window = _prompt_window(checkpoint.context, params)
+    engine_config = EngineConfig(
+        context=window + params.max_output_tokens,
+        best_of=params.best_of,
+        reward_batch_tokens=params.best_of * params.reward_max_token_input,
+        reward_row_tokens=params.reward_max_token_input,
+        sharing=NO_ADAPTERS,
+        serving=config.serving,
+    )
+    loading = tokenizer_when_downloaded()
+    engine, tokenizer = await loader.start_engine(engine_config, checkpoint, loading, reward_model, TimeSlicer())
     cleanup.push_async_callback(engine.close)
     config = _with_defaults(config, tokenizer, reward_model)
-    predictor = Predictor(config, engine, tokenizer, window, reward_model)
-    cleanup.callback(predictor.close)
-    await _warm_up(predictor)
-    return predictor
+    return await _warmed_up(Predictor(config, engine, tokenizer, window, reward_model, round_trip), cleanup)
 
 
-def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: "RewardModel | None") -> PredictorConfig:
+async def join_engine(
+    config: PredictorConfig, client: "EngineClient", adapter: "Awaitable[Adapter] | None", cleanup: AsyncExitStack
+) -> Predictor:
+    """Returns a ready predictor that calls a shared engine. It imports neither numpy nor torch."""
+    from serving.predictor.engine_client import RemoteReward
+
+    cleanup.push_async_callback(client.close)
+    client.adapter = await adapter if adapter else None
+    models, reward = await client.connect(), None
+    changes = config.tokenizer_changes.model_dump(exclude_none=True, exclude={"end_tokens"})
+    tokenizer = ModelTokenizer.from_description(
+        replace(models.tokenizer, **changes), templates=config.formatter.templates
+    )
+    if models.reward_tokenizer:
+        templates = config.reward_formatter.templates
+        reward_tokenizer = ModelTokenizer.from_description(
+            models.reward_tokenizer, add_closing_tokens=True, templates=templates
+        )
+        reward = RemoteReward(client, reward_tokenizer, models.reward_context)
+    config = _with_defaults(config, tokenizer, reward)
+    window = _prompt_window(models.context, config.generation_params)
+    predictor = Predictor(config, client, tokenizer, window, reward, client.round_trip, shares_engine=True)
+    return await _warmed_up(predictor, cleanup)
+
+
+def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: RewardScorer | None) -> PredictorConfig:
     """Fills in the formatters and stop words that depend on the model, for a predictor that was started by hand."""
     if "revision" in config.model_fields_set:  # a Pulumi stack started it, and has already chosen them
         return config
@@ -79,36 +104,27 @@ def _with_defaults(config: PredictorConfig, tokenizer: ModelTokenizer, reward: "
     return config.model_copy(update={"generation_params": params})
 
 
-def _prompt_window(checkpoint: ArtifactCheckpoint, params: GenerationParams) -> int:
+def _prompt_window(context: int | None, params: GenerationParams) -> int:
     """Returns the maximum prompt length: max_input_tokens, reduced if the model's context is too short."""
-    if not checkpoint.context or params.max_input_tokens + params.max_output_tokens <= checkpoint.context:
+    if not context or params.max_input_tokens + params.max_output_tokens <= context:
         return params.max_input_tokens
-    window = checkpoint.context - params.max_output_tokens
+    window = context - params.max_output_tokens
     if window < _MIN_PROMPT_TOKENS:
         raise RefusedError(
-            f"The model takes {checkpoint.context} tokens in all, so max_output_tokens of "
+            f"The model takes {context} tokens in all, so max_output_tokens of "
             f"{params.max_output_tokens} leaves no room for a prompt. Lower max_output_tokens."
         )
-    log.warning("The model takes %d tokens in all, so prompts are cut to %d.", checkpoint.context, window)
+    log.warning("The model takes %d tokens in all, so prompts are cut to %d.", context, window)
     return window
 
 
-async def _load_tokenizer(folder: Awaitable[Path], config: PredictorConfig) -> ModelTokenizer:
-    return await asyncio.to_thread(ModelTokenizer.load, await folder, templates=config.formatter.templates)
-
-
-async def _load_reward(folder: Awaitable[Path], config: PredictorConfig) -> "RewardModel":
-    module = await asyncio.to_thread(importlib.import_module, "serving.engines.reward")  # torch is slow to import
-    threads, templates = config.serving.embedded.threads, config.reward_formatter.templates
-    model: RewardModel = await asyncio.to_thread(module.RewardModel, await folder, threads, templates)
-    return model
-
-
-async def _warm_up(predictor: Predictor) -> None:
+async def _warmed_up(predictor: Predictor, cleanup: AsyncExitStack) -> Predictor:
     """Runs one short prediction from end to end, including the reward model."""
+    cleanup.callback(predictor.close)
     params = predictor.config.generation_params
     brief = {"max_output_tokens": min(_WARMUP_TOKENS, params.max_output_tokens), "best_of": min(2, params.best_of)}
     chat = Conversation(chat_history=(HistoryMessage(sender="User", message=_WARMUP_PROMPT),))
     instance = chat if predictor.config.formatter.chat_template else _WARMUP_PROMPT
     params = params.model_copy(update={**brief, "stopping_words": ()})
     await predictor.predict([instance], params, RequestOptions(ignore_eos=True))
+    return predictor

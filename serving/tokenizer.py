@@ -1,28 +1,37 @@
 """A model's tokenizer that resists prompt injection: only templates, never users, can produce control tokens."""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
-from quantize.architectures.families import text_settings
-from quantize.formats.tokenizer_files import token_text
-from quantize.introspection.tokenizer_info import TOKENIZER_INPUTS, TokenizerInfo, load_tokenizer
-from serving.artifacts.checkpoint import read_json
 from submission.chat.control_tokens import is_control_token
 from submission.errors import RefusedError
 from submission.prompts.tagged_text import TaggedText, Tokens
 
-log = logging.getLogger(__name__)
-
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Aliases for control tokens are taken from Unicode's last private-use plane.
 _FIRST_ALIAS, _ALIAS_FILLER = 0x100000, "\U0010fffd"
+
+
+@dataclass(frozen=True)
+class TokenizerDescription:
+    """A tokenizer as `AutoTokenizer` loads it. An engine sends it to its predictors, which so need no transformers."""
+
+    # The text of a tokenizer.json.
+    backend: str
+    # The special tokens by the names that a chat template uses, such as `eos_token`.
+    special_tokens: dict[str, str]
+    chat_template: str
+    splits_special_tokens: bool
+    # A token to prepend to each text, if `backend` prepends none.
+    opens_with: str | None
+    # The number of the model's embeddings.
+    size: int | None
 
 
 class ModelTokenizer:
@@ -43,9 +52,8 @@ class ModelTokenizer:
         templates: Sequence[str] = (),
         chat_template: str = "",
         named_tokens: Mapping[str, str] | None = None,
-        file: Path | None = None,
     ) -> None:
-        self.chat_template, self.named_tokens, self._file = chat_template, named_tokens or {}, file
+        self.chat_template, self.named_tokens = chat_template, named_tokens or {}
         backend.no_truncation()
         backend.no_padding()
         self._backend, self.size = backend, size or backend.get_vocab_size()
@@ -70,24 +78,22 @@ class ModelTokenizer:
         self._anchor_length = len(backend.decode(self._anchor))
 
     @classmethod
-    def load(cls, folder: Path, *, add_closing_tokens: bool = False, templates: Sequence[str] = ()) -> "ModelTokenizer":
-        """Loads the tokenizer in `folder` as `AutoTokenizer` would."""
+    def from_description(
+        cls, description: TokenizerDescription, *, add_closing_tokens: bool = False, templates: Sequence[str] = ()
+    ) -> "ModelTokenizer":
         try:
-            loaded = _load_files(folder)
-            backend = Tokenizer.from_str(loaded.backend)
+            backend = Tokenizer.from_str(description.backend)
         except Exception as error:  # tokenizers raises nothing more specific
-            raise RefusedError(f"The tokenizer in {folder} cannot be read: {error}") from None
-        backend.encode_special_tokens = loaded.splits_special_tokens
-        size = text_settings(read_json(folder / "config.json")).get("vocab_size")
+            raise RefusedError(f"The model's tokenizer cannot be read: {error}") from None
+        backend.encode_special_tokens = description.splits_special_tokens
         return cls(
             backend,
-            bos=loaded.opens_with,
+            bos=description.opens_with,
             add_closing_tokens=add_closing_tokens,
-            size=size,
+            size=description.size,
             templates=templates,
-            chat_template=loaded.chat_template,
-            named_tokens=loaded.special_tokens,
-            file=folder / "tokenizer.json",
+            chat_template=description.chat_template,
+            named_tokens=description.special_tokens,
         )
 
     def without_special_tokens(self) -> "ModelTokenizer":
@@ -125,16 +131,6 @@ class ModelTokenizer:
         """Returns the text that `ids` add to a prompt. SentencePiece would drop their first space if decoded alone."""
         text: str = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
         return text[self._anchor_length :]
-
-    def round_trip_as_saved(self, string: str) -> str | None:
-        """Encodes and decodes with tokenizer.json as saved, without transformers' changes. Returns None on failure."""
-        try:
-            saved = Tokenizer.from_file(str(self._file))
-            saved.no_truncation()
-            saved.no_padding()
-            return str(saved.decode(saved.encode(string, add_special_tokens=False).ids))
-        except Exception:  # tokenizers raises nothing more specific
-            return None
 
     def _encode_raw(self, string: str) -> Encoding:
         return self._backend.encode(string, add_special_tokens=False)
@@ -199,36 +195,14 @@ class ModelTokenizer:
             if token["id"] in aliases:
                 token.update(content=aliases[token["id"]], normalized=False)
         aliased = Tokenizer.from_str(json.dumps(document))
-        aliased.add_tokens([_added_token(token) for token in added])
+        aliased.add_tokens([added_token(token) for token in added])
         ids = {token["content"]: token["id"] for token in added}
         real_ids = {index: ids[token.content] for index, token in aliased.get_added_tokens_decoder().items()}
         return aliased, aliases, real_ids
 
 
-def _added_token(token: dict[str, Any]) -> AddedToken:
+def added_token(token: dict[str, Any]) -> AddedToken:
     return AddedToken(token["content"], **{flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token})
-
-
-def _load_files(folder: Path) -> TokenizerInfo:
-    files = {name: (folder / name).read_bytes() for name in TOKENIZER_INPUTS if (folder / name).exists()}
-    try:
-        return load_tokenizer("The model", files)
-    except RefusedError as error:
-        if "tokenizer.json" not in files:
-            raise
-        # Preflight refuses such a tokenizer, but an artifact that an earlier release served must still start.
-        log.warning("%s Its tokenizer.json is used as it is.", error)
-        return _load_as_saved(files["tokenizer.json"], read_json(folder / "tokenizer_config.json"))
-
-
-def _load_as_saved(document: bytes, settings: dict[str, Any]) -> TokenizerInfo:
-    backend = Tokenizer.from_buffer(document)
-    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_tokens([_added_token(token) for _, token in listed if token["content"] not in known])
-    named = {name: text for name in ("bos_token", "eos_token") if (text := token_text(settings.get(name)))}
-    bos = named.get("bos_token") if settings.get("add_bos_token") else None
-    return TokenizerInfo(backend.to_str(), named, opens_with=bos)
 
 
 def _surrounding_tokens(backend: Tokenizer) -> tuple[list[int], list[int]]:

@@ -9,7 +9,7 @@ from xxhash import xxh3_128
 from storage.objects import Store
 from submission.base_model import omitted_if
 from submission.errors import SlipwayError
-from submission.plan import ARTIFACT_FORMAT
+from submission.plan import ARTIFACT_FORMAT, build_digest
 from submission.spec import Profile, Role
 
 MANIFEST = "slipway-manifest.json"
@@ -89,9 +89,25 @@ class Manifest(BaseModel):
     # The version of the rules that made these weights, and the highest version that the builder knew.
     merge_version: int = omitted_if(1)
     builder_version: int = omitted_if(1)
+    # True if it holds only a LoRA, which an engine applies to the artifact of its base.
+    unmerged: bool = omitted_if(False)
     # None if nothing was quantized.
     worst_error: TensorError | None = None
     files: dict[FileName, FileRecord]
+
+    @property
+    def digest(self) -> str:
+        inputs = {
+            "commit",
+            "profile",
+            "role",
+            "base_commit",
+            "subfolder",
+            "base_subfolder",
+            "merge_version",
+            "unmerged",
+        }
+        return build_digest(**{name: getattr(self, name) for name in inputs})
 
     @property
     def size(self) -> int:

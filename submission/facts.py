@@ -1,6 +1,7 @@
 """The results of preflight. A stack's record stores them, so that a built stack needs no access to the Hub."""
 
 from submission.base_model import FrozenModel, omitted_if
+from submission.settings.serving import TokenizerChanges
 
 
 class ShardedLayer(FrozenModel):
@@ -33,6 +34,15 @@ class TemplateTrial(FrozenModel):
     # True if the prompt makes the model reason before it replies.
     reasons: bool = False
     notes: tuple[str, ...] = ()
+
+
+class AdapterFacts(FrozenModel):
+    """Facts about a LoRA that an engine can apply to its base without merging it."""
+
+    rank: int
+    artifact_bytes: int
+    source_bytes: int
+    tokenizer_changes: TokenizerChanges = omitted_if(TokenizerChanges())
 
 
 class ModelFacts(FrozenModel):
@@ -78,6 +88,9 @@ class ModelFacts(FrozenModel):
     base_repo: str | None = omitted_if(None)
     base_revision: str = omitted_if("main")
     base_commit: str | None = omitted_if(None)
+    # For a chat model's LoRA: its unmerged form, or else the reason why it has none. Older records have neither.
+    adapter: AdapterFacts | None = omitted_if(None)
+    merge_reason: str | None = omitted_if(None)
     # Set only if the submission uses the chat template.
     template: TemplateTrial | None = omitted_if(None)
     # None in records older than this field.

@@ -36,11 +36,13 @@ def build_digest(
     subfolder: str = "",
     base_subfolder: str = "",
     merge_version: int = 1,
+    unmerged: bool = False,
 ) -> str:
     """Returns the digest of an artifact's inputs. It is long, because stacks copy each other's artifacts by it."""
     # Parts at their defaults are left out, so that an artifact keeps the digest that an earlier release gave it.
     extras = {"subfolder": subfolder, "base_subfolder": base_subfolder, "merge_version": merge_version}
     extras = {name: value for name, value in extras.items() if value not in ("", 1)}
+    extras |= {"unmerged": True} if unmerged else {}
     return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit, extras])], 24)
 
 

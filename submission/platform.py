@@ -9,6 +9,7 @@ from submission.base_model import FrozenModel, Integer, omitted_if
 from submission.errors import RefusedError
 from submission.names import MAX_NAMESPACE
 from submission.settings.cluster import ClusterSettings, RouteSettings
+from submission.settings.engines import EngineSettings
 from submission.settings.gate import LOCAL_DEFAULTS, Gate
 from submission.settings.lifetimes import Capacity, Lifetimes
 from submission.settings.placement import DEFAULT_CLASSES, ServingClass
@@ -84,6 +85,7 @@ class Platform(FrozenModel):
     default_reward: DefaultReward | None = Field(None, description="The reward model of submissions that name none.")
     gate: Gate = Field(Gate(), description="The stress check; null turns a latency or quality rule off.")
     serving: ServingSettings = Field(ServingSettings(), description="How predictors run; a change rolls each endpoint.")
+    engines: EngineSettings = omitted_if(EngineSettings(), "How submissions share engines; a change rolls them.")
     serving_classes: tuple[ServingClass, ...] = Field(
         DEFAULT_CLASSES, min_length=1, description="Predictor sizes; preflight picks the smallest that fits."
     )

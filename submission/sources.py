@@ -9,7 +9,8 @@ from urllib.parse import unquote
 from submission.errors import RefusedError
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_SAFETENSORS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = (ADAPTER_SAFETENSORS, "adapter_model.bin")
 
 _WEIGHTS = re.compile(r"model([-.].*)?\.safetensors.*|pytorch_model([-.].*)?\.bin.*")
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"

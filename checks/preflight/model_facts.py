@@ -2,8 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from checks.preflight.adapter_facts import inspect_adapter
 from checks.preflight.control_tokens import known_control_tokens
 from checks.preflight.vocabulary import validate_vocabulary
+from quantize.adapters.source import AdapterSource
 from quantize.architectures import architecture_of, prequantized, vllm
 from quantize.architectures.description import Architecture
 from quantize.architectures.embedded_engine import ANY_LENGTH, native_context, shared_context
@@ -38,6 +40,9 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
     usable_tokens, vocabulary_notes = validate_vocabulary(checkpoint, tokenizer)
     items = [item for shard in layout.shards for item in shard.items]
     has_heads, shared = not config.is_encoder, shared_context(built_config)
+    adapter, merge_reason = None, None
+    if isinstance(source, AdapterSource) and role == "model":
+        adapter, merge_reason = inspect_adapter(source, checkpoint, layout.files[CONFIG], tokenizer)
     return ModelFacts(
         commit=source.commit,
         architecture=config.architecture,
@@ -63,6 +68,8 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
         prequantized=prequantized.profile_name(config.quantization) if config.quantization else None,
         has_chat_template=bool(tokenizer.chat_template),
         merge_version=checkpoint.merge_version,
+        adapter=adapter,
+        merge_reason=merge_reason,
         needs_transformers=not config.in_table,
         control_tokens=known_control_tokens(usable_tokens, tokenizer.chat_template),
         notes=(*checkpoint.notes, *vocabulary_notes, *_profile_notes(checkpoint, profile)),

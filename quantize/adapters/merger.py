@@ -18,7 +18,6 @@ _CACHED_MATRICES = 4
 # A decomposition holds a whole weight, so the build's threads take turns.
 _DECOMPOSITION_LOCK = threading.Lock()
 
-# Two matrices, laid out for `add_product`.
 Factors = tuple[Floats, Floats]
 
 
@@ -59,6 +58,11 @@ class Merger:
                     norms = np.sqrt(np.square(values, dtype=np.float64).sum(axis=1, keepdims=True))
                     values *= magnitudes[rows] / norms.astype(np.float32)
             yield to_bytes(values, dtype)
+
+    def factors(self, name: str, delta: LoraDelta) -> Factors:
+        """Returns two matrices whose product is the scaled delta of the 2-D tensor `name`."""
+        self._name = name
+        return self._factors(delta, 0)
 
     def _initial_blocks(self, tensor: Tensor, initial: Tensor) -> Iterator[tuple[slice, memoryview]]:
         """Yields the blocks of `initial` with their rows, then zeros for the rows of `tensor` that it lacks."""
@@ -149,6 +153,7 @@ def _as_slice(numbers: range) -> slice:
 
 
 def _tile(left: Floats, right: Floats) -> Factors:
+    """Lays two matrices out for `add_product`."""
     padded = np.pad(right, ((0, 0), (0, -right.shape[1] % TILE)))
     tiles = padded.reshape(len(right), padded.shape[1] // TILE, TILE).transpose(1, 0, 2)
     return np.ascontiguousarray(left), np.ascontiguousarray(tiles)

@@ -21,10 +21,10 @@ class AdapterSource:
         self.base_field = f"{BASE_PREFIX[role]}_repo"
         self.label = adapter.label if self.base.label == adapter.label else f"{adapter.label} on {self.base.label}"
         overlaid = (*ADAPTER_WEIGHTS, *TOKENIZER_FILES, "generation_config.json")
-        self._adapter_files = {name: size for name, size in adapter.files.items() if name in overlaid}
+        self.adapter_files = {name: size for name, size in adapter.files.items() if name in overlaid}
         # The files of two tokenizers do not mix.
-        hidden = (*ADAPTER_WEIGHTS, *(TOKENIZER_FILES if self._adapter_files.keys() & VOCABULARY_FILES else ()))
-        self.files = {name: size for name, size in self.base.files.items() if name not in hidden} | self._adapter_files
+        hidden = (*ADAPTER_WEIGHTS, *(TOKENIZER_FILES if self.adapter_files.keys() & VOCABULARY_FILES else ()))
+        self.files = {name: size for name, size in self.base.files.items() if name not in hidden} | self.adapter_files
 
     @property
     def commit(self) -> str:
@@ -35,7 +35,7 @@ class AdapterSource:
         return self.base.max_readers
 
     def open(self, name: str) -> Reader:
-        return (self.adapter if name in self._adapter_files else self.base).open(name)
+        return (self.adapter if name in self.adapter_files else self.base).open(name)
 
     def nested_files(self) -> list[str]:
         return []

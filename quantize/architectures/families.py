@@ -37,6 +37,8 @@ DECODERS = {
     "phi3": _family("Phi3", 32064, 3072, 8192, 32, 32, None, None, 4096, False),
     "gpt2": _family("GPT2", 50257, 768, None, 12, 12, None, None, 1024, True),
 }  # fmt: skip
+# Both the embedded engine and vLLM apply a LoRA to these families without merging it.
+UNMERGED_LORA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 # Encoders can only be reward models. Each model_type maps to the prefix of its tensors' names.
 ENCODERS = {
     "bert": "bert",

@@ -53,6 +53,7 @@ class BuildIdentity:
     base_subfolder: str = ""
     # None until the checkpoint has been read.
     merge_version: int | None = None
+    unmerged: bool = False
 
     @classmethod
     def from_manifest(cls, manifest: Manifest) -> Self:

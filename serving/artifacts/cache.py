@@ -61,7 +61,15 @@ def fetch_artifact(source: str, role: Role, cache: Path, verified: Mapping[str, 
     return folder
 
 
-def _read_manifest(store: Store, role: Role) -> Manifest:
+def verify_adapter(folder: Path) -> str:
+    """Checks a local copy of an unmerged LoRA's artifact, and returns its build digest."""
+    manifest = _read_manifest(open_store(str(folder)), "model", unmerged=True)
+    if problems := [problem for item in manifest.files.items() if (problem := _find_damage(folder, *item))]:
+        raise RefusedError(f"The artifact {folder} is damaged: {'; '.join(problems)}. Build it again.")
+    return manifest.digest
+
+
+def _read_manifest(store: Store, role: Role, unmerged: bool = False) -> Manifest:
     data = store.get(MANIFEST)
     if data is None:
         raise RefusedError(f"{store.uri} has no {MANIFEST}, so its build is unfinished. Run `python -m quantize`.")
@@ -72,6 +80,8 @@ def _read_manifest(store: Store, role: Role) -> Manifest:
         problems.append(f"has format {manifest.format}, and this predictor reads up to {ARTIFACT_FORMAT}: upgrade it")
     if manifest.role != role:
         problems.append(f"was built with --role {manifest.role}, but was given as --{role}")
+    if manifest.unmerged != unmerged:
+        problems.append("is a LoRA alone, which needs --adapter" if manifest.unmerged else "is not an unmerged LoRA")
     refuse_if_any(f"The artifact {store.uri}", problems)
     return manifest
 

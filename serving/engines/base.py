@@ -1,8 +1,8 @@
 """The interface of an inference engine. Prompts are token ids, so no engine tokenizes or adds a BOS."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from serving.datatypes import TextCallback, TokenLogprobs
 from serving.engines.replies import Reply, ReplyParser
@@ -10,9 +10,27 @@ from serving.tokenizer import ModelTokenizer
 from submission.chat.reasoning import ReasoningParser
 from submission.spec import GenerationParams
 
+if TYPE_CHECKING:
+    from serving.engines.lora import LoraWeights
+
 # As in vLLM, a temperature below _GREEDY_BELOW counts as 0, and any other is raised to at least _MIN_TEMPERATURE.
 _GREEDY_BELOW = 1e-5
 _MIN_TEMPERATURE = 1e-2
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The submission that a call to a shared engine is made for. Callers with different names share no cache."""
+
+    name: str = ""
+    # The name of the loaded adapter to apply.
+    adapter: str | None = None
+    # Returns whether more of its calls are waiting, in which case it gives way to other callers.
+    has_backlog: Callable[[], bool] = lambda: False
+
+
+# The caller of an engine that is not shared.
+SOLE_CALLER = Caller()
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,7 @@ class GenerationRequest:
     # The number of most likely tokens in each candidate's `logprobs`. None leaves `logprobs` empty.
     top_logprobs: int | None = None
     stop_token_ids: tuple[int, ...] = ()
+    caller: Caller = SOLE_CALLER
 
     def reply_parser(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyParser:
         ends = {*(() if self.ignore_eos else end_tokens), *self.stop_token_ids}
@@ -62,13 +81,17 @@ class GenerationResult:
     cached_tokens: int
     prefill_seconds: float
     decode_seconds: float
+    queue_seconds: float = 0.0  # spent in a shared engine's queue
 
 
 class InferenceEngine(Protocol):
     """Generates and scores tokens. Cancelling a call stops its work."""
 
     description: str  # the engine and its hardware, for the log
-    concurrency: int  # the number of calls that it can work on at once
+
+    @property
+    def concurrency(self) -> int:
+        """The number of one caller's calls that it can work on at once."""
 
     async def generate(self, request: GenerationRequest) -> GenerationResult: ...
 
@@ -82,3 +105,29 @@ class InferenceEngine(Protocol):
         """Returns the reason that the engine is down, or None if it is healthy."""
 
     async def close(self) -> None: ...
+
+
+class ShareableEngine(InferenceEngine, Protocol):
+    """An engine that holds the weights, and can serve several callers with an adapter each."""
+
+    async def prompt_logprobs(self, ids: list[int], caller: Caller = SOLE_CALLER) -> list[float]: ...
+
+    async def prompt_top_logprobs(
+        self, ids: list[int], count: int, caller: Caller = SOLE_CALLER
+    ) -> list[TokenLogprobs]: ...
+
+    def memory_share(self, tokens: int) -> float:
+        """Returns the part of its spare memory that a call needs to cache this many tokens."""
+
+    async def load_adapter(self, name: str, weights: "LoraWeights") -> None: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
+
+
+class RewardScorer(Protocol):
+    """A reward model, in this process or in a shared engine."""
+
+    tokenizer: ModelTokenizer
+    context: int | None
+
+    async def score_rows(self, rows: list[list[int]]) -> list[float]: ...

@@ -1,4 +1,4 @@
-"""The CPU cores, GPUs and native kernels available to this process. torch is imported only if there is a GPU."""
+"""The CPU cores, memory, GPUs and native kernels of this process. torch is imported only if there is a GPU."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # NVIDIA's driver on Linux and under WSL, and AMD's.
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 
@@ -21,6 +22,18 @@ def usable_cores(quota_file: Path = _CPU_QUOTA) -> int:
         quota, period = quota_file.read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
+
+
+def free_memory() -> int:
+    """Returns the bytes that are free where the embedded engine computes: on the GPU, or else within the container."""
+    if gpu_count():
+        import torch
+
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(_MEMORY_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return max(1, free)
 
 
 def has_gpu_device() -> bool:

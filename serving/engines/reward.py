@@ -1,6 +1,8 @@
 """The reward model: a transformers sequence classifier that scores candidate replies."""
 
+import asyncio
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,10 @@ import transformers
 from quantize.architectures.embedded_engine import padded_context
 from quantize.architectures.hf_config import inference_config
 from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.artifacts.tokenizer_files import load_tokenizer
 from serving.engines.hardware import usable_cores
 from serving.engines.torch_model import best_device, dtype_for, load_model
 from serving.errors import BrokenModelError
-from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
 
@@ -25,7 +27,7 @@ class RewardModel:
         config = inference_config(checkpoint.config)
         if config.num_labels not in (1, 2):
             raise RefusedError(f"The reward model has {config.num_labels} labels, but a score needs one or two.")
-        self.tokenizer = ModelTokenizer.load(folder, add_closing_tokens=True, templates=templates)
+        self.tokenizer = load_tokenizer(folder, add_closing_tokens=True, templates=templates)
         self._device = best_device()
         config.use_cache = False
         dtype = torch.float32 if checkpoint.parameters <= SMALL_REWARD_PARAMETERS else dtype_for(self._device)
@@ -34,7 +36,12 @@ class RewardModel:
         if dtype != torch.float32:
             _upcast_head(self._model, checkpoint)
         self._max_padded_length = padded_context(checkpoint.config)
-        self.context = checkpoint.context and checkpoint.context - _reserved_positions(self._model)
+        self.context: int | None = checkpoint.context and checkpoint.context - _reserved_positions(self._model)
+        self._thread = ThreadPoolExecutor(1, "reward")
+
+    async def score_rows(self, rows: list[list[int]]) -> list[float]:
+        """Runs `score` in the model's own thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self.score, rows)
 
     @torch.inference_mode()
     def score(self, rows: list[list[int]]) -> list[float]:
@@ -70,11 +77,12 @@ class RewardModel:
         logits: torch.Tensor = self._model(input_ids=ids, attention_mask=mask.long()).logits.double()
         return logits
 
-    def gpu_share(self, candidates: int, tokens: int) -> float:
+    def gpu_share(self, batch_tokens: int, row_tokens: int) -> float:
         """Measures the peak share of GPU memory in use by scoring the largest possible batch."""
         if self._device.type == "cpu":
             return 0.0
-        self.score([[0] * min(tokens, self.context or tokens)] * candidates)
+        length = min(row_tokens, self.context or row_tokens)
+        self.score([[0] * length] * (batch_tokens // length))
         # torch keeps what it has once allocated, so the peak is still held.
         free, total = torch.cuda.mem_get_info(self._device)
         return 1 - free / total

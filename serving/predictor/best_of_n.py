@@ -3,14 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from serving.datatypes import Instance, RequestOptions, TextCallback, TokenLogprobs
-from serving.engines.base import Candidate, GenerationRequest, InferenceEngine
+from serving.engines.base import Candidate, GenerationRequest, InferenceEngine, RewardScorer
 from serving.engines.replies import ReplyParser
 from serving.predictor.formatting import make_formatting
 from serving.predictor.latency import LatencyEstimator
@@ -22,9 +21,6 @@ from submission.prompts.prompt import Conversation, Prompt, truncate_left
 from submission.prompts.tagged_text import TaggedText
 from submission.settings.serving import PredictorConfig
 from submission.spec import Formatter, GenerationParams
-
-if TYPE_CHECKING:
-    from serving.engines.reward import RewardModel
 
 _MAX_LOGPROBS = 2**17  # in one response
 
@@ -54,12 +50,15 @@ class Predictor:
     engine: InferenceEngine
     tokenizer: ModelTokenizer
     window: int  # the maximum prompt length: max_input_tokens, unless the model's context is too short for that
-    reward: "RewardModel | None" = None
+    reward: RewardScorer | None = None
+    # Encodes and decodes a text with the model's tokenizer.json as it was saved.
+    round_trip: Callable[[str], Awaitable[str | None]] | None = None
+    # True if the engine is another process, which keeps the queue and has a life of its own.
+    shares_engine: bool = False
 
     def __post_init__(self) -> None:
         self.latency = LatencyEstimator()
-        self._reward_thread = ThreadPoolExecutor(1, "reward")
-        self._engine_slots = asyncio.Semaphore(self.engine.concurrency)
+        self._engine_slots = nullcontext() if self.shares_engine else asyncio.Semaphore(self.engine.concurrency)
         self._formatting = make_formatting(self.config.formatter, self.tokenizer)
         reward = self.reward
         self._reward_formatting = make_formatting(self.config.reward_formatter, reward.tokenizer) if reward else None
@@ -106,8 +105,8 @@ class Predictor:
         decoded = ReplyParser(self.tokenizer, (), ()).parse(passage.ids).text
         summary: dict[str, Any] = {"tokens": len(passage.ids), "characters": len(kept), "decoded": decoded}
         async with self._engine_slot():
-            if as_saved:
-                summary["decoded_as_saved"] = await asyncio.to_thread(self.tokenizer.round_trip_as_saved, kept)
+            if as_saved and self.round_trip:
+                summary["decoded_as_saved"] = await self.round_trip(kept)
             if not top_logprobs:
                 return await score_passages(self.engine, [passage]) | summary
             logprobs = await self.engine.prompt_top_logprobs(passage.ids, top_logprobs)
@@ -177,27 +176,30 @@ class Predictor:
         longest = max(scored, key=lambda one: one.reply.tokens).reply
         prefill, decode = echo_seconds + generation.prefill_seconds, generation.decode_seconds
         self.latency.record(prefill + reward_seconds, decode, longest.tokens, longest.stopped)
-        seconds = {"queue": waited, "prefill": prefill, "decode": decode, "reward": reward_seconds}
+        seconds = {
+            "queue": waited + generation.queue_seconds,
+            "prefill": prefill,
+            "decode": decode,
+            "reward": reward_seconds,
+        }
         return Prediction(prompt, ranked, generation.cached_tokens, seconds, logprobs)
 
     async def _score(self, instance: Conversation | str, candidates: list[Candidate]) -> list[Candidate]:
         if self.reward is None:
             return [replace(one, score=one.mean_logprob) for one in candidates]
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._reward_thread, self._score_with_reward, instance, candidates)
+        # Equal candidates are scored once.
+        texts = list(dict.fromkeys(one.reply.text for one in candidates))
+        prompts = await asyncio.to_thread(self._reward_prompts, instance, texts)
+        inputs = {text: prompt.text.string for text, prompt in zip(texts, prompts, strict=True)}
+        scores = dict(zip(texts, await self.reward.score_rows([prompt.ids for prompt in prompts]), strict=True))
+        return [replace(one, score=scores[one.reply.text], reward_input=inputs[one.reply.text]) for one in candidates]
 
-    def _score_with_reward(self, instance: Conversation | str, candidates: list[Candidate]) -> list[Candidate]:
+    def _reward_prompts(self, instance: Conversation | str, texts: list[str]) -> list[Prompt]:
         reward = self.reward
         assert reward and self._reward_formatting
         window = max(self.config.generation_params.reward_max_token_input, reward.tokenizer.num_surrounding_tokens + 1)
         window = min(window, reward.context or window)
-        # Equal candidates are scored once.
-        texts = list(dict.fromkeys(one.reply.text for one in candidates))
-        if isinstance(instance, str):
-            prefix = TaggedText.trusted(instance)
-            prompts = [truncate_left(prefix + TaggedText.untrusted(text), reward.tokenizer, window) for text in texts]
-        else:
-            prompts = self._reward_formatting.reward_inputs(instance, texts, window)
-        inputs = {text: prompt.text.string for text, prompt in zip(texts, prompts, strict=True)}
-        scores = dict(zip(texts, reward.score([prompt.ids for prompt in prompts]), strict=True))
-        return [replace(one, score=scores[one.reply.text], reward_input=inputs[one.reply.text]) for one in candidates]
+        if not isinstance(instance, str):
+            return self._reward_formatting.reward_inputs(instance, texts, window)
+        prefix = TaggedText.trusted(instance)
+        return [truncate_left(prefix + TaggedText.untrusted(text), reward.tokenizer, window) for text in texts]

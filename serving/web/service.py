@@ -42,12 +42,13 @@ class PredictorService:
         self.metrics.idle.set_function(lambda: 0 if self._in_flight else time.monotonic() - self._last_use)
 
     def engine_failure(self) -> str | None:
-        return self.predictor.engine.failure_reason() if self.predictor else None
+        """Returns why its own engine is down. A shared engine's failure is no reason to restart the predictor."""
+        return self.predictor.engine.failure_reason() if self.predictor and not self.predictor.shares_engine else None
 
     def unready_reason(self) -> str | None:
         if self.draining:
             return "The predictor is shutting down."
-        return self.engine_failure() if self.predictor else _LOADING
+        return self.predictor.engine.failure_reason() if self.predictor else _LOADING
 
     def names_for(self, request: Request) -> list[str]:
         """Returns the model's names. Behind a channel (a split of traffic), the channel's replaces its own."""

@@ -98,6 +98,15 @@ class ServingSettings(FrozenModel):
         return []
 
 
+class TokenizerChanges(FrozenModel):
+    """The settings in which a LoRA's tokenizer differs from its base's. None stands for the base's."""
+
+    chat_template: str | None = None
+    special_tokens: dict[str, str] | None = None
+    # The ids that end a reply besides the base's.
+    end_tokens: tuple[int, ...] = ()
+
+
 class PredictorConfig(FrozenModel):
     """A predictor's configuration, which `python -m serving` reads as JSON from `CONFIG_VARIABLE` on both targets."""
 
@@ -108,3 +117,4 @@ class PredictorConfig(FrozenModel):
     reward_formatter: Formatter = Formatter()
     generation_params: GenerationParams = GenerationParams()
     serving: ServingSettings = ServingSettings()
+    tokenizer_changes: TokenizerChanges = omitted_if(TokenizerChanges())

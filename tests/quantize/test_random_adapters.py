@@ -2,12 +2,14 @@
 
 import random
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from quantize.build import build
 from submission.errors import RefusedError
 from tests.quantize.lora import (
     CAUSAL,
@@ -20,6 +22,7 @@ from tests.quantize.lora import (
     train,
 )
 from tests.quantize.test_families import wrapper
+from tests.serving.engines import unmerged
 from tests.support.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.support.families import tiny_family
 
@@ -131,6 +134,7 @@ def draw_adapter(rng, folder, base, kind, loader):
 
 def check_draws(tmp_path, kind, seeds):
     loader, compared = make_base(base := tmp_path / "base", kind), 0
+    build(str(base), str(text_base := tmp_path / "text-base"), "none")
     for seed in seeds:
         folder, expected, draw = draw_adapter(random.Random(f"{kind} {seed}"), tmp_path / str(seed), base, kind, loader)
         try:
@@ -139,6 +143,9 @@ def check_draws(tmp_path, kind, seeds):
             assert re.search(UNMERGEABLE, str(error)), draw
             continue
         np.testing.assert_allclose(ours, expected, atol=3e-3, err_msg=str(draw))
+        with suppress(RefusedError):  # most draws must be merged
+            plain = logits(loaded_by_peft(unmerged(folder), text_base))
+            np.testing.assert_allclose(plain, expected, atol=3e-3, err_msg=str(draw))
         assert read_merged(folder).merge_version == read_merged(folder, thorough=True).merge_version
         compared += 1
     assert compared > len(seeds) / 2

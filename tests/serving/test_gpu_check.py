@@ -8,7 +8,8 @@ from serving.engines.hardware import has_gpu_device
 from serving.engines.reward import RewardModel
 from serving.engines.vllm.launcher import GpuInfo, _detect_gpus
 from submission.errors import SlipwayError
-from submission.settings.serving import PredictorConfig, ServingSettings
+from submission.settings.engines import EngineConfig
+from submission.settings.serving import ServingSettings
 from tests.serving.predictors import run_predictor
 
 VLLM = ServingSettings(engine="vllm")
@@ -60,7 +61,7 @@ def test_gpus_that_work_reach_vllm_even_on_an_old_driver_with_compatibility_libr
     machine(pod=True, driver="570.86.10", capability=(12, 0))
     check_gpus(VLLM)
     assert not caplog.text
-    assert _detect_gpus(PredictorConfig(), None) == GpuInfo(2, 0.0, 120)
+    assert _detect_gpus(EngineConfig(), None) == GpuInfo(2, 0.0, 120)
 
 
 def test_outside_a_pod_only_a_vllm_that_needs_them_fails(machine, caplog):
@@ -78,7 +79,7 @@ def test_a_vllm_with_a_torch_of_its_own_gets_all_of_the_gpus(machine, artifact, 
     machine(pod=True, driver="570.86.10", failure=TOO_OLD)
     check_gpus(ServingSettings(engine="vllm", vllm={"python": "/other/python"}))
     assert "needs 580 or later" in caplog.text
-    assert _detect_gpus(PredictorConfig(), RewardModel(artifact(role="reward"))) == GpuInfo(2)
+    assert _detect_gpus(EngineConfig(), RewardModel(artifact(role="reward"))) == GpuInfo(2)
 
 
 def test_hidden_gpus_are_not_asked_about(machine, monkeypatch, caplog):

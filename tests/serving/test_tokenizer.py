@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import AutoTokenizer
 
+from serving.artifacts.tokenizer_files import load_tokenizer
 from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation, HistoryMessage, format_prompt
@@ -130,19 +131,19 @@ def test_an_earlier_releases_artifact_that_transformers_refuses_keeps_its_ids(tm
     added = {str(size): {"content": "<turn>", "special": True}}
     settings = {"add_bos_token": True, "bos_token": {"content": "<s>"}, "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert ModelTokenizer.load(tmp_path).encode(TaggedText.trusted("<turn>" * 3)).ids == [0, size, size, size]
+    assert load_tokenizer(tmp_path).encode(TaggedText.trusted("<turn>" * 3)).ids == [0, size, size, size]
 
 
 def test_a_tokenizer_in_the_older_files_is_converted(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\na\n")
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert ModelTokenizer.load(tmp_path, add_closing_tokens=True).encode(TaggedText.untrusted("Hello")).ids == [2, 5, 3]
+    assert load_tokenizer(tmp_path, add_closing_tokens=True).encode(TaggedText.untrusted("Hello")).ids == [2, 5, 3]
 
 
 def test_an_unreadable_tokenizer_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(RefusedError, match=r"The tokenizer in .* cannot be read"):
-        ModelTokenizer.load(tmp_path)
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize(("normalized", "legacy"), [(True, True), (False, False)])
@@ -154,17 +155,13 @@ def test_an_old_llama_tokenizer_is_rebuilt_as_transformers_rebuilds_it(tmp_path,
     stored.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": legacy}))
     expected = AutoTokenizer.from_pretrained(tmp_path).encode("a</s>b")
-    assert (
-        ModelTokenizer.load(tmp_path).encode(TaggedText.trusted("a</s>b")).ids
-        == expected
-        != stored.encode("a</s>b").ids
-    )
+    assert load_tokenizer(tmp_path).encode(TaggedText.trusted("a</s>b")).ids == expected != stored.encode("a</s>b").ids
 
 
 def test_tokens_come_from_whichever_file_holds_them(tmp_path):
     size = len(AutoTokenizer.from_pretrained(save_tokenizer(tmp_path)))
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<|turn|>": size}))
     (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<|turn|>"}))
-    ours, theirs = ModelTokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     assert ours.encode(TaggedText.trusted("a<|turn|>")).ids == theirs.encode("a<|turn|>") == [theirs.vocab["a"], size]
     assert ours.named_tokens["eos_token"] == theirs.eos_token == "<|turn|>"

@@ -14,10 +14,10 @@ from pathlib import Path
 from aiohttp import web
 
 from serving.artifacts.checkpoint import ArtifactCheckpoint
+from serving.artifacts.tokenizer_files import load_tokenizer
 from serving.engines.base import GenerationRequest
 from serving.engines.embedded.factory import open_decoder
 from serving.engines.embedded.sampling import Sampler, log_sum_exp
-from serving.tokenizer import ModelTokenizer
 from submission.settings.serving import EmbeddedSettings
 from submission.spec import GenerationParams
 
@@ -28,7 +28,7 @@ SAMPLING += ("repetition_penalty", "min_tokens")
 class FakeVllm:
     def __init__(self, options):
         self.options, self.running, self.healthy = options, 0, True
-        self.tokenizer = ModelTokenizer.load(options.folder)
+        self.tokenizer = load_tokenizer(options.folder)
         self.decoder = open_decoder(
             EmbeddedSettings(threads=1), ArtifactCheckpoint(options.folder), options.max_model_len
         )

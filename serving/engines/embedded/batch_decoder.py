@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from quantize.architectures.hf_config import cache_argument
 from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
 from serving.engines.embedded.decoder import DecodeStep, WantedLogits
+from serving.engines.embedded.torch_adapter import AdaptableDecoder
 from serving.engines.torch_model import load_causal_model
 
 _ORIGINAL_CONTEXT_KEY = "original_max_position_embeddings"
@@ -28,7 +29,7 @@ class _PromptState:
     cache: Any = None
 
 
-class BatchDecoder:
+class BatchDecoder(AdaptableDecoder):
     prefill_chunk = 512
 
     def __init__(self, checkpoint: ArtifactCheckpoint, threads: int) -> None:
@@ -110,5 +111,5 @@ class BatchDecoder:
         positions = torch.arange(start, start + ids.shape[1], device=ids.device).expand_as(ids)
         offered = {"logits_to_keep": rows, "position_ids": positions}
         options = {name: value for name, value in offered.items() if name in self._forward_parameters}
-        output = self._model(input_ids=ids, use_cache=True, **options, **{self._cache_name: cache})
+        output = self._call_model(input_ids=ids, use_cache=True, **options, **{self._cache_name: cache})
         return output.logits[:, -rows:].float().cpu().numpy(), getattr(output, self._cache_name, None)

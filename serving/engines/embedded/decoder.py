@@ -1,9 +1,10 @@
 """The interface through which the embedded engine runs a model. `CacheT` is the decoder's type of KV cache."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import Any, Literal, Protocol, Self, TypeVar, runtime_checkable
 
 from serving.artifacts.checkpoint import Floats
+from serving.engines.lora import LoraWeights
 
 CacheT = TypeVar("CacheT")
 
@@ -26,6 +27,9 @@ class Decoder(Protocol[CacheT]):
 
     def start_decoding(self, cache: CacheT, length: int, count: int, steps: int) -> DecodeStep:
         """Returns the step function of `count` candidates that continue `length` tokens, without changing `cache`."""
+
+    def with_adapter(self, weights: LoraWeights) -> Self:
+        """Returns a decoder that shares this one's weights, and adds a LoRA's product to each layer's output."""
 
 
 @runtime_checkable

@@ -11,17 +11,21 @@ from serving.engines.embedded.engine import EmbeddedEngine
 from serving.engines.embedded.llama_shape import LlamaShape
 from serving.engines.end_tokens import end_tokens
 from serving.engines.hardware import gpu_count, have_kernels, usable_cores
+from serving.engines.time_slicer import TimeSlicer
 from serving.tokenizer import ModelTokenizer
+from submission.settings.engines import EngineConfig
 from submission.settings.serving import EmbeddedSettings
 
 
 async def start_embedded(
-    settings: EmbeddedSettings, checkpoint: ArtifactCheckpoint, loading: Awaitable[ModelTokenizer], context: int
+    config: EngineConfig, checkpoint: ArtifactCheckpoint, loading: Awaitable[ModelTokenizer], slicer: TimeSlicer
 ) -> tuple[EmbeddedEngine[Any], ModelTokenizer]:
     """Loads the weights while the tokenizer is still `loading`."""
-    tokenizer, decoder = await asyncio.gather(loading, asyncio.to_thread(open_decoder, settings, checkpoint, context))
+    settings = config.serving.embedded
+    opening = asyncio.to_thread(open_decoder, settings, checkpoint, config.context)
+    tokenizer, decoder = await asyncio.gather(loading, opening)
     cache_bytes = settings.prefix_cache_mib * 2**20
-    return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes), tokenizer
+    return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes, slicer), tokenizer
 
 
 def open_decoder(settings: EmbeddedSettings, checkpoint: ArtifactCheckpoint, context: int) -> Decoder[Any]:

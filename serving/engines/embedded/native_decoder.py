@@ -2,8 +2,9 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
 from serving.engines.embedded.decoder import DecodeStep, WantedLogits
 from serving.engines.embedded.llama_shape import LlamaShape
 from serving.engines.embedded.matrix import EMPTY, PANEL, PackedMatrix, aligned
+from serving.engines.embedded.native_adapter import LowRankProduct
+from serving.engines.lora import LoraWeights
 from submission.errors import RefusedError
 
 # The `positions` argument of `_kernels.attention`.
@@ -30,6 +33,8 @@ class _LlamaLayer:
     mlp_norm: Floats
     gate_up: PackedMatrix
     down: PackedMatrix
+    # An adapter's additions to the four matrices, in their order.
+    lora: tuple[LowRankProduct | None, ...] = (None,) * 4
 
 
 class NativeDecoder:
@@ -64,6 +69,25 @@ class NativeDecoder:
         self._embedding: PackedMatrix = loaded[_EMBEDDING].result()
         self._head: PackedMatrix = loaded[head].result()
         self._norm: Floats = loaded[_NORM].result()
+
+    def with_adapter(self, weights: LoraWeights) -> Self:
+        shape, adapted = self._shape, copy(self)
+        queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
+        matrices = (
+            {"self_attn.q": queries, "self_attn.k": keys, "self_attn.v": keys},
+            {"self_attn.o": shape.hidden},
+            {"mlp.gate": shape.intermediate, "mlp.up": shape.intermediate},
+            {"mlp.down": shape.hidden},
+        )
+
+        def pack(number: int, outputs: dict[str, int]) -> LowRankProduct | None:
+            return LowRankProduct.pack(weights, {f"model.layers.{number}.{m}_proj": n for m, n in outputs.items()})
+
+        adapted._layers = [
+            replace(layer, lora=tuple(pack(number, outputs) for outputs in matrices))
+            for number, layer in enumerate(self._layers)
+        ]
+        return adapted
 
     def new_cache(self, prefix: Floats | None, reused: int, capacity: int) -> Floats:
         cache = self._allocate_cache(1, capacity)
@@ -104,7 +128,7 @@ class NativeDecoder:
         state[:] = self._embedding.look_up(ids)
         for layer, prompt_cache, candidate_cache in zip(self._layers, prompt, generated, strict=True):
             _kernels.rms_norm(state, layer.attention_norm, epsilon, normed)
-            _kernels.linear(layer.query_key_value, normed, projected, False)
+            _linear(layer.query_key_value, layer.lora[0], normed, projected, False)
             if layer is self._layers[-1]:
                 # In the last layer, the other tokens contribute only their keys and values.
                 rest = slice(len(ids) - wanted, None)
@@ -112,15 +136,21 @@ class NativeDecoder:
             _kernels.attention(layer.attention, positions, projected, prompt_cache, candidate_cache, attended)
             if not len(state):
                 return EMPTY
-            _kernels.linear(layer.attention_output, attended, state, True)
+            _linear(layer.attention_output, layer.lora[1], attended, state, True)
             _kernels.rms_norm(state, layer.mlp_norm, epsilon, normed)
-            _kernels.linear(layer.gate_up, normed, gates, False)
+            _linear(layer.gate_up, layer.lora[2], normed, gates, False)
             _kernels.swiglu(gates, shape.intermediate, gated)
-            _kernels.linear(layer.down, gated, state, True)
+            _linear(layer.down, layer.lora[3], gated, state, True)
         logits = aligned((wanted, self._head.rows))
         _kernels.rms_norm(state, self._norm, epsilon, normed)
         _kernels.linear(self._head, normed, logits, False)
         return logits[:, : shape.vocabulary]
+
+
+def _linear(matrix: PackedMatrix, lora: LowRankProduct | None, inputs: Floats, outputs: Floats, adds: bool) -> None:
+    _kernels.linear(matrix, inputs, outputs, adds)
+    if lora:
+        lora.add(inputs, outputs)
 
 
 def _round_up_to_panels(tokens: int) -> int:

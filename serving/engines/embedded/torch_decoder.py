@@ -12,12 +12,13 @@ from transformers import DynamicCache
 from quantize.architectures.hf_config import cache_argument
 from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
 from serving.engines.embedded.decoder import DecodeStep, WantedLogits
+from serving.engines.embedded.torch_adapter import AdaptableDecoder
 from serving.engines.torch_model import load_causal_model
 
 _PROMPT = -1  # the owner of the prompt's tokens; any other token is owned by a candidate's index
 
 
-class TorchDecoder:
+class TorchDecoder(AdaptableDecoder):
     prefill_chunk = 512
 
     def __init__(self, checkpoint: ArtifactCheckpoint, threads: int) -> None:
@@ -63,7 +64,7 @@ class TorchDecoder:
         new = slice(-len(ids), None)
         distance = positions[new, None] - positions
         visible = (distance >= 0) & ((owners == _PROMPT) | (owners == owners[new, None]))
-        output = self._model(
+        output = self._call_model(
             input_ids=torch.tensor([ids], device=self._device),
             position_ids=positions[None, new],
             attention_mask=self._masks(visible, distance),

@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -61,13 +61,18 @@ class VllmClient:
         cause = (self._process and self._process.exit_reason()) or self._health_problem
         return f"The engine is down: {cause}." if cause else None
 
-    @asynccontextmanager
-    async def complete(self, request: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+    def complete(self, request: dict[str, Any]) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Posts a completion request. Leaving the block early closes the connection, so the server drops the work."""
+        return self._post("/v1/completions", {"model": self._model, **request})
+
+    async def post(self, path: str, body: dict[str, Any]) -> None:
+        async with self._post(path, body) as response:
+            await response.read()
+
+    @asynccontextmanager
+    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            async with self._session.post(
-                f"{self.url}/v1/completions", json={"model": self._model, **request}, timeout=_RESPONSE_TIMEOUT
-            ) as response:
+            async with self._session.post(self.url + path, json=body, timeout=_RESPONSE_TIMEOUT) as response:
                 if response.status != 200:
                     raise error_from_response(await response.text(errors="replace"), response.status)
                 yield response

@@ -1,23 +1,29 @@
 """The engine that calls vLLM's /v1/completions. It asks for token ids, so replies end as on the embedded engine."""
 
+import asyncio
 import json
 import math
 import time
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import aiohttp
 
+from quantize.artifact.unmerged import peft_config
 from serving.datatypes import MIN_LOGPROB, TokenLogprobs
-from serving.engines.base import Candidate, GenerationRequest, GenerationResult
+from serving.engines.base import SOLE_CALLER, Caller, Candidate, GenerationRequest, GenerationResult
+from serving.engines.lora import LoraWeights
 from serving.engines.replies import Reply, ReplyParser
 from serving.engines.vllm.client import VllmClient, error_from_response
 from serving.errors import EngineDownError
 from serving.tokenizer import ModelTokenizer
+from storage.folder_store import FolderStore
 from submission.errors import RefusedError, SlipwayError
 from submission.prompts.tagged_text import TaggedText
+from submission.sources import ADAPTER_CONFIG, ADAPTER_SAFETENSORS
 
 # OpenAI's limit, and vLLM's default. All stop words are applied here; sending some only saves the server work.
 _SENT_STOP_WORDS = 4
@@ -95,6 +101,7 @@ class VllmEngine:
         concurrency: int,
         max_logprobs: int = DEFAULT_MAX_LOGPROBS,
         declared_end_tokens: Collection[int] = (),
+        adapter_folder: Path | None = None,
     ) -> None:
         # vLLM reads `declared_end_tokens` from the artifact itself, and masks them unchecked under min_tokens.
         has_room = len(declared_end_tokens) <= _MAX_STOP_TOKENS - _SENT_STOP_TOKENS
@@ -102,6 +109,7 @@ class VllmEngine:
         self.description = f"vLLM at {client.url}"
         self.concurrency, self._max_logprobs = concurrency, max_logprobs
         self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
+        self._adapter_folder = adapter_folder
 
     async def generate(self, request: GenerationRequest) -> GenerationResult:
         """Generates through a stream, so that the first chunk's arrival times the prefill."""
@@ -113,7 +121,9 @@ class VllmEngine:
         parser = request.reply_parser(self._tokenizer, self._end_tokens)
         choices = [_PartialCompletion(parser) for _ in range(request.num_candidates)]
         started, prefilled, cached, finished_on_server = time.perf_counter(), 0.0, 0, 0
-        async with self._client.complete(completion_request(request, parser)) as response:
+        async with self._client.complete(
+            completion_request(request, parser) | _caller_fields(request.caller)
+        ) as response:
             async for event in _events(response):
                 prefilled = prefilled or time.perf_counter()
                 details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
@@ -128,10 +138,10 @@ class VllmEngine:
         candidates = [choice.candidate(request.top_logprobs is not None) for choice in choices]
         return GenerationResult(candidates, cached, prefilled - started, time.perf_counter() - prefilled)
 
-    async def prompt_logprobs(self, ids: list[int]) -> list[float]:
+    async def prompt_logprobs(self, ids: list[int], caller: Caller = SOLE_CALLER) -> list[float]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 0}
         try:
-            async with self._client.complete(request) as response:
+            async with self._client.complete(request | _caller_fields(caller)) as response:
                 echoed = json.loads(await response.read())["choices"][0]["logprobs"]["token_logprobs"]
                 values = [_parse_logprob(value) for value in echoed[1 : len(ids)]]
         except SlipwayError as error:
@@ -143,13 +153,38 @@ class VllmEngine:
             raise SlipwayError(f"The server at {self._client.url} does not echo a prompt's log-probabilities.")
         return values
 
-    async def prompt_top_logprobs(self, ids: list[int], count: int) -> list[TokenLogprobs]:
+    async def prompt_top_logprobs(
+        self, ids: list[int], count: int, caller: Caller = SOLE_CALLER
+    ) -> list[TokenLogprobs]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, self._max_logprobs)}
-        async with self._client.complete(request) as response:
+        async with self._client.complete(request | _caller_fields(caller)) as response:
             tops = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
         if len(tops) != len(ids):
             raise SlipwayError(f"The server at {self._client.url} does not give prompt_logprobs.")
         return [{int(token): _parse_logprob(each["logprob"]) for token, each in top.items()} for top in tops[1:]]
+
+    def memory_share(self, tokens: int) -> float:
+        """Returns 0, since vLLM allocates its cache at the start and schedules requests within it."""
+        return 0.0
+
+    async def load_adapter(self, name: str, weights: LoraWeights) -> None:
+        """Writes the adapter to disk, where it stays: vLLM reads it again whenever it has left its memory."""
+        store = self._adapter_store(name)
+        try:
+            await asyncio.to_thread(store.put, ADAPTER_SAFETENSORS, weights.file)
+            store.put(ADAPTER_CONFIG, peft_config(weights.rank, weights.matrices))
+            await self._client.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": store.uri})
+        except SlipwayError:
+            store.clear()
+            raise
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._client.post("/v1/unload_lora_adapter", {"lora_name": name})
+        self._adapter_store(name).clear()
+
+    def _adapter_store(self, name: str) -> FolderStore:
+        assert self._adapter_folder
+        return FolderStore(self._adapter_folder.absolute() / name)
 
     def failure_reason(self) -> str | None:
         return self._client.failure_reason()
@@ -187,6 +222,11 @@ def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+
+
+def _caller_fields(caller: Caller) -> dict[str, str]:
+    """Returns the fields that choose the caller's adapter, and keep its cached prompts from other callers."""
+    return {key: value for key, value in (("model", caller.adapter), ("cache_salt", caller.name)) if value}
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:

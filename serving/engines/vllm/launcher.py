@@ -21,19 +21,27 @@ from serving.engines.vllm.engine import DEFAULT_MAX_LOGPROBS, VllmEngine
 from serving.engines.vllm.process import VllmProcess
 from serving.tokenizer import ModelTokenizer
 from submission.errors import SlipwayError
+from submission.settings.engines import ADAPTERS_PER_BATCH, ENGINE_TOKEN_VARIABLE, EngineConfig, EngineSettings
 from submission.settings.serving import (
     API_KEY_VARIABLE,
     CONFIG_VARIABLE,
     ENGINE_KEY_VARIABLE,
     MIN_VLLM_SHARE,
-    PredictorConfig,
     VllmSettings,
 )
 
 if TYPE_CHECKING:
     from serving.engines.reward import RewardModel
 
-_SECRET_PREFIXES = ("AWS_", "HF_TOKEN", "PULUMI_", API_KEY_VARIABLE, ENGINE_KEY_VARIABLE, CONFIG_VARIABLE)
+_SECRET_PREFIXES = (
+    "AWS_",
+    "HF_TOKEN",
+    "PULUMI_",
+    API_KEY_VARIABLE,
+    ENGINE_KEY_VARIABLE,
+    ENGINE_TOKEN_VARIABLE,
+    CONFIG_VARIABLE,
+)
 _DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -67,11 +75,11 @@ class GpuInfo:
 
 
 async def start_vllm(
-    config: PredictorConfig,
+    config: EngineConfig,
     checkpoint: ArtifactCheckpoint,
     tokenizer: ModelTokenizer,
-    context: int,
     reward: "RewardModel | None",
+    adapter_folder: Path | None,
 ) -> VllmEngine:
     settings, max_logprobs = config.serving.vllm, DEFAULT_MAX_LOGPROBS
     if settings.url:
@@ -79,13 +87,17 @@ async def start_vllm(
     else:
         gpus = await asyncio.to_thread(_detect_gpus, config, reward)
         port, key = _free_port(), secrets.token_urlsafe()
-        best_of, int8_experts = config.generation_params.best_of, has_int8_experts(checkpoint)
-        argv = vllm_command(settings, checkpoint.folder, context, port, gpus, best_of, int8_experts)
+        int8_experts = has_int8_experts(checkpoint)
+        argv = vllm_command(settings, checkpoint.folder, config.context, port, gpus, config.best_of, int8_experts)
+        argv += adapter_arguments(config.sharing)
         if (changed := overrides(checkpoint.config)) and not settings.has_argument("--hf-overrides"):
             argv += ["--hf-overrides", json.dumps(changed)]
         if not settings.has_argument("--max-logprobs", "--config"):
             argv += ["--max-logprobs", str(max_logprobs := _MAX_LOGPROBS)]
-        process = VllmProcess(argv, vllm_environment(os.environ, key, gpus.capability))
+        environment = vllm_environment(os.environ, key, gpus.capability)
+        if config.sharing.max_adapter_rank:
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        process = VllmProcess(argv, environment)
         client = VllmClient(f"http://127.0.0.1:{port}", key, process)
     try:
         await client.connect(settings.model, settings.start_seconds)
@@ -93,7 +105,7 @@ async def start_vllm(
         await client.close()
         raise
     usable, declared = end_tokens(checkpoint, tokenizer), declared_end_tokens(checkpoint, tokenizer)
-    return VllmEngine(client, tokenizer, usable, settings.concurrency, max_logprobs, declared)
+    return VllmEngine(client, tokenizer, usable, settings.concurrency, max_logprobs, declared, adapter_folder)
 
 
 def vllm_command(
@@ -130,6 +142,17 @@ def vllm_command(
     return [*argv, *settings.arguments]
 
 
+def adapter_arguments(sharing: EngineSettings) -> list[str]:
+    if not sharing.max_adapter_rank:
+        return []
+    limits = {
+        "--max-lora-rank": sharing.max_adapter_rank,
+        "--max-loras": min(ADAPTERS_PER_BATCH, sharing.max_adapters),
+        "--max-cpu-loras": sharing.max_adapters,
+    }
+    return ["--enable-lora", *(word for option, limit in limits.items() for word in (option, str(limit)))]
+
+
 def has_int8_experts(checkpoint: ArtifactCheckpoint) -> bool:
     groups = checkpoint.config.get("quantization_config", {}).get("config_groups", {}).values()
     weights = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
@@ -147,9 +170,9 @@ def vllm_environment(inherited: Mapping[str, str], key: str, capability: int = 0
     return {**_DEFAULT_ENVIRONMENT, "VLLM_CPU_KVCACHE_SPACE": "2", **kept, "VLLM_API_KEY": key}
 
 
-def _detect_gpus(config: PredictorConfig, reward: "RewardModel | None") -> GpuInfo:
-    count, params = gpu_count(), config.generation_params
-    share = reward.gpu_share(params.best_of, params.reward_max_token_input) if count and reward else 0.0
+def _detect_gpus(config: EngineConfig, reward: "RewardModel | None") -> GpuInfo:
+    count = gpu_count()
+    share = reward.gpu_share(config.reward_batch_tokens, config.reward_row_tokens) if count and reward else 0.0
     return GpuInfo(count, share, max(compute_capabilities(), default=0))
 
 

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models, processors
 from transformers import AutoTokenizer
 
 from checks.preflight import try_chat_template
+from serving.artifacts.tokenizer_files import load_tokenizer
 from serving.engines.replies import ReplyParser
-from serving.tokenizer import ModelTokenizer
 from submission.errors import RefusedError
 from submission.prompts.tagged_text import TaggedText
 from tests.support.checkpoints import edited_json
@@ -65,7 +65,7 @@ def test_an_added_token_with_no_embedding_is_spelt_as_the_base_model_would(chang
     change(full_vocabulary)
     facts, artifact = accepted(full_vocabulary)
     assert "<|new|>" in facts.notes[-1] and "<|new|>" not in facts.control_tokens
-    tokenizer = ModelTokenizer.load(artifact)
+    tokenizer = load_tokenizer(artifact)
     assert (
         tokenizer.encode(TaggedText.untrusted(text)).ids == tokenizer.encode(TaggedText.trusted(text)).ids == expected
     )
@@ -81,7 +81,7 @@ def test_a_token_that_frames_every_text_needs_an_embedding(single, llama, accept
     with pytest.raises(RefusedError, match=r"adds to every text the token <s> \(id 128,000\).* only 512 rows"):
         accepted(llama)
     with pytest.raises(RefusedError, match="adds the token id 128,000 to every text"):
-        ModelTokenizer.load(llama, add_closing_tokens=True)
+        load_tokenizer(llama, add_closing_tokens=True)
 
 
 def test_the_token_for_unknown_characters_needs_an_embedding(llama, accepted):
