@@ -1,6 +1,7 @@
-# Two images:
-#   docker build --target build   -t REGISTRY/slipway-build:VERSION .     the quantizer: no torch, no CUDA
-#   docker build --target serving -t REGISTRY/slipway-serving:VERSION .   the predictor on vLLM; it can build too
+# Three images:
+#   docker build --target build     -t REGISTRY/slipway-build:VERSION .       the quantizer: no torch, no CUDA
+#   docker build --target predictor -t REGISTRY/slipway-predictor:VERSION .   a predictor: no torch, no CUDA
+#   docker build --target serving   -t REGISTRY/slipway-serving:VERSION .     an engine on vLLM; it can do all three
 ARG PYTHON_IMAGE=python:3.12-slim
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
 
@@ -32,6 +33,17 @@ USER 1000:1000
 CMD ["python", "-m", "quantize", "--help"]
 
 
+FROM ${PYTHON_IMAGE} AS predictor
+# What `python -m serving --engine` imports, and no more.
+ARG PREDICTOR_PACKAGES="aiohttp fastapi jinja2 platformdirs prometheus-client pydantic tokenizers uvicorn xxhash"
+RUN --mount=from=source,target=/source,rw \
+    python -m pip install --no-cache-dir --constraint /source/constraints.txt ${PREDICTOR_PACKAGES} \
+    && python -m pip install --no-cache-dir --no-deps /source \
+    && python -c "import serving.server, serving.startup, serving.predictor.engine_client"
+USER 1000:1000
+CMD ["python", "-m", "serving", "--help"]
+
+
 FROM ${VLLM_IMAGE} AS serving
 ARG SERVING_PACKAGES="aiohttp boto3 fastapi platformdirs prometheus-client psutil sentencepiece tenacity uvicorn xxhash"
 # These require torch. vLLM's image has a later NCCL than its torch pins, and resolving them would put the older one back.
@@ -42,7 +54,7 @@ RUN --mount=from=source,target=/source,rw \
     && python3 -m pip install --no-cache-dir --constraint /source/installed.txt ${SERVING_PACKAGES} \
     && python3 -m pip install --no-cache-dir --no-deps ${TORCH_PACKAGES} /source \
     && (command -v python || ln -s "$(command -v python3)" /usr/local/bin/python) \
-    && python -c "import accelerate, serving.server, quantize.build"
+    && python -c "import accelerate, serving.server, serving.engine_server.server, quantize.build"
 ENV VLLM_NO_USAGE_STATS=1 HF_HUB_DISABLE_TELEMETRY=1
 WORKDIR /
 USER 1000:1000

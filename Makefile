@@ -45,7 +45,7 @@ test-vllm: $(READY)
 # --confcutdir keeps the S3 credentials, which every other test is denied.
 test-live: $(READY)
 	@test "$(origin KUBECONFIG)" = "command line" -a -n "$(PLATFORM)" || { echo 'Usage: make test-live KUBECONFIG=FILE PLATFORM=FILE' >&2; exit 2; }
-	SLIPWAY_LIVE_KUBECONFIG='$(KUBECONFIG)' SLIPWAY_LIVE_PLATFORM='$(PLATFORM)' SLIPWAY_LIVE_SUBMISSION='$(SUBMISSION)' \
+	SLIPWAY_LIVE_KUBECONFIG='$(KUBECONFIG)' SLIPWAY_LIVE_PLATFORM='$(PLATFORM)' SLIPWAY_LIVE_SUBMISSION='$(SUBMISSION)' SLIPWAY_LIVE_LORA='$(LORA)' \
 		$(BIN)/python -m pytest -m live --confcutdir tests/live --exitfirst --capture=no --verbose --durations=0 tests/live
 
 lint: $(READY)
@@ -64,6 +64,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.real_size
+	$(BIN)/python -m benchmarks.sharing
+	$(BIN)/python -m benchmarks.gpu_hours
 
 bench-gate: $(READY)
 	$(BIN)/python -m benchmarks.gate

@@ -48,7 +48,7 @@ def time_up(source, folder):
             for event in Journal(FolderStore(slipway.home.journal)).stack("m_v1").events()
             if event.name == "endpoint"
         )
-    stages = {"build": timings["build_model"], "the rest of the load": timings["endpoint"]}
+    stages = {"build": timings["build_model"], "the rest of the load": timings["engine"] + timings["endpoint"]}
     return {"Pulumi, the digest and MinIO's start": ready - began - sum(stages.values()), **stages}, ended - ready
 
 

@@ -10,6 +10,7 @@ import typer
 
 from cli.commands import baseline, channels, chat, check, cluster, deploy, doctor, env, expire, status, stress, teardown
 from cli.commands.compare.command import compare
+from cli.commands.engines import engines
 from cli.commands.init.command import init
 from cli.commands.preview import changes, preview
 from cli.commands.report.command import report
@@ -21,7 +22,7 @@ COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
     "Prepare": [init, check.check, preview, changes, cluster.render, schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
     "Channels": [channels.promote, channels.rollback],
-    "Inspect": [status.ls, status.status, status.logs, chat.chat, stress.stress, compare, report],
+    "Inspect": [status.ls, status.status, status.logs, engines, chat.chat, stress.stress, compare, report],
     "Operate": [doctor.doctor, env.env, expire.expire, teardown.gc, baseline.baseline],
 }
 

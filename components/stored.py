@@ -12,6 +12,7 @@ from components.providers.lifecycle import Properties, ProviderLifecycle
 
 _FAMILIES = {
     "shared": "components.providers.shared",
+    "lease": "components.providers.leases",
     "channel": "components.channels.providers",
     "local": "components.local.providers",
     "kubernetes": "components.kubernetes.providers",

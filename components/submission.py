@@ -16,6 +16,7 @@ from components.dynamic import declare, wait_for
 from components.planning import api_keys
 from components.planning.preparation import hub_token, prepare
 from components.providers import shared
+from components.providers.leases import ArtifactLeaseProvider
 from components.runtime import without_traceback
 from components.target import Deployment, TargetResources
 from stack_state.records import record_inputs, record_key
@@ -29,21 +30,22 @@ _declared: WeakKeyDictionary[Resource, set[str]] = WeakKeyDictionary()
 
 
 class ArtifactComponent(pulumi.ComponentResource):
-    """One artifact: its S3 prefix, which is recorded first so that it owns what a build leaves, and its build."""
+    """One artifact: its lease or prefix, which is recorded first so that it owns what a build leaves, and its build."""
 
     def __init__(self, name: str, args: "ArtifactArgs", opts: ResourceOptions | None = None) -> None:
         super().__init__("slipway:index:Artifact", name, None, opts)
         artifact = args.artifact
-        prefix = declare(
-            shared.PrefixProvider,
-            f"{name}-prefix-{artifact.digest}",
+        provider, word = (ArtifactLeaseProvider, "lease") if artifact.is_shared else (shared.PrefixProvider, "prefix")
+        owner = declare(
+            provider,
+            f"{name}-{word}-{artifact.digest}",
             args.deployment.site,
             {"role": artifact.role, "digest": artifact.digest},
             ResourceOptions(parent=self, depends_on=[args.claim]),
         )
-        self.build = args.target.build(name, artifact, self, [args.claim, prefix])
-        # The prefix is listed too: refresh may forget the build, and the order of deletion must not go with it.
-        self.resources: list[Resource] = [prefix, *self.build.resources]
+        self.build = args.target.build(name, artifact, self, [args.claim, owner])
+        # The owner is listed too: refresh may forget the build, and the order of deletion must not go with it.
+        self.resources: list[Resource] = [owner, *self.build.resources]
         self.register_outputs({"uri": artifact.uri})
 
 
@@ -79,10 +81,12 @@ class Submission(pulumi.ComponentResource):
     model_uri: Output[str]
     reward_uri: Output[str | None]
     model_commit: Output[str]
-    # The model that a LoRA is merged into. Both are None for a whole model.
+    # The model that a LoRA is applied to. Both are None for a whole model.
     base_repo: Output[str | None]
     base_commit: Output[str | None]
     revision: Output[str]
+    # The name of the engine that runs the model. None while the submission is inactive, or has no shared engine.
+    engine: Output[str | None]
     stress: Output[dict[str, Any] | None]
     timings: Output[dict[str, float]]
     # All of the outputs above by name, and the secret `record`.
@@ -106,18 +110,20 @@ class Submission(pulumi.ComponentResource):
 
         after: list[Resource] = [claim]
         timings: dict[str, Output[float]] = {}
-        for planned in plan.artifacts:
+        for planned in plan.builds:
             artifact_args = ArtifactArgs(self._deployment, target, planned, claim)
-            artifact = ArtifactComponent(f"{name}-{planned.role}", artifact_args, ResourceOptions(parent=self))
+            artifact = ArtifactComponent(f"{name}-{planned.name}", artifact_args, ResourceOptions(parent=self))
             after = [*after, *artifact.resources]
-            timings[f"build_{planned.role}"] = artifact.build.seconds
+            timings[f"build_{planned.name}"] = artifact.build.seconds
 
         live: dict[str, Any] = {"url": None, "stress": None}
         if record.active:
             live, after = self._serve(target, after, timings, record.previous_quality)
 
+        engine = plan.engine.name if plan.engine and record.active else None
         inputs = {
             **record_inputs(record),
+            "engine": engine,
             "url": live["url"],
             "inactive_since": record.inactive_since,
             "expired": record.expired or None,
@@ -132,10 +138,15 @@ class Submission(pulumi.ComponentResource):
             "timings": timings,
             **live,
         }
-        base = {"base_repo": plan.model.facts.base_repo, "base_commit": plan.model.facts.base_commit}
-        outputs = {key: wait_for(record_resource.id, value) for key, value in (values | base).items()}
+        # These are left out where they are None, as in the stacks that earlier releases deployed.
+        optional = {
+            "base_repo": plan.model.facts.base_repo,
+            "base_commit": plan.model.facts.base_commit,
+            "engine": engine,
+        }
+        outputs = {key: wait_for(record_resource.id, value) for key, value in (values | optional).items()}
         vars(self).update(outputs)
-        public = {key: output for key, output in outputs.items() if key in values or base[key]}
+        public = {key: output for key, output in outputs.items() if key in values or optional[key]}
         self.register_outputs(public)
         text = public["stress"].apply(lambda summary: record.with_measured_quality(summary).model_dump_json())
         secret: Output[Any] = Output.secret(text)
@@ -151,6 +162,9 @@ class Submission(pulumi.ComponentResource):
         previous_quality: float | None,
     ) -> tuple[dict[str, Any], list[Resource]]:
         name, plan = self._prefix, self._deployment.plan
+        if plan.engine:
+            engine = target.engine(f"{name}-engine", self, after)
+            after, timings["engine"] = [*after, *engine.resources], engine.seconds
         component = EndpointComponent(f"{name}-endpoint", EndpointArgs(target, after), ResourceOptions(parent=self))
         endpoint = component.endpoint
         after = [*after, *endpoint.resources]

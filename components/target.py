@@ -1,12 +1,13 @@
 """The resources that differ between one machine and a cluster. `components.submission` declares the rest."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from pulumi import Output, Resource
 
 from stack_state.site import Site
 from submission.plan import ArtifactPlan, Plan
+from targets.leases.engines import EngineRequest
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,26 @@ class Deployment:
     api_key: Output[str] | None = None
 
 
+def engine_inputs(site: Site, plan: Plan) -> dict[str, Any]:
+    """Returns the inputs of an `EngineUser`."""
+    request = EngineRequest.from_plan(site, plan)
+    documents = {"engine": request.engine.model_dump_json(), "holder": request.holder.model_dump_json()}
+    return documents | {"gpu_cap": plan.platform.capacity.gpus}
+
+
 @dataclass(frozen=True)
 class BuildResources:
     """The resources that must exist before an artifact is used, and must be deleted after its users."""
 
     resources: list[Resource]
     # How long the build took.
+    seconds: Output[float]
+
+
+@dataclass(frozen=True)
+class EngineResources:
+    # The first is the stack's lease, which exists before the builds have finished.
+    resources: list[Resource]
     seconds: Output[float]
 
 
@@ -55,6 +70,9 @@ class TargetResources(Protocol):
 
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
         """Builds the artifact at `artifact.uri`. The resource that owns that prefix is in `after`."""
+
+    def engine(self, name: str, parent: Resource, after: list[Resource]) -> EngineResources:
+        """Leases the plan's engine as soon as the artifacts are leased, and joins or starts it once they are built."""
 
     def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
         """Starts this revision beside any other."""

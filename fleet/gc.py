@@ -5,7 +5,7 @@ names it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from fleet.core import Fleet
@@ -13,11 +13,12 @@ from stack_state.backends import fingerprint_from_owner_id
 from stack_state.site import Site
 from stack_state.status import DEPLOYED_STATES, cannot_be_in_use, state_from_events
 from submission.errors import SlipwayError
-from submission.names import canonical_id
-from targets import engine_watchdog, s3_prefixes, scratch, stack_resources
+from submission.names import PLATFORM_STACK, canonical_id
+from targets import engine_watchdog, s3_prefixes, scratch, shared_resources, stack_resources
 from targets.channels import channels_with_member, describe_membership, require_not_member
 from targets.host import Leftover
 from targets.hosts import host_for
+from targets.reporter import SILENT
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,17 @@ def collect(fleet: Fleet, remove: bool = False, named: Collection[str] = ()) -> 
     """Lists or removes orphans. With `named` it covers only those ids, and removes them even if they may be in use."""
     host, by_stack = host_for(fleet.platform), defaultdict(list)
     try:
-        for leftover in _select(fleet, host.cleanup.leftovers(fleet.platform), named):
+        shared = host.updates.locate(fleet.platform, PLATFORM_STACK, fleet.fingerprint)
+        for leftover in _select(
+            fleet, [*host.cleanup.leftovers(fleet.platform), *shared_resources.leftovers(shared)], named
+        ):
             by_stack[leftover.submission_id, leftover.owner_id].append(leftover)
         # Stacks are read after the leftovers. A stack records its claim before it creates anything, so none is missed.
         orphans = [
             _collect_stack(fleet, host.updates.locate(fleet.platform, *key), by_stack[key], remove, bool(named))
             for key in sorted(_without_stack(fleet, set(by_stack)))
         ]
+        orphans += _collect_unleased(shared, remove, named)
         return [*filter(None, orphans), *([] if named else _collect_killed_commands(fleet, remove))]
     finally:
         host.cleanup.stop_idle_s3_server(Site.for_platform(fleet.platform))
@@ -111,7 +116,20 @@ def _reason_to_keep(fleet: Fleet, site: Site, has_address: bool) -> str:
         return ""
     if (state := state_from_events(events)) in DEPLOYED_STATES:
         return f"it was {state} and never torn down"
-    return "it may have been deployed" if has_address or s3_prefixes.has_finished_artifact(site) else ""
+    has_artifact = s3_prefixes.has_finished_artifact(site) or shared_resources.holds_finished_artifact(site)
+    return "it may have been deployed" if has_address or has_artifact else ""
+
+
+def _collect_unleased(site: Site, remove: bool, named: Collection[str]) -> Iterator[Orphan]:
+    """Yields the engines and artifacts that no lease covers. Each goes by its own name, and only if it is named."""
+    for name, description in shared_resources.unleased(site).items():
+        if name in named and remove:
+            shared_resources.remove_unleased(site, name, SILENT)
+            yield Orphan(name, [description], removed=True)
+        elif name in named or not named:
+            yield Orphan(
+                name, [description], "no lease is recorded for it, and `slipway up` of each user restores theirs"
+            )
 
 
 def _collect_killed_commands(fleet: Fleet, remove: bool) -> list[Orphan]:

@@ -31,6 +31,7 @@ from submission.spec import Profile, Role
 _MAX_THREADS = 32
 # A shard counts as oversized above this multiple of the median size.
 _OVERSIZED_RATIO = 1.5
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def build(
         BuildIdentity, profile=profile, role=role, subfolder=split_subfolder(source)[1], unmerged=unmerged
     )
     # With pinned commits, a finished artifact, here or in another stack, can be reused without contacting the Hub.
-    if _is_pinned(source, revision) and (base is None or _is_pinned(base, base_revision)):
+    # A folder's digest counts as a commit only for a stack's build, which must not depend on the folder staying.
+    pins = [(source, revision), *([(base, base_revision)] if base else [])]
+    if all(_COMMIT.fullmatch(at) and (copy_siblings or not is_folder(name)) for name, at in pins):
         opened, identity = None, identify(revision, **_base_identity(base, base_revision))
     else:
         opened = open_source()
@@ -102,10 +105,6 @@ def build(
 def _require_distinct(dest: str, *sources: str | None) -> None:
     if any(source and is_folder(source) and Path(source).resolve() == Path(dest).resolve() for source in sources):
         raise RefusedError(f"{dest} is the source itself. Choose another destination.")
-
-
-def _is_pinned(source: str, revision: str) -> bool:
-    return not is_folder(source) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
 def _opened_base_identity(source: Source) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The uvicorn server's lifecycle: it answers health checks while the model loads, and drains on SIGTERM."""
 
 import asyncio
+import ctypes
 import importlib
 import logging
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -68,6 +70,12 @@ def create_server(service: PredictorService, api_key: str | None) -> uvicorn.Ser
     return server
 
 
+def _release_free_memory() -> None:
+    """Gives back what parsing the tokenizers has left in glibc's heap. One machine may run dozens of predictors."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 # Takes `serving.startup` and a stack of what to close at exit, and returns a ready predictor.
 Start = Callable[[ModuleType, AsyncExitStack], Awaitable["Predictor"]]
 
@@ -89,6 +97,7 @@ async def serve(
         # The import runs in a thread, so that the event loop can answer health checks meanwhile.
         predictor = await start(await asyncio.to_thread(importlib.import_module, "serving.startup"), cleanup)
         service.config, service.predictor = predictor.config, predictor
+        _release_free_memory()
         seconds = time.perf_counter() - started
         log.info("%s is ready on %s, after %.1f s.", config.name, predictor.engine.description, seconds)
         if watch:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serving.datatypes import RequestOptions
+from serving.datatypes import Instance, RequestOptions
 from serving.engines.base import RewardScorer
 from serving.predictor.best_of_n import Predictor
 from serving.tokenizer import ModelTokenizer
@@ -124,7 +124,9 @@ async def _warmed_up(predictor: Predictor, cleanup: AsyncExitStack) -> Predictor
     params = predictor.config.generation_params
     brief = {"max_output_tokens": min(_WARMUP_TOKENS, params.max_output_tokens), "best_of": min(2, params.best_of)}
     chat = Conversation(chat_history=(HistoryMessage(sender="User", message=_WARMUP_PROMPT),))
-    instance = chat if predictor.config.formatter.chat_template else _WARMUP_PROMPT
+    instance: Instance = chat if predictor.config.formatter.chat_template else _WARMUP_PROMPT
+    if predictor.shares_engine:  # the engine is warm and others are waiting for it, so one token proves the path
+        instance, brief = [0], {"max_output_tokens": 1, "best_of": 1}
     params = params.model_copy(update={**brief, "stopping_words": ()})
     await predictor.predict([instance], params, RequestOptions(ignore_eos=True))
     return predictor

@@ -43,6 +43,15 @@ class Home:
         return self.root / "stacks"
 
     @property
+    def engines(self) -> Path:
+        """The folder that has a subfolder for each shared engine, with its model cache, log and address."""
+        return self.root / "engines"
+
+    @property
+    def leases(self) -> Path:
+        return self.root / "leases"
+
+    @property
     def locks(self) -> Path:
         return self.root / "locks"
 

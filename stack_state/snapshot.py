@@ -29,7 +29,7 @@ class Inventory:
     # The revisions that have become ready, and those that have passed their stress check.
     ready: frozenset[str] = frozenset()
     passed: frozenset[str] = frozenset()
-    # The build digests and revisions that were begun, finished or not. Berth and Part are their stored resource types.
+    # The build digests, engines and revisions that were begun, finished or not. Berth and Part are stored types.
     owned: frozenset[str] = frozenset()
 
 
@@ -88,7 +88,7 @@ class StackSnapshot:
     @property
     def outputs(self) -> dict[str, Any]:
         """The public outputs, including those that Pulumi dropped because they are None."""
-        absent = dict.fromkeys(("url", "reward_uri", "stress")) if self.has_record else {}
+        absent = dict.fromkeys(("url", "reward_uri", "stress", "engine")) if self.has_record else {}
         absent |= {"replicas": None} if CHANNEL_RECORD in self._all_outputs else {}
         return {key: value for key, value in (absent | self._all_outputs).items() if key not in _RECORD_OUTPUTS}
 
@@ -118,11 +118,15 @@ class StackSnapshot:
             return frozenset(resource["outputs"][key] for kind in kinds for resource in self._of_type(kind))
 
         predictors = {json.loads(config)["revision"] for config in values("config", "Predictor")}
+        engines = {json.loads(engine)["name"] for engine in values("engine", "EngineLease")}
         return Inventory(
-            built=values("uri", "Build"),
+            built=values("uri", "Build", "SharedBuild"),
             ready=values("revision", "Readiness") | predictors,
             passed=values("revision", "StressCheck"),
-            owned=values("digest", "Prefix") | values("revision", "Berth") | values("part", "Part"),
+            owned=values("digest", "Prefix", "ArtifactLease")
+            | values("revision", "Berth")
+            | values("part", "Part")
+            | engines,
         )
 
     @property
@@ -164,6 +168,7 @@ class StackSnapshot:
             stress=(check and (_revealed(check["outputs"].get("result")) or {}).get("summary")) or {},
             since=_time(check, "created") if url and check else outputs.get("inactive_since", 0),
             expired=bool(outputs.get("expired")),
+            engine=outputs.get("engine"),
         )
 
     @cached_property

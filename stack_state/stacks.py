@@ -36,6 +36,8 @@ class SubmissionStack(_Stack):
     since: float = 0
     # True if `slipway expire` deactivated it.
     expired: bool = False
+    # The name of its shared engine, while it is active.
+    engine: str | None = None
 
 
 @dataclass(frozen=True)

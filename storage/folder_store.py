@@ -88,6 +88,9 @@ class FolderStore:
             for key in keys:
                 (self.root / key).unlink(missing_ok=True)
 
+    def purge(self, prefix: str = "") -> None:
+        """Does nothing, since a folder keeps no old versions."""
+
     def abort_uploads(self, keys: list[str]) -> None:
         with self._translate_errors():
             for path in list(self.root.glob(f"*{_STAGING_SUFFIX}")):

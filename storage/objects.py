@@ -79,6 +79,9 @@ class Store(Protocol):
 
     def delete(self, keys: list[str]) -> None: ...
 
+    def purge(self, prefix: str = "") -> None:
+        """Removes the old versions of the deleted objects under `prefix`, in a store that keeps them."""
+
     def abort_uploads(self, keys: list[str]) -> None:
         """Removes the unfinished uploads that killed writers left for these keys."""
 

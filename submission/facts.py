@@ -58,6 +58,8 @@ class ModelFacts(FrozenModel):
     unquantized_parameters: int = 0
     # The context length, in tokens.
     context: int = 0
+    # A shorter length that the config gives under another key, beyond which vLLM refuses to start.
+    stated_context: int = omitted_if(0)
     # The longest context that the native CPU kernels support; 0 if unsupported, None in older records.
     native_context: int | None = None
     layers: int = 0
@@ -112,3 +114,5 @@ class PreflightFindings(FrozenModel):
     warnings: tuple[str, ...] = ()
     # Lines that say which prompt and stop words are used.
     prompts: tuple[str, ...] = omitted_if(())
+    # For a LoRA that is merged into its base, the reason.
+    merge_reason: str | None = omitted_if(None)

@@ -9,18 +9,25 @@ from submission.facts import ModelFacts, PreflightFindings
 from submission.names import dashed_id
 from submission.platform import Platform
 from submission.prompt_defaults import PromptDefaults
+from submission.settings.engines import EngineConfig
 from submission.settings.placement import ServingClass
-from submission.settings.serving import PredictorConfig
+from submission.settings.serving import PredictorConfig, TokenizerChanges
 from submission.sources import split_subfolder
 from submission.spec import GenerationParams, Profile, Role, Spec
 
 ARTIFACT_FORMAT = 1
 # The highest `merge_version` that this release builds. Increase it when a fix changes the weights of some artifacts.
 BUILDER_VERSION = 2
-# Increase it when an earlier release would misread a plan, and extend `Plan.oldest_format`.
-PLAN_FORMAT = 4
+# Increase it when an earlier release would misread a plan.
+PLAN_FORMAT = 5
 # Increase it with any change to the predictor's pod. A running revision keeps its format, so that no pod restarts.
 POD_FORMAT = 3
+# Raise it with any change to an engine's pod or protocol. Stacks that are deployed from then on get new engines.
+ENGINE_FORMAT = 1
+# Shared artifacts lie under this prefix of a bucket. No submission id can spell it.
+SHARED_PREFIX = "_artifacts/"
+# This is short enough for a Kubernetes name. A lease checks the whole digest.
+_ENGINE_NAME_LENGTH = 12
 
 
 def _digest(value: Any, length: int) -> str:
@@ -46,7 +53,7 @@ def build_digest(
     return _digest([ARTIFACT_FORMAT, commit, profile, role, *filter(None, [base_commit, extras])], 24)
 
 
-def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role) -> str:
+def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role, unmerged: bool = False) -> str:
     return build_digest(
         facts.commit,
         profile,
@@ -55,6 +62,7 @@ def artifact_digest(source: str, facts: ModelFacts, profile: Profile, role: Role
         subfolder=split_subfolder(source)[1],
         base_subfolder=split_subfolder(facts.base_repo or "")[1],
         merge_version=facts.merge_version,
+        unmerged=unmerged,
     )
 
 
@@ -71,10 +79,35 @@ class ArtifactPlan(FrozenModel):
     prefix: str
     digest: str
     facts: ModelFacts
+    # True if it is a LoRA alone. Its `facts` are still those of the model that the LoRA and its base make.
+    unmerged: bool = omitted_if(False)
 
     @property
     def uri(self) -> str:
         return f"s3://{self.bucket}/{self.prefix}"
+
+    @property
+    def name(self) -> str:
+        """The word for it in resource names, stages and timings."""
+        return "adapter" if self.unmerged else self.role
+
+    @property
+    def is_shared(self) -> bool:
+        return self.prefix.startswith(SHARED_PREFIX)
+
+    @property
+    def artifact_bytes(self) -> int:
+        return (self.facts.adapter if self.unmerged and self.facts.adapter else self.facts).artifact_bytes
+
+    @property
+    def source_bytes(self) -> int:
+        return (self.facts.adapter if self.unmerged and self.facts.adapter else self.facts).source_bytes
+
+    def as_shared(self, unmerged: bool = False) -> "ArtifactPlan":
+        """Returns the plan of the shared artifact with the same source."""
+        profile = "none" if unmerged else self.profile
+        digest = artifact_digest(self.source, self.facts, profile, self.role, unmerged)
+        return self.model_copy(update={"digest": digest, "prefix": f"{SHARED_PREFIX}{digest}/", "unmerged": unmerged})
 
     def build_arguments(self) -> list[str]:
         """Returns the arguments after `python` that run the quantizer, on both targets."""
@@ -83,7 +116,18 @@ class ArtifactPlan(FrozenModel):
             options += ["--base", self.facts.base_repo, "--base-revision", self.facts.base_commit]
         if self.facts.merge_version > 1:  # an older build image fails on this flag, instead of building wrong weights
             options += ["--merge-version", str(self.facts.merge_version)]
+        options += ["--unmerged"] if self.unmerged else []
         return ["-m", "quantize", self.source, self.uri, *options, "--copy-siblings", "--progress", "json"]
+
+
+class EnginePlan(FrozenModel):
+    # A hash of all that two submissions must have in common to share the engine.
+    digest: str
+    config: EngineConfig
+
+    @property
+    def name(self) -> str:
+        return self.config.name
 
 
 class Plan(FrozenModel):
@@ -96,6 +140,10 @@ class Plan(FrozenModel):
     platform: Platform
     model: ArtifactPlan
     reward: ArtifactPlan | None = None
+    # The weights that `model` is applied to, if that is an unmerged LoRA.
+    base: ArtifactPlan | None = omitted_if(None)
+    # None for a stack that an earlier release deployed. Until its next change, its predictor holds the weights itself.
+    engine: EnginePlan | None = omitted_if(None)
     findings: PreflightFindings
     # A slow hash of the predictor's API key, where it has one.
     key_fingerprint: str | None = None
@@ -114,7 +162,7 @@ class Plan(FrozenModel):
 
     @property
     def oldest_format(self) -> int:
-        """Returns the oldest format that can hold this plan, so that a release refuses only what it would misread."""
+        """Returns the oldest format that can hold a plan with no engine, so that earlier releases still read it."""
         spec, model, reward = self.resolved_spec, self.model.facts, self.reward and self.reward.facts
         sources = [source or "" for each in self.artifacts for source in (each.source, each.facts.base_repo)]
         if (
@@ -134,6 +182,39 @@ class Plan(FrozenModel):
         return [self.model, *([self.reward] if self.reward else [])]
 
     @property
+    def builds(self) -> list[ArtifactPlan]:
+        """Every artifact that the stack needs: those of `artifacts`, and an unmerged LoRA's base."""
+        return [*([self.base] if self.base else []), *self.artifacts]
+
+    @property
+    def weights(self) -> ArtifactPlan:
+        return self.base or self.model
+
+    @property
+    def adapter(self) -> ArtifactPlan | None:
+        return self.model if self.base else None
+
+    @property
+    def engine_artifacts(self) -> list[ArtifactPlan]:
+        return [artifact for artifact in self.builds if not artifact.unmerged]
+
+    def with_engine(self, config: EngineConfig) -> "Plan":
+        """Returns the plan with the engine that has this config, and this plan's weights and serving class."""
+        platform, config = self.platform, config.model_copy(update={"name": EngineConfig().name})
+        covered: dict[str, Any] = {
+            "format": ENGINE_FORMAT,
+            "artifacts": [artifact.uri for artifact in self.engine_artifacts],
+            "config": config.model_dump(mode="json", exclude_defaults=True),
+            "dedicated": self.submission_id if platform.engines.is_dedicated(self.submission_id) else None,
+        }
+        if self.serving_class:
+            covered |= {"image": platform.image, "class": self.serving_class.revision_settings()}
+            covered["pod"] = platform.cluster.pod_settings()
+        digest = _digest(covered, 64)
+        named = config.model_copy(update={"name": digest[:_ENGINE_NAME_LENGTH]})
+        return self.model_copy(update={"engine": EnginePlan(digest=digest, config=named), "format": PLAN_FORMAT})
+
+    @property
     def serving_class(self) -> ServingClass | None:
         return next((c for c in self.platform.serving_classes if c.name == self.findings.serving_class), None)
 
@@ -148,7 +229,12 @@ class Plan(FrozenModel):
             "predictor": self._predictor(revision="").model_dump(mode="json", exclude_defaults=True),
             "key": self.key_fingerprint,
         }
-        if self.serving_class:
+        if self.engine:
+            covered["engine"] = self.engine.digest
+            if self.serving_class:
+                covered["image"] = self.platform.predictor_image
+                covered["pod"] = self.platform.cluster.predictor.model_dump(mode="json", exclude_defaults=True)
+        elif self.serving_class:
             covered["image"] = self.platform.image
             covered["class"] = self.serving_class.revision_settings()
             covered["pod"] = self.platform.cluster.pod_settings()
@@ -168,9 +254,7 @@ class Plan(FrozenModel):
         return f"/v1/models/{dashed_id(self.submission_id)}:predict"
 
     def _predictor(self, revision: str) -> PredictorConfig:
-        spec, serving = self.resolved_spec, self.platform.serving
-        # Only preflight reads `architectures`. They are left out, so that adding one restarts nothing.
-        vllm = serving.vllm.model_copy(update={"architectures": ()}) if serving.vllm.architectures else serving.vllm
+        spec, adapter = self.resolved_spec, self.adapter and self.adapter.facts.adapter
         return PredictorConfig(
             name=dashed_id(self.submission_id),
             model_name=spec.model_name or self.submission_id,
@@ -178,5 +262,6 @@ class Plan(FrozenModel):
             formatter=spec.formatter,
             reward_formatter=spec.reward_formatter,
             generation_params=spec.generation_params,
-            serving=serving.model_copy(update={"vllm": vllm}),
+            serving=self.platform.serving.without_preflight_settings(),
+            tokenizer_changes=adapter.tokenizer_changes if adapter else TokenizerChanges(),
         )

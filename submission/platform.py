@@ -69,8 +69,9 @@ class Platform(FrozenModel):
         max_length=MAX_NAMESPACE,
         description="The Kubernetes namespace.",
     )
-    image: str | None = Field(None, pattern=r"^\S+$", description="The serving image; a change rolls each endpoint.")
+    image: str | None = Field(None, pattern=r"^\S+$", description="The engines' image; a change rolls each endpoint.")
     build_image: str | None = Field(None, pattern=r"^\S+$", description="The quantizer's image; by default `image`.")
+    predictor_image: str | None = omitted_if(None, "The predictors' image; by default `image`.", pattern=r"^\S+$")
     models_bucket: Bucket = Field("slipway-models", description="Holds models and the journal.")
     rewards_bucket: Bucket = Field("slipway-rewards", description="Holds reward models.")
     backend: str | None = Field(None, description="Pulumi's backend; by default your login, else (locally) a folder.")
@@ -80,14 +81,16 @@ class Platform(FrozenModel):
         None, description="An S3 store with conditional writes; without it, the local target runs MinIO."
     )
     limits: Limits = Field(Limits(), description="Limits on submissions.")
-    capacity: Capacity = omitted_if(Capacity(), "Caps on live endpoints.")
+    capacity: Capacity = omitted_if(Capacity(), "Caps on live endpoints and GPUs.")
     lifetimes: Lifetimes = omitted_if(Lifetimes(), "When submissions expire; ages end in s, m, h, d or w.")
     default_reward: DefaultReward | None = Field(None, description="The reward model of submissions that name none.")
     gate: Gate = Field(Gate(), description="The stress check; null turns a latency or quality rule off.")
-    serving: ServingSettings = Field(ServingSettings(), description="How predictors run; a change rolls each endpoint.")
+    serving: ServingSettings = Field(
+        ServingSettings(), description="How predictors and engines run; a change rolls each endpoint."
+    )
     engines: EngineSettings = omitted_if(EngineSettings(), "How submissions share engines; a change rolls them.")
     serving_classes: tuple[ServingClass, ...] = Field(
-        DEFAULT_CLASSES, min_length=1, description="Predictor sizes; preflight picks the smallest that fits."
+        DEFAULT_CLASSES, min_length=1, description="Engine sizes; preflight picks the smallest that fits."
     )
     route: RouteSettings = Field(RouteSettings(), description="How endpoints are published.")
     cluster: ClusterSettings = Field(ClusterSettings(), description="Settings of the Kubernetes target.")

@@ -1,6 +1,6 @@
 """The interface between a target, which is this machine or a cluster, and the packages above it.
 
-A host has five parts. Each target implements each part as a module of its `host` package.
+A host has six parts. Each target implements each part as a module of its `host` package.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from submission.spec import Role
 from targets.channels import RoutingTable, TrafficRouter
 
 if TYPE_CHECKING:
-    from targets.usage import Usage
+    from targets.usage import EngineLoad, Usage
 
 
 class Diagnosis(NamedTuple):
@@ -65,7 +65,7 @@ class Updates(Protocol):
         """Raises if the update is already known to fail. `previous` is the plan of the last good update."""
 
     def describe_cost(self, site: Site, plan: Plan, previous: Plan | None) -> str | None:
-        """Says what resources this revision needs to start while `previous` serves. It needs no credentials."""
+        """Says what the plan's new engine needs to start while `previous` serves. It needs no credentials."""
 
     def local_folders(self, site: Site) -> list[Path]:
         """Lists the folders of this machine that an update writes to, apart from Pulumi's own."""
@@ -85,6 +85,9 @@ class Cleanup(Protocol):
 
     def remove_artifact(self, site: Site, digest: str) -> None:
         """Removes an artifact's build process and cached copy."""
+
+    def stop_shared_build(self, site: Site, digest: str) -> None:
+        """Stops the stack's own build of a shared artifact, unless another of its resources does that."""
 
     def stop_workloads(self, site: Site) -> None:
         """Stops everything that the stack runs, so that nothing can write to S3 any more."""
@@ -117,6 +120,23 @@ class Endpoints(Protocol):
     def logs(self, site: Site, follow: bool) -> Iterator[str]: ...
 
 
+class Engines(Protocol):
+    """Shared engines. Whoever changes one holds a lease on it."""
+
+    def names(self, site: Site) -> list[str]:
+        """Lists the engines that exist in the same home or namespace, leased or not."""
+
+    def load(self, site: Site, name: str) -> "EngineLoad": ...
+
+    def unshared_gpus(self, site: Site) -> int:
+        """Counts the GPUs that other stacks of earlier releases can scale to, outside any engine."""
+
+    def resize(self, site: Site, name: str) -> None:
+        """Gives the engine the replica bounds that its holders ask for."""
+
+    def remove(self, site: Site, name: str) -> None: ...
+
+
 class ChannelRoutes(Protocol):
     def router(self, site: Site) -> TrafficRouter: ...
 
@@ -139,6 +159,7 @@ class Host:
     updates: Updates
     cleanup: Cleanup
     endpoints: Endpoints
+    engines: Engines
     channels: ChannelRoutes
     doctor: Doctor
 

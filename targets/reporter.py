@@ -25,3 +25,6 @@ class PlainReporter:
 
     def pause(self, seconds: float) -> None:
         time.sleep(seconds)
+
+
+SILENT = PlainReporter(lambda _: None)

@@ -6,10 +6,12 @@ from stack_state.journal import stack_journal
 from stack_state.site import Site
 from submission.errors import RefusedError
 from submission.spec import Role
-from targets import capacity, s3_prefixes
+from targets import capacity, s3_prefixes, shared_resources
 from targets.channels import require_not_member
 from targets.hosts import host_for
+from targets.leases.artifacts import SharedArtifact
 from targets.local.s3_server import S3Server
+from targets.reporter import SILENT, Reporter
 
 # Set for an update of a stack whose checkpoint was restored from an earlier copy.
 RESTORED_VARIABLE = "SLIPWAY_STATE_RESTORED"
@@ -30,10 +32,23 @@ def claim_prefix(site: Site, role: Role) -> None:
     s3_prefixes.claim(site, role)
 
 
+def lease_artifact(artifact: SharedArtifact, reporter: Reporter) -> None:
+    """Leases a shared artifact. The stack's prefix then holds only its marker, which keeps its name its own."""
+    claim_prefix(artifact.site, "model")
+    host_for(artifact.site).updates.prepare_bucket(artifact.site, artifact.role)
+    artifact.lease.take(reporter)
+
+
+def release_artifact(artifact: SharedArtifact, reporter: Reporter) -> None:
+    host_for(artifact.site).cleanup.stop_shared_build(artifact.site, artifact.digest)
+    artifact.release(reporter)
+    reclaim_space(artifact.site)
+
+
 def remove_artifact(site: Site, role: Role, digest: str) -> None:
     host_for(site).cleanup.remove_artifact(site, digest)
     s3_prefixes.clear_artifact(site, role, digest)
-    _reclaim_space(site)
+    reclaim_space(site)
 
 
 def remove_stack(site: Site) -> None:
@@ -41,14 +56,15 @@ def remove_stack(site: Site) -> None:
     host = host_for(site)
     require_not_member(site, host.channels.routing_tables(site), "destroyed")
     host.cleanup.stop_workloads(site)
+    shared_resources.release_all(site, SILENT)
     for role in s3_prefixes.ROLES:
         s3_prefixes.release(site, role)
-    _reclaim_space(site)
+    reclaim_space(site)
     capacity.release(site)
     stack_journal(site).record_teardown()
     host.cleanup.remove_remains(site)
 
 
-def _reclaim_space(site: Site) -> None:
+def reclaim_space(site: Site) -> None:
     if site.uses_builtin_s3:
         S3Server(site.local_home).empty_trash()

@@ -1,12 +1,14 @@
-"""Reads the request counts of an endpoint's predictors from their Prometheus metrics."""
+"""Reads the request counts of predictors, and the load of engines, from their Prometheus metrics."""
 
 import math
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from submission.errors import SlipwayError
 from submission.settings.serving import IDLE_METRIC
@@ -28,13 +30,35 @@ class Usage:
     latency_buckets: Counter[float] = field(default_factory=Counter)
 
 
-def scrape(origin: str) -> Usage:
+@dataclass
+class EngineLoad:
+    """The sums over an engine's replicas that answer."""
+
+    ready_replicas: int = 0
+    in_flight: int = 0
+    queued: int = 0
+    resident_bytes: int = 0
+
+    def add_replica(self, origin: str) -> None:
+        with suppress(SlipwayError):
+            values = Counter({sample.name: int(sample.value) for sample in _samples(origin) if not sample.labels})
+            self.ready_replicas += values["slipway_ready"]
+            self.in_flight += values["slipway_requests_in_flight"]
+            self.queued += values["slipway_engine_queued"]
+            self.resident_bytes += values["slipway_engine_memory_bytes"]
+
+
+def _samples(origin: str) -> list[Sample]:
     try:
         response = http_client.send(f"{origin}/metrics", _TIMEOUT_SECONDS)
         text = response.content.decode() if response.status_code == 200 else ""
-        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     except (OSError, ValueError):
         raise SlipwayError("its predictor does not answer") from None
+
+
+def scrape(origin: str) -> Usage:
+    samples = _samples(origin)
     usage, plain = Usage(), {sample.name: sample.value for sample in samples if not sample.labels}
     if IDLE_METRIC in plain:  # it is an age, so the two clocks need not agree
         usage.last_request = time.time() - plain[IDLE_METRIC]

@@ -61,8 +61,9 @@ jobs:
         run: |
           docker build --tag cpu-base - < tests/live/kind/cpu.Dockerfile
           docker build --target build --tag slipway-build:live .
+          docker build --target predictor --tag slipway-predictor:live .
           docker build --target serving --build-arg VLLM_IMAGE=cpu-base --tag slipway-serving:live .
-          kind load docker-image --name live slipway-build:live slipway-serving:live
+          kind load docker-image --name live slipway-build:live slipway-predictor:live slipway-serving:live
 
       - name: Install KServe and Traefik
         env:

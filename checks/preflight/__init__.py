@@ -1,10 +1,15 @@
 """Preflight: refuses a submission that cannot be served before anything is built. It reads headers, never weights."""
 
+from checks.preflight.engine_size import EngineSize, EngineSizer
 from checks.preflight.findings import check_submission, with_warnings
 from checks.preflight.inspection import holds_adapter, inspect_model, resolve_commit, try_chat_template
+from checks.preflight.memory_fit import FitFinder
 from checks.preflight.summary import summary_lines
 
 __all__ = [
+    "EngineSize",
+    "EngineSizer",
+    "FitFinder",
     "check_submission",
     "holds_adapter",
     "inspect_model",

@@ -1,6 +1,7 @@
 """The choice of where a submission fits in memory: on this machine, or in one of a cluster's serving classes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from checks.preflight import memory
 from checks.preflight.memory import MemoryEstimate, format_memory
@@ -42,13 +43,24 @@ class FitFinder:
 
     def on_a_cluster(self) -> MemoryFit:
         """Chooses the smallest serving class that has the memory and whose GPUs can run the model."""
-        classes = sorted(self.platform.serving_classes, key=lambda option: (option.gpus, option.capacity_bytes))
-        large_enough = [option for option in classes if self._shortage(option) <= 0]
+        large_enough = [option for option in self._classes if self.shortage(option) <= 0]
         if chosen := next((option for option in large_enough if not self._vllm_problem(option)), None):
             return MemoryFit(self._estimate(self._gpus(chosen)), chosen.name)
-        nearest = large_enough[0] if large_enough else min(classes, key=self._shortage)
+        nearest = large_enough[0] if large_enough else min(self._classes, key=self.shortage)
         problem = self._explain_vllm_problem(nearest) if large_enough else self._explain_too_small(nearest)
         return MemoryFit(self._estimate(self._gpus(nearest)), problem=problem)
+
+    def usable_classes(self) -> list[ServingClass]:
+        """Returns the serving classes whose GPUs can run the model, the smallest first."""
+        return [option for option in self._classes if not self._vllm_problem(option)]
+
+    def with_params(self, changes: Mapping[str, int]) -> "FitFinder":
+        params = self.spec.generation_params.model_copy(update=changes)
+        return replace(self, spec=self.spec.model_copy(update={"generation_params": params}))
+
+    @property
+    def _classes(self) -> list[ServingClass]:
+        return sorted(self.platform.serving_classes, key=lambda option: (option.gpus, option.capacity_bytes))
 
     def _gpus(self, option: ServingClass) -> int:
         return memory.usable_gpus(option, self.platform.serving)
@@ -62,7 +74,8 @@ class FitFinder:
         needed = memory.estimate_per_gpu(option, self.model, self.reward, self.spec, self.platform.serving)
         return needed, memory.capacity(option, self.platform.serving) // max(1, self._gpus(option))
 
-    def _shortage(self, option: ServingClass) -> int:
+    def shortage(self, option: ServingClass) -> int:
+        """Returns the bytes that the class lacks on each GPU, which are negative if it has room to spare."""
         needed, offered = self._per_gpu(option)
         return needed.total - offered
 

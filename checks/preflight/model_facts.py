@@ -1,8 +1,8 @@
 """The `ModelFacts` of a checkpoint, computed with the same reader and layout as its build will use."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
-from checks.preflight.adapter_facts import inspect_adapter
 from checks.preflight.control_tokens import known_control_tokens
 from checks.preflight.vocabulary import validate_vocabulary
 from quantize.adapters.source import AdapterSource
@@ -27,6 +27,11 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
     checkpoint = read_checkpoint(source, role, thorough=False, to_quantize=profile != "none")
     layout = plan_layout(checkpoint, profile)
     config, built_config = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
+    if role == "model" and not (is_causal := built_config.get("is_causal", True)):
+        raise config.refusal(
+            f"gives is_causal as {json.dumps(is_causal)}, so each token sees those after it, as in an embedding model. "
+            "Remove the key, or submit a chat model"
+        )
     native_length = native_context(built_config) if role == "model" else 0
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load_tokenizer, source.label, layout.files)
@@ -42,6 +47,8 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
     has_heads, shared = not config.is_encoder, shared_context(built_config)
     adapter, merge_reason = None, None
     if isinstance(source, AdapterSource) and role == "model":
+        from checks.preflight.adapter_facts import inspect_adapter  # imports numpy
+
         adapter, merge_reason = inspect_adapter(source, checkpoint, layout.files[CONFIG], tokenizer)
     return ModelFacts(
         commit=source.commit,
@@ -52,6 +59,7 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
         dtype=FLOATS[checkpoint.dtype],
         unquantized_parameters=sum(i.tensor.elements for i in items if not i.scheme and i.tensor.dtype in FLOATS),
         context=max(0, config.context),
+        stated_context=vllm.stated_context(built_config, config.context),
         native_context=native_length,
         shared_context=None if shared == ANY_LENGTH or role == "reward" else shared,
         layers=config.size("num_hidden_layers"),

@@ -5,12 +5,20 @@ import textwrap
 
 from checks.preflight.memory import format_memory
 from quantize.progress import size_text
-from submission.facts import ModelFacts, PreflightFindings
+from submission.facts import ModelFacts
+from submission.plan import ArtifactPlan, Plan
 from submission.spec import FORMATTER_FIELD, ROLE_NAME, Formatter, Role, Spec
 
 
-def summary_lines(model: ModelFacts, reward: ModelFacts | None, findings: PreflightFindings) -> list[str]:
-    lines = [_describe_model("Model", model), *([_describe_model("Reward model", reward)] if reward else [])]
+def summary_lines(plan: Plan) -> list[str]:
+    findings = plan.findings
+    lines = [_describe_model("Reward model" if each.role == "reward" else "Model", each) for each in plan.artifacts]
+    if plan.base:
+        lines.append(
+            f"LoRA: served unmerged, on its base's engine and artifact of {size_text(plan.base.artifact_bytes)}"
+        )
+    elif findings.merge_reason:
+        lines.append(f"LoRA: merged into a copy of its base, because {findings.merge_reason}")
     parts = f"weights {format_memory(findings.weights_bytes)}, KV cache {format_memory(findings.cache_bytes)}"
     where = f", in serving class {findings.serving_class}" if findings.serving_class else ""
     return [*lines, *findings.prompts, f"Serving memory: about {format_memory(findings.memory_bytes)} ({parts}){where}"]
@@ -38,12 +46,13 @@ def _describe_formatter(formatter: Formatter, facts: ModelFacts, role: Role) -> 
     return f"the five default templates{reason}"
 
 
-def _describe_model(title: str, facts: ModelFacts) -> str:
-    base = f", merged into {facts.base_repo} at {facts.base_commit[:7]}" if facts.base_commit else ""
+def _describe_model(title: str, artifact: ArtifactPlan) -> str:
+    facts, how = artifact.facts, "applied to" if artifact.unmerged else "merged into"
+    base = f", {how} {facts.base_repo} at {facts.base_commit[:7]}" if facts.base_commit else ""
+    source = "LoRA matrices" if artifact.unmerged else facts.prequantized or facts.dtype
     return (
         f"{title}: {facts.architecture} at {facts.commit[:7]}{base}, {_format_count(facts.parameters)} parameters; "
-        f"{size_text(facts.source_bytes)} of {facts.prequantized or facts.dtype} "
-        f"make an artifact of {size_text(facts.artifact_bytes)}"
+        f"{size_text(artifact.source_bytes)} of {source} make an artifact of {size_text(artifact.artifact_bytes)}"
     )
 
 

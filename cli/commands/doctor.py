@@ -27,6 +27,7 @@ def doctor(
 ) -> None:
     """Check tools, credentials, buckets and, on a cluster, its permissions and KServe."""
     from fleet.core import Fleet
+    from fleet.engines import check_engines
     from targets.host import run_diagnosis
     from targets.hosts import host_for
 
@@ -37,6 +38,8 @@ def doctor(
         run_diagnosis("hub", _check_hub),
     ]
     results += host_for(fleet.platform).doctor.diagnose(fleet.platform)
+    if all(ok for name, ok, _ in results if name != "hub"):  # it needs the store and the cluster
+        results.append(run_diagnosis("engines", partial(check_engines, fleet)))
     if deep and all(ok for _, ok, _ in results):
         results += host_for(fleet.platform).doctor.diagnose_deep(fleet.platform, fleet.fingerprint, log)
     elif deep:

@@ -96,6 +96,7 @@ def _preview_lines(result: Preview) -> list[str]:
         *(f"error: {result.error}".splitlines() if result.error else []),
         *(line for change in result.changes for line in change.lines()),
         *([f"What follows: {result.consequence}"] if result.consequence else []),
+        *([f"Cost: {result.cost}"] if result.cost else []),
         *([f"Its successor is {' or '.join(result.replaced_by)}."] if result.replaced_by else []),
         *(" ".join(step) for step in result.steps),
         *(f"preflight: {text}" for text in result.findings),

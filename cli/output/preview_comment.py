@@ -61,6 +61,8 @@ def _summary(preview: Preview) -> list[str]:
     file = code_span(preview.file) + (" no longer holds it." if preview.removed else "")
     title = code_span(preview.submission_id) if preview.submission_id else file
     consequences = [f"**What follows:** {preview.consequence}"] if preview.consequence else []
+    if preview.cost:
+        consequences.append(f"**Cost:** {code_span(preview.cost)}")
     if preview.replaced_by:
         consequences.append(f"Its successor is {' or '.join(map(code_span, preview.replaced_by[:3]))}.")
     consequences += [_shares_table(*preview.shares)] if preview.shares else []

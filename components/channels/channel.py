@@ -31,6 +31,7 @@ from submission.reading import read_channel, read_platform
 from targets import engine_watchdog
 from targets.channels import RoutingTable
 from targets.hosts import host_for
+from targets.shared_resources import require_room_for_replicas
 
 _Outputs = dict[str, Any]
 
@@ -81,6 +82,9 @@ class Channel(pulumi.ComponentResource):
             key: SubmissionRecord.read(outputs["record"]) for key, outputs in found.items() if outputs.get("record")
         }
         refuse_if_any(f"The channel {name}", member_problems(site, {member: members.get(member) for member in found}))
+        if spec.replicas and "cluster" not in platform.unused_sections:
+            plans = [(each.site, each.plan) for each in members.values()]
+            require_room_for_replicas(plans, spec.replicas.effective_max, platform.capacity.gpus)
         table = routing_table(spec, platform, members)
         _require_same_url(record, table, last_outputs.get("url"))
         key = shared_key(members)

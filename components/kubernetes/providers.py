@@ -9,15 +9,18 @@ from pydantic import Json
 
 from components import progress
 from components.providers.base import Provider, Result
+from components.providers.leases import EngineLeaseProvider, EngineUser, SharedBuildProvider
 from components.providers.shared import BuildProvider
 from stack_state.journal import stack_journal
 from submission.errors import SlipwayError
-from targets import stack_resources
 from targets.kubernetes.client import conditions, ownership
+from targets.kubernetes.client.api import Api
 from targets.kubernetes.client.connection import connect, connect_to_remove
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.rollout import build_jobs, revisions, route_probes
+from targets.kubernetes.rollout import build_jobs, engines, revisions, route_probes
 from targets.kubernetes.rollout.workloads import CONTROLLER_TIMEOUT_SECONDS, Workload, wait_for_endpoint
+from targets.leases.engines import bounds_of, held_by
+from targets.reporter import PlainReporter, Reporter
 
 
 class _ClusterProvider(Provider):
@@ -41,6 +44,34 @@ class _ClusterProvider(Provider):
         finally:
             with suppress(SlipwayError):
                 stack_journal(self.site).write_log(name, workload.log())
+
+    def _start(self, service: Workload, name: str, needs_room: bool, serving: int) -> None:
+        """Readies a revision's or an engine's InferenceService to take over from `serving` replicas."""
+        # One that was stopped to make room needs room to resume, whatever the strategy.
+        needs_room = revisions.resume(service) or needs_room
+        if raised := revisions.raise_min_replicas(service, serving):
+            self.report(f"starting {raised} replicas, as many as are serving")
+        if needs_room and (stopped := revisions.make_room(service.api, self.site, name)):
+            self.report(f"stopped {', '.join(stopped)} to make room")
+        revisions.restart_failed_pods(service)
+
+    def _bring_back_after(self, api: Api, failed: str) -> None:
+        """Resumes what was stopped, under `strategy: recreate`, for a revision or an engine that has been removed."""
+        reporter = PlainReporter(lambda text: print(f"bringing the previous version back: {text}", flush=True))
+        for service in revisions.stopped_for(api, self.site, failed):
+            revisions.resume(service)
+            try:
+                wait_for_endpoint(service, CONTROLLER_TIMEOUT_SECONDS, reporter)
+            except SlipwayError as error:  # the delete has succeeded, and Pulumi must record that
+                print(f"The previous version has not come back: {error}", flush=True)
+
+
+def _is_serving(service: Workload) -> bool:
+    found = service.get()
+    if found is None or conditions.is_stopped(found):
+        return False
+    # One ready pod of several still serves, and Kubernetes is replacing the others.
+    return any(map(conditions.is_ready, service.pods())) or service.diagnose().state == "done"
 
 
 class NameReservationProvider(_ClusterProvider):
@@ -68,16 +99,7 @@ class ObjectOwnerProvider(_ClusterProvider):
         if not (api := connect_to_remove(self.site)):
             return
         ownership.remove_part(api, self.owner, self.part)
-        # If this revision failed under `strategy: recreate`, the one that made room for it comes back.
-        for service in revisions.stopped_for(api, self.owner, self.part):
-            revisions.resume(service)
-            try:
-                wait_for_endpoint(service, CONTROLLER_TIMEOUT_SECONDS, self)
-            except SlipwayError as error:  # the delete has succeeded, and Pulumi must record that
-                print(f"The previous version has not come back: {error}", flush=True)
-
-    def report(self, text: str, fraction: float | None = None) -> None:
-        print(f"bringing the previous version back: {text}", flush=True)
+        self._bring_back_after(api, self.part)
 
 
 class BuildJobProvider(_ClusterProvider, BuildProvider):
@@ -87,11 +109,65 @@ class BuildJobProvider(_ClusterProvider, BuildProvider):
 
     job: Json[dict[str, Any]]
 
-    def apply(self) -> Result:
+    def _build(self, reporter: Reporter) -> None:
         job = Workload(connect(self.site), "Job", self.job["metadata"]["name"])
-        stack_resources.claim_prefix(self.site, self.role)  # again, since a rebuild can come long after the first claim
         with self._keeping_log("build", job):
-            return {"objects": build_jobs.finish_build(job, self.job, self._store(), self)}
+            build_jobs.finish_build(job, self.job, self._store(), reporter)
+
+
+class SharedBuildJobProvider(_ClusterProvider, SharedBuildProvider):
+    """Runs a Job if this stack is the one to build the artifact. The Job is the stack's own, and goes with it."""
+
+    kind = "kubernetes:SharedBuild"
+
+    job: Json[dict[str, Any]]
+
+    def _build(self, reporter: Reporter) -> None:
+        job = Workload(connect(self.site), "Job", self.job["metadata"]["name"])
+        build_jobs.remove_rival_jobs(job.api, self.job, self.uri)
+        build_jobs.remove_failed_job(job)
+        build_jobs.remove_conflicting_job(job.api, self.job)
+        with self._keeping_log("build", job):
+            build_jobs.finish_build(job, self.job, self._store(), reporter)
+
+
+class ClusterEngineLeaseProvider(_ClusterProvider, EngineLeaseProvider):
+    kind = "kubernetes:EngineLease"
+
+    def remove(self, result: Result) -> None:
+        api = connect_to_remove(self.site)
+        EngineLeaseProvider.remove(self, result)
+        if api:
+            self._bring_back_after(api, self.engine.name)
+
+
+class ClusterEngineProvider(_ClusterProvider, EngineUser):
+    """Creates the engine's objects unless another stack has, and waits until it is ready."""
+
+    kind = "kubernetes:Engine"
+    stage: ClassVar = "engine"
+    watched_inputs: ClassVar = ("service",)
+
+    service: Json[dict[str, Any]]
+    recreate: bool
+    controller_seconds: float
+
+    def apply(self) -> Result:
+        api, name = connect(self.site), self.engine.name
+        self._take_lease()  # again, in case the ledger was lost
+        workload, is_serving = engines.workload(api, name), _is_serving(engines.workload(api, name))
+        self.report(f"{'joining' if is_serving else 'starting'} {name}")
+        serving = revisions.most_ready_replicas(api, revisions.weight_holders(api, self.site, name))
+        engines.create_or_update(api, self.service, serving)
+        engines.resize(api, self.site, name)
+        self._start(workload, name, self.recreate and not is_serving, serving)
+        with self._keeping_log(f"engine {name}", workload):
+            wait_for_endpoint(workload, self.controller_seconds, self)
+        return {}
+
+    def exists(self, result: Result) -> bool:
+        api = connect(self.site)
+        return self._holds_lease() and _is_serving(engines.workload(api, self.engine.name))
 
 
 class ReadinessProvider(_ClusterProvider):
@@ -110,26 +186,15 @@ class ReadinessProvider(_ClusterProvider):
 
     def apply(self) -> Result:
         service = self._workload()
-        # A revision that was stopped to make room needs room to resume, whatever its strategy.
-        needs_room = revisions.resume(service) or self.recreate
-        if raised := revisions.raise_min_replicas(
-            service, revisions.serving_replicas(service.api, self.owner, self.revision)
-        ):
-            self.report(f"starting {raised} replicas, as many as are serving")
-        if needs_room and (stopped := revisions.stop_other_revisions(service.api, self.owner, self.revision)):
-            self.report(f"stopped {', '.join(stopped)} to make room")
-        revisions.restart_failed_pods(service)
+        self._start(
+            service, self.revision, self.recreate, revisions.serving_replicas(service.api, self.owner, self.revision)
+        )
         with self._keeping_log("predictor", service):
             wait_for_endpoint(service, self.controller_seconds, self)
         return {"instance": uuid.uuid4().hex[:12]}
 
     def exists(self, result: Result) -> bool:
-        service = self._workload()
-        found = service.get()
-        if found is None or conditions.is_stopped(found):
-            return False
-        # One ready pod of several still serves, and Kubernetes is replacing the others.
-        return any(map(conditions.is_ready, service.pods())) or service.diagnose().state == "done"
+        return _is_serving(self._workload())
 
     def _workload(self) -> Workload:
         return Workload(connect(self.site), "InferenceService", self.service)
@@ -169,11 +234,16 @@ class ReplicasProvider(_ClusterProvider):
 
     service: str
     minimum: int
+    # Set if the InferenceService is this engine's, whose minimum is the largest of its holders'.
+    engine: str | None = None
     settle_seconds: float
     controller_seconds: float
 
     def apply(self) -> Result:
         service = Workload(connect(self.site), "InferenceService", self.service)
-        revisions.restore_min_replicas(service, self.minimum, self.settle_seconds, self)
+        shared = held_by(self.site).get(self.engine) if self.engine else None
+        revisions.restore_min_replicas(
+            service, bounds_of(shared).min if shared else self.minimum, self.settle_seconds, self
+        )
         wait_for_endpoint(service, self.controller_seconds, self)
         return {}

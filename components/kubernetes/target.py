@@ -10,14 +10,21 @@ from components.dynamic import DynamicResource, declare
 from components.kubernetes import objects, providers
 from components.providers.base import Provider
 from components.runtime import log
-from components.target import BuildResources, Deployment, EndpointResources, RouteResources
+from components.target import (
+    BuildResources,
+    Deployment,
+    EndpointResources,
+    EngineResources,
+    RouteResources,
+    engine_inputs,
+)
 from storage.manifest import find_damage
 from submission.plan import ArtifactPlan
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.buckets import open_bucket
 from targets.kubernetes.client.connection import connect
-from targets.kubernetes.manifests import accounts, build, endpoint, route, scaling
-from targets.kubernetes.naming import Manifest, Owner
+from targets.kubernetes.manifests import accounts, build, endpoint, engine, route, scaling
+from targets.kubernetes.naming import Manifest, Owner, engine_object_name
 from targets.kubernetes.rollout import build_jobs, channel, revisions, route_probes
 
 
@@ -29,6 +36,7 @@ class KubernetesResources:
         self.plan = scaling.with_bounds(deployment.plan, channel.replica_bounds(self.api, self.owner))
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
+        self._builds: list[Resource] = []
         self.reservation = declare(providers.NameReservationProvider, f"{name}-reservation", self.site, {}, options)
 
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
@@ -37,15 +45,36 @@ class KubernetesResources:
         built = find_damage(open_bucket(self.site, artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
-        if not pulumi.runtime.is_dry_run():  # done here, since a provider cannot tell whether state has the Job
-            build_jobs.remove_conflicting_job(self.api, job)
         chain.declare_owner(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
         chain.object(f"{name}-token-{digest}", secret, ignored=["data"] if built else None)
-        chain.object(f"{name}-job-{digest}", job, ignored=["spec"] if built else None)
         inputs = {"role": artifact.role, "uri": artifact.uri, "job": json.dumps(job)}
-        done = chain.dynamic(providers.BuildJobProvider, f"{name}-build-{digest}", **inputs)
-        return BuildResources(chain.resources, done.result["seconds"])
+        if artifact.is_shared:  # only the stack that gets the artifact's lock runs its Job
+            inputs |= {"digest": digest, "name": artifact.name}
+        else:
+            if not pulumi.runtime.is_dry_run():  # done here, since a provider cannot tell whether state has the Job
+                build_jobs.remove_conflicting_job(self.api, job)
+            chain.object(f"{name}-job-{digest}", job, ignored=["spec"] if built else None)
+        provider = providers.SharedBuildJobProvider if artifact.is_shared else providers.BuildJobProvider
+        done = declare(provider, f"{name}-build-{digest}", self.site, inputs, chain.options())
+        self._builds += [*chain.resources, done]
+        return BuildResources([*chain.resources, done], done.result["seconds"])
+
+    def engine(self, name: str, parent: Resource, after: list[Resource]) -> EngineResources:
+        plan, cluster = self.plan, self.plan.platform.cluster
+        assert plan.engine
+        inputs = engine_inputs(self.site, plan)
+        early = _ResourceChain(self, parent, [each for each in after if each not in self._builds])
+        lease = early.dynamic(providers.ClusterEngineLeaseProvider, f"{name}-lease-{plan.engine.name}", **inputs)
+        started = _ResourceChain(self, parent, [*after, lease]).dynamic(
+            providers.ClusterEngineProvider,
+            f"{name}-{plan.engine.name}",
+            **inputs,
+            service=json.dumps(engine.inference_service(plan)),
+            recreate=cluster.strategy == "recreate",
+            controller_seconds=cluster.deadlines.controller,
+        )
+        return EngineResources([lease, started], started.result["seconds"])
 
     def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
         chain, plan, revision = _ResourceChain(self, parent, after), self.plan, self.plan.revision
@@ -63,7 +92,7 @@ class KubernetesResources:
             service=self.owner.endpoint_name(plan),
             uid=uid,
             revision=revision,
-            recreate=plan.platform.cluster.strategy == "recreate",
+            recreate=plan.platform.cluster.strategy == "recreate" and not plan.engine,
             controller_seconds=plan.platform.cluster.deadlines.controller,
         )
         url = route.candidate_url(self.owner, plan)
@@ -78,15 +107,21 @@ class KubernetesResources:
         switch = self._publish(chain, name, route.route_objects(self.owner, self.plan), url)
         cluster = self.plan.platform.cluster
         if cluster.replicas.effective_max > 1:
+            inputs: dict[str, Any] = {
+                "instance": candidate.instance,
+                "minimum": cluster.replicas.min,
+                "settle_seconds": cluster.deadlines.settle,
+                "controller_seconds": cluster.deadlines.controller,
+            }
+            if shared := self.plan.engine:  # this waits beside the predictor's
+                own = inputs | {"service": engine_object_name(shared.name), "engine": shared.name}
+                waits = [
+                    declare(providers.ReplicasProvider, f"{name}-engine-replicas", self.site, own, chain.options())
+                ]
             chain.dynamic(
-                providers.ReplicasProvider,
-                f"{name}-replicas",
-                service=self.owner.endpoint_name(self.plan),
-                instance=candidate.instance,
-                minimum=cluster.replicas.min,
-                settle_seconds=cluster.deadlines.settle,
-                controller_seconds=cluster.deadlines.controller,
+                providers.ReplicasProvider, f"{name}-replicas", service=self.owner.endpoint_name(self.plan), **inputs
             )
+            chain.resources += waits if shared else []
         return RouteResources(chain.resources, switch.result.apply(lambda _: url))
 
     def _publish(self, chain: "_ResourceChain", name: str, manifests: list[Manifest], url: str) -> DynamicResource:
@@ -105,7 +140,7 @@ class KubernetesResources:
         return chain.dynamic(providers.RouteSwitchProvider, f"{name}-switch", uids=uids, **inputs)
 
     def _inference_service(self) -> Manifest:
-        """Returns the revision's manifest, and logs the GPUs that a new revision needs."""
+        """Returns the revision's manifest. Under Knative it starts with as many replicas as are serving."""
         plan, service = self.plan, endpoint.inference_service(self.owner, self.plan)
         if live := self.api.get("InferenceService", service["metadata"]["name"]):
             initial = int(live["metadata"].get("annotations", {}).get(scaling.INITIAL_SCALE, 0))
@@ -114,9 +149,6 @@ class KubernetesResources:
             initial = (
                 scaling.initial_replicas(plan, serving) if serving > plan.platform.cluster.replicas.initial_count else 0
             )
-            running = revisions.other_revisions(self.api, self.owner, plan.revision)
-            if cost := scaling.describe_cost(plan, running, serving):
-                log("note", cost)
         if initial and scaling.is_knative(service):
             service["metadata"]["annotations"][scaling.INITIAL_SCALE] = str(initial)
         return service
@@ -147,12 +179,12 @@ class _ResourceChain:
         self._remover = self.dynamic(providers.ObjectOwnerProvider, f"{name}-part-{part}", part=part)
 
     def dynamic(self, provider: type[Provider], name: str, **inputs: Any) -> DynamicResource:
-        resource = declare(provider, name, self.target.site, inputs, self._options())
+        resource = declare(provider, name, self.target.site, inputs, self.options())
         self.resources.append(resource)
         return resource
 
     def object(self, name: str, manifest: Manifest, ignored: list[str] | None = None) -> CustomResource:
-        options = self._options(provider=self.target.provider, ignore_changes=ignored, deleted_with=self._remover)
+        options = self.options(provider=self.target.provider, ignore_changes=ignored, deleted_with=self._remover)
         resource = objects.declare_object(name, manifest, options)
         self.resources.append(resource)
         return resource
@@ -167,5 +199,5 @@ class _ResourceChain:
         metadata: pulumi.Output[dict[str, str]] = self.object(name, manifest).metadata  # type: ignore[attr-defined]
         return metadata.apply(lambda known: known.get("uid") or live_uid())
 
-    def _options(self, **more: Any) -> ResourceOptions:
+    def options(self, **more: Any) -> ResourceOptions:
         return ResourceOptions(parent=self.parent, depends_on=[*self.after, *self.resources], **more)

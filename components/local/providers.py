@@ -1,19 +1,25 @@
 """The local target's dynamic providers."""
 
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, ClassVar
 
+from pydantic import Field
+
 from components.providers.base import Provider, Result
+from components.providers.leases import EngineLeaseProvider, EngineUser, SharedBuildProvider
 from components.providers.shared import BuildProvider
-from storage.manifest import MANIFEST
+from storage.manifest import MANIFEST, remove_artifact
 from submission.errors import DiskFullError, SlipwayError
+from submission.settings.engines import EngineConfig
 from submission.settings.serving import PredictorConfig
 from submission.spec import Role
 from submission.stored import restore, skip_validation
 from targets import stack_resources
-from targets.builds import artifact_fingerprint
 from targets.local import build, predictor, route
+from targets.local.engine import LocalEngine, stop_early_engines
+from targets.reporter import Reporter
 
 
 class LocalBuildProvider(BuildProvider):
@@ -24,22 +30,67 @@ class LocalBuildProvider(BuildProvider):
     arguments: list[str]
     token: str | None = None
 
-    def apply(self) -> Result:
-        self.report("starting", 0)
-        stack_resources.claim_prefix(self.site, self.role)  # again, since a rebuild can come long after the first claim
-        try:
-            build.run(self.site, self.digest, self.arguments, self.token, self)
-        except DiskFullError:
-            self._discard()
-            raise
-        return {"objects": artifact_fingerprint(self._store())}
+    def _build(self, reporter: Reporter) -> None:
+        self._run(self.digest, reporter, lambda: stack_resources.remove_artifact(self.site, self.role, self.digest))
 
-    def _discard(self) -> None:
-        """Frees an unfinished build's space at once. Until then Pulumi may have no room even to record the failure."""
-        with suppress(SlipwayError):
-            predictor.stop_early_predictors(self.site)
-            if self._store().entry(MANIFEST) is None:
-                stack_resources.remove_artifact(self.site, self.role, self.digest)
+    def _run(self, name: str, reporter: Reporter, discard: Callable[[], None]) -> None:
+        reporter.report("starting", 0)
+        try:
+            build.run(self.site, name, self.arguments, self.token, reporter)
+        except DiskFullError:
+            # The space is freed at once. Until then Pulumi may have no room even to record the failure.
+            with suppress(SlipwayError):
+                predictor.stop_early_predictors(self.site)
+                stop_early_engines(self.site)
+                if self._store().entry(MANIFEST) is None:
+                    discard()
+            raise
+
+
+class LocalSharedBuildProvider(SharedBuildProvider, LocalBuildProvider):
+    kind = "local:SharedBuild"
+
+    def _build(self, reporter: Reporter) -> None:
+        def discard() -> None:
+            remove_artifact(self._store())
+            stack_resources.reclaim_space(self.site)
+
+        build.stop_shared_builds(self.site, self.digest)
+        self._run(build.shared_build_name(self.digest), reporter, discard)
+
+
+class LocalEngineLeaseProvider(EngineLeaseProvider):
+    """Also starts the engine early, while the builds still run."""
+
+    kind = "local:EngineLease"
+
+    config: Annotated[EngineConfig, skip_validation(EngineConfig)]
+    artifacts: dict[Role, str]
+
+    def apply(self) -> Result:
+        self._take_lease()
+        LocalEngine(self.site, self.engine.name).start_early(self.config, self.artifacts)
+        return {}
+
+
+class LocalEngineProvider(EngineUser):
+    """Waits until the engine is ready, and starts it if nothing is running."""
+
+    kind = "local:Engine"
+    stage: ClassVar = "engine"
+
+    config: Annotated[EngineConfig, skip_validation(EngineConfig)]
+    artifacts: dict[Role, str]
+
+    def apply(self) -> Result:
+        self._take_lease()  # again, in case the ledger was lost
+        engine = LocalEngine(self.site, self.engine.name)
+        self.report(f"joining {engine.name}" if engine.is_ready() else "loading the model")
+        engine.start(self.config, self.artifacts, self)
+        return {}
+
+    def exists(self, result: Result) -> bool:
+        return self._holds_lease() and LocalEngine(self.site, self.engine.name).is_ready()
 
 
 class PredictorProcessProvider(Provider):
@@ -50,12 +101,14 @@ class PredictorProcessProvider(Provider):
 
     revision: str
     config: str | None = None
-    artifacts: dict[Role, str] | None = None
+    artifacts: dict[str, str] = Field({})
+    engine: str | None = None
     api_key: str | None = None
 
     def apply(self) -> Result:
-        if self.config and self.artifacts:
-            predictor.start_early(self.site, restore(PredictorConfig, self.config), self.artifacts, self.api_key)
+        if self.config:
+            config = restore(PredictorConfig, self.config)
+            predictor.start_early(self.site, predictor.Launch(config, self.artifacts, self.engine, self.api_key))
         return {}
 
     def remove(self, result: Result) -> None:
@@ -70,12 +123,15 @@ class PredictorProvider(Provider):
     transient_inputs: ClassVar = ("api_key",)
 
     config: Annotated[PredictorConfig, skip_validation(PredictorConfig)]
-    artifacts: dict[Role, str]
+    artifacts: dict[str, str] = Field({})
+    engine: str | None = None
     api_key: str | None = None
 
     def apply(self) -> Result:
-        self.report("loading the model")
-        port = predictor.start(self.site, self.config, self.artifacts, self.api_key, self)
+        self.report("starting the predictor" if self.engine else "loading the model")
+        port = predictor.start(
+            self.site, predictor.Launch(self.config, self.artifacts, self.engine, self.api_key), self
+        )
         return {"port": port, "instance": uuid.uuid4().hex[:12]}
 
     def exists(self, result: Result) -> bool:

@@ -1,17 +1,18 @@
-"""Checks a submission's update against its channels, its target and the platform's caps on endpoints."""
+"""Checks a submission's update against its channels, its target and the platform's caps."""
 
 from functools import partial
 
 import pulumi
 
 from components.planning import api_keys
-from components.runtime import read_stack_outputs_if_any
+from components.runtime import log, read_stack_outputs_if_any
 from stack_state.journal import Journal
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
-from targets import capacity
+from targets import capacity, shared_resources
 from targets.channels import require_not_member
 from targets.hosts import host_for
+from targets.leases.engines import engines_at
 
 
 def admit(record: SubmissionRecord, previous: SubmissionRecord | None) -> None:
@@ -24,6 +25,9 @@ def admit(record: SubmissionRecord, previous: SubmissionRecord | None) -> None:
     elif is_capped:
         capacity.require_free_place(site, caps, developer, partial(_find_developer, site))
     host_for(site).updates.validate(site, plan, previous.plan if previous else None, record.active, dry_run)
+    serving = previous.plan if previous and previous.active else None
+    if record.active and plan.engine and plan != serving:
+        log("note", f"Cost: {'. '.join(shared_resources.admit(site, plan, serving, engines_at(site)))}")
     # The place is taken after every other refusal, so that a refused update holds none.
     if dry_run or not is_capped:
         return

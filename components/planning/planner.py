@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 
 from checks import preflight
+from components.planning.engine_planner import EnginePlanner
 from components.planning.prompt_defaults import choose_defaults, pinned_formatter
 from components.planning.source_facts import FactFinder, SourceCache, profile_for_role, source_and_revision
 from stack_state.records import spec_as_deployed
@@ -52,7 +53,7 @@ class Planner:
             key_fingerprint=_key_fingerprint(api_key, identifier) if api_key else None,
             pod_format=POD_FORMAT,
         )
-        return self._with_findings(draft, finder.warnings)
+        return self._completed(draft, finder)
 
     def redeployment(self) -> Plan:
         """Returns the previous plan, with a new artifact in place of each that an earlier release built wrongly."""
@@ -61,13 +62,16 @@ class Planner:
         finder = FactFinder(previous.spec, self.platform, previous, self.token, self.sources)
         facts = {artifact.role: finder.facts(artifact.role) for artifact in previous.artifacts}
         if all(
-            each.digest == artifact_digest(each.source, facts[each.role], each.profile, each.role)
+            facts[each.role] == each.facts
+            or each.digest == artifact_digest(each.source, facts[each.role], each.profile, each.role)
             for each in previous.artifacts
         ):
             return _with_warnings(previous, finder.warnings)
         artifacts = self._artifacts(finder, previous.resolved_spec, facts)
-        draft = previous.model_copy(update={**artifacts, "pinned_config": None, "pod_format": POD_FORMAT})
-        return self._with_findings(draft, finder.warnings)
+        draft = previous.model_copy(
+            update={**artifacts, "base": None, "engine": None, "pinned_config": None, "pod_format": POD_FORMAT}
+        )
+        return self._completed(draft, finder)
 
     def _facts(self, finder: FactFinder, role: Role) -> ModelFacts:
         facts = finder.facts(role)
@@ -91,16 +95,21 @@ class Planner:
             )
         return artifacts
 
-    def _with_findings(self, draft: Plan, warnings: list[str]) -> Plan:
+    def _completed(self, draft: Plan, finder: FactFinder) -> Plan:
+        """Adds the findings and the engine to a draft, whose artifacts lie under the stack's own prefixes."""
+        plan = self._as_released(draft) or EnginePlanner(draft, self.previous, finder.inspect_base).plan()
+        return _with_warnings(plan, finder.warnings)
+
+    def _as_released(self, draft: Plan) -> Plan | None:
+        """Returns the plan with no engine, if an earlier release deployed it so and the revision is unchanged."""
+        if self.previous is None or self.previous.engine:
+            return None
         draft = draft.model_copy(update={"format": draft.oldest_format})
         spec, model, reward = draft.resolved_spec, draft.model.facts, draft.reward.facts if draft.reward else None
-        plan = self.previous and _keep_serving_class(draft, self.previous)
-        if plan:
-            plan = plan.model_copy(update={"findings": preflight.with_warnings(plan.findings, spec, model, reward)})
-        else:
-            plan = draft.model_copy(update={"findings": preflight.check_submission(spec, self.platform, model, reward)})
-            plan = (self.previous and _continue_revision(plan, self.previous)) or plan
-        return _with_warnings(plan, warnings)
+        if plan := _keep_serving_class(draft, self.previous):
+            return plan.model_copy(update={"findings": preflight.with_warnings(plan.findings, spec, model, reward)})
+        findings = preflight.check_submission(spec, self.platform, model, reward)
+        return _continue_revision(draft.model_copy(update={"findings": findings}), self.previous)
 
 
 def _with_warnings(plan: Plan, warnings: list[str]) -> Plan:

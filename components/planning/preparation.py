@@ -195,8 +195,7 @@ class _Preflight:
             raise error from None
 
     def _report_plan(self, plan: Plan) -> None:
-        reward = plan.reward.facts if plan.reward else None
-        for line in preflight.summary_lines(plan.model.facts, reward, plan.findings):
+        for line in preflight.summary_lines(plan):
             log("note", line)
         for warning in plan.findings.warnings:
             log("warning", warning)

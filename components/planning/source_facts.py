@@ -66,6 +66,11 @@ class FactFinder:
         facts = self._inspect(role, old.commit, (old.base_repo, old.base_commit or "main"))
         return facts.model_copy(update={"base_revision": old.base_revision}) if old.base_commit else facts
 
+    def inspect_base(self, adapter: ModelFacts) -> ModelFacts:
+        """Returns the facts of a chat model's base, with the submission's profile."""
+        assert adapter.base_repo and adapter.base_commit
+        return self._inspect("model", adapter.base_commit, (None, "main"), adapter.base_repo)
+
     def with_template_tried(self, role: Role, facts: ModelFacts, formatter: Formatter) -> ModelFacts:
         trial = None
         if formatter.chat_template:
@@ -106,8 +111,8 @@ class FactFinder:
             return False
         return bool(pinned.facts.base_commit) or preflight.holds_adapter(pinned.source, pinned.facts.commit, self.token)
 
-    def _inspect(self, role: Role, commit: str, base: tuple[str | None, str]) -> ModelFacts:
-        source, profile = source_and_revision(self.spec, role)[0], profile_for_role(self.spec, role)
+    def _inspect(self, role: Role, commit: str, base: tuple[str | None, str], source: str | None = None) -> ModelFacts:
+        source, profile = source or source_and_revision(self.spec, role)[0], profile_for_role(self.spec, role)
         options = {"profile": profile, "role": role, "limits": self._limits(role), "token": self.token}
         options |= {"base": base[0], "base_revision": base[1]}
         return self.sources.call(preflight.inspect_model, source, commit, **options, cache=cache_folder() / "preflight")

@@ -66,7 +66,7 @@ class Provider(BaseModel):
         progress.send(progress.Message(kind="progress", stage=self.stage or "", text=text, fraction=fraction))
         if fraction in (None, 1) or time.monotonic() - self._last_printed > _PRINT_INTERVAL_SECONDS:
             self._last_printed = time.monotonic()
-            print(f"{self.stage}: {text}", flush=True)
+            print(f"{self.stage}: {text}" if self.stage else text, flush=True)
         progress.stop_if_interrupted()
 
     def log(self, kind: Literal["note", "warning"], text: str) -> None:

@@ -17,6 +17,7 @@ from targets import capacity, stack_resources
 from targets.buckets import s3_access
 from targets.builds import artifact_fingerprint, worst_error_summary
 from targets.hosts import host_for
+from targets.reporter import Reporter
 
 if TYPE_CHECKING:
     from checks.stress.results import Attempt
@@ -53,7 +54,7 @@ class PrefixProvider(Provider):
 
 
 class BuildProvider(Provider):
-    """The base of both targets' builds. The result's `objects` is the fingerprint of the artifact that was built."""
+    """Builds an artifact under the stack's own prefix. The result's `objects` is the artifact's fingerprint."""
 
     role: Role
     uri: str
@@ -62,11 +63,19 @@ class BuildProvider(Provider):
     def stage(self) -> str:
         return f"build {self.role}"
 
+    def apply(self) -> Result:
+        stack_resources.claim_prefix(self.site, self.role)  # again, since a rebuild can come long after the first claim
+        self._build(self)
+        return {"objects": artifact_fingerprint(self._store())}
+
     def journal_data(self) -> Result:
         return worst_error_summary(self._store())
 
     def exists(self, result: Result) -> bool:
         return bool(result["objects"] == artifact_fingerprint(self._store()))
+
+    def _build(self, reporter: Reporter) -> None:
+        raise NotImplementedError
 
     def _store(self) -> Store:
         return open_store(self.uri, s3_access(self.site))

@@ -4,6 +4,7 @@ target: kubernetes
 namespace: slipway
 image: registry.example.com/slipway-serving:0.1.0
 build_image: registry.example.com/slipway-build:0.1.0
+predictor_image: registry.example.com/slipway-predictor:0.1.0
 models_bucket: slipway-models
 rewards_bucket: slipway-rewards
 s3:

@@ -4,6 +4,7 @@ target: kubernetes
 namespace: slipway
 image: 123456789012.dkr.ecr.eu-west-1.amazonaws.com/slipway-serving:0.1.0
 build_image: 123456789012.dkr.ecr.eu-west-1.amazonaws.com/slipway-build:0.1.0
+predictor_image: 123456789012.dkr.ecr.eu-west-1.amazonaws.com/slipway-predictor:0.1.0
 models_bucket: example-slipway-models
 rewards_bucket: example-slipway-rewards
 s3:

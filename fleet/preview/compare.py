@@ -18,6 +18,7 @@ from fleet.core import Fleet, require_managed, require_not_channel
 from fleet.expiry import stays_without_endpoint
 from fleet.preview import effects
 from fleet.preview.channels import compare_channel
+from fleet.preview.engine_costs import describe_cost, read_artifacts, read_engines
 from fleet.preview.result import Effect, OutdatedPin, Preview, differences
 from fleet.prune import origin_mismatch
 from stack_state import expiry
@@ -26,13 +27,12 @@ from stack_state.records import SubmissionRecord
 from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
 from submission.errors import CapacityError, GatedRepoError, HiddenRepoError, RefusedError, SlipwayError, refuse_if_any
-from submission.plan import Plan
+from submission.plan import ArtifactPlan, Plan
 from submission.reading import SubmissionFile, with_derived_fields
 from submission.sources import split_subfolder
 from submission.spec import Spec
 from submission.unexpected_errors import to_slipway_error
 from targets.channels import describe_membership
-from targets.hosts import host_for
 
 _THREADS = 4
 # For more submissions than this, one listing of the backend is quicker than asking it for each.
@@ -51,6 +51,8 @@ class Previewer:
     _existing: set[str] | None = None
     # The record that each submission would have after its `up`.
     _after: dict[str, SubmissionRecord] = field(default_factory=dict)
+    # The site, the new plan and the serving plan of each submission whose `up` would take or keep an engine.
+    _engine_users: dict[str, tuple[Site, Plan, Plan | None]] = field(default_factory=dict)
     _hub_token: str | None = field(default_factory=lambda: os.environ.get("HF_TOKEN") or None, repr=False)
     _sources: SourceCache = field(default_factory=SourceCache)
 
@@ -65,6 +67,7 @@ class Previewer:
         with ThreadPoolExecutor(_THREADS) as pool:
             files = list(pool.map(self._preview_file, selection.files))
             self._apply_caps(selection, files)
+            self._add_costs(files)
             channels = list(pool.map(lambda file: self._preview_channel(file, selection), selection.channels))
             removed_channels = list(pool.map(self._preview_removed_channel, selection.removed_channels))
             removed = list(pool.map(self._preview_removed, selection.removed))
@@ -83,6 +86,17 @@ class Previewer:
         for name, text in refused.items():
             valid[name].error = CapacityError(text)
             self._after.pop(name, None)
+
+    def _add_costs(self, results: list[Preview]) -> None:
+        """Goes through the files in order, so that the second to need an engine joins the one that the first starts."""
+        users = [result for result in results if result.submission_id in self._engine_users and not result.error]
+        known = read_engines(self.fleet.site("")) if users and not self._has_no_credentials else None
+        for result in users:
+            try:
+                result.cost = describe_cost(*self._engine_users[result.submission_id], known)
+            except CapacityError as error:
+                result.error = error
+                self._after.pop(result.submission_id, None)
 
     def _preview_channel(self, file: SelectedFile, selection: Selection) -> Preview:
         result = Preview(display_path(file.path), file.name)
@@ -233,8 +247,7 @@ class Previewer:
                 raise
             result.unchecked.append(f"Preflight could not be run without a Hub token: {error}")
             return
-        reward = plan.reward.facts if plan.reward else None
-        result.findings = preflight.summary_lines(plan.model.facts, reward, plan.findings)
+        result.findings = preflight.summary_lines(plan)
         result.warnings += plan.findings.warnings
         if is_revived:
             result.warnings += self._revival_warnings(expired, plan)
@@ -242,15 +255,25 @@ class Previewer:
             after = SubmissionRecord(plan=plan, site=site, active=active, api_key=api_key)
             self._after[result.submission_id] = after
             result.changes = effects.changed_fields(before, after)
-            result.effects = effects.update_effects(state or StackSnapshot({}), after)
-        if any(effect.kind == "endpoint" for effect in result.effects):
-            result.findings += filter(None, [host_for(site).updates.describe_cost(deployed_site, plan, previous)])
+            result.effects = effects.update_effects(state or StackSnapshot({}), after, self._is_stored)
+        if active and plan.engine and result.may_change:
+            self._engine_users[result.submission_id] = (
+                deployed_site,
+                plan,
+                previous if before and before.active else None,
+            )
         if before and not active and before.expired:
             result.warnings.append(str(expiry.expired_error(result.submission_id)))
         elif not active:
             result.warnings.append(f"It is inactive, and stays so until `slipway redeploy {result.submission_id}`.")
         if before and not self.update_source:
             self._find_outdated_pins(result, before.plan, plan)
+
+    def _is_stored(self, artifact: ArtifactPlan) -> bool:
+        """Returns whether another stack has built the artifact, as far as that can be learnt."""
+        return artifact.is_shared and artifact.digest in self._sources.call(
+            read_artifacts, self.fleet.site(""), artifact.role
+        )
 
     def _expired_plan(self, result: Preview) -> tuple[bool, Plan | None]:
         """Returns whether the stack was destroyed as expired, and the plan that it served if the journal has that."""

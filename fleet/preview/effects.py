@@ -3,6 +3,7 @@
 Each build and endpoint is known by its digest, so this needs neither Pulumi's engine nor the cluster.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from fleet.preview.result import Effect, FieldChange, differences
@@ -23,12 +24,16 @@ def changed_fields(before: SubmissionRecord | None, after: SubmissionRecord) -> 
     return changes
 
 
-def update_effects(state: StackSnapshot, after: SubmissionRecord) -> list[Effect]:
+def update_effects(
+    state: StackSnapshot, after: SubmissionRecord, is_stored: Callable[[ArtifactPlan], bool] = lambda _: False
+) -> list[Effect]:
+    """`is_stored` tells whether another stack has built a shared artifact."""
     plan, before, inventory = after.plan, state.record, state.inventory
-    found = [_build_effect(artifact, before) for artifact in plan.artifacts if artifact.uri not in inventory.built]
+    new = [artifact for artifact in plan.builds if artifact.uri not in inventory.built]
+    found = [_build_effect(artifact, before, is_stored(artifact)) for artifact in new]
     if after.active:
         found += _endpoint_effects(inventory, before, after)
-    kept = {artifact.digest for artifact in plan.artifacts} | {plan.revision}
+    kept = {artifact.digest for artifact in plan.builds} | {plan.revision, plan.engine.name if plan.engine else ""}
     if before and not found and inventory.owned - kept:
         found.append(Effect("cleanup", "the removal of what it no longer needs, such as a failed update's leftovers"))
     if not found and (before is None or record_inputs(before) != record_inputs(after)):
@@ -41,9 +46,10 @@ def teardown_effects(state: StackSnapshot | None) -> list[Effect]:
         return []
     if state.record is None:
         return [Effect("teardown", "a teardown of what its failed deployment left")]
-    size = sum(artifact.facts.artifact_bytes for artifact in state.record.plan.artifacts)
+    size = sum(artifact.artifact_bytes for artifact in state.record.plan.builds)
     endpoint = "its endpoint and " if state.record.active else ""
-    return [Effect("teardown", f"a teardown of {endpoint}{_gigabytes(size)} of artifacts", size)]
+    shared = ", unless others use them" if state.record.plan.engine else ""
+    return [Effect("teardown", f"a teardown of {endpoint}{_gigabytes(size)} of artifacts{shared}", size)]
 
 
 def _fields(record: SubmissionRecord) -> dict[str, Any]:
@@ -52,10 +58,14 @@ def _fields(record: SubmissionRecord) -> dict[str, Any]:
     return {**shown["spec"], **commits, "platform": shown["settings"]}
 
 
-def _build_effect(artifact: ArtifactPlan, before: SubmissionRecord | None) -> Effect:
-    is_rebuild = before is not None and any(old.role == artifact.role for old in before.plan.artifacts)
-    source, size = artifact.facts.source_bytes, artifact.facts.artifact_bytes
-    what = f"a {'rebuild' if is_rebuild else 'build'} of the {ROLE_NAME[artifact.role]}"
+def _build_effect(artifact: ArtifactPlan, before: SubmissionRecord | None, is_stored: bool) -> Effect:
+    subject, old = "LoRA" if artifact.unmerged else ROLE_NAME[artifact.role], before.plan.builds if before else []
+    if is_stored:
+        return Effect("artifact", f"no build of the {subject}, which is stored already")
+    source, size = artifact.source_bytes, artifact.artifact_bytes
+    if any(each.digest == artifact.digest and each.uri != artifact.uri for each in old):
+        return Effect("artifact", f"a move of the {subject} to shared storage, with no rebuild", size)
+    what = f"a {'rebuild' if any(each.name == artifact.name for each in old) else 'build'} of the {subject}"
     return Effect("build", f"{what} ({_gigabytes(source)} read, {_gigabytes(size)} written)", size)
 
 
@@ -65,7 +75,7 @@ def _endpoint_effects(inventory: Inventory, before: SubmissionRecord | None, aft
     if plan.revision not in inventory.ready:
         if before is None or before.plan.revision == plan.revision:
             return [Effect("endpoint", "a new endpoint"), check]
-        if plan.platform.updates_have_downtime:
+        if plan.platform.updates_have_downtime and not (plan.engine and plan.engine == before.plan.engine):
             return [Effect("endpoint", "a new endpoint, with downtime, since the old one stops first"), check]
         return [Effect("endpoint", "a new endpoint beside the old"), check]
     is_checked = before and plan.revision in inventory.passed and before.plan.platform.gate == plan.platform.gate

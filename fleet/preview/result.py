@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from submission.errors import SlipwayError
 
-EffectKind = Literal["teardown", "build", "endpoint", "check", "settings", "cleanup", "traffic"]
+EffectKind = Literal["teardown", "build", "artifact", "endpoint", "check", "settings", "cleanup", "traffic"]
 
 _MAX_VALUE_LENGTH = 240
 
@@ -65,6 +65,8 @@ class Preview:
     is_new: bool = False
     changes: list[FieldChange] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
+    # What its engine costs, such as "joins engine X: no new GPU".
+    cost: str = ""
     # Preflight's summary.
     findings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -117,6 +119,7 @@ class Preview:
             "outcome": self.outcome,
             "changes": [vars(change) for change in self.changes],
             "effects": [vars(effect) for effect in self.effects],
+            "cost": self.cost or None,
             "replaced_by": self.replaced_by,
             "findings": self.findings,
             "warnings": self.warnings,

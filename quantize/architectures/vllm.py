@@ -6,13 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from quantize.architectures.config import ModelConfig
-from quantize.architectures.families import DECODERS, SLIDING_WINDOW
+from quantize.architectures.families import DECODERS, SLIDING_WINDOW, text_settings
 
 # Tensor parallelism splits these layers by columns, and the layers that feed them by rows at the same places.
 SPLIT_LAYERS = ("o_proj", "down_proj", "w2", "c_proj", "out_proj", "dense", "dense_4h_to_h", "fc2", "fc_out")
 # These families need at least one expert for each GPU.
 EXPERTS_FOR_EACH_GPU = ("Qwen2Moe", "Qwen3Moe", "Qwen3Next", "Qwen3_5Moe", "Glm4Moe")
 
+# vLLM limits a model to the shortest of these lengths, or to the default if its config has none.
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    *("max_target_positions", "max_sequence_length", "max_seq_length", "seq_len"),
+)
+_DEFAULT_LENGTH = 2048
 # Routers lose much accuracy when quantized and save nothing. vLLM dequantizes latent attention's kv_b_proj anyway.
 _UNQUANTIZED = re.compile(r".*\.(gate|router(\..*)?|shared_expert_gate|gate\.wg|kv_b_proj)\.weight")
 # vLLM has no quantized form of Mamba 1's mixer.
@@ -82,3 +88,11 @@ def overrides(document: dict[str, Any]) -> dict[str, Any]:
     is_leftover = kind in DECODERS and kind not in SLIDING_WINDOW and document.get("sliding_window")
     implied = {key: value for key, value in _IMPLIED.get(kind, {}).items() if document.get(key) != value}
     return implied | ({"sliding_window": None} if is_leftover else {})
+
+
+def stated_context(document: dict[str, Any], context: int) -> int:
+    """Returns the length at which vLLM caps a model, or 0 if that is not below `context`, the model's own."""
+    settings = text_settings(document)
+    lengths = [value for key in _LENGTH_KEYS if type(value := settings.get(key)) is int and value > 0]
+    shortest = min(lengths, default=context if context > 0 else _DEFAULT_LENGTH)
+    return shortest if context <= 0 or shortest < context else 0

@@ -87,6 +87,13 @@ class BuildSettings(Placement):
     retries: Integer = Field(2, ge=0, le=10, description="Retries of a failed build.")
 
 
+class PredictorPodSettings(Placement):
+    """A predictor's pod, which formats prompts and calls its engine. It needs no GPU."""
+
+    cpus: Number = Field(0.25, ge=0.001, description="CPU request; the limit is this or 2, whichever is more.")
+    memory_gib: Number = Field(1, gt=0, description="Memory request and limit.")
+
+
 class ReplicaSettings(ReplicaBounds):
     """Autoscaling settings. A change is applied in place, except that one of `metric` makes a new revision."""
 
@@ -147,8 +154,9 @@ class ClusterSettings(FrozenModel):
         "auto", description="How the gate reaches pods; `auto` port-forwards from outside the cluster."
     )
     domain: ObjectName = Field("cluster.local", description="The cluster's DNS suffix.")
-    replicas: ReplicaSettings = Field(ReplicaSettings(), description="Autoscaling of each endpoint.")
+    replicas: ReplicaSettings = Field(ReplicaSettings(), description="Autoscaling of each engine and predictor.")
     build: BuildSettings = Field(BuildSettings(), description="The pod that quantizes.")
+    predictor: PredictorPodSettings = omitted_if(PredictorPodSettings(), "The pod that calls an engine.")
     deadlines: Deadlines = Field(Deadlines(), description="Deadlines, in seconds.")
     image_pull_secrets: tuple[ObjectName, ...] = Field((), description="Names of your pull Secrets.")
     oldest_driver: Integer = Field(580, ge=0, description="The NVIDIA driver that `doctor` requires.")

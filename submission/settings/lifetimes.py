@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from submission.base_model import FrozenModel, Integer
+from submission.base_model import FrozenModel, Integer, omitted_if
 from submission.names import matches_pattern
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -51,15 +51,19 @@ class Lifetimes(FrozenModel):
 
 
 class Capacity(FrozenModel):
-    """The caps on live endpoints. An endpoint that is already live may always be updated."""
+    """The caps on live endpoints and on GPUs. An endpoint that is already live may always be updated."""
 
     endpoints: Integer | None = Field(None, ge=0, description="The most endpoints in all.")
     endpoints_per_developer: Integer | None = Field(
         None, ge=0, description="The most endpoints for each `developer_uid`."
     )
+    gpus: Integer | None = omitted_if(
+        None, "The most GPUs that engines can scale to; locally each engine counts as one.", ge=0
+    )
 
     @property
     def is_limited(self) -> bool:
+        """True if endpoints are capped."""
         return (self.endpoints, self.endpoints_per_developer) != (None, None)
 
     def refusal(self, identifier: str, developer: str, live: Mapping[str, str]) -> str | None:

@@ -90,6 +90,18 @@ class ServingSettings(FrozenModel):
     def starts_vllm(self) -> bool:
         return self.engine == "vllm" and not self.vllm.url
 
+    def without_preflight_settings(self) -> Self:
+        """Drops what only preflight reads, so that changing it restarts nothing."""
+        vllm = self.vllm.model_copy(update={"architectures": ()}) if self.vllm.architectures else self.vllm
+        return self.model_copy(update={"vllm": vllm})
+
+    def for_engine(self) -> "ServingSettings":
+        """Returns only the settings that a shared engine reads."""
+        own = self.without_preflight_settings()
+        return ServingSettings.model_construct(
+            engine=own.engine, embedded=own.embedded, vllm=own.vllm, drain_seconds=own.drain_seconds
+        )
+
     def problems_with(self, params: GenerationParams) -> list[str]:
         """Returns a message for each of `params` that this engine would reject."""
         if self.engine == "vllm" and params.temperature > _VLLM_MAX_TEMPERATURE:

@@ -23,13 +23,15 @@ SUBMISSION = "slipway/submission"
 BACKEND = "slipway/backend"
 # The value is a build's digest or a revision. Objects with the same value are removed together.
 PART = "slipway/part"
+# The value is a shared engine's name, on the engine's objects and on those of its predictors.
+ENGINE = "slipway/engine"
 SERVICE_LABEL = "serving.kserve.io/inferenceservice"
 ANY_SUBMISSION = f"{PART_OF}=slipway,{SUBMISSION}"
 
 # KEDA's webhook refuses a ScaledObject whose HPA, keda-hpa-<name>-predictor, has more than 63 characters.
 _MAX_NAME_WITH_KEDA = 63 - len("keda-hpa-") - len("-predictor")
-# Matches the names of revisions, and those that KServe and Knative derive from them.
-_REVISION_NAME = re.compile(r"-predictor(-|$)|-[0-9a-f]{8}$")
+# Matches the names of revisions and engines, and those that KServe and Knative derive from them.
+_REVISION_NAME = re.compile(r"-predictor(-|$)|-[0-9a-f]{8}$|^engine-[0-9a-f]{12}$")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,19 @@ class Owner:
         if plan.platform.cluster.uses_keda and plan.pod_format > 2:
             return kubernetes_name(self.submission_id, self.namespace, plan.revision, _MAX_NAME_WITH_KEDA)
         return kubernetes_name(self.submission_id, self.namespace, plan.revision)
+
+
+def engine_object_name(engine: str) -> str:
+    return f"engine-{engine}"
+
+
+def engine_labels(engine: str | None = None) -> dict[str, str]:
+    """Returns the labels of one shared engine's objects, or those common to all. They name no stack."""
+    return {PART_OF: "slipway", COMPONENT: "engine", **({ENGINE: engine} if engine else {})}
+
+
+def engine_metadata(namespace: str, engine: str) -> Manifest:
+    return {"name": engine_object_name(engine), "namespace": namespace, "labels": engine_labels(engine)}
 
 
 def predictor_name(endpoint: str) -> str:

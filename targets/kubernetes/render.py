@@ -7,8 +7,9 @@ from submission.plan import Plan
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
 from targets.channels import RouteMember, RoutingTable
-from targets.kubernetes.manifests import accounts, build, endpoint, monitoring, network_policies, route
-from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner
+from targets.kubernetes.manifests import accounts, build, endpoint, engine, monitoring, network_policies, route
+from targets.kubernetes.manifests.inference_service import disruption_budget
+from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner, engine_metadata
 from targets.kubernetes.platform import platform_key
 from targets.kubernetes.rollout import channel
 
@@ -18,9 +19,13 @@ MASK = "[secret]"
 def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
     """Returns a submission's manifests in the order in which they are created."""
     manifests = []
-    for artifact in plan.artifacts:
+    for artifact in plan.builds:
         token = {build.TOKEN_VARIABLE: MASK} if has_token else {}
         manifests += [build.token_secret(owner, artifact, token), build.job(owner, plan.platform, artifact)]
+    if plan.engine:
+        manifests += [engine.token_secret(owner.namespace, plan.engine.name, MASK), engine.inference_service(plan)]
+        if plan.platform.cluster.replicas.min > 1:
+            manifests.append(disruption_budget(engine_metadata(owner.namespace, plan.engine.name)))
     if plan.key_fingerprint:
         manifests.append(endpoint.key_secret(owner, plan, {API_KEY_VARIABLE: MASK}))
     service = endpoint.inference_service(owner, plan)

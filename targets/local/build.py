@@ -27,9 +27,19 @@ def builds_tag(site: Site) -> Path:
     return site.folder / "builds"
 
 
-def run(site: Site, digest: str, arguments: list[str], token: str | None, reporter: Reporter) -> None:
+def shared_build_name(digest: str) -> str:
+    return f"{digest}-shared"
+
+
+def stop_shared_builds(site: Site, digest: str) -> None:
+    """Ends what any stack's killed update has left running for a shared artifact. The caller holds its lock."""
+    for log in site.local_home.stacks.glob(f"*/builds/{shared_build_name(digest)}.log"):
+        processes.stop(log.with_suffix(""), grace=0)
+
+
+def run(site: Site, name: str, arguments: list[str], token: str | None, reporter: Reporter) -> None:
     """Runs one build to its end. If `reporter` raises, the build is stopped."""
-    tag = builds_tag(site) / digest
+    tag = builds_tag(site) / name
     processes.stop(tag, grace=0)
     environment = s3_environment(site) | ({"HF_TOKEN": token} if token else {})
     child = processes.start(tag, [sys.executable, *arguments], environment, pipe_output=True)

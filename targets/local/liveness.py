@@ -15,8 +15,10 @@ class ProcessSnapshot:
         site = stack.site
         if not (site.home and site.folder.exists()):
             return False
-        needed = ["route", *(["endpoints"] if isinstance(stack, SubmissionStack) else [])]
-        return any(site.folder / name not in self._running_tags for name in needed)
+        needed = {site.folder / "route"}
+        if isinstance(stack, SubmissionStack):
+            needed |= {site.folder / "endpoints", *([site.local_home.engines / stack.engine] if stack.engine else [])}
+        return not needed <= self._running_tags
 
     @cached_property
     def _running_tags(self) -> set[Path]:

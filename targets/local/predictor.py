@@ -1,16 +1,17 @@
 """Runs one revision's predictor as a detached, supervised process."""
 
-import subprocess
-import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from stack_state.journal import stack_journal
 from stack_state.site import Site
 from storage.folder_store import FolderStore
-from submission.disk import disk_full_error, mentions_no_space
-from submission.errors import DiskFullError, SlipwayError
+from storage.manifest import MANIFEST, read_manifest
+from storage.store import open_store
+from submission.disk import raising_disk_full_error
+from submission.errors import DiskFullError
 from submission.settings.serving import (
     API_KEY_VARIABLE,
     CONFIG_VARIABLE,
@@ -18,30 +19,38 @@ from submission.settings.serving import (
     PredictorConfig,
     ServingSettings,
 )
-from submission.spec import Role
 from targets import processes
-from targets.buckets import s3_environment
+from targets.buckets import s3_access, s3_environment
 from targets.engine_watchdog import kill_if_engine_dies
 from targets.http_client import local_status
-from targets.local import supervised
+from targets.leases.ledger import Holder
+from targets.local import server, supervised
+from targets.local.engine import LocalEngine
 from targets.reporter import Reporter
 
-_READY_TIMEOUT_SECONDS = 1800
 _EXIT_TIMEOUT_SECONDS = 60
 
-# A predictor's supervisor process and its port.
-_Launched = tuple[subprocess.Popen[bytes], int]
-_started_early: dict[Path, _Launched] = {}
+_started_early: dict[Path, server.Server] = {}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a predictor is started with."""
+
+    config: PredictorConfig
+    # The URIs that it reads, by the option that names each: its adapter if it has an engine, and else its models.
+    artifacts: dict[str, str]
+    engine: str | None
+    api_key: str | None
 
 
 def _tag(site: Site, revision: str) -> Path:
     return site.folder / "endpoints" / revision / "predictor"
 
 
-def start_early(site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None) -> None:
+def start_early(site: Site, launch: Launch) -> None:
     """Starts the predictor while the builds run, for `start` to take over. Until then it dies with this process."""
-    launched = _launch(site, config, artifacts, api_key, {FOLLOW_BUILD_VARIABLE: "1"})
-    _started_early[_tag(site, config.revision)] = launched
+    _started_early[_tag(site, launch.config.revision)] = _launch(site, launch, {FOLLOW_BUILD_VARIABLE: "1"})
 
 
 def stop_early_predictors(site: Site) -> None:
@@ -51,43 +60,43 @@ def stop_early_predictors(site: Site) -> None:
         processes.stop(tag, grace=0)
 
 
-def _launch(
-    site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None, variables: dict[str, str]
-) -> _Launched:
-    tag = _tag(site, config.revision)
-    processes.stop(tag, grace=0)
-    environment = s3_environment(site) | {CONFIG_VARIABLE: config.model_dump_json(), **variables}
-    if api_key:
-        environment[API_KEY_VARIABLE] = api_key
-    options = [word for role, uri in artifacts.items() for word in (f"--{role}", uri)]
-    # The socket is bound here and inherited, so nothing can take the port while the predictor starts.
-    with processes.listen() as listener:
-        options += ["--cache", str(site.folder / "cache"), "--fd", str(listener.fileno())]
-        command = [sys.executable, "-m", "serving", *options]
-        return supervised.start(tag, command, environment, listener, dies_with_caller=True), listener.getsockname()[1]
+def _launch(site: Site, launch: Launch, variables: dict[str, str]) -> server.Server:
+    tag = _tag(site, launch.config.revision)
+    environment = {CONFIG_VARIABLE: launch.config.model_dump_json(), **variables}
+    if launch.api_key:
+        environment[API_KEY_VARIABLE] = launch.api_key
+    if launch.engine:
+        arguments = ["--engine", str(LocalEngine(site, launch.engine).address_file), "--caller", Holder.of(site).key]
+        arguments += ["--adapter", str(tag.with_name("adapter"))] if launch.artifacts else []
+        return server.launch(tag, arguments, environment)
+    arguments = [word for option, uri in launch.artifacts.items() for word in (f"--{option}", uri)]
+    return server.launch(tag, [*arguments, "--cache", str(site.folder / "cache")], s3_environment(site) | environment)
 
 
-def start(
-    site: Site, config: PredictorConfig, artifacts: dict[Role, str], api_key: str | None, reporter: Reporter
-) -> int:
+def start(site: Site, launch: Launch, reporter: Reporter) -> int:
     """Starts the predictor or takes over an early one, and returns its port once it has generated text."""
-    tag = _tag(site, config.revision)
+    tag = _tag(site, launch.config.revision)
+    if uri := launch.artifacts.get("adapter"):
+        _download_adapter(site, uri, tag.with_name("adapter"))
     early = _started_early.pop(tag, None)
     # An early predictor that has exited may have read an artifact that the build has since repaired.
-    child, port = early if early and early[0].poll() is None else _launch(site, config, artifacts, api_key, {})
-    deadline = time.monotonic() + _READY_TIMEOUT_SECONDS
+    child, port = early if early and early.supervisor.poll() is None else _launch(site, launch, {})
+    deadline = time.monotonic() + server.READY_TIMEOUT_SECONDS
     with kill_if_engine_dies(tag):
-        while not is_ready(port, config.name):
-            code = child.poll()
-            if code is not None or time.monotonic() > deadline:
-                too_slow = f"was not ready after {_READY_TIMEOUT_SECONDS} s"
-                outcome = too_slow if code is None else processes.describe_exit(code)
-                last_lines = "\n".join(processes.log_tail(tag).splitlines()[-8:])
-                text = f"The predictor {outcome}. Its log ends:\n{last_lines}"
-                raise disk_full_error(site.folder, text) if mentions_no_space(last_lines) else SlipwayError(text)
-            reporter.pause(0.1)
+        while not is_ready(port, launch.config.name):
+            if (code := child.poll()) is not None or time.monotonic() > deadline:
+                raise server.start_error("The predictor", tag, code)
+            reporter.pause(0.05)
     supervised.enable_restarts(tag)
     return port
+
+
+def _download_adapter(site: Site, uri: str, folder: Path) -> None:
+    """Copies the artifact for the predictor, which so needs no S3 client. An early one waits for the manifest."""
+    manifest = read_manifest(store := open_store(uri, s3_access(site)))
+    with raising_disk_full_error(site.local_home.make(folder)):
+        for name in (*(manifest.files if manifest else ()), MANIFEST):
+            store.download(name, folder / name)
 
 
 def is_ready(port: int, name: str) -> bool:

@@ -110,7 +110,7 @@ def test_an_adapter_gets_the_template_of_its_base(model):
     (model / "chat_template.jinja").write_text(CHATML)
     amend(adapter(Path("lora"), model) / "adapter_config.json", base_model_name_or_path="/where/it/was/trained")
     slipway("init", "lora", "--base", "Tiny")
-    assert f"merged into {model} at" in slipway("check", "lora.yaml").stdout
+    assert f"applied to {model} at" in slipway("check", "lora.yaml").stdout
     assert read_submission(Path("lora.yaml")).spec.formatter.chat_template
 
 

@@ -54,6 +54,11 @@ def minimums(operator):
     return {s["metadata"]["labels"]["slipway/submission"]: s["spec"]["predictor"]["minReplicas"] for s in services}
 
 
+def engine_minimum(operator):
+    (engine,) = operator.cluster.engines(operator.namespace)
+    return engine["spec"]["predictor"]["minReplicas"]
+
+
 def test_a_canary_is_an_httproute_with_weights_and_loses_no_request(operator):
     assert operator.url == f"http://prod.{operator.namespace}.test/v1/models/prod:predict"
     with load(operator) as answers:
@@ -119,14 +124,16 @@ def test_its_replicas_reach_its_members_outlast_their_updates_and_end_with_membe
         assert minimums(operator) == {"a_v1": 2, "a_v2": 1}
         operator.run("promote", "prod", "a_v2", "--steps", "50,100", "--hold", "1s")
     assert set(answers) == {"a_v1", "a_v2"} and minimums(operator) == {"a_v1": 1, "a_v2": 2}
-    (budget,) = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
-    assert budget["metadata"]["labels"]["slipway/submission"] == "a_v2"
+    budgets = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
+    assert {budget["metadata"]["labels"].get("slipway/submission") for budget in budgets} == {"a_v2", None}
+    assert engine_minimum(operator) == 2
 
 
 def test_where_only_pods_can_be_reached_members_are_probed_there(operator):
     operator.platform(cluster={"reach": "port-forward"})
     assert operator.json("up", operator.channel(a_v2=100))["replicas"] is None
     assert operator.json("status", "prod")["answers"] and minimums(operator) == {"a_v1": 1, "a_v2": 1}
+    assert engine_minimum(operator) == 1
     operator.platform()
 
 

@@ -84,7 +84,7 @@ def test_a_deep_check_proves_the_path_and_leaves_nothing(bench, cluster, tiny_hu
     made = bench(route=HOSTS | {"gateway": gateway}, cluster={"build": {"env": {"HF_ENDPOINT": tiny_hub.url}}})
     found = deep(made)
     assert [(name, ok) for name, (ok, _) in found.items()] == [
-        (name, True) for name in ("build pod", "predictor pod", "url", "clean-up")
+        (name, True) for name in ("build pod", "engine pod", "predictor pod", "url", "clean-up")
     ]
     assert found["url"][1] == f"http://{cluster.network.hosts[-1]} answered"
     assert cluster.contents(made.namespace) == []
@@ -97,7 +97,7 @@ def test_a_deep_check_proves_the_path_and_leaves_nothing(bench, cluster, tiny_hu
     [
         ("hub", "build pod", "cannot reach the Hub at http://127.0.0.1:"),
         ("builder", "build pod", "In a build's pod: Cannot write proof to s3://"),
-        ("predictor", "predictor pod", "KServe could not download the artifacts"),
+        ("predictor", "engine pod", "KServe could not download the artifacts"),
         ("image", "predictor pod", "serve:missing cannot be pulled"),
     ],
 )

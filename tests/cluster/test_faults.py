@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from targets.kubernetes.client.conditions import is_stopped
 from targets.kubernetes.naming import Owner
 from tests.cluster.rig import kserve
 from tests.cluster.rig.client import path_of, path_to
@@ -80,7 +81,8 @@ def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, c
     def leave_unrecorded(**fields):
         file = operator.submission("acme/tiny", **fields)
         for manifest in operator.json("render", file)["items"]:
-            if manifest["kind"] != "Service":
+            # An engine is never created before its lease is recorded.
+            if manifest["kind"] != "Service" and "slipway/submission" in manifest["metadata"]["labels"]:
                 cluster.admin.apply(manifest, "a-killed-run")
         return file
 
@@ -90,6 +92,7 @@ def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, c
     file = leave_unrecorded(profile="none")
     operator.platform(build_image="another:real")
     assert serves(operator, operator.json("up", file))
+    operator.platform(build_image="build:idle")
     leave_unrecorded(profile="fp8")
     destroy(operator)
 
@@ -122,6 +125,7 @@ def test_recreate_serves_a_full_cluster_and_goes_back_after_a_failure(operator):
     operator.platform(**full, cluster={"strategy": "recreate"})
     second = up(operator, temperature=0.5)
     assert second["url"] == first["url"] and serves(operator, second)
+    assert all(not is_stopped(engine) for engine in operator.cluster.engines(operator.namespace))
 
     # Without a refresh in between, as under plain `pulumi`.
     operator.platform(**full, cluster={"strategy": "recreate"}, image="serve:crash")
@@ -131,6 +135,7 @@ def test_recreate_serves_a_full_cluster_and_goes_back_after_a_failure(operator):
     files = f"--config=submission={operator.folder / 'm_v1.yaml'}", f"--config=platform={operator.platform_file}"
     operator.pulumi("up", "--yes", "--skip-preview", *files)
     assert serves(operator, second)
+    assert [is_stopped(engine) for engine in operator.cluster.engines(operator.namespace)] == [False]
     destroy(operator)
 
 
@@ -203,7 +208,8 @@ def test_a_stack_whose_cluster_is_gone_is_retired_without_writing_to_another(ope
         operator.run("destroy", "m_v1")
         assert admin.get(path_to(theirs)) == theirs
     assert operator.objects().folders() == ["_history"]
-    operator.cluster.remove(operator.cluster.services(operator.namespace)[0])
+    for service in operator.cluster.services(operator.namespace) + operator.cluster.engines(operator.namespace):
+        operator.cluster.remove(service)
 
 
 @pytest.mark.parametrize("stack", ["m_v1", "platform"])
@@ -276,7 +282,7 @@ def test_monitoring_and_isolation_come_and_go_with_their_settings(cluster, tiny_
         without = admin.json("platform", "render")["items"]
         admin.platform(cluster=settings)
         added = [each for each in admin.json("platform", "render")["items"] if each not in without]
-        assert [each["kind"] for each in added] == [*["NetworkPolicy"] * 2, "PodMonitor", "PrometheusRule", "ConfigMap"]
+        assert [each["kind"] for each in added] == [*["NetworkPolicy"] * 3, "PodMonitor", "PrometheusRule", "ConfigMap"]
         assert [each["check"] for each in admin.json("doctor", code=1) if not each["ok"]] == ["isolation", "monitoring"]
         for leave in (("platform", "up"), ("platform", "destroy")):
             admin.platform(cluster=settings)

@@ -6,11 +6,14 @@ import pytest
 
 from submission.errors import RefusedError
 from submission.platform import Platform
-from targets.kubernetes.manifests import build, endpoint, network_policies
+from submission.settings.engines import EngineConfig
+from targets.kubernetes.manifests import build, endpoint, engine, network_policies
 from targets.kubernetes.naming import Owner
 from tests.cluster.rig.bench import BASICS, make_plan
 
 OIDC = "arn:aws:iam::123456789012:oidc-provider/o"
+OWN_NAMESPACE = {"matchLabels": {"kubernetes.io/metadata.name": "models"}}
+CONFIG = EngineConfig(context=4096)
 
 
 def platform(policy=(), serving=(), **cluster):
@@ -20,6 +23,8 @@ def platform(policy=(), serving=(), **cluster):
 
 def pod(settings, component):
     owner, plan = Owner("m_v1", "models", "ours"), make_plan(settings)
+    if component == "engine":
+        return "models", engine.inference_service(plan.with_engine(CONFIG))["metadata"]["labels"]
     made = (
         build.job(owner, settings, plan.model)["spec"]["template"]
         if component == "build"
@@ -44,7 +49,7 @@ def is_peer(peer, other):
     named = {"kubernetes.io/metadata.name": other[0]}
     return (
         "ipBlock" not in peer
-        and selects(peer["namespaceSelector"], named)
+        and selects(peer.get("namespaceSelector", OWN_NAMESPACE), named)
         and selects(peer.get("podSelector", {}), other[1])
     )
 
@@ -74,14 +79,24 @@ def test_on_eks():
         "sts": ("10.0.8.5", 443),
         "hub": ("18.244.1.1", 443),
         "predictor": (pod(eks, "predictor"), 8080),
+        "engine": (pod(eks, "engine"), 8080),
         "pod by address": ("10.0.3.3", 8080),
         "metadata": ("169.254.169.254", 80),
         "kube-system": (("kube-system", {}), 443),
     }
     reached = {
-        c: [name for name, to in places.items() if allows(eks, c, "egress", *to)] for c in ("predictor", "build")
+        source: [name for name, to in places.items() if allows(eks, source, "egress", *to)]
+        for source in ("predictor", "engine", "build")
     }
-    assert reached == {"predictor": ["dns", "s3", "sts"], "build": ["dns", "s3", "sts", "hub"]}
+    shared = ["dns", "s3", "sts"]
+    assert reached == {"predictor": [*shared, "engine"], "engine": shared, "build": [*shared, "hub"]}
+
+
+def test_an_engine_admits_predictors_and_no_build():
+    closed = platform({"from_namespaces": []}, s3_endpoint="http://10.1.2.3")
+    callers = {name: pod(closed, name) for name in ("predictor", "build")}
+    callers["look-alike"] = ("other", callers["predictor"][1])
+    assert [name for name, who in callers.items() if allows(closed, "engine", "ingress", who, 8080)] == ["predictor"]
 
 
 @pytest.mark.parametrize(

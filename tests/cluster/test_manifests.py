@@ -8,16 +8,19 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from checks import preflight
+from stack_state.site import Site
 from submission.errors import RefusedError
 from submission.facts import ModelFacts
 from submission.names import kubernetes_name
 from submission.platform import Platform
 from submission.reading import read_platform
+from submission.settings.engines import EngineConfig
 from submission.settings.serving import PredictorConfig
 from submission.spec import Spec
 from targets.kubernetes import render
-from targets.kubernetes.manifests import build, endpoint, pods, route, scaling
+from targets.kubernetes.manifests import build, endpoint, inference_service, pods, route, scaling
 from targets.kubernetes.naming import Owner, predictor_name
+from targets.shared_resources import admit
 from tests.cluster.rig.bench import BASICS, make_plan
 from tests.cluster.rig.containers import expand
 
@@ -86,7 +89,7 @@ def test_disk_shared_memory_and_deadlines_grow_with_the_artifact():
         return (
             pod["containers"][0]["resources"]["requests"]["ephemeral-storage"],
             pod["volumes"][1]["emptyDir"]["sizeLimit"],
-            endpoint.read_start_seconds(endpoint.inference_service(OWNER, plan)),
+            inference_service.read_start_seconds(endpoint.inference_service(OWNER, plan)),
             build.job(OWNER, plan.platform, plan.model)["spec"]["activeDeadlineSeconds"],
         )
 
@@ -106,13 +109,22 @@ def test_an_unquantized_70b_gets_several_gpus():
 def test_the_cost_of_an_update():
     def cost(running_class, **cluster):
         settings = platform(cluster={"replicas": {"min": 2}, **cluster})
-        running = running_class and endpoint.inference_service(OWNER, make_plan(settings, serving_class=running_class))
-        return scaling.describe_cost(make_plan(settings, serving_class="large-2"), [running] if running else [])
+        running = endpoint.inference_service(OWNER, make_plan(settings, serving_class=running_class))
+        return scaling.describe_cost(make_plan(settings, serving_class="large-2"), [running])
 
-    assert cost(None).startswith("The endpoint needs 4 GPUs")
     assert cost("small").startswith("The update needs 4 extra GPUs")
     assert cost("small", strategy="recreate").startswith("The update needs 2 extra GPUs")
     assert cost("large-4", strategy="recreate").startswith("The update needs no extra GPUs")
+
+
+def test_the_cost_of_a_first_engine_names_its_gpus():
+    def cost(**size):
+        settings = platform(cluster={"replicas": {"min": 2}}, serving_classes=[{"name": "big", "gpus": 2, **size}])
+        plan = make_plan(settings).with_engine(EngineConfig())
+        return admit(Site.for_stack(settings, "m_v1", "ours"), plan, None, {})
+
+    assert cost() == ["starts an engine: 2 × GPU of the class big for each of 2 replicas"]
+    assert cost(node_selector={"nvidia.com/gpu.product": "NVIDIA-L40S"})[0].startswith("starts an engine: 2 × L40S")
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_sweeping_twice_at_once_removes_ours_and_only_ours(bench, cluster):
     made = bench(image="serve:idle", build_image="build:idle", route={"host": "{name}.models.test"})
     for neighbour in (Owner("m_v10", made.namespace, "ourbackend"), Owner("m_v1", made.namespace, "theirs")):
         cluster.admin.apply(
-            {"apiVersion": "v1", "kind": "Secret", "metadata": neighbour.metadata(neighbour.backend, "x")}
+            {"apiVersion": "v1", "kind": "Secret", "metadata": neighbour.metadata(neighbour.owner_id, "x")}
         )
     others = cluster.contents(made.namespace)
     ownership.reserve(made.api, made.owner)

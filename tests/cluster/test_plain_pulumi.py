@@ -53,7 +53,7 @@ def test_a_second_up_retries_the_jobs_and_then_finds_no_controller(operator, clu
     text = operator.pulumi(*UP, code=PULUMI_FAILED).text
     assert [job["status"].get("succeeded") for job in jobs(operator)] == [1, 1]
     assert "build model: built: " in text and "build reward: built: " in text
-    assert f"The endpoint needs {GPUS} GPUs" in text
+    assert f"starts an engine: {GPUS} × " in text
     assert "no controller picked it up" in text
 
 
@@ -94,7 +94,9 @@ def test_a_viewer_previews_an_update_and_is_told_its_cost(operator, cluster):
     operator.platform(cluster={"replicas": {"max": 2}})
     steps = json.loads(operator.pulumi("preview", "--json").stdout)["steps"]
     changed = {step["urn"].split("::")[2].rpartition(":")[2] for step in steps if step["op"] != "same"}
-    assert changed == {"InferenceService", "Replicas", "Record"}, "it is neither restarted nor checked again"
+    assert changed == {"InferenceService", "EngineLease", "Engine", "Replicas", "Record"}, (
+        "it is neither restarted nor checked again"
+    )
     assert cluster.contents(operator.namespace) == before
     cluster.plane.kubeconfig(operator.kubeconfig, "deployer")
 

@@ -95,9 +95,12 @@ def test_the_builder_may_write_and_the_predictor_only_read(declared):
     builder, predictor = of(declared["default"], "RolePolicy")
     assert allowed(predictor) == {"s3:ListBucket", "s3:GetObject"}
     assert {"s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"} < allowed(builder)
-    assert {arn for each in statements(builder) for arn in each["Resource"]} == {
-        f"arn:aws:s3:::the-{path}" for path in ("models", "models/*", "rewards", "rewards/*", "models/_history/*")
-    }
+    for effect, paths in (
+        ("Allow", ("models", "models/*", "rewards", "rewards/*")),
+        ("Deny", ("models/_history/*", "models/_leases.json", "rewards/_leases.json")),
+    ):
+        arns = {arn for each in statements(builder) if each["Effect"] == effect for arn in each["Resource"]}
+        assert arns == {f"arn:aws:s3:::the-{path}" for path in paths}
     assert allowed(of(declared["forced"], "RolePolicy")[1]) == allowed(predictor) | {"kms:Decrypt"}
 
 

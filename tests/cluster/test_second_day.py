@@ -36,8 +36,9 @@ def load(operator):
     return traffic(lambda: operator.cluster.ask(operator.url))
 
 
-def pods(operator):
-    found = operator.cluster.admin.items("v1", "Pod", operator.namespace, labelSelector=kserve.LABEL)
+def pods(operator, component="predictor"):
+    labels = f"{kserve.LABEL},app.kubernetes.io/component={component}"
+    found = operator.cluster.admin.items("v1", "Pod", operator.namespace, labelSelector=labels)
     return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
 
 
@@ -63,16 +64,20 @@ def test_up_waits_for_a_raised_minimum_and_restarts_nothing(operator):
     assert first["metadata"]["uid"] in [pod["metadata"]["uid"] for pod in pods(operator)]
 
 
-def test_a_drain_takes_one_pod_at_a_time_and_no_request(operator, cluster):
-    (budget,) = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
-    wait_until(lambda: cluster.admin.get(path_to(budget))["status"]["disruptionsAllowed"] == 1)
-    first, second = pods(operator)
+@pytest.mark.parametrize("component", ["predictor", "engine"])
+def test_a_drain_takes_one_pod_at_a_time_and_no_request(operator, cluster, component):
+    def allowed():
+        budgets = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
+        return [budget["status"]["disruptionsAllowed"] for budget in budgets]
+
+    wait_until(lambda: allowed() == [1, 1])
+    first, second = pods(operator, component)
     with load(operator) as answers:
         evict(operator, first)
         with pytest.raises(Rejected, match="would violate the pod's disruption budget"):
             evict(operator, second)
-        wait_until(lambda: not cluster.admin.get(path_to(first)) and replicas(operator)["ready"] == 2)
-    assert set(answers) == {first["metadata"]["labels"]["slipway/part"]}
+        wait_until(lambda: not cluster.admin.get(path_to(first)) and allowed() == [1, 1])
+    assert set(answers) == {pods(operator)[0]["metadata"]["labels"]["slipway/part"]}
 
 
 def test_a_minimum_that_does_not_fit_fails_with_the_cause_and_what_serves_stays(operator, cluster):
@@ -81,10 +86,10 @@ def test_a_minimum_that_does_not_fit_fails_with_the_cause_and_what_serves_stays(
     try:
         with load(operator) as answers:
             error = operator.json("up", operator.submission("acme/tiny"), "--keep-failed", code=1)["error"]
-            assert replicas(operator) == {"ready": 3, "wanted": 6}
+            assert operator.json("engines")[0]["ready_replicas"] == 3
             operator.platform(cluster={"replicas": {"min": 2}})
             up(operator)
-            wait_until(lambda: len(pods(operator)) == 2)
+            wait_until(lambda: len(pods(operator, "engine")) == 2)
     finally:
         cluster.kubelet.register(cluster.network.kubelet_port, GPUS)
     assert "3 of 6 pods are ready, and no node can take the pod yet" in error and "Insufficient nvidia" in error
@@ -95,12 +100,14 @@ def test_an_update_at_the_peak_starts_as_large_and_hands_back_to_the_autoscaler(
     operator.platform(cluster=ON_DEMAND)
     up(operator)
     assert "PodDisruptionBudget" not in kinds(operator)
-    (old,) = cluster.services(operator.namespace)
-    deployment = path_of("apps/v1", "Deployment", operator.namespace, f"{old['metadata']['name']}-predictor")
-    cluster.admin.merge(deployment + "/scale", {"spec": {"replicas": 3}})  # as KEDA would
-    wait_until(lambda: replicas(operator) == {"ready": 3, "wanted": 3})
+    for old in cluster.services(operator.namespace) + cluster.engines(operator.namespace):
+        deployment = path_of("apps/v1", "Deployment", operator.namespace, f"{old['metadata']['name']}-predictor")
+        cluster.admin.merge(deployment + "/scale", {"spec": {"replicas": 3}})  # as KEDA would
+    wait_until(lambda: replicas(operator)["ready"] == operator.json("engines")[0]["ready_replicas"] == 3)
 
     file = operator.submission("acme/tiny", generation_params={"temperature": 0.5})
+    assert "no new GPU" in operator.run("preview", file).stdout
+    operator.submission("acme/tiny", profile="w8a8")
     assert "needs 3 extra GPUs" in operator.run("preview", file).stdout
     kubeconfig, operator.environment["KUBECONFIG"] = operator.environment["KUBECONFIG"], "/dev/null"
     assert "needs 1 to 4 extra GPUs" in operator.run("preview", file).stdout
@@ -116,17 +123,20 @@ def test_an_update_at_the_peak_starts_as_large_and_hands_back_to_the_autoscaler(
             for pod in cluster.kubelet.pods.copy().values()
             if pod.ready and pod.labels.get("slipway/part") == revision
         ]
-        ready_at_the_switch.setdefault(revision, len(ready))
+        engine = ready and ready[0].labels["slipway/engine"]
+        behind = [pod for pod in cluster.kubelet.pods.copy().values() if pod.labels.get("slipway/engine") == engine]
+        ready_at_the_switch.setdefault(revision, (len(ready), sum(pod.ready for pod in behind) - len(ready)))
         return reply
 
     with traffic(ask) as answers:
-        after = up(operator, temperature=0.5)
-    assert ready_at_the_switch == dict.fromkeys(answers, 3) and answers[-1] == after["revision"]
-    (new,) = cluster.services(operator.namespace)
-    assert new["spec"]["predictor"]["minReplicas"] == 1
+        after = operator.json("up", file)
+    assert ready_at_the_switch == dict.fromkeys(answers, (3, 3)) and answers[-1] == after["revision"]
+    new = cluster.services(operator.namespace) + cluster.engines(operator.namespace)
+    assert [each["spec"]["predictor"]["minReplicas"] for each in new] == [1, 1]
     operator.pulumi("stack", "select", "m_v1")
     files = f"--config=submission={file}", f"--config=platform={operator.platform_file}"
     operator.pulumi("preview", "--refresh", "--expect-no-changes", *files)
+    up(operator, temperature=0.5)
 
 
 def test_the_ingress_stays_while_the_host_does_not_lead_to_the_gateway(operator, cluster):

@@ -190,10 +190,10 @@ def test_revisions_take_turns_on_a_full_cluster(bench):
     plan = make_plan(made.platform, generation_params={"temperature": 0.5})
     new = made.start_endpoint(plan)
     wait_until(lambda: "Insufficient nvidia.com/gpu" in new.diagnose().text)
-    assert revisions.stop_other_revisions(made.api, made.owner, plan.revision) == [old.name]
+    assert revisions.make_room(made.api, made.site, plan.revision) == [old.name]
     wait_for_endpoint(new, 120, Notes())
     assert old.pods() == []
-    assert revisions.stopped_for(made.api, made.owner, plan.revision) == [old]
+    assert revisions.stopped_for(made.api, made.site, plan.revision) == [old]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from submission.reading import read_channel
 from tests.end_to_end.test_faults import one, settle
 from tests.support.gates import TINY_GATE
 from tests.support.minio import wait_until
-from tests.support.slipway import ask, finish
+from tests.support.slipway import PREDICTOR, ask, finish
 from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.faults
@@ -31,7 +31,7 @@ def url(slipway):
 
 
 def newcomer(slipway):
-    return next(each for each in slipway.processes("-m serving") if "a-v2" in " ".join(each.cmdline()))
+    return next(each for each in slipway.processes(PREDICTOR) if "a-v2" in " ".join(each.cmdline()))
 
 
 def answering(url):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkpoints import tiny_classifier
 from tests.support.gates import TINY_GATE
-from tests.support.slipway import PULUMI_FAILED, finish
+from tests.support.slipway import PREDICTOR, PULUMI_FAILED, finish
 
 
 def test_an_unreadable_checkpoint_is_refused_from_its_headers(slipway, hub, tiny, tmp_path):
@@ -58,8 +58,8 @@ def test_two_teardowns_at_once_leave_nothing_of_a_kept_failure(slipway, hub, tmp
     hub.publish("acme/judge", tiny_classifier(tmp_path / "judge"))
     slipway.stand_in_predictor("status:500")
     slipway.run("up", slipway.submission("acme/tiny", reward_repo="acme/judge"), "--keep-failed", code=1)
-    assert len(slipway.processes("-m serving")) == 1
-    assert slipway.bucket("slipway-rewards").folders() == ["m-v1_reward"]
+    assert len(slipway.processes(PREDICTOR)) == 1
+    assert slipway.bucket("slipway-rewards").folders("_artifacts/")
 
     assert "Add --yes" in slipway.run("destroy", "--failed", code=2).text
     assert slipway.json("destroy", "--older-than", "1h", "--yes") == []

@@ -19,7 +19,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.disks import small_disk
 from tests.support.minio import wait_until
 from tests.support.s3_proxy import running_s3_proxy
-from tests.support.slipway import PULUMI_FAILED, ask, finish
+from tests.support.slipway import PREDICTOR, PULUMI_FAILED, ask, finish
 
 SIGNALS = ["SIGINT", "SIGTERM", "SIGKILL"]
 VICTIMS = {
@@ -89,7 +89,7 @@ def interrupt_first_up(slipway, hub, file, stage, victim, name):
         wait_until(lambda: stall.times < 1, what="the stall")
     else:
         wait_until(slipway.predictor_is_held, what=stage)
-    strike(slipway, running, victim, name, "-m quantize" if stage == "build" else "-m serving")
+    strike(slipway, running, victim, name, "-m quantize" if stage == "build" else PREDICTOR)
     hub.heal()
     slipway.stand_in_predictor()
     settle(slipway, running)
@@ -98,7 +98,7 @@ def interrupt_first_up(slipway, hub, file, stage, victim, name):
 def converges(slipway, file):
     outputs = slipway.json("up", file)
     assert ask(outputs["url"]).headers["X-Slipway-Revision"] == outputs["revision"]
-    assert len(slipway.processes("-m serving")) == 1
+    assert len(slipway.processes(PREDICTOR)) == 1
     assert slipway.processes("-m quantize") == []
     return outputs
 
@@ -125,7 +125,7 @@ def test_a_signal_while_an_update_retires_the_old_version(slipway, file, stage, 
     plain_stack(slipway, file)
     url = converges(slipway, file)["url"]
     slipway.stand_in_predictor(hold="exit")
-    old = one(slipway, "-m serving")
+    old = one(slipway, PREDICTOR)
     slipway.submission("acme/tiny", generation_params={"top_k": 3})
     running = slipway.start_pulumi("up", "--yes", "--skip-preview")
     wait_until(slipway.predictor_is_held, what="the old predictor's turn")
@@ -154,7 +154,7 @@ def test_a_signal_during_destroy(slipway, file, stage, victim, name):
             wait_until(lambda: not list(slipway.home.stacks.glob("*/endpoints/*")))
         else:
             wait_until(slipway.predictor_is_held, what="the predictor's turn")
-        strike(slipway, running, victim, name, "minio server" if stage == "deleting" else "-m serving")
+        strike(slipway, running, victim, name, "minio server" if stage == "deleting" else PREDICTOR)
         slipway.stand_in_predictor()
         with suppress(psutil.NoSuchProcess):
             minio.resume()
@@ -170,7 +170,7 @@ def test_a_signal_during_destroy(slipway, file, stage, victim, name):
 def test_the_command_itself_is_stopped(slipway, file, how):
     slipway.stand_in_predictor("never_ready")
     running = slipway.start("up", file)
-    one(slipway, "-m serving")
+    one(slipway, PREDICTOR)
     if how == "SIGKILL":
         os.killpg(running.pid, signal.SIGKILL)
         settle(slipway, running)
@@ -189,7 +189,7 @@ def test_the_lock_of_a_living_update_is_left_alone(slipway, file):
     plain_stack(slipway, file)
     slipway.stand_in_predictor(hold="ready")
     running = slipway.start_pulumi("up", "--yes", "--skip-preview")
-    one(slipway, "-m serving")
+    one(slipway, PREDICTOR)
     assert "is still running" in slipway.run("up", file, code=1).text
     assert slipway.json("status", "m_v1")["status"] == "pending"
     teardown = slipway.start("destroy", "m_v1")

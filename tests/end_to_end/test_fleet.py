@@ -14,19 +14,20 @@ def _quick(slipway):
 
 @pytest.mark.parametrize("many", [2, pytest.param(10, marks=pytest.mark.faults)])
 @pytest.mark.slow
-def test_submissions_started_at_once_get_their_own_version_port_and_prefix(slipway, hub, tmp_path, many):
+def test_submissions_started_at_once_get_their_own_version_and_port_and_one_artifact(slipway, hub, tmp_path, many):
     file = slipway.submission("acme/tiny", name=None)
     running = [slipway.start("submit", file, "--json") for _ in range(many)]
     outputs = [json.loads(finish(process).stdout) for process in running]
     names = [output["submission_id"] for output in outputs]
     assert set(names) == {f"acme-tiny_v{version + 1}" for version in range(many)}
-    assert len({output["url"].split("/")[2] for output in outputs}) == len({o["model_uri"] for o in outputs}) == many
+    assert len({output["url"].split("/")[2] for output in outputs}) == many
+    assert len({(output["model_uri"], output["engine"]) for output in outputs}) == 1
 
     hub.requests.clear()
     slipway.run("destroy", f"acme-tiny_v{many}")
     again = slipway.json("submit", f"acme-tiny_v{many}", "--write", tmp_path)
     assert again["submission_id"] == f"acme-tiny_v{many + 1}"
-    assert hub.weight_bytes == 0, "it should have copied a sibling's artifact"
+    assert hub.weight_bytes == 0, "it should have used the artifact that is there"
     written = slipway.json("check", tmp_path / f"acme-tiny_v{many + 1}.yaml", "--offline")
     assert (written["model_name"], written["generation_params"]["best_of"]) == (again["submission_id"], 2)
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.slipway import PREDICTOR
+
 _NOT_SOURCE = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 
@@ -33,7 +35,7 @@ def test_init_up_chat_and_destroy_from_the_wheel(slipway, root, tmp_path):
 
     slipway.run("init", "acme/tiny", "--output", "tiny.yaml")
     name = slipway.json("up", "tiny.yaml")["submission_id"]
-    assert slipway.processes("-m serving")[0].cmdline()[0].startswith(str(environment))
+    assert slipway.processes(PREDICTOR)[0].cmdline()[0].startswith(str(environment))
     chat = subprocess.run(
         [slipway.command, "chat", name], input="Hello\n", env=slipway.environment, capture_output=True, text=True
     )

@@ -9,7 +9,7 @@ import requests
 from targets.engine_watchdog import orphaned_plugins
 from tests.end_to_end.test_updates import stages
 from tests.support.minio import wait_until
-from tests.support.slipway import ask, finish
+from tests.support.slipway import PREDICTOR, ask, finish
 
 
 @pytest.fixture
@@ -30,16 +30,16 @@ def answers(url):
 @pytest.mark.slow
 def test_local_processes_come_back_and_status_says_whether_the_url_answers(slipway, file):
     url = slipway.json("up", file)["url"]
-    for word in ("-m serving", "targets.local.proxy", "minio server"):
+    for word in (PREDICTOR, "targets.local.proxy", "minio server"):
         (victim,) = slipway.processes(word)
         victim.kill()
         wait_until(lambda: [each for each in slipway.processes(word) if each != victim], what=word)  # noqa: B023
         wait_until(lambda: answers(url))
     assert [row["answers"] for row in slipway.json("ls", "--check")] == [True]
 
-    (restarted,) = slipway.processes("-m serving")
+    (restarted,) = slipway.processes(PREDICTOR)
     slipway.run("up", file)
-    assert (stages(slipway)[3:], slipway.processes("-m serving")) == (["stress check"], [restarted])
+    assert (stages(slipway)[4:], slipway.processes(PREDICTOR)) == (["stress check"], [restarted])
 
     slipway.stand_in_predictor("it cannot start with this")
     restarted.kill()

@@ -10,7 +10,7 @@ from fleet.core import Fleet
 from fleet.teardown import Selector, destroy
 from targets.s3_prefixes import MARKER
 from tests.support.kms import running_kms
-from tests.support.slipway import PULUMI_FAILED, ask
+from tests.support.slipway import PREDICTOR, PULUMI_FAILED, ask
 
 UP = ("up", "--yes", "--skip-preview")
 
@@ -26,7 +26,7 @@ def exported(slipway, name="m_v1"):
 
 
 def predictors(slipway):
-    return [process.pid for process in slipway.processes("-m serving")]
+    return [process.pid for process in slipway.processes(PREDICTOR)]
 
 
 def files_in(folder):

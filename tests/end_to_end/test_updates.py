@@ -11,7 +11,7 @@ from storage.store import open_store
 from tests.support.checkpoints import tiny_checkpoint, tiny_classifier
 from tests.support.gates import TINY_GATE
 from tests.support.hub import TOKEN
-from tests.support.slipway import PULUMI_FAILED, ask
+from tests.support.slipway import PREDICTOR, PULUMI_FAILED, ask
 
 
 @contextmanager
@@ -53,13 +53,13 @@ def test_updates_change_only_what_they_must_and_lose_no_request(slipway, hub, tm
     assert [warmer[key] for key in ("url", "model_uri", "model_commit")] == [
         first[key] for key in ("url", "model_uri", "model_commit")
     ]
-    assert stages(slipway)[3:] == ["endpoint", "stress check"]
-    assert len(slipway.processes("-m serving")) == 1
+    assert stages(slipway)[4:] == ["endpoint", "stress check"]
+    assert len(slipway.processes(PREDICTOR)) == 1
 
     slipway.platform(gate={**TINY_GATE, "requests": 3})
     stricter = slipway.json("up", tmp_path / "m_v1.yaml")
     assert (stricter["revision"], stricter["stress"]["count"]) == (warmer["revision"], 3)
-    assert stages(slipway)[5:] == ["stress check"]
+    assert stages(slipway)[6:] == ["stress check"]
 
     hub.heal()
     slipway.platform(gate={**TINY_GATE, "latency": {"p50": 0.0001}})
@@ -70,19 +70,19 @@ def test_updates_change_only_what_they_must_and_lose_no_request(slipway, hub, tm
     status = slipway.json("status", "m_v1")
     assert (status["status"], status["model_commit"]) == ("deployed", first["model_commit"])
     assert "p50" in status["reason"]
-    assert len(slipway.bucket().folders("m-v1/")) == len(slipway.processes("-m serving")) == 1
+    assert len(slipway.bucket().folders("_artifacts/")) == len(slipway.processes(PREDICTOR)) == 1
 
     slipway.platform()
     newer = slipway.json("up", tmp_path / "m_v1.yaml", "--update-source")
     assert (newer["model_commit"], newer["url"]) == (moved, first["url"])
-    (digest,) = slipway.bucket().folders("m-v1/")
+    (digest,) = slipway.bucket().folders("_artifacts/")
     assert newer["model_uri"].endswith(f"/{digest}/")
-    assert [path.name for path in slipway.home.stacks.glob("*/cache/*") if path.is_dir()] == [digest]
+    assert [path.name for path in slipway.home.engines.glob("*/cache/*") if path.is_dir()] == [digest]
 
     (tmp_path / "m_v1.yaml").unlink()
     hub.down = True
     assert slipway.json("deactivate", "m_v1")["url"] is None
-    assert slipway.processes("-m serving") == []
+    assert slipway.processes(PREDICTOR) == []
     assert slipway.json("ls")[0]["status"] == "inactive"
     assert slipway.json("redeploy", "m_v1")["url"] == first["url"]
     assert ask(first["url"]).ok
@@ -103,7 +103,7 @@ def test_up_repairs_only_what_is_broken_and_keeps_secrets(slipway, hub, tiny, tm
     result = slipway.run("up", file)
     assert "Tear it down: slipway destroy m_v1" in result.stdout and "Assistant:" in result.stdout
     first = slipway.json("status", "m_v1")
-    assert first["reward_uri"].startswith("s3://slipway-rewards/m-v1_reward/")
+    assert first["reward_uri"].startswith("s3://slipway-rewards/_artifacts/")
     assert ask(first["url"]).status_code == 401
     assert ask(first["url"], headers={"Authorization": f"Bearer {key}"}).json()["predictions"][0]["reward_input"]
 
@@ -113,12 +113,12 @@ def test_up_repairs_only_what_is_broken_and_keeps_secrets(slipway, hub, tiny, tm
     artifact.put("config.json", config.upper())
     result.text += slipway.run("up", file).text
     assert artifact.get("config.json") == config
-    assert stages(slipway)[4:] == ["build model"]
+    assert stages(slipway)[5:] == ["build model"]
 
     slipway.stand_in_predictor()
     slipway.reboot()
     assert slipway.json("up", file)["url"] == first["url"]
-    assert stages(slipway)[5:] == ["endpoint", "stress check"]
+    assert stages(slipway)[6:] == ["engine", "endpoint", "stress check"]
     assert "[build]" in slipway.run("logs", "m_v1").stdout
 
     written = b"".join(path.read_bytes() for path in slipway.home.root.rglob("*") if path.is_file())
@@ -161,7 +161,7 @@ def test_a_stack_keeps_its_developer_its_place_and_its_version_under_plain_pulum
         == ask(first["url"]).headers["X-Slipway-Revision"]
         == first["revision"]
     )
-    assert len(slipway.processes("-m serving")) == 2
+    assert len(slipway.processes(PREDICTOR)) == 2
 
     slipway.pulumi("destroy", "--yes", "--skip-preview")
     slipway.assert_nothing_left()

@@ -18,7 +18,7 @@ class LiveUser(Slipway):
 
     patience = 3600
 
-    def __init__(self, folder, kubeconfig, platform_file, submission_file):
+    def __init__(self, folder, kubeconfig, platform_file, submission_file, lora):
         given = read_platform(platform_file).require_cluster().model_dump(mode="json", exclude_unset=True)
         self.namespace = self.name = f"slipway-live-{secrets.token_hex(3)}"
         (folder / "state").mkdir()
@@ -29,10 +29,11 @@ class LiveUser(Slipway):
         }
         cluster = given.get("cluster", {}) | {"existing_namespace": False, "deployers": [], "viewers": []}
         # The API server's proxy strips the Authorization header, so without a host the endpoint has to be open.
-        cluster["open_endpoints"] = [] if given.get("route", {}).get("host") else [self.name]
+        cluster["open_endpoints"] = [] if given.get("route", {}).get("host") else [f"{self.name}*"]
         cluster["replicas"] = cluster.get("replicas", {}) | {"min": 1, "max": None}
         cluster["strategy"] = "surge"
-        if not cluster.get("buckets", {}).get("existing"):
+        self.lora, self.shares_buckets = lora, cluster.get("buckets", {}).get("existing")
+        if not self.shares_buckets:
             cluster["buckets"] = cluster.get("buckets", {}) | {"force_destroy": True}
             self.settings |= {f"{role}_bucket": f"{self.namespace}-{role}" for role in ("models", "rewards")}
         self.settings["cluster"] = cluster
@@ -51,10 +52,11 @@ class LiveUser(Slipway):
         self.platform_file.write_text(yaml.safe_dump(self.settings | changed))
         self.environment["SLIPWAY_PLATFORM"] = str(self.platform_file)
 
-    def up(self, code=0, **params):
+    def up(self, code=0, suffix="", fields=(), **params):
         file = self.folder / "submission.yaml"
         params = self.spec.get("generation_params", {}) | params
-        file.write_text(yaml.safe_dump(self.spec | {"submission_id": self.name, "generation_params": params}))
+        own = {"submission_id": self.name + suffix, "generation_params": params}
+        file.write_text(yaml.safe_dump(self.spec | dict(fields) | own))
         return self.json("up", file, code=code)
 
     @property
@@ -84,8 +86,9 @@ def user(tmp_path_factory):
     named = [os.environ.get(f"SLIPWAY_LIVE_{name}") for name in ("KUBECONFIG", "PLATFORM", "SUBMISSION")]
     if not all(named):
         pytest.fail("Run it with `make test-live KUBECONFIG=FILE PLATFORM=FILE`.", pytrace=False)
-    made = LiveUser(tmp_path_factory.mktemp("live"), *(Path(each).expanduser().resolve() for each in named))
+    files = (Path(each).expanduser().resolve() for each in named)
+    made = LiveUser(tmp_path_factory.mktemp("live"), *files, os.environ.get("SLIPWAY_LIVE_LORA"))
     print(f"It works in the namespace {made.namespace}, with the platform file {made.platform_file}.")
     yield made
-    made.run("destroy", made.name, "--if-exists", code=None)
+    made.run("destroy", *(made.name + suffix for suffix in ("", "-variant", "-lora")), "--if-exists", code=None)
     made.run("platform", "destroy")

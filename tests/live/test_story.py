@@ -7,7 +7,7 @@ from stack_state.site import Site
 from submission.reading import read_platform
 from targets.buckets import open_bucket
 from targets.kubernetes.client.conditions import is_active, is_ready
-from targets.kubernetes.naming import SERVICE_LABEL
+from targets.kubernetes.naming import COMPONENT, SERVICE_LABEL
 from tests.support.minio import wait_until
 from tests.support.traffic import traffic
 
@@ -18,8 +18,12 @@ def load(user):
     return traffic(lambda: user.ask(user.outputs["url"]))
 
 
-def pods(user):
-    return list(filter(is_active, user.api.find("Pod", SERVICE_LABEL)))
+def pods(user, component):
+    return list(filter(is_active, user.api.find("Pod", f"{SERVICE_LABEL},{COMPONENT}={component}")))
+
+
+def services(user, component):
+    return user.api.find("InferenceService", f"{COMPONENT}={component}")
 
 
 def uids(user):
@@ -56,12 +60,29 @@ def test_a_request_without_the_key_is_refused(user):
 
 
 def test_an_update_under_load_loses_no_request(user):
-    before = user.outputs
+    before, (engine,) = user.outputs, pods(user, "engine")
     with load(user) as answers:
         user.outputs = user.up(top_k=17)
     assert user.outputs["url"] == before["url"]
     assert_answered_by(answers, before["revision"], user.outputs["revision"])
-    assert len(user.api.find("InferenceService")) == 1
+    assert len(services(user, "predictor")) == 1
+    assert [pod["metadata"]["uid"] for pod in pods(user, "engine")] == [engine["metadata"]["uid"]]
+
+
+def test_a_variant_and_a_lora_join_the_engine_and_leave_it_serving(user):
+    jobs = len(user.api.find("Job"))
+    with load(user) as answers:
+        joined = [user.up(suffix="-variant", top_k=3)]
+        assert len(user.api.find("Job")) == jobs and joined[0]["model_uri"] == user.outputs["model_uri"]
+        if user.lora:
+            joined.append(user.up(suffix="-lora", fields={"model_repo": user.lora}))
+        for each in joined:
+            assert each["engine"] == user.outputs["engine"] and user.ask(each["url"]).ok
+        (engine,) = user.json("engines")
+        assert (len(engine["submissions"]), engine["adapters"]) == (1 + len(joined), len(joined) - 1)
+        assert len(pods(user, "engine")) == 1
+        user.run("destroy", *(each["submission_id"] for each in joined))
+    assert_answered_by(answers, user.outputs["revision"])
 
 
 def test_a_failed_update_leaves_the_old_version_answering(user):
@@ -78,8 +99,8 @@ def test_a_failed_update_leaves_the_old_version_answering(user):
 
 
 def test_up_mends_a_deleted_inference_service_and_an_edited_service(user):
-    (service,) = user.api.find("InferenceService")
-    user.api.delete(service)
+    for service in user.api.find("InferenceService"):
+        user.api.delete(service)
     wait_until(lambda: not user.api.find("InferenceService"), 600)
     for route in user.api.find("Service", "app.kubernetes.io/component=route"):
         if route["spec"].get("selector"):
@@ -89,7 +110,8 @@ def test_up_mends_a_deleted_inference_service_and_an_edited_service(user):
     assert user.ask(user.outputs["url"]).headers["X-Slipway-Revision"] == user.outputs["revision"]
 
 
-def test_evicting_one_pod_under_load_loses_no_request(user):
+@pytest.mark.parametrize("component", ["predictor", "engine"])
+def test_evicting_one_pod_under_load_loses_no_request(user, component):
     def evict(pod):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["metadata"]["name"]}}
         return user.call("POST", user.api.path("Pod", pod["metadata"]["name"]) + "/eviction", eviction)
@@ -97,20 +119,25 @@ def test_evicting_one_pod_under_load_loses_no_request(user):
     user.platform(cluster={"replicas": {"min": 2, "max": 2}})
     user.up(top_k=17)
     assert user.json("status", user.name)["replicas"] == {"ready": 2, "wanted": 2}
-    wait_until(lambda: user.api.find("PodDisruptionBudget")[0]["status"]["disruptionsAllowed"] == 1)
-    first, second = pods(user)
+    wait_until(
+        lambda: [each["status"]["disruptionsAllowed"] for each in user.api.find("PodDisruptionBudget")] == [1, 1]
+    )
+    first, second = pods(user, component)
     with load(user) as answers:
         assert evict(first).ok
         assert "disruption budget" in evict(second).text
-        wait_until(lambda: [is_ready(pod) for pod in user.api.find("Pod", SERVICE_LABEL)] == [True, True], 1800)
+        wait_until(lambda: [is_ready(pod) for pod in user.api.find("Pod", SERVICE_LABEL)] == [True] * 4, 1800)
     assert_answered_by(answers, user.outputs["revision"])
 
 
 def test_destroy_leaves_nothing(user):
     user.run("destroy", user.name)
     for kind in ("Pod", "Job", "InferenceService", "Service", "Ingress", "HTTPRoute", "PodDisruptionBudget", "Secret"):
-        assert user.api.find(kind, "slipway/submission") == []
+        assert user.api.find(kind, "slipway/submission") == user.api.find(kind, "slipway/engine") == []
     site = Site.for_platform(read_platform(user.platform_file))
     assert [name for bucket in site.buckets for name in open_bucket(site, bucket).folders() if user.name in name] == []
+    for uri in (user.outputs["model_uri"], user.outputs["reward_uri"]):
+        bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+        assert user.shares_buckets or list(open_bucket(site, bucket, prefix).entries()) == []
     user.run("platform", "destroy")
     assert user.api.get("Namespace", user.namespace) is None

@@ -17,6 +17,7 @@ from storage.manifest import MANIFEST
 from submission.errors import GatedRepoError, HiddenRepoError, RefusedError
 from submission.platform import Platform
 from submission.reading import parse_submission
+from submission.settings.engines import NO_ADAPTERS
 from submission.spec import Spec
 from tests.support.checkpoints import edited_json, edited_tensors, load_tensors
 from tests.support.hub import NARROW_TOKEN, TOKEN
@@ -61,7 +62,8 @@ def lora(folder, base, named="acme/base", loader=CAUSAL, task_type=None, **writt
 
 
 def plan(previous=None, platform=None, token=None, **fields):
-    return Planner(platform or Platform(), previous, token).plan(Spec(profile="none", **fields), "a")
+    merging = (platform or Platform()).model_copy(update={"engines": NO_ADAPTERS})
+    return Planner(merging, previous, token).plan(Spec(profile="none", **fields), "a")
 
 
 def built(artifact, folder):
@@ -96,7 +98,7 @@ def test_two_subfolders_of_one_commit_share_nothing(nested, tmp_path):
     assert files[1].spec == Spec(model_repo="acme/runs", model_subfolder="./run 2/final/")
     assert [file.submission_id for file in files] == ["acme-runs--first_v1", "acme-runs--run-2-final_v1"]
     plans = [plan(model_repo=url) for url in urls]
-    assert plans[0].model.digest != plans[1].model.digest and plans[0].format == 4
+    assert plans[0].model.digest != plans[1].model.digest and plans[0].format == 5
     assert plan(plans[0], model_repo=urls[1]).model == plans[1].model
     for each, folder in zip(plans, ("first", "run 2/final"), strict=True):
         reference = CAUSAL.from_pretrained(nested, subfolder=folder)
@@ -225,7 +227,7 @@ def test_the_base_of_a_reward_model_is_pinned(hub, base, other, tmp_path):
     with pytest.raises(RefusedError, match="with reward_base_repo"):
         plan(**fields)
     first = plan(**fields, reward_base_repo="acme/base")
-    assert (first.reward.facts.base_commit, first.format) == (commit, 4)
+    assert (first.reward.facts.base_commit, first.format) == (commit, 5)
     hub.publish("acme/base", other)
     assert plan(first, **fields, reward_base_repo="acme/base").reward == first.reward
     assert plan(**fields, reward_base_repo="acme/base").reward.digest != first.reward.digest

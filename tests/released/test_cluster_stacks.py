@@ -1,8 +1,9 @@
 """A platform and a submission that the release put on a cluster, under today's code.
 
-The tests run in order. The pods run the release throughout: upgrading the command does not change the platform's image.
+The tests run in order. The pods run the release until the platform file names new images.
 """
 
+import json
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,6 +17,7 @@ from tests.cluster.rig.cluster import Operator
 from tests.cluster.rig.traefik import PUBLIC
 from tests.released import upgrade
 from tests.released.upgrade import API_KEY, AUTHORIZED, artifact_objects, report, within
+from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.slow
 
@@ -160,15 +162,22 @@ def test_a_change_of_replicas_and_limits_leaves_the_pods_and_their_template(oper
     assert stages(operator) == [*released.stages, "replicas"]
 
 
-def test_an_update_rebuilds_nothing_and_the_released_image_runs_it(operator, released, cluster):
-    done = len(stages(operator))
-    after = operator.json("up", submission(operator, temperature=0.5))
-    kept = ("url", "model_uri", "reward_uri", "model_commit")
-    assert [after[key] for key in kept] == [released.outputs[key] for key in kept]
-    assert stages(operator)[done:] == ["endpoint", "stress check", "route", "replicas"]
-    assert artifact_objects(after, cluster.store) == released.artifacts
-    jobs = {key: value for key, value in released.declared.items() if key[0] == "Job"}
-    assert len(jobs) == 2 and objects(operator, {"batch/v1": ["Job"]}) == jobs
+def test_an_update_with_the_released_image_fails_and_leaves_it_serving(operator, released):
+    assert "--as-engine" in operator.json("up", submission(operator, temperature=0.5), code=1)["error"]
+    assert predictor(operator)[0] == released.predictor[0] and operator.cluster.engines(operator.namespace) == []
+    assert operator.cluster.ask(released.outputs["url"], **AUTHORIZED).ok
+
+
+def test_new_images_move_it_to_an_engine_with_no_rebuild_and_no_request_lost(operator, released, cluster):
+    operator.settings |= {"image": "serve:real", "build_image": "build:real"}
+    operator.platform()
+    with traffic(lambda: cluster.ask(released.outputs["url"], **AUTHORIZED)) as answers:
+        result = operator.run("up", submission(operator, temperature=0.5), "--json")
+    after = json.loads(result.stdout)
+    assert set(answers) == {released.outputs["revision"], after["revision"]}
+    assert (after["url"], after["model_commit"]) == (released.outputs["url"], released.outputs["model_commit"])
+    assert result.stderr.count("copied from a sibling") == 2
+    upgrade.assert_moved_unchanged(after, released.artifacts, cluster.store)
     assert predictor(operator)[0] != released.predictor[0]
 
     reply = cluster.ask(after["url"], **AUTHORIZED)
@@ -192,7 +201,7 @@ def test_platform_up_only_adds_to_the_roles(admin, operator, released):
     assert within(objects(admin, _OF_THE_PLATFORM), kept) == kept
     operator.platform(cluster={"replicas": {"min": 2}})
     operator.run("up", submission(operator, temperature=0.5))
-    assert len(objects(operator, {"policy/v1": ["PodDisruptionBudget"]})) == 1
+    assert len(objects(operator, {"policy/v1": ["PodDisruptionBudget"]})) == 2
     assert objects(operator, {"v1": ["Pod"]}) == pods
 
 

@@ -12,6 +12,7 @@ from storage.store import open_store
 from tests.released import upgrade
 from tests.released.upgrade import API_KEY, AUTHORIZED, artifact_objects, report, within
 from tests.support.slipway import Slipway, ask
+from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.slow
 
@@ -113,13 +114,15 @@ def test_the_released_predictor_passes_todays_check(slipway):
     assert slipway.json("stress", "m_v1")["passed"]
 
 
-def test_an_update_rebuilds_nothing_and_keeps_the_url_and_the_key(slipway, released):
+def test_an_update_moves_it_to_an_engine_with_no_rebuild_and_keeps_the_url_and_the_key(slipway, released):
     done = len(stages(slipway))
-    after = slipway.json("up", submission(slipway, temperature=0.5))
-    kept = ("url", "model_uri", "reward_uri", "model_commit")
-    assert [after[key] for key in kept] == [released.outputs[key] for key in kept]
-    assert stages(slipway)[done:] == ["endpoint", "stress check"]
-    assert artifact_objects(after, slipway.s3()) == released.objects
+    with traffic(lambda: ask(released.outputs["url"], headers=AUTHORIZED)) as answers:
+        after = slipway.json("up", submission(slipway, temperature=0.5))
+    assert set(answers) == {released.outputs["revision"], after["revision"]}
+    assert (after["url"], after["model_commit"]) == (released.outputs["url"], released.outputs["model_commit"])
+    assert stages(slipway)[done + 2 :] == ["engine", "endpoint", "stress check"]
+    assert slipway.run("logs", "m_v1").stdout.count("progress: copied from a sibling") == 2
+    upgrade.assert_moved_unchanged(after, released.objects, slipway.s3())
     assert released.predictor not in slipway.processes()
 
     reply = ask(after["url"], headers=AUTHORIZED)

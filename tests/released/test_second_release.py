@@ -12,15 +12,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+import yaml
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from quantize.build import build
+from storage.manifest import read_manifest
 from storage.store import open_store
 from tests.cli.chat_templates import CHATML
 from tests.released import upgrade
 from tests.support.checkpoints import edited_json, tiny_checkpoint
 from tests.support.hub import running_hub
-from tests.support.slipway import Slipway, ask
+from tests.support.slipway import PREDICTOR, Slipway, ask
+from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.slow
 
@@ -112,12 +115,12 @@ def test_a_destination_that_it_filled_is_kept_only_if_it_is_right(
 @pytest.mark.parametrize("name", ["right_v1", "own_v1"])
 def test_what_was_right_keeps_its_artifact_its_prompt_and_its_process(slipway, released, name):
     before, file = released.outputs[name], released.files[name]
-    objects, processes = upgrade.artifact_objects(before, slipway.s3()), set(slipway.processes("-m serving"))
+    objects, processes = upgrade.artifact_objects(before, slipway.s3()), set(slipway.processes(PREDICTOR))
     upgrade.assert_previews_are_empty(slipway, name, file)
     for _ in range(2):
         assert upgrade.within(slipway.json("up", file), before) == before
     assert upgrade.artifact_objects(before, slipway.s3()) == objects
-    assert set(slipway.processes("-m serving")) == processes
+    assert set(slipway.processes(PREDICTOR)) == processes
     (preview,) = slipway.json("preview", file)
     assert any(line.startswith("Prompt:") and line.endswith('stop words "\\n"') for line in preview["findings"])
 
@@ -125,9 +128,24 @@ def test_what_was_right_keeps_its_artifact_its_prompt_and_its_process(slipway, r
 def test_a_new_stack_copies_only_a_sibling_that_is_right(slipway, released, models, tmp_path):
     wrong = slipway.json("up", slipway.submission("acme/head", "new_v1", profile="none"))
     assert is_same_model(downloaded(slipway, wrong, tmp_path / "new"), models.trained)
-    slipway.run("up", slipway.submission("acme/right", "copy_v1", profile="none"))
+    slipway.run("up", slipway.submission("acme/base", "copy_v1", profile="none"))
     assert "copied from a sibling" in slipway.run("logs", "copy_v1").stdout
     slipway.run("destroy", "new_v1", "copy_v1")
+
+
+@pytest.mark.parametrize("name", ["right_v1", "own_v1"])
+def test_its_next_change_moves_it_to_an_engine_with_no_build_and_no_request_lost(slipway, released, name):
+    before, file = released.outputs[name], released.files[name]
+    files = read_manifest(open_store(before["model_uri"], slipway.s3())).files
+    file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"model_name": "moved"}))
+    with traffic(lambda: ask(before["url"])) as answers:
+        moved = slipway.run("up", file)
+    after = slipway.json("status", name)
+    assert set(answers) == {before["revision"], after["revision"]} and "/_artifacts/" in after["model_uri"]
+    assert "copied from a sibling" in moved.text and SAYS_SO not in moved.text
+    assert read_manifest(open_store(after["model_uri"], slipway.s3())).files == files
+    assert list(open_store(before["model_uri"], slipway.s3()).entries()) == []
+    assert any(name in engine["submissions"] for engine in slipway.json("engines"))
 
 
 def test_the_next_up_says_so_and_rebuilds_the_pinned_commits(slipway, released, models, tmp_path):

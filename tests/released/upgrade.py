@@ -31,6 +31,18 @@ def artifact_objects(outputs, access):
     return found
 
 
+def assert_moved_unchanged(outputs, released_objects, access):
+    """The shared artifacts hold the bytes that the release built, and the stack's own copies are gone."""
+
+    def contents(objects):
+        return sorted((key.rpartition("/")[2], etag) for key, (etag, _) in objects.items() if "manifest" not in key)
+
+    assert contents(artifact_objects(outputs, access)) == contents(released_objects)
+    for uri in (outputs["model_uri"], outputs["reward_uri"]):
+        bucket = open_store(uri.partition("_artifacts/")[0], access)
+        assert not released_objects.keys() & {entry.key for entry in bucket.entries()}
+
+
 def within(document, released):
     """`document` without the keys that a later release has added, at any depth."""
     if isinstance(document, dict) and isinstance(released, dict):

@@ -136,8 +136,12 @@ class Handler(BaseHTTPRequestHandler):
         name, ready = self.name, self.server.script[0] != "never_ready"
         if self.path == "/v1/models":
             self.send(200, {"models": [name]})
+        elif self.path == "/ready":  # as an engine
+            self.send(200, {})
         elif self.path == "/metrics":
-            self.send(200, f"slipway_idle_seconds {time.monotonic() - self.server.last_use}\n".encode())
+            self.send(
+                200, f"slipway_ready 1\nslipway_idle_seconds {time.monotonic() - self.server.last_use}\n".encode()
+            )
         elif self.path == f"/v1/models/{name}":
             self.send(200 if ready else 503, {"name": name, "ready": ready})
         else:

@@ -1,6 +1,7 @@
 """The stand-in predictor as a local stack runs it, steered through a folder, so that a test can hold a stage open.
 
-`behaviour` is its script. While `hold` names a step (`ready`, `predict` or `exit`) it waits there, and creates `held`.
+`behaviour` is its script. While `hold` names a step (`engine`, `ready`, `predict` or `exit`) it waits there, and
+creates `held`. It also stands in for the engine, which does nothing but be ready.
 """
 
 import os
@@ -23,7 +24,7 @@ def main(folder):
         def do_GET(self):
             if self.path == "/healthz":
                 return self.send(200, {})
-            pass_through("ready")
+            pass_through("engine" if self.path == "/ready" else "ready")
             return super().do_GET()
 
         def do_POST(self):
@@ -31,7 +32,7 @@ def main(folder):
             super().do_POST()
 
     def leave(*_):
-        pass_through("exit")
+        pass_through("engine exit" if "--as-engine" in sys.argv else "exit")
         os._exit(0)
 
     signal.signal(signal.SIGTERM, leave)

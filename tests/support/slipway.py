@@ -30,6 +30,8 @@ CONVERSATION = {
     "bot_name": "Bot",
     "user_name": "User",
 }
+# Patterns for the command lines of processes.
+PREDICTOR, ENGINE = "-m serving --(engine|model)", "-m serving --as-engine"
 _USERS_LOGIN = ("PULUMI_BACKEND_URL", "PULUMI_ACCESS_TOKEN", "PULUMI_CREDENTIALS_PATH", "PULUMI_CONFIG")
 # Pulumi 3.125 fails with 255, and later releases with 1.
 PULUMI_FAILED = (255, 1)
@@ -141,14 +143,14 @@ class Slipway:
         command = [str(word) for word in command]
         return subprocess.Popen(command, cwd=folder, env=environment, text=True, start_new_session=True, **streams)
 
-    def processes(self, word=""):
+    def processes(self, pattern=""):
         """Every process that has this home, whether or not Slipway knows of it."""
         found = []
         for process in psutil.process_iter():
             try:
                 marks = (process.environ().get(name, "") for name in ("SLIPWAY_HOME", processes.TAG_VARIABLE))
                 mine = any(Path(mark).is_relative_to(self.home.root) for mark in marks)
-                if mine and word in " ".join(process.cmdline()) and processes.is_alive(process):
+                if mine and re.search(pattern, " ".join(process.cmdline())) and processes.is_alive(process):
                     found.append(process)
             except (psutil.Error, OSError):
                 continue
@@ -160,7 +162,8 @@ class Slipway:
     def assert_nothing_left(self, access=None):
         """No process, folder, object or unfinished upload. `access` names an S3 other than the built-in one."""
         assert not (left := [process.cmdline() for process in self.processes()]), left
-        assert list(self.home.stacks.glob("*")) == []
+        for folder in (self.home.stacks, self.home.engines, self.home.leases):
+            assert list(folder.glob("*")) == []
         try:
             for name in ("slipway-models", "slipway-rewards") if access or (self.home.s3 / "data").exists() else ():
                 assert list(self.bucket(name, access).entries()) == []

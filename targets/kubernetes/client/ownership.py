@@ -49,7 +49,11 @@ def submission_ids(api: Api) -> list[str]:
 
 def remove_part(api: Api, owner: Owner, part: str) -> None:
     """Removes one build's or one revision's objects, and waits until its pods have stopped."""
-    remove_all(api, lambda: _find_objects(api, owner.selector(part=part), ("Pod", *OWNED_KINDS)))
+    remove_labelled(api, owner.selector(part=part), ("Pod", *OWNED_KINDS))
+
+
+def remove_labelled(api: Api, labels: str, kinds: tuple[str, ...]) -> None:
+    remove_all(api, lambda: _find_objects(api, labels, kinds))
 
 
 def remove_object(api: Api, found: Manifest) -> None:

@@ -6,7 +6,7 @@ from submission.errors import SlipwayError
 from submission.platform import Platform
 from submission.settings.placement import ServingClass
 from targets.kubernetes.client.api import Api
-from targets.kubernetes.manifests.endpoint import disk_bytes
+from targets.kubernetes.manifests.inference_service import scratch_for
 from targets.kubernetes.manifests.pods import GIB
 from targets.kubernetes.naming import Manifest
 
@@ -23,7 +23,8 @@ def check(api: Api, platform: Platform) -> str:
         absent += [] if chosen else [serving_class.name]
         # The scheduler passes over a node whose disk is too small, but not one with the wrong driver or GPU.
         disks = [_allocatable(node, "ephemeral-storage") for node in chosen]
-        needed = disk_bytes(serving_class.capacity_bytes * 3 // 4)  # for weights that fill 3/4 of the memory
+        weights = serving_class.capacity_bytes * 3 // 4
+        needed = weights + scratch_for(weights)
         if serving_class.gpus and disks and max(disks) < needed:
             problems.append(
                 f"the nodes of the class {serving_class.name} offer {max(disks) / GIB:.0f} GiB of disk, and a model "

@@ -1,5 +1,6 @@
 """The smoke test of `doctor --deep`: it builds, serves and publishes a submission, with scripts in place of a model."""
 
+from base64 import b64encode
 from collections.abc import Callable
 
 from stack_state.site import Site
@@ -7,6 +8,7 @@ from submission.errors import SlipwayError
 from submission.facts import ModelFacts, PreflightFindings
 from submission.plan import POD_FORMAT, ArtifactPlan, Plan, stack_prefix
 from submission.platform import Platform
+from submission.settings.engines import NO_ADAPTERS, EngineConfig
 from submission.settings.serving import REVISION_HEADER
 from submission.spec import Role, Spec
 from targets import s3_prefixes
@@ -14,13 +16,13 @@ from targets.buckets import open_bucket
 from targets.host import Diagnosis, run_diagnosis
 from targets.kubernetes.client import ownership
 from targets.kubernetes.client.connection import connect
-from targets.kubernetes.manifests import build, endpoint, route
-from targets.kubernetes.naming import Owner
+from targets.kubernetes.manifests import build, endpoint, engine, inference_service, route
+from targets.kubernetes.naming import Manifest, Owner
 from targets.kubernetes.rollout import route_probes
 from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint, wait_for_job
 from targets.reporter import PlainReporter
 
-# Both scripts use only what every release's images have. Exit code 2 keeps Kubernetes from trying again.
+# Exit code 2 keeps Kubernetes from trying again.
 _BUILD_SCRIPT = """
 import os, sys, requests, quantize.build
 from storage.store import open_store
@@ -37,11 +39,21 @@ except Exception as error:
     sys.exit(2)
 """
 _SERVE_SCRIPT = """
-import http.server, os, signal, sys, serving.web.app
-header, revision, host, port, *folders = sys.argv[1:]
-if not all(os.path.exists(folder + "/proof") for folder in folders):
-    print("The downloader has not left the artifacts where the predictor looks for them.")
+import http.server, os, signal, sys, urllib.request
+module, header, revision, engine, host, port, *folders = sys.argv[1:]
+def fail(text):
+    print(text)
     sys.exit(2)
+try:
+    __import__(module)
+except ImportError as error:
+    fail(f"The image is of an earlier release, or lacks a package ({error}). Build it again.")
+if not all(os.path.exists(folder + "/proof") for folder in folders):
+    fail("The downloader has not left the artifacts where the engine looks for them.")
+try:
+    engine == "-" or urllib.request.build_opener(urllib.request.ProxyHandler({})).open(engine, timeout=60)
+except OSError as error:
+    fail(f"A predictor's pod cannot reach its engine at {engine} ({error}).")
 class Ready(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
@@ -62,8 +74,9 @@ class SmokeTest:
     def run(self) -> list[Diagnosis]:
         results = []
         try:
-            for name, step in (("build pod", self._build), ("predictor pod", self._serve), ("url", self._publish)):
-                self.reporter.report(f"trying a {name}")
+            pods = {"build pod": self._build, "engine pod": self._start_engine, "predictor pod": self._start_predictor}
+            for name, step in (*pods.items(), ("url", self._publish)):
+                self.reporter.report(f"trying the {name}")
                 results.append(run_diagnosis(name, step))
                 if not results[-1].passed:
                     break
@@ -83,16 +96,32 @@ class SmokeTest:
             raise SlipwayError("cluster.s3_endpoint and s3.endpoint lead to different stores.")
         return f"{container['image']} runs, writes to both buckets and reaches the Hub"
 
-    def _serve(self) -> str:
-        service = endpoint.inference_service(self.owner, self.plan)
+    def _start_engine(self) -> str:
+        assert self.plan.engine
+        secret = engine.token_secret(self.owner.namespace, self.plan.engine.name, b64encode(b"unused").decode())
+        service = engine.inference_service(self.plan)
+        for manifest in (secret, service):  # nothing shares this engine, so it goes with the test's other objects
+            manifest["metadata"]["labels"] |= self.owner.labels
+        self.api.create(secret)
+        image = self._serve(service, "serving.engine_server.server")
+        return f"{image} runs, and KServe downloads from both buckets"
+
+    def _start_predictor(self) -> str:
+        assert self.plan.engine
+        url = endpoint.engine_url(self.owner.namespace, self.plan.engine.name)
+        image = self._serve(endpoint.inference_service(self.owner, self.plan), "serving.predictor.engine_client", url)
+        return f"{image} runs, and reaches the engine"
+
+    def _serve(self, service: Manifest, module: str, engine_url: str = "-") -> str:
+        """Runs the script in place of a server, until it is ready. Returns the image."""
         predictor = service["spec"]["predictor"]
         (container,) = predictor["containers"]
-        folders = [each["mountPath"] for each in predictor["storageUris"]]
-        arguments = [REVISION_HEADER, self.plan.revision, "0.0.0.0", str(endpoint.PORT), *folders]
-        container["args"] = ["-c", _SERVE_SCRIPT, *arguments]
+        folders = [each["mountPath"] for each in predictor.get("storageUris", [])]
+        arguments = [module, REVISION_HEADER, self.plan.revision, engine_url, "0.0.0.0", str(inference_service.PORT)]
+        container["args"] = ["-c", _SERVE_SCRIPT, *arguments, *folders]
         workload = Workload(self.api, "InferenceService", self.api.create(service)["metadata"]["name"])
         wait_for_endpoint(workload, self.plan.platform.cluster.deadlines.controller, self.reporter)
-        return f"{container['image']} runs, and KServe downloads from both buckets"
+        return str(container["image"])
 
     def _publish(self) -> str:
         platform, url = self.plan.platform, route.route_url(self.owner, self.plan)
@@ -137,4 +166,4 @@ def _plan(platform: Platform, site: Site) -> Plan:
         reward=artifact("reward"),
         findings=PreflightFindings(memory_bytes=0, serving_class=serving_class.name),
         pod_format=POD_FORMAT,
-    )
+    ).with_engine(EngineConfig(sharing=NO_ADAPTERS))

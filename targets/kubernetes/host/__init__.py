@@ -1,6 +1,6 @@
 """A Kubernetes cluster as a host. `targets.host` describes each part."""
 
 from targets.host import Host
-from targets.kubernetes.host import channels, cleanup, doctor, endpoints, updates
+from targets.kubernetes.host import channels, cleanup, doctor, endpoints, engines, updates
 
-HOST = Host(updates, cleanup, endpoints, channels, doctor)
+HOST = Host(updates, cleanup, endpoints, engines, channels, doctor)

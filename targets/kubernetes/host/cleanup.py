@@ -29,6 +29,10 @@ def remove_artifact(site: Site, digest: str) -> None:
     """Does nothing, since another resource of the stack owns the build's Job."""
 
 
+def stop_shared_build(site: Site, digest: str) -> None:
+    """Does nothing, since another resource of the stack owns the build's Job."""
+
+
 def remove_remains(site: Site) -> None:
     """Does nothing, since `stop_workloads` removes every object."""
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from stack_state.site import Site
 from submission.errors import SlipwayError
 from targets.kubernetes.client import conditions, connection, port_forward
-from targets.kubernetes.manifests import endpoint
+from targets.kubernetes.manifests import inference_service
 from targets.kubernetes.naming import ANY_SUBMISSION, SUBMISSION, Owner
 from targets.kubernetes.rollout import pod_logs, revisions, route_probes
 
@@ -36,6 +36,6 @@ def usage(site: Site, revision: str) -> "dict[str, Usage]":
     for pod in filter(conditions.is_active, api.find("Pod", Owner.from_site(site).selector(part=revision))):
         if not conditions.is_ready(pod):
             raise SlipwayError("one of its pods is not ready")
-        with port_forward.forward_to_pod(api, pod["metadata"]["name"], endpoint.PORT) as origin:
+        with port_forward.forward_to_pod(api, pod["metadata"]["name"], inference_service.PORT) as origin:
             found[pod["metadata"]["name"]] = scrape(origin)
     return found

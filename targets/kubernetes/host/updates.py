@@ -16,7 +16,7 @@ from targets.buckets import open_bucket
 from targets.kubernetes.client import ownership
 from targets.kubernetes.client.connection import connect, platform_api, read_cluster_uid
 from targets.kubernetes.doctor import prerequisites
-from targets.kubernetes.manifests import endpoint, scaling
+from targets.kubernetes.manifests import endpoint, engine, scaling
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.rollout import channel, revisions
 
@@ -55,18 +55,22 @@ def is_claimed(site: Site) -> bool:
 
 
 def describe_cost(site: Site, plan: Plan, previous: Plan | None) -> str | None:
-    owner = Owner.from_site(site)
-    if previous and plan.platform.route.gateway:
-        with suppress(SlipwayError):
-            plan = scaling.with_bounds(plan, channel.replica_bounds(connect(site), owner))
-    replicas = plan.platform.cluster.replicas
     if previous is None or previous.revision == plan.revision:
-        return scaling.describe_cost(plan, [])
-    serving = None
+        return None
+    if plan.platform.route.gateway:
+        with suppress(SlipwayError):
+            plan = scaling.with_bounds(plan, channel.replica_bounds(connect(site), Owner.from_site(site)))
+    replicas, serving = plan.platform.cluster.replicas, None
     if replicas.effective_max > replicas.initial_count:
         with suppress(SlipwayError):
-            serving = revisions.serving_replicas(connect(site), owner, plan.revision)
-    return scaling.describe_cost(plan, [endpoint.inference_service(owner, previous)], serving)
+            api = connect(site)
+            serving = revisions.most_ready_replicas(api, revisions.weight_holders(api, site, plan.revision))
+    old = (
+        engine.inference_service(previous)
+        if previous.engine
+        else endpoint.inference_service(Owner.from_site(site), previous)
+    )
+    return scaling.describe_cost(plan, [old], serving)
 
 
 def local_folders(site: Site) -> list[Path]:

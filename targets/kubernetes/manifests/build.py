@@ -32,7 +32,7 @@ def job(owner: Owner, platform: Platform, artifact: ArtifactPlan) -> Manifest:
     annotations = {"pulumi.com/waitFor": "jsonpath={.metadata.uid}", "pulumi.com/replaceUnready": "true"}
     metadata = owner.metadata(owner.job_name(artifact), "build", artifact.digest, annotations)
     refusal = {"containerName": CONTAINER, "operator": "In", "values": [RefusedError.exit_code]}
-    size = artifact.facts.source_bytes + artifact.facts.artifact_bytes
+    size = artifact.source_bytes + artifact.artifact_bytes
     spec = {
         "backoffLimit": cluster.build.retries,
         "activeDeadlineSeconds": pods.deadline_seconds(cluster.deadlines.build, cluster.deadlines.per_gib, size),

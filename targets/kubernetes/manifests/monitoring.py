@@ -5,7 +5,7 @@ from importlib.resources import files
 from submission.platform import Platform
 from targets.kubernetes.client.api import make_manifest
 from targets.kubernetes.manifests.accounts import platform_metadata
-from targets.kubernetes.manifests.endpoint import PORT
+from targets.kubernetes.manifests.inference_service import PORT
 from targets.kubernetes.naming import COMPONENT, PART_OF, Manifest
 
 _BY = "by (namespace, submission)"
@@ -39,10 +39,14 @@ def _pod_monitor_spec() -> Manifest:
         {"action": "keep", "sourceLabels": ["__meta_kubernetes_pod_container_port_number"], "regex": str(PORT)},
         label("submission", "slipway_submission"),
         label("revision", "slipway_part"),
+        label("shared_engine", "slipway_engine"),
         label("deployment", "serving_kserve_io_inferenceservice", replacement="${1}-predictor"),
     ]
     return {
-        "selector": {"matchLabels": {PART_OF: "slipway", COMPONENT: "predictor"}},
+        "selector": {
+            "matchLabels": {PART_OF: "slipway"},
+            "matchExpressions": [{"key": COMPONENT, "operator": "In", "values": ["predictor", "engine"]}],
+        },
         "podMetricsEndpoints": [{"path": "/metrics", "interval": "15s", "relabelings": relabelings}],
     }
 
@@ -79,16 +83,34 @@ def _alerts(platform: Platform) -> list[Manifest]:
         _alert("SlipwayErrors", failing, "5m", error_summary, severity="critical"),
         *slow,
         _alert("SlipwayQueueFull", f"{requests('429')} > 0", "5m", "turns requests away: its queue is full"),
+        *_engine_alerts(platform),
     ]
 
 
-def _alert(name: str, expression: str, duration: str, text: str, **labels: str) -> Manifest:
+def _engine_alerts(platform: Platform) -> list[Manifest]:
+    scope, by = f'namespace="{platform.namespace}",submission="",shared_engine!=""', "(namespace, shared_engine)"
+    wanted = f'up{{{scope}}} or kube_deployment_spec_replicas{{namespace="{platform.namespace}"}} > 0'
+    down = (
+        f"max by {by} (max_over_time(slipway_ready{{{scope}}}[1d]) == 1 and on (namespace, deployment) ({wanted})) "
+        f"unless on {by} slipway_ready{{{scope}}} == 1"
+    )
+    queueing = f"sum by {by} (slipway_engine_queued{{{scope}}}) > 0"
+    subject = "The engine {{ $labels.shared_engine }}"
+    return [
+        _alert("SlipwayEngineDown", down, "2m", "has no ready pod", subject, severity="critical"),
+        _alert("SlipwayEngineSaturated", queueing, "15m", "keeps calls waiting, and needs more replicas", subject),
+    ]
+
+
+def _alert(
+    name: str, expression: str, duration: str, text: str, subject: str = "{{ $labels.submission }}", **labels: str
+) -> Manifest:
     return {
         "alert": name,
         "expr": expression,
         "for": duration,
         "labels": {"severity": "warning", **labels},
-        "annotations": {"summary": f"{{{{ $labels.submission }}}} {text}."},
+        "annotations": {"summary": f"{subject} {text}."},
     }
 
 

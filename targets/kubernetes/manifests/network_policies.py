@@ -47,12 +47,24 @@ def policies(platform: Platform) -> list[Manifest]:
     # Build pods are never let in, even if `from_namespaces` includes the platform's own namespace.
     no_builds = {"podSelector": {"matchExpressions": [{"key": COMPONENT, "operator": "NotIn", "values": ["build"]}]}}
     callers = [{"from": [_namespaces(settings.from_namespaces) | no_builds]}] if settings.from_namespaces else []
-    return [_policy(platform, "predictor", callers, shared + engine), _policy(platform, "build", [], [*shared, hub])]
+    # Under Knative a predictor reaches its engine through Knative's gateway, which is among the callers.
+    via_gateway = settings.from_namespaces if platform.cluster.mode == "knative" else ()
+    to_engines = {"to": [_pods("engine"), *([_namespaces(via_gateway)] if via_gateway else [])]}
+    return [
+        _policy(platform, "predictor", callers, [*shared, *engine, to_engines]),
+        # Prometheus and Knative are among the callers. Only predictors have the token that a call needs.
+        _policy(platform, "engine", [{"from": [_pods("predictor")]}, *callers], shared + engine),
+        _policy(platform, "build", [], [*shared, hub]),
+    ]
+
+
+def _pods(component: str) -> Manifest:
+    return {"podSelector": {"matchLabels": {PART_OF: "slipway", COMPONENT: component}}}
 
 
 def _policy(platform: Platform, component: str, ingress: list[Manifest], egress: list[Manifest]) -> Manifest:
     spec = pods.without_empty(
-        podSelector={"matchLabels": {PART_OF: "slipway", COMPONENT: component}},
+        **_pods(component),
         policyTypes=["Ingress", "Egress"],
         ingress=ingress,
         egress=egress,

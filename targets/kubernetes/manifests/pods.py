@@ -60,10 +60,16 @@ def container(name: str, image: str, arguments: list[str], variables: Mapping[st
 
 def resources(cpus: float, memory_bytes: float, disk_bytes: int, devices: Mapping[str, int]) -> Manifest:
     """Returns requests and limits, written as the API server stores them so that a refresh finds no difference."""
-    millis = round(cpus * 1000)
     fixed = {"memory": quantity(memory_bytes), **{name: str(count) for name, count in devices.items() if count}}
-    cpu = f"{millis}m" if millis % 1000 else str(millis // 1000)
-    return {"requests": {"cpu": cpu, "ephemeral-storage": quantity(disk_bytes), **fixed}, "limits": fixed}
+    return {
+        "requests": {"cpu": cpu_quantity(cpus), "ephemeral-storage": quantity(disk_bytes), **fixed},
+        "limits": fixed,
+    }
+
+
+def cpu_quantity(cpus: float) -> str:
+    millis = round(cpus * 1000)
+    return f"{millis}m" if millis % 1000 else str(millis // 1000)
 
 
 def quantity(size: float) -> str:
@@ -89,6 +95,11 @@ def secret(metadata: Manifest, data: Any) -> Manifest:
 def encode_secret_data(values: Mapping[str, str | None]) -> dict[str, str]:
     """Returns the values in base64, as a Secret's `data`. Empty values are left out."""
     return {key: base64.b64encode(value.encode()).decode() for key, value in values.items() if value}
+
+
+def literal_json(text: str) -> str:
+    """Returns the same JSON with `$` and `{{` escaped, so that nothing on the way to a pod expands it as a template."""
+    return text.replace("$", r"\u0024").replace("{{", r"\u007b\u007b")
 
 
 def without_empty(**fields: Any) -> Manifest:

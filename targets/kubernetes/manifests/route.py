@@ -7,7 +7,7 @@ from submission.platform import Platform
 from submission.settings.cluster import RouteSettings
 from targets.kubernetes.client.api import make_manifest
 from targets.kubernetes.manifests import pods
-from targets.kubernetes.manifests.endpoint import PORT
+from targets.kubernetes.manifests.inference_service import PORT
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest, Owner, predictor_name
 
 # The gateway adds this to readiness replies, which tells them from those of an Ingress with the same host.

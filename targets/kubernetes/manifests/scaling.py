@@ -2,19 +2,19 @@
 
 from submission.channel import ReplicaBounds
 from submission.plan import Plan
-from targets.kubernetes.naming import Manifest, Owner, predictor_name
+from targets.kubernetes.naming import Manifest, predictor_name
 
 # Knative makes new pods for every change of a minimum, so it is told how many to start with instead.
 INITIAL_SCALE = "autoscaling.knative.dev/initial-scale"
 
 
-def predictor_fields(owner: Owner, plan: Plan) -> Manifest:
+def predictor_fields(metadata: Manifest, plan: Plan) -> Manifest:
     """Returns the autoscaling fields of an InferenceService's predictor."""
     cluster = plan.platform.cluster
     replicas = cluster.replicas
     bounds: Manifest = {"minReplicas": replicas.min, "maxReplicas": replicas.effective_max}
     if cluster.uses_keda:
-        query = _load_query(owner, plan)
+        query = _load_query(metadata)
         metric = {"backend": "prometheus", "serverAddress": cluster.monitoring.prometheus, "query": query}
         target = {"type": "Value", "value": str(replicas.target or _default_target(plan))}
         external = {"type": "External", "external": {"metric": metric, "target": target}}
@@ -45,13 +45,10 @@ def initial_replicas(plan: Plan, serving: int) -> int:
 
 
 def describe_cost(plan: Plan, running: list[Manifest], serving: int | None = 0) -> str | None:
-    """Describes the GPUs needed. `running` are the other revisions, and `serving` their ready replicas, if known."""
+    """Describes the GPUs that a new engine needs beside the `running` ones, which have `serving` ready replicas."""
     cluster, size = plan.platform.cluster, plan.serving_class
     if size is None:
         return None
-    if not running:
-        needed = size.gpus * cluster.replicas.initial_count
-        return f"The endpoint needs {_format_gpus([needed])}, in the class {size.name}." if needed else None
     counts = [0, cluster.replicas.effective_max] if serving is None else [serving]
     needs = [size.gpus * initial_replicas(plan, count) for count in counts]
     if cluster.strategy == "recreate":
@@ -68,9 +65,9 @@ def describe_cost(plan: Plan, running: list[Manifest], serving: int | None = 0) 
     )
 
 
-def _load_query(owner: Owner, plan: Plan) -> str:
+def _load_query(metadata: Manifest) -> str:
     """Returns PromQL for the requests in flight, which KEDA divides by the target. A pod scraped twice counts once."""
-    pods = f'namespace="{owner.namespace}",pod=~"{predictor_name(owner.endpoint_name(plan))}-.*"'
+    pods = f'namespace="{metadata["namespace"]}",pod=~"{predictor_name(metadata["name"])}-.*"'
     return f"sum(max by (pod) (avg_over_time(slipway_requests_in_flight{{{pods}}}[1m])))"
 
 
@@ -83,6 +80,13 @@ def _default_target(plan: Plan) -> int:
 def _format_gpus(counts: list[int], adjective: str = "") -> str:
     least, most = min(counts), max(counts)
     return f"{f'{least} to {most}' if least < most else most or 'no'} {adjective}GPU{'' if most == 1 else 's'}"
+
+
+def max_gpus(service: Manifest) -> int:
+    """Returns the most GPUs, of any vendor, that an InferenceService can scale to."""
+    predictor = service["spec"]["predictor"]
+    limits = predictor["containers"][0]["resources"]["limits"]
+    return sum(int(count) for name, count in limits.items() if "/" in name) * int(predictor["maxReplicas"])
 
 
 def _gpus_held(service: Manifest, resource: str, replicas: int) -> int:

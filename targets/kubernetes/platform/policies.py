@@ -6,6 +6,7 @@ from stack_state.journal import RETENTION_DAYS
 from stack_state.site import HISTORY_PREFIX
 from submission.platform import Platform
 from targets.kubernetes.naming import BUILDER
+from targets.leases.ledger import LEDGER_KEY
 
 Document = dict[str, Any]
 
@@ -59,7 +60,7 @@ def trust_policy(platform: Platform, account: str) -> Document:
 
 
 def access_policy(platform: Platform, account: str) -> Document:
-    """Lets the builder write and the predictor only read. Neither may read the journal, which holds conversations."""
+    """Lets the builder write and the predictor only read. Neither may touch the journal or the leases."""
     on_buckets, on_objects, on_key = ["s3:ListBucket"], ["s3:GetObject"], ["kms:Decrypt"]
     if account == BUILDER:
         on_buckets += ["s3:ListBucketMultipartUploads"]
@@ -70,7 +71,9 @@ def access_policy(platform: Platform, account: str) -> Document:
     return _policy(
         _statement("Allow", on_buckets, buckets),
         _statement("Allow", on_objects, [f"{arn}/*" for arn in buckets]),
-        _statement("Deny", on_objects, [f"{buckets[0]}/{HISTORY_PREFIX}*"]),
+        _statement(
+            "Deny", on_objects, [f"{buckets[0]}/{HISTORY_PREFIX}*", *(f"{arn}/{LEDGER_KEY}" for arn in buckets)]
+        ),
         *([_key_statement(on_key, key)] if key else []),
     )
 

@@ -9,7 +9,7 @@ from targets.builds import artifact_fingerprint
 from targets.kubernetes.client import conditions
 from targets.kubernetes.client.api import Api, ApiError
 from targets.kubernetes.client.ownership import remove_object
-from targets.kubernetes.naming import Manifest
+from targets.kubernetes.naming import COMPONENT, PART, Manifest, selector
 from targets.kubernetes.rollout.workloads import Workload, wait_for_job
 from targets.reporter import Reporter
 
@@ -48,6 +48,20 @@ def remove_conflicting_job(api: Api, job: Manifest) -> None:
         if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
             raise
         remove_object(api, found)
+
+
+def remove_rival_jobs(api: Api, job: Manifest, uri: str) -> None:
+    """Deletes other stacks' unfinished Jobs for a shared artifact. Nobody waits for them: the caller has the lock."""
+    for found in api.find("Job", selector({COMPONENT: "build", PART: job["metadata"]["labels"][PART]})):
+        is_rival = found["metadata"]["name"] != job["metadata"]["name"]
+        is_unfinished = _BUILT_ANNOTATION not in found["metadata"].get("annotations", {})
+        if is_rival and is_unfinished and uri in found["spec"]["template"]["spec"]["containers"][0]["args"]:
+            remove_object(api, found)
+
+
+def remove_failed_job(job: Workload) -> None:
+    if (found := job.get()) and conditions.condition(found, "Failed").get("status") == "True":
+        remove_object(job.api, found)
 
 
 def _is_outdated(job: Manifest, store: Store) -> bool:

@@ -10,10 +10,11 @@ from targets.channels import RouteMember, RoutingTable
 from targets.kubernetes.client import ownership
 from targets.kubernetes.client.api import KINDS, Api, make_manifest
 from targets.kubernetes.client.connection import connect, connect_to_remove
-from targets.kubernetes.manifests import endpoint, route
-from targets.kubernetes.naming import COMPONENT, PART, PART_OF, Manifest, Owner, selector
-from targets.kubernetes.rollout import route_probes
+from targets.kubernetes.manifests import route
+from targets.kubernetes.naming import COMPONENT, ENGINE, PART, PART_OF, Manifest, Owner, engine_object_name, selector
+from targets.kubernetes.rollout import engines, route_probes
 from targets.kubernetes.rollout.workloads import CONTROLLER_TIMEOUT_SECONDS, Workload, wait_for_endpoint
+from targets.leases import engines as leases
 from targets.reporter import Reporter
 
 _COMPONENT, _TABLE_ANNOTATION = "channel", "slipway/table"
@@ -115,9 +116,9 @@ class GatewayRouter:
         for name, member in members.items():
             owner = Owner(name, self._owner.namespace, member.backend)
             bounds = replica_bounds(api, owner) or member.own
+            site = self._site.with_stack(name, owner.owner_id)
             for service in api.find("InferenceService", owner.selector()):
-                if _resize(api, owner, service, bounds):
-                    scaled_up.append(service["metadata"]["name"])
+                scaled_up += _resize(api, site, service, bounds)
         if reporter is None:
             return
         for name in scaled_up:
@@ -131,19 +132,15 @@ class GatewayRouter:
         return found if found and self._owner.owns(found) else None
 
 
-def _resize(api: Api, owner: Owner, service: Manifest, bounds: ReplicaBounds) -> bool:
-    """Sets the bounds as the member's own next `up` would. Returns whether its minimum has risen."""
-    name, predictor = service["metadata"]["name"], service["spec"]["predictor"]
-    if (predictor["minReplicas"], predictor["maxReplicas"]) == (bounds.min, bounds.effective_max):
-        return False
-    replicas = {"minReplicas": bounds.min, "maxReplicas": bounds.effective_max}
-    api.patch("InferenceService", name, {"spec": {"predictor": replicas}})
-    budget = api.get("PodDisruptionBudget", name)
-    if bounds.min > 1 and budget is None:
-        api.create(endpoint.disruption_budget(owner, name, service["metadata"]["labels"][PART]))
-    elif bounds.min == 1 and budget:
-        api.delete(budget)
-    return bool(bounds.min > predictor["minReplicas"])
+def _resize(api: Api, site: Site, service: Manifest, bounds: ReplicaBounds) -> list[str]:
+    """Sets the bounds of a predictor and its engine as the member's next `up` would. Returns those that grow."""
+    name, labels = service["metadata"]["name"], service["metadata"]["labels"]
+    growing = [name] if bounds.min > service["spec"]["predictor"]["minReplicas"] else []
+    engines.set_bounds(api, service, Owner.from_site(site).metadata(name, "predictor", labels[PART]), bounds)
+    if engine := labels.get(ENGINE):
+        leases.set_bounds(site, engine, bounds)
+        engines.resize(api, site, engine)
+    return [*([engine_object_name(engine)] if engine and growing else []), *growing]
 
 
 def _header_filter(side: str, headers: dict[str, str]) -> Manifest:

@@ -1,4 +1,4 @@
-"""Reads the logs of a stack's pods: builds, storage initializers and predictors."""
+"""Reads the logs of a stack's pods: builds, storage initializers, predictors and their engines."""
 
 import queue
 import threading
@@ -12,9 +12,10 @@ from targets.kubernetes.client.api import Api, ApiError
 from targets.kubernetes.client.conditions import container_statuses
 from targets.kubernetes.client.connection import connect
 from targets.kubernetes.client.ownership import is_reserved
-from targets.kubernetes.naming import COMPONENT, PART, Owner
+from targets.kubernetes.naming import COMPONENT, ENGINE, PART, Owner, engine_labels, selector
 from targets.kubernetes.rollout.diagnosis import INITIALIZER
 from targets.kubernetes.rollout.workloads import format_log_line
+from targets.leases.engines import held_by
 
 _TAIL_LINES = 2000
 _POLL_SECONDS = 1.0
@@ -35,27 +36,32 @@ class _ContainerRun:
 
 def logs(site: Site, follow: bool) -> Iterator[str]:
     """Yields labelled lines. With `follow`, it includes later pods and restarts, until the stack is destroyed."""
-    api, owner = connect(site), Owner.from_site(site)
+    api = connect(site)
     if follow:
-        yield from _follow(api, owner)
+        yield from _follow(api, site)
         return
-    for run in _runs(api, owner):
+    for run in _runs(api, site):
         yield from map(run.format, api.log(run.pod, run.container, _TAIL_LINES).splitlines())
 
 
-def _runs(api: Api, owner: Owner) -> Iterator[_ContainerRun]:
-    pods = api.find("Pod", owner.selector())
+def _runs(api: Api, site: Site) -> Iterator[_ContainerRun]:
+    pods = api.find("Pod", Owner.from_site(site).selector())
+    pods += [pod for name in held_by(site) for pod in api.find("Pod", selector(engine_labels(name)))]
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
         name, labels = pod["metadata"]["name"], pod["metadata"]["labels"]
         for container in container_statuses(pod):
             if "waiting" in container.get("state", {}) and not container.get("lastState"):
                 continue
-            role = "download" if container["name"] == INITIALIZER else "predictor"
-            label = "build" if labels.get(COMPONENT) == "build" else f"{role} {labels.get(PART)} {name[-5:]}"
+            role = "download" if container["name"] == INITIALIZER else labels.get(COMPONENT)
+            label = (
+                "build"
+                if labels.get(COMPONENT) == "build"
+                else f"{role} {labels.get(PART) or labels.get(ENGINE)} {name[-5:]}"
+            )
             yield _ContainerRun(label, name, container["name"], container.get("restartCount", 0))
 
 
-def _follow(api: Api, owner: Owner) -> Iterator[str]:
+def _follow(api: Api, site: Site) -> Iterator[str]:
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     followed: set[_ContainerRun] = set()
 
@@ -65,8 +71,8 @@ def _follow(api: Api, owner: Owner) -> Iterator[str]:
                 lines.put(run.format(line))
 
     while True:
-        exists = is_reserved(api, owner)
-        for run in _runs(api, owner):
+        exists = is_reserved(api, Owner.from_site(site))
+        for run in _runs(api, site):
             if run not in followed:
                 followed.add(run)
                 threading.Thread(target=read, args=(run,), daemon=True).start()

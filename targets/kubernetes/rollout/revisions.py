@@ -2,16 +2,19 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 
+from stack_state.site import Site
 from targets.kubernetes.client import conditions
 from targets.kubernetes.client.api import Api
 from targets.kubernetes.manifests import scaling
-from targets.kubernetes.naming import PART, Manifest, Owner
+from targets.kubernetes.naming import ENGINE, PART, Manifest, Owner, engine_object_name
 from targets.kubernetes.rollout import diagnosis
 from targets.kubernetes.rollout.workloads import Workload
+from targets.leases import engines as leases
 from targets.reporter import Reporter
 
-# This annotation of an InferenceService names the revision that it was stopped to make room for.
+# This annotation of an InferenceService names the revision or engine that it was stopped to make room for.
 _STOPPED_FOR = "slipway/stopped-for"
 
 
@@ -31,20 +34,37 @@ def resume(service: Workload) -> bool:
     return _STOPPED_FOR in found["metadata"]["annotations"]
 
 
-def stop_other_revisions(api: Api, owner: Owner, revision: str) -> list[str]:
-    """Frees the GPUs of the stack's other revisions. Their objects stay, so that a failed update can go back."""
-    others = [each["metadata"]["name"] for each in other_revisions(api, owner, revision)]
+def make_room(api: Api, site: Site, newcomer: str) -> list[str]:
+    """Stops whatever holds weights for this stack alone, but for the revision or engine `newcomer`. Returns the names.
+
+    Their objects stay, so that a failed update can go back.
+    """
+    sole = [name for name, each in leases.held_by(site).items() if len(each.holders) == 1]
+    others = [each["metadata"]["name"] for each in weight_holders(api, site, newcomer, sole)]
     for name in others:
-        api.annotate("InferenceService", name, {conditions.STOP_ANNOTATION: "true", _STOPPED_FOR: revision})
+        api.annotate("InferenceService", name, {conditions.STOP_ANNOTATION: "true", _STOPPED_FOR: newcomer})
     return others
 
 
-def stopped_for(api: Api, owner: Owner, revision: str) -> list[Workload]:
+def stopped_for(api: Api, site: Site, newcomer: str) -> list[Workload]:
     return [
         Workload(api, "InferenceService", each["metadata"]["name"])
-        for each in other_revisions(api, owner, revision)
-        if each["metadata"].get("annotations", {}).get(_STOPPED_FOR) == revision
+        for each in weight_holders(api, site, newcomer)
+        if each["metadata"].get("annotations", {}).get(_STOPPED_FOR) == newcomer
     ]
+
+
+def weight_holders(api: Api, site: Site, newcomer: str, engines: Iterable[str] | None = None) -> list[Manifest]:
+    """Lists the stack's engines, or these of them, and its revisions that have none. It leaves `newcomer` out."""
+    names = [name for name in (leases.held_by(site) if engines is None else engines) if name != newcomer]
+    found = [each for name in names if (each := api.get("InferenceService", engine_object_name(name)))]
+    revisions = other_revisions(api, Owner.from_site(site), newcomer)
+    return found + [each for each in revisions if ENGINE not in each["metadata"]["labels"]]
+
+
+def most_ready_replicas(api: Api, services: list[Manifest]) -> int:
+    pods = (Workload(api, "InferenceService", each["metadata"]["name"]).pods() for each in services)
+    return max((sum(map(conditions.is_ready, each)) for each in pods), default=0)
 
 
 def serving_replicas(api: Api, owner: Owner, revision: str) -> int:

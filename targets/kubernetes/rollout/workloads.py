@@ -8,7 +8,7 @@ from submission.errors import RefusedError, SlipwayError
 from targets.builds import parse_progress
 from targets.kubernetes.client import conditions
 from targets.kubernetes.client.api import Api, ApiError
-from targets.kubernetes.manifests import endpoint
+from targets.kubernetes.manifests import inference_service
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest
 from targets.kubernetes.rollout import diagnosis
 from targets.kubernetes.rollout.diagnosis import Health, LogSource
@@ -96,7 +96,7 @@ def wait_for_endpoint(service: Workload, controller_timeout: float, reporter: Re
     """Waits until the service is ready. KServe has `controller_timeout` seconds to give it any status."""
     started, shown = time.monotonic(), _ChangeReporter(reporter)
     found = service.get()
-    start_timeout = endpoint.read_start_seconds(found) if found else 0
+    start_timeout = inference_service.read_start_seconds(found) if found else 0
 
     def report_or_time_out(health: Health) -> None:
         shown.report(f"waiting: {health.text}")

@@ -9,7 +9,7 @@ from targets import processes, s3_prefixes
 from targets.channels import require_not_member
 from targets.host import Leftover
 from targets.local import route
-from targets.local.build import builds_tag
+from targets.local.build import builds_tag, shared_build_name
 from targets.local.host.channels import routing_tables
 from targets.local.s3_server import S3Server
 
@@ -25,6 +25,10 @@ def stop_builds(site: Site) -> None:
 def remove_artifact(site: Site, digest: str) -> None:
     processes.stop(builds_tag(site) / digest, grace=0)
     FolderStore(site.folder / "cache" / digest).clear()
+
+
+def stop_shared_build(site: Site, digest: str) -> None:
+    processes.stop(builds_tag(site) / shared_build_name(digest), grace=0)
 
 
 def stop_workloads(site: Site) -> None:

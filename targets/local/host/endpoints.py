@@ -10,7 +10,9 @@ from stack_state.site import Site
 from storage.folder_store import FolderStore
 from targets import processes
 from targets.http_client import local_status
+from targets.leases import engines
 from targets.local import route
+from targets.local.engine import LocalEngine
 
 if TYPE_CHECKING:
     from targets.usage import Usage
@@ -46,8 +48,10 @@ def usage(site: Site, revision: str) -> "dict[str, Usage]":
 def logs(site: Site, follow: bool) -> Iterator[str]:
     offsets: dict[tuple[str, int], int] = {}
     while True:
-        for path in [*site.folder.glob("builds/*.log"), *site.folder.glob("endpoints/*/predictor.log")]:
-            label = "build" if path.parent.name == "builds" else f"predictor {path.parent.name}"
+        labels = dict.fromkeys(site.folder.glob("builds/*.log"), "build")
+        labels |= {processes.log_path(LocalEngine(site, name).tag): f"engine {name}" for name in engines.held_by(site)}
+        labels |= {path: f"predictor {path.parent.name}" for path in site.folder.glob("endpoints/*/predictor.log")}
+        for path, label in labels.items():
             try:
                 with path.open("rb") as log:
                     key = (str(path), path.stat().st_ino)

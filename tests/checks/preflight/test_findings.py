@@ -11,6 +11,7 @@ from submission.errors import RefusedError
 from submission.facts import ModelFacts
 from submission.platform import Limits, Platform
 from submission.spec import Spec
+from tests.cluster.rig.bench import make_plan
 from tests.support.checkpoints import edited_json, tiny_checkpoint
 
 GIB = 2**30
@@ -170,7 +171,13 @@ def test_few_tokens_are_kept_in_the_facts():
 
 def test_the_description():
     model, reward = llama(), llama(0.124, architecture="GPT2ForSequenceClassification")
-    lines = summary_lines(model, reward, check_submission(spec(), cluster(), model, reward))
+    plan = make_plan(cluster(), reward_repo="acme/reward")
+    parts = {
+        each.role: each.model_copy(update={"facts": f}) for each, f in zip(plan.artifacts, (model, reward), strict=True)
+    }
+    lines = summary_lines(
+        plan.model_copy(update={**parts, "findings": check_submission(spec(), cluster(), model, reward)})
+    )
     assert (
         lines[0]
         == "Model: LlamaForCausalLM at 1a2b3c4, 8.0B parameters; 16.0 GB of bfloat16 make an artifact of 9.0 GB"

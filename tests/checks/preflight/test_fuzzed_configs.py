@@ -169,6 +169,8 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
         ("llama", "rope_parameters", {"rope_type": "novel"}, "rope_parameters.rope_type is novel"),
         ("llama", "rope_parameters", ROPE | {"attention_factor": math.inf}, "attention_factor as inf"),
         ("llama", "rope_parameters", {"rope_type": "linear", "factor": 1e-30, "rope_theta": 1e-30}, "no finite"),
+        ("qwen2", "is_causal", None, "is_causal as null"),
+        ("llama", "is_causal", False, "is_causal as false"),
         ("llama", "hidden_act", "novel", "hidden_act is novel"),
         ("llama", "attention_bias", "no", "attention_bias as no"),
         ("phi3", "rope_parameters", LONGROPE, "long_factor as 0.0"),
@@ -181,12 +183,6 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
 )
 def test_a_setting_that_cannot_be_served_is_refused_by_name(runner, tmp_path, family, key, value, cause):
     assert cause in check_then_serve(runner, tiny_family(tmp_path, family), [("config.json", (key, value))])
-
-
-@pytest.mark.parametrize("value", [False, None])
-def test_a_model_that_is_not_causal_is_served_as_transformers_runs_it(runner, tmp_path, value):
-    edit = ("config.json", ("is_causal", value))
-    assert check_then_serve(runner, tiny_family(tmp_path, "qwen2"), [edit]) is None
 
 
 def test_an_infinite_time_step_limit_reaches_the_artifact(runner, tmp_path):

@@ -62,7 +62,7 @@ def test_one_that_drops_the_memory_is_warned_of(plan_with_template):
 
 
 def test_only_a_plan_that_uses_it_has_the_later_format(plan_with_template, llama):
-    assert plan_with_template(CHATML, stopping_words=[]).format == 3
-    assert plan_with_template(CHATML).format == 4, "an earlier release would give it a stop word"
+    assert plan_with_template(CHATML, stopping_words=[]).oldest_format == 3
+    assert plan_with_template(CHATML).oldest_format == 4, "an earlier release would give it a stop word"
     plain = Planner(Platform()).plan(Spec(model_repo=str(llama), formatter={}), "a")
-    assert plain.format == 2 and "chat_template" not in plain.predictor.model_dump_json()
+    assert plain.oldest_format == 2 and "chat_template" not in plain.predictor.model_dump_json()

@@ -49,6 +49,7 @@ def running_cluster(folder, store):
         kubelet = parts.enter_context(Kubelet(plane.client(), folder / "pods"))
         traefik = parts.enter_context(Traefik(plane).running())
         network = parts.enter_context(Network(plane.client(), kubelet, plane.authority, traefik.port))
+        kubelet.proxy_port = network.proxy_port
         kubelet.register(network.kubelet_port, GPUS)
         yield Cluster(plane, kubelet, network, parts.enter_context(kserve.KServe(plane.client())), traefik, store)
 
@@ -112,7 +113,12 @@ class Cluster:
         )
 
     def services(self, namespace):
-        return self.admin.items(kserve.VERSION, "InferenceService", namespace)
+        """The submissions' own InferenceServices."""
+        return self.admin.items(kserve.VERSION, "InferenceService", namespace, labelSelector="slipway/submission")
+
+    def engines(self, namespace):
+        selector = "app.kubernetes.io/component=engine"
+        return self.admin.items(kserve.VERSION, "InferenceService", namespace, labelSelector=selector)
 
     def remove(self, found):
         self.admin.delete(path_to(found))
@@ -208,7 +214,7 @@ class Operator(Slipway):
         return open_store(f"s3://{self.settings[f'{role}_bucket']}", self.cluster.store)
 
     def assert_only_the_journal_is_left(self):
-        assert self.cluster.contents(self.namespace) == []
+        assert self.cluster.contents(self.namespace) == self.cluster.contents(self.namespace, "slipway/engine") == []
         assert [pod.place for pod in self.cluster.kubelet.pods.values() if self._runs(pod)] == []
         for store in (self.objects("models"), self.objects("rewards")):
             assert [entry.key for entry in store.entries() if not entry.key.startswith("_history/")] == []

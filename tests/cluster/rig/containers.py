@@ -38,7 +38,7 @@ def expand(text, variables):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
 
 
-def start(client, pod, container, folder, address, log):
+def start(client, pod, container, folder, address, log, proxy_port):
     tag = tag_of(container)
     if tag == "missing":
         raise CannotStart("ErrImagePull", f'failed to resolve reference "{container["image"]}": not found')
@@ -61,6 +61,8 @@ def start(client, pod, container, folder, address, log):
         command = [sys.executable, "-m", "tests.cluster.rig.fake_server", behaviour, address, words[-1]]
     # Nothing else of the tests' environment: a pod has only what it declares.
     environment = {"PATH": os.defpath, "AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment |= {"PYTHONPATH": str(Path(__file__).with_name("dns")), "STAND_IN_DOMAINS": ".svc"}
+    environment |= {"STAND_IN_PROXY": str(proxy_port)}
     environment |= {name: local(value) for name, value in variables.items()}
     with log.open("wb") as output:
         return subprocess.Popen(

@@ -1,4 +1,4 @@
-"""The stand-in predictor on a pod's own loopback address: `BEHAVIOUR ADDRESS PORT`."""
+"""The stand-in predictor or engine on a pod's own loopback address: `BEHAVIOUR ADDRESS PORT`."""
 
 import json
 import os
@@ -9,7 +9,8 @@ from tests.support.fake_predictor import FakePredictor
 
 if __name__ == "__main__":
     behaviour, address, port = sys.argv[1:]
-    config = json.loads(os.environ["SLIPWAY_PREDICTOR"])
+    config = json.loads(os.environ.get("SLIPWAY_PREDICTOR") or os.environ["SLIPWAY_ENGINE"])
+    config.setdefault("revision", "none")
     listener = socket.create_server((address, int(port)))
     print(f"serving revision {config['revision']}", flush=True)
     FakePredictor(

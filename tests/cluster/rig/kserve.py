@@ -182,9 +182,10 @@ class KServe(Controller):
     def _pod(self, service, storage):
         predictor = copy.deepcopy(service["spec"]["predictor"])
         pod = {key: value for key, value in predictor.items() if key not in NOT_OF_THE_POD}
-        paths = [each["mountPath"] for each in predictor["storageUris"]]
-        mount = {"name": "mnt-models", "mountPath": paths[0] if len(paths) == 1 else paths[0].rpartition("/")[0]}
         pod["containers"][0]["resources"]["limits"].setdefault("cpu", "1")
+        if not (paths := [each["mountPath"] for each in predictor.get("storageUris", [])]):
+            return pod
+        mount = {"name": "mnt-models", "mountPath": paths[0] if len(paths) == 1 else paths[0].rpartition("/")[0]}
         pod["volumes"].append({"name": "mnt-models", "emptyDir": {}})
         pod["containers"][0]["volumeMounts"].append(mount | {"readOnly": True})
         pod["initContainers"] = [

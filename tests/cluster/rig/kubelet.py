@@ -45,7 +45,7 @@ class Kubelet(Controller):
         pod = self.pods.get(metadata["uid"])
         if pod is None and found["spec"].get("nodeName") == NODE and not deleted:
             pod = self.pods[metadata["uid"]] = Pod(
-                self.client, found, self.folder / metadata["uid"], next(self._addresses)
+                self.client, found, self.folder / metadata["uid"], next(self._addresses), self.proxy_port
             )
             pod.start()
         if pod and (deleted or metadata.get("deletionTimestamp")):
@@ -65,8 +65,9 @@ class Kubelet(Controller):
 
 
 class Pod(threading.Thread):
-    def __init__(self, client, manifest, folder, address):
+    def __init__(self, client, manifest, folder, address, proxy_port):
         super().__init__(daemon=True)
+        self.proxy_port = proxy_port
         self.client, self.manifest, self.folder, self.address = client, manifest, folder, address
         self.spec, self.labels = manifest["spec"], manifest["metadata"].get("labels", {})
         self.place = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
@@ -117,7 +118,9 @@ class Pod(threading.Thread):
         while not self.ending.is_set():
             try:
                 log = self.folder / f"{container['name']}.{status['restartCount']}.log"
-                self.process = containers.start(self.client, self.manifest, container, self.folder, self.address, log)
+                self.process = containers.start(
+                    self.client, self.manifest, container, self.folder, self.address, log, self.proxy_port
+                )
             except containers.CannotStart as error:
                 status["state"] = {"waiting": dict(zip(("reason", "message"), error.args, strict=True))}
                 self._report()

@@ -3,6 +3,7 @@ target: kubernetes
 namespace: replaced
 image: slipway-serving:live
 build_image: slipway-build:live
+predictor_image: slipway-predictor:live
 models_bucket: replaced
 rewards_bucket: replaced
 s3: {endpoint: "http://STORE"}

@@ -7,7 +7,7 @@ _resolve = socket.getaddrinfo
 
 
 def _getaddrinfo(host, port, *arguments, **options):
-    if isinstance(host, str) and host.endswith((".svc.cluster.local", ".test")):
+    if isinstance(host, str) and host.endswith((".svc.cluster.local", ".svc", ".test")):
         if not host.endswith(tuple(os.environ["STAND_IN_DOMAINS"].split())):
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         host, port = "127.0.0.1", int(os.environ["STAND_IN_PROXY"])
