@@ -51,7 +51,7 @@ def inspect_model(
     base_revision: str = "main",
 ) -> ModelFacts:
     """Returns the facts of a commit. An adapter is inspected as merged into `base`, by default the one it names."""
-    # The key has the repo, or another repo could claim a private commit and get its facts and its artifact. A folder
+    # The key names the repo; otherwise another could claim a private commit and get its facts and artifact. A folder
     # needs no name, since its commit is a hash of its content.
     identity: list[Any] = ["" if is_folder(source) else source, commit, profile, role]
     if not base and base_revision == "main" and (cached := _read_cache(cache, identity, source, limits)):
@@ -85,10 +85,10 @@ def holds_adapter(source: str, commit: str, token: str | None) -> bool:
 
 
 def try_chat_template(
-    source: str, facts: ModelFacts, arguments: Mapping[str, Any], *, role: Role, token: str | None, cache: Path
+    source: str, facts: ModelFacts, variables: Mapping[str, Any], *, role: Role, token: str | None, cache: Path
 ) -> TemplateTrial:
     """Returns the cached or new trial of the chat template of a source that `inspect_model` has accepted."""
-    text = json.dumps(arguments, sort_keys=True)
+    text = json.dumps(variables, sort_keys=True)
     if facts.template and facts.template.arguments == text:
         return facts.template
     subfolders = [split_subfolder(each)[1] for each in (source, facts.base_repo or "")]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from checks.preflight import memory
 from checks.preflight.memory import MemoryEstimate, format_memory
-from checks.preflight.vllm_constraints import kernel_problem, tensor_parallel_problem, without_groups
+from checks.preflight.vllm_constraints import kernel_problem, tensor_parallel_problem, without_quantization_groups
 from submission.facts import ModelFacts
 from submission.platform import Platform
 from submission.settings.placement import ServingClass
@@ -65,9 +65,9 @@ class FitFinder:
     def _gpus(self, option: ServingClass) -> int:
         return memory.usable_gpus(option, self.platform.serving)
 
-    def _estimate(self, gpus: int, kernels: bool = False) -> MemoryEstimate:
-        """Estimates the total memory. A cluster's processors are unknown, so native kernels are not assumed there."""
-        return memory.estimate(self.model, self.reward, self.spec, self.platform.serving, gpus, kernels)
+    def _estimate(self, gpus: int, cpu_kernels: bool = False) -> MemoryEstimate:
+        """Estimates the total memory. The native CPU kernels need less, but a cluster's processors may lack them."""
+        return memory.estimate(self.model, self.reward, self.spec, self.platform.serving, gpus, cpu_kernels)
 
     def _per_gpu(self, option: ServingClass) -> tuple[MemoryEstimate, int]:
         """Returns the memory needed and offered on each GPU of the class, or in the pod if it has no GPUs."""
@@ -92,9 +92,11 @@ class FitFinder:
             return f"{finding} {choose} the profile fp8 or none."
         gpus = max(count for count in range(1, option.gpus) if not tensor_parallel_problem(self.model, count))
         ask = f"the platform's operator for a serving class with {'one GPU' if gpus == 1 else f'{gpus} GPUs'}"
-        if not self.model.prequantized and not tensor_parallel_problem(without_groups(self.model), option.gpus):
+        if not self.model.prequantized and not tensor_parallel_problem(
+            without_quantization_groups(self.model), option.gpus
+        ):
             profile = "w8a16" if self.spec.profile == "w4a16" else "fp8"
-            return f"{finding} Choose the profile {profile}, which has no groups, or ask {ask} that can hold it."
+            return f"{finding} Choose the profile {profile}, which is not group-wise, or ask {ask} that can hold it."
         return f"{finding} Ask {ask} that can hold it."
 
     def _explain_too_small(self, option: ServingClass) -> str:

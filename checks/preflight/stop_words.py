@@ -69,19 +69,19 @@ def _gaps(chat: str, text: str) -> list[str] | None:
 def _split_bot_to_user(gaps: dict[str, list[str]]) -> tuple[str, str]:
     """Returns the text that ends the bot's turn, and the text that starts the user's next one.
 
-    A gap holds the end of one turn and the start of the next. A chat that stops there shows where they meet.
+    A gap holds the end of one turn and the start of the next. A chat that ends after the first shows where to split it.
     """
     *_, user_to_bot, bot_to_user, ending = gaps["uauau>"]
-    user_after = _common_prefix(user_to_bot, ending, gaps.get("uau", [ending])[-1])
-    controls = list(re.finditer(_CONTROL_TOKEN, user_after))
-    if user_after == ending and len(controls) > 1:
+    user_end = _common_prefix(user_to_bot, ending, gaps.get("uau", [ending])[-1])
+    controls = list(re.finditer(_CONTROL_TOKEN, user_end))
+    if user_end == ending and len(controls) > 1:
         # Some templates open the reply at the end of every user turn, whether asked to or not.
-        user_after = user_after[: controls[1].start()]
-    bot_after = _common_prefix(bot_to_user, gaps.get("uaua", [""])[-1])
-    if (opening := ending.removeprefix(user_after)) and gaps.get("uaua", [""])[-1].endswith(opening):
+        user_end = user_end[: controls[1].start()]
+    bot_end = _common_prefix(bot_to_user, gaps.get("uaua", [""])[-1])
+    if (opening := ending.removeprefix(user_end)) and gaps.get("uaua", [""])[-1].endswith(opening):
         # Other templates open the reply at the end of every chat.
-        bot_after = _common_prefix(bot_to_user, gaps["uaua"][-1].removesuffix(opening))
-    return bot_after, bot_to_user.removeprefix(bot_after)
+        bot_end = _common_prefix(bot_to_user, gaps["uaua"][-1].removesuffix(opening))
+    return bot_end, bot_to_user.removeprefix(bot_end)
 
 
 def _common_prefix(*texts: str) -> str:

@@ -40,6 +40,6 @@ def kernel_problem(model: ModelFacts, profile: Profile) -> str | None:
     return None
 
 
-def without_groups(model: ModelFacts) -> ModelFacts:
+def without_quantization_groups(model: ModelFacts) -> ModelFacts:
     """Returns the facts as they would be under a profile that has no quantization groups."""
     return model.model_copy(update={"splits": tuple(split.model_copy(update={"group": 1}) for split in model.splits)})

@@ -67,7 +67,7 @@ def key(
     value = platform_stack.api_key(_cluster_fleet(platform), rotate=rotate)
     echo_result({"api_key": value}, value, as_json)
     if rotate:
-        log("Each endpoint keeps the old key until its next `slipway up`. `slipway doctor` lists those that remain.")
+        log("Each endpoint keeps the old key until its next `slipway up`. `slipway doctor` lists those endpoints.")
 
 
 def preview(platform: PlatformOption = None, as_json: JsonOption = False) -> None:

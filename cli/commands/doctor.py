@@ -38,7 +38,7 @@ def doctor(
         run_diagnosis("hub", _check_hub),
     ]
     results += host_for(fleet.platform).doctor.diagnose(fleet.platform)
-    if all(ok for name, ok, _ in results if name != "hub"):  # it needs the store and the cluster
+    if all(ok for name, ok, _ in results if name != "hub"):  # the engines check needs everything but the Hub
         results.append(run_diagnosis("engines", partial(check_engines, fleet)))
     if deep and all(ok for _, ok, _ in results):
         results += host_for(fleet.platform).doctor.diagnose_deep(fleet.platform, fleet.fingerprint, log)

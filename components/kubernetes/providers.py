@@ -134,6 +134,12 @@ class SharedBuildJobProvider(_ClusterProvider, SharedBuildProvider):
 class ClusterEngineLeaseProvider(_ClusterProvider, EngineLeaseProvider):
     kind = "kubernetes:EngineLease"
 
+    def apply(self) -> Result:
+        self._take_lease()
+        # After a failed change of replicas, only the lease is recorded with the new bounds, and so only it goes back.
+        engines.resize(connect(self.site), self.site, self.engine.name)
+        return {}
+
     def remove(self, result: Result) -> None:
         api = connect_to_remove(self.site)
         EngineLeaseProvider.remove(self, result)
@@ -166,8 +172,10 @@ class ClusterEngineProvider(_ClusterProvider, EngineUser):
         return {}
 
     def exists(self, result: Result) -> bool:
-        api = connect(self.site)
-        return self._holds_lease() and _is_serving(engines.workload(api, self.engine.name))
+        api, name = connect(self.site), self.engine.name
+        if (held := held_by(self.site).get(name)) is None:
+            return False
+        return _is_serving(engines.workload(api, name)) and not engines.lacks_budget(api, name, bounds_of(held))
 
 
 class ReadinessProvider(_ClusterProvider):

@@ -10,9 +10,11 @@ from submission.spec import FORMATTER_FIELD, Formatter, Role, Spec, default_form
 
 def choose_defaults(spec: Spec, facts: Mapping[Role, ModelFacts], previous: Plan | None) -> PromptDefaults:
     formatters = {role: _formatter(spec, role, each, previous) for role, each in facts.items()}
-    if previous and not (previous.reward or "reward" in facts or spec.is_explicit("reward_formatter")):
+    if previous and not (previous.reward or "reward" in facts):
         # An earlier release recorded one even with no reward model, and dropping it would show as a change.
-        formatters["reward"] = _pinned(previous).reward_formatter
+        pinned = _pinned(previous).reward_formatter
+        is_replaced = spec.is_explicit("reward_formatter") and spec.reward_formatter != pinned
+        formatters["reward"] = None if is_replaced else pinned
     formatter = formatters["model"] or spec.formatter
     return PromptDefaults(
         formatter=formatters["model"],

@@ -1,4 +1,4 @@
-"""Computes the part of a base weight that PiSSA, OLoRA and KaSA subtract, as the product of two thin matrices."""
+"""Computes the low-rank change that PiSSA, OLoRA and KaSA make to a base weight."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from quantize.kernels.numpy_kernels import Floats
 _CHUNK = 1024
 
 
-def removed_part(weight: Floats, reduction: Reduction) -> tuple[Floats, Floats]:
-    """Returns `left` and `right` such that `weight + left @ right` is the weight that PEFT leaves.
+def base_weight_delta(weight: Floats, reduction: Reduction) -> tuple[Floats, Floats]:
+    """Returns `left` and `right` such that `weight + left @ right` is the base weight after PEFT's initialization.
 
     Each method projects the weight on a subspace, so the signs that a decomposition chooses make no difference.
     """

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from quantize.adapters.changes import LoraDelta, TensorChange
-from quantize.adapters.decomposition import removed_part
+from quantize.adapters.decomposition import base_weight_delta
 from quantize.formats.tensor_reader import BLOCK, TensorReader
 from quantize.formats.tensors import DTYPE_BYTES, Tensor
 from quantize.kernels import DTYPES, F32, TILE, load_kernels
@@ -97,7 +97,7 @@ class Merger:
             weight = np.empty(change.initial.shape, np.float32)
             for rows, block in self._initial_blocks(change.initial, change.initial):
                 weight[rows] = to_floats(block, DTYPES[change.initial.dtype]).reshape(-1, weight.shape[1])
-            return _tile(*removed_part(weight, change.reduction))
+            return _tile(*base_weight_delta(weight, change.reduction))
 
     def _adder(self, tensor: Tensor, delta: LoraDelta | None) -> Callable[[memoryview, int, slice], None]:
         """Returns a function that adds the delta to a block. In a 3-D tensor, a block may span several experts."""

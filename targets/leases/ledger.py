@@ -1,6 +1,7 @@
-"""A bucket's ledger: one document that lists the shared resources and their holders. It is a stored format.
+"""A bucket's ledger: one document that lists the shared artifacts and engines (model servers), and their holders.
 
-Every change is a conditional write, so any number of machines agree on it. It is deleted when it becomes empty.
+Every later release must be able to read it. Every change is a conditional write, so any number of machines agree on
+it. It is deleted when it becomes empty.
 """
 
 import time
@@ -33,6 +34,7 @@ class Holder(_Stored):
     """One stack's lease. The fields after the first two matter only for an engine."""
 
     submission_id: str
+    # Identifies the stack's Pulumi backend.
     owner_id: str
     # The build digest and size of the stack's unmerged LoRA.
     adapter: str | None = None
@@ -64,7 +66,7 @@ class EngineInfo(_Stored):
 
 class SharedResource(_Stored):
     holders: dict[str, Holder] = {}
-    # Its owner is building the resource or, if that has no holders, removing it.
+    # Held while a stack builds the resource, or removes it after the last release.
     lock: Lock | None = None
     # An artifact's fingerprint, once it has been built.
     fingerprint: str | None = None
@@ -83,7 +85,7 @@ class _Document(_Stored):
     # S3 compares content, so this keeps a document that has changed and changed back from looking untouched.
     nonce: str = ""
     resources: Resources = {}
-    # Its owner is deleting the document. S3 has no portable conditional delete, so other writers wait meanwhile.
+    # Held while a writer deletes the document. S3 has no portable conditional delete, so other writers wait meanwhile.
     closing: Lock | None = None
 
 
@@ -93,7 +95,7 @@ class Ledger:
 
     @classmethod
     def at(cls, site: Site, role: Role = "model") -> "Ledger":
-        """Returns the ledger of a role's bucket. The built-in server's is a file, which can be read while it is off."""
+        """Returns the ledger of a role's bucket. With the built-in S3 server it is a file, readable without that."""
         if site.uses_builtin_s3:
             return cls(FolderStore(site.local_home.leases), f"{site.bucket(role)}.json")
         return cls(open_bucket(site, site.bucket(role)))

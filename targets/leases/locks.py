@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 
 from targets import processes
 
-# A lock's owner renews it this often. Others take it over once they have seen no renewal for `TAKEOVER_SECONDS`, and
-# its owner stops working well before that if it cannot renew. No two clocks need to agree.
+# A lock's holder renews it this often. Others take it over once they have seen no renewal for `TAKEOVER_SECONDS`, and
+# its holder stops working well before that if it cannot renew. No two clocks need to agree.
 RENEWAL_SECONDS = 5.0
 TAKEOVER_SECONDS = 60.0
 

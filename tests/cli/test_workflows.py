@@ -280,7 +280,9 @@ def test_what_follows_is_what_the_engine_would_do(team, spec, settings, expected
     preview = team.preview(files, "--engine", variables=at_home)["tiny_v1"]
     touched = {kind for operation, kind, _ in preview["steps"] if operation != "delete"}
     by_engine = [
-        k for k, name in (("build", "Build"), ("endpoint", "Predictor"), ("check", "StressCheck")) if name in touched
+        k
+        for k, name in (("build", "SharedBuild"), ("endpoint", "Predictor"), ("check", "StressCheck"))
+        if name in touched
     ]
     assert kinds(preview) == expected == (by_engine or ["settings"] * ("Record" in touched))
 

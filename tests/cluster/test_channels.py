@@ -75,7 +75,7 @@ def test_it_requires_the_platforms_key_and_refuses_another(operator, cluster):
     assert cluster.ask(operator.url, Authorization=f"Bearer {operator.json('platform', 'key')['api_key']}").ok
     operator.pulumi("stack", "select", "prod")
     files = f"--plaintext=channel={operator.folder}/prod.yaml", f"--plaintext=platform={operator.platform_file}"
-    operator.pulumi("config", "set-all", *files, "--secret=apiKey=another")
+    operator.pulumi("config", "set-all", *files, "--secret=apiKey=key-70d1")
     assert "they require another key" in operator.pulumi("up", "--yes", code=PULUMI_FAILED).text
 
 

@@ -24,9 +24,10 @@ def team(request, cluster, tiny_hub, tmp_path_factory):
     settings = cluster.settings(mode=request.param) | {"image": "serve:real", "serving_classes": [GPU_CLASS]}
     settings["cluster"]["deadlines"] |= {"settle": 1}
     cluster.prepare(settings)
+    role = "admin" if request.param == "knative" else "deployer"  # Knative's gateway is in another namespace
     with (
-        Operator(folder / "ann", cluster, settings, tiny_hub) as ann,
-        Operator(folder / "bo", cluster, settings, tiny_hub) as bo,
+        Operator(folder / "ann", cluster, settings, tiny_hub, role) as ann,
+        Operator(folder / "bo", cluster, settings, tiny_hub, role) as bo,
     ):
         base = ann.json("up", ann.submission("acme/tiny", "base_v1"))
         lora = bo.json("up", bo.submission("acme/lora", "lora_v1"))

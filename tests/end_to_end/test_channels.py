@@ -83,17 +83,6 @@ def test_a_key_that_its_members_do_not_check_is_refused(slipway, monkeypatch):
     assert who(slipway)
 
 
-@pytest.mark.slow
-def test_its_file_and_the_commands_take_any_spelling(slipway):
-    slipway.channel(**{"a-v1": 90, "A_V2": 10})
-    assert slipway.json("preview", slipway.file)[0]["outcome"] == "no changes"
-    assert slipway.json("up", slipway.file) == slipway.outputs
-    assert slipway.json("promote", "PROD", "A-V2", "--steps", "20")["traffic"] == {"a_v1": 80, "a_v2": 20}
-    assert read_channel(slipway.file).traffic == {"a-v1": 80, "a_v2": 20}
-    assert slipway.json("rollback", "Prod")["traffic"] == {"a_v1": 90, "a_v2": 10}
-    slipway.channel(a_v1=90, a_v2=10)
-
-
 def test_a_member_cannot_be_taken_away(slipway):
     for command in (("destroy", "a_v2"), ("deactivate", "a_v2")):
         assert "a member of the channel prod" in slipway.run(*command, code=2).text
@@ -144,6 +133,17 @@ def test_a_promotion_goes_back(slipway, ending):
     assert ("missed the gate's budgets at 50%" in result.text) == (ending == "a miss")
     assert set(answers) <= {"a_v1", "a_v2"} and slipway.file.read_bytes() == text and shares(slipway)["a_v2"] == 10
     assert "has only ever had" in slipway.run("rollback", "prod", code=2).text
+
+
+@pytest.mark.slow
+def test_its_file_and_the_commands_take_any_spelling(slipway):
+    slipway.channel(**{"a-v1": 90, "A_V2": 10})
+    assert slipway.json("preview", slipway.file)[0]["outcome"] == "no changes"
+    assert slipway.json("up", slipway.file) == slipway.outputs
+    assert slipway.json("promote", "PROD", "A-V2", "--steps", "20")["traffic"] == {"a_v1": 80, "a_v2": 20}
+    assert read_channel(slipway.file).traffic == {"a-v1": 80, "a_v2": 20}
+    assert slipway.json("rollback", "Prod")["traffic"] == {"a_v1": 90, "a_v2": 10}
+    slipway.channel(a_v1=90, a_v2=10)
 
 
 def test_promote_and_rollback_lose_no_request_and_keep_git_true(slipway):

@@ -163,7 +163,7 @@ def test_a_change_of_replicas_and_limits_leaves_the_pods_and_their_template(oper
 
 
 def test_an_update_with_the_released_image_fails_and_leaves_it_serving(operator, released):
-    assert "--as-engine" in operator.json("up", submission(operator, temperature=0.5), code=1)["error"]
+    assert "--as-engine" in operator.json("up", submission(operator, temperature=0.5), code=2)["error"]
     assert predictor(operator)[0] == released.predictor[0] and operator.cluster.engines(operator.namespace) == []
     assert operator.cluster.ask(released.outputs["url"], **AUTHORIZED).ok
 

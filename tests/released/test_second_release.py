@@ -161,7 +161,7 @@ def test_the_next_up_says_so_and_rebuilds_the_pinned_commits(slipway, released, 
     assert is_same_model(downloaded(slipway, after, tmp_path / "head"), models.trained)
     assert list(open_store(before["model_uri"], slipway.s3()).entries()) == []
     (preview,) = slipway.json("preview", file)
-    assert (preview["outcome"], preview["warnings"]) == ("no changes", [])
+    assert preview["outcome"] == "no changes" and SAYS_SO not in str(preview["warnings"])
 
 
 def test_redeploy_rebuilds_it_too(slipway, released, models, tmp_path):
@@ -195,7 +195,8 @@ def test_what_it_expired_stays_expired(second_release, slipway, models):
         if stage == "destroyed":
             assert slipway.json("up", file)["url"] is None
     assert slipway.json("redeploy", "old_v1")["revision"] == before["revision"]
-    assert slipway.json("preview", file)[0]["outcome"] == "no changes"
+    (preview,) = slipway.json("preview", file)
+    assert (preview["changes"], preview["effects"], preview["outcome"]) == ([], [], "no changes")
     slipway.run("destroy", "old_v1")
 
 

@@ -26,7 +26,7 @@ def report(
     identifier = fleet.find_id(identifier)
     if entry := fleet.entry(identifier):
         text = render_page(entry.status, fleet.events(entry))
-    elif status := fleet.journal.stack(identifier).status():  # it belongs to another backend
+    elif status := fleet.journal.stack(identifier).status():  # a stack of another backend shares the journal
         text = render_page(status, fleet.journal.stack(identifier).events())
     else:
         raise fleet.unknown_id_error(identifier)

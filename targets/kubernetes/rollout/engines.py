@@ -80,6 +80,12 @@ def set_bounds(api: Api, service: Manifest, metadata: Manifest, bounds: ReplicaB
         api.delete(budget)
 
 
+def lacks_budget(api: Api, name: str, bounds: ReplicaBounds) -> bool:
+    """Returns whether the engine should have a PodDisruptionBudget and has none."""
+    wants_one = bounds.min > 1 and accounts.is_upgraded(api)
+    return wants_one and api.get("PodDisruptionBudget", engine_object_name(name)) is None
+
+
 def remove(api: Api, name: str) -> None:
     """Removes the engine's objects, and waits until its pods have stopped."""
     ownership.remove_labelled(api, selector(engine_labels(name)), _KINDS)
