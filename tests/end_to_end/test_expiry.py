@@ -28,7 +28,7 @@ def test_only_what_is_known_to_be_unused_is_deactivated(slipway):
     )
     assert due(slipway, "--yes") == {}
     slipway.platform(lifetimes={"deactivate_idle": "4s", "protected": ["demo_*"]})
-    (hung,) = (each for each in slipway.processes(PREDICTOR) if "hung-v1" in " ".join(each.cmdline()))
+    (hung,) = (each for each in slipway.processes(PREDICTOR) if "hung_v1" in " ".join(each.cmdline()))
     hung.send_signal(signal.SIGSTOP)
     expected = {
         "idle_v1": "deactivate",

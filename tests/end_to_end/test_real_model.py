@@ -11,7 +11,7 @@ import requests
 
 from tests.support.slipway import PULUMI_FAILED, Slipway, ask
 
-OUTPUTS = {"submission_id", "url", "model_uri", "reward_uri", "model_commit", "revision", "stress", "timings"}
+OUTPUTS = {"submission_id", "url", "engine", "model_uri", "reward_uri", "model_commit", "revision", "stress", "timings"}
 STACK = "huggingfacetb-smollm2-13_4735_v1"
 
 

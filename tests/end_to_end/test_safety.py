@@ -8,6 +8,7 @@ import pytest
 
 from fleet.core import Fleet
 from fleet.teardown import Selector, destroy
+from submission.plan import PLAN_FORMAT
 from targets.s3_prefixes import MARKER
 from tests.support.kms import running_kms
 from tests.support.slipway import PREDICTOR, PULUMI_FAILED, ask
@@ -150,7 +151,7 @@ def test_what_is_stored_is_not_held_to_todays_rules(slipway, file, tmp_path, lat
         state = state.replace(f"{quote}top_p{quote}:", f"{quote}retired{quote}:1,{quote}top_p{quote}:-")
         state = state.replace(f"{quote}target{quote}:", f"{quote}added{quote}:1,{quote}target{quote}:")
     state = state.replace('"top_p":- ', '"top_p":-').replace(
-        r"\\\"format\\\":2", r"\\\"format\\\":" + ("99" if later else "2")
+        rf"\\\"format\\\":{PLAN_FORMAT}", rf"\\\"format\\\":{99 if later else PLAN_FORMAT}"
     )
     assert state.count("retired") > 5 and state.count("added") > 15
     (tmp_path / "state.json").write_text(state)
