@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from quantize.architectures import architecture_of
 from quantize.architectures.config import ModelConfig
@@ -15,6 +16,9 @@ from submission.errors import RefusedError
 
 _KEY = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<letter>[AB])\.weight")
 _DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+# A bound on the product of the norms of A and B, far above what training gives. An overflow would leave NaN in vLLM's
+# KV cache, where it spoils other submissions' replies.
+_MAX_NORM = 4096
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,25 @@ def parse_lora(file: bytes, shapes: dict[str, Shape], max_rank: int) -> LoraWeig
             raise _refusal(f"the base has no linear layer {brief(module)} of its shape")
         if not (np.isfinite(a.floats()).all() and np.isfinite(b.floats()).all()):
             raise _refusal(f"its matrices for {brief(module)} hold NaN or infinity")
+        if (norm := _norm(a) * _norm(b)) > _MAX_NORM:
+            raise _refusal(f"its matrices for {brief(module)} are large enough to overflow (a norm of {norm:.2g})")
         matrices[module] = a, b
         ranks.add(len(a.values))
     if len(ranks) > 1 or not 0 < (rank := max(ranks)) <= max_rank:
         raise _refusal(f"its matrices must all have one rank, from 1 to {max_rank}")
     return LoraWeights(matrices, rank, file)
+
+
+def null_lora(shapes: dict[str, Shape]) -> LoraWeights:
+    """Returns a LoRA that changes nothing."""
+    module, (rows, columns) = next(iter(shapes.items()))
+    sizes = {"A": (1, columns), "B": (rows, 1)}
+    zeros = {f"base_model.model.{module}.lora_{key}.weight": np.zeros(size, np.float32) for key, size in sizes.items()}
+    return parse_lora(safetensors.numpy.save(zeros), shapes, 1)
+
+
+def _norm(tensor: StoredTensor) -> float:
+    return float(np.linalg.norm(tensor.floats().astype(np.float64)))
 
 
 def _read_tensors(file: bytes) -> dict[tuple[str, str], StoredTensor]:

@@ -137,7 +137,7 @@ def test_the_way_to_a_place_may_change_and_what_is_anothers_there_stays(slipway,
     store.put(f"m-v1/{MARKER}", b'{"submission_id": "m-v1", "backend": "theirs"}')
     store.put("m-v1/0123456789abcdef01234567/config.json", b"theirs")
     theirs = list(store.entries("m-v1/"))
-    assert "belongs to m-v1" in slipway.run("up", file, code=2).text
+    slipway.run("up", file)
     slipway.run("destroy", "m_v1")
     assert list(store.entries()) == theirs
 

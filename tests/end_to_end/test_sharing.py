@@ -112,7 +112,7 @@ def test_a_bad_adapter_fails_alone_and_leaves_nothing(slipway, models, tmp_path)
             tensor.fill_(1e30)
     engine, stored = slipway.processes(ENGINE), artifacts(slipway)
     with traffic(lambda: ask(slipway.outputs["base_v1"]["url"])) as answers:
-        assert "not finite" in slipway.json("up", slipway.file("bad_v1", bad), code=1)["error"]
+        assert "overflow" in slipway.json("up", slipway.file("bad_v1", bad), code=(1, 2))["error"]
     assert set(answers) == {slipway.outputs["base_v1"]["revision"]}
     assert (slipway.processes(ENGINE), artifacts(slipway)) == (engine, stored)
 

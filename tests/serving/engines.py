@@ -1,7 +1,9 @@
 """Shared engines for tests, and predictors that call them, started as users start them."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import requests
 
 from quantize.build import build
 from submission.settings.engines import ENGINE_CONFIG_VARIABLE, ENGINE_TOKEN_VARIABLE
@@ -20,7 +22,8 @@ def run_engine(model, *arguments, cache, **config):
 
         def is_ready():
             assert engine.process.poll() is None, engine.log
-            return engine.get("/ready").ok
+            with suppress(requests.ConnectionError):  # it is exiting, and the next call shows its log
+                return engine.get("/ready").ok
 
         wait_until(is_ready, 600, "the engine")
         yield engine

@@ -13,8 +13,12 @@ import requests
 import safetensors.numpy
 import torch
 
+from quantize.architectures.families import UNMERGED_LORA
 from quantize.build import build
 from serving.engine_api import CALL_PATH, DESCRIPTION_PATH, STATUS_PATH
+from serving.engines.lora import linear_shapes
+from serving.engines.vllm.launcher import adapter_arguments
+from submission.settings.engines import EngineSettings
 from tests.quantize.lora import CAUSAL, WEIGHTS, train
 from tests.serving.engines import TOKEN, joining, run_engine, unmerged
 from tests.serving.predictors import REAL_VLLM, run_predictor
@@ -33,7 +37,7 @@ LIMITS = {"max_adapters": 2, "max_adapter_rank": 16, "adapter_memory_mib": 4}
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, artifact):
     folder = tmp_path_factory.mktemp("models")
-    base = tiny_checkpoint(folder / "base", dtype="float32")
+    base = tiny_checkpoint(folder / "base", dtype="float32", hidden_size=128)  # vLLM on a CPU needs heads of 32
     build(str(base), str(folder / "built"), "none")
     references = {"plain": CAUSAL.from_pretrained(base)}
     options = {"a": {}, "b": {"r": 16, "target_modules": ["q_proj", "v_proj"], "lora_alpha": 32}, "c": {"r": 2}}
@@ -77,6 +81,12 @@ def call(engine, work, adapter=None, file=b"", token=TOKEN):
     reply = requests.post(engine.url + CALL_PATH, data=line + b"\n" + file, headers=headers, timeout=120)
     outcome = reply.json()
     return outcome.get("status", reply.status_code), outcome.get("error") or outcome["result"]
+
+
+@pytest.mark.parametrize("family", UNMERGED_LORA)
+def test_vllm_is_told_to_adapt_every_layer_that_a_lora_may_change(family):
+    modules = {name.rpartition(".")[2] for name in linear_shapes({"model_type": family, "num_hidden_layers": 1})}
+    assert modules and modules <= set(adapter_arguments(EngineSettings())) - {"lm_head"}
 
 
 def test_each_predictor_answers_as_its_own_model_though_adapters_are_evicted(shared, models):
@@ -194,11 +204,13 @@ def test_a_bad_adapter_or_call_fails_alone(shared, models):
 def test_an_adapter_that_overflows_spoils_no_other_answer(shared, models):
     tensors = safetensors.numpy.load((models.adapters["a"] / WEIGHTS).read_bytes())
     huge = safetensors.numpy.save({name: np.full_like(tensor, 1e30) for name, tensor in tensors.items()})
+    largest = safetensors.numpy.save({name: 63.9 * each / np.linalg.norm(each) for name, each in tensors.items()})
     params = {"temperature": 1, "best_of": 4, "max_output_tokens": 8}
     work = {"kind": "generate", "prompt": IDS, "params": params, "ignore_eos": True, "stop_token_ids": []}
     work |= {"reasoning": None, "streams": False, "top_logprobs": None}
     before = prompt_logprobs(shared.plain)
-    call(shared.engine, work, "1" * 24, huge)
+    assert "large enough to overflow" in call(shared.engine, work, "1" * 24, huge)[1]
+    assert call(shared.engine, work, "2" * 24, largest)[0] == 200
     np.testing.assert_allclose(prompt_logprobs(shared.plain), before, atol=1e-4)
     assert shared.b.predict(CONVERSATION).ok
 

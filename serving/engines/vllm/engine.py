@@ -33,6 +33,7 @@ _SENT_STOP_TOKENS = 100
 # vLLM's default for --max-logprobs.
 DEFAULT_MAX_LOGPROBS = 20
 _ID_PREFIX = "token_id:"
+_NULL_ADAPTER = "null-adapter"
 
 
 @dataclass
@@ -110,6 +111,7 @@ class VllmEngine:
         self.concurrency, self._max_logprobs = concurrency, max_logprobs
         self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
         self._adapter_folder = adapter_folder
+        self._base_fields: dict[str, str] = {}
 
     async def generate(self, request: GenerationRequest) -> GenerationResult:
         """Generates through a stream, so that the first chunk's arrival times the prefill."""
@@ -122,7 +124,7 @@ class VllmEngine:
         choices = [_PartialCompletion(parser) for _ in range(request.num_candidates)]
         started, prefilled, cached, finished_on_server = time.perf_counter(), 0.0, 0, 0
         async with self._client.complete(
-            completion_request(request, parser) | _caller_fields(request.caller)
+            completion_request(request, parser) | self._caller_fields(request.caller)
         ) as response:
             async for event in _events(response):
                 prefilled = prefilled or time.perf_counter()
@@ -141,7 +143,7 @@ class VllmEngine:
     async def prompt_logprobs(self, ids: list[int], caller: Caller = SOLE_CALLER) -> list[float]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 0}
         try:
-            async with self._client.complete(request | _caller_fields(caller)) as response:
+            async with self._client.complete(request | self._caller_fields(caller)) as response:
                 echoed = json.loads(await response.read())["choices"][0]["logprobs"]["token_logprobs"]
                 values = [_parse_logprob(value) for value in echoed[1 : len(ids)]]
         except SlipwayError as error:
@@ -157,7 +159,7 @@ class VllmEngine:
         self, ids: list[int], count: int, caller: Caller = SOLE_CALLER
     ) -> list[TokenLogprobs]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": min(count, self._max_logprobs)}
-        async with self._client.complete(request | _caller_fields(caller)) as response:
+        async with self._client.complete(request | self._caller_fields(caller)) as response:
             tops = json.loads(await response.read())["choices"][0].get("prompt_logprobs") or []
         if len(tops) != len(ids):
             raise SlipwayError(f"The server at {self._client.url} does not give prompt_logprobs.")
@@ -177,6 +179,14 @@ class VllmEngine:
         except SlipwayError:
             store.clear()
             raise
+
+    async def adapt_base(self, null_lora: LoraWeights) -> None:
+        """From now on, requests without an adapter use this one."""
+        await self.load_adapter(_NULL_ADAPTER, null_lora)
+        self._base_fields = {"model": _NULL_ADAPTER}
+
+    def _caller_fields(self, caller: Caller) -> dict[str, Any]:
+        return self._base_fields | _caller_fields(caller)
 
     async def unload_adapter(self, name: str) -> None:
         await self._client.post("/v1/unload_lora_adapter", {"lora_name": name})

@@ -16,6 +16,7 @@ from serving.artifacts.checkpoint import ArtifactCheckpoint
 from serving.engines.end_tokens import declared_end_tokens, end_tokens
 from serving.engines.gpu_check import compute_capabilities
 from serving.engines.hardware import gpu_count
+from serving.engines.lora import linear_shapes, null_lora
 from serving.engines.vllm.client import VllmClient
 from serving.engines.vllm.engine import DEFAULT_MAX_LOGPROBS, VllmEngine
 from serving.engines.vllm.process import VllmProcess
@@ -59,6 +60,8 @@ from vllm.entrypoints.cli.main import main
 main()"""
 # The cap on --max-num-seqs: vLLM's default on small GPUs. On large ones it would reserve memory for 1,024 sequences.
 _MAX_SEQUENCES = 256
+# vLLM would also prepare the head for LoRAs, and a prompt's log-probabilities in a batch of several would then end it.
+_ADAPTED_MODULES = [f"{name}_proj" for name in ("q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down")]
 # Enough top log-probabilities for `slipway compare` to see most of a KL divergence.
 _MAX_LOGPROBS = 512
 # From Blackwell (compute capability 10.0) on, vLLM chooses this w8a8 kernel, which cannot run there. Triton's can.
@@ -82,6 +85,7 @@ async def start_vllm(
     adapter_folder: Path | None,
 ) -> VllmEngine:
     settings, max_logprobs = config.serving.vllm, DEFAULT_MAX_LOGPROBS
+    adapts_on_cpu = False
     if settings.url:
         client = VllmClient(settings.url, os.environ.get(ENGINE_KEY_VARIABLE))
     else:
@@ -97,15 +101,20 @@ async def start_vllm(
         environment = vllm_environment(os.environ, key, gpus.capability)
         if config.sharing.max_adapter_rank:
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+            adapts_on_cpu = not gpus.count
         process = VllmProcess(argv, environment)
         client = VllmClient(f"http://127.0.0.1:{port}", key, process)
+    usable, declared = end_tokens(checkpoint, tokenizer), declared_end_tokens(checkpoint, tokenizer)
+    engine = VllmEngine(client, tokenizer, usable, settings.concurrency, max_logprobs, declared, adapter_folder)
     try:
         await client.connect(settings.model, settings.start_seconds)
+        # On a CPU, vLLM applies its last slot's adapter to a request without one, if others in the batch have one.
+        if adapts_on_cpu:
+            await engine.adapt_base(null_lora(linear_shapes(checkpoint.config)))
     except BaseException:
         await client.close()
         raise
-    usable, declared = end_tokens(checkpoint, tokenizer), declared_end_tokens(checkpoint, tokenizer)
-    return VllmEngine(client, tokenizer, usable, settings.concurrency, max_logprobs, declared, adapter_folder)
+    return engine
 
 
 def vllm_command(
@@ -150,7 +159,8 @@ def adapter_arguments(sharing: EngineSettings) -> list[str]:
         "--max-loras": min(ADAPTERS_PER_BATCH, sharing.max_adapters),
         "--max-cpu-loras": sharing.max_adapters,
     }
-    return ["--enable-lora", *(word for option, limit in limits.items() for word in (option, str(limit)))]
+    options = [word for option, limit in limits.items() for word in (option, str(limit))]
+    return ["--enable-lora", "--lora-target-modules", *_ADAPTED_MODULES, *options]
 
 
 def has_int8_experts(checkpoint: ArtifactCheckpoint) -> bool:
