@@ -53,4 +53,11 @@ class _Dispatcher(httpx.BaseTransport):
         # httpx drops a default port, and the token goes only to the endpoint as it was written.
         document, next_url = get_page(str(request.url).replace(str(httpx.URL(endpoint)), endpoint, 1))
         headers = {"Link": f'<{next_url}>; rel="next"'} if next_url and document else {}
-        return httpx.Response(200, content=json.dumps(document), headers=headers)
+        return httpx.Response(200, content=json.dumps(_with_identifiers(document)), headers=headers)
+
+
+def _with_identifiers(document: Any) -> Any:
+    """Adds the keys that `HfApi` requires. Slipway reads neither, so a mirror may leave them out."""
+    if isinstance(document, list):
+        return [_with_identifiers(entry) for entry in document]
+    return {"id": "", "oid": ""} | document if isinstance(document, dict) else document

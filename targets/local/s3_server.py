@@ -52,7 +52,7 @@ class S3Server:
 
     def stop_if_unused(self) -> None:
         with self._lock():
-            if not any(self.home.stacks.glob("*")):
+            if not any(path.is_dir() for path in self.home.stacks.glob("*")):
                 processes.stop(self.tag)
                 FolderStore(self.home.s3 / "data" / ".minio.sys" / "tmp").clear()
 

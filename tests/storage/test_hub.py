@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import HfApi
 
 from storage.hub import HubRepo
+from storage.hub_api import hub_api
 from submission.errors import RefusedError, SlipwayError
 from tests.support.hub import TOKEN
 
@@ -44,6 +45,15 @@ def test_malformed_evaluation_results_are_ignored(hub, files, results, caplog, m
     hub.publish("acme/m", files, cardData={"model-index": results, "base_model": "acme/base"})
     assert HubRepo("acme/m", None).info("main").quantized_from == "acme/base"
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_mirror_may_leave_out_the_identifiers_that_slipway_does_not_read():
+    def get_page(url):
+        return ([{"type": "file", "path": "config.json", "size": 2}] if "/tree/" in url else {"sha": "c" * 40}), None
+
+    with hub_api("http://127.0.0.1:1", get_page) as api:
+        assert api.model_info("acme/m").sha == "c" * 40
+        assert [(each.path, each.size) for each in api.list_repo_tree("acme/m")] == [("config.json", 2)]
 
 
 def test_an_answer_that_no_hub_gives(hub, files):
