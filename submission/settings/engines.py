@@ -1,8 +1,8 @@
 """The platform file's `engines` section, and the configuration that an engine starts with."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from submission.base_model import FrozenModel, Integer, Number
 from submission.names import matches_pattern
@@ -14,14 +14,14 @@ ENGINE_TOKEN_VARIABLE = "SLIPWAY_ENGINE_TOKEN"
 ENGINE_READY_PATH = "/ready"
 # vLLM keeps room on the GPU for this many adapters, which is the most that one batch can use.
 ADAPTERS_PER_BATCH = 4
+# These are ranks that vLLM supports. A YAML file gives a number as text, which a Literal alone would refuse.
+_Rank = Annotated[Literal[0, 8, 16, 32, 64, 128, 256], BeforeValidator(TypeAdapter(Integer).validate_python)]
 
 
 class EngineSettings(FrozenModel):
     dedicated: tuple[str, ...] = Field((), description="Id patterns that get an engine of their own.")
     max_adapters: Integer = Field(64, ge=1, le=1024, description="Unmerged LoRAs on one engine; more are refused.")
-    max_adapter_rank: Literal[0, 8, 16, 32, 64, 128, 256] = Field(
-        64, description="A LoRA of a higher rank is merged; 0 merges all."
-    )
+    max_adapter_rank: _Rank = Field(64, description="A LoRA of a higher rank is merged; 0 merges all.")
     adapter_memory_mib: Integer = Field(
         4096, ge=1, description="For all of an engine's LoRAs; one above a quarter of it is merged."
     )

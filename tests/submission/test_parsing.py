@@ -175,3 +175,9 @@ def test_a_records_fields_as_plain_data():
 def test_what_is_ambiguous_or_would_be_dropped_is_refused(title, line, words):
     with pytest.raises(RefusedError, match=words):
         parse_spec(f"{title}\nmodel_repo: a/b\n{line}")
+
+
+@pytest.mark.parametrize("rank", [0, 32])
+def test_a_platform_file_sets_the_highest_rank_of_an_unmerged_lora(tmp_path, rank):
+    (file := tmp_path / "platform.yaml").write_text(f"engines:\n  max_adapter_rank: {rank}\n")
+    assert read_platform(file).engines.max_adapter_rank == rank
