@@ -113,15 +113,17 @@ class KubernetesResources:
                 "settle_seconds": cluster.deadlines.settle,
                 "controller_seconds": cluster.deadlines.controller,
             }
-            if shared := self.plan.engine:  # this waits beside the predictor's
+            # The engine's resource joins the chain last, so that it and the predictor's run in parallel.
+            parallel: list[Resource] = []
+            if shared := self.plan.engine:
                 own = inputs | {"service": engine_object_name(shared.name), "engine": shared.name}
-                waits = [
+                parallel.append(
                     declare(providers.ReplicasProvider, f"{name}-engine-replicas", self.site, own, chain.options())
-                ]
+                )
             chain.dynamic(
                 providers.ReplicasProvider, f"{name}-replicas", service=self.owner.endpoint_name(self.plan), **inputs
             )
-            chain.resources += waits if shared else []
+            chain.resources += parallel
         return RouteResources(chain.resources, switch.result.apply(lambda _: url))
 
     def _publish(self, chain: "_ResourceChain", name: str, manifests: list[Manifest], url: str) -> DynamicResource:

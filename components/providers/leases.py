@@ -34,7 +34,7 @@ class SharedBuildProvider(BuildProvider):
     """Builds a shared artifact, unless another stack has built it or is building it."""
 
     digest: str
-    # The artifact's word in its stage.
+    # The artifact's name in progress messages, such as "model" or "adapter".
     name: str
 
     @property

@@ -16,7 +16,7 @@ from submission.settings.engines import EngineSettings
 
 log = logging.getLogger(__name__)
 
-# A live predictor mentions its adapter every second.
+# An adapter is dropped after this long without a status poll that names it. A live predictor polls every second.
 _IDLE_SECONDS = 300
 _UPLOAD_TIMEOUT_SECONDS = 120
 

@@ -33,7 +33,7 @@ _SENT_STOP_TOKENS = 100
 # vLLM's default for --max-logprobs.
 DEFAULT_MAX_LOGPROBS = 20
 _ID_PREFIX = "token_id:"
-_NULL_ADAPTER = "null-adapter"
+_DEFAULT_ADAPTER = "null-adapter"
 
 
 @dataclass
@@ -111,7 +111,7 @@ class VllmEngine:
         self.concurrency, self._max_logprobs = concurrency, max_logprobs
         self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
         self._adapter_folder = adapter_folder
-        self._base_fields: dict[str, str] = {}
+        self._default_adapter: str | None = None
 
     async def generate(self, request: GenerationRequest) -> GenerationResult:
         """Generates through a stream, so that the first chunk's arrival times the prefill."""
@@ -180,13 +180,15 @@ class VllmEngine:
             store.clear()
             raise
 
-    async def adapt_base(self, null_lora: LoraWeights) -> None:
-        """From now on, requests without an adapter use this one."""
-        await self.load_adapter(_NULL_ADAPTER, null_lora)
-        self._base_fields = {"model": _NULL_ADAPTER}
+    async def set_default_adapter(self, weights: LoraWeights) -> None:
+        """Loads the adapter that requests without one of their own will use."""
+        await self.load_adapter(_DEFAULT_ADAPTER, weights)
+        self._default_adapter = _DEFAULT_ADAPTER
 
     def _caller_fields(self, caller: Caller) -> dict[str, Any]:
-        return self._base_fields | _caller_fields(caller)
+        """Returns the fields that choose the caller's adapter, and keep its cached prompts from other callers."""
+        fields = {"model": caller.adapter or self._default_adapter, "cache_salt": caller.name}
+        return {key: value for key, value in fields.items() if value}
 
     async def unload_adapter(self, name: str) -> None:
         await self._client.post("/v1/unload_lora_adapter", {"lora_name": name})
@@ -232,11 +234,6 @@ def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-
-
-def _caller_fields(caller: Caller) -> dict[str, str]:
-    """Returns the fields that choose the caller's adapter, and keep its cached prompts from other callers."""
-    return {key: value for key, value in (("model", caller.adapter), ("cache_salt", caller.name)) if value}
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:

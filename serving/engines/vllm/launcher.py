@@ -60,7 +60,7 @@ from vllm.entrypoints.cli.main import main
 main()"""
 # The cap on --max-num-seqs: vLLM's default on small GPUs. On large ones it would reserve memory for 1,024 sequences.
 _MAX_SEQUENCES = 256
-# vLLM would also prepare the head for LoRAs, and a prompt's log-probabilities in a batch of several would then end it.
+# The head is left out. With LoRA enabled on it, vLLM crashes when it scores a prompt in a batch of several requests.
 _ADAPTED_MODULES = [f"{name}_proj" for name in ("q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down")]
 # Enough top log-probabilities for `slipway compare` to see most of a KL divergence.
 _MAX_LOGPROBS = 512
@@ -110,7 +110,7 @@ async def start_vllm(
         await client.connect(settings.model, settings.start_seconds)
         # On a CPU, vLLM applies its last slot's adapter to a request without one, if others in the batch have one.
         if adapts_on_cpu:
-            await engine.adapt_base(null_lora(linear_shapes(checkpoint.config)))
+            await engine.set_default_adapter(null_lora(linear_shapes(checkpoint.config)))
     except BaseException:
         await client.close()
         raise
