@@ -23,9 +23,17 @@ def pack(source: _Array, rows: int, unit_bytes: int, panels: _Array, /) -> None:
     """Copies a matrix into the panel layout. A uint8 `source` is taken to be offset by 128, and becomes int8."""
 
 def linear(
-    matrix: tuple[_Array, _Array, _Array, int, int, int, int], tokens: _Array, output: _Array, accumulate: bool, /
+    matrix: tuple[_Array, _Array, _Array, int, int, int, int],
+    tokens: _Array,
+    output: _Array,
+    accumulate: bool,
+    lora: tuple[_Array, _Array, _Array] = ...,
+    /,
 ) -> None:
-    """Multiplies `tokens` by `matrix`, a tuple of panels, scales, bias, format, rows, columns and block size."""
+    """Multiplies `tokens` by `matrix`, a tuple of panels, scales, bias, format, rows, columns and block size.
+
+    `lora` is the panels of A, the panels of B, and each B panel's int32 offset into the product with A.
+    """
 
 def rms_norm(tokens: _Array, weight: _Array, epsilon: float, output: _Array, /) -> None: ...
 def swiglu(tokens: _Array, width: int, output: _Array, /) -> None: ...

@@ -28,6 +28,13 @@ typedef struct {
     size_t rows, columns, block;
 } Matrix;
 
+/* A LoRA of a matrix, which adds (input x a) x b. The matrix may stack several modules, so each of b's panels multiplies
+   only its own module's part of the first product: b.columns values from the panel's offset. */
+typedef struct {
+    Matrix a, b;
+    const int32_t *offsets; /* [panel] */
+} Lora;
+
 /* One layer's keys and values for some sequences, each head laid out as the two matrices that attention multiplies. */
 typedef struct {
     float *keys;   /* [sequence][head][capacity / PANEL][width][PANEL] */
@@ -85,7 +92,7 @@ void pool_run(Task task, const void *context, size_t count);
 
 /* The kernels that return bool return false when memory runs out. */
 void pack(const char *source, size_t rows, size_t units, size_t unit_bytes, bool offset, char *panels);
-bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate);
+bool linear(const Matrix *matrix, const Lora *lora, const float *input, size_t tokens, float *output, bool accumulate);
 void rms_norm(const float *input, const float *weight, float epsilon, size_t tokens, size_t width, float *output);
 void swiglu(const float *input, size_t tokens, size_t width, float *output);
 float log_sum_exp(const float *values, size_t count);

@@ -17,15 +17,25 @@ enum { TASK_SIZE = 1 << 18 };
 enum { AVX512_TASK_FACTOR = 4 };
 enum { ROUNDED_AT_ONCE = 16, MAX_INT16 = 32767 };
 
+/* One matrix multiplication. */
 typedef struct {
     const Matrix *matrix;
     const float *input;
+    size_t input_stride;
     int16_t *rounded;    /* [token][column] */
     float *input_scales; /* [token][block] */
     float *output;
-    size_t tokens, blocks, panels_per_task, tasks_per_band;
+    size_t blocks;
     bool accumulate;
-} MatmulJob;
+} Matmul;
+
+/* A linear layer runs in two parallel steps. The first rounds the input and multiplies it by the LoRA's a. The second
+   multiplies by the matrix, and adds the product with b while the output is still in the cache. */
+typedef struct {
+    Matmul base, shrink, expand;
+    const Lora *lora; /* or NULL */
+    size_t tokens, tokens_per_task, panels_per_task, tasks_per_band;
+} LinearJob;
 
 /* Returns the scale, which is NaN if any input is not finite. */
 INLINE float round_block(const float *input, size_t length, int16_t *output) {
@@ -45,10 +55,9 @@ INLINE float round_block(const float *input, size_t length, int16_t *output) {
     return not_finite ? NAN : largest / MAX_INT16;
 }
 
-static VECTORIZED void round_tokens(const void *context, size_t task) {
-    const MatmulJob *p = context;
+INLINE void round_tokens(const Matmul *p, size_t first, size_t end) {
     size_t columns = p->matrix->columns, block = p->matrix->block;
-    for (size_t token = task * ROUNDED_AT_ONCE; token < min_size((task + 1) * ROUNDED_AT_ONCE, p->tokens); token++)
+    for (size_t token = first; token < end; token++)
         for (size_t b = 0; b < p->blocks; b++) {
             size_t start = token * columns + b * block, length = min_size(block, columns - b * block);
             p->input_scales[token * p->blocks + b] = round_block(p->input + start, length, p->rounded + start);
@@ -62,7 +71,7 @@ INLINE __m256i add_products(__m256i sum, __m256i a, __m256i b) {
     return sum;
 }
 
-INLINE void integer_tile(int height, const MatmulJob *p, size_t token, size_t panel, float *output, Prefetch *wanted) {
+INLINE void integer_tile(int height, const Matmul *p, size_t token, size_t panel, float *output, Prefetch *wanted) {
     const Matrix *m = p->matrix;
     const size_t columns = m->columns;
     const __m128i *weights = (const __m128i *)(m->panels + panel * PANEL * columns);
@@ -98,7 +107,7 @@ INLINE void integer_tile(int height, const MatmulJob *p, size_t token, size_t pa
 }
 
 /* Multiplies tokens by one panel. Its tiles share the prefetching of the next panel. */
-INLINE void multiply_panel(Format format, const MatmulJob *p, size_t first, size_t end, size_t panel) {
+INLINE void multiply_panel(Format format, const Matmul *p, size_t first, size_t end, size_t panel) {
     const Matrix *m = p->matrix;
     size_t bytes = PANEL * m->columns * format_bytes(format), iterations = format == INT8 ? m->columns / 4 : m->columns;
     const char *weights = m->panels + panel * bytes;
@@ -109,13 +118,13 @@ INLINE void multiply_panel(Format format, const MatmulJob *p, size_t first, size
         if (format == INT8) {
             WITH_HEIGHT(end - token, integer_tile(HEIGHT, p, token, panel, output, &ahead));
         } else {
-            WITH_HEIGHT(end - token, float_tile(HEIGHT, format, p->input + token * m->columns, m->columns, weights,
-                                                m->columns, scales, output, m->rows, p->accumulate, &ahead));
+            WITH_HEIGHT(end - token, float_tile(HEIGHT, format, p->input + token * p->input_stride, p->input_stride,
+                                                weights, m->columns, scales, output, m->rows, p->accumulate, &ahead));
         }
     }
 }
 
-static PanelMatmul panels_of(const MatmulJob *p, size_t first, size_t end, size_t panel) {
+static PanelMatmul panels_of(const Matmul *p, size_t first, size_t end, size_t panel) {
     const Matrix *m = p->matrix;
     size_t bytes = PANEL * m->columns * format_bytes(m->format);
     return (PanelMatmul){
@@ -125,23 +134,20 @@ static PanelMatmul panels_of(const MatmulJob *p, size_t first, size_t end, size_
         .panel_stride = bytes,
         .depth = m->columns,
         .block = m->block,
-        .input = p->input + first * m->columns,
+        .input = p->input + first * p->input_stride,
         .input_scales = p->rounded ? p->input_scales + first * p->blocks : NULL,
         .rounded = p->rounded ? p->rounded + first * m->columns : NULL,
         .tokens = end - first,
-        .input_stride = m->columns,
+        .input_stride = p->input_stride,
         .output = p->output + first * m->rows + panel * PANEL,
         .output_stride = m->rows,
         .accumulate = p->accumulate,
     };
 }
 
-static VECTORIZED void multiply(const void *context, size_t task) {
-    const MatmulJob *p = context;
-    size_t first = task / p->tasks_per_band * BAND, end = min_size(first + BAND, p->tokens);
+/* Multiplies the tokens from `first` to `end` by the panels from `start` to `last`. */
+static VECTORIZED void multiply(const Matmul *p, size_t first, size_t end, size_t start, size_t last) {
     const Matrix *m = p->matrix;
-    size_t start = task % p->tasks_per_band * p->panels_per_task;
-    size_t last = min_size(start + p->panels_per_task, m->rows / PANEL);
     if (use_avx512) multiply_avx512(panels_of(p, first, end, start), last - start);
     else for (size_t panel = start; panel < last; panel++)
         switch (m->format) {
@@ -154,21 +160,53 @@ static VECTORIZED void multiply(const void *context, size_t task) {
         for (size_t row = start * PANEL; row < last * PANEL; row++) p->output[token * m->rows + row] += m->bias[row];
 }
 
-bool linear(const Matrix *matrix, const float *input, size_t tokens, float *output, bool accumulate) {
-    MatmulJob p = {.matrix = matrix, .input = input, .output = output, .tokens = tokens, .accumulate = accumulate};
-    size_t height = tokens < TILE ? TILE : min_size(tokens, BAND);
-    p.blocks = 1;
-    p.panels_per_task = ceil_div(TASK_SIZE, height * PANEL * matrix->columns) * (use_avx512 ? AVX512_TASK_FACTOR : 1);
-    p.tasks_per_band = ceil_div(matrix->rows / PANEL, p.panels_per_task);
-    if (matrix->format == INT8) {
-        p.blocks = ceil_div(matrix->columns, matrix->block);
-        p.input_scales = malloc(tokens * (p.blocks * sizeof(float) + matrix->columns * sizeof(int16_t)));
-        if (!p.input_scales) return false;
-        p.rounded = (int16_t *)(p.input_scales + tokens * p.blocks);
-        pool_run(round_tokens, &p, ceil_div(tokens, ROUNDED_AT_ONCE));
+static VECTORIZED void prepare_input(const void *context, size_t task) {
+    const LinearJob *job = context;
+    size_t first = task * job->tokens_per_task, end = min_size(first + job->tokens_per_task, job->tokens);
+    if (job->base.rounded) round_tokens(&job->base, first, end);
+    if (job->lora) multiply(&job->shrink, first, end, 0, job->lora->a.rows / PANEL);
+}
+
+static VECTORIZED void compute_output(const void *context, size_t task) {
+    const LinearJob *job = context;
+    size_t first = task / job->tasks_per_band * BAND, end = min_size(first + BAND, job->tokens);
+    size_t start = task % job->tasks_per_band * job->panels_per_task;
+    size_t last = min_size(start + job->panels_per_task, job->base.matrix->rows / PANEL);
+    multiply(&job->base, first, end, start, last);
+    for (size_t next = start; job->lora && start < last; start = next) {
+        const int32_t *offsets = job->lora->offsets;
+        while (next < last && offsets[next] == offsets[start]) next++;
+        Matmul module = job->expand;
+        module.input += offsets[start];
+        multiply(&module, first, end, start, next);
     }
-    pool_run(multiply, &p, ceil_div(tokens, BAND) * p.tasks_per_band);
-    free(p.input_scales);
+}
+
+bool linear(const Matrix *matrix, const Lora *lora, const float *input, size_t tokens, float *output, bool accumulate) {
+    bool rounds = matrix->format == INT8;
+    size_t columns = matrix->columns, blocks = rounds ? ceil_div(columns, matrix->block) : 1;
+    size_t height = tokens < TILE ? TILE : min_size(tokens, BAND), low_rank = lora ? lora->a.rows : 0;
+    LinearJob job = {
+        .base = {matrix, input, columns, .output = output, .blocks = blocks, .accumulate = accumulate},
+        .lora = lora,
+        .tokens = tokens,
+        .tokens_per_task = lora && tokens <= ROUNDED_AT_ONCE ? TILE : ROUNDED_AT_ONCE,
+        .panels_per_task = ceil_div(TASK_SIZE, height * PANEL * columns) * (use_avx512 ? AVX512_TASK_FACTOR : 1),
+    };
+    job.tasks_per_band = ceil_div(matrix->rows / PANEL, job.panels_per_task);
+    float *scratch = malloc(tokens * ((low_rank + blocks) * sizeof(float) + rounds * columns * sizeof(int16_t)));
+    if (!scratch) return false;
+    if (rounds) {
+        job.base.input_scales = scratch + tokens * low_rank;
+        job.base.rounded = (int16_t *)(job.base.input_scales + tokens * blocks);
+    }
+    if (lora) {
+        job.shrink = (Matmul){&lora->a, input, columns, .output = scratch, .blocks = 1};
+        job.expand = (Matmul){&lora->b, scratch, low_rank, .output = output, .blocks = 1, .accumulate = true};
+    }
+    if (rounds || lora) pool_run(prepare_input, &job, ceil_div(tokens, job.tokens_per_task));
+    pool_run(compute_output, &job, ceil_div(tokens, BAND) * job.tasks_per_band);
+    free(scratch);
     return true;
 }
 

@@ -58,24 +58,46 @@ static PyObject *py_pack(PyObject *self, PyObject *args) {
         (pack(b[SOURCE].buf, rows, columns * size / unit, unit, has_type(&b[SOURCE], "B"), b[PANELS].buf), true), b);
 }
 
+static const char *const TYPES[] = {[INT8] = "b", [BF16] = "H", [F16] = "e", [F32] = "f"};
+
+/* Returns the unscaled matrix of floats in a buffer. It has no rows if the buffer holds anything else. */
+static Matrix float_matrix(const Py_buffer *buffer) {
+    size_t columns = width_of(buffer);
+    for (Format format = BF16; format <= F32; format++)
+        if (has_type(buffer, TYPES[format]))
+            return (Matrix){buffer->buf, NULL, NULL, format, rows_of(buffer, columns), columns, columns};
+    return (Matrix){0};
+}
+
+static bool lora_fits(const Lora *lora, const Py_buffer *offsets, const Matrix *m) {
+    if (!in_panels(lora->a.rows) || lora->a.columns != m->columns || lora->b.rows != m->rows ||
+        !is_row(offsets, m->rows / PANEL))
+        return false;
+    for (size_t panel = 0; panel < m->rows / PANEL; panel++)
+        if (lora->offsets[panel] < 0 || lora->offsets[panel] + lora->b.columns > lora->a.rows) return false;
+    return true;
+}
+
 static PyObject *py_linear(PyObject *self, PyObject *args) {
-    static const char *const types[] = {[INT8] = "b", [BF16] = "H", [F16] = "e", [F32] = "f"};
-    enum { PANELS, SCALES, BIAS, INPUT, OUTPUT, COUNT };
-    Py_buffer b[COUNT];
+    enum { PANELS, SCALES, BIAS, INPUT, OUTPUT, LORA_A, LORA_B, OFFSETS, COUNT };
+    Py_buffer b[COUNT] = {0};
     unsigned format, rows, columns, block;
     int accumulate;
-    if (!PyArg_ParseTuple(args, "(O&O&O&IIII)O&O&p", weights_in, &b[PANELS], floats_in, &b[SCALES], floats_in, &b[BIAS],
-                          &format, &rows, &columns, &block, floats_in, &b[INPUT], floats_out, &b[OUTPUT], &accumulate))
+    if (!PyArg_ParseTuple(args, "(O&O&O&IIII)O&O&p|(O&O&O&)", weights_in, &b[PANELS], floats_in, &b[SCALES], floats_in,
+                          &b[BIAS], &format, &rows, &columns, &block, floats_in, &b[INPUT], floats_out, &b[OUTPUT],
+                          &accumulate, weights_in, &b[LORA_A], weights_in, &b[LORA_B], integers_in, &b[OFFSETS]))
         return NULL;
     Matrix m = {b[PANELS].buf, or_null(&b[SCALES]), or_null(&b[BIAS]), format, rows, columns, block};
+    Lora lora = {float_matrix(&b[LORA_A]), float_matrix(&b[LORA_B]), b[OFFSETS].buf};
+    bool has_lora = b[LORA_A].obj;
     size_t tokens = rows_of(&b[INPUT], columns);
     bool scales_fit = format == INT8 ? in_panels(block) && block <= MAX_BLOCK &&
                                            items(&b[SCALES]) == m.rows * ceil_div(columns, block)
                                      : !m.scales || items(&b[SCALES]) == rows;
-    RUN(format <= F32 && has_type(&b[PANELS], types[format]) && in_panels(rows) && in_panels(columns) && tokens &&
+    RUN(format <= F32 && has_type(&b[PANELS], TYPES[format]) && in_panels(rows) && in_panels(columns) && tokens &&
             rows_of(&b[OUTPUT], rows) == tokens && rows_of(&b[PANELS], columns) == rows && scales_fit &&
-            is_absent_or_row(&b[BIAS], rows),
-        linear(&m, b[INPUT].buf, tokens, b[OUTPUT].buf, accumulate), b);
+            is_absent_or_row(&b[BIAS], rows) && (!has_lora || lora_fits(&lora, &b[OFFSETS], &m)),
+        linear(&m, has_lora ? &lora : NULL, b[INPUT].buf, tokens, b[OUTPUT].buf, accumulate), b);
 }
 
 static PyObject *py_rms_norm(PyObject *self, PyObject *args) {

@@ -13,6 +13,8 @@ if not have_kernels():
 
 from serving import _kernels
 from serving.engines.embedded.matrix import EMPTY, PackedMatrix
+from serving.engines.embedded.native_adapter import PackedLora
+from serving.engines.lora import LoraWeights
 
 _kernels.use_threads(2)
 
@@ -29,10 +31,27 @@ def weight(random, kind, rows, columns):
     return StoredTensor(random.integers(-128, 128, (rows, columns), np.int8), "I8", scales.astype(np.float32))
 
 
-def product(matrix, tokens):
+def product(matrix, tokens, *lora):
     output = np.empty((len(tokens), matrix.rows), np.float32)
-    _kernels.linear(matrix, tokens, output, False)
+    _kernels.linear(matrix, tokens, output, False, *lora)
     return output
+
+
+MODULES = {"q": 96, "k": 16, "v": 48}
+
+
+def random_lora(random, kind, rank, modules, columns):
+    """Returns a packed LoRA of some of `MODULES`, and what it adds to their stacked weights."""
+
+    def unscaled(*shape):
+        return StoredTensor(weight(random, kind, *shape).values, kind)
+
+    pairs = {name: (unscaled(rank, columns), unscaled(MODULES[name], rank)) for name in modules}
+    deltas = [
+        pairs[name][1].floats() @ pairs[name][0].floats() if name in pairs else np.zeros((rows, columns))
+        for name, rows in MODULES.items()
+    ]
+    return PackedLora.pack(LoraWeights(pairs, rank, b""), MODULES), np.concatenate(deltas)
 
 
 @given(
@@ -48,6 +67,21 @@ def test_a_product_is_numpys(kinds, count, rows, columns):
     expected = tokens @ np.concatenate([part.floats() for part in weights]).T
     found = product(PackedMatrix.stack(weights), tokens)[:, : 32 + rows]
     np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
+
+
+@given(
+    st.sampled_from(["I8", "F32"]),
+    st.sampled_from(["BF16", "F16", "F32"]),
+    st.sampled_from([1, 5, 16, 40]),
+    st.sampled_from(["q", "v", "qv", "kv", "qkv"]),
+    st.sampled_from([1, 3, 8, 17, 131]),
+)
+def test_a_product_with_a_lora_is_numpys(base_kind, kind, rank, modules, count):
+    random = np.random.default_rng(0)
+    base, (lora, delta) = weight(random, base_kind, 160, 272), random_lora(random, kind, rank, modules, 272)
+    tokens = random.normal(size=(count, 272)).astype(np.float32)
+    expected = tokens @ (base.floats() + delta).T
+    np.testing.assert_allclose(product(PackedMatrix.stack([base]), tokens, lora), expected, atol=1e-4 * expected.max())
 
 
 def test_the_largest_integers_do_not_overflow():
@@ -88,7 +122,16 @@ def test_arrays_of_the_wrong_size_are_refused():
     matrix, cache = PackedMatrix.stack([StoredTensor(floats(16, 16), "F32")]), floats(2, 16, 16)
     layer, prompt = (1, 1, 16, floats(32, 16), EMPTY, EMPTY, 0.0), (0, 0, np.empty(0, np.int32), 0)
     _kernels.attention(layer, prompt, floats(16, 48), cache, cache, floats(16, 16))
+    lora = PackedLora(floats(16, 16), floats(16, 4), np.int32([12]))
+    product(matrix, floats(1, 16), lora)
     for call in (
+        lambda: product(matrix, floats(1, 16), lora._replace(offsets=np.int32([13]))),
+        lambda: product(matrix, floats(1, 16), lora._replace(offsets=np.int32([-1]))),
+        lambda: product(matrix, floats(1, 16), lora._replace(offsets=np.int32([]))),
+        lambda: product(matrix, floats(1, 16), lora._replace(a=floats(16, 32))),
+        lambda: product(matrix, floats(1, 16), lora._replace(a=floats(17, 16))),
+        lambda: product(matrix, floats(1, 16), lora._replace(b=floats(32, 4))),
+        lambda: product(matrix, floats(1, 16), lora._replace(b=np.zeros((16, 4), np.int8))),
         lambda: _kernels.linear(matrix, floats(2, 16), floats(1, 16), False),
         lambda: _kernels.linear(matrix._replace(rows=32), floats(1, 16), floats(1, 32), False),
         lambda: _kernels.rms_norm(floats(2, 16), floats(16), 0.0, floats(1, 16)),
@@ -161,6 +204,15 @@ def test_avx_512_gives_the_bits_of_avx2_in_a_product(kind):
     matrix = PackedMatrix.stack([weight(random, kind, 176, 592)], random.normal(size=176).astype(np.float32))
     tokens = random.normal(size=(83, 592)).astype(np.float32)
     wide, narrow = with_and_without_avx512(lambda: [product(matrix, tokens[:count]) for count in (*range(1, 17), 83)])
+    assert all(map(np.array_equal, wide, narrow))
+
+
+@pytest.mark.parametrize("rank", [1, 5, 16])
+def test_avx_512_gives_the_bits_of_avx2_with_a_lora(rank):
+    random = np.random.default_rng(0)
+    matrix, (lora, _) = PackedMatrix.stack([weight(random, "I8", 160, 64)]), random_lora(random, "BF16", rank, "qv", 64)
+    tokens = random.normal(size=(83, 64)).astype(np.float32)
+    wide, narrow = with_and_without_avx512(lambda: [product(matrix, tokens[:count], lora) for count in (1, 7, 83)])
     assert all(map(np.array_equal, wide, narrow))
 
 

@@ -38,7 +38,7 @@ class PackedMatrix(NamedTuple):
         if not (same_format and scales_fit and kind in _FORMATS):
             return cls.stack([StoredTensor(weight.floats(), "F32") for weight in weights], bias)
         block = columns if kind != "I8" else _BLOCK if group == columns else math.gcd(group, _BLOCK)
-        panels = _pack_panels([_pad_rows(weight.values) for weight in weights])
+        panels = pack_panels([weight.values for weight in weights])
         scales = EMPTY
         if first.scales is not None:
             by_row = _pad_rows(np.concatenate([weight.scales for weight in weights if weight.scales is not None]))
@@ -67,7 +67,9 @@ def _pad_rows(values: NDArray[Any]) -> NDArray[Any]:
     return np.pad(values, ((0, missing), (0, 0))) if missing else np.ascontiguousarray(values)
 
 
-def _pack_panels(parts: list[NDArray[Any]]) -> NDArray[Any]:
+def pack_panels(matrices: list[NDArray[Any]]) -> NDArray[Any]:
+    """Stacks the matrices in the panel layout, each padded to whole panels."""
+    parts = [_pad_rows(matrix) for matrix in matrices]
     panels = aligned((sum(map(len, parts)), parts[0].shape[1]), np.int8 if parts[0].itemsize == 1 else parts[0].dtype)
     start = 0
     for part in parts:

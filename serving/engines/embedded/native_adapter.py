@@ -1,40 +1,32 @@
 """A LoRA's matrices, packed for the native kernels."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from serving import _kernels
-from serving.artifacts.checkpoint import Floats, StoredTensor
-from serving.engines.embedded.matrix import PANEL, PackedMatrix
+from serving.engines.embedded.matrix import PANEL, pack_panels
 from serving.engines.lora import LoraWeights
 
 
-class LowRankProduct(NamedTuple):
+class PackedLora(NamedTuple):
     """The LoRA of one packed matrix, which may stack several modules, such as the query, key and value."""
 
-    a: PackedMatrix
-    b: PackedMatrix
+    a: NDArray[Any]
+    b: NDArray[Any]
+    # For each panel of `b`, the first row of `a` that belongs to the same module.
+    offsets: NDArray[np.int32]
 
     @classmethod
-    def pack(cls, weights: LoraWeights, outputs: Mapping[str, int]) -> "LowRankProduct | None":
+    def pack(cls, weights: LoraWeights, outputs: Mapping[str, int]) -> "PackedLora | None":
         """Returns None if the LoRA changes none of the modules. `outputs` has the rows of each, in their order."""
         if not (changed := [module for module in outputs if module in weights.matrices]):
             return None
-        first, rank = weights.matrices[changed[0]][0], weights.rank
-        width = -(-rank * len(changed) // PANEL) * PANEL
-        a = np.zeros((width, first.values.shape[1]), first.values.dtype)
-        b = np.zeros((sum(outputs.values()), width), first.values.dtype)
-        row = 0
+        a = np.concatenate([weights.matrices[module][0].values for module in changed])
+        b, offsets = [], []
         for module, rows in outputs.items():
-            if module in changed:
-                own = slice(rank * changed.index(module), rank * (changed.index(module) + 1))
-                a[own], b[row : row + rows, own] = (matrix.values for matrix in weights.matrices[module])
-            row += rows
-        return cls(*(PackedMatrix.stack([StoredTensor(matrix, first.dtype)]) for matrix in (a, b)))
-
-    def add(self, inputs: Floats, outputs: Floats) -> None:
-        low_rank = np.empty((len(inputs), self.a.rows), np.float32)
-        _kernels.linear(self.a, inputs, low_rank, False)
-        _kernels.linear(self.b, low_rank, outputs, True)
+            is_changed = module in changed
+            b.append(weights.matrices[module][1].values if is_changed else np.zeros((rows, weights.rank), a.dtype))
+            offsets += [changed.index(module) * weights.rank if is_changed else 0] * (rows // PANEL)
+        return cls(pack_panels([a]), pack_panels(b), np.array(offsets, np.int32))

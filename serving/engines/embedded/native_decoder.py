@@ -14,7 +14,7 @@ from serving.artifacts.checkpoint import ArtifactCheckpoint, Floats
 from serving.engines.embedded.decoder import DecodeStep, WantedLogits
 from serving.engines.embedded.llama_shape import LlamaShape
 from serving.engines.embedded.matrix import EMPTY, PANEL, PackedMatrix, aligned
-from serving.engines.embedded.native_adapter import LowRankProduct
+from serving.engines.embedded.native_adapter import PackedLora
 from serving.engines.lora import LoraWeights
 from submission.errors import RefusedError
 
@@ -34,7 +34,7 @@ class _LlamaLayer:
     gate_up: PackedMatrix
     down: PackedMatrix
     # An adapter's additions to the four matrices, in their order.
-    lora: tuple[LowRankProduct | None, ...] = (None,) * 4
+    lora: tuple[PackedLora | None, ...] = (None,) * 4
 
 
 class NativeDecoder:
@@ -80,8 +80,8 @@ class NativeDecoder:
             {"mlp.down": shape.hidden},
         )
 
-        def pack(number: int, outputs: dict[str, int]) -> LowRankProduct | None:
-            return LowRankProduct.pack(weights, {f"model.layers.{number}.{m}_proj": n for m, n in outputs.items()})
+        def pack(number: int, outputs: dict[str, int]) -> PackedLora | None:
+            return PackedLora.pack(weights, {f"model.layers.{number}.{m}_proj": n for m, n in outputs.items()})
 
         adapted._layers = [
             replace(layer, lora=tuple(pack(number, outputs) for outputs in matrices))
@@ -147,10 +147,11 @@ class NativeDecoder:
         return logits[:, : shape.vocabulary]
 
 
-def _linear(matrix: PackedMatrix, lora: LowRankProduct | None, inputs: Floats, outputs: Floats, adds: bool) -> None:
-    _kernels.linear(matrix, inputs, outputs, adds)
+def _linear(matrix: PackedMatrix, lora: PackedLora | None, inputs: Floats, outputs: Floats, adds: bool) -> None:
     if lora:
-        lora.add(inputs, outputs)
+        _kernels.linear(matrix, inputs, outputs, adds, lora)
+    else:
+        _kernels.linear(matrix, inputs, outputs, adds)
 
 
 def _round_up_to_panels(tokens: int) -> int:
