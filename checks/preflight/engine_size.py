@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from checks.preflight.memory_fit import FitFinder
 from quantize.architectures.families import UNMERGED_LORA, built_in_class
 from submission.facts import ModelFacts
-from submission.settings.engines import ADAPTERS_PER_BATCH, EngineConfig
+from submission.settings.engines import ADAPTERS_PER_BATCH, EngineConfig, EngineSettings
 from submission.settings.placement import ServingClass
 
 # An engine's context is the longest of these that fits. The first is what the default limits let a submission ask for.
@@ -14,6 +14,8 @@ _CONTEXTS = (8192 + 512, 4096 + 512, 2048 + 512)
 _REWARD_BATCH_TOKENS = EngineConfig.model_fields["reward_batch_tokens"].default
 # A LoRA of every linear layer has about this many values for each rank, layer and unit of hidden size.
 _ADAPTER_VALUES = 22
+# An engine's memory for adapters is engines.adapter_memory_mib divided by the first of these that makes it fit.
+_ADAPTER_MEMORY_DIVISORS = (1, 4, 16)
 _ADAPTABLE = {built_in_class(family, reward=False) for family in UNMERGED_LORA}
 
 
@@ -26,40 +28,48 @@ class EngineSize:
 
 @dataclass(frozen=True)
 class EngineSizer:
-    """`finder` has the facts of the weights that the engine loads. `needs_adapters` is for an unmerged LoRA."""
+    """`finder` has the facts of the weights that the engine loads. `adapter_bytes` is an unmerged LoRA's size, or 0."""
 
     finder: FitFinder
-    needs_adapters: bool
+    adapter_bytes: int
 
     def choose(self, serving_class: str | None) -> EngineSize | None:
         """Starts from the class that the submission alone would need. Only a LoRA may find no size."""
         finder = self.finder
         classes: list[str | None] = [serving_class]
-        if serving_class and self.needs_adapters:
+        if serving_class and self.adapter_bytes:
             classes = [each.name for each in finder.usable_classes()]
         sizes = (EngineSize(name, config) for name in classes for config in self._configs())
         if found := next(filter(self.fits, sizes), None):
             return found
         params = finder.spec.generation_params
-        own = self.config(self._needed_tokens, params.reward_max_token_input, with_adapters=False)
-        return None if self.needs_adapters else EngineSize(serving_class, own)
+        own = self.config(self._needed_tokens, params.reward_max_token_input, adapter_mib=0)
+        return None if self.adapter_bytes else EngineSize(serving_class, own)
 
     def fits(self, size: EngineSize) -> bool:
         """Returns whether an engine of this size can serve the submission."""
         config, params = size.config, self.finder.spec.generation_params
         has_reward_room = not self.finder.reward or config.reward_row_tokens >= params.reward_max_token_input
-        has_adapter_room = config.sharing.max_adapter_rank or not self.needs_adapters
+        has_adapter_room = self.adapter_bytes <= (config.sharing.max_adapter_rank and config.sharing.max_adapter_bytes)
         if not (config.context >= self._needed_tokens and has_reward_room and has_adapter_room):
             return False
         option = next((each for each in self.finder.usable_classes() if each.name == size.serving_class), None)
         return self._has_memory(option, config) if option else size.serving_class is None
 
-    def config(self, context: int, reward_tokens: int, with_adapters: bool) -> EngineConfig:
+    def adapter_allowances(self) -> list[int]:
+        """Returns the amounts of memory, in MiB, that the engine may have for adapters. The last is always 0."""
+        platform = self.finder.platform
+        if not platform.engines.max_adapter_rank or platform.serving.vllm.url or not _takes_adapters(self.finder.model):
+            return [0]
+        return [*(-(-platform.engines.adapter_memory_mib // each) for each in _ADAPTER_MEMORY_DIVISORS), 0]
+
+    def config(self, context: int, reward_tokens: int, adapter_mib: int) -> EngineConfig:
         platform = self.finder.platform
         # Which submissions are dedicated, and limits that do not apply, must not tell two engines apart.
-        unused = ("dedicated",) if with_adapters else ("dedicated", "max_adapters", "adapter_memory_mib")
-        settings = {name: value for name, value in platform.engines if name not in unused}
-        sharing = type(platform.engines)(**settings | ({} if with_adapters else {"max_adapter_rank": 0}))
+        if adapter_mib:
+            sharing = platform.engines.model_copy(update={"dedicated": (), "adapter_memory_mib": adapter_mib})
+        else:
+            sharing = EngineSettings(max_adapter_rank=0, max_share=platform.engines.max_share)
         reward = (
             dict.fromkeys(("reward_batch_tokens", "reward_row_tokens"), reward_tokens) if self.finder.reward else {}
         )
@@ -74,7 +84,7 @@ class EngineSizer:
 
     def _configs(self) -> Iterator[EngineConfig]:
         """Yields configs, the roomiest first. They do not vary with the submission unless it needs more."""
-        model, platform, needed = self.finder.model, self.finder.platform, self._needed_tokens
+        model, needed = self.finder.model, self._needed_tokens
         # Beyond one of these limits the model is run in a slower way, or differently, or not at all.
         limits = [n for n in (model.context, model.stated_context, model.native_context, model.shared_context) if n]
         ladder = [each for each in _CONTEXTS if each >= needed] or [_power_of_two(needed)]
@@ -82,9 +92,8 @@ class EngineSizer:
         reward_tokens = max(
             _REWARD_BATCH_TOKENS, _power_of_two(self.finder.spec.generation_params.reward_max_token_input)
         )
-        can_adapt = platform.engines.max_adapter_rank and not platform.serving.vllm.url and _takes_adapters(model)
-        for with_adapters in (True, False) if can_adapt else (False,):
-            yield from (self.config(context, reward_tokens, with_adapters) for context in contexts)
+        for adapter_mib in self.adapter_allowances():
+            yield from (self.config(context, reward_tokens, adapter_mib) for context in contexts)
 
     def _has_memory(self, option: ServingClass, config: EngineConfig) -> bool:
         """Checks the submission's own request and, since vLLM needs room for it, one of the whole context."""
@@ -94,10 +103,10 @@ class EngineSizer:
         if finder.platform.serving.starts_vllm:
             longest = {"max_input_tokens": config.context, "max_output_tokens": 1, "best_of": 1}
             requests.append(longest | {"reward_max_token_input": config.reward_batch_tokens})
-        adapters = self._adapter_bytes(config, option)
+        adapters = self._reserved_for_adapters(config, option)
         return all(finder.with_params(changes).shortage(option) + adapters <= 0 for changes in requests)
 
-    def _adapter_bytes(self, config: EngineConfig, option: ServingClass) -> int:
+    def _reserved_for_adapters(self, config: EngineConfig, option: ServingClass) -> int:
         model, sharing = self.finder.model, config.sharing
         values = (
             sharing.max_adapter_rank

@@ -64,7 +64,8 @@ class EnginePlanner:
     def _with_engine(self, plan: Plan) -> Plan | None:
         """Adds the findings and the engine. A stack stays on its engine for as long as that can serve it."""
         spec, reward = plan.resolved_spec, plan.reward.facts if plan.reward else None
-        sizer = EngineSizer(FitFinder(spec, plan.platform, plan.weights.facts, reward), bool(plan.adapter))
+        finder = FitFinder(spec, plan.platform, plan.weights.facts, reward)
+        sizer = EngineSizer(finder, plan.adapter.artifact_bytes if plan.adapter else 0)
         kept = self._on_previous_engine(plan, sizer)
         if kept and self.previous and kept.serving_class and kept.revision == self.previous.revision:
             # What is already serving is not refused by a later estimate of its memory.
@@ -80,7 +81,7 @@ class EnginePlanner:
         """Returns the plan with the previous findings and engine, if its weights and settings still lead to that."""
         if not (self.previous and (engine := self.previous.engine)):
             return None
-        old = engine.config
-        config = sizer.config(old.context, old.reward_row_tokens, bool(old.sharing.max_adapter_rank))
-        kept = plan.model_copy(update={"findings": self.previous.findings}).with_engine(config)
-        return kept if kept.engine and kept.engine.digest == engine.digest else None
+        plan, old = plan.model_copy(update={"findings": self.previous.findings}), engine.config
+        configs = (sizer.config(old.context, old.reward_row_tokens, mib) for mib in sizer.adapter_allowances())
+        plans = map(plan.with_engine, configs)
+        return next((each for each in plans if each.engine and each.engine.digest == engine.digest), None)

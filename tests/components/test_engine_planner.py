@@ -145,8 +145,18 @@ def test_room_for_others_never_costs_a_whole_model_a_larger_gpu(gib, whole, lora
     classes = [{"name": "first", "gpu_memory_gib": gib}, {"name": "large", "gpu_memory_gib": 79}]
     finder = FitFinder(Spec(model_repo="acme/m"), Platform(**BASICS, serving_classes=classes), LLAMA_8B, None)
     assert finder.on_a_cluster().serving_class == "first"
-    sizes = [EngineSizer(finder, needs_adapters).choose("first") for needs_adapters in (False, True)]
+    sizes = [EngineSizer(finder, adapter_bytes).choose("first") for adapter_bytes in (0, 2**26)]
     assert [(s.serving_class, s.config.context, s.config.sharing.max_adapter_rank) for s in sizes] == [whole, lora]
+
+
+@pytest.mark.parametrize(("gib", "allowed"), [(40, 4096), (34, 1024), (32, 256)])
+def test_a_class_with_little_memory_left_still_takes_some_adapters(gib, allowed):
+    classes = [{"name": "cpu", "gpus": 0, "memory_gib": gib}]
+    platform = Platform(**BASICS, serving_classes=classes, serving={"engine": "embedded"})
+    finder = FitFinder(Spec(model_repo="acme/m"), platform, LLAMA_8B, None)
+    whole, lora, large = (EngineSizer(finder, mib * 2**20).choose("cpu") for mib in (0, allowed // 4, allowed // 2))
+    assert whole == lora and whole.config.sharing.adapter_memory_mib == allowed
+    assert large is None
 
 
 def admitted(known, made, previous=None):
