@@ -83,7 +83,8 @@ def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, c
         for manifest in operator.json("render", file)["items"]:
             # An engine is never created before its lease is recorded.
             if manifest["kind"] != "Service" and "slipway/submission" in manifest["metadata"]["labels"]:
-                cluster.admin.apply(manifest, "a-killed-run")
+                masked = {"data": dict.fromkeys(manifest["data"], "a2V5")} if manifest["kind"] == "Secret" else {}
+                cluster.admin.apply(manifest | masked, "a-killed-run")
         return file
 
     up(operator)

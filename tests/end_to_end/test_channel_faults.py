@@ -31,7 +31,7 @@ def url(slipway):
 
 
 def newcomer(slipway):
-    return next(each for each in slipway.processes(PREDICTOR) if "a-v2" in " ".join(each.cmdline()))
+    return next(each for each in slipway.processes(PREDICTOR) if "a_v2" in " ".join(each.cmdline()))
 
 
 def answering(url):
