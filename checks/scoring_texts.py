@@ -1,4 +1,4 @@
-"""The fixed texts that models are scored on. Budgets and stored scores depend on them, so they must never change.
+"""The fixed texts that models are scored on. Thresholds and stored scores depend on them, so never change them.
 
 In the dialogues each reply follows from the earlier messages, so a model that ignores its context scores badly even
 if its English is fluent. Each dialogue fits in 128 tokens with most templates.
@@ -66,7 +66,7 @@ DIALOGUES = (
     ),
 )
 
-# Two models' token probabilities are compared on these. They are ordinary prose, with nothing for a model to copy.
+# Two models' token probabilities are compared on these. They are ordinary prose that never repeats itself.
 PASSAGES = (
     "A lighthouse keeper had to trim the wick every four hours, wind the clockwork that turned the lens, and note the "
     "weather in a log. Supplies came by boat when the sea allowed. Most stations were automated by the end of the "

@@ -46,7 +46,7 @@ class Deployed:
 
     @contextmanager
     def endpoint(self) -> Iterator["HttpEndpoint"]:
-        """Yields the submission's stable address, in a form that this process can call."""
+        """Yields a client for the submission's permanent URL, through a port-forward if necessary."""
         from checks.client import HttpEndpoint
 
         record, identifier = self.record, self.record.plan.submission_id
@@ -81,7 +81,7 @@ class Fleet:
         return self.platform.organization or default_organization(self.login)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def backend_fingerprint(self) -> str:
         return backend_fingerprint(backend_url(self.platform, self.home), self.organization)
 
     @cached_property
@@ -93,8 +93,8 @@ class Fleet:
         return Listing(self.platform, self.backend, self.journal)
 
     def site(self, identifier: str) -> Site:
-        """Returns the site of a stack of this platform, without the cluster's identity, which would need a request."""
-        return Site.for_stack(self.platform, identifier, self.fingerprint)
+        """Returns where a stack is deployed. It omits the cluster's UID, to save a request to the cluster."""
+        return Site.for_stack(self.platform, identifier, self.backend_fingerprint)
 
     def entries(self, listener: Listener = ignore_progress) -> list[Entry]:
         """Lists every submission and channel, the latest change first."""
@@ -110,7 +110,8 @@ class Fleet:
             if not self.backend.state(validate_id(text)):
                 for known in (self.journal.ids, self.backend.stacks):
                     if matches := [each for each in known() if canonical_id(each) == canonical_id(text)]:
-                        with_stack = (each for each in matches if self.backend.state(each))  # at most one
+                        # Only one spelling of an id can have a stack.
+                        with_stack = (each for each in matches if self.backend.state(each))
                         return text if text in matches else next(with_stack, matches[0])
         return text
 
@@ -120,7 +121,7 @@ class Fleet:
         raise self.unknown_id_error(identifier)
 
     def stack_journal(self, identifier: str) -> StackJournal:
-        return self.journal.stack(identifier, self.fingerprint)
+        return self.journal.stack(identifier, self.backend_fingerprint)
 
     def events(self, entry: Entry) -> list[Event]:
         return self.journal.stack(entry.status.submission_id, entry.owner_id).events()

@@ -37,7 +37,7 @@ def collect(fleet: Fleet, remove: bool = False, named: Collection[str] = ()) -> 
     """Lists or removes orphans. With `named` it covers only those ids, and removes them even if they may be in use."""
     host, by_stack = host_for(fleet.platform), defaultdict(list)
     try:
-        shared = host.updates.locate(fleet.platform, PLATFORM_STACK, fleet.fingerprint)
+        shared = host.updates.locate(fleet.platform, PLATFORM_STACK, fleet.backend_fingerprint)
         for leftover in _select(
             fleet, [*host.cleanup.leftovers(fleet.platform), *shared_resources.leftovers(shared)], named
         ):
@@ -64,7 +64,7 @@ def _select(fleet: Fleet, leftovers: list[Leftover], named: Collection[str]) -> 
     """Selects this backend's leftovers. With `named`, it keeps only those ids, spelled with `-` or `_`."""
     if not named:
         # On Pulumi Cloud an older owner id has no organization, so its resources may be a teammate's.
-        return [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) == fleet.fingerprint]
+        return [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) == fleet.backend_fingerprint]
     owned = [each for each in leftovers if fingerprint_from_owner_id(each.owner_id) in fleet.listing.fingerprints]
     respelled = {canonical_id(name) for name in set(named) - {each.submission_id for each in owned}}
     return [each for each in owned if each.submission_id in named or canonical_id(each.submission_id) in respelled]

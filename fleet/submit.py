@@ -45,12 +45,14 @@ def submit(
     spec, request = _read(fleet, source, listener)
     # Repeats on this machine take turns, so that none reserves a version that it will not use.
     with FileLock(fleet.home.lock("idempotency")) if idempotency_key else nullcontext():
-        known = fleet.journal.find_request(fleet.fingerprint, idempotency_key) if idempotency_key else None
+        known = fleet.journal.find_request(fleet.backend_fingerprint, idempotency_key) if idempotency_key else None
         if known is None:
             if write:
                 _check_destination(write, source)
             new = IdempotentRequest(submission_id=reserve_version(fleet, spec), request=request)
-            known = fleet.journal.add_request(fleet.fingerprint, idempotency_key, new) if idempotency_key else new
+            known = (
+                fleet.journal.add_request(fleet.backend_fingerprint, idempotency_key, new) if idempotency_key else new
+            )
     identifier = known.submission_id
     try:
         if known.request != request:

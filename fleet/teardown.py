@@ -94,7 +94,7 @@ def destroy(
             workspace.destroy(0 if objection else LOCK_WAIT_SECONDS)
         else:
             workspace.remove_backups()
-        journal = stack_journal(workspace.site.with_stack(identifier, fleet.fingerprint))
+        journal = stack_journal(workspace.site.with_stack(identifier, fleet.backend_fingerprint))
         if not ((status := journal.status()) and status.state == "torndown"):
             journal.record_teardown()
     return Teardown(identifier, "torndown")

@@ -83,7 +83,7 @@ def build(
     opened = opened or open_source()
     _require_distinct(dest, opened.base_repo if isinstance(opened, AdapterSource) else None)
     profile = "none" if role == "reward" else profile
-    checkpoint = read_checkpoint(opened, role, thorough=True, to_quantize=profile != "none")
+    checkpoint = read_checkpoint(opened, role, compare_in_full=True, to_quantize=profile != "none")
     if merge_version not in (None, checkpoint.merge_version):
         raise RefusedError(
             f"The plan is for merge version {merge_version}, but this Slipway builds {opened.label} with version "

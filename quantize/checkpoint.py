@@ -60,8 +60,8 @@ class Checkpoint:
         return elements.most_common(1)[0][0]
 
 
-def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: bool = False) -> Checkpoint:
-    """Reads a checkpoint. `thorough` compares all of a tied head with the embeddings, not only the first block."""
+def read_checkpoint(source: Source, role: Role, *, compare_in_full: bool, to_quantize: bool = False) -> Checkpoint:
+    """Reads a checkpoint. Without `compare_in_full`, only a tied head's first block is compared."""
     require_weight_files(source)
     adapter = Adapter.read(source, role)
     if role == "reward":
@@ -70,11 +70,11 @@ def read_checkpoint(source: Source, role: Role, *, thorough: bool, to_quantize: 
         config, weights = read_config(source, role, to_quantize), find_weights(source)
     matched, plan = match_tensors(config, weights.tensors), MergePlan({}, [], 1)
     head = matched.architecture.head if matched.architecture else ""
-    if _resolve_tied_head(source, config, matched, {}, thorough):
+    if _resolve_tied_head(source, config, matched, {}, compare_in_full):
         matched.notes.append(f"config.json ties {head} to the embeddings, but the stored head differs, and is kept.")
     if adapter:
-        config, matched, plan = adapter.apply(config, matched, thorough)
-        if _resolve_tied_head(source, config, matched, plan.changes, thorough):
+        config, matched, plan = adapter.apply(config, matched, compare_in_full)
+        if _resolve_tied_head(source, config, matched, plan.changes, compare_in_full):
             plan.notes.append(f"The adapter makes {head} differ from the embeddings, so the two are untied.")
     files = read_files(source, (*TOKENIZER_FILES, _GENERATION_CONFIG))
     tokenizer = TokenizerFiles(source.label, files)
@@ -124,7 +124,11 @@ def _read_reward(source: Source, adapter: Adapter | None) -> tuple[ModelConfig, 
 
 
 def _resolve_tied_head(
-    source: Source, config: ModelConfig, matched: MatchedTensors, changes: dict[str, TensorChange], thorough: bool
+    source: Source,
+    config: ModelConfig,
+    matched: MatchedTensors,
+    changes: dict[str, TensorChange],
+    compare_in_full: bool,
 ) -> bool:
     """Drops a tied head that equals the embeddings, or else unties it. Returns whether it was untied.
 
@@ -138,7 +142,7 @@ def _resolve_tied_head(
         return False
     first, second = (changes.get(name) or TensorChange(tensors[name]) for name in (head, embedding))
     same_steps = replace(first, initial=second.initial) == second
-    if same_steps and same_values(source, first.initial, second.initial, thorough):
+    if same_steps and same_values(source, first.initial, second.initial, compare_in_full):
         del tensors[head]
         return False
     config.document["tie_word_embeddings"] = False

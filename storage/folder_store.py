@@ -49,6 +49,7 @@ class FolderStore:
             os.close(folder)
 
     def download(self, key: str, path: Path) -> str:
+        """Copies the object to `path`, and returns its checksum."""
         return download_to_file(self, key, path)
 
     @contextmanager
@@ -75,7 +76,8 @@ class FolderStore:
             if is_object and (entry := self.entry(path.relative_to(self.root).as_posix())):
                 yield entry
 
-    def top_level(self) -> list[ObjectInfo]:
+    def top_level_entries(self) -> list[ObjectInfo]:
+        """Lists the files and folders directly under the root."""
         with self._translate_errors(), suppress(FileNotFoundError):
             return [entry for path in sorted(self.root.iterdir()) if (entry := self.entry(path.name))]
         return []

@@ -24,7 +24,7 @@ _BLOCK = 2**18
 
 
 class ArtifactOutline(BaseModel):
-    """The layout of an unfinished artifact, with which a predictor loads each shard as soon as it is built."""
+    """The layout of an unfinished artifact, with which an engine loads each shard as soon as it is built."""
 
     # The text of config.json, and the shard of each tensor.
     config: str

@@ -24,7 +24,7 @@ _MAX_FUSED_SHARE = 0.5
 
 def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts:
     profile = "none" if role == "reward" else profile
-    checkpoint = read_checkpoint(source, role, thorough=False, to_quantize=profile != "none")
+    checkpoint = read_checkpoint(source, role, compare_in_full=False, to_quantize=profile != "none")
     layout = plan_layout(checkpoint, profile)
     config, built_config = checkpoint.config, parse_object(source.label, CONFIG, layout.files[CONFIG])
     if role == "model" and not (is_causal := built_config.get("is_causal", True)):

@@ -41,7 +41,7 @@ def doctor(
     if all(ok for name, ok, _ in results if name != "hub"):  # the engines check needs everything but the Hub
         results.append(run_diagnosis("engines", partial(check_engines, fleet)))
     if deep and all(ok for _, ok, _ in results):
-        results += host_for(fleet.platform).doctor.diagnose_deep(fleet.platform, fleet.fingerprint, log)
+        results += host_for(fleet.platform).doctor.diagnose_deep(fleet.platform, fleet.backend_fingerprint, log)
     elif deep:
         log("The checks of --deep run only after these pass.")
     lines = (f"{'ok  ' if ok else 'FAIL'}  {name}: {detail}" for name, ok, detail in results)

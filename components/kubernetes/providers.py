@@ -15,7 +15,7 @@ from stack_state.journal import stack_journal
 from submission.errors import SlipwayError
 from targets.kubernetes.client import conditions, ownership
 from targets.kubernetes.client.api import Api
-from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.rollout import build_jobs, engines, revisions, route_probes
 from targets.kubernetes.rollout.workloads import CONTROLLER_TIMEOUT_SECONDS, Workload, wait_for_endpoint
@@ -34,7 +34,7 @@ class _ClusterProvider(Provider):
 
     def remove(self, result: Result) -> None:
         """Checks the cluster's identity. Pulumi deletes this resource before the objects that it waited for."""
-        connect_to_remove(self.site)
+        connect_unless_gone(self.site)
 
     @contextmanager
     def _keeping_log(self, name: str, workload: Workload) -> Iterator[None]:
@@ -96,7 +96,7 @@ class ObjectOwnerProvider(_ClusterProvider):
     part: str
 
     def remove(self, result: Result) -> None:
-        if not (api := connect_to_remove(self.site)):
+        if not (api := connect_unless_gone(self.site)):
             return
         ownership.remove_part(api, self.owner, self.part)
         self._bring_back_after(api, self.part)
@@ -141,7 +141,7 @@ class ClusterEngineLeaseProvider(_ClusterProvider, EngineLeaseProvider):
         return {}
 
     def remove(self, result: Result) -> None:
-        api = connect_to_remove(self.site)
+        api = connect_unless_gone(self.site)
         EngineLeaseProvider.remove(self, result)
         if api:
             self._bring_back_after(api, self.engine.name)

@@ -6,7 +6,7 @@ from pydantic import Json
 
 from components.providers.base import Provider, Result
 from targets.buckets import open_bucket
-from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.platform import platform_key, platform_namespace, s3_buckets
 
 
@@ -30,7 +30,7 @@ class GuardProvider(Provider):
         return True
 
     def remove(self, result: Result) -> None:
-        if api := connect_to_remove(self.site):
+        if api := connect_unless_gone(self.site):
             platform_namespace.require_no_submissions(api)
             if self.removes:
                 platform_namespace.remove_platform_objects(api, self.makes_namespace)

@@ -25,7 +25,10 @@ class ProviderLifecycle:
         self.provider = provider
 
     def differs(self, olds: Properties, news: Properties) -> bool:
-        """Compares only the watched inputs and the site, since `olds` are outputs and `news` are inputs."""
+        """Returns whether a watched input or a connection setting changed, and refuses a change of location.
+
+        `olds` are outputs and `news` are inputs, so their other keys cannot be compared.
+        """
         start_watchdog()
         with _without_traceback():
             old, new = restore(Site, olds["site"]), restore(Site, news["site"])

@@ -56,4 +56,4 @@ def _store(fleet: Fleet) -> Store:
 
 
 def _key(fleet: Fleet, name: str) -> str:
-    return f"{fleet.fingerprint}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}.json"
+    return f"{fleet.backend_fingerprint}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}.json"

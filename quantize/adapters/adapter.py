@@ -44,7 +44,7 @@ class Adapter:
         return cls(source, settings, contents)
 
     def apply(
-        self, config: ModelConfig, matched: MatchedTensors, thorough: bool
+        self, config: ModelConfig, matched: MatchedTensors, compare_in_full: bool
     ) -> tuple[ModelConfig, MatchedTensors, MergePlan]:
         """Returns the merged model's config and tensors, and the plan for computing them."""
         if config.quantization:
@@ -53,4 +53,4 @@ class Adapter:
         config, matched = replicate_layers(self.settings, config, matched)
         config, matched, new_biases = add_biases(self.settings, self.contents, config, matched)
         base = BaseModules(self.source, config, matched)
-        return config, matched, MergePlanner(self.settings, self.contents, base, new_biases).plan(thorough)
+        return config, matched, MergePlanner(self.settings, self.contents, base, new_biases).plan(compare_in_full)

@@ -61,7 +61,7 @@ class AdapterConfig:
         return tuple(value)
 
     @cached_property
-    def reduction(self) -> Literal["pissa", "olora", "kasa"] | None:
+    def base_weight_transform(self) -> Literal["pissa", "olora", "kasa"] | None:
         """The method by which PEFT changes each targeted weight before it loads the adapter's matrices."""
         init = str(self.document.get("init_lora_weights")).lower()
         return "pissa" if init == "pissa" else "olora" if init == "olora" else "kasa" if self.is_kasa else None
@@ -111,5 +111,5 @@ class AdapterConfig:
             )
         if str(init).lower() not in (*_PLAIN_INITS, "pissa", "olora"):
             raise self.refusal(f"has the unknown init_lora_weights {brief(init)}. {MERGE_IT}")
-        if self.is_kasa and self.reduction != "kasa":
+        if self.is_kasa and self.base_weight_transform != "kasa":
             raise self.refusal(f"combines kasa_config with init_lora_weights {brief(init)}. {MERGE_IT}")

@@ -30,6 +30,7 @@ class MatchedTensors:
     tensors: dict[str, Tensor]
     embedding: str
     notes: list[str] = field(default_factory=list)
+    # The shape and role that the config gives each tensor. It is empty for an encoder.
     slots: dict[str, Slot] = field(default_factory=dict)
     # None for an encoder.
     architecture: Architecture | None = None

@@ -1,7 +1,7 @@
 """The folder or S3 prefix that an artifact is written to, with the rules for resuming and overwriting.
 
-While a build runs, `.slipway-build/` holds a claim (the names that the build may write, and an outline of the artifact)
-and a receipt for each finished shard. The manifest is written last.
+While a build runs, `.slipway-build/` holds a claim and a receipt for each finished shard. The claim lists the files
+that the build may write, so that an engine can start to download them. The manifest is written last.
 """
 
 import hashlib
@@ -53,6 +53,7 @@ class BuildIdentity:
     base_subfolder: str = ""
     # None until the checkpoint has been read.
     merge_version: int | None = None
+    # True if the artifact holds a LoRA alone, without its base.
     unmerged: bool = False
 
     @classmethod
@@ -64,7 +65,10 @@ class BuildIdentity:
         return build_digest(**asdict(replace(self, merge_version=self.merge_version or 1)))
 
     def matches(self, manifest: Manifest) -> bool:
-        """Returns whether the manifest has this identity. An earlier release's matches only a known merge version."""
+        """Returns whether the manifest has this identity.
+
+        A `merge_version` of None matches any, unless an earlier builder wrote the manifest.
+        """
         found = self.from_manifest(manifest)
         if self.merge_version is None and manifest.builder_version >= BUILDER_VERSION:
             found = replace(found, merge_version=None)
@@ -124,7 +128,7 @@ class Destination:
         self._abort_uploads(list(manifest.files))
         data = _encode(manifest)
         if self._bucket:
-            self._bucket.put_with_note(MANIFEST, data, _seal(manifest, entries))
+            self._bucket.put_with_note(MANIFEST, data, _etag_fingerprint(manifest, entries))
         else:
             self.store.put(MANIFEST, data)
         self.clear_work_folder()
@@ -149,13 +153,13 @@ class Destination:
             self.store.abort_uploads([*names, MANIFEST])
 
     def _list(self) -> dict[str, ObjectInfo]:
-        entries = self.store.top_level() if isinstance(self.store, FolderStore) else self.store.entries()
+        entries = self.store.top_level_entries() if isinstance(self.store, FolderStore) else self.store.entries()
         return {entry.key: entry for entry in (*entries, *self.store.entries(WORK_PREFIX))}
 
     def _intact_files(self, manifest: Manifest) -> dict[str, FileRecord]:
-        """Returns the intact files. Each is read and checksummed, unless in S3 the manifest's `_seal` still holds."""
+        """Returns the intact files. Each is read and checksummed, unless its ETag in S3 is unchanged."""
         sized = {name: file for name, file in manifest.files.items() if _has_size(self.entries.get(name), file)}
-        if self._bucket and self._bucket.note(MANIFEST) == _seal(manifest, self.entries):
+        if self._bucket and self._bucket.note(MANIFEST) == _etag_fingerprint(manifest, self.entries):
             return sized
         with ThreadPoolExecutor(_CHECKSUM_THREADS) as pool:
             found = dict(zip(sized, pool.map(self._checksum, sized), strict=True))
@@ -204,7 +208,7 @@ def _encode(manifest: Manifest) -> bytes:
     return (manifest.model_dump_json(indent=2) + "\n").encode()
 
 
-def _seal(manifest: Manifest, entries: dict[str, ObjectInfo]) -> str:
+def _etag_fingerprint(manifest: Manifest, entries: dict[str, ObjectInfo]) -> str:
     """Hashes the manifest with the files' ETags. ETags differ between copies, so the manifest cannot hold them."""
     versions = [entries[name].version if name in entries else None for name in manifest.files]
     return hashlib.sha256(_encode(manifest) + json.dumps(versions).encode()).hexdigest()

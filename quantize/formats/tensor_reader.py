@@ -95,17 +95,17 @@ class TensorReader:
         return np.ascontiguousarray(view).data.cast("B")
 
 
-def same_values(source: Source, first: Tensor, second: Tensor, thorough: bool) -> bool:
-    """Returns whether two tensors hold the same bytes. Without `thorough`, only the first block is compared."""
+def same_values(source: Source, first: Tensor, second: Tensor, compare_in_full: bool) -> bool:
+    """Returns whether two tensors hold the same bytes. Without `compare_in_full`, only the first block is compared."""
     if first == second or (first.dtype, first.shape) != (second.dtype, second.shape):
         return first == second
     with TensorReader(source) as one, TensorReader(source) as other:
-        if thorough:
+        if compare_in_full:
             one.expect([first])
             other.expect([second])
         for left, right in zip(one.blocks(first), other.blocks(second), strict=True):
             if left.tobytes() != right.tobytes():
                 return False
-            if not thorough:
+            if not compare_in_full:
                 break
     return True

@@ -24,6 +24,7 @@ from storage.folder_store import FolderStore
 from submission.disk import disk_full_error, preferred_temp_folder, raising_disk_full_error
 from submission.errors import RefusedError, SlipwayError
 
+# These describe a model's tensors, describe a tokenizer, and tokenize sample texts.
 Query = Literal["model", "tokenizer", "encoding"]
 
 _TIMEOUT_SECONDS = 600
@@ -65,7 +66,8 @@ def run_in_worker(query: Query, job: bytes) -> bytes:
             done = subprocess.run(command, input=job, capture_output=True, timeout=_TIMEOUT_SECONDS, env=variables)
     except subprocess.TimeoutExpired:
         raise SlipwayError(f"transformers did not describe the {query} in {_TIMEOUT_SECONDS} s. Try again.") from None
-    # Rust aborts when it is refused memory.
+    # SIGPROF is the limit on CPU time, and tokenizers aborts at the limit on memory. The worker has printed a refusal
+    # in advance for these cases, so its last line is still a valid reply.
     hit_a_limit = bool(done.stdout) and -done.returncode in (signal.SIGPROF, signal.SIGABRT)
     if done.returncode and not hit_a_limit:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or f"status {done.returncode}"

@@ -16,8 +16,8 @@ _MAX_TOKENS_PER_CHARACTER = 40
 _PARTS = "normalizer, pre_tokenizer or decoder"
 
 
-def answer(backend: str, texts: list[str]) -> list[list[int]]:
-    return encode_all(Tokenizer.from_str(backend), texts)
+def answer(tokenizer_json: str, texts: list[str]) -> list[list[int]]:
+    return encode_all(Tokenizer.from_str(tokenizer_json), texts)
 
 
 def encode_all(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:

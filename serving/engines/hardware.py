@@ -1,4 +1,4 @@
-"""The CPU cores, memory, GPUs and native kernels of this process. torch is imported only if there is a GPU."""
+"""The CPU cores, memory, GPUs and compiled CPU kernels of this process. torch is imported only if there is a GPU."""
 
 import math
 import os
@@ -48,7 +48,7 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def have_kernels() -> bool:
+def has_cpu_kernels() -> bool:
     """Checks for the native kernels, which need a C compiler at installation and AVX2 at run time."""
     try:
         from serving import _kernels

@@ -128,7 +128,7 @@ def test_an_unreachable_cluster_is_not_an_empty_one(bench, cluster, tmp_path, mo
     with pytest.raises(SlipwayError, match="Cannot reach the cluster at"):
         ownership.remove_stack_objects(made.site)
     monkeypatch.setenv(GONE_VARIABLE, "true")
-    assert connection.connect_to_remove(made.site) is None
+    assert connection.connect_unless_gone(made.site) is None
 
 
 def test_a_cluster_that_only_our_client_cannot_use_is_not_gone(bench, tmp_path, monkeypatch):
@@ -136,4 +136,4 @@ def test_a_cluster_that_only_our_client_cannot_use_is_not_gone(bench, tmp_path, 
     monkeypatch.setenv(GONE_VARIABLE, "true")
     kubeconfig.write_text(kubeconfig.read_text().replace("certificate-authority:", "unknown:"))
     with pytest.raises(SlipwayError, match="CERTIFICATE_VERIFY_FAILED"):
-        connection.connect_to_remove(made.site)
+        connection.connect_unless_gone(made.site)

@@ -70,8 +70,8 @@ def rename_weights(folder, rename):
         tensors |= renamed
 
 
-def read_merged(folder, role="model", thorough=False):
-    return read_checkpoint(open_model(str(folder), "main", None, role=role), role, thorough=thorough)
+def read_merged(folder, role="model", compare_in_full=False):
+    return read_checkpoint(open_model(str(folder), "main", None, role=role), role, compare_in_full=compare_in_full)
 
 
 def merged(folder, loader=CAUSAL, role="model"):

@@ -146,7 +146,7 @@ def check_draws(tmp_path, kind, seeds):
         with suppress(RefusedError):  # most draws must be merged
             plain = logits(loaded_by_peft(unmerged(folder), text_base))
             np.testing.assert_allclose(plain, expected, atol=3e-3, err_msg=str(draw))
-        assert read_merged(folder).merge_version == read_merged(folder, thorough=True).merge_version
+        assert read_merged(folder).merge_version == read_merged(folder, compare_in_full=True).merge_version
         compared += 1
     assert compared > len(seeds) / 2
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from serving.engines.hardware import have_kernels
+from serving.engines.hardware import has_cpu_kernels
 from serving.startup import load_predictor
 from submission.settings.serving import CONFIG_VARIABLE, PredictorConfig
 from tests.support.minio import wait_until
@@ -23,7 +23,7 @@ from tests.support.minio import wait_until
 ROOT = Path(__file__).parents[2]
 REAL_VLLM = str(ROOT / ".venv-vllm/bin/python")
 
-needs_kernels = pytest.mark.skipif(not have_kernels(), reason="the native kernels need a C compiler and AVX2")
+needs_kernels = pytest.mark.skipif(not has_cpu_kernels(), reason="the native kernels need a C compiler and AVX2")
 
 
 @contextmanager

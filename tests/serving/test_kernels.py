@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.artifacts.checkpoint import StoredTensor
-from serving.engines.hardware import have_kernels
+from serving.engines.hardware import has_cpu_kernels
 
-if not have_kernels():
+if not has_cpu_kernels():
     pytest.skip("the native kernels need a C compiler and AVX2", allow_module_level=True)
 
 from serving import _kernels

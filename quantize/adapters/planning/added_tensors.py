@@ -35,8 +35,8 @@ def replicate_layers(
             f"sets layer_replication, but the layers of this {config.model_type} are not all alike, so PEFT's copies "
             "of them would not be the layers that a config describes. Train the adapter on a self-merge instead"
         )
-    if settings.reduction:
-        raise settings.refusal(f"combines layer_replication with {settings.reduction}. {MERGE_IT}")
+    if settings.base_weight_transform:
+        raise settings.refusal(f"combines layer_replication with {settings.base_weight_transform}. {MERGE_IT}")
     keys = [key for key in KEY_ALIASES["num_hidden_layers"] if key in config.document] or ["num_hidden_layers"]
     changes = dict.fromkeys(keys, len(order)) | {key: value[:1] * len(order) for key, value in lists.items()}
     changed = config.updated(changes)

@@ -90,7 +90,7 @@ class LayerPlanner:
             raise self._settings.weights_error(
                 f"and use_dora disagree on whether {brief(layer.module)} is a DoRA. Save the adapter again"
             )
-        if self._settings.flag("use_dora") or self._settings.reduction:
+        if self._settings.flag("use_dora") or self._settings.base_weight_transform:
             self._add_variant(layer, slot, next(iter(deltas.values())))
         if self._settings.flag("lora_bias"):
             self._add_bias(layer, next(iter(deltas.values())))
@@ -98,7 +98,7 @@ class LayerPlanner:
         self._record_keys(layer, used | ({"B.bias"} if self._settings.flag("lora_bias") else set()))
 
     def _add_parameters(self, layers: dict[str, LoraLayer]) -> None:
-        option = next(filter(self._settings.flag, ("use_dora", "lora_bias")), self._settings.reduction)
+        option = next(filter(self._settings.flag, ("use_dora", "lora_bias")), self._settings.base_weight_transform)
         if layers and option:
             raise self._settings.refusal(f"combines target_parameters with {option}, which PEFT cannot load. Fix it")
         for name, deltas in self._deltas.for_parameters(layers).items():
@@ -116,7 +116,7 @@ class LayerPlanner:
 
     def _add_variant(self, layer: LoraLayer, slot: str | None, delta: LoraDelta) -> None:
         """Adds what DoRA, PiSSA, OLoRA and KaSA do besides adding their delta."""
-        method = None if layer.is_embedding else self._settings.reduction
+        method = None if layer.is_embedding else self._settings.base_weight_transform
         if slot is None or delta.window:
             raise self._settings.weights_error(
                 f"uses {method or 'DoRA'} on {brief(layer.module)}, which is no plain linear layer. {MERGE_IT}"

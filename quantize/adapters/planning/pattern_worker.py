@@ -27,14 +27,17 @@ class _PlainPatterns:
     """A lookup for patterns whose only special character is the dot. mergekit and EVA write one for each module."""
 
     def __init__(self, patterns: dict[int, str]) -> None:
-        self._dots: dict[int, set[tuple[int, ...]]] = defaultdict(set)
+        self._dots_by_length: dict[int, set[tuple[int, ...]]] = defaultdict(set)
         self._indices = {pattern: number for number, pattern in patterns.items()}
         for pattern in patterns.values():
-            self._dots[len(pattern)].add(tuple(index for index, letter in enumerate(pattern) if letter == "."))
+            self._dots_by_length[len(pattern)].add(
+                tuple(index for index, letter in enumerate(pattern) if letter == ".")
+            )
 
     def matching(self, name: str) -> Iterable[int]:
+        """Yields the indices of the patterns that match a suffix of the name. A dot matches any character."""
         for start in (0, *(index + 1 for index, letter in enumerate(name) if letter == ".")):
-            for dots in self._dots.get(len(name) - start, ()):
+            for dots in self._dots_by_length.get(len(name) - start, ()):
                 letters = list(name[start:])
                 for index in dots:
                     letters[index] = "."

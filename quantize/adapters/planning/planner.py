@@ -13,7 +13,7 @@ from quantize.adapters.planning import merge_v1
 from quantize.adapters.planning.base_modules import BaseModules, parent_of
 from quantize.adapters.planning.full_copies import classify_copies, trainable_tokens
 from quantize.adapters.planning.layers import LayerPlanner
-from quantize.adapters.planning.shapes import apply_shapes
+from quantize.adapters.planning.shapes import check_and_resize_tensors
 from quantize.adapters.planning.targets import Targets
 from quantize.adapters.planning.tied_pair import TiedPair
 from quantize.formats.tensors import Tensor, brief_list
@@ -25,11 +25,15 @@ _PEFT_PREFIX = "base_model.model."
 class MergePlan:
     changes: dict[str, TensorChange]
     notes: list[str]
+    # 1 if the first merge algorithm gives the same bytes, so that its artifacts stay valid. Otherwise 2.
     merge_version: int
 
 
 class MergePlanner:
-    """Plans one merge, and updates `base.tensors`. `new_biases` are the empty biases that lora_bias adds."""
+    """Plans one merge, and resizes `base.tensors` in place to their shapes after it.
+
+    `new_biases` are placeholders for the biases that lora_bias gives to layers that had none.
+    """
 
     def __init__(
         self, settings: AdapterConfig, contents: AdapterTensors, base: BaseModules, new_biases: dict[str, Tensor]
@@ -43,20 +47,20 @@ class MergePlanner:
         self._changes.update({name: TensorChange(bias) for name, bias in new_biases.items()})
         self._layers = LayerPlanner(settings, base, self._targets, self._pair, self._changes)
 
-    def plan(self, thorough: bool) -> MergePlan:
+    def plan(self, compare_in_full: bool) -> MergePlan:
         settings, contents, base = self._settings, self._contents, self._base
         pair, changes, layers = self._pair, self._changes, self._layers
         tokens, unused_tokens = trainable_tokens(settings, base, self._targets, contents)
         changes.update({name: replace(changes[name], tokens=rows) for name, rows in tokens.items()})
 
-        copies = classify_copies(settings, base, contents, self._is_saved, layers.is_wrapped)
+        copies = classify_copies(settings, base, contents, self._is_in_modules_to_save, layers.is_wrapped)
         layers.copied = copies.loaded | copies.saved
         if pair.is_stored_once:
-            pair.require_equal(copies.saved if pair.shares_copy else copies.loaded, thorough)
+            pair.require_equal(copies.saved if pair.shares_copy else copies.loaded, compare_in_full)
             layers.copied |= copies.tied_initials(pair.names, pair.shares_copy)
-        self._check_saved(copies.saved)
+        self._require_modules_to_save(copies.saved)
         changes.update({name: replace(changes[name], initial=tensor) for name, tensor in layers.copied.items()})
-        apply_shapes(settings, base, changes)
+        check_and_resize_tensors(settings, base, changes)
 
         by_module: dict[str, dict[int, LoraLayer]] = defaultdict(dict)
         for layer in contents.layers:
@@ -72,17 +76,18 @@ class MergePlanner:
         changes_anything = layers.by_slot or tokens or copies.saved or (copies.loaded and not has_lora)
         self._check_applied(bool(changes_anything), applied, left_out)
 
-        differs = layers.differs_from_v1 or merge_v1.used_other_tensors(base, applied, left_out)
+        differs_from_v1 = layers.differs_from_v1 or merge_v1.used_other_tensors(base, applied, left_out)
         if pair.looks_shared:
-            count, alike = len(layers.by_slot.keys() & pair.names), len({changes[n].delta for n in pair.names}) == 1
-            differs |= merge_v1.tied_differently(settings, pair, copies, count, alike)
+            adapted_count = len(layers.by_slot.keys() & pair.names)
+            same_delta = len({changes[name].delta for name in pair.names}) == 1
+            differs_from_v1 |= merge_v1.tied_differently(settings, pair, copies, adapted_count, same_delta)
         changed = {name: change for name, change in changes.items() if change != TensorChange(base.tensors[name])}
-        return MergePlan(changed, self._notes(left_out), 2 if differs else 1)
+        return MergePlan(changed, self._notes(left_out), 2 if differs_from_v1 else 1)
 
-    def _is_saved(self, name: str) -> bool:
+    def _is_in_modules_to_save(self, name: str) -> bool:
         return self._targets.saves(name) or (self._pair.shares_copy and self._base.slot_name(name) in self._pair.names)
 
-    def _check_saved(self, saved: dict[str, Tensor]) -> None:
+    def _require_modules_to_save(self, saved: dict[str, Tensor]) -> None:
         pair = self._pair.names
         present = saved.keys() | (pair if self._pair.shares_copy and saved.keys() & pair else ())
         names = self._base.tensors if self._targets.saved else ()

@@ -21,15 +21,15 @@ class TiedPair:
         if base.head:
             base.tensors.setdefault(base.head, base.tensors[base.embedding])
         # Only the first block is compared, as in preflight, so that the build finds the same merge version.
-        self.looks_shared = base.ties_head and self._are_equal(base.tensors, thorough=False)
+        self.looks_shared = base.ties_head and self._are_equal(base.tensors, compare_in_full=False)
         # ensure_weight_tying gives the two either one trained copy or one LoRA.
         is_ensured = base.ties_head and settings.flag("ensure_weight_tying")
         saved = {name.rpartition(".")[2] for name in targets.saved}
         self.shares_copy = is_ensured and bool(saved & {"embed_tokens", "lm_head"})
         self.shares_lora = is_ensured and not self.shares_copy and self._is_targeted(contents, targets)
 
-    def require_equal(self, copies: dict[str, Tensor], thorough: bool) -> None:
-        if all(name in copies for name in self.names) and not self._are_equal(copies, thorough):
+    def require_equal(self, copies: dict[str, Tensor], compare_in_full: bool) -> None:
+        if all(name in copies for name in self.names) and not self._are_equal(copies, compare_in_full):
             raise self._settings.weights_error(
                 f"holds different values for {' and '.join(self.names)}, but its base ties them, so PEFT would load "
                 "one over the other. List both in modules_to_save, without ensure_weight_tying"
@@ -59,10 +59,10 @@ class TiedPair:
         has_both = all(name in modules for name in self.names)
         return targets.names_an_embedding or (has_both and targets.has_module(modules[self.names[0]]))
 
-    def _are_equal(self, tensors: dict[str, Tensor], thorough: bool) -> bool:
-        return same_values(self._base.source, tensors[self.names[0]], tensors[self.names[1]], thorough)
+    def _are_equal(self, tensors: dict[str, Tensor], compare_in_full: bool) -> bool:
+        return same_values(self._base.source, tensors[self.names[0]], tensors[self.names[1]], compare_in_full)
 
     def _are_transposes(self, first: Tensor, second: Tensor) -> bool:
         rows, columns = second.shape
         flipped = replace(second, shape=(columns, rows), strides=(second.strides or (columns, 1))[::-1])
-        return same_values(self._base.source, first, flipped, thorough=True)
+        return same_values(self._base.source, first, flipped, compare_in_full=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from serving.artifacts.checkpoint import Floats
 from serving.datatypes import TokenLogprobs
 from serving.engines.base import GenerationRequest
-from serving.engines.hardware import have_kernels
+from serving.engines.hardware import has_cpu_kernels
 from serving.errors import BrokenModelError
 
 _BUCKETS = 1024  # `_top_indices` first splits the values into this many groups
@@ -31,7 +31,7 @@ def portable_log_sum_exp(logits: Floats) -> float:
 
 # The normalizer that log-softmax subtracts from a row of logits.
 log_sum_exp: Callable[[Floats], float] = portable_log_sum_exp
-if have_kernels():
+if has_cpu_kernels():
     from serving import _kernels
 
     log_sum_exp = _kernels.log_sum_exp

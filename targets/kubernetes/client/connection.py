@@ -34,7 +34,7 @@ def connect(site: Site) -> Api:
     return api
 
 
-def connect_to_remove(site: Site) -> Api | None:
+def connect_unless_gone(site: Site) -> Api | None:
     """Connects, or returns None if there is no cluster and the user has said that it is gone for good.
 
     Another cluster is refused even with `GONE_VARIABLE`, since Pulumi's plugin would delete by name in it.

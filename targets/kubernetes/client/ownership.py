@@ -7,7 +7,7 @@ from stack_state.site import Site
 from submission.errors import RefusedError, SlipwayError
 from submission.platform import Platform
 from targets.kubernetes.client.api import Api, ApiError, if_permitted
-from targets.kubernetes.client.connection import connect_to_remove, platform_api
+from targets.kubernetes.client.connection import connect_unless_gone, platform_api
 from targets.kubernetes.naming import ANY_SUBMISSION, SUBMISSION, Manifest, Owner
 
 # A platform that has not been upgraded has no objects of these kinds, and its roles do not cover them.
@@ -64,7 +64,7 @@ def remove_object(api: Api, found: Manifest) -> None:
 
 def remove_stack_objects(site: Site) -> None:
     """Removes all of the stack's objects. The reservation goes last, so that no other stack takes the name early."""
-    if api := connect_to_remove(site):
+    if api := connect_unless_gone(site):
         labels = Owner.from_site(site).selector()
         remove_all(api, lambda: _find_objects(api, labels, ("Pod", *OWNED_KINDS[:-1])))
         remove_all(api, lambda: _find_objects(api, labels, OWNED_KINDS[-1:]))

@@ -12,7 +12,7 @@ from submission.errors import SlipwayError
 from submission.plan import Plan
 from submission.platform import Platform
 from targets.kubernetes.client.api import KINDS, Api, if_permitted
-from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.doctor import ingress, kserve
 from targets.kubernetes.manifests import accounts, endpoint, network_policies
 from targets.kubernetes.manifests.build import KEY_VARIABLES
@@ -45,7 +45,7 @@ def validate_update(site: Site, plan: Plan, previous: Plan | None, active: bool,
 
 
 def validate_removal(site: Site) -> None:
-    if api := connect_to_remove(site):
+    if api := connect_unless_gone(site):
         _require_finalizers_can_run(api, api.find("InferenceService", Owner.from_site(site).selector()))
 
 

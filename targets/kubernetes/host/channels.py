@@ -2,7 +2,7 @@
 
 from stack_state.site import Site
 from targets.channels import RoutingTable, TrafficRouter
-from targets.kubernetes.client.connection import connect_to_remove
+from targets.kubernetes.client.connection import connect_unless_gone
 from targets.kubernetes.naming import Owner
 from targets.kubernetes.rollout import channel
 
@@ -16,5 +16,5 @@ def url(site: Site, table: RoutingTable) -> str | None:
 
 
 def routing_tables(site: Site) -> list[RoutingTable]:
-    api = connect_to_remove(site)
+    api = connect_unless_gone(site)
     return channel.routing_tables(api) if api else []

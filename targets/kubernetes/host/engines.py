@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from stack_state.site import Site
 from submission.errors import SlipwayError
 from targets.kubernetes.client import conditions, port_forward
-from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.manifests import scaling
 from targets.kubernetes.manifests.inference_service import PORT
 from targets.kubernetes.naming import ANY_SUBMISSION, Owner
@@ -39,10 +39,10 @@ def unshared_gpus(site: Site) -> int:
 
 
 def resize(site: Site, name: str) -> None:
-    if api := connect_to_remove(site):
+    if api := connect_unless_gone(site):
         engines.resize(api, site, name)
 
 
 def remove(site: Site, name: str) -> None:
-    if api := connect_to_remove(site):
+    if api := connect_unless_gone(site):
         engines.remove(api, name)

@@ -9,7 +9,7 @@ from submission.stored import restore
 from targets.channels import RouteMember, RoutingTable
 from targets.kubernetes.client import ownership
 from targets.kubernetes.client.api import KINDS, Api, make_manifest
-from targets.kubernetes.client.connection import connect, connect_to_remove
+from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.manifests import route
 from targets.kubernetes.naming import COMPONENT, ENGINE, PART, PART_OF, Manifest, Owner, engine_object_name, selector
 from targets.kubernetes.rollout import engines, route_probes
@@ -27,12 +27,13 @@ def http_route(owner: Owner, table: RoutingTable) -> Manifest:
 
     def backend(name: str, weight: int) -> Manifest:
         service = Owner(name, owner.namespace, "").name
-        # This labels the gateway's own errors. Predictors set it too, since Traefik 3.7 can lose a backend's filter.
+        # The header names the submission even on the gateway's own errors. Predictors also set it, since Traefik 3.7
+        # can lose a backend's filter.
         filters = [_header_filter("Response", {SUBMISSION_HEADER: name})]
         return {"group": "", "kind": "Service", "name": service, "port": 80, "weight": weight, "filters": filters}
 
     def rule(match: Manifest, backends: list[Manifest]) -> Manifest:
-        # A gateway cannot rewrite the model's name in a body, so the predictor is told the channel's.
+        # A gateway cannot rewrite the model's name in a body, so a header tells the predictor the channel's name.
         headers = {CHANNEL_HEADER: table.channel, MEMBERS_HEADER: ",".join(sorted(table.members))}
         filters = [_header_filter("Request", headers), _header_filter("Response", {TABLE_HEADER: table.routing_hash})]
         return {
@@ -61,7 +62,7 @@ def channel_url(owner: Owner, table: RoutingTable) -> str:
 
 
 def routing_tables(api: Api) -> list[RoutingTable]:
-    """Lists the channels' tables. If RBAC forbids listing HTTPRoutes, the platform is too old to have any."""
+    """Lists the channels' tables. A platform that predates channels may not list HTTPRoutes, and has none."""
     routes = api.find_if_permitted("HTTPRoute", selector({PART_OF: "slipway", COMPONENT: _COMPONENT}))
     return list(filter(None, map(_parse_table, routes)))
 
@@ -106,11 +107,12 @@ class GatewayRouter:
         return channel_url(self._owner, table)
 
     def remove(self) -> None:
-        if (api := connect_to_remove(self._site)) and (live := self._live_route(api)):
+        if (api := connect_unless_gone(self._site)) and (live := self._live_route(api)):
             ownership.remove_object(api, live)
 
     def resize(self, members: dict[str, RouteMember], reporter: Reporter | None) -> None:
-        if not (api := connect_to_remove(self._site)):
+        """Applies each member's replica bounds. With a `reporter`, it also waits for the added replicas."""
+        if not (api := connect_unless_gone(self._site)):
             return
         scaled_up = []
         for name, member in members.items():
@@ -133,7 +135,7 @@ class GatewayRouter:
 
 
 def _resize(api: Api, site: Site, service: Manifest, bounds: ReplicaBounds) -> list[str]:
-    """Sets the bounds of a predictor and its engine as the member's next `up` would. Returns those that grow."""
+    """Sets the replica bounds of a predictor and its engine. Returns the names of the InferenceServices that grow."""
     name, labels = service["metadata"]["name"], service["metadata"]["labels"]
     growing = [name] if bounds.min > service["spec"]["predictor"]["minReplicas"] else []
     engines.set_bounds(api, service, Owner.from_site(site).metadata(name, "predictor", labels[PART]), bounds)

@@ -56,7 +56,7 @@ def create_or_update(api: Api, manifest: Manifest, initial_replicas: int) -> Non
 
 
 def resize(api: Api, site: Site, name: str) -> None:
-    """Applies the holders' bounds. It reads them again afterwards, since another stack may have changed them."""
+    """Applies the combined replica bounds of the stacks that lease the engine, until they stop changing."""
     applied = None
     while (resource := leases.engines_at(site).get(name)) and resource.holders:
         if (bounds := leases.bounds_of(resource)) == applied:
@@ -67,7 +67,7 @@ def resize(api: Api, site: Site, name: str) -> None:
 
 
 def set_bounds(api: Api, service: Manifest, metadata: Manifest, bounds: ReplicaBounds) -> None:
-    """Sets an InferenceService's bounds, and gives it a budget with this metadata if it has several replicas."""
+    """Sets the replica bounds, and keeps a PodDisruptionBudget with `metadata` only while the minimum exceeds one."""
     name, predictor = service["metadata"]["name"], service["spec"]["predictor"]
     if (predictor["minReplicas"], predictor["maxReplicas"]) != (bounds.min, bounds.effective_max):
         replicas = {"minReplicas": bounds.min, "maxReplicas": bounds.effective_max}
