@@ -184,7 +184,7 @@ def _write_shards(
 ) -> dict[str, WrittenFile]:
     """Writes the shards in parallel. Each thread makes whole shards, so the threads never wait for each other."""
     threads = min(source.max_readers, len(shards), _MAX_THREADS)
-    # Oversized shards go first, so that the threads end together. The others keep the order that a predictor loads.
+    # Oversized shards go first, so that the threads end together. The others keep the order that an engine loads.
     cutoff = _OVERSIZED_RATIO * median([shard.source_bytes for shard in shards] or [0])
     # The threads share this iterator, from which each `next` is atomic.
     waiting = iter(sorted(shards, key=lambda shard: -max(shard.source_bytes, cutoff)) if threads > 1 else shards)

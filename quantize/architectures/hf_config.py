@@ -1,4 +1,4 @@
-"""Prepares a config for transformers, in preflight's dry run and in the predictor. This module imports torch."""
+"""Prepares a config for transformers, in preflight's dry run and in the engine. This module imports torch."""
 
 import json
 from inspect import signature

@@ -171,7 +171,7 @@ def has_int8_experts(checkpoint: ArtifactCheckpoint) -> bool:
 
 
 def vllm_environment(inherited: Mapping[str, str], key: str, capability: int = 0) -> dict[str, str]:
-    """Returns vLLM's environment: none of the predictor's secrets, and an API key so that no one else can call it."""
+    """Returns vLLM's environment: none of the engine's secrets, and an API key so that no one else can call it."""
     kept = {name: value for name, value in inherited.items() if not name.startswith(_SECRET_PREFIXES)}
     if capability >= _BLACKWELL:
         disabled = [*kept.get("VLLM_DISABLED_KERNELS", "").split(","), _INT8_KERNEL]

@@ -1,4 +1,4 @@
-"""A vLLM server as a child process, which ends with the predictor even if the predictor is killed."""
+"""A vLLM server as a child process, which ends with the engine even if the engine is killed."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from submission.errors import SlipwayError
 
 _KEPT_LINES = 200
 _JOIN_TIMEOUT_SECONDS = 5
-# A watchdog script. The kernel closes its stdin when the predictor dies, and it then kills the process group $0.
+# A watchdog script. The kernel closes its stdin when the engine dies, and it then kills the process group $0.
 _WATCHDOG = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
 _ERROR_LINE = re.compile(r"(\b\w+(?:Error|Exception): .*|No module named .*|Error while finding module .*|error: .*)")
 
@@ -64,7 +64,7 @@ class VllmProcess:
             with suppress(ProcessLookupError):
                 os.killpg(self._server.pid, signal.SIGKILL)
             self._supervisor.join(_JOIN_TIMEOUT_SECONDS)
-        # This keeps vLLM's output from appearing after the predictor's last message.
+        # This keeps vLLM's output from appearing after the engine's last message.
         self._relay.join(_JOIN_TIMEOUT_SECONDS)
 
     def _supervise(self) -> None:
