@@ -30,12 +30,12 @@ class StackBusyError(BusyError):
     holders: Sequence[LockHolder] = ()
 
 
-class EngineCrashedError(SlipwayError):
+class PulumiCrashedError(SlipwayError):
     pass
 
 
 class TornStateError(SlipwayError):
-    """The state was read while an update was writing it. A folder backend rewrites attribute files in place."""
+    """The state was read while an update was writing it. The file:// backend rewrites `.attrs` files in place."""
 
 
 class NoCredentialsError(SlipwayError):
@@ -49,7 +49,7 @@ class EmptyBackendError(SlipwayError):
 _ERROR_PATTERNS: dict[str, type[SlipwayError]] = {
     r"no stack named.*found": NoSuchStackError,
     r"the stack is currently locked by|\[409\] Conflict: Another update is currently in progress": StackBusyError,
-    r"(?m)^goroutine \d+|^github\.com/spf13/cobra": EngineCrashedError,
+    r"(?m)^goroutine \d+|^github\.com/spf13/cobra": PulumiCrashedError,
     # These come from the two versions of the AWS SDK, and from Pulumi Cloud.
     r"NoCredentialProviders|no EC2 IMDS role found|PULUMI_ACCESS_TOKEN must be set": NoCredentialsError,
     r'write "\.pulumi/meta\.yaml"': EmptyBackendError,

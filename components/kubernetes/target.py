@@ -30,6 +30,7 @@ from targets.kubernetes.rollout import build_jobs, channel, revisions, route_pro
 
 class KubernetesResources:
     def __init__(self, deployment: Deployment, parent: Resource, claim: Resource) -> None:
+        """`claim` is the stack's first resource, whose deletion removes whatever else the stack has left."""
         self.deployment = deployment
         self.site, self.api = deployment.site, connect(deployment.site)
         self.owner, self.claim = Owner.from_site(self.site), claim
@@ -45,14 +46,15 @@ class KubernetesResources:
         built = find_damage(open_bucket(self.site, artifact.bucket, artifact.prefix)) is None
         token = objects.secret_data({build.TOKEN_VARIABLE: self.deployment.hf_token})
         job = build.job(self.owner, self.plan.platform, artifact)
-        chain.declare_owner(name, digest)
+        chain.declare_remover(name, digest)
         secret = build.token_secret(self.owner, artifact, token)
         chain.object(f"{name}-token-{digest}", secret, ignored=["data"] if built else None)
         inputs = {"role": artifact.role, "uri": artifact.uri, "job": json.dumps(job)}
         if artifact.is_shared:  # only the stack that gets the artifact's lock runs its Job
             inputs |= {"digest": digest, "name": artifact.name}
         else:
-            if not pulumi.runtime.is_dry_run():  # done here, since a provider cannot tell whether state has the Job
+            # A leftover Job would block the new one. A provider cannot remove it, not knowing whether Pulumi tracks it.
+            if not pulumi.runtime.is_dry_run():
                 build_jobs.remove_conflicting_job(self.api, job)
             chain.object(f"{name}-job-{digest}", job, ignored=["spec"] if built else None)
         provider = providers.SharedBuildJobProvider if artifact.is_shared else providers.BuildJobProvider
@@ -79,7 +81,7 @@ class KubernetesResources:
     def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
         chain, plan, revision = _ResourceChain(self, parent, after), self.plan, self.plan.revision
         service = self._inference_service()
-        chain.declare_owner(name, revision)
+        chain.declare_remover(name, revision)
         if plan.key_fingerprint:
             key = objects.secret_data({API_KEY_VARIABLE: self.deployment.api_key})
             chain.object(f"{name}-key-{revision}", endpoint.key_secret(self.owner, plan, key))
@@ -173,11 +175,12 @@ class _ResourceChain:
     def __init__(self, target: KubernetesResources, parent: Resource, after: list[Resource]) -> None:
         self.target, self.parent, self.after = target, parent, [*after, target.reservation]
         self.resources: list[Resource] = []
-        # The remover checks the cluster's identity and then removes the objects by label. The Kubernetes plugin would
-        # delete by name in whichever cluster answers, and in a partial stack none of our providers runs before it.
+        # Objects are `deleted_with` this resource, which verifies the cluster and deletes them by label. The Kubernetes
+        # plugin would delete by name in whichever cluster answers, and after an interrupted update it may run first.
         self._remover = target.claim
 
-    def declare_owner(self, name: str, part: str) -> None:
+    def declare_remover(self, name: str, part: str) -> None:
+        """Declares the resource that deletes the objects that follow. `part` is a build digest or a revision."""
         self._remover = self.dynamic(providers.ObjectOwnerProvider, f"{name}-part-{part}", part=part)
 
     def dynamic(self, provider: type[Provider], name: str, **inputs: Any) -> DynamicResource:

@@ -12,8 +12,8 @@ import yaml
 from components import progress
 from components.progress import Message, ProgressPipe
 from components.pulumi_errors import (
-    EngineCrashedError,
     NoSuchStackError,
+    PulumiCrashedError,
     StackBusyError,
     TornStateError,
     retry_torn_read,
@@ -150,7 +150,7 @@ class Workspace:
                 # Pulumi crashes, or fails to read, when another teardown rewrites or removes the stack under it.
                 if self.state(show_secrets=False) is None:
                     break
-                is_transient = isinstance(error, EngineCrashedError | TornStateError)
+                is_transient = isinstance(error, PulumiCrashedError | TornStateError)
                 if not (is_transient and tries_left) or interrupts.requested.is_set():
                     raise
         self.remove_backups()

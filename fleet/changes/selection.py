@@ -1,7 +1,7 @@
 """Selects the files that a change adds or edits, and the stacks whose files it removes.
 
 A stack is known by its id and not by its file. So a renamed file tears nothing down, and an edit that changes a file's
-id tears the old stack down, once the new one has passed its check.
+id tears the old stack down, once the new one is serving.
 """
 
 import os
@@ -66,7 +66,10 @@ class RemovedChannel:
     paths: tuple[Path, ...] = ()
 
     def origin_mismatch(self, origin: str | None, deployed: ChannelSpec) -> str | None:
-        """Returns the reason why the stack did not come from these files, or None. Without an origin, shares decide."""
+        """Returns the reason why the stack did not come from these files, or None.
+
+        `origin` is the path in git that it was deployed from. If none was recorded, its shares must equal the file's.
+        """
         if origin and origin not in map(path_in_git, self.paths):
             return f"it was deployed from {origin}, not from {display_path(self.path)}"
         has_same_shares = deployed.traffic == self.spec.with_spellings(deployed.traffic).traffic

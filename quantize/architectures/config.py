@@ -53,7 +53,8 @@ class ModelConfig:
         self._defaults: dict[str, Any] = DECODERS[self.model_type].defaults if self.model_type in DECODERS else {}
         self.is_encoder = role == "reward" and self.model_type in ENCODERS
         is_uneven = any(self.document.get(key) for key in ("per_layer_config", "kv_sharing_modes"))
-        # True if table.py describes the model. Only compressed-tensors itself knows the tensors of its formats.
+        # True if table.py lists the model's tensors, so that transformers need not be asked. Only compressed-tensors
+        # itself knows the tensors of its formats.
         self.in_table = self.is_encoder or (self.model_type in DECODERS and not self._compressed and not is_uneven)
         # `architecture` is the name of the model's class.
         if self.in_table:

@@ -84,7 +84,7 @@ class Proxy:
             headers = error.headers | destination.response_headers
             return _with_close(web.json_response({"error": str(error)}, status=error.status, headers=headers))
         finally:
-            # Otherwise aiohttp discards the rest of the body for a while, and then closes the connection.
+            # If the body is unfinished, aiohttp discards the rest for a while, and then closes the connection.
             if connection and request.content.is_eof():
                 connection.request_finished()
 

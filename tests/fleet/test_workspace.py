@@ -2,7 +2,7 @@
 
 import pytest
 
-from components.pulumi_errors import EngineCrashedError, NoSuchStackError
+from components.pulumi_errors import NoSuchStackError, PulumiCrashedError
 from fleet.automation.workspace import Workspace
 from stack_state.site import Site
 from submission.errors import SlipwayError
@@ -29,11 +29,11 @@ def destroy(engine):
 
 
 def test_a_crash_is_no_failure_once_the_other_teardown_has_removed_the_stack(tmp_path):
-    assert destroy(StandInEngine(tmp_path, EngineCrashedError("panic"), False)) == ["destroy", "export"]
+    assert destroy(StandInEngine(tmp_path, PulumiCrashedError("panic"), False)) == ["destroy", "export"]
 
 
 def test_a_crash_is_tried_again_while_the_stack_remains(tmp_path):
-    assert destroy(StandInEngine(tmp_path, EngineCrashedError("panic"), True)) == ["destroy", "export", "destroy", "rm"]
+    assert destroy(StandInEngine(tmp_path, PulumiCrashedError("panic"), True)) == ["destroy", "export", "destroy", "rm"]
 
 
 def test_any_other_failure_is_reported(tmp_path):

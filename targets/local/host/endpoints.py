@@ -1,4 +1,4 @@
-"""Inspects the endpoints that run on this machine."""
+"""Inspects the endpoints that run on this machine. It implements `targets.host.Endpoints`."""
 
 import time
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ def probe(site: Site, url: str, revision: str) -> str | None:
 
 
 def replicas(site: Site, revision: str) -> tuple[int, int] | None:
+    """Returns None, since a local endpoint has no counts of ready and wanted replicas."""
     return None
 
 
