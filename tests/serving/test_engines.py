@@ -98,6 +98,22 @@ def test_each_filter_at_its_narrowest_is_greedy(subject, narrow):
     assert set(subject.texts(**params)) == {subject.greedy(max_output_tokens=4).text}
 
 
+@pytest.mark.parametrize(
+    "extreme",
+    [{"top_p": 1e-300}, {"repetition_penalty": 1e-300}, {"repetition_penalty": 1e300}, {"seed": 2**53 - 1}],
+    ids=str,
+)
+def test_values_beyond_float32_still_give_tokens_of_the_vocabulary(subject, extreme):
+    for candidate in subject.candidates(**{"temperature": 0.01, "top_k": 0} | extreme):
+        assert len(candidate.ids) == 12 and max(candidate.ids) < subject.tokenizer.size
+        assert math.isfinite(candidate.mean_logprob)
+
+
+def test_more_log_probabilities_than_there_are_tokens_can_be_asked_for(subject):
+    tops = subject.run(subject.engine.prompt_top_logprobs(subject.ids()[:3], 2 * subject.tokenizer.size))
+    assert [0 < len(top) <= subject.tokenizer.size for top in tops] == [True, True]
+
+
 def test_top_k_draws_from_the_likeliest(subject):
     top_logprobs = sorted(subject.reference(subject.ids())[-1])[-2:]
     drawn = subject.candidates(top_k=2, temperature=2.0, best_of=16, max_output_tokens=1)

@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import requests
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from serving.artifacts.checkpoint import ArtifactCheckpoint
@@ -303,3 +306,18 @@ def test_min_tokens_never_masks_more_tokens_than_vllm_can_or_one_with_no_embeddi
     engine = VllmEngine(SimpleNamespace(url="unused"), tokenizer, {last}, 1, declared_end_tokens={last, last + 1})
     with pytest.raises(RefusedError, match="min_tokens cannot be used on vLLM"):
         run(engine.generate(job))
+
+
+@given(
+    top_p=st.floats(0, 1, exclude_min=True),
+    repetition_penalty=st.floats(0, exclude_min=True, allow_infinity=False),
+    temperature=st.floats(0, 2),
+    top_logprobs=st.none() | st.integers(0, 1000),
+)
+def test_what_is_sent_stays_within_what_vllms_sampler_can_compute(top_logprobs, **params):
+    tokenizer = ModelTokenizer(byte_level())
+    job = GenerationRequest([5], GenerationParams(**params), top_logprobs=top_logprobs)
+    sent = completion_request(job, job.reply_parser(tokenizer, ()))
+    logits, penalty = np.float32([-1e4, 0, 1e4]), np.float32(sent["repetition_penalty"])
+    assert np.isfinite(np.array([logits * penalty, logits / penalty]) / np.float32(sent["temperature"] or 1)).all()
+    assert np.float32(sent["top_p"]) > 0 and sent["logprobs"] <= tokenizer.size

@@ -30,6 +30,9 @@ _SENT_STOP_WORDS = 4
 # With min_tokens, more stop tokens than this crash vLLM's engine. vLLM adds the model's own to those sent.
 _MAX_STOP_TOKENS = 128
 _SENT_STOP_TOKENS = 100
+# vLLM samples in float32, where a smaller top_p or a more extreme repetition penalty leaves no token or a NaN.
+# Values beyond these choose the same tokens as these do.
+_MIN_FACTOR, _MAX_FACTOR = 1e-12, 1e12
 # vLLM's default for --max-logprobs.
 DEFAULT_MAX_LOGPROBS = 20
 _ID_PREFIX = "token_id:"
@@ -108,7 +111,8 @@ class VllmEngine:
         has_room = len(declared_end_tokens) <= _MAX_STOP_TOKENS - _SENT_STOP_TOKENS
         self._supports_min_tokens = has_room and set(declared_end_tokens) <= set(end_tokens)
         self.description = f"vLLM at {client.url}"
-        self.concurrency, self._max_logprobs = concurrency, max_logprobs
+        # Asking for more log-probabilities than there are tokens would end vLLM's engine.
+        self.concurrency, self._max_logprobs = concurrency, min(max_logprobs, tokenizer.size)
         self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
         self._adapter_folder = adapter_folder
         self._default_adapter: str | None = None
@@ -216,11 +220,11 @@ def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[
         "max_tokens": params.max_output_tokens,
         "temperature": request.temperature,
         "top_k": max(params.top_k, 0),
-        "top_p": params.top_p,
+        "top_p": max(params.top_p, _MIN_FACTOR),
         "min_p": params.min_p,
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
-        "repetition_penalty": params.repetition_penalty,
+        "repetition_penalty": min(max(params.repetition_penalty, _MIN_FACTOR), _MAX_FACTOR),
         "min_tokens": request.min_tokens,
         "seed": params.seed,
         "ignore_eos": request.ignore_eos,
@@ -228,7 +232,7 @@ def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[
         "stop_token_ids": parser.stop_tokens()[:_SENT_STOP_TOKENS],
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
-        "logprobs": request.top_logprobs or 0,
+        "logprobs": min(request.top_logprobs or 0, parser.tokenizer.size),
         **({} if request.top_logprobs is None else {"return_tokens_as_token_ids": True}),
         "return_token_ids": True,
         "stream": True,
