@@ -1,9 +1,11 @@
 """Takes, releases and lists a stack's leases on shared artifacts and engines, on either target."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import deepcopy
 
 from stack_state.site import Site
+from submission.errors import SlipwayError
 from submission.plan import SHARED_PREFIX, Plan
 from submission.spec import Role
 from targets.buckets import open_bucket
@@ -68,10 +70,17 @@ def release_all(site: Site, reporter: Reporter) -> None:
     for name in [name for name, each in engines.engines_at(site).items() if own in each.stack_keys]:
         release_engine(site, name, reporter)
     for role in _roles(site):
-        for digest in [digest for digest, each in artifacts_at(site, role).items() if own in each.stack_keys]:
-            SharedArtifact(site, role, digest).release(reporter)
+        for artifact in _artifacts_of(site, role):
+            artifact.release(reporter)
         # A release that was killed at its very end has left an empty ledger.
         Ledger.at(site, role).update(LockObserver(own), lambda _: None)
+
+
+def make_room(site: Site, reporter: Reporter) -> None:
+    """Releases the stack's artifacts ahead of its engine, whose release needs room in the store for the ledger."""
+    for artifact in [each for role in _roles(site) for each in _artifacts_of(site, role)]:
+        with suppress(SlipwayError):  # another artifact may still make room
+            artifact.release(reporter)
 
 
 def holds_finished_artifact(site: Site) -> bool:
@@ -111,6 +120,11 @@ def remove_unleased(site: Site, name: str, reporter: Reporter) -> None:
     for role in _roles(site):
         (artifact := SharedArtifact(site, role, name)).lease.take(reporter)
         artifact.release(reporter)
+
+
+def _artifacts_of(site: Site, role: Role) -> list[SharedArtifact]:
+    own, artifacts = Holder.of(site).key, artifacts_at(site, role)
+    return [SharedArtifact(site, role, digest) for digest, each in artifacts.items() if own in each.stack_keys]
 
 
 def _unshared_gpus(site: Site, cap: int | None) -> int:

@@ -90,6 +90,11 @@ def with_disk_location(error: DiskFullError, backend_url: str) -> DiskFullError:
     return disk_full_error(full, str(error)) if full and not has_disk_full_error(str(error)) else error
 
 
+def is_full_store_error(error: SlipwayError) -> bool:
+    """Returns whether space has run out somewhere other than on this machine, which can only be in S3."""
+    return isinstance(error, DiskFullError) and not has_disk_full_error(str(error))
+
+
 def make_room_for_workspace(backend_url: str) -> None:
     """Gives up a little of the reserve if the temporary folder is on the same full disk, so that Pulumi can start."""
     if (backend := backend_folder(backend_url)) and is_full(temp := preferred_temp_folder(), _WORKSPACE_BYTES // 2):

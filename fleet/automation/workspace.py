@@ -21,7 +21,7 @@ from components.pulumi_errors import (
 from fleet.automation import interrupts
 from fleet.automation.backend_files import remove_backups
 from fleet.automation.checkpoint_repair import StackFiles
-from fleet.automation.disk_space import DiskSpace
+from fleet.automation.disk_space import DiskSpace, is_full_store_error
 from fleet.automation.pulumi_cli import PulumiCli, pulumi_command
 from fleet.automation.stale_updates import is_stale_lock, stop_leftover_work
 from stack_state.backends import PROJECT
@@ -30,7 +30,9 @@ from stack_state.snapshot import StackSnapshot
 from submission.disk import raising_disk_full_error
 from submission.errors import DiskFullError, SlipwayError, error_with_code
 from submission.platform import PLATFORM_VARIABLE
+from targets import shared_resources
 from targets.engine_watchdog import kill_orphaned_plugins, orphaned_plugins, providers_are_gone
+from targets.reporter import SILENT
 from targets.stack_resources import RESTORED_VARIABLE
 
 Listener = Callable[[Message], None]
@@ -150,9 +152,12 @@ class Workspace:
                 # Pulumi crashes, or fails to read, when another teardown rewrites or removes the stack under it.
                 if self.state(show_secrets=False) is None:
                     break
-                is_transient = isinstance(error, PulumiCrashedError | TornStateError)
+                is_store_full = is_full_store_error(error)
+                is_transient = is_store_full or isinstance(error, PulumiCrashedError | TornStateError)
                 if not (is_transient and tries_left) or interrupts.requested.is_set():
                     raise
+                if is_store_full:
+                    shared_resources.make_room(self.site, SILENT)
         self.remove_backups()
 
     def remove_backups(self) -> None:

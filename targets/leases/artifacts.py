@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stack_state.site import Site
 from storage.manifest import remove_artifact
+from submission.disk import mentions_no_space
+from submission.errors import SlipwayError
 from submission.plan import SHARED_PREFIX
 from submission.spec import Role
 from targets.buckets import open_bucket
@@ -54,7 +57,17 @@ class SharedArtifact:
         return True
 
     def release(self, reporter: Reporter) -> None:
-        self.lease.release(lambda _: remove_artifact(self.store), reporter)
+        """Gives the lease up. The last holder removes the artifact, even if the store is too full to record that."""
+        release = partial(self.lease.release, lambda _: remove_artifact(self.store), reporter)
+        try:
+            release()
+        except SlipwayError as error:
+            resource = self.lease.held_resource() if mentions_no_space(str(error)) else None
+            if not (resource and resource.stack_keys == {self.lease.holder.key}):
+                raise
+            # No lock is needed, since no other stack can write a lease until this deletion has made room.
+            remove_artifact(self.store)
+            release()
 
 
 def artifacts_at(site: Site, role: Role) -> Resources:

@@ -48,7 +48,7 @@ class S3Proxy:
         self.faults: list[Fault] = []
         # While True, every connection is dropped.
         self.down = False
-        # While True, no bytes can be stored; reading and deleting go on.
+        # While True, no bytes can be stored; reading and deleting go on. Deleting weights makes room.
         self.full = False
         # Keys that hold this text are refused one by one, inside a batch deletion that succeeds as a whole.
         self.undeletable: str | None = None
@@ -98,6 +98,8 @@ class _Handler(BaseHTTPRequestHandler):
             fault()
         if proxy.undeletable and urlsplit(self.path).query.startswith("delete"):
             return self._delete_some(proxy, body)
+        if urlsplit(self.path).query.startswith("delete") and b".safetensors" in body:
+            proxy.full = False
         answer = self._forward(proxy, body)
         return reset_connection(self) if fault == "lost" else self._answer(*answer)
 

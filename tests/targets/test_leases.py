@@ -255,3 +255,18 @@ def test_a_damaged_ledger_is_never_taken_for_an_empty_one(minio, make_site, buck
         with pytest.raises(SlipwayError, match=r"_leases\.json is damaged"):
             work()
     assert len(list(artifact.store.entries())) == len(FILES)
+
+
+def test_a_full_store_loses_only_an_artifact_that_no_other_stack_holds(minio, make_site, bucket):
+    with running_s3_proxy(minio) as proxy:
+        first, second = (leased(make_site(bucket, name, proxy.access.endpoint)) for name in ("x_v1", "y_v1"))
+        first.ensure_built(lambda _: first.store.put("model.safetensors", b"weights"), SILENT)
+        proxy.full = True
+        with pytest.raises(SlipwayError, match="XMinioStorageFull"):
+            first.release(SILENT)
+        assert first.is_intact() and second.is_intact()
+        proxy.heal()
+        first.release(SILENT)
+        proxy.full = True
+        second.release(SILENT)
+    assert list(open_store(f"s3://{bucket}", minio).entries()) == []
