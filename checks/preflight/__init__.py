@@ -1,6 +1,6 @@
 """Preflight: refuses a submission that cannot be served before anything is built. It reads headers, never weights."""
 
-from checks.preflight.engine_size import EngineSize, EngineSizer
+from checks.preflight.engine_size import EngineSize, EngineSizer, adapter_obstacle
 from checks.preflight.findings import check_submission, with_warnings
 from checks.preflight.inspection import holds_adapter, inspect_model, resolve_commit, try_chat_template
 from checks.preflight.memory_fit import FitFinder
@@ -10,6 +10,7 @@ __all__ = [
     "EngineSize",
     "EngineSizer",
     "FitFinder",
+    "adapter_obstacle",
     "check_submission",
     "holds_adapter",
     "inspect_model",

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from checks.preflight.memory_fit import FitFinder
 from quantize.architectures.families import UNMERGED_LORA, built_in_class
 from submission.facts import ModelFacts
+from submission.gpus import has_gpu_device
+from submission.platform import Platform
 from submission.settings.engines import ADAPTERS_PER_BATCH, EngineConfig, EngineSettings
 from submission.settings.placement import ServingClass
+from submission.spec import Profile
 
 # An engine's context is the longest of these that fits. The first is what the default limits let a submission ask for.
 _CONTEXTS = (8192 + 512, 4096 + 512, 2048 + 512)
@@ -59,7 +62,8 @@ class EngineSizer:
     def adapter_allowances(self) -> list[int]:
         """Returns the amounts of memory, in MiB, that the engine may have for adapters. The last is always 0."""
         platform = self.finder.platform
-        if not platform.engines.max_adapter_rank or platform.serving.vllm.url or not _takes_adapters(self.finder.model):
+        obstacle = adapter_obstacle(platform, self.finder.spec.profile)
+        if obstacle or not platform.engines.max_adapter_rank or not _takes_adapters(self.finder.model):
             return [0]
         return [*(-(-platform.engines.adapter_memory_mib // each) for each in _ADAPTER_MEMORY_DIVISORS), 0]
 
@@ -118,6 +122,16 @@ class EngineSizer:
             return 2 * values * min(ADAPTERS_PER_BATCH, sharing.max_adapters)
         # On a CPU, torch holds them in float32.
         return (1 if option.gpus else 2) * min(2 * values * sharing.max_adapters, sharing.adapter_memory_bytes)
+
+
+def adapter_obstacle(platform: Platform, profile: Profile) -> str | None:
+    """Returns the reason, if the platform's engines cannot apply any adapter to weights of this profile."""
+    if platform.serving.vllm.url:
+        return "the platform uses a server of its own (serving.vllm.url)"
+    has_gpus = has_gpu_device() if platform.target == "local" else any(each.gpus for each in platform.serving_classes)
+    if platform.serving.starts_vllm and profile == "w8a8" and not has_gpus:
+        return "vLLM cannot apply a LoRA to w8a8 weights on a CPU"
+    return None
 
 
 def _takes_adapters(model: ModelFacts) -> bool:

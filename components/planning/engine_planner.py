@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from checks.preflight import EngineSize, EngineSizer, FitFinder, check_submission, with_warnings
+from checks.preflight import EngineSize, EngineSizer, FitFinder, adapter_obstacle, check_submission, with_warnings
 from submission.errors import RefusedError
 from submission.facts import ModelFacts
 from submission.plan import ArtifactPlan, Plan
@@ -42,8 +42,8 @@ class EnginePlanner:
             return previous.findings.merge_reason or "it was first deployed so, and stays so until its commit changes"
         if adapter is None:
             return model.facts.merge_reason or "its commit was pinned before LoRAs were served unmerged"
-        if platform.serving.vllm.url:
-            return "the platform uses a server of its own (serving.vllm.url)"
+        if obstacle := adapter_obstacle(platform, model.profile):
+            return obstacle
         if adapter.rank > limits.max_adapter_rank:
             return f"its rank of {adapter.rank} is above engines.max_adapter_rank ({limits.max_adapter_rank})"
         if adapter.artifact_bytes > limits.max_adapter_bytes:

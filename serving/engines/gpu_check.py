@@ -7,8 +7,8 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from serving.engines.hardware import has_gpu_device
 from submission.errors import SlipwayError
+from submission.gpus import has_gpu_device
 from submission.settings.serving import ServingSettings
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
+from submission.gpus import has_gpu_device
+
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
-# NVIDIA's driver on Linux and under WSL, and AMD's.
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 
 
 def usable_cores(quota_file: Path = _CPU_QUOTA) -> int:
@@ -34,10 +34,6 @@ def free_memory() -> int:
     with suppress(OSError, ValueError):
         free = min(free, int(_MEMORY_LIMIT.read_text()) - psutil.Process().memory_info().rss)
     return max(1, free)
-
-
-def has_gpu_device() -> bool:
-    return any(Path(device).exists() for device in _GPU_DEVICES)
 
 
 def gpu_count() -> int:

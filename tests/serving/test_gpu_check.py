@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from serving.engines.gpu_check import check_gpus
-from serving.engines.hardware import has_gpu_device
 from serving.engines.reward import RewardModel
 from serving.engines.vllm.launcher import GpuInfo, _detect_gpus
 from submission.errors import SlipwayError
+from submission.gpus import has_gpu_device
 from submission.settings.engines import EngineConfig
 from submission.settings.serving import ServingSettings
 from tests.serving.predictors import run_predictor
@@ -30,7 +30,7 @@ def machine(monkeypatch, tmp_path):
         version = tmp_path / "version"
         version.write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Fri May 23 2025\nGCC 12.3.0\n")
         monkeypatch.setattr("serving.engines.gpu_check._DRIVER_VERSION_FILE", version)
-        monkeypatch.setattr("serving.engines.hardware._GPU_DEVICES", [version])
+        monkeypatch.setattr("submission.gpus._GPU_DEVICES", [version])
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "init", init)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda and not failure))
