@@ -83,10 +83,12 @@ def test_objects_that_state_never_recorded_are_taken_over_or_removed(operator, c
         for manifest in operator.json("render", file)["items"]:
             # An engine is never created before its lease is recorded.
             if manifest["kind"] != "Service" and "slipway/submission" in manifest["metadata"]["labels"]:
-                masked = {"data": dict.fromkeys(manifest["data"], "a2V5")} if manifest["kind"] == "Secret" else {}
-                cluster.admin.apply(manifest | masked, "a-killed-run")
+                cluster.admin.apply(manifest, "a-killed-run")
         return file
 
+    # A revision covers the platform's key, which `render` cannot read.
+    operator.settings["cluster"] |= {"open_endpoints": ["m_v1"]}
+    operator.platform()
     up(operator)
     assert serves(operator, operator.json("up", leave_unrecorded(profile="w8a8")))
     assert len(cluster.services(operator.namespace)) == 1
