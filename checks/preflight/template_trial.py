@@ -112,7 +112,7 @@ def try_checkpoint_template(source: Source, arguments: str, role: Role) -> Templ
             f"{source.label}: its chat template {error}. Repair it, or give {key} the five templates instead."
         ) from None
     texts = [*behavior.sample_prompts, behavior.shortest_prompt]
-    *_, shortest = rows = run_query("encoding", source.label, backend=loaded.backend, texts=texts)
+    *_, shortest = rows = run_query("encoding", source.label, tokenizer_json=loaded.backend, texts=texts)
     if (largest := max(index for ids in rows for index in (0, *ids))) >= (size := config.size("vocab_size")) > 0:
         token = Tokenizer.from_str(loaded.backend).id_to_token(largest)
         raise RefusedError(

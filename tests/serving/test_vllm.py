@@ -192,6 +192,8 @@ def test_vllm_and_its_workers_die_with_the_predictor(supervised, ending, status)
 
 def test_a_dead_vllm_makes_the_predictor_unready_and_leaves_no_worker(supervised):
     server, children = supervised
+    # The predictor's own worker, which renders the chat template, lives on.
+    children = [each for each in children if not each.cmdline()[-1].endswith("chat/worker.py")]
     next(process for process in children if "--served-model-name" in process.cmdline()).kill()
     wait_until(lambda: all_exited(children))
     for response in (server.get("/healthz"), server.get("/v1/models/model"), server.predict("hello")):

@@ -48,7 +48,7 @@ def test_a_pattern_that_only_the_chat_templates_text_sets_off(llama, real_child)
     set_part(llama, "pre_tokenizer", pre_tokenizers.Split(Regex(r"~(?:~|~){1,18}\d\D\d"), "isolated"))
     backend = (llama / "tokenizer.json").read_text()
     with pytest.raises(RefusedError, match="its tokenizer takes too much time"):
-        client.run_query("encoding", "acme/m", backend=backend, texts=["~" * 100_000])
+        client.run_query("encoding", "acme/m", tokenizer_json=backend, texts=["~" * 100_000])
 
 
 @pytest.mark.slow
