@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from submission.base_model import FrozenModel, Integer, omitted_if
 from submission.errors import RefusedError
+from submission.gpus import has_gpu_device
 from submission.names import MAX_NAMESPACE
 from submission.settings.cluster import ClusterSettings, RouteSettings
 from submission.settings.engines import EngineSettings
@@ -125,6 +126,10 @@ class Platform(FrozenModel):
     @property
     def unused_sections(self) -> set[str]:
         return {"serving_classes", "cluster", "route", "namespace"} if self.target == "local" else set()
+
+    @property
+    def has_gpus(self) -> bool:
+        return has_gpu_device() if self.target == "local" else any(each.gpus for each in self.serving_classes)
 
     @property
     def updates_have_downtime(self) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from checks.preflight.memory_fit import FitFinder
 from quantize.architectures.families import UNMERGED_LORA, built_in_class
 from submission.facts import ModelFacts
-from submission.gpus import has_gpu_device
 from submission.platform import Platform
 from submission.settings.engines import ADAPTERS_PER_BATCH, EngineConfig, EngineSettings
 from submission.settings.placement import ServingClass
@@ -128,8 +127,7 @@ def adapter_obstacle(platform: Platform, profile: Profile) -> str | None:
     """Returns the reason, if the platform's engines cannot apply any adapter to weights of this profile."""
     if platform.serving.vllm.url:
         return "the platform uses a server of its own (serving.vllm.url)"
-    has_gpus = has_gpu_device() if platform.target == "local" else any(each.gpus for each in platform.serving_classes)
-    if platform.serving.starts_vllm and profile == "w8a8" and not has_gpus:
+    if platform.serving.starts_vllm and profile == "w8a8" and not platform.has_gpus:
         return "vLLM cannot apply a LoRA to w8a8 weights on a CPU"
     return None
 

@@ -191,7 +191,7 @@ def test_the_caps_on_adapters_count_each_adapter_once(plan):
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_vllm_on_a_cpu_gets_no_adapters_for_w8a8(plan, monkeypatch, has_gpu):
     """Its int8 kernel drops each layer's `weight`, on which vLLM's start with --enable-lora then fails."""
-    monkeypatch.setattr("checks.preflight.engine_size.has_gpu_device", lambda: has_gpu)
+    monkeypatch.setattr("submission.platform.has_gpu_device", lambda: has_gpu)
     base, lora = (plan(model, platform={"serving": {"engine": "vllm"}}, profile="w8a8") for model in ("base", "a"))
     assert bool(base.engine.config.sharing.max_adapter_rank) == lora.model.unmerged == has_gpu
     assert has_gpu or "w8a8 weights on a CPU" in lora.findings.merge_reason
