@@ -13,6 +13,8 @@ from http_support import request_limits
 from targets.local import proxy
 from tests.serving.test_queue import serving
 
+pytestmark = pytest.mark.heavy
+
 PATH = "/v1/models/model:predict"
 BODY = json.dumps({"instances": ["hello"], "padding": "x" * 1_000_000}).encode()
 
