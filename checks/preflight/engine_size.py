@@ -52,7 +52,8 @@ class EngineSizer:
         """Returns whether an engine of this size can serve the submission."""
         config, params = size.config, self.finder.spec.generation_params
         has_reward_room = not self.finder.reward or config.reward_row_tokens >= params.reward_max_token_input
-        has_adapter_room = self.adapter_bytes <= (config.sharing.max_adapter_rank and config.sharing.max_adapter_bytes)
+        largest_adapter = config.sharing.max_adapter_bytes if config.sharing.max_adapter_rank else 0
+        has_adapter_room = self.adapter_bytes <= largest_adapter
         if not (config.context >= self._needed_tokens and has_reward_room and has_adapter_room):
             return False
         option = next((each for each in self.finder.usable_classes() if each.name == size.serving_class), None)

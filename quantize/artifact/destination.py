@@ -1,7 +1,8 @@
 """The folder or S3 prefix that an artifact is written to, with the rules for resuming and overwriting.
 
 While a build runs, `.slipway-build/` holds a claim and a receipt for each finished shard. The claim lists the files
-that the build may write, so that an engine can start to download them. The manifest is written last.
+that the build may write, and outlines the artifact so that an engine can load each shard as soon as it is built. The
+manifest is written last.
 """
 
 import hashlib
