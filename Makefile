@@ -6,7 +6,7 @@ READY := .venv/.installed
 # Whole files go to one worker, since a file's tests share a stack or a server.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install up destroy test test-quick test-slow test-faults test-vllm test-live lint bench bench-gate constraints
+.PHONY: install up destroy arena test test-quick test-slow test-faults test-vllm test-gpu test-live test-browser lint bench bench-arena bench-gate bench-gpu constraints
 
 install: $(READY)
 
@@ -24,11 +24,14 @@ up: $(READY)
 destroy: $(READY)
 	@$(BIN)/slipway destroy $(EXAMPLE)
 
+arena: $(READY)
+	@$(BIN)/python examples/arena/run.py
+
 test: $(READY)
 	$(PYTEST)
 
 test-quick: $(READY)
-	$(PYTEST) -m 'not (heavy or slow or faults or vllm or live)' --ignore tests/end_to_end --ignore tests/live
+	$(PYTEST) -m 'not (heavy or slow or faults or vllm or gpu or live or browser)' --ignore tests/end_to_end --ignore tests/live
 
 test-slow: $(READY)
 	$(PYTEST) -m 'slow and not faults'
@@ -40,6 +43,16 @@ test-faults: $(READY)
 test-vllm: $(READY)
 	PYTHON=$(BIN)/python bash tests/serving/install_vllm.sh
 	$(BIN)/python -m pytest -m vllm
+
+# This needs Chromium on the PATH, or its path in CHROMIUM.
+test-browser: $(READY)
+	$(BIN)/python -m pytest -m browser
+
+# GPU_PYTHON names another environment, such as that of the serving image, with vLLM and Slipway's `dev` extra.
+GPU_PYTHON ?= $(BIN)/python
+
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(READY))
+	$(GPU_PYTHON) -m pytest -m gpu --verbose tests/gpu
 
 # The cluster must be named on the command line: the environment's KUBECONFIG is not enough.
 # --confcutdir keeps the S3 credentials, which every other test is denied.
@@ -58,17 +71,29 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.quantizer
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.predictor $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP))
+	$(BIN)/python -m benchmarks.predictor_cpu
+	$(BIN)/python -m benchmarks.reward_precision
 	$(BIN)/python -m benchmarks.harness
 	$(BIN)/python -m benchmarks.commands
-	$(BIN)/python -m benchmarks.channel
+	$(BIN)/python -m benchmarks.router
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.real_size
 	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.gpu_hours
 
+# ARENA_RANK names an interpreter that has the package arena-rank, whose pins conflict with Slipway's.
+bench-arena: $(READY)
+	$(BIN)/python -m benchmarks.arena_statistics $(if $(ARENA_RANK),--arena-rank $(ARENA_RANK))
+	$(BIN)/python -m benchmarks.leaderboard
+
 bench-gate: $(READY)
 	$(BIN)/python -m benchmarks.gate
+
+bench-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(READY))
+	$(GPU_PYTHON) -m benchmarks.gpu
+	$(GPU_PYTHON) -m benchmarks.reward_precision
+	$(GPU_PYTHON) -m benchmarks.predictor_cpu
 
 # Pins what is installed now.
 constraints:

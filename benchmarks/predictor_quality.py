@@ -24,7 +24,7 @@ PROSE = " ".join(" ".join(topics[name] for name in ("objects", "naming", "except
 REWARD_EXAMPLE = yaml.safe_load((ROOT / "examples" / "smollm2-sst2.yaml").read_text())
 
 _PASSAGES, _PROMPT, _CANDIDATES, _STEPS = 3, 512, 4, 48
-_OPENERS = (
+OPENERS = (
     *("How was your day?", "It has been raining all week.", "I missed the train this morning."),
     *("What do you think of this town?", "Tell me about your last trip.", "I have an exam tomorrow."),
     *("The soup is cold.", "Did you watch the match?", "My phone broke again.", "What is the office like on Mondays?"),
@@ -81,6 +81,6 @@ def reward_gain(model: Path, reward: Path) -> tuple[float, float, int, int]:
             return prediction["candidates"][0]["score"]
 
         # Different seeds, or the single candidate would be one of the eight and could never win.
-        pairs = [(score(message, 1, 2 * n), score(message, 8, 2 * n + 1)) for n, message in enumerate(_OPENERS)]
+        pairs = [(score(message, 1, 2 * n), score(message, 8, 2 * n + 1)) for n, message in enumerate(OPENERS)]
     ones, eights = zip(*pairs, strict=True)
     return fmean(ones), fmean(eights), sum(eight > one for one, eight in pairs), len(pairs)

@@ -20,6 +20,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
 from checks.responses import ChatPredictBody, FailureKind, ReportedPrediction, ScoreBody, StreamedChunk, TextPredictBody
+from http_support.headers import SYNTHETIC_HEADER
 from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError
 from submission.escaping import escaped
@@ -199,7 +200,8 @@ def one_line(text: str, limit: int = 160) -> str:
 
 def _request_headers(endpoint: HttpEndpoint) -> dict[str, str]:
     key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
-    headers = key | {name.title(): value for name, value in endpoint.headers.items()}
+    headers = key | {LOGPROB_HEADER: "wanted", SYNTHETIC_HEADER: "1"}
+    headers |= {name.title(): value for name, value in endpoint.headers.items()}
     for name, value in headers.items():
         if not value.isprintable():
             raise RefusedError(f"The {name} header would hold a line break or control character. Check the API key.")

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from submission.ages import parse_duration
 from submission.channel import ChannelSpec
 from submission.errors import RefusedError, SlipwayError
 from submission.names import validate_id
 from submission.reading import read_file
-from submission.settings.lifetimes import parse_duration
 
 if TYPE_CHECKING:
     from fleet.core import Fleet
@@ -35,14 +35,14 @@ def resolve_file(argument: Path, platform: Path | None) -> Path:
     record = None
     with suppress(ValueError, SlipwayError):
         name = validate_id(str(argument).lower())
-        from fleet import channels
+        from fleet import channel_file, channels
         from fleet.core import Fleet
 
         fleet = Fleet(platform)
         record = channels.deployed_channel(fleet, fleet.find_id(name)).record
     if record is None:
         return argument
-    if file := channels.find_channel_file(record):
+    if file := channel_file.find_channel_file(record):
         return file
     raise RefusedError(f"The file of the channel {argument} was not found. Give its path in place of the name.")
 

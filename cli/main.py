@@ -11,19 +11,23 @@ import typer
 from cli.commands import baseline, channels, chat, check, cluster, deploy, doctor, env, expire, status, stress, teardown
 from cli.commands.compare.command import compare
 from cli.commands.engines import engines
+from cli.commands.export import export
 from cli.commands.init.command import init
+from cli.commands.leaderboard.command import leaderboard
 from cli.commands.preview import changes, preview
 from cli.commands.report.command import report
 from cli.commands.schema import schema
+from cli.commands.spares import spares
+from cli.commands.usage import usage
 from cli.output.console import echo
 from cli.typer_support import SlipwayCommand, SlipwayGroup, handle_errors
 
 COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
     "Prepare": [init, check.check, preview, changes, cluster.render, schema],
     "Deploy": [deploy.up, deploy.submit, deploy.deactivate, deploy.redeploy, teardown.destroy, teardown.prune],
-    "Channels": [channels.promote, channels.rollback],
-    "Inspect": [status.ls, status.status, status.logs, engines, chat.chat, stress.stress, compare, report],
-    "Operate": [doctor.doctor, env.env, expire.expire, teardown.gc, baseline.baseline],
+    "Channels": [channels.promote, channels.rollback, leaderboard, export],
+    "Inspect": [status.ls, status.status, status.logs, engines, spares, chat.chat, stress.stress, compare, report],
+    "Operate": [doctor.doctor, env.env, usage, expire.expire, teardown.gc, baseline.baseline],
 }
 
 app = typer.Typer(cls=SlipwayGroup, no_args_is_help=True, pretty_exceptions_enable=False)

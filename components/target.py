@@ -23,6 +23,8 @@ def engine_inputs(site: Site, plan: Plan) -> dict[str, Any]:
     """Returns the inputs of an `EngineUser`."""
     request = EngineRequest.from_plan(site, plan)
     documents = {"engine": request.engine.model_dump_json(), "holder": request.holder.model_dump_json()}
+    if request.engine.pool:  # a change of the rule for spares must reach the ledger
+        documents["pool"] = request.engine.pool.model_dump_json()
     return documents | {"gpu_cap": plan.platform.capacity.gpus}
 
 

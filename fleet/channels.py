@@ -1,27 +1,38 @@
 """Deploys and changes channels. A failed change leaves the channel as it was."""
 
 import json
-import os
-from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from components.channels.members import member_problems, resolve_members, shared_key, validate_for_platform
+from checks.client import HttpEndpoint
+from components.channels.members import (
+    check_against_rollbacks,
+    member_problems,
+    platform_warnings,
+    resolve_members,
+    shared_key,
+)
+from components.channels.traffic_change import go_back
 from components.planning.api_keys import check_channel_key
 from components.progress import Message
 from components.pulumi_errors import StackBusyError
 from fleet.automation.workspace import Listener, StackConfig, Workspace, ignore_progress
-from fleet.changes.selection import SUFFIXES
 from fleet.core import Fleet, require_managed
 from stack_state.journal import stack_journal
-from stack_state.records import ChannelRecord
+from stack_state.records import ChannelRecord, SubmissionRecord
 from stack_state.snapshot import StackSnapshot
 from submission.channel import ChannelSpec, Shares, format_shares
 from submission.errors import DiskFullError, RefusedError, SlipwayError, refuse_if_any
 from submission.reading import read_channel
+from targets.channels import ChannelState
 from targets.hosts import host_for
+from targets.live_channel import LiveChannel
+
+_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -33,19 +44,47 @@ class Routed:
     outputs: dict[str, Any]
 
 
-def update_channel(fleet: Fleet, file: Path, listener: Listener = ignore_progress) -> Routed:
-    """Creates, updates or repairs the channel in `file`."""
-    spec = with_deployed_ids(fleet, read_channel(file))
-    with fleet.locked_workspace(spec.channel, listener) as workspace:
-        return _update(fleet, workspace, spec.traffic, {"channel": file})
-
-
-def set_shares(
-    fleet: Fleet, workspace: Workspace, traffic: Shares, before: Shares | None = None, interruptible: bool = True
+def update_channel(
+    fleet: Fleet, file: Path, listener: Listener = ignore_progress, *, undo_rollback: bool = False
 ) -> Routed:
-    """Changes the shares without a file. The caller holds the lock. `before` is what a later rollback restores."""
-    config = {"channelShares": json.dumps({"traffic": traffic, "before": before})}
-    return _update(fleet, workspace, traffic, config, interruptible)
+    """Creates, updates or repairs the channel in `file`. `undo_rollback` confirms shares that a rollback has left."""
+    spec = with_deployed_ids(fleet, read_channel(file))
+    config: StackConfig = {"channel": file, "channelShares": json.dumps({"undo_rollback": undo_rollback})}
+    with fleet.locked_workspace(spec.channel, listener) as workspace:
+        return _update(fleet, workspace, spec.traffic, config)
+
+
+def record_state(fleet: Fleet, name: str, state: ChannelState | None, listener: Listener) -> Routed:
+    """Brings the stack up to date with a change of its live state. Without one, it deploys the stack's record again."""
+    change = {"traffic": state.shares, "version": state.version, "rolled_back": state.rolled_back} if state else {}
+    with fleet.locked_workspace(name, listener) as workspace:
+        return _update(fleet, workspace, {}, {"channelShares": json.dumps(change)}, interruptible=False)
+
+
+def member_records(fleet: Fleet, names: Collection[str]) -> dict[str, SubmissionRecord | None]:
+    """Reads each submission's record, which is None if it is not deployed."""
+
+    def record(name: str) -> SubmissionRecord | None:
+        state = fleet.state(name) if fleet.backend.state(name) else None
+        return state.record if state else None
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return dict(zip(names, pool.map(record, names), strict=True))
+
+
+@contextmanager
+def open_endpoint(fleet: Fleet, name: str) -> Iterator[tuple[HttpEndpoint, SubmissionRecord]]:
+    """Yields a client for a submission and its record, or for a channel and the record of its largest member."""
+    if not fleet.is_channel(name):
+        with (deployed := fleet.deployed(name)).endpoint() as endpoint:
+            yield endpoint, deployed.record
+        return
+    channel = deployed_channel(fleet, name)
+    site, live = channel.record.site, LiveChannel(channel.record.site).router.read()
+    traffic = live.shares if live else channel.record.spec.traffic
+    record = fleet.deployed(max(traffic, key=lambda member: traffic[member])).record
+    with host_for(site).endpoints.connect(site, channel.outputs["url"]) as url:
+        yield HttpEndpoint(url, None, record.api_key), record
 
 
 def with_deployed_ids(fleet: Fleet, spec: ChannelSpec, expected: Collection[str] = ()) -> ChannelSpec:
@@ -67,26 +106,13 @@ def deployed_channel(fleet: Fleet, name: str) -> Routed:
     raise RefusedError(f"There is no channel {name}{f': it is {what}' if what else ''}. `slipway ls` lists them.")
 
 
-def find_channel_file(record: ChannelRecord) -> Path | None:
-    """Looks for the channel's file in the current repository, at its last path, and near the working directory."""
-    here = Path.cwd()
-    root = next((folder for folder in (here, *here.parents) if os.path.lexists(folder / ".git")), None)
-    known = [root / record.origin if root and record.origin else None, Path(record.file) if record.file else None]
-    near = (path for pattern in ("*", "submissions/**/*") for path in sorted(here.glob(pattern)))
-    for path in (*filter(None, known), *(path for path in near if path.suffix in SUFFIXES and path.is_file())):
-        with suppress(RefusedError):
-            if read_channel(path).channel == record.spec.channel:
-                return path
-    return None
-
-
 def validate_channel(fleet: Fleet, spec: ChannelSpec) -> list[str]:
     """Refuses what `up` would refuse now, and returns the warnings."""
-    warnings = validate_for_platform(spec, fleet.platform)
-    require_channel_stack(spec.channel, fleet.backend.state(spec.channel))
+    warnings = platform_warnings(spec, fleet.platform)
+    require_channel_stack(spec.channel, state := fleet.backend.state(spec.channel))
     spec = with_deployed_ids(fleet, spec)
-    states = {name: fleet.state(name) if fleet.backend.state(name) else None for name in spec.traffic}
-    members = {name: state.record if state else None for name, state in states.items()}
+    check_against_rollbacks(spec, state.channel.rolled_back if state and state.channel else ())
+    members = member_records(fleet, spec.traffic)
     refuse_if_any(f"The channel {spec.channel}", member_problems(fleet.site(spec.channel), members))
     check_channel_key(spec.channel, fleet.platform, shared_key(members))
     return warnings
@@ -102,11 +128,14 @@ def _update(
     fleet: Fleet, workspace: Workspace, traffic: Shares, config: StackConfig, interruptible: bool = True
 ) -> Routed:
     name, config = workspace.name, {**config, "platform": fleet.platform_file}
+    recorded = (state := fleet.backend.state(name)) and state.channel
+    channel = LiveChannel(recorded.site) if recorded else None
+    live = channel.router.read() if channel else None
     with ExitStack() as locks:
-        # The members are locked, so that none is torn down between its probe and the change.
-        for member in sorted(traffic):
+        # The newcomers are locked, so that none is torn down between its probe and the change.
+        for member in sorted(traffic.keys() - (live.members if live else ())):
             if (state := fleet.backend.state(member)) and state.has_record:
-                locks.enter_context(fleet.locked_workspace(member, workspace.listener))
+                locks.enter_context(fleet.lock(member, workspace.listener))
         before = workspace.prepare()
         require_channel_stack(name, before)
         try:
@@ -114,7 +143,7 @@ def _update(
         except StackBusyError:
             raise
         except SlipwayError as error:
-            error.outcome = _recover(fleet, workspace, error)
+            error.outcome = _recover(workspace, error, live)
             raise
     after = workspace.state(show_secrets=False)
     assert after and after.channel
@@ -122,17 +151,18 @@ def _update(
     return Routed(after.channel, after.outputs)
 
 
-def _recover(fleet: Fleet, workspace: Workspace, error: SlipwayError) -> str:
+def _recover(workspace: Workspace, error: SlipwayError, before: ChannelState | None) -> str:
     """Cleans up after a failed update, and describes the outcome. Unless killed, the provider has undone its change."""
     try:
         after = workspace.state(show_secrets=False) or StackSnapshot({})
         if record := after.channel:
-            live = host_for(record.site).channels.router(workspace.site).read()
-            if live and live.shares != record.spec.traffic:
+            channel = LiveChannel(record.site)
+            live = channel.router.read()
+            if live and before and live.shares != before.shares and not _is_others_change(before, live):
                 workspace.listener(Message(kind="progress", stage="rollback", text="going back to the last shares"))
-                config = {"channelShares": "{}", "platform": fleet.platform_file}  # "{}" means the recorded shares
-                workspace.up(config, refresh=True, interruptible=False)
-            outcome = f"Its shares are still {format_shares(record.spec.traffic)}."
+                go_back(channel, live, before)
+                live = before
+            outcome = f"Its shares are still {format_shares(live.shares if live else record.spec.traffic)}."
         elif after.has_finished_update:
             outcome = "It is serving, and is kept. Run `slipway up` again to finish."
         else:
@@ -143,3 +173,8 @@ def _recover(fleet: Fleet, workspace: Workspace, error: SlipwayError) -> str:
         return outcome
     except SlipwayError as second:
         return f"Cleaning up failed too. {second}\nMend that, then run `slipway up` again."
+
+
+def _is_others_change(before: ChannelState, live: ChannelState) -> bool:
+    """Returns whether a promotion or a rollback, and not the failed update, has changed the shares."""
+    return bool(live.promotion or before.promotion) or any(each not in before.rolled_back for each in live.rolled_back)

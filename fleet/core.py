@@ -144,19 +144,23 @@ class Fleet:
     @contextmanager
     def locked_workspace(self, identifier: str, listener: Listener = ignore_progress) -> Iterator[Workspace]:
         """Opens a workspace for changes, under a lock that keeps out this machine's other commands until it closes."""
-        with self.workspace(identifier, listener) as workspace:
-            lock = FileLock(self.home.lock(f"{identifier}.command"))
-            while not lock.is_locked:
-                try:
-                    lock.acquire(timeout=0.5)
-                except Timeout:
-                    listener(Message(kind="progress", stage="waiting", text="another slipway command is working on it"))
-                    if interrupts.requested.is_set():
-                        raise StackBusyError(INTERRUPTED) from None
+        with self.workspace(identifier, listener) as workspace, self.lock(identifier, listener):
+            yield workspace
+
+    @contextmanager
+    def lock(self, identifier: str, listener: Listener = ignore_progress) -> Iterator[None]:
+        lock = FileLock(self.home.lock(f"{identifier}.command"))
+        while not lock.is_locked:
             try:
-                yield workspace
-            finally:
-                lock.release()
+                lock.acquire(timeout=0.5)
+            except Timeout:
+                listener(Message(kind="progress", stage="waiting", text="another slipway command is working on it"))
+                if interrupts.requested.is_set():
+                    raise StackBusyError(INTERRUPTED) from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     def state(self, identifier: str) -> StackSnapshot | None:
         """Exports a stack's state, with its secrets shown."""

@@ -7,6 +7,7 @@ from fleet.core import Fleet
 from stack_state.site import Site
 from submission.errors import SlipwayError
 from submission.names import PLATFORM_STACK
+from targets.host import Spare
 from targets.hosts import host_for
 from targets.leases.engines import bounds_of, engines_at, gpus_of
 from targets.leases.ledger import SharedResource
@@ -35,10 +36,26 @@ class Engine:
 
 def list_engines(fleet: Fleet) -> list[Engine]:
     """Lists the engines of the platform's home or namespace, whichever backends their stacks are in."""
-    site = host_for(fleet.platform).updates.locate(fleet.platform, PLATFORM_STACK, "")
+    site = _site(fleet)
     found = [each for _, each in sorted(engines_at(site).items()) if each.holders and each.engine]
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(lambda resource: _describe(site, resource), found))
+
+
+def list_spares(fleet: Fleet) -> list[Spare]:
+    return host_for(fleet.platform).engines.spares(_site(fleet))
+
+
+def stop_spares(fleet: Fleet) -> list[Spare]:
+    """Ends every spare now, and returns those that there were."""
+    site, found = _site(fleet), list_spares(fleet)
+    for spare in found:
+        host_for(site).engines.remove_spare(site, spare.name)
+    return found
+
+
+def _site(fleet: Fleet) -> Site:
+    return host_for(fleet.platform).updates.locate(fleet.platform, PLATFORM_STACK, "")
 
 
 def _describe(site: Site, resource: SharedResource) -> Engine:

@@ -90,7 +90,7 @@ def _without_stack(fleet: Fleet, keys: set[tuple[str, str]]) -> set[tuple[str, s
 def _collect_stack(fleet: Fleet, site: Site, leftovers: list[Leftover], remove: bool, is_named: bool) -> Orphan | None:
     has_address = any(leftover.is_address for leftover in leftovers)
     orphan = Orphan(site.submission_id, [leftover.description for leftover in leftovers])
-    tables = host_for(site).channels.routing_tables(site)
+    tables = host_for(site).channels.states(site)
     if remove and is_named:
         require_not_member(site, tables, "collected")
     if names := channels_with_member(tables, site):

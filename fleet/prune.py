@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fleet import deferred_prunes
 from fleet.automation.workspace import Listener, ignore_progress
 from fleet.changes.selection import RemovedChannel, RemovedSubmission, SelectedFile, display_path
 from fleet.core import Fleet
@@ -34,6 +35,8 @@ def prune(fleet: Fleet, removed: RemovedSubmission, listener: Listener = ignore_
         return None
 
     done = destroy(fleet, identifier, listener, if_exists=True, objection=objection)
+    if done.is_spared and (entry := fleet.entry(identifier)) and entry.stack:
+        deferred_prunes.defer(fleet, identifier, entry.stack.changed, removed.path)
     if done.status != "kept":  # if the file is added again, it must not count as expired
         expiry.clear_markers(fleet.stack_journal(identifier))
     return done

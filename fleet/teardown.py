@@ -11,13 +11,15 @@ from fleet.automation.workspace import LOCK_WAIT_SECONDS, Listener, ignore_progr
 from fleet.core import Fleet, foreign_stack_error, require_managed
 from fleet.listing import Entry, channels_by_name
 from stack_state.journal import stack_journal
+from stack_state.site import Site
 from stack_state.snapshot import StackSnapshot
 from stack_state.stacks import ChannelStack
 from stack_state.status import DEPLOYED_STATES
 from submission.errors import SlipwayError
 from targets import capacity
-from targets.channels import describe_membership
+from targets.channels import ChannelState, describe_membership, reason_to_spare
 from targets.hosts import host_for
+from targets.live_channel import LiveChannel
 
 # Takes a submission's current entry and snapshot, and returns the reason why it must stay, or None.
 Objection = Callable[[Entry, StackSnapshot | None], str | None]
@@ -29,6 +31,8 @@ class Teardown:
     status: Literal["torndown", "absent", "kept"]
     # The reason why it was kept.
     reason: str = ""
+    # True if it was kept only for a channel's rollback.
+    is_spared: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,12 @@ def destroy(
     *,
     if_exists: bool = False,
     objection: Objection | None = None,
+    force: bool = False,
 ) -> Teardown:
-    """Destroys a stack, and keeps its journal. An `objection` can veto that, and stops it waiting for an update."""
+    """Destroys a stack, and keeps its journal. An `objection` can veto that, and stops it waiting for an update.
+
+    `force` also destroys a submission that is kept for a channel's rollback.
+    """
     with fleet.locked_workspace(identifier, listener) as workspace:
         state = workspace.state(show_secrets=objection is not None)
         require_managed(identifier, state)
@@ -80,6 +88,10 @@ def destroy(
             return Teardown(identifier, "kept", reason)
         if entry and entry.foreign_stack:
             raise foreign_stack_error(identifier, entry.foreign_stack)
+        if force:
+            _stop_sparing(workspace.site)
+        elif objection and has_resources and (reason := _reason_to_spare(workspace.site)):
+            return Teardown(identifier, "kept", reason, is_spared=True)
         if not has_resources:
             _remove_without_stack(fleet, identifier, is_named=not (if_exists or objection))
             capacity.release(fleet.site(identifier))  # it may have been killed before it had a resource
@@ -98,6 +110,19 @@ def destroy(
         if not ((status := journal.status()) and status.state == "torndown"):
             journal.record_teardown()
     return Teardown(identifier, "torndown")
+
+
+def _reason_to_spare(site: Site) -> str | None:
+    return reason_to_spare(host_for(site).channels.states(site), site)
+
+
+def _stop_sparing(site: Site) -> None:
+    def without_it(live: ChannelState) -> ChannelState:
+        return live.model_copy(update={"spared": {k: v for k, v in live.spared.items() if k != site.submission_id}})
+
+    for state in host_for(site).channels.states(site):
+        if state.spares(site):
+            LiveChannel(site.with_stack(state.channel, state.owner_id)).amend(without_it)
 
 
 def _remove_without_stack(fleet: Fleet, identifier: str, is_named: bool) -> None:

@@ -24,7 +24,7 @@ def raise_open_file_limit() -> None:
 
 
 class RequestAbortedError(Exception):
-    """A request exceeded a limit while being received. It carries the status and headers of the response."""
+    """A request is refused, as for exceeding a limit. It carries the status and headers of the response."""
 
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)

@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import traceback
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import ModuleType
@@ -17,15 +16,21 @@ from typing import Any, NoReturn, TypeVar
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
-from serving.artifacts.cache import cache_folder, fetch_artifact, fetch_artifact_by_shard, verify_adapter
-from serving.artifacts.shard_downloader import ShardDownloader
+from serving.artifacts.cache import cache_folder, verify_adapter
+from serving.artifacts.downloads import COMPILED_FOLDER, Download, start_download
+from serving.engines.vllm.compile_cache import CompileCache
+from storage import cache as user_cache
 from storage.manifest import MANIFEST
-from storage.store import is_loopback
 from submission.errors import RefusedError, SlipwayError, refuse_if_any
-from submission.settings.engines import ENGINE_CONFIG_VARIABLE, ENGINE_TOKEN_VARIABLE, EngineConfig
+from submission.settings.engines import (
+    COMPILE_KEY_VARIABLE,
+    ENGINE_CONFIG_VARIABLE,
+    ENGINE_TOKEN_VARIABLE,
+    EngineConfig,
+)
 from submission.settings.serving import API_KEY_VARIABLE, CONFIG_VARIABLE, FOLLOW_BUILD_VARIABLE, PredictorConfig
 from submission.sources import ADAPTER_SAFETENSORS
-from submission.spec import Role
+from submission.usage import USAGE_VARIABLE, UsageSettings
 
 log = logging.getLogger("serving")
 
@@ -70,14 +75,16 @@ def _parser() -> argparse.ArgumentParser:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", metavar="URI_OR_FOLDER", help="the chat model's artifact")
     source.add_argument("--engine", metavar="URL_OR_FILE", help="a shared engine to call, in place of loading a model")
+    source.add_argument(
+        "--as-engine",
+        type=Path,
+        metavar="ASSIGNMENT",
+        help=f"serve predictors, as set there and in ${ENGINE_CONFIG_VARIABLE}",
+    )
     parser.add_argument("--reward", metavar="URI_OR_FOLDER", help="a reward model's artifact, to rank candidates")
     parser.add_argument("--adapter", type=Path, metavar="FOLDER", help="with --engine: an unmerged LoRA's artifact")
     parser.add_argument("--caller", metavar="NAME", help="with --engine: who shares this predictor's queue and cache")
-    parser.add_argument(
-        "--as-engine",
-        action="store_true",
-        help=f"serve predictors, as set in ${ENGINE_CONFIG_VARIABLE}; both need the same ${ENGINE_TOKEN_VARIABLE}",
-    )
+    parser.add_argument("--downloader", action="store_true", help="with --as-engine: another container fills --cache")
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="the download folder for s3:// artifacts")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8080, help="the port, or 0 for any free one (default: %(default)s)")
@@ -86,8 +93,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if arguments.engine and (arguments.reward or arguments.as_engine):
-        raise RefusedError("--engine names an engine that has the models, so --reward and --as-engine do not apply.")
+    if arguments.reward and not arguments.model:
+        raise RefusedError("--reward needs --model. A shared engine's assignment names its reward model.")
     if arguments.adapter and not arguments.engine:
         raise RefusedError("--adapter needs --engine. To serve a LoRA by itself, build it merged.")
     server = _engine_server(arguments) if arguments.as_engine else _predictor_server(arguments)
@@ -97,13 +104,17 @@ def _run(arguments: argparse.Namespace) -> None:
 
 async def _engine_server(arguments: argparse.Namespace) -> None:
     config = _read_config(EngineConfig, ENGINE_CONFIG_VARIABLE)
-    if not (token := _take_secret(ENGINE_TOKEN_VARIABLE)):
-        raise RefusedError(f"An engine answers only predictors that have its token. Set ${ENGINE_TOKEN_VARIABLE}.")
-    listener = _listen(arguments)
-    model, reward, downloader = _start_downloads(arguments)
-    from serving.engine_server.server import serve  # imported while the downloads run
+    from serving.engine_server.assignments import AssignmentFile
+    from serving.engine_server.lifecycle import serve
+    from serving.engine_server.usage_meter import UsageMeter
 
-    await serve(config, token, listener, model, reward, _cache(arguments) / "_adapters", downloader)
+    cache, key = _cache(arguments), _take_secret(COMPILE_KEY_VARIABLE)
+    compiled: CompileCache | None = _local_compile_cache()
+    if arguments.downloader:  # its archives come from a bucket that others can write to
+        compiled = CompileCache(cache / COMPILED_FOLDER, key) if key else None
+    meter = UsageMeter(_read_config(UsageSettings, USAGE_VARIABLE) if os.environ.get(USAGE_VARIABLE) else None)
+    assignments = AssignmentFile(arguments.as_engine)
+    await serve(config, assignments, _listen(arguments), cache, compiled, arguments.downloader, meter)
 
 
 async def _predictor_server(arguments: argparse.Namespace) -> None:
@@ -113,12 +124,11 @@ async def _predictor_server(arguments: argparse.Namespace) -> None:
     if arguments.engine:
         await _serve_on_shared_engine(arguments, config, api_key, listener)
         return
-    model, reward, downloader = _start_downloads(arguments)
+    model, reward = _start_downloads(arguments)
     from serving.server import serve  # imported while the downloads run
 
     def start(startup: ModuleType, cleanup: AsyncExitStack) -> Any:
-        folders = asyncio.wrap_future(model), asyncio.wrap_future(reward) if reward else None
-        return startup.load_predictor(config, *folders, cleanup, downloader)
+        return startup.load_predictor(config, model, reward, cleanup, _local_compile_cache())
 
     await serve(config, api_key, listener, start)
 
@@ -143,24 +153,20 @@ async def _serve_on_shared_engine(
     await serve(config, api_key, listener, start, client.watch)
 
 
-def _start_downloads(arguments: argparse.Namespace) -> tuple[Future[Path], Future[Path] | None, ShardDownloader | None]:
-    """Returns the model's and the reward model's folders to come, and the downloader of the model's shards."""
-    cache, pool = _cache(arguments), ThreadPoolExecutor(2, "download")
-    wait_for_build = bool(os.environ.get(FOLLOW_BUILD_VARIABLE))
-    store_is_local = is_loopback(os.environ.get("AWS_ENDPOINT_URL_S3", ""))
-
-    def download(source: str, role: Role, cache: Path) -> tuple[Future[Path], ShardDownloader | None]:
-        if not source.startswith("s3://"):
-            return pool.submit(fetch_artifact, source, role, cache), None
-        downloader = ShardDownloader(cache_folder(cache, source), wait_for_build, store_is_local)
-        return pool.submit(fetch_artifact_by_shard, source, role, cache, downloader), downloader
-
-    model, downloader = download(arguments.model, "model", cache)
+def _start_downloads(arguments: argparse.Namespace) -> tuple[Download, Download | None]:
+    cache, wait_for_build = _cache(arguments), bool(os.environ.get(FOLLOW_BUILD_VARIABLE))
+    model = start_download(arguments.model, "model", cache, wait_for_build)
     if not arguments.reward:
-        return model, None, downloader
-    both_in_s3 = downloader and arguments.reward.startswith("s3://")
+        return model, None
+    both_in_s3 = model.shards and arguments.reward.startswith("s3://")
     same_folder = both_in_s3 and cache_folder(cache, arguments.model) == cache_folder(cache, arguments.reward)
-    return model, download(arguments.reward, "reward", cache / "_reward" if same_folder else cache)[0], downloader
+    return model, start_download(
+        arguments.reward, "reward", cache / "_reward" if same_folder else cache, wait_for_build
+    )
+
+
+def _local_compile_cache() -> CompileCache:
+    return CompileCache(user_cache.cache_folder() / "compiled")
 
 
 def _cache(arguments: argparse.Namespace) -> Path:

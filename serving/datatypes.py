@@ -1,6 +1,7 @@
 """Types shared by the routes, the predictor and the engines. Importing them is fast, so the server starts early."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,4 +27,15 @@ class RequestOptions:
     top_logprobs: int | None = None
     echo: bool = False  # the response repeats the prompt, so the prompt must not be truncated
     stop_token_ids: tuple[int, ...] = ()
+    reports_logprob: bool = False  # the response has the winner's log-probability, even if that costs time
     add_special_tokens: bool = True  # adds the tokenizer's BOS to a prompt that is given as text
+
+
+@dataclass
+class RealRequest:
+    """A request that is not Slipway's own. The engine counts it, and its tokens, as the submission's use."""
+
+    has_called_engine: bool = False
+
+
+real_request: ContextVar[RealRequest | None] = ContextVar("real_request", default=None)

@@ -32,6 +32,7 @@ class GenerateCall(BaseModel):
     streams: bool
     top_logprobs: int | None
     stop_token_ids: tuple[int, ...]
+    needs_mean_logprob: bool = True
 
 
 class LogprobsCall(BaseModel):
@@ -60,6 +61,9 @@ class EngineCall(BaseModel):
     # The build digest of the adapter to apply.
     adapter: str | None = Field(pattern=r"^[0-9a-f]{24}$")
     work: Work = Field(discriminator="kind")
+    # Whether it is for a client's request, not for Slipway's own, and whether it is the first call for that.
+    is_real: bool = False
+    starts_request: bool = False
 
 
 @dataclass(frozen=True)

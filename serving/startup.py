@@ -5,7 +5,6 @@ import logging
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serving.datatypes import Instance, RequestOptions
@@ -19,7 +18,8 @@ from submission.settings.serving import PredictorConfig
 from submission.spec import GenerationParams, default_formatter, default_stopping_words
 
 if TYPE_CHECKING:
-    from serving.artifacts.shard_downloader import ShardDownloader
+    from serving.artifacts.downloads import Download
+    from serving.engines.vllm.compile_cache import CompileCache
     from serving.predictor.engine_client import Adapter, EngineClient
 
 log = logging.getLogger(__name__)
@@ -31,39 +31,41 @@ _WARMUP_TOKENS = 2
 
 async def load_predictor(
     config: PredictorConfig,
-    model: Awaitable[Path],
-    reward: Awaitable[Path] | None,
+    model: "Download",
+    reward: "Download | None",
     cleanup: AsyncExitStack,
-    downloader: "ShardDownloader | None" = None,
+    compiled: "CompileCache | None" = None,
 ) -> Predictor:
     """Returns a ready predictor with its own engine. The artifacts may still be downloading."""
     from serving.artifacts.tokenizer_files import load_tokenizer, round_trip_as_saved
-    from serving.engines import loader
-    from serving.engines.time_slicer import TimeSlicer
+    from serving.engines.loader import EngineLoader
+    from serving.phases import StartupRecord
 
     async def tokenizer_when_downloaded() -> ModelTokenizer:
-        return await asyncio.to_thread(load_tokenizer, await folder, templates=config.formatter.templates)
+        return await asyncio.to_thread(load_tokenizer, await model.folder, templates=config.formatter.templates)
 
     async def round_trip(text: str) -> str | None:
-        return await asyncio.to_thread(round_trip_as_saved, await folder, text)
+        return await asyncio.to_thread(round_trip_as_saved, await model.folder, text)
 
-    folder, params = asyncio.ensure_future(model), config.generation_params
-    reward_model = await loader.load_reward(reward, config.serving, config.reward_formatter.templates)
-    checkpoint = await loader.open_checkpoint(folder, config.serving, downloader)
-    window = _prompt_window(checkpoint.context, params)
+    loader, record, params = EngineLoader(config.serving, compiled), StartupRecord(), config.generation_params
+    cleanup.push_async_callback(loader.close)
     engine_config = EngineConfig(
-        context=window + params.max_output_tokens,
         best_of=params.best_of,
         reward_batch_tokens=params.best_of * params.reward_max_token_input,
         reward_row_tokens=params.reward_max_token_input,
         sharing=NO_ADAPTERS,
         serving=config.serving,
     )
-    loading = tokenizer_when_downloaded()
-    engine, tokenizer = await loader.start_engine(engine_config, checkpoint, loading, reward_model, TimeSlicer())
-    cleanup.push_async_callback(engine.close)
-    config = _with_defaults(config, tokenizer, reward_model)
-    return await _warmed_up(Predictor(config, engine, tokenizer, window, reward_model, round_trip), cleanup)
+    await loader.load_reward(
+        reward.folder if reward else None, engine_config, record, config.reward_formatter.templates
+    )
+    checkpoint = await loader.open_checkpoint(model)
+    window = _prompt_window(checkpoint.context, params)
+    engine_config = engine_config.model_copy(update={"context": window + params.max_output_tokens})
+    loading = asyncio.ensure_future(tokenizer_when_downloaded())
+    engine, tokenizer = await loader.load(engine_config, checkpoint, loading, record), await loading
+    config = _with_defaults(config, tokenizer, loader.reward)
+    return await _warmed_up(Predictor(config, engine, tokenizer, window, loader.reward, round_trip), cleanup)
 
 
 async def join_engine(
@@ -87,7 +89,16 @@ async def join_engine(
         reward = RemoteReward(client, reward_tokenizer, models.reward_context)
     config = _with_defaults(config, tokenizer, reward)
     window = _prompt_window(models.context, config.generation_params)
-    predictor = Predictor(config, client, tokenizer, window, reward, client.round_trip, shares_engine=True)
+    predictor = Predictor(
+        config,
+        client,
+        tokenizer,
+        window,
+        reward,
+        client.round_trip,
+        shares_engine=True,
+        engine_silence=lambda: client.silent_seconds,
+    )
     return await _warmed_up(predictor, cleanup)
 
 

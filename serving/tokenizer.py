@@ -110,6 +110,9 @@ class ModelTokenizer:
     def num_surrounding_tokens(self) -> int:
         return len(self._opening) + len(self._closing)
 
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
     def token_id(self, token: str) -> int | None:
         index: int | None = self._backend.token_to_id(token)
         return index

@@ -26,10 +26,11 @@ class Event(BaseModel):
     - `attempt`, `verdict`: `data` is one attempt of the stress check, or its Verdict.
     - `expiry`: the submission is about to be destroyed as expired, and `data` is the Plan that it last served.
     - `log`: `text` is the end of the log called `name`.
+    - `shares`: a channel's shares became `data`, for the reason `name`.
     - `status`: `name` is a state or a step, and `text` is the reason for a failure.
     """
 
-    kind: Literal["plan", "stage", "attempt", "verdict", "expiry", "log", "status"]
+    kind: Literal["plan", "stage", "attempt", "verdict", "expiry", "log", "shares", "status"]
     time: float = Field(default_factory=time.time)
     name: str = ""
     ok: bool = True

@@ -48,6 +48,11 @@ class Home:
         return self.root / "engines"
 
     @property
+    def pool(self) -> Path:
+        """The folder of the servers that may outlive their engine as spares. An engine's folder then links to one."""
+        return self.root / "pool"
+
+    @property
     def leases(self) -> Path:
         return self.root / "leases"
 

@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from stack_state import events as steps
 from stack_state.events import Event, events_of_owner
-from stack_state.site import Site
+from stack_state.site import USAGE_FOLDER, Site
 from stack_state.status import DETAILS, Status, status_from_events
 from storage.store import Store, open_store
 from submission.errors import DiskFullError, RefusedError, SlipwayError
@@ -67,7 +67,7 @@ class Journal:
         return StackJournal(self.store, submission_id, owner_id)
 
     def ids(self) -> list[str]:
-        return [name for name in self.store.folders() if f"{name}/" != _IDEMPOTENCY_KEYS]
+        return [name for name in self.store.folders() if f"{name}/" not in (_IDEMPOTENCY_KEYS, USAGE_FOLDER)]
 
     def reserve_id(self, submission_id: str) -> bool:
         """Marks the id as used forever. Returns True to exactly one caller."""
@@ -94,6 +94,8 @@ class Journal:
         oldest = time.time() - RETENTION_DAYS * 86_400
         keys = [entry.key for entry in self.store.entries() if "/events/" in entry.key]
         stale = [key for key in keys if key.rpartition("/")[2] < f"{oldest:017.6f}"]
+        first_day = USAGE_FOLDER + time.strftime("%F", time.gmtime(oldest))
+        stale += [entry.key for entry in self.store.entries(USAGE_FOLDER) if entry.key < first_day]
         for entry in self.store.entries(_IDEMPOTENCY_KEYS):
             if (request := parse_or_none(IdempotentRequest, self.store.get(entry.key))) and request.time < oldest:
                 stale.append(entry.key)

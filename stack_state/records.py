@@ -11,7 +11,7 @@ from pydantic import Field
 
 from stack_state.site import Site
 from submission.base_model import FrozenModel, omitted_if
-from submission.channel import ChannelSpec, Shares
+from submission.channel import ChannelSpec, Percent, Shares
 from submission.errors import RefusedError
 from submission.plan import PLAN_FORMAT, Plan
 from submission.platform import Platform
@@ -86,8 +86,9 @@ class ChannelRecord(FrozenModel):
 
     format: int = _CHANNEL_FORMAT
     spec: ChannelSpec
-    # The shares before the last change, which `slipway rollback` restores.
-    before: Shares | None = None
+    # The shares before the last change, and those that rollbacks have left. The live route has both too, and decides.
+    before: dict[str, Percent] | None = None
+    rolled_back: tuple[Shares, ...] = omitted_if(())
     site: Site
     # The path of the channel's file: `origin` within the git repository, `file` on this machine (local target only).
     origin: str | None = None

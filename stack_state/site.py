@@ -12,6 +12,9 @@ from submission.spec import Role
 
 # On a cluster, the journal lies under this prefix of the models bucket.
 HISTORY_PREFIX = "_history/"
+# The engines' records of their use lie in this folder of the journal.
+USAGE_FOLDER = "_usage/"
+USAGE_PREFIX = HISTORY_PREFIX + USAGE_FOLDER
 
 
 class Site(FrozenModel):

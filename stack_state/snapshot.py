@@ -10,6 +10,8 @@ from stack_state.backends import fingerprint_from_owner_id
 from stack_state.records import CHANNEL_RECORD, ChannelRecord, SubmissionRecord
 from stack_state.site import Site
 from stack_state.stacks import ChannelStack, Stack, SubmissionStack, UnfinishedStack
+from submission.ages import Ages
+from submission.channel import rounded_share
 from submission.sources import join_subfolder
 from submission.stored import restore
 
@@ -152,7 +154,9 @@ class StackSnapshot:
             return UnfinishedStack(site, created, max(_time(resource, "modified") for resource in self.resources))
         outputs, changed = record["outputs"], _time(record, "modified")
         if traffic := outputs.get("traffic"):
-            return ChannelStack(site, created, changed, outputs["url"], {key: int(n) for key, n in traffic.items()})
+            return ChannelStack(
+                site, created, changed, outputs["url"], {key: rounded_share(n) for key, n in traffic.items()}
+            )
         spec, url = outputs["spec"], outputs.get("url")
         checks = (each for each in self._of_type("StressCheck") if _submission_id(each) == site.submission_id)
         check = next((each for each in checks if each["outputs"]["revision"] == outputs["revision"]), None)
@@ -169,6 +173,7 @@ class StackSnapshot:
             since=_time(check, "created") if url and check else outputs.get("inactive_since", 0),
             expired=bool(outputs.get("expired")),
             engine=outputs.get("engine"),
+            lifetimes=restore(Ages, spec["lifetimes"]) if spec.get("lifetimes") else None,
         )
 
     @cached_property

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stack_state.site import Site
+from submission.ages import Ages
+from submission.channel import Shares
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,15 @@ class SubmissionStack(_Stack):
     expired: bool = False
     # The name of its shared engine, while it is active.
     engine: str | None = None
+    # The ages that its own file asks for.
+    lifetimes: Ages | None = None
 
 
 @dataclass(frozen=True)
 class ChannelStack(_Stack):
     url: str
     # The percentage of requests that each member gets.
-    traffic: dict[str, int]
+    traffic: Shares
 
 
 Stack = SubmissionStack | ChannelStack | UnfinishedStack

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from submission.errors import DiskFullError
 
@@ -74,17 +75,24 @@ def raising_disk_full_error(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    with writing_atomically(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Writes the whole file or leaves it unchanged. Keeps the file's mode, and follows a symbolic link."""
     target = Path(os.path.realpath(path))
     is_replaceable = target.is_file() and os.access(target, os.W_OK) and os.access(target.parent, os.W_OK)
     with raising_disk_full_error(path):
         if path.exists() and not is_replaceable:  # a pipe, a device, or a file whose permissions must decide
-            path.write_bytes(data)
+            with path.open("wb") as file:
+                yield file
             return
         staged = target.with_name(f".slipway-{uuid.uuid4().hex}")
         try:
             with staged.open("xb") as file:
-                file.write(data)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())  # a network file system reports a full disk only now
             if is_replaceable:

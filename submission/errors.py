@@ -80,6 +80,13 @@ class IdempotencyError(RefusedError):
     code = "idempotency_conflict"
 
 
+class NotProvenError(RefusedError):
+    """The arena's votes do not show that a submission beats the incumbent."""
+
+    code = "not_proven"
+    retryable = True
+
+
 class CheckFailedError(SlipwayError):
     """The endpoint started, and did not pass the stress check."""
 

@@ -82,6 +82,9 @@ class ModelFacts(FrozenModel):
     latent_size: int = omitted_if(0)
     # The reason why vLLM would reject the model or compute wrong results, although it knows the architecture.
     vllm_obstacle: str | None = omitted_if(None)
+    # A hash of the config that vLLM is given, and one of the whole shape if the model's weights can be swapped.
+    config_digest: str = omitted_if("")
+    shape_digest: str | None = omitted_if(None)
     # The checkpoint's existing quantization, if any, in which case the profile has no effect.
     prequantized: str | None = omitted_if(None)
     # True if Slipway's table of families lacks it, so that its build needs transformers, which the build image lacks.

@@ -62,12 +62,6 @@ def find_spelling(text: str, ids: Iterable[str]) -> str:
     return own if own in found or not found else found[0]
 
 
-def spellings_regex(identifier: str) -> str:
-    """Returns a regular expression for every spelling of an id. It has no flags, so every dialect reads it alike."""
-    parts = ("[-_]+" if c == "-" else f"[{c}{c.upper()}]" if c.isalpha() else c for c in canonical_id(identifier))
-    return f"^{''.join(parts)}$"
-
-
 def matches_pattern(identifier: str, pattern: str) -> bool:
     """Returns whether a shell-style pattern, or a plain id, matches the id in either spelling and any case."""
 

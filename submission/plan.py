@@ -6,6 +6,7 @@ from typing import Any
 
 from submission.base_model import FrozenModel, omitted_if
 from submission.facts import ModelFacts, PreflightFindings
+from submission.gpus import GpuNeed
 from submission.names import dashed_id
 from submission.platform import Platform
 from submission.prompt_defaults import PromptDefaults
@@ -23,9 +24,10 @@ PLAN_FORMAT = 5
 # Increase it with any change to the predictor's pod. A running revision keeps its format, so that no pod restarts.
 POD_FORMAT = 3
 # Raise it with any change to an engine's pod or protocol. Stacks that are deployed from then on get new engines.
-ENGINE_FORMAT = 1
+ENGINE_FORMAT = 3
 # Shared artifacts lie under this prefix of a bucket. No submission id can spell it.
 SHARED_PREFIX = "_artifacts/"
+COMPILE_CACHE_PREFIX = "_compiled/"
 # This is short enough for a Kubernetes name. A lease checks the whole digest.
 _ENGINE_NAME_LENGTH = 12
 
@@ -124,6 +126,8 @@ class EnginePlan(FrozenModel):
     # A hash of all that two submissions must have in common to share the engine.
     digest: str
     config: EngineConfig
+    # Set if it runs on this machine's GPUs.
+    gpu_need: GpuNeed | None = omitted_if(None)
 
     @property
     def name(self) -> str:
@@ -198,21 +202,48 @@ class Plan(FrozenModel):
     def engine_artifacts(self) -> list[ArtifactPlan]:
         return [artifact for artifact in self.builds if not artifact.unmerged]
 
-    def with_engine(self, config: EngineConfig) -> "Plan":
+    def with_engine(self, config: EngineConfig, gpu_need: GpuNeed | None = None) -> "Plan":
         """Returns the plan with the engine that has this config, and this plan's weights and serving class."""
-        platform, config = self.platform, config.model_copy(update={"name": EngineConfig().name})
-        covered: dict[str, Any] = {
-            "format": ENGINE_FORMAT,
-            "artifacts": [artifact.uri for artifact in self.engine_artifacts],
-            "config": config.model_dump(mode="json", exclude_defaults=True),
-            "dedicated": self.submission_id if platform.engines.is_dedicated(self.submission_id) else None,
-        }
-        if self.serving_class:
-            covered |= {"image": platform.image, "class": self.serving_class.revision_settings()}
-            covered["pod"] = platform.cluster.pod_settings()
-        digest = _digest(covered, 64)
+        dedicated = self.submission_id if self.platform.engines.is_dedicated(self.submission_id) else None
+        digest = self._engine_digest(config, [artifact.uri for artifact in self.engine_artifacts], dedicated)
         named = config.model_copy(update={"name": digest[:_ENGINE_NAME_LENGTH]})
-        return self.model_copy(update={"engine": EnginePlan(digest=digest, config=named), "format": PLAN_FORMAT})
+        engine = EnginePlan(digest=digest, config=named, gpu_need=gpu_need)
+        return self.model_copy(update={"engine": engine, "format": PLAN_FORMAT})
+
+    def _engine_digest(self, config: EngineConfig, artifacts: list[str], dedicated: str | None = None) -> str:
+        settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+        covered: dict[str, Any] = {"format": ENGINE_FORMAT, "artifacts": artifacts, "config": settings}
+        covered["dedicated"] = dedicated
+        if self.serving_class:
+            covered |= {"image": self.platform.image, "class": self.serving_class.revision_settings()}
+            covered["pod"] = self.platform.cluster.pod_settings()
+        return _digest(covered, 64)
+
+    @property
+    def shape_name(self) -> str | None:
+        """Returns a name such as `llama-8b-w8a16`, if another model of the shape can take this plan's engine over."""
+        facts = self.weights.facts
+        if not (self.engine and facts.shape_digest) or self.platform.serving.vllm.url:
+            return None
+        size = f"{round(facts.parameters / 1e9)}b" if facts.parameters > 95e7 else f"{round(facts.parameters / 1e6)}m"
+        family = facts.architecture.removesuffix("ForCausalLM").lower()
+        return f"{family}-{size}-{facts.prequantized or self.weights.profile}"
+
+    @property
+    def pool_key(self) -> str:
+        """Returns a hash that is the same for engines which differ only in the values of their weights."""
+        assert self.engine
+        artifacts = [str(self.weights.facts.shape_digest), *([self.reward.uri] if self.reward else [])]
+        store = self.platform.s3 and self.platform.s3.model_dump()
+        return _digest([self._engine_digest(self.engine.config, artifacts), store], 24)
+
+    @property
+    def compile_cache_uri(self) -> str | None:
+        """Returns the S3 prefix for what vLLM compiles for this config, image and serving class on a cluster."""
+        if not (self.engine and self.platform.serving.starts_vllm):
+            return None
+        key = self._engine_digest(self.engine.config, [self.weights.facts.config_digest or self.weights.digest])[:24]
+        return f"s3://{self.platform.models_bucket}/{COMPILE_CACHE_PREFIX}{key}/"
 
     @property
     def serving_class(self) -> ServingClass | None:

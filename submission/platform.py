@@ -15,6 +15,7 @@ from submission.settings.gate import LOCAL_DEFAULTS, Gate
 from submission.settings.lifetimes import Capacity, Lifetimes
 from submission.settings.placement import DEFAULT_CLASSES, ServingClass
 from submission.settings.serving import ServingSettings
+from submission.settings.spares import SpareRule
 from submission.sources import is_folder, split_url
 from submission.spec import Formatter, Revision, Source, Spec
 
@@ -90,6 +91,9 @@ class Platform(FrozenModel):
         ServingSettings(), description="How predictors and engines run; a change rolls each endpoint."
     )
     engines: EngineSettings = omitted_if(EngineSettings(), "How submissions share engines; a change rolls them.")
+    spares: tuple[SpareRule, ...] = omitted_if(
+        (), "Idle engines for new fine-tunes; the first rule that matches applies."
+    )
     serving_classes: tuple[ServingClass, ...] = Field(
         DEFAULT_CLASSES, min_length=1, description="Engine sizes; preflight picks the smallest that fits."
     )
@@ -121,6 +125,8 @@ class Platform(FrozenModel):
             raise ValueError(f"target: kubernetes also needs {', '.join(missing)}")
         if self.route.gateway and self.cluster.mode == "knative":
             raise ValueError("route.gateway needs cluster.mode: standard, since Knative has a gateway of its own")
+        if self.spares and self.target == "kubernetes" and self.cluster.mode == "knative":
+            raise ValueError("spares needs cluster.mode: standard, since Knative routes only to an engine's own name")
         return self
 
     @property
@@ -128,8 +134,12 @@ class Platform(FrozenModel):
         return {"serving_classes", "cluster", "route", "namespace"} if self.target == "local" else set()
 
     @property
+    def is_local(self) -> bool:
+        return self.target == "local"
+
+    @property
     def has_gpus(self) -> bool:
-        return has_gpu_device() if self.target == "local" else any(each.gpus for each in self.serving_classes)
+        return has_gpu_device() if self.is_local else any(each.gpus for each in self.serving_classes)
 
     @property
     def updates_have_downtime(self) -> bool:
@@ -143,13 +153,6 @@ class Platform(FrozenModel):
                 "needs. This is for a cluster, so give --platform a file that has `target: kubernetes`."
             )
         return self
-
-    def channel_problems(self) -> list[str]:
-        if self.target == "local" or self.route.gateway:
-            return []
-        if self.cluster.mode == "knative":
-            return ["a channel is an HTTPRoute over its members' Services, so it needs cluster.mode: standard"]
-        return ["a channel is an HTTPRoute, so the platform file needs route.gateway"]
 
     def problems_with(self, spec: Spec) -> list[str]:
         """Returns a message for each way in which `spec` exceeds this platform's limits."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from submission.ages import parse_duration
 from submission.channel import ChannelSpec, is_channel
 from submission.errors import RefusedError, refuse_if_any
 from submission.escaping import escaped
@@ -86,6 +87,14 @@ def parse_file(text: str, path: Path, platform: Platform | None = None) -> Submi
     spec = _validate(Spec, data, path, problems)
     notes = [f"Ignored, since they are not settings: {', '.join(ignored)}."] if ignored else []
     warnings = _escape_warnings(spec)
+    if platform and spec.lifetimes:
+        allowed = platform.lifetimes.shortened_by(spec.lifetimes)
+        longer = ((key, age, getattr(allowed, key)) for key, age in spec.lifetimes if age)
+        warnings += [
+            f"lifetimes.{key} is {age}, but this platform's {limit} is shorter, and applies."
+            for key, age, limit in longer
+            if parse_duration(limit) < parse_duration(age)
+        ]
     if raw.get("profile") == NONE:
         warnings.append(f"profile is None, which means the default, {spec.profile}. For no quantization, write none.")
     return SubmissionFile(spec, tuple(notes), tuple(warnings))

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from submission.ages import Ages
 from submission.base_model import FrozenModel, Integer, Number, omitted_if
 from submission.names import validate_id
 from submission.sources import join_subfolder, parse_source, split_subfolder, split_url, validate_subfolder
@@ -204,6 +205,7 @@ class Spec(FrozenModel):
     )
     model_name: Label | None = Field(None, description="Reported with each prediction; by default the id.")
     developer_uid: Label | None = Field(None, description="Who may update it; by default the repo's owner.")
+    lifetimes: Ages | None = omitted_if(None, "A shorter life than the platform's `lifetimes` give it.")
 
     @property
     def sources(self) -> dict[str, str]:

@@ -38,8 +38,8 @@ def _coerce(annotation: Any, value: Any, without_none: bool) -> Any:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, Union, types.UnionType):
         return _coerce(arguments[0], value, without_none)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_coerce(arguments[0], item, without_none) for item in value)
+    if origin in (tuple, list) and isinstance(value, list):
+        return origin(_coerce(arguments[0], item, without_none) for item in value)
     if origin is dict and isinstance(value, dict):
         return {key: _coerce(arguments[1], item, without_none) for key, item in value.items()}
     if isinstance(value, dict) and isinstance(annotation, type) and issubclass(annotation, BaseModel):

@@ -3,6 +3,7 @@
 A host has six parts. Each target implements each part as a module of its `host` package.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from storage.store import Store
 from submission.errors import SlipwayError
 from submission.plan import Plan
 from submission.platform import Platform
+from submission.settings.spares import EXPIRY_MARGIN_SECONDS, SparePool
 from submission.spec import Role
-from targets.channels import RoutingTable, TrafficRouter
+from targets.channels import ChannelState, Published, RoutingTable, TrafficRouter
 
 if TYPE_CHECKING:
-    from targets.usage import EngineLoad, Usage
+    from targets.usage import EngineLoad
 
 
 class Diagnosis(NamedTuple):
@@ -39,6 +41,19 @@ class Leftover:
     description: str
     # True for a route, which shows that a version of the stack once passed its stress check.
     is_address: bool = False
+
+
+@dataclass(frozen=True)
+class Spare:
+    """An idle engine's server, which a model of its pool can take over."""
+
+    name: str
+    pool: SparePool
+    # The Unix time at which it ends by itself.
+    expires: float
+
+    def can_serve(self, pool: SparePool) -> bool:
+        return self.pool.key == pool.key and self.expires - time.time() > EXPIRY_MARGIN_SECONDS
 
 
 class Updates(Protocol):
@@ -114,8 +129,11 @@ class Endpoints(Protocol):
     def submission_ids(self, site: Site) -> list[str]:
         """Lists the submissions that have an endpoint in the same home or namespace."""
 
-    def usage(self, site: Site, revision: str) -> dict[str, "Usage"]:
-        """Reads the metrics of each of the revision's processes. It raises if one does not answer, and starts none."""
+    def published(self, site: Site) -> dict[str, Published]:
+        """Returns, by id, the submissions of the same home or namespace that have a route."""
+
+    def last_requests(self, site: Site, revision: str) -> list[float | None]:
+        """Asks each of the revision's processes for its last request's time. It raises if one does not answer."""
 
     def logs(self, site: Site, follow: bool) -> Iterator[str]: ...
 
@@ -136,15 +154,30 @@ class Engines(Protocol):
 
     def remove(self, site: Site, name: str) -> None: ...
 
+    def require_room(self, site: Site, plan: Plan) -> None:
+        """Raises a `CapacityError` if the plan's new engine is known to find no GPU. It needs no credentials."""
+
+    def spares(self, site: Site) -> list[Spare]:
+        """Lists the spares in the same home or namespace, the one that ends soonest first."""
+
+    def keep_as_spare(self, site: Site, name: str, pool: SparePool) -> bool:
+        """Makes a spare of an engine that nobody holds, and returns whether it could."""
+
+    def remove_spare(self, site: Site, name: str) -> None:
+        """Removes a spare, unless a model has taken it meanwhile."""
+
 
 class ChannelRoutes(Protocol):
     def router(self, site: Site) -> TrafficRouter: ...
 
+    def validate(self, site: Site, table: RoutingTable) -> None:
+        """Raises if the channel's router is already known to lack something."""
+
     def url(self, site: Site, table: RoutingTable) -> str | None:
         """Returns the channel's address, if the settings alone determine it."""
 
-    def routing_tables(self, site: Site) -> list[RoutingTable]:
-        """Reads the table of every channel in the same home or namespace."""
+    def states(self, site: Site) -> list[ChannelState]:
+        """Reads the state of every channel in the same home or namespace."""
 
 
 class Doctor(Protocol):

@@ -21,6 +21,13 @@ def send(
         return session.request(method, url, headers=headers, timeout=timeout, allow_redirects=False, **options)
 
 
+def answers(url: str, timeout: float = 10) -> bool:
+    try:
+        return send(url, timeout).ok
+    except OSError:
+        return False
+
+
 def local_status(port: int, path: str, timeout: float = 2) -> int | None:
     """Returns the HTTP status from a server on this machine, or None if it does not answer in time."""
     try:

@@ -92,6 +92,7 @@ def stop(under: Path, grace: float = 10) -> None:
         for parent in victims:
             with suppress(psutil.Error):  # a child that calls setproctitle overwrites its environment, and so its tag
                 children.update(parent.children(recursive=True))
+        _signal_and_wait(victims | children, psutil.Process.resume, 0)  # a stopped process would not act on SIGTERM
         _signal_and_wait(victims - children, psutil.Process.terminate, grace)
         kill(victims | children)
 

@@ -8,6 +8,7 @@ from stack_state.site import Site
 from submission.errors import SlipwayError
 from submission.plan import SHARED_PREFIX, Plan
 from submission.spec import Role
+from targets import spares
 from targets.buckets import open_bucket
 from targets.host import Leftover
 from targets.hosts import host_for
@@ -15,7 +16,7 @@ from targets.leases import engines
 from targets.leases.artifacts import SharedArtifact, artifacts_at
 from targets.leases.engines import EngineRequest
 from targets.leases.ledger import Holder, Ledger, Resources
-from targets.leases.locks import LockObserver
+from targets.locks import LockObserver
 from targets.reporter import Reporter
 
 _ROLES: tuple[Role, ...] = ("model", "reward")
@@ -37,6 +38,9 @@ def admit(site: Site, plan: Plan, previous: Plan | None, known: Resources | None
         return [f"stays on engine {name}: no new GPU"]
     if is_running:
         return [f"joins engine {name}: no new GPU"]
+    if known is not None and (spare := spares.find(site, request.engine.pool)):
+        return [f"takes over the spare engine {spare.name}: no new GPU"]
+    host_for(site).engines.require_room(site, plan)
     count = plan.platform.cluster.replicas.initial_count if plan.serving_class else 1
     replicas = f" for each of {count} replicas" if count > 1 else ""
     doubt = f", unless engine {name} is running already" if known is None else ""
@@ -59,9 +63,19 @@ def take_engine(site: Site, request: EngineRequest, gpu_cap: int | None, reporte
 
 
 def release_engine(site: Site, name: str, reporter: Reporter) -> None:
-    host = host_for(site).engines
-    if engines.lease_on(site, name).release(lambda _: host.remove(site, name), reporter):
+    host, lease = host_for(site).engines, engines.lease_on(site, name)
+    pool = held.engine.pool if (held := lease.held_resource()) and held.engine else None
+
+    def remove(_: Reporter) -> None:
+        if pool and pool.rule.effective_max and host.keep_as_spare(site, name, pool):
+            reporter.report(f"The engine {name} stays as a spare for {pool.rule.lifetime}.")
+        else:
+            host.remove(site, name)
+
+    if lease.release(remove, reporter):
         host.resize(site, name)
+    elif pool:
+        spares.trim(site, pool, pool.gpu_cap)
 
 
 def release_all(site: Site, reporter: Reporter) -> None:

@@ -1,13 +1,16 @@
 """Claims and removes a stack's name, prefixes and artifacts, on either target."""
 
 import os
+from contextlib import suppress
 
 from stack_state.journal import stack_journal
 from stack_state.site import Site
-from submission.errors import RefusedError
+from submission.errors import RefusedError, SlipwayError
 from submission.spec import Role
 from targets import capacity, s3_prefixes, shared_resources
+from targets.buckets import events_store
 from targets.channels import require_not_member
+from targets.entrants import leave_arenas
 from targets.hosts import host_for
 from targets.leases.artifacts import SharedArtifact
 from targets.local.s3_server import S3Server
@@ -54,8 +57,12 @@ def remove_artifact(site: Site, role: Role, digest: str) -> None:
 def remove_stack(site: Site) -> None:
     """Removes all of the stack except its journal. Its workloads stop first, so that none writes to S3 afterwards."""
     host = host_for(site)
-    require_not_member(site, host.channels.routing_tables(site), "destroyed")
+    require_not_member(site, host.channels.states(site), "destroyed")
     host.cleanup.stop_workloads(site)
+    with suppress(SlipwayError):  # another stack's update may have listed it again while its route was still there
+        leave_arenas(site)
+    if next((events := events_store(site)).entries(), None):
+        events.clear()
     shared_resources.release_all(site, SILENT)
     for role in s3_prefixes.ROLES:
         s3_prefixes.release(site, role)

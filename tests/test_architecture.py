@@ -17,7 +17,6 @@ def test_few_files_ask_which_target_it_is(root):
 
     asking = {str(path.relative_to(root)) for name in packages for path in (root / name).rglob("*.py") if asks(path)}
     assert asking - {"components/stored.py"} == {  # which only names the families of providers
-        "checks/preflight/findings.py",
         "components/submission.py",
         "submission/platform.py",
         "targets/hosts.py",

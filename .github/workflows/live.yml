@@ -87,7 +87,7 @@ jobs:
 
       - name: Run the suite
         run: |
-          for account in BUILDER READER; do
+          for account in BUILDER READER ROUTER; do
             export "SLIPWAY_${account}_AWS_ACCESS_KEY_ID=$AWS_ACCESS_KEY_ID"
             export "SLIPWAY_${account}_AWS_SECRET_ACCESS_KEY=$AWS_SECRET_ACCESS_KEY"
           done

@@ -3,6 +3,7 @@
 from checks.preflight.engine_size import EngineSize, EngineSizer, adapter_obstacle
 from checks.preflight.findings import check_submission, with_warnings
 from checks.preflight.inspection import holds_adapter, inspect_model, resolve_commit, try_chat_template
+from checks.preflight.local_gpus import can_run_vllm
 from checks.preflight.memory_fit import FitFinder
 from checks.preflight.summary import summary_lines
 
@@ -11,6 +12,7 @@ __all__ = [
     "EngineSizer",
     "FitFinder",
     "adapter_obstacle",
+    "can_run_vllm",
     "check_submission",
     "holds_adapter",
     "inspect_model",

@@ -2,18 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
+from checks.preflight import memory
 from checks.preflight.memory_fit import FitFinder
 from quantize.architectures.families import UNMERGED_LORA, built_in_class
 from submission.facts import ModelFacts
+from submission.gpus import GpuNeed
 from submission.platform import Platform
 from submission.settings.engines import ADAPTERS_PER_BATCH, EngineConfig, EngineSettings
 from submission.settings.placement import ServingClass
+from submission.settings.serving import MAX_SEQUENCES, SMALL_REWARD_PARAMETERS
 from submission.spec import Profile
 
 # An engine's context is the longest of these that fits. The first is what the default limits let a submission ask for.
 _CONTEXTS = (8192 + 512, 4096 + 512, 2048 + 512)
-_REWARD_BATCH_TOKENS = EngineConfig.model_fields["reward_batch_tokens"].default
+_REWARD_ROW_TOKENS = EngineConfig.model_fields["reward_row_tokens"].default
+# On a GPU, a small reward model's batch holds this many of its longest rows, and so several requests' candidates.
+_REWARD_BATCH_ROWS = 4
+# On this machine's GPUs, an engine's KV cache is sized for `serving.vllm.concurrency` requests of this size.
+_TYPICAL_REQUEST = {"max_input_tokens": 2048, "best_of": 8, "max_output_tokens": 64}
 # A LoRA of every linear layer has about this many values for each rank, layer and unit of hidden size.
 _ADAPTER_VALUES = 22
 # An engine's memory for adapters is engines.adapter_memory_mib divided by the first of these that makes it fit.
@@ -23,7 +31,7 @@ _ADAPTABLE = {built_in_class(family, reward=False) for family in UNMERGED_LORA}
 
 @dataclass(frozen=True)
 class EngineSize:
-    # None on the local target.
+    # None on this machine's CPU.
     serving_class: str | None
     config: EngineConfig
 
@@ -41,11 +49,13 @@ class EngineSizer:
         classes: list[str | None] = [serving_class]
         if serving_class and self.adapter_bytes:
             classes = [each.name for each in finder.usable_classes()]
-        sizes = (EngineSize(name, config) for name in classes for config in self._configs())
+        with_gpus = {each.name for each in finder.usable_classes() if each.gpus}
+        sizes = (EngineSize(name, config) for name in classes for config in self._configs(name in with_gpus))
         if found := next(filter(self.fits, sizes), None):
             return found
         params = finder.spec.generation_params
         own = self.config(self._needed_tokens, params.reward_max_token_input, adapter_mib=0)
+        own = own.model_copy(update={"max_sequences": self._sequence_limits()[-1]})
         return None if self.adapter_bytes else EngineSize(serving_class, own)
 
     def fits(self, size: EngineSize) -> bool:
@@ -56,8 +66,31 @@ class EngineSizer:
         has_adapter_room = self.adapter_bytes <= largest_adapter
         if not (config.context >= self._needed_tokens and has_reward_room and has_adapter_room):
             return False
-        option = next((each for each in self.finder.usable_classes() if each.name == size.serving_class), None)
-        return self._has_memory(option, config) if option else size.serving_class is None
+        if option := self._class_of(size):
+            return self._has_memory(option, config)
+        return size.serving_class is None and not self.finder.usable_classes()
+
+    def gpu_need(self, size: EngineSize) -> GpuNeed | None:
+        """Returns what the engine needs of this machine's GPUs, or None if it does not run on them."""
+        finder, config = self.finder, size.config
+        if not (finder.platform.is_local and (option := self._class_of(size))):
+            return None
+        # An engine here does not get a whole GPU, so vLLM has no minimum share of one.
+        shared = option.model_copy(update={"gpu_memory_gib": 0})
+
+        def estimate(changes: dict[str, int]) -> memory.MemoryEstimate:
+            spec = finder.with_params(changes).spec
+            return memory.estimate_per_gpu(shared, finder.model, finder.reward, spec, finder.platform.serving)
+
+        estimates = list(map(estimate, self._largest_requests(config)))
+        fixed = max(each.total - each.kv_cache for each in estimates) + self._reserved_for_adapters(config, option)
+        least = max(each.kv_cache for each in estimates) + self._reserved_for_states(config, option)
+        full_load = config.serving.vllm.concurrency * estimate(_TYPICAL_REQUEST).kv_cache
+        # With at most half of a GPU, the engine leaves room for the one that will replace it.
+        offered = memory.capacity(option, config.serving) // option.gpus
+        room = offered // 2 if fixed + least <= offered // 2 else offered
+        wanted = min(full_load, room - fixed) if config.serving.starts_vllm else 0
+        return GpuNeed(count=option.gpus, fixed=fixed, least_cache=least, wanted_cache=max(least, wanted))
 
     def adapter_allowances(self) -> list[int]:
         """Returns the amounts of memory, in MiB, that the engine may have for adapters. The last is always 0."""
@@ -86,29 +119,44 @@ class EngineSizer:
         params = self.finder.spec.generation_params
         return params.max_input_tokens + params.max_output_tokens
 
-    def _configs(self) -> Iterator[EngineConfig]:
+    def _configs(self, has_gpus: bool) -> Iterator[EngineConfig]:
         """Yields configs, the roomiest first. They do not vary with the submission unless it needs more."""
         model, needed = self.finder.model, self._needed_tokens
         # Beyond one of these limits the model is run in a slower way, or differently, or not at all.
         limits = [n for n in (model.context, model.stated_context, model.native_context, model.shared_context) if n]
         ladder = [each for each in _CONTEXTS if each >= needed] or [_power_of_two(needed)]
         contexts = [min([each, *(limit for limit in limits if limit >= needed)]) for each in (*ladder, needed)]
-        reward_tokens = max(
-            _REWARD_BATCH_TOKENS, _power_of_two(self.finder.spec.generation_params.reward_max_token_input)
-        )
-        for adapter_mib in self.adapter_allowances():
-            yield from (self.config(context, reward_tokens, adapter_mib) for context in contexts)
+        row_tokens = max(_REWARD_ROW_TOKENS, _power_of_two(self.finder.spec.generation_params.reward_max_token_input))
+        batches: list[dict[str, int]] = [{}]
+        if (reward := self.finder.reward) and reward.parameters <= SMALL_REWARD_PARAMETERS and has_gpus:
+            batches.insert(0, {"reward_batch_tokens": _REWARD_BATCH_ROWS * row_tokens})
+        choices = product(self.adapter_allowances(), self._sequence_limits(), contexts, batches)
+        for adapter_mib, sequences, context, batch in choices:
+            yield self.config(context, row_tokens, adapter_mib).model_copy(update={"max_sequences": sequences, **batch})
+
+    def _sequence_limits(self) -> list[int | None]:
+        """Returns the limits on vLLM's batch to try. A model with recurrent layers needs memory for each sequence."""
+        if self.finder.platform.serving.starts_vllm and memory.recurrent_block_bytes(self.finder.model):
+            return [MAX_SEQUENCES >> halvings for halvings in range(MAX_SEQUENCES.bit_length())]
+        return [None]
+
+    def _class_of(self, size: EngineSize) -> ServingClass | None:
+        return next((each for each in self.finder.usable_classes() if each.name == size.serving_class), None)
+
+    def _largest_requests(self, config: EngineConfig) -> list[dict[str, int]]:
+        """Returns the submission's own request and, since vLLM needs room for it, one of the whole context."""
+        own = {"reward_max_token_input": -(-config.reward_batch_tokens // self.finder.spec.generation_params.best_of)}
+        longest = {"max_input_tokens": config.context, "max_output_tokens": 1, "best_of": 1}
+        longest["reward_max_token_input"] = config.reward_batch_tokens
+        return [own, longest] if self.finder.platform.serving.starts_vllm else [own]
 
     def _has_memory(self, option: ServingClass, config: EngineConfig) -> bool:
-        """Checks the submission's own request and, since vLLM needs room for it, one of the whole context."""
-        finder, params = self.finder, self.finder.spec.generation_params
-        reward = {"reward_max_token_input": -(-config.reward_batch_tokens // params.best_of)}
-        requests = [reward]
-        if finder.platform.serving.starts_vllm:
-            longest = {"max_input_tokens": config.context, "max_output_tokens": 1, "best_of": 1}
-            requests.append(longest | {"reward_max_token_input": config.reward_batch_tokens})
-        adapters = self._reserved_for_adapters(config, option)
-        return all(finder.with_params(changes).shortage(option) + adapters <= 0 for changes in requests)
+        reserved = self._reserved_for_adapters(config, option) + self._reserved_for_states(config, option)
+        shortages = (self.finder.with_params(changes).shortage(option) for changes in self._largest_requests(config))
+        return max(shortages) + reserved <= 0
+
+    def _reserved_for_states(self, config: EngineConfig, option: ServingClass) -> int:
+        return (config.max_sequences or 0) * memory.recurrent_block_bytes(self.finder.model) // max(1, option.gpus)
 
     def _reserved_for_adapters(self, config: EngineConfig, option: ServingClass) -> int:
         model, sharing = self.finder.model, config.sharing

@@ -14,10 +14,9 @@ from submission.spec import Spec
 
 def check_submission(spec: Spec, platform: Platform, model: ModelFacts, reward: ModelFacts | None) -> PreflightFindings:
     """Returns the memory estimate, serving class and warnings. Raises `RefusedError` if it cannot be served."""
-    finder = FitFinder(spec, platform, model, reward)
-    fit = finder.on_a_cluster() if platform.target == "kubernetes" else finder.on_this_machine()
+    fit = FitFinder(spec, platform, model, reward).find()
     problems = (_vllm_problem(platform.serving, model), fit.problem)
-    refuse_if_any(spec.model_repo, [*_length_problems(spec, model, reward), *filter(None, problems)])
+    refuse_if_any(spec.model_repo, [*_length_problems(spec, platform.serving, model, reward), *filter(None, problems)])
     findings = PreflightFindings(
         memory_bytes=fit.estimate.total,
         weights_bytes=fit.estimate.weights,
@@ -48,15 +47,18 @@ def _vllm_problem(serving: ServingSettings, model: ModelFacts) -> str | None:
     return model.vllm_obstacle and f"{model.vllm_obstacle}. Only the embedded engine can serve it."
 
 
-def _length_problems(spec: Spec, model: ModelFacts, reward: ModelFacts | None) -> list[str]:
+def _length_problems(spec: Spec, serving: ServingSettings, model: ModelFacts, reward: ModelFacts | None) -> list[str]:
     params, problems = spec.generation_params, []
-    if model.context and params.max_input_tokens + params.max_output_tokens > model.context:
-        max_input = model.context - params.max_output_tokens
+    context, source = model.context, "config.json"
+    if model.stated_context and serving.starts_vllm:
+        context, source = model.stated_context, "as vLLM reads it from keys such as max_sequence_length in config.json"
+    if context and params.max_input_tokens + params.max_output_tokens > context:
+        max_input = context - params.max_output_tokens
         remedy = f"Lower max_input_tokens to {max_input:,} or less" if max_input >= 16 else "Lower both"
         problems.append(
             f"generation_params.max_input_tokens ({params.max_input_tokens:,}) and max_output_tokens "
-            f"({params.max_output_tokens:,}) together are beyond the model's context of {model.context:,} tokens "
-            f"(config.json). {remedy}."
+            f"({params.max_output_tokens:,}) together are beyond the model's context of {context:,} tokens "
+            f"({source}). {remedy}."
         )
     if model.template and model.template.shortest_prompt > params.max_input_tokens:
         problems.append(

@@ -23,7 +23,7 @@ from submission.sources import ADAPTER_CONFIG, UnavailableError, is_adapter, is_
 from submission.spec import Profile, Role
 
 # Increase it when a rule or a fact is added, to invalidate the cache.
-_CACHE_VERSION = 6
+_CACHE_VERSION = 7
 
 
 class _CachedFacts(FrozenModel):

@@ -19,6 +19,8 @@ GIB = 2**30
 _RUNTIME_BYTES = {"embedded": GIB // 2, "vllm": 3 * GIB // 2}
 # vLLM gives each candidate whole blocks of this many tokens.
 _BLOCK_TOKENS = 16
+# vLLM aligns a hybrid model's pages to this many tokens, and pads a group of layers by at most this factor.
+_STATE_CHUNK_TOKENS, _GROUP_PADDING = 256, 1.5
 # The reward model's peak activations (one layer's), as values per token and per unit of hidden size.
 _REWARD_ACTIVATIONS = 16
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -158,3 +160,15 @@ def machine_memory() -> int:
     with suppress(OSError, ValueError):
         return min(total, int(_CONTAINER_LIMIT.read_text()))
     return total
+
+
+def recurrent_block_bytes(model: ModelFacts) -> int:
+    """Returns an upper bound on one block of vLLM's cache for a model with recurrent layers, or 0 for any other.
+
+    vLLM needs a block for each sequence that it may run. A block has a page for each layer of a group, and a page holds
+    a layer's state in fp32, rounded up to a whole chunk of another layer's keys and values.
+    """
+    recurrent = [layers for layers in model.cache if layers.state]
+    chunk = 2 * _STATE_CHUNK_TOKENS * max((layers.per_token for layers in model.cache), default=0)
+    page = 4 * max((layers.state for layers in recurrent), default=0) + chunk
+    return int(_GROUP_PADDING * sum(layers.layers for layers in recurrent) * page)

@@ -4,18 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from checks.preflight import memory
+from checks.preflight.local_gpus import gpu_classes
 from checks.preflight.memory import MemoryEstimate, format_memory
 from checks.preflight.vllm_constraints import kernel_problem, tensor_parallel_problem, without_quantization_groups
 from submission.facts import ModelFacts
 from submission.platform import Platform
 from submission.settings.placement import ServingClass
+from submission.settings.serving import PARALLELISM_OPTIONS
 from submission.spec import Spec
-
-# With any of these vLLM options the operator chooses the parallelism, so preflight cannot check the split.
-_PARALLELISM_OPTIONS = (
-    *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp"),
-    *("--data-parallel-size", "-dp", "--enable-expert-parallel", "-ep"),
-)
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,10 @@ class FitFinder:
     model: ModelFacts
     reward: ModelFacts | None
 
-    def on_this_machine(self) -> MemoryFit:
+    def find(self) -> MemoryFit:
+        return self._in_a_class() if self._classes else self._in_main_memory()
+
+    def _in_main_memory(self) -> MemoryFit:
         needed, offered = self._estimate(0, memory.has_native_kernels()), memory.machine_memory()
         if needed.total <= offered:
             return MemoryFit(needed)
@@ -41,7 +40,7 @@ class FitFinder:
         remedy = _remedy(needed, offered, "a cluster")
         return MemoryFit(needed, None, f"{_describe(needed)}, and this machine has {format_memory(offered)}. {remedy}")
 
-    def on_a_cluster(self) -> MemoryFit:
+    def _in_a_class(self) -> MemoryFit:
         """Chooses the smallest serving class that has the memory and whose GPUs can run the model."""
         large_enough = [option for option in self._classes if self.shortage(option) <= 0]
         if chosen := next((option for option in large_enough if not self._vllm_problem(option)), None):
@@ -60,7 +59,9 @@ class FitFinder:
 
     @property
     def _classes(self) -> list[ServingClass]:
-        return sorted(self.platform.serving_classes, key=lambda option: (option.gpus, option.capacity_bytes))
+        platform = self.platform
+        classes = gpu_classes(platform.serving) if platform.is_local else platform.serving_classes
+        return sorted(classes, key=lambda option: (option.gpus, option.capacity_bytes))
 
     def _gpus(self, option: ServingClass) -> int:
         return memory.usable_gpus(option, self.platform.serving)
@@ -82,16 +83,18 @@ class FitFinder:
     def _vllm_problem(self, option: ServingClass) -> str | None:
         if not (option.gpus and self.platform.serving.starts_vllm):
             return None
-        gpus = 1 if self.platform.serving.vllm.has_argument(*_PARALLELISM_OPTIONS) else option.gpus
+        gpus = 1 if self.platform.serving.vllm.has_argument(*PARALLELISM_OPTIONS) else option.gpus
         return kernel_problem(self.model, self.spec.profile) or tensor_parallel_problem(self.model, gpus)
 
     def _explain_vllm_problem(self, option: ServingClass) -> str:
-        finding = f"the serving class {option.name} has the memory for it, but {self._vllm_problem(option)}."
+        owner = "this machine's" if self.platform.is_local else "the serving class"
+        finding = f"{owner} {option.name} has the memory for it, but {self._vllm_problem(option)}."
         if kernel_problem(self.model, self.spec.profile):
             choose = "Submit the original, and choose" if self.model.prequantized else "Choose"
             return f"{finding} {choose} the profile fp8 or none."
         gpus = max(count for count in range(1, option.gpus) if not tensor_parallel_problem(self.model, count))
-        ask = f"the platform's operator for a serving class with {'one GPU' if gpus == 1 else f'{gpus} GPUs'}"
+        place = "a machine" if self.platform.is_local else "a serving class"
+        ask = f"the platform's operator for {place} with {'one GPU' if gpus == 1 else f'{gpus} GPUs'}"
         if not self.model.prequantized and not tensor_parallel_problem(
             without_quantization_groups(self.model), option.gpus
         ):
@@ -101,12 +104,15 @@ class FitFinder:
 
     def _explain_too_small(self, option: ServingClass) -> str:
         (needed, offered), gpus = self._per_gpu(option), self._gpus(option)
-        finding = f"{_describe(needed, gpus)}, and the serving class that comes nearest, {option.name}, offers"
-        finding += f" {format_memory(offered)}."
+        is_local = self.platform.is_local
+        nearest = (
+            f"this machine's {option.name}" if is_local else f"the serving class that comes nearest, {option.name},"
+        )
+        finding = f"{_describe(needed, gpus)}, and {nearest} offers {format_memory(offered)}."
         if self.reward and gpus > 1:
             finding += " The reward model is not split, but vLLM leaves room for it on every GPU."
         can_shrink = self.spec.profile != "w4a16" and not self.model.prequantized and self.platform.serving.starts_vllm
-        other = "the profile w4a16" if can_shrink else "a larger serving class"
+        other = "the profile w4a16" if can_shrink else "a larger GPU" if is_local else "a larger serving class"
         return f"{finding} {_remedy(needed, offered, f'a smaller reward model, or {other}' if self.reward else other)}"
 
 

@@ -2,11 +2,12 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from checks.preflight.control_tokens import known_control_tokens
 from checks.preflight.vocabulary import validate_vocabulary
 from quantize.adapters.source import AdapterSource
-from quantize.architectures import architecture_of, prequantized, vllm
+from quantize.architectures import architecture_of, prequantized, shape, vllm
 from quantize.architectures.description import Architecture
 from quantize.architectures.embedded_engine import ANY_LENGTH, native_context, shared_context
 from quantize.artifact.layout import ShardItem, plan_layout
@@ -73,6 +74,8 @@ def read_model_facts(source: Source, profile: Profile, role: Role) -> ModelFacts
         experts=config.size("num_local_experts") if any(".experts." in name for name in checkpoint.tensors) else 0,
         splits=_splits(checkpoint, items) if role == "model" else (),
         vllm_obstacle=_vllm_obstacle(checkpoint, tokenizer) if role == "model" else None,
+        config_digest=shape.config_digest(built_config),
+        shape_digest=_shape_digest(built_config, items, tokenizer) if role == "model" else None,
         prequantized=prequantized.profile_name(config.quantization) if config.quantization else None,
         has_chat_template=bool(tokenizer.chat_template),
         merge_version=checkpoint.merge_version,
@@ -106,6 +109,11 @@ def _vllm_obstacle(checkpoint: Checkpoint, tokenizer: TokenizerInfo) -> str | No
         return f"vLLM cannot use its generation_config.json ({tokenizer.generation_problem})"
     config = checkpoint.config
     return vllm.incompatibility(config, has_own_head=architecture_of(config).head in checkpoint.tensors)
+
+
+def _shape_digest(config: dict[str, Any], items: list[ShardItem], tokenizer: TokenizerInfo) -> str | None:
+    weights = shape.weights_digest(config, (tensor for item in items for tensor in item.stored))
+    return weights and weights + shape.tokenizer_digest(tokenizer.backend, tokenizer.special_tokens)
 
 
 def _latent_size(described: Architecture | None) -> int:

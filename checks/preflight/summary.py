@@ -19,8 +19,11 @@ def summary_lines(plan: Plan) -> list[str]:
         )
     elif findings.merge_reason:
         lines.append(f"LoRA: merged into a copy of its base, because {findings.merge_reason}")
+    if plan.shape_name and (plan.platform.spares or plan.platform.serving.starts_vllm):
+        lines.append(f"Shape: {plan.shape_name}")
     parts = f"weights {format_memory(findings.weights_bytes)}, KV cache {format_memory(findings.cache_bytes)}"
-    where = f", in serving class {findings.serving_class}" if findings.serving_class else ""
+    place = "in serving class" if plan.serving_class else "on"
+    where = f", {place} {findings.serving_class}" if findings.serving_class else ""
     return [*lines, *findings.prompts, f"Serving memory: about {format_memory(findings.memory_bytes)} ({parts}){where}"]
 
 

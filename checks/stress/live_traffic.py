@@ -1,4 +1,4 @@
-"""The stress check's error and latency budgets, applied to a predictor's metrics of real traffic."""
+"""The stress check's error and latency budgets, applied to a router's counts of real traffic."""
 
 import math
 from collections.abc import Mapping
@@ -9,13 +9,21 @@ from submission.settings.gate import Gate
 _TOO_MANY_REQUESTS = 429
 
 
+def failed_requests(statuses: Mapping[int, int]) -> int:
+    return sum(count for status, count in statuses.items() if status >= 500 or status == _TOO_MANY_REQUESTS)
+
+
+def judged_requests(statuses: Mapping[int, int]) -> int:
+    """Counts the requests that say something about the model, which client errors (4xx other than 429) do not."""
+    return failed_requests(statuses) + statuses.get(200, 0)
+
+
 def live_traffic_problems(gate: Gate, statuses: Mapping[int, int], buckets: Mapping[float, int]) -> list[str]:
-    """Describes each missed budget. Client errors (4xx other than 429) are ignored.
+    """Describes each missed budget.
 
     `statuses` counts requests by HTTP status, and `buckets` is the cumulative histogram of their seconds.
     """
-    failed = sum(count for status, count in statuses.items() if status >= 500 or status == _TOO_MANY_REQUESTS)
-    total, problems = failed + statuses.get(200, 0), []
+    failed, total, problems = failed_requests(statuses), judged_requests(statuses), []
     if failed > gate.max_error_rate * total:
         problems.append(
             f"{failed} of its {total} real requests failed or were turned away, and the budget is "

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import typer
 
 from cli.options import IdArgument, JsonOption, PlatformOption
 from cli.output.console import echo, echo_json, log
+from http_support.headers import USER_HEADER
 from submission.errors import RefusedError, SlipwayError
 
 if TYPE_CHECKING:
@@ -34,16 +36,18 @@ def chat(
     platform: PlatformOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Chat with a deployed model. With --json, print the list of predictions at the end."""
+    """Chat with a deployed model or a channel. With --json, print the list of predictions at the end."""
+    from fleet.channels import open_endpoint
     from fleet.core import Fleet
 
     if bot_name == user_name:
         raise RefusedError(f"--bot-name and --user-name are both {bot_name}, so the model could not tell who spoke.")
     scene = {"memory": memory, "prompt": prompt, "bot_name": bot_name, "user_name": user_name}
     fleet = Fleet(platform)
-    with fleet.deployed(fleet.find_id(identifier)).endpoint() as endpoint:
-        # Accept any revision, so that the chat survives an update.
-        session = _ChatSession(replace(endpoint, revision=None), scene, show_prompt, candidates)
+    with open_endpoint(fleet, fleet.find_id(identifier)) as (endpoint, _):
+        # The chat survives an update, and in a channel it stays with one member.
+        endpoint = replace(endpoint, revision=None, headers={USER_HEADER: uuid.uuid4().hex})
+        session = _ChatSession(endpoint, scene, show_prompt, candidates)
         if as_json:
             echo_json([session.send(message) for message in messages or _stdin_lines()])
         elif messages or not sys.stdin.isatty():

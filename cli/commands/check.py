@@ -55,12 +55,12 @@ def _cost_line(plan: Plan) -> str:
 
 
 def _check_channel(spec: ChannelSpec, offline: bool, platform: Path | None, as_json: bool) -> None:
-    from components.channels.members import validate_for_platform
+    from components.channels.members import platform_warnings
     from fleet import channels
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
-    for text in validate_for_platform(spec, fleet.platform) if offline else channels.validate_channel(fleet, spec):
+    for text in platform_warnings(spec, fleet.platform) if offline else channels.validate_channel(fleet, spec):
         log(f"warning: {text}")
     verdict = f"The channel {spec.channel} is {'valid' if offline else 'ready to deploy'}."
     echo_result(spec.model_dump(mode="json"), verdict, as_json)

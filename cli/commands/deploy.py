@@ -40,6 +40,9 @@ def up(
     platform: PlatformOption = None,
     as_json: JsonOption = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the results as a pull-request comment.")] = False,
+    undo_rollback: Annotated[
+        bool, typer.Option("--undo-rollback", help="Deploy a channel's shares although a rollback left them.")
+    ] = False,
 ) -> None:
     """Create, update or repair the stack of each file, or of each file in a folder. Channels are deployed last."""
     from cli.batch import report_results, run_all
@@ -72,7 +75,9 @@ def up(
     refused |= {name: CapacityError(text) for name, text in over_capacity.items()}
     admitted = {name: file for name, file in valid.items() if name not in over_capacity}
     jobs: dict[str, Job] = {name: partial(deploy_submission, *file) for name, file in admitted.items()}
-    channels = {file.name: _channel_job(fleet, file.path) for file in selection.channels if not file.error}
+    channels = {
+        file.name: _channel_job(fleet, file.path, undo_rollback) for file in selection.channels if not file.error
+    }
     if not (jobs or channels or refused):
         raise RefusedError(f"{files[0]} holds no submission file (.yaml, .yml or .json).")
     results = {**run_all(jobs, channels, parallel=parallel), **refused}
@@ -166,10 +171,10 @@ def _print_state(outputs: dict[str, Any]) -> None:
         echo(f"{name} {state}: `slipway redeploy {name}` starts it.")
 
 
-def _channel_job(fleet: "Fleet", file: Path) -> "Job":
+def _channel_job(fleet: "Fleet", file: Path, undo_rollback: bool) -> "Job":
     from fleet.channels import update_channel
 
-    return lambda listener: update_channel(fleet, file, listener).outputs
+    return lambda listener: update_channel(fleet, file, listener, undo_rollback=undo_rollback).outputs
 
 
 def _stays_expired(fleet: "Fleet", file: SubmissionFile) -> bool:

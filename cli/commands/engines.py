@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def engines(platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """List the engines that submissions share, with their submissions, memory and load."""
     from fleet.core import Fleet
-    from fleet.engines import list_engines
+    from fleet.engines import list_engines, list_spares
 
     fleet = Fleet(platform)
     found = list_engines(fleet)
@@ -25,6 +25,8 @@ def engines(platform: PlatformOption = None, as_json: JsonOption = False) -> Non
         cap = fleet.platform.capacity.gpus
         total = [] if cap is None else [f"They count as {sum(each.gpus for each in found)} of {cap} in capacity.gpus."]
         echo("\n\n".join([*("\n  ".join(_lines(engine)) for engine in found), *total]))
+    if not as_json and (idle := len(list_spares(fleet))):
+        log(f"{idle} more {'is a spare' if idle == 1 else 'are spares'}: see `slipway spares`.")
 
 
 def _lines(engine: "Engine") -> list[str]:

@@ -1,4 +1,4 @@
-"""`slipway expire`: deactivates or destroys the submissions that have outlived the platform's `lifetimes`."""
+"""`slipway expire`: deactivates or destroys the submissions that have outlived their `lifetimes` or their arenas."""
 
 from functools import partial
 from typing import Annotated, Any
@@ -20,17 +20,21 @@ def expire(
     from fleet import expiry
     from fleet.automation.workspace import Listener
     from fleet.core import Fleet
+    from fleet.finished_entrants import delete_old_events
 
     fleet = Fleet(platform)
     due = expiry.due(fleet, log_message)
 
     def job(item: expiry.Due, listener: Listener) -> dict[str, Any]:
         outcome = expiry.expire(fleet, item, listener) if yes and not item.spared else item
-        return vars(outcome) | {"spared": outcome.spared or None}
+        fields = {key: value for key, value in vars(outcome).items() if key != "finished_revision"}
+        return fields | {"spared": outcome.spared or None}
 
     if not due:
         has_rules = fleet.platform.lifetimes.model_dump(exclude={"protected"}, exclude_none=True)
-        log("Nothing is due." if has_rules else "Nothing expires, since the platform file sets no lifetimes.")
+        log("Nothing is due." if has_rules else "Nothing is due, and the platform file sets no lifetimes.")
+    if yes:
+        delete_old_events(fleet, log_message)
     results = run_all({item.submission_id: partial(job, item) for item in due}, parallel=parallel)
     report_results(results, _print_outcome, as_json, as_list=True)
     if not yes and not all(item.spared for item in due):

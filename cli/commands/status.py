@@ -10,7 +10,9 @@ import typer
 
 from cli.arguments import resolve_name
 from cli.options import IdArgument, JsonOption, PlatformOption
+from cli.output.channel_status import MEMBER_COLUMNS, channel_notes, member_rows
 from cli.output.console import echo, echo_json, log, log_message
+from cli.output.tables import format_table
 from stack_state.stacks import ChannelStack, SubmissionStack
 from stack_state.status import DEPLOYED_STATES, Status
 from submission.channel import format_shares
@@ -25,7 +27,22 @@ StateName = StrEnum("StateName", ["pending", "deployed", "stopped", "failed", "i
 
 _COLUMNS = ("ID", "STATUS", "ANSWERS", "CHANGED", "P90", "BITS/BYTE", "MODEL", "")
 # The keys of the JSON document that `status` does not print as `name: value` lines.
-_UNLISTED_KEYS = ("stress", "timings", "reason", "retryable", "expired", "problem", "p90", "bits_per_byte")
+_UNLISTED_KEYS = (
+    "stress",
+    "timings",
+    "engine_start",
+    "reason",
+    "retryable",
+    "expired",
+    "problem",
+    "p90",
+    "bits_per_byte",
+)
+_STARTS = {
+    "cached": "with what vLLM compiled for an earlier model",
+    "spare": "loaded anew in a spare",
+    "swapped": "swapped into a spare",
+}
 
 
 def ls(
@@ -60,14 +77,13 @@ def ls(
         log("No submissions match." if pattern or states or developer else "No submissions yet.")
     else:
         rows: list[tuple[str, ...]] = [_COLUMNS, *map(_table_row, selected, documents)]
-        rows = rows if check else [row[:2] + row[3:] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+        echo(format_table(rows if check else [row[:2] + row[3:] for row in rows]))
 
 
 def status(identifier: IdArgument, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Show a submission or a channel: its status, why it failed, what is serving, and whether it answers."""
     from checks.stress.table import format_stress_table
+    from fleet.channel_status import describe_channel
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
@@ -76,16 +92,27 @@ def status(identifier: IdArgument, platform: PlatformOption = None, as_json: Jso
     document = _probed_document(entry) | _lora_base(fleet, entry) | outputs | {"url": entry.status.url or None}
     if replicas := entry.replicas():
         document["replicas"] = dict(zip(("ready", "wanted"), replicas, strict=True))
+    if start := _engine_start(fleet, entry):
+        document["engine_start"] = start
+    live = describe_channel(entry.stack.site) if isinstance(entry.stack, ChannelStack) else {}
+    document |= live
     if as_json:
         echo_json(document)
         return
     for name, value in (document | _formatted_fields(document)).items():
-        if value and name not in _UNLISTED_KEYS:
+        if value and name not in _UNLISTED_KEYS and (name == "traffic" or name not in live):
             echo(f"{name + ':':15}{value}")
     if timings := outputs.get("timings"):
         echo(f"{'timings:':15}" + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in timings.items()))
+    if start:
+        phases = ", ".join(f"{phase['name']} {phase['seconds']:.1f} s" for phase in start["phases"])
+        echo(f"{'engine start:':15}{_STARTS.get(start['kind'], start['kind'])}, in {start['seconds']:.1f} s ({phases})")
     if outputs.get("stress"):
         echo("\n" + "\n".join(format_stress_table(outputs["stress"])))
+    if live.get("members"):
+        echo("\n" + format_table([tuple(map(str.upper, MEMBER_COLUMNS)), *member_rows(live["members"])]))
+    if notes := channel_notes(entry.status.submission_id, live):
+        echo("\n" + "\n".join(notes))
     if reason:
         echo(f"\n{'Its last update failed' if entry.status.state in DEPLOYED_STATES else 'Reason'}: {reason}")
     if hint := _recovery_hint(entry):
@@ -97,7 +124,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until Ctrl-C.")] = False,
     platform: PlatformOption = None,
 ) -> None:
-    """Show the build's and the predictor's logs; after a teardown, the journal's copy."""
+    """Show the logs of a submission's build and servers, or a router's; after a teardown, the journal's copy."""
     from fleet.core import Fleet
     from targets.hosts import host_for
 
@@ -141,6 +168,22 @@ def _lora_base(fleet: "Fleet", entry: "Entry") -> dict[str, Any]:
         if facts is not None and (not stack or facts.get("base_commit") == stack.base_commit):
             return {key: facts[key] for key in ("base_repo", "base_commit") if key in facts}
     return {"base_commit": stack.base_commit} if stack else {}
+
+
+def _engine_start(fleet: "Fleet", entry: "Entry") -> dict[str, Any] | None:
+    """Returns how the submission's engine started, with each phase's offset from the first. Phases overlap."""
+    if not (name := entry.outputs.get("engine")):
+        return None
+    starts = (event.data for event in reversed(fleet.events(entry)) if event.kind == "stage" and event.name == "engine")
+    if not (data := next((each for each in starts if each.get("engine") == name and each.get("phases")), None)):
+        return None
+    began = min(phase["started"] for phase in data["phases"])
+    phases = [
+        {"name": phase["name"], "offset": round(phase["started"] - began, 2), "seconds": phase["seconds"]}
+        for phase in sorted(data["phases"], key=lambda phase: phase["started"])
+    ]
+    seconds = round(max(phase["offset"] + phase["seconds"] for phase in phases), 2)
+    return {"kind": data["start"], "seconds": seconds, "phases": phases}
 
 
 def _recovery_hint(entry: "Entry") -> str:

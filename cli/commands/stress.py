@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from cli.options import IdArgument, JsonOption, PlatformOption
 from cli.output.console import echo_result, log
 from stack_state.events import Event
-from stack_state.journal import stack_journal
+from stack_state.journal import StackJournal, stack_journal
 from stack_state.records import SubmissionRecord
 from submission.errors import RefusedError, SlipwayError
 from submission.settings.gate import Gate
@@ -27,20 +27,21 @@ def stress(
     as_json: JsonOption = False,
 ) -> None:
     """Run the stress check now, with the platform file's gate, or else the one that the stack last passed."""
+    from fleet.channels import open_endpoint
     from fleet.core import Fleet
 
     if rate is not None and (run_sweep or concurrency is not None):
         raise RefusedError("--rate does not wait for replies, so it works with neither --concurrency nor --sweep.")
     fleet = Fleet(platform)
-    deployed = fleet.deployed(fleet.find_id(identifier))
-    record = deployed.record
-    with deployed.endpoint() as endpoint:
-        gate = fleet.platform.gate if platform else record.plan.platform.gate
+    with open_endpoint(fleet, name := fleet.find_id(identifier)) as (endpoint, record):
+        gate, journal = fleet.platform.gate if platform else record.plan.platform.gate, stack_journal(record.site)
+        if name != record.plan.submission_id:  # a channel's replies come from several models
+            gate, journal = gate.for_traffic(), fleet.stack_journal(name)
         if run_sweep:
             highest = _with_overrides(gate, None, 64 if concurrency is None else concurrency, None).concurrency
             passed = _run_sweep(endpoint, record, _with_overrides(gate, requests, 1, None), highest, as_json)
         else:
-            passed = _run_check(endpoint, record, _with_overrides(gate, requests, concurrency, rate), as_json)
+            passed = _run_check(endpoint, record, journal, _with_overrides(gate, requests, concurrency, rate), as_json)
     if not passed:
         raise typer.Exit(1)
 
@@ -58,7 +59,9 @@ def _with_overrides(gate: Gate, requests: int | None, concurrency: int | None, r
         raise RefusedError("; ".join(problems)) from None
 
 
-def _run_check(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: Gate, as_json: bool) -> bool:
+def _run_check(
+    endpoint: "HttpEndpoint", record: SubmissionRecord, journal: StackJournal, gate: Gate, as_json: bool
+) -> bool:
     from checks.stress.runner import run_gate
     from checks.stress.table import format_stress_table
     from cli.commands.report.journal_data import ON_DEMAND
@@ -67,7 +70,7 @@ def _run_check(endpoint: "HttpEndpoint", record: SubmissionRecord, gate: Gate, a
     data = verdict.model_dump(mode="json")
     try:
         event = Event(kind="verdict", name=ON_DEMAND, ok=verdict.passed, text=verdict.text, data=data)
-        stack_journal(record.site).write(event)
+        journal.write(event)
     except SlipwayError as error:
         log(f"warning: the verdict is not in the journal: {error}")
     table = "\n".join([*format_stress_table(verdict.summary()), "", verdict.text])

@@ -24,6 +24,7 @@ def destroy(
     older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Select by time unchanged: 12h, 30d…")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
     if_exists: Annotated[bool, typer.Option("--if-exists", help="Ignore an id that does not exist.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also destroy what is kept for a rollback.")] = False,
     parallel: ParallelOption = 4,
     platform: PlatformOption = None,
     as_json: JsonOption = False,
@@ -43,7 +44,10 @@ def destroy(
     elif not names:
         raise RefusedError("Name the submissions to destroy, or select them with --failed or --older-than.")
     objection = selector.objection if selector else None
-    jobs = {name: _job(teardown.destroy, fleet, name, if_exists=if_exists, objection=objection) for name in names}
+    jobs = {
+        name: _job(teardown.destroy, fleet, name, if_exists=if_exists, objection=objection, force=force)
+        for name in names
+    }
     channels = [name for name in jobs if len(jobs) > 1 and not selector and fleet.is_channel(name)]
     results = run_all({name: jobs.pop(name) for name in channels}, jobs, parallel=parallel)  # channels go first
     report_results(results, _print_outcome, as_json, selector is not None or len(names) > 1)
@@ -59,7 +63,7 @@ def prune(
 ) -> None:
     """Tear down the stacks whose files were deleted in git. A replaced stack stays until its successor serves."""
     from cli.batch import report_results, run_all
-    from fleet import prune
+    from fleet import deferred_prunes, prune
     from fleet.changes.selection import select_files
     from fleet.core import Fleet
 
@@ -67,6 +71,8 @@ def prune(
     if missing_file_errors := [file.error for file in selection.files if not os.path.lexists(file.path)]:
         raise RefusedError(missing_file_errors[0])
     jobs = {each.content.submission_id: _job(prune.prune, fleet, each) for each in selection.removed}
+    for name in deferred_prunes.pending(fleet, files[0]):
+        jobs.setdefault(name, _job(deferred_prunes.finish, fleet, name, files[0]))
     channels = {each.spec.channel: _job(prune.prune_channel, fleet, each) for each in selection.removed_channels}
     if not jobs and not channels:
         log("No submission was removed.")
@@ -100,7 +106,9 @@ def gc(
 
 
 def _job(tear_down: Callable[..., "Teardown"], *args: object, **kwargs: object) -> "Job":
-    return lambda listener: {k: v for k, v in vars(tear_down(*args, listener, **kwargs)).items() if v}
+    return lambda listener: {
+        k: v for k, v in vars(tear_down(*args, listener, **kwargs)).items() if v and k != "is_spared"
+    }
 
 
 def _print_outcome(result: dict[str, str]) -> None:

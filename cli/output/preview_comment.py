@@ -69,9 +69,9 @@ def _summary(preview: Preview) -> list[str]:
     return [f"### {title}: {preview.outcome}", *([file] if preview.submission_id else []), *consequences]
 
 
-def _shares_table(before: dict[str, int], after: dict[str, int]) -> str:
+def _shares_table(before: dict[str, float], after: dict[str, float]) -> str:
     def row(name: str) -> str:
-        cells = (f"{shares[name]}%" if name in shares else "–" for shares in (before, after))
+        cells = (f"{shares[name]:g}%" if name in shares else "–" for shares in (before, after))
         return f"| {code_span(name)} | {' | '.join(cells)} |"
 
     return "\n".join(["| member | before | after |", "|---|--:|--:|", *map(row, before | after)])

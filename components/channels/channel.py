@@ -13,11 +13,12 @@ from pulumi import Output, ResourceOptions
 
 from components.channels import providers
 from components.channels.members import (
+    check_against_rollbacks,
     member_problems,
+    platform_warnings,
+    require_no_promotion,
     resolve_members,
-    routing_table,
     shared_key,
-    validate_for_platform,
 )
 from components.dynamic import declare, wait_for
 from components.planning import api_keys
@@ -29,8 +30,9 @@ from submission.errors import RefusedError, refuse_if_any
 from submission.platform import PLATFORM_VARIABLE, Platform
 from submission.reading import read_channel, read_platform
 from targets import engine_watchdog
-from targets.channels import RoutingTable
+from targets.channels import ChannelState, RoutingTable, confirmed, route_member, routing_table
 from targets.hosts import host_for
+from targets.live_channel import SupersededError
 from targets.shared_resources import require_room_for_replicas
 
 _Outputs = dict[str, Any]
@@ -42,8 +44,12 @@ class ChannelArgs:
     file: Path | None
     platform: Path | None = None
     traffic: Shares | None = None
-    # The shares that a later rollback restores. Default: the shares that this update replaces.
-    before: Shares | None = None
+    # Confirms shares that a rollback has left.
+    undo_rollback: bool = False
+    # Given by a promotion or a rollback, whose change of the live state this update records: that state's version,
+    # and the shares that are to be refused from now on.
+    version: int | None = None
+    rolled_back: list[Shares] | None = None
     # Default: SLIPWAY_API_KEY. A channel has no key of its own, so this must be its members' key.
     api_key: str | None = field(default=None, repr=False)
 
@@ -75,7 +81,9 @@ class Channel(pulumi.ComponentResource):
         read_outputs = cache(read_stack_outputs_if_any)
         record = _next_record(name, args, platform, last_outputs, read_outputs)
         spec, site = record.spec, record.site
-        for warning in validate_for_platform(spec, platform):
+        live = host_for(site).channels.router(site).read() if last_outputs or not pulumi.runtime.is_dry_run() else None
+        record = record.model_copy(update={"rolled_back": _check_against_live(record, args, live)})
+        for warning in platform_warnings(spec, platform):
             log("warning", warning)
         found = {member: read_outputs(member) for member in spec.traffic}
         members = {
@@ -85,8 +93,14 @@ class Channel(pulumi.ComponentResource):
         if spec.replicas and "cluster" not in platform.unused_sections:
             plans = [(each.site, each.plan) for each in members.values()]
             require_room_for_replicas(plans, spec.replicas.effective_max, platform.capacity.gpus)
-        table = routing_table(spec, platform, members)
+        routed = {
+            member: route_member(members[member].plan.platform, members[member].site.owner_id, share)
+            for member, share in spec.traffic.items()
+        }
+        table = routing_table(spec, platform, routed).model_copy(update={"rolled_back": record.rolled_back})
         _require_same_url(record, table, last_outputs.get("url"))
+        if last_outputs or not pulumi.runtime.is_dry_run():
+            host_for(site).channels.validate(site, table)
         key = shared_key(members)
         if args.file:
             api_keys.check_channel_key(name, platform, key, args.api_key)
@@ -98,7 +112,8 @@ class Channel(pulumi.ComponentResource):
         claim = declare(shared.ClaimProvider, f"{name}-claim", site, {}, ResourceOptions(parent=self))
         inputs = {
             "table": table.model_dump_json(),
-            "urls": {member: outputs["url"] for member, outputs in found.items()},
+            "version": live.version if live else None,
+            "has_drifted": True if live and (live.promotion or live.table != table) else None,
             "api_key": Output.secret(key) if key else None,
             "timeout": platform.gate.timeout,
         }
@@ -111,6 +126,17 @@ class Channel(pulumi.ComponentResource):
         self.outputs = {key: wait_for(shares.id, value) for key, value in values.items()}
         self.url = self.outputs["url"]
         self.register_outputs(self.outputs)
+
+
+def _check_against_live(record: ChannelRecord, args: ChannelArgs, live: ChannelState | None) -> tuple[Shares, ...]:
+    """Refuses to undo what another command does or did, and returns the shares that stay refused."""
+    if live and args.version is not None and live.version > args.version:
+        raise SupersededError(live.channel)
+    require_no_promotion(live)
+    rolled_back = (live or record).rolled_back if args.rolled_back is None else args.rolled_back
+    if not args.undo_rollback:
+        check_against_rollbacks(record.spec, rolled_back)
+    return confirmed(rolled_back, record.spec.traffic)
 
 
 def _has_open_member(last_outputs: _Outputs, read_outputs: Callable[[str], _Outputs]) -> bool:
@@ -140,9 +166,11 @@ def _next_record(
     else:
         raise RefusedError(f"The channel {name} has never been deployed, so it has no record to deploy from.")
     spec = resolve_members(spec, site, lambda member: bool(read_outputs(member).get("record")))
-    replaced = previous and (previous.before if spec.traffic == previous.spec.traffic else previous.spec.traffic)
-    before = replaced if args.before is None else args.before
-    return ChannelRecord(spec=spec, before=before or None, site=site, origin=origin, file=file)
+    record = ChannelRecord(spec=spec, site=site, origin=origin, file=file)
+    if previous is None:
+        return record
+    before = previous.before if spec.traffic == previous.spec.traffic else previous.spec.traffic
+    return record.model_copy(update={"before": before, "rolled_back": previous.rolled_back})
 
 
 def _require_same_url(record: ChannelRecord, table: RoutingTable, url: str | None) -> None:

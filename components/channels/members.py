@@ -1,22 +1,20 @@
-"""The rules on which submissions may be members of a channel."""
+"""The rules on a channel's members, and on when its shares may change."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from stack_state.journal import Journal
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
-from submission.channel import ChannelSpec, ReplicaBounds
-from submission.errors import refuse_if_any
+from submission.channel import ChannelSpec, Shares, format_shares, without_zeros
+from submission.errors import RefusedError
 from submission.names import canonical_id
 from submission.platform import Platform
 from submission.settings.serving import API_KEY_VARIABLE
-from targets.channels import RouteMember, RoutingTable
+from targets.channels import ChannelState
 from targets.kubernetes.platform.platform_key import PLACEHOLDER, looks_generated
 
 
-def validate_for_platform(spec: ChannelSpec, platform: Platform) -> list[str]:
-    """Refuses a channel that the platform cannot route, and returns warnings."""
-    refuse_if_any(f"The channel {spec.channel}", platform.channel_problems())
+def platform_warnings(spec: ChannelSpec, platform: Platform) -> list[str]:
     if spec.replicas and "cluster" in platform.unused_sections:
         return ["replicas has no effect on this machine, where each submission is one process."]
     return []
@@ -40,8 +38,6 @@ def member_problems(site: Site, members: Mapping[str, SubmissionRecord | None]) 
             problems.append(f"{name} is inactive: `slipway redeploy {name}` starts it")
         elif not site.is_colocated_with(record.site):
             problems.append(f"{name} is deployed in another home, cluster or namespace")
-        elif record.plan.platform.cluster.mode == "knative" and record.plan.serving_class:
-            problems.append(f"{name} was deployed with cluster.mode: knative")
         else:
             keys[name] = record.api_key
     # In a preview, a new member's placeholder stands for the platform's key, which the others may have already.
@@ -63,17 +59,18 @@ def shared_key(members: Mapping[str, SubmissionRecord | None]) -> str | None:
     return next((key for key in keys if key != PLACEHOLDER), PLACEHOLDER)
 
 
-def routing_table(spec: ChannelSpec, platform: Platform, members: Mapping[str, SubmissionRecord]) -> RoutingTable:
-    def member(record: SubmissionRecord, share: int) -> RouteMember:
-        own = record.plan.platform.cluster.replicas
-        return RouteMember(
-            share=share, backend=record.site.owner_id, own=ReplicaBounds(min=own.initial_count, max=own.effective_max)
+def check_against_rollbacks(spec: ChannelSpec, rolled_back: Iterable[Shares]) -> None:
+    if without_zeros(spec.traffic) in rolled_back:
+        raise RefusedError(
+            f"The channel {spec.channel} was rolled back from {format_shares(without_zeros(spec.traffic))}, and its "
+            "file has exactly those shares. Pull or commit the file that the rollback wrote. To deploy them all the "
+            f"same, run `slipway up {spec.channel} --undo-rollback`."
         )
 
-    is_on_cluster = "route" not in platform.unused_sections
-    return RoutingTable(
-        channel=spec.channel,
-        members={name: member(members[name], share) for name, share in spec.traffic.items()},
-        replicas=spec.replicas if is_on_cluster else None,
-        route=platform.route if is_on_cluster else None,
-    )
+
+def require_no_promotion(live: ChannelState | None) -> None:
+    if live and live.promotion and live.promotion.is_running:
+        raise RefusedError(
+            f"{live.promotion.member} is being promoted in the channel {live.channel}. Wait for that, or stop it with "
+            f"`slipway rollback {live.channel}`."
+        )

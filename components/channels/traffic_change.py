@@ -1,128 +1,112 @@
-"""Changes a channel's routing table. A member gets no traffic before it has answered, and a failure is undone."""
+"""Changes a channel's routing table. A member gains no traffic before it has answered, and a failure is undone."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
 import requests
 
-from checks.client import HttpEndpoint, one_line
-from http_support.headers import CHANNEL_HEADER, SUBMISSION_HEADER, TABLE_HEADER
-from stack_state.site import Site
+from checks.client import one_line
+from http_support.headers import SUBMISSION_HEADER, SYNTHETIC_HEADER
 from submission.channel import format_shares
 from submission.errors import SlipwayError
 from submission.settings.serving import REVISION_HEADER
 from targets import http_client
-from targets.channels import RoutingTable, TrafficRouter
+from targets.channels import ChannelState, Members, Promotion, RoutingTable
+from targets.entrants import update_entrants
 from targets.hosts import host_for
-from targets.reporter import PlainReporter, Reporter
+from targets.live_channel import LiveChannel, SupersededError, table_at
+from targets.reporter import SILENT, Reporter
 
-# A gateway's replicas take a change at different times, so one good answer proves little.
+# An ingress's replicas take a change at different times, so one good answer proves little.
 _ANSWERS_IN_A_ROW = 5
 _DEFAULT_TIMEOUT_SECONDS = 30
+_PROBE_THREADS = 8
 _PROBE_BODY = {"instances": [{"chat_history": [{"sender": "User", "message": "Hi"}]}], "parameters": {"max_tokens": 1}}
-
-
-@contextmanager
-def member_endpoint(member: Site, own_url: str, channel: str, url: str, api_key: str | None) -> Iterator[HttpEndpoint]:
-    """Gives an endpoint for one member through the channel. With a port-forward, it imitates the gateway's request."""
-    if member.reach != "port-forward":
-        yield HttpEndpoint(url, None, api_key, {SUBMISSION_HEADER: member.submission_id})
-        return
-    with host_for(member).endpoints.connect(member, own_url) as address:
-        path = f"{address.partition('/v1/')[0]}/v1/models/{channel}:predict"
-        yield HttpEndpoint(path, None, api_key, {CHANNEL_HEADER: channel})
 
 
 @dataclass(frozen=True)
 class TrafficChange:
-    site: Site
-    table: RoutingTable
-    # Each member's own address.
-    urls: dict[str, str]
+    channel: LiveChannel
     api_key: str | None
     # The time limit for one reply, in seconds.
     timeout: float
     reporter: Reporter
 
-    @property
-    def _router(self) -> TrafficRouter:
-        return host_for(self.site).channels.router(self.site)
-
-    def apply(self) -> str:
-        """Makes the change, and returns the channel's `url`."""
-        router, table = self._router, self.table
-        before = router.read()
-        all_members = (before.members if before else {}) | table.members
+    def apply(
+        self, before: ChannelState | None, table: RoutingTable, promotion: Promotion | None = None
+    ) -> tuple[ChannelState, str]:
+        """Moves from `before` to `table`, and returns the new state and the channel's `url`."""
+        earlier, reason = before.members if before else {}, "promotion" if promotion else "up"
+        # A member that loses traffic is asked nothing, since it may be the reason for the change.
+        gaining = [
+            name for name, member in table.members.items() if name not in earlier or member.share > earlier[name].share
+        ]
+        newcomers = {name: member.model_copy(update={"share": 0}) for name, member in table.members.items()}
+        # At first the newcomers can be asked for by name, and get no traffic.
+        staged = dict(table) | {"members": newcomers | earlier if before else table.members, "promotion": promotion}
+        staged["owner_id"] = self.channel.site.owner_id
+        state = self.channel.replace(before, (before or ChannelState(**dict(table))).changed(**staged), reason)
         try:
-            if before and (staged := before.staged_for(table)) != table:
-                self._write_and_probe(staged, "trying its members")
-            url = self._write_and_probe(table, format_shares(table.shares))
-            if before and before.replicas:
-                router.resize(all_members, None)
-            return url
-        except Exception:
-            if before:
-                # Unlike `self.reporter`, this one does not raise after an interruption, since a rollback must finish.
-                reporter = PlainReporter(lambda text: print(f"going back: {text}", flush=True))
-                self._wait_for_table(router.write(before, reporter), before, reporter, required=False)
-            else:
-                router.remove()
-            if table.replicas or (before and before.replicas):
-                router.resize(all_members, None)
+            self.reporter.report("starting its router" if before is None else "trying its members")
+            url = self.channel.router.start(state, self.reporter)
+            if table.arena:
+                update_entrants(self.channel)
+            if table.replicas:
+                self.channel.router.resize(table.members, self.reporter)
+            self.channel.wait_for_replicas(state, self.reporter)
+            self._probe(url, state, gaining)
+            self.reporter.report(format_shares(table.shares))
+            final = state.changed(members=table.members)
+            if before and not promotion:
+                final = final.replacing(before.promotion.original if before.promotion else earlier)
+            state = self.channel.replace(state, final, reason)
+            self.channel.wait_for_replicas(state, self.reporter)
+        except SupersededError:
             raise
+        except Exception:
+            go_back(self.channel, state, before)
+            raise
+        _release_replicas(self.channel, state, before)
+        return state, url
 
-    def _write_and_probe(self, table: RoutingTable, text: str) -> str:
-        self.reporter.report(text)
-        url = self._router.write(table, self.reporter)
-        if table.replicas:
-            self._router.resize(self.table.members, self.reporter)
-        self._wait_for_table(url, table, self.reporter)
-        for name in self.table.members:
-            self.reporter.pause(0)  # raises if the user has interrupted
-            if problem := self._probe(url, name):
-                raise SlipwayError(f"{name} does not answer through the channel {table.channel}: {problem}.")
-        return url
+    def _probe(self, url: str, state: ChannelState, names: list[str]) -> None:
+        with host_for(self.channel.site).endpoints.connect(self.channel.site, url) as address:
+            self._wait_for_address(address, url, state)
+            with ThreadPoolExecutor(_PROBE_THREADS) as pool:
+                try:
+                    for name, problem in zip(
+                        names, pool.map(lambda name: self._ask(address, name), names), strict=True
+                    ):
+                        self.reporter.pause(0)  # raises if the user has interrupted
+                        if problem:
+                            raise SlipwayError(
+                                f"{name} does not answer through the channel {state.channel}: {problem}."
+                            )
+                finally:
+                    pool.shutdown(wait=False, cancel_futures=True)
 
-    def _wait_for_table(self, url: str, table: RoutingTable, reporter: Reporter, required: bool = True) -> None:
-        """Waits until answers carry the table's hash. With a port-forward, the gateway cannot be asked."""
-        if self.site.reach == "port-forward":
-            return
-        seconds = table.route.probe_seconds if table.route else _DEFAULT_TIMEOUT_SECONDS
-        deadline = time.monotonic() + (seconds if required else min(seconds, _DEFAULT_TIMEOUT_SECONDS))
-        # Any member's answer carries the hash. Members that are leaving are asked last, since they may hang.
-        names = sorted(table.members, key=lambda name: name not in self.table.members)
-        successes = misses = 0
+    def _wait_for_address(self, address: str, url: str, state: ChannelState) -> None:
+        seconds = state.route.probe_seconds if state.route else _DEFAULT_TIMEOUT_SECONDS
+        deadline, successes = time.monotonic() + seconds, 0
         while successes < _ANSWERS_IN_A_ROW:
-            name, timed_out = names[misses % len(names)], False
-            endpoint = HttpEndpoint(url.removesuffix(":predict"), None, None, {SUBMISSION_HEADER: name})
-            try:
-                reply = _request("GET", endpoint, 10)
-                is_current = reply.headers.get(TABLE_HEADER) == table.routing_hash
-                problem = None if is_current else f"it answers {reply.status_code}"
-            except requests.RequestException as error:
-                problem = f"it cannot be reached ({type(error).__name__})"
-                timed_out = isinstance(error, requests.ReadTimeout)
-            successes, misses = (0, misses + 1) if problem else (successes + 1, misses)
-            if problem and misses >= len(names) and time.monotonic() > deadline:
-                if not required:
-                    return
-                if timed_out:
-                    raise SlipwayError(f"{name} does not answer through the channel {table.channel}: {problem}.")
+            successes = successes + 1 if table_at(address.removesuffix(state.path)) == state.routing_hash else 0
+            if not successes and time.monotonic() > deadline:
                 raise SlipwayError(
-                    f"{url} did not take the new shares within {seconds:g} s: {problem}. Check the host's DNS and "
+                    f"{url} did not lead to the channel's router within {seconds:g} s. Check the host's DNS and "
                     "certificate. If only the cluster can reach it, set cluster.reach: port-forward."
                 )
-            reporter.pause(0.3 if problem else 0.05 if table.route else 0)
+            self.reporter.pause(0.3 if not successes else 0.05 if state.route else 0)
 
-    def _probe(self, url: str, name: str) -> str | None:
+    def _ask(self, address: str, name: str) -> str | None:
         """Returns the reason why the member does not answer through the channel, or None."""
-        member = self.site.with_stack(name, self.table.members[name].backend)
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        headers = key | {SUBMISSION_HEADER: name, SYNTHETIC_HEADER: "1"}
         try:
-            with member_endpoint(member, self.urls[name], self.table.channel, url, self.api_key) as endpoint:
-                reply = _request("POST", endpoint, self.timeout)
+            # The no-op `auth` keeps requests from replacing the key with a login from .netrc.
+            reply = http_client.send(address, self.timeout, headers, "POST", json=_PROBE_BODY, auth=lambda same: same)
         except requests.RequestException as error:
             return f"it cannot be reached ({type(error).__name__})"
         if reply.status_code == HTTPStatus.NOT_FOUND and REVISION_HEADER in reply.headers:
@@ -133,15 +117,30 @@ class TrafficChange:
         # A full queue is an answer, and may be why the shares are changed.
         if reply.status_code not in (HTTPStatus.OK, HTTPStatus.TOO_MANY_REQUESTS):
             return f"HTTP {reply.status_code} ({one_line(reply.text[:1000])})"
-        if SUBMISSION_HEADER in endpoint.headers and (responder := reply.headers.get(SUBMISSION_HEADER)) != name:
-            return (
-                f"the answer is {responder}'s" if responder else "the gateway does not apply the route's header filters"
-            )
-        return None
+        responder = reply.headers.get(SUBMISSION_HEADER)
+        return None if responder == name else f"the answer is from {responder or 'something else'}"
 
 
-def _request(method: str, endpoint: HttpEndpoint, timeout: float) -> requests.Response:
-    key = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
-    body, headers = _PROBE_BODY if method == "POST" else None, {**key, **endpoint.headers}
-    # The no-op `auth` keeps requests from replacing the key with a login from .netrc.
-    return http_client.send(endpoint.url, timeout, headers, method, json=body, auth=lambda request: request)
+def go_back(channel: LiveChannel, state: ChannelState, before: ChannelState | None) -> None:
+    """Undoes the changes from `before` to `state`, unless another command has made one since. It asks no member."""
+    if before is None:
+        channel.router.remove()
+    else:
+        # A weighted HTTPRoute of an earlier release cannot return once the router has replaced it.
+        pods = before.pods or ((live := channel.router.read()) and live.pods) or None
+        restored = before.model_copy(update={"version": state.version, "pods": pods}).changed()
+        with suppress(SupersededError):
+            channel.replace(channel.router.read() if state.pods and not pods else state, restored, "going back")
+            if (restored.route, restored.pods) != (state.route, state.pods):
+                channel.router.start(restored, SILENT)
+            with suppress(SlipwayError):  # a router that is not running has no shares to take back
+                if channel.router.is_started(restored):
+                    channel.wait_for_replicas(restored, SILENT)
+    _release_replicas(channel, state, before)
+
+
+def _release_replicas(channel: LiveChannel, state: ChannelState, before: ChannelState | None) -> None:
+    """Gives the members of both states the replicas that now apply to them."""
+    if state.replicas or (before and before.replicas):
+        members: Members = (before.members if before else {}) | state.members
+        channel.router.resize(members, None)

@@ -3,24 +3,31 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import Json
 
 from components import progress
 from components.providers.base import Provider, Result
-from components.providers.leases import EngineLeaseProvider, EngineUser, SharedBuildProvider
+from components.providers.leases import EngineLeaseProvider, EngineStartProvider, SharedBuildProvider
 from components.providers.shared import BuildProvider
 from stack_state.journal import stack_journal
+from submission.assignment import Assignment
 from submission.errors import SlipwayError
+from targets import spares
+from targets.buckets import s3_access
 from targets.kubernetes.client import conditions, ownership
 from targets.kubernetes.client.api import Api
 from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.rollout import build_jobs, engines, revisions, route_probes
+from targets.kubernetes.rollout import build_jobs, engine_start, engines, revisions, route_probes
 from targets.kubernetes.rollout.workloads import CONTROLLER_TIMEOUT_SECONDS, Workload, wait_for_endpoint
 from targets.leases.engines import bounds_of, held_by
 from targets.reporter import PlainReporter, Reporter
+
+# The engines that this process has created ahead of their builds.
+_started_early: set[str] = set()
 
 
 class _ClusterProvider(Provider):
@@ -127,17 +134,40 @@ class SharedBuildJobProvider(_ClusterProvider, SharedBuildProvider):
         build_jobs.remove_rival_jobs(job.api, self.job, self.uri)
         build_jobs.remove_failed_job(job)
         build_jobs.remove_conflicting_job(job.api, self.job)
-        with self._keeping_log("build", job):
-            build_jobs.finish_build(job, self.job, self._store(), reporter)
+        try:
+            with self._keeping_log("build", job):
+                build_jobs.finish_build(job, self.job, self._store(), reporter)
+        except SlipwayError:
+            self._remove_early_engines(job.api)
+            raise
+
+    def _remove_early_engines(self, api: Api) -> None:
+        """Frees the GPUs that wait for this build alone. A spare that was taken goes back with the lease."""
+        with suppress(SlipwayError):
+            for name, held in held_by(self.site).items():
+                if name in _started_early and len(held.holders) == 1 and not _is_serving(engines.workload(api, name)):
+                    engines.remove(api, name)
 
 
 class ClusterEngineLeaseProvider(_ClusterProvider, EngineLeaseProvider):
+    """Also starts the engine early, so that its pod is scheduled, pulled and imported while the builds still run."""
+
     kind = "kubernetes:EngineLease"
+    transient_inputs: ClassVar = ("service", "assignment")
+
+    # None if the engine must wait for the builds.
+    service: Json[dict[str, Any]] | None = None
+    assignment: Json[Assignment] | None = None
 
     def apply(self) -> Result:
+        api, name = connect(self.site), self.engine.name
         self._take_lease()
+        if self.service and self.assignment and not engines.workload(api, name).get():
+            _started_early.add(name)
+            with suppress(SlipwayError):  # the lease must be recorded, and the engine's own resource tries again
+                engines.create_or_update(api, self.service, self.assignment, self.engine.pool)
         # After a failed change of replicas, only the lease is recorded with the new bounds, and so only it goes back.
-        engines.resize(connect(self.site), self.site, self.engine.name)
+        engines.resize(api, self.site, name)
         return {}
 
     def remove(self, result: Result) -> None:
@@ -147,28 +177,35 @@ class ClusterEngineLeaseProvider(_ClusterProvider, EngineLeaseProvider):
             self._bring_back_after(api, self.engine.name)
 
 
-class ClusterEngineProvider(_ClusterProvider, EngineUser):
+class ClusterEngineProvider(_ClusterProvider, EngineStartProvider):
     """Creates the engine's objects unless another stack has, and waits until it is ready."""
 
     kind = "kubernetes:Engine"
-    stage: ClassVar = "engine"
     watched_inputs: ClassVar = ("service",)
+    transient_inputs: ClassVar = ("assignment",)
 
     service: Json[dict[str, Any]]
+    assignment: Json[Assignment] | None = None
     recreate: bool
     controller_seconds: float
 
     def apply(self) -> Result:
-        api, name = connect(self.site), self.engine.name
+        assert self.assignment
+        api, name, pool = connect(self.site), self.engine.name, self.engine.pool
         self._take_lease()  # again, in case the ledger was lost
-        workload, is_serving = engines.workload(api, name), _is_serving(engines.workload(api, name))
-        self.report(f"{'joining' if is_serving else 'starting'} {name}")
+        joins = name not in _started_early and _is_serving(engines.workload(api, name))
+        self.report(f"{'joining' if joins else 'starting'} {name}")
         serving = revisions.most_ready_replicas(api, revisions.weight_holders(api, self.site, name))
-        engines.create_or_update(api, self.service, serving)
+        assignment = engines.create_or_update(api, self.service, self.assignment, pool, serving)
         engines.resize(api, self.site, name)
-        self._start(workload, name, self.recreate and not is_serving, serving)
+        self._give_way()
+        workload = engines.workload(api, name)
+        self._start(workload, name, self.recreate and not _is_serving(workload), serving)
         with self._keeping_log(f"engine {name}", workload):
-            wait_for_endpoint(workload, self.controller_seconds, self)
+            self._state = engine_start.wait_for_engine(workload, assignment, self.controller_seconds, self)
+        if self._state and self._state.compiled and not joins:
+            engine_start.keep_compiled(workload, assignment, self._state.compiled, s3_access(self.site), self)
+        spares.top_up(self.site, pool, partial(engines.start_spare, api, self.service, assignment), self)
         return {}
 
     def exists(self, result: Result) -> bool:
@@ -248,7 +285,8 @@ class ReplicasProvider(_ClusterProvider):
     controller_seconds: float
 
     def apply(self) -> Result:
-        service = Workload(connect(self.site), "InferenceService", self.service)
+        api = connect(self.site)
+        service = engines.workload(api, self.engine) if self.engine else Workload(api, "InferenceService", self.service)
         shared = held_by(self.site).get(self.engine) if self.engine else None
         revisions.restore_min_replicas(
             service, bounds_of(shared).min if shared else self.minimum, self.settle_seconds, self

@@ -25,7 +25,7 @@ from targets.buckets import open_bucket
 from targets.kubernetes.client.connection import connect
 from targets.kubernetes.manifests import accounts, build, endpoint, engine, route, scaling
 from targets.kubernetes.naming import Manifest, Owner, engine_object_name
-from targets.kubernetes.rollout import build_jobs, channel, revisions, route_probes
+from targets.kubernetes.rollout import build_jobs, channel_replicas, revisions, route_probes
 
 
 class KubernetesResources:
@@ -34,10 +34,15 @@ class KubernetesResources:
         self.deployment = deployment
         self.site, self.api = deployment.site, connect(deployment.site)
         self.owner, self.claim = Owner.from_site(self.site), claim
-        self.plan = scaling.with_bounds(deployment.plan, channel.replica_bounds(self.api, self.owner))
+        self.plan = scaling.with_bounds(deployment.plan, channel_replicas.replica_bounds(self.api, self.owner))
         name, options = self.site.submission_id, ResourceOptions(parent=parent, depends_on=[claim])
         self.provider = objects.provider(f"{name}-cluster", self.site, ResourceOptions(parent=parent))
         self._builds: list[Resource] = []
+        self._engine: Resource | None = None
+        # `recreate` has no room for a second engine until it stops the first. Knative gives up on a pod that waits.
+        self._starts_early = (
+            self.plan.platform.cluster.strategy == "surge" and self.plan.platform.cluster.mode == "standard"
+        )
         self.reservation = declare(providers.NameReservationProvider, f"{name}-reservation", self.site, {}, options)
 
     def build(self, name: str, artifact: ArtifactPlan, parent: Resource, after: list[Resource]) -> BuildResources:
@@ -66,20 +71,27 @@ class KubernetesResources:
         plan, cluster = self.plan, self.plan.platform.cluster
         assert plan.engine
         inputs = engine_inputs(self.site, plan)
+        start = {
+            "service": json.dumps(engine.inference_service(plan)),
+            "assignment": engine.assignment(plan).model_dump_json(),
+        }
         early = _ResourceChain(self, parent, [each for each in after if each not in self._builds])
-        lease = early.dynamic(providers.ClusterEngineLeaseProvider, f"{name}-lease-{plan.engine.name}", **inputs)
-        started = _ResourceChain(self, parent, [*after, lease]).dynamic(
+        lease_inputs = inputs | start if self._starts_early else inputs
+        lease = early.dynamic(providers.ClusterEngineLeaseProvider, f"{name}-lease-{plan.engine.name}", **lease_inputs)
+        self._engine = started = _ResourceChain(self, parent, [*after, lease]).dynamic(
             providers.ClusterEngineProvider,
             f"{name}-{plan.engine.name}",
             **inputs,
-            service=json.dumps(engine.inference_service(plan)),
+            **start,
             recreate=cluster.strategy == "recreate",
             controller_seconds=cluster.deadlines.controller,
         )
         return EngineResources([lease, started], started.result["seconds"])
 
     def endpoint(self, name: str, parent: Resource, after: list[Resource]) -> EndpointResources:
-        chain, plan, revision = _ResourceChain(self, parent, after), self.plan, self.plan.revision
+        # The predictor's pod starts while the engine loads.
+        waited_for = [each for each in after if not (self._starts_early and each is self._engine)]
+        chain, plan, revision = _ResourceChain(self, parent, waited_for), self.plan, self.plan.revision
         service = self._inference_service()
         chain.declare_remover(name, revision)
         if plan.key_fingerprint:
@@ -88,6 +100,7 @@ class KubernetesResources:
         uid = chain.object_with_uid(f"{name}-service-{revision}", service)
         for budget in self._disruption_budgets():
             chain.object(f"{name}-budget-{revision}", budget)
+        chain.after += [each for each in after if each not in waited_for]
         ready = chain.dynamic(
             providers.ReadinessProvider,
             f"{name}-readiness-{revision}",
@@ -131,13 +144,16 @@ class KubernetesResources:
     def _publish(self, chain: "_ResourceChain", name: str, manifests: list[Manifest], url: str) -> DynamicResource:
         platform = self.plan.platform
         inputs: dict[str, Any] = {"url": url, "revision": self.plan.revision, "seconds": platform.route.probe_seconds}
+        ingress = platform.route.gateway and route_probes.ingress_to_keep(self.api, self.owner, manifests[-1], url)
+        if ingress:
+            manifests = [*manifests[:-1], route.with_probe_rule(manifests[-1])]
         uids = [chain.object_with_uid(f"{name}-{each['kind'].lower()}", each) for each in manifests]
         if platform.route.gateway:
             http_route = manifests[-1]
             inputs.update(
                 http_route=http_route["metadata"]["name"], controller_seconds=platform.cluster.deadlines.controller
             )
-            if ingress := route_probes.ingress_to_keep(self.api, self.owner, http_route, url):
+            if ingress:
                 log("note", f"The Ingress {ingress['metadata']['name']} stays until its host leads to the gateway.")
                 chain.object(f"{name}-ingress", ingress)
                 inputs["keeps_ingress"] = True
@@ -159,7 +175,7 @@ class KubernetesResources:
 
     def _disruption_budgets(self) -> list[Manifest]:
         budgets = endpoint.disruption_budgets(self.owner, self.plan)
-        if budgets and not accounts.is_upgraded(self.api):
+        if budgets and not accounts.covers(self.api, "PodDisruptionBudget"):
             text = "A drain may evict every replica at once, until `slipway platform up` has upgraded the roles."
             log("warning", text)
             return []

@@ -3,23 +3,26 @@
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from components.providers.base import Provider, Result
-from components.providers.leases import EngineLeaseProvider, EngineUser, SharedBuildProvider
+from components.providers.leases import EngineLeaseProvider, EngineStartProvider, EngineUser, SharedBuildProvider
 from components.providers.shared import BuildProvider
 from storage.manifest import MANIFEST, remove_artifact
-from submission.errors import DiskFullError, SlipwayError
+from submission.errors import CapacityError, DiskFullError, SlipwayError
+from submission.gpus import GpuNeed
 from submission.settings.engines import EngineConfig
 from submission.settings.serving import PredictorConfig
 from submission.spec import Role
 from submission.stored import restore, skip_validation
-from targets import stack_resources
+from targets import spares, stack_resources
 from targets.local import build, predictor, route
-from targets.local.engine import LocalEngine, stop_early_engines
+from targets.local.engine import EngineLaunch, LocalEngine, start_spare, stop_early_engines
 from targets.reporter import Reporter
+from targets.usage import read_engine_state
 
 
 class LocalBuildProvider(BuildProvider):
@@ -59,34 +62,41 @@ class LocalSharedBuildProvider(SharedBuildProvider, LocalBuildProvider):
         self._run(build.shared_build_name(self.digest), reporter, discard)
 
 
-class LocalEngineLeaseProvider(EngineLeaseProvider):
+class _LocalEngineUser(EngineUser):
+    config: Annotated[EngineConfig, skip_validation(EngineConfig)]
+    artifacts: dict[Role, str]
+    gpu_need: Annotated[GpuNeed, skip_validation(GpuNeed)] | None = None
+
+    @property
+    def launch(self) -> EngineLaunch:
+        return EngineLaunch(self.config, self.artifacts, self.gpu_need, self.engine.pool)
+
+
+class LocalEngineLeaseProvider(EngineLeaseProvider, _LocalEngineUser):
     """Also starts the engine early, while the builds still run."""
 
     kind = "local:EngineLease"
 
-    config: Annotated[EngineConfig, skip_validation(EngineConfig)]
-    artifacts: dict[Role, str]
-
     def apply(self) -> Result:
         self._take_lease()
-        LocalEngine(self.site, self.engine.name).start_early(self.config, self.artifacts)
+        with suppress(CapacityError):  # the lease must be recorded, and the engine's own resource reports this
+            LocalEngine(self.site, self.engine.name).start_early(self.launch)
         return {}
 
 
-class LocalEngineProvider(EngineUser):
+class LocalEngineProvider(EngineStartProvider, _LocalEngineUser):
     """Waits until the engine is ready, and starts it if nothing is running."""
 
     kind = "local:Engine"
-    stage: ClassVar = "engine"
-
-    config: Annotated[EngineConfig, skip_validation(EngineConfig)]
-    artifacts: dict[Role, str]
 
     def apply(self) -> Result:
         self._take_lease()  # again, in case the ledger was lost
         engine = LocalEngine(self.site, self.engine.name)
         self.report(f"joining {engine.name}" if engine.is_ready() else "loading the model")
-        engine.start(self.config, self.artifacts, self)
+        self._give_way()
+        engine.start(self.launch, self)
+        self._state = read_engine_state(str(engine.server.origin))
+        spares.top_up(self.site, self.engine.pool, partial(start_spare, self.site, self.launch), self)
         return {}
 
     def exists(self, result: Result) -> bool:

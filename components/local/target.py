@@ -46,6 +46,7 @@ class LocalResources:
         inputs = engine_inputs(self.site, self.plan) | {
             "config": engine.config.model_dump_json(),
             "artifacts": artifacts,
+            "gpu_need": engine.gpu_need and engine.gpu_need.model_dump_json(),
         }
         options = ResourceOptions(parent=parent, depends_on=self._without_slow(after))
         lease = declare(providers.LocalEngineLeaseProvider, f"{name}-lease-{engine.name}", self.site, inputs, options)

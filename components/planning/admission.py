@@ -43,7 +43,7 @@ def _validate_member_change(record: SubmissionRecord, previous: SubmissionRecord
     changes_mode = plan.serving_class and plan.platform.cluster.mode != previous.plan.platform.cluster.mode
     if record.active and not (is_rekeyed or changes_mode):
         return
-    tables = host_for(site).channels.routing_tables(site)
+    tables = host_for(site).channels.states(site)
     if changes_mode or not record.active:
         require_not_member(site, tables, "given another cluster.mode" if record.active else "deactivated")
     if is_rekeyed:

@@ -75,7 +75,7 @@ class EnginePlanner:
         if not (size and sizer.fits(size)) and not (size := sizer.choose(findings.serving_class)):
             return None
         findings = findings.model_copy(update={"serving_class": size.serving_class})
-        return plan.model_copy(update={"findings": findings}).with_engine(size.config)
+        return plan.model_copy(update={"findings": findings}).with_engine(size.config, sizer.gpu_need(size))
 
     def _on_previous_engine(self, plan: Plan, sizer: EngineSizer) -> Plan | None:
         """Returns the plan with the previous findings and engine, if its weights and settings still lead to that."""
@@ -83,5 +83,6 @@ class EnginePlanner:
             return None
         plan, old = plan.model_copy(update={"findings": self.previous.findings}), engine.config
         configs = (sizer.config(old.context, old.reward_row_tokens, mib) for mib in sizer.adapter_allowances())
-        plans = map(plan.with_engine, configs)
+        sizes = old.model_dump(include={"reward_batch_tokens", "max_sequences"})
+        plans = (plan.with_engine(config.model_copy(update=sizes)) for config in configs)
         return next((each for each in plans if each.engine and each.engine.digest == engine.digest), None)

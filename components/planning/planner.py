@@ -1,6 +1,7 @@
 """Makes a plan from a submission and the stack's last plan: it keeps the pinned commits, and runs preflight."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from checks import preflight
@@ -97,8 +98,24 @@ class Planner:
 
     def _completed(self, draft: Plan, finder: FactFinder) -> Plan:
         """Adds the findings and the engine to a draft, whose artifacts lie under the stack's own prefixes."""
+        if on_vllm := self._on_vllm_by_default(draft):
+            with suppress(RefusedError):  # the embedded engine may still serve it
+                return self._completed(on_vllm, finder)
         plan = self._as_released(draft) or EnginePlanner(draft, self.previous, finder.inspect_base).plan()
         return _with_warnings(plan, finder.warnings)
+
+    def _on_vllm_by_default(self, draft: Plan) -> Plan | None:
+        """Returns the draft on vLLM, if the platform leaves the choice to Slipway and vLLM has a GPU here.
+
+        A stack that was deployed on the embedded engine stays there.
+        """
+        serving, was_embedded = draft.platform.serving, self.previous and not self.previous.platform.serving.starts_vllm
+        if "engine" in serving.model_fields_set or was_embedded or not preflight.can_run_vllm(serving):
+            return None
+        serving = serving.model_copy(update={"engine": "vllm"})
+        if serving.problems_with(draft.generation_params):
+            return None
+        return draft.model_copy(update={"platform": draft.platform.model_copy(update={"serving": serving})})
 
     def _as_released(self, draft: Plan) -> Plan | None:
         """Returns the plan with no engine, if an earlier release deployed it so and the revision is unchanged."""
@@ -120,9 +137,10 @@ def _with_warnings(plan: Plan, warnings: list[str]) -> Plan:
 def _keep_serving_class(draft: Plan, previous: Plan) -> Plan | None:
     """Returns the draft with the previous memory estimate, or None if the revision or the serving classes change."""
     plan = _continue_revision(draft.model_copy(update={"findings": previous.findings}), previous)
-    if plan and plan.serving_class and plan.platform.serving_classes == previous.platform.serving_classes:
-        return plan
-    return None
+    if not (plan and plan.serving_class):
+        return None
+    before, after = (each.platform.model_dump(include={"serving_classes"}) for each in (previous, plan))
+    return plan if before == after else None
 
 
 def _continue_revision(plan: Plan, previous: Plan) -> Plan | None:

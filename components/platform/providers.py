@@ -7,7 +7,7 @@ from pydantic import Json
 from components.providers.base import Provider, Result
 from targets.buckets import open_bucket
 from targets.kubernetes.client.connection import connect, connect_unless_gone
-from targets.kubernetes.platform import platform_key, platform_namespace, s3_buckets
+from targets.kubernetes.platform import compile_key, platform_key, platform_namespace, s3_buckets
 
 
 class GuardProvider(Provider):
@@ -47,6 +47,19 @@ class ApiKeyProvider(Provider):
 
     def exists(self, result: Result) -> bool:
         return platform_key.read(connect(self.site)) is not None
+
+
+class CompileKeyProvider(Provider):
+    """Generates the engines' signing key in the same way."""
+
+    kind = "platform:CompileKey"
+
+    def apply(self) -> Result:
+        compile_key.ensure(connect(self.site))
+        return {}
+
+    def exists(self, result: Result) -> bool:
+        return compile_key.exists(connect(self.site))
 
 
 class BucketProvider(Provider):

@@ -11,6 +11,7 @@ from pulumi import Resource, ResourceOptions
 from components.dynamic import declare
 from components.kubernetes import objects
 from components.platform import providers
+from stack_state.site import USAGE_PREFIX
 from submission.errors import RefusedError
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform
@@ -19,11 +20,11 @@ from targets.kubernetes.client.connection import connect
 from targets.kubernetes.doctor import prerequisites
 from targets.kubernetes.manifests import accounts, monitoring, network_policies
 from targets.kubernetes.manifests.build import KEY_VARIABLES
-from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest
+from targets.kubernetes.naming import BUILDER, PREDICTOR, ROUTER, Manifest
 from targets.kubernetes.platform import policies
 
 # `platform up` reads each account's keys from the usual AWS variables with these prefixes.
-KEY_PREFIXES = {BUILDER: "SLIPWAY_BUILDER_", PREDICTOR: "SLIPWAY_READER_"}
+KEY_PREFIXES = {BUILDER: "SLIPWAY_BUILDER_", PREDICTOR: "SLIPWAY_READER_", ROUTER: "SLIPWAY_ROUTER_"}
 
 
 class PlatformStack(pulumi.ComponentResource):
@@ -33,6 +34,9 @@ class PlatformStack(pulumi.ComponentResource):
         _validate_platform(platform)
         keys = {} if platform.cluster.oidc_provider_arn else _keys_from_the_environment()
         self._site = host_for(platform).updates.locate(platform, PLATFORM_STACK, "")  # its objects carry no owner id
+        if keys and ROUTER not in keys and connect(self._site).get("ServiceAccount", ROUTER):
+            names = " and ".join(KEY_PREFIXES[ROUTER] + variable for variable in KEY_VARIABLES)
+            raise RefusedError(f"The arenas' routers have S3 keys, and would lose them. Set {names} again.")
         optional = [*network_policies.policies(platform), *monitoring.objects(platform)]
         if platform.cluster.monitoring.operator:
             prerequisites.require_prometheus_operator(connect(self._site))
@@ -47,12 +51,13 @@ class PlatformStack(pulumi.ComponentResource):
         if makes_namespace:
             self._after.append(self._object(accounts.namespace(platform)))
         roles: dict[str, pulumi.Output[str]] = {}
-        for account in (BUILDER, PREDICTOR):
+        for account in keys or KEY_PREFIXES:
             resources += (
                 self._account_with_keys(account, keys[account]) if keys else self._account_with_role(account, roles)
             )
         resources += [self._object(manifest) for manifest in (*accounts.rbac_objects(platform), *optional)]
-        resources.append(declare(providers.ApiKeyProvider, f"{name}-api-key", self._site, {}, self._child_options()))
+        for provider, key in ((providers.ApiKeyProvider, "api-key"), (providers.CompileKeyProvider, "compile-key")):
+            resources.append(declare(provider, f"{name}-{key}", self._site, {}, self._child_options()))
         self._after += resources
         self._guard("last", makes_namespace=False)
 
@@ -121,14 +126,17 @@ def _validate_platform(platform: Platform) -> None:
 
 
 def _keys_from_the_environment() -> dict[str, dict[str, str]]:
-    """Reads the pods' S3 keys. The operator's own keys are never a default, since a predictor must not write."""
-    names = [prefix + variable for prefix in KEY_PREFIXES.values() for variable in KEY_VARIABLES]
+    """Reads the pods' S3 keys. The operator's own keys are never a default, since a predictor must not write models."""
+    prefixes = dict(KEY_PREFIXES)
+    if not any(os.environ.get(prefixes[ROUTER] + variable) for variable in KEY_VARIABLES):  # only arenas need them
+        del prefixes[ROUTER]
+    names = [prefix + variable for prefix in prefixes.values() for variable in KEY_VARIABLES]
     if missing := [name for name in names if not os.environ.get(name)]:
         raise RefusedError(
             f"The pods need S3 keys. Set {', '.join(missing)}: the builder's must write to both buckets, and the "
-            "reader's only read. On EKS, set cluster.oidc_provider_arn instead."
+            f"reader's only to {USAGE_PREFIX}. On EKS, set cluster.oidc_provider_arn instead."
         )
     return {
         account: {variable: os.environ[prefix + variable] for variable in KEY_VARIABLES}
-        for account, prefix in KEY_PREFIXES.items()
+        for account, prefix in prefixes.items()
     }

@@ -2,12 +2,13 @@
 
 from typing import ClassVar
 
-from pydantic import Json
+from pydantic import Json, PrivateAttr
 
 from components.providers.base import Provider, Result
 from components.providers.shared import BuildProvider
+from submission.assignment import EngineState
 from submission.spec import Role
-from targets import shared_resources, stack_resources
+from targets import shared_resources, spares, stack_resources
 from targets.leases import engines
 from targets.leases.artifacts import SharedArtifact
 from targets.leases.engines import EngineRequest
@@ -65,6 +66,10 @@ class EngineUser(Provider):
     def _take_lease(self) -> None:
         shared_resources.take_engine(self.site, EngineRequest(self.engine, self.holder), self.gpu_cap, self)
 
+    def _give_way(self) -> None:
+        """Removes the spares that the engine's GPUs have pushed over the cap."""
+        spares.trim(self.site, None, self.gpu_cap)
+
     def _holds_lease(self) -> bool:
         return engines.lease_on(self.site, self.engine.name).held_resource() is not None
 
@@ -72,7 +77,7 @@ class EngineUser(Provider):
 class EngineLeaseProvider(EngineUser):
     """Owns the stack's share of an engine. It is recorded before the start, and the last release ends the engine."""
 
-    watched_inputs: ClassVar = ("holder",)
+    watched_inputs: ClassVar = ("holder", "pool")
 
     def apply(self) -> Result:
         self._take_lease()
@@ -80,3 +85,14 @@ class EngineLeaseProvider(EngineUser):
 
     def remove(self, result: Result) -> None:
         shared_resources.release_engine(self.site, self.engine.name, self)
+
+
+class EngineStartProvider(EngineUser):
+    """The base of the providers that wait until the engine is ready."""
+
+    stage: ClassVar = "engine"
+
+    _state: EngineState | None = PrivateAttr(None)
+
+    def journal_data(self) -> Result:
+        return self._state.model_dump(include={"engine", "start", "phases"}) if self._state else {}

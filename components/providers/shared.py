@@ -8,12 +8,12 @@ from stack_state import expiry
 from stack_state.events import Event
 from stack_state.journal import stack_journal
 from storage.store import Store, open_store
-from submission.errors import CheckFailedError
+from submission.errors import CheckFailedError, SlipwayError
 from submission.platform import Platform
 from submission.settings.gate import Gate
 from submission.spec import GenerationParams, Role, Spec
 from submission.stored import restore, skip_validation
-from targets import capacity, stack_resources
+from targets import capacity, entrants, stack_resources
 from targets.buckets import s3_access
 from targets.builds import artifact_fingerprint, worst_error_summary
 from targets.hosts import host_for
@@ -143,9 +143,22 @@ class RecordProvider(Provider):
         (capacity.confirm if self.url else capacity.release)(self.site)
         expiry.clear_markers(journal)
         journal.record_success(self.url, self.spec)
+        self._update_arenas(is_entering=bool(self.url))
         return {}
 
     def remove(self, result: Result) -> None:
         """Runs first in a `destroy`, and at no other time."""
         host_for(self.site).cleanup.validate_removal(self.site)
         stack_journal(self.site).record_teardown_start()
+        self._update_arenas(is_entering=False)
+
+    def _update_arenas(self, is_entering: bool) -> None:
+        """Only warns of a failure, since no arena may hold a deployment or a teardown up."""
+        name = self.site.submission_id
+        try:
+            if not is_entering:
+                entrants.leave_arenas(self.site)
+            elif full := entrants.enter_arenas(self.site):
+                self.log("warning", f"{name} waits for a place in the arena of {' and '.join(full)}, which is full.")
+        except SlipwayError as error:
+            self.log("warning", f"The arenas were not told of {name}; `slipway up` on a channel mends that. {error}")

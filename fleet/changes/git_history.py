@@ -38,7 +38,7 @@ class GitChanges:
     @classmethod
     def since(cls, start: str | Baseline, inside: Path) -> "GitChanges":
         """Compares the working tree with every commit from `start` on, since a failed run may have deployed any."""
-        root = _root(inside)
+        root = repository_root(inside)
         baseline = start if isinstance(start, Baseline) else Baseline(start)
         found = {revision: _resolve(root, revision) for revision in baseline.commits}
         has_known_start = baseline.commit is not None and all(found.values())
@@ -66,26 +66,26 @@ class GitChanges:
 
 
 def head_commit(inside: Path) -> str:
-    return _git(_root(inside), "rev-parse", "--verify", "HEAD").strip()
+    return _git(repository_root(inside), "rev-parse", "--verify", "HEAD").strip()
 
 
 def has_commit(inside: Path, revision: str) -> bool:
-    return _resolve(_root(inside), revision) is not None
+    return _resolve(repository_root(inside), revision) is not None
 
 
 def is_in_history(inside: Path, commit: str) -> bool:
     """Returns True if the commit is HEAD, or is reached from HEAD by first parents."""
-    return commit in _git(_root(inside), "rev-list", "--first-parent", "HEAD").split()
+    return commit in _git(repository_root(inside), "rev-list", "--first-parent", "HEAD").split()
 
 
 def read_blob(inside: Path, blob: str) -> bytes:
-    return os.fsencode(_git(_root(inside), "cat-file", "blob", blob))
+    return os.fsencode(_git(repository_root(inside), "cat-file", "blob", blob))
 
 
 def last_versions(path: Path) -> list[tuple[Path, str]]:
     """Returns the paths and blob ids that a missing path had before it was deleted."""
     with suppress(RefusedError):  # no git, no repository, or no such path in it
-        root = _root(path)
+        root = repository_root(path)
         deleting = _git(root, "rev-list", "-1", "HEAD", "--", str(path)).strip()
         for commit in ("HEAD", f"{deleting}^"):
             if found := [(was, blob) for was, blob in _differences(root, commit) if blob and was.is_relative_to(path)]:
@@ -107,7 +107,7 @@ def _resolve(root: Path, revision: str) -> str | None:
     return None
 
 
-def _root(path: Path) -> Path:
+def repository_root(path: Path) -> Path:
     folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
     return Path(os.path.normpath(folder / _git(folder, "rev-parse", "--show-cdup").rstrip("\n")))
 

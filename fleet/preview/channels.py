@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from components.channels.members import member_problems, shared_key, validate_for_platform
+from components.channels.members import check_against_rollbacks, member_problems, platform_warnings, shared_key
 from components.planning.api_keys import check_channel_key
 from fleet.channels import require_channel_stack
 from fleet.core import Fleet
@@ -28,15 +28,16 @@ def compare_channel(
     result.changes = differences(_fields(before), _fields(spec))
     result.shares = (before.traffic if before else {}, spec.traffic)
     require_channel_stack(spec.channel, state)
-    result.warnings += validate_for_platform(spec, fleet.platform)
+    check_against_rollbacks(spec, state.channel.rolled_back if state and state.channel else ())
+    result.warnings += platform_warnings(spec, fleet.platform)
     site = fleet.site(spec.channel).model_copy(update={"home": None})
     refuse_if_any(f"The channel {spec.channel}", member_problems(site, members))
     if members:
         check_channel_key(spec.channel, fleet.platform, shared_key(members))
     if result.compared and result.changes:
         moves = before is None or before.traffic != spec.traffic
-        text = "a new address" if before is None else "a move of traffic" if moves else "a change of replicas"
-        result.effects = [Effect("traffic", f"{text}, after a probe of each member")]
+        text = "a new address" if before is None else "a move of traffic" if moves else "a change of settings"
+        result.effects = [Effect("traffic", f"{text}, after a probe of each member that gains traffic")]
 
 
 def _fields(spec: ChannelSpec | None) -> dict[str, object]:

@@ -235,7 +235,7 @@ class Previewer:
         deployed_site = before.site if before else site
         mode: KeyMode = "preview" if before else "offline"
         api_key = choose_key(None, self.fleet.platform, deployed_site, before, active=active, mode=mode)
-        is_revived, expired = self._expired_plan(result)
+        is_revived, expired = self._expired_plan(result, spec)
         developer = with_derived_fields(spec, result.submission_id).developer_uid
         pinned_plan = expired if expired and expired.spec.developer_uid == developer else previous
         planner = Planner(self.fleet.platform, pinned_plan, self._hub_token, self.update_source, self._sources)
@@ -275,9 +275,10 @@ class Previewer:
             read_artifacts, self.fleet.site(""), artifact.role
         )
 
-    def _expired_plan(self, result: Preview) -> tuple[bool, Plan | None]:
+    def _expired_plan(self, result: Preview, spec: Spec) -> tuple[bool, Plan | None]:
         """Returns whether the stack was destroyed as expired, and the plan that it served if the journal has that."""
-        if not (result.compared and result.is_new and self.fleet.platform.lifetimes.destroy_inactive):
+        ages = self.fleet.platform.lifetimes.shortened_by(spec.lifetimes)
+        if not (result.compared and result.is_new and ages.destroy_inactive):
             return False, None
         try:
             site = self.fleet.site(result.submission_id)

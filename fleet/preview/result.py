@@ -81,7 +81,7 @@ class Preview:
     # The reason why the stack of a removed file is kept.
     kept: str = ""
     # A channel's shares before and after.
-    shares: tuple[dict[str, int], dict[str, int]] | None = None
+    shares: tuple[dict[str, float], dict[str, float]] | None = None
 
     @property
     def may_change(self) -> bool:

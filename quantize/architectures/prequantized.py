@@ -34,7 +34,12 @@ def pop_quantization(document: dict[str, Any], role: Role, refusal: Callable[[st
     if is_sparse or settings.get("transform_config"):
         key = "sparsity_config" if is_sparse else "transform_config"
         raise refusal(f"has a {key}, which cannot be served. {SUBMIT_ORIGINAL}")
-    return dict(_strip_multimodal_prefix(settings) if "text_config" in document else settings)
+    return without_sparsity(_strip_multimodal_prefix(settings) if "text_config" in document else settings)
+
+
+def without_sparsity(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drops a dense `sparsity_config`. It only says that some of the stored weights are zero, but vLLM refuses it."""
+    return {key: value for key, value in settings.items() if key != "sparsity_config"}
 
 
 def profile_name(settings: dict[str, Any]) -> str:

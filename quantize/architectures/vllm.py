@@ -13,12 +13,13 @@ SPLIT_LAYERS = ("o_proj", "down_proj", "w2", "c_proj", "out_proj", "dense", "den
 # These families need at least one expert for each GPU.
 EXPERTS_FOR_EACH_GPU = ("Qwen2Moe", "Qwen3Moe", "Qwen3Next", "Qwen3_5Moe", "Glm4Moe")
 
-# vLLM limits a model to the shortest of these lengths, or to the default if its config has none.
+# vLLM limits a model to `model_max_length`, or else to the shortest of these lengths.
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
     *("max_target_positions", "max_sequence_length", "max_seq_length", "seq_len"),
 )
-_DEFAULT_LENGTH = 2048
+# With these types of RoPE it multiplies that limit by their factor.
+_STRETCHING_ROPES = ("linear", "dynamic")
 # Routers lose much accuracy when quantized and save nothing. vLLM dequantizes latent attention's kv_b_proj anyway.
 _UNQUANTIZED = re.compile(r".*\.(gate|router(\..*)?|shared_expert_gate|gate\.wg|kv_b_proj)\.weight")
 # vLLM has no quantized form of Mamba 1's mixer.
@@ -93,6 +94,10 @@ def overrides(document: dict[str, Any]) -> dict[str, Any]:
 def stated_context(document: dict[str, Any], context: int) -> int:
     """Returns the length at which vLLM caps a model, or 0 if that is not below `context`, the model's own."""
     settings = text_settings(document)
-    lengths = [value for key in _LENGTH_KEYS if type(value := settings.get(key)) is int and value > 0]
-    shortest = min(lengths, default=context if context > 0 else _DEFAULT_LENGTH)
-    return shortest if context <= 0 or shortest < context else 0
+    lengths = {key: settings[key] for key in _LENGTH_KEYS if type(settings.get(key)) in (int, float)}
+    cap = lengths.get("model_max_length") or min(lengths.values(), default=context)
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters")
+    is_stretched = isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in _STRETCHING_ROPES
+    if is_stretched and "gemma3" not in str(document.get("model_type")):
+        cap *= (rope or {}).get("factor") or 1
+    return max(1, int(cap)) if lengths and (context <= 0 or cap < context) else 0

@@ -110,6 +110,11 @@ class ArtifactCheckpoint:
         """Returns the names that the tensors had before quantization."""
         return [name.removesuffix("_packed") for name in self._weight_map if not _QUANTIZATION_TENSOR.fullmatch(name)]
 
+    def headers(self) -> list[tuple[str, str, list[int]]]:
+        """Returns the name, dtype and sizes of every stored tensor."""
+        locations = {name: self._locate(name) for name in self._weight_map}
+        return [(name, location.dtype, location.shape) for name, location in locations.items()]
+
     def __contains__(self, name: str) -> bool:
         return name in self._weight_map or f"{name}_packed" in self._weight_map
 

@@ -70,6 +70,10 @@ class ShardDownloader:
                     break
                 time.sleep(_POLL_SECONDS)
 
+    def stop_waiting(self) -> None:
+        """Gives up on a build that has not finished."""
+        self._wait_for_build = False
+
     def finish(self, manifest: Manifest) -> None:
         """Marks all of the manifest's files as verified. Raises if a file that was loaded early differs from them."""
         outline = self.outline.result()

@@ -13,20 +13,20 @@ if TYPE_CHECKING:
 
 
 class EngineMetrics:
-    def __init__(self, is_ready: Callable[[], bool]) -> None:
+    def __init__(self, is_ready: Callable[[], bool], service: Callable[[], "EngineService | None"]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._gauge = partial(Gauge, registry=self.registry)
-        self._gauge("slipway_ready", "1 if the engine accepts calls, else 0.").set_function(is_ready)
-        self._gauge("slipway_engine_memory_bytes", "Resident memory of the engine and vLLM.").set_function(_memory)
+        gauge = partial(Gauge, registry=self.registry)
+        gauge("slipway_ready", "1 if the engine accepts calls or is a spare, else 0.").set_function(is_ready)
+        gauge("slipway_engine_memory_bytes", "Resident memory of the engine and vLLM.").set_function(_memory)
         self.calls = Counter("slipway_engine_calls", "Finished calls by status.", ["status"], registry=self.registry)
 
-    def watch(self, service: "EngineService") -> None:
-        queue, adapters = service.queue, service.adapters
-        in_flight = self._gauge("slipway_requests_in_flight", "Calls that are running or queued.")
-        in_flight.set_function(lambda: queue.running + queue.waiting)
-        self._gauge("slipway_engine_queued", "Calls that wait for a slot.").set_function(lambda: queue.waiting)
-        self._gauge("slipway_engine_adapters", "Adapters that are loaded.").set_function(lambda: len(adapters))
+        def watch(name: str, description: str, read: Callable[["EngineService"], int]) -> None:
+            gauge(name, description).set_function(lambda: read(current) if (current := service()) else 0)
+
+        watch("slipway_requests_in_flight", "Calls that are running or queued.", lambda each: each.calls_in_flight)
+        watch("slipway_engine_queued", "Calls that wait for a slot.", lambda each: each.queue.waiting)
+        watch("slipway_engine_adapters", "Adapters that are loaded.", lambda each: len(each.adapters))
 
 
 def _memory() -> int:

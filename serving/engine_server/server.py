@@ -1,17 +1,12 @@
-"""A shared engine's HTTP server. It answers health checks while the model loads, and drains on SIGTERM."""
+"""A shared engine's HTTP server. It answers health checks while a model loads, and while it has none."""
 
 import asyncio
 import hmac
-import importlib
 import json
 import logging
-import signal
-import socket
-import time
 import traceback
 import uuid
-from concurrent.futures import Future
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,43 +16,55 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 from pydantic import ValidationError
+from pydantic_core import to_json
 
-from http_support.request_limits import raise_open_file_limit
 from serving import engine_api
-from serving.artifacts.shard_downloader import ShardDownloader
 from serving.engine_api import EngineCall, EngineStatus
 from serving.engine_server.metrics import EngineMetrics
+from serving.engine_server.usage_meter import UsageMeter
 from serving.errors import EngineDownError
+from submission.assignment import COMPILED_PATH, STATE_PATH, EngineState
 from submission.errors import RefusedError, SlipwayError
-from submission.settings.engines import ENGINE_READY_PATH, EngineConfig
+from submission.settings.engines import ENGINE_READY_PATH
 
 if TYPE_CHECKING:
     from serving.engine_server.service import EngineService
 
 log = logging.getLogger(__name__)
 
-_OPEN_PATHS = ("/healthz", ENGINE_READY_PATH, "/metrics")
+_OPEN_PATHS = ("/healthz", ENGINE_READY_PATH, "/metrics", STATE_PATH)
 # aiohttp refuses a line of twice this, and a call's JSON is one line.
 _READ_BUFFER_BYTES = 2**22
 
 
 class EngineServer:
-    def __init__(self, token: str) -> None:
-        self._token, self._replica = token, uuid.uuid4().hex
-        self._service: EngineService | None = None
-        self._description = b""
-        self._metrics = EngineMetrics(lambda: not self._unready_reason())
+    def __init__(self, compiled: Path | None, meter: UsageMeter) -> None:
+        """`compiled` is the folder of the archives of what vLLM has compiled."""
+        self.service: EngineService | None = None
+        self.meter = meter
+        # Its `assignment` is None until the server has finished its first.
+        self.state = EngineState()
+        self._token, self._replica, self._description, self._compiled = "", "", b"", compiled
+        self._metrics = EngineMetrics(lambda: self._is_idle or not self._unready_reason(), lambda: self.service)
 
-    def set_service(self, service: "EngineService") -> None:
+    def open(self, service: "EngineService", token: str) -> None:
         self._description = json.dumps(asdict(service.description)).encode()
-        self._metrics.watch(service)
-        self._service = service
+        self.service, self._token, self._replica = service, token, uuid.uuid4().hex
+
+    async def close(self) -> None:
+        """Stops taking calls, and waits for those that it has taken."""
+        service, self.service, self._description = self.service, None, b""
+        self.state = EngineState(assignment=self.state.assignment)
+        while service and service.calls_in_flight:
+            await asyncio.sleep(0.05)
 
     def runner(self, drain_seconds: float) -> web.AppRunner:
         app = web.Application(middlewares=[self._guard])
         app.router.add_get("/healthz", self._health)
         app.router.add_get(ENGINE_READY_PATH, self._ready)
         app.router.add_get("/metrics", self._scrape)
+        app.router.add_get(STATE_PATH, self._report_state)
+        app.router.add_get(COMPILED_PATH, self._send_compiled)
         app.router.add_get(engine_api.DESCRIPTION_PATH, self._describe)
         app.router.add_get(engine_api.STATUS_PATH, self._status)
         app.router.add_post(engine_api.CALL_PATH, self._call)
@@ -67,40 +74,59 @@ class EngineServer:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path not in _OPEN_PATHS and not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
-            return web.json_response({"error": "An engine answers only Slipway's predictors."}, status=401)
         try:
+            if request.path not in _OPEN_PATHS:
+                self._require_ready()
+                if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+                    return web.json_response({"error": "An engine answers only Slipway's predictors."}, status=401)
             return await handler(request)
         except SlipwayError as error:
             return web.json_response(body := _error_body(error), status=body["status"])
 
+    @property
+    def _is_idle(self) -> bool:
+        """True for a spare, and for one that is loading the model which has taken it."""
+        return bool(self.state.assignment and not self.service)
+
     def _unready_reason(self) -> str | None:
-        return self._service.engine.failure_reason() if self._service else "The engine is still loading."
+        return self.service.engine.failure_reason() if self.service else "The engine is still loading."
 
     def _require_ready(self) -> "EngineService":
         if reason := self._unready_reason():
             raise EngineDownError(reason)
-        assert self._service
-        return self._service
+        assert self.service
+        return self.service
 
     async def _health(self, request: web.Request) -> web.Response:
-        return await self._ready(request) if self._service else web.json_response({"status": "loading"})
+        return await self._ready(request) if self.service else web.json_response({"status": "loading"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        self._require_ready()
+        """A spare stays ready, so that its pod is in a Service at once. `?engine=` asks whether it serves that one."""
+        if (name := request.query.get("engine")) and name != self.state.engine:
+            raise EngineDownError(f"The engine {name} is still loading.")
+        if not self._is_idle:
+            self._require_ready()
         return web.json_response({"status": "ready"})
+
+    async def _report_state(self, request: web.Request) -> web.Response:
+        return web.json_response(text=self.state.model_dump_json())
+
+    async def _send_compiled(self, request: web.Request) -> web.StreamResponse:
+        if not (self._compiled and self.state.compiled):
+            raise web.HTTPNotFound
+        return web.FileResponse(self._compiled / self.state.compiled)
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics.registry), content_type="text/plain")
 
     async def _describe(self, request: web.Request) -> web.Response:
-        self._require_ready()
         return web.Response(body=self._description, content_type="application/json")
 
     async def _status(self, request: web.Request) -> web.Response:
         service = self._require_ready()
         service.adapters.mention(request.query.get("adapter", ""))
-        status = EngineStatus(self._replica, service.queue.limit_for(request.query.get("caller", "")))
+        self.meter.note_caller(caller := request.query.get("caller", ""))
+        status = EngineStatus(self._replica, service.queue.limit_for(caller))
         return web.json_response(asdict(status))
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
@@ -136,55 +162,20 @@ class EngineServer:
             work.cancel()
         outcome = _error_body(error) if (error := work.exception()) else {"result": work.result()}
         self._metrics.calls.labels(outcome.get("status", 200)).inc()
+        if call.is_real and not error:
+            self.meter.count(call.caller, call.starts_request, *_tokens(call.work, work.result()))
         await response.write_eof(_line(outcome))
 
 
-async def serve(
-    config: EngineConfig,
-    token: str,
-    listener: socket.socket,
-    model: Future[Path],
-    reward: Future[Path] | None,
-    adapter_folder: Path,
-    downloader: ShardDownloader | None,
-) -> None:
-    """Serves until a signal arrives and accepted calls are answered. Raises if loading fails or vLLM dies."""
-    raise_open_file_limit()
-    server, stopping = EngineServer(token), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-
-    async def run(cleanup: AsyncExitStack) -> None:
-        started = time.perf_counter()
-        # The import runs in a thread, so that the event loop can answer health checks meanwhile.
-        module = await asyncio.to_thread(importlib.import_module, "serving.engine_server.service")
-        folders = asyncio.wrap_future(model), asyncio.wrap_future(reward) if reward else None
-        service = await module.load_service(config, *folders, adapter_folder, cleanup, downloader)
-        server.set_service(service)
-        log.info(
-            "%s is ready on %s, after %.1f s.", config.name, service.engine.description, time.perf_counter() - started
-        )
-        # If its own vLLM dies the engine exits, so that its supervisor starts both again.
-        while not (failure := config.serving.starts_vllm and service.engine.failure_reason()):
-            with suppress(SlipwayError):
-                await service.adapters.drop_abandoned()
-            await asyncio.sleep(1)
-        raise EngineDownError(failure)
-
-    async with AsyncExitStack() as cleanup:
-        await (runner := server.runner(config.serving.max_drain_seconds)).setup()
-        await web.SockSite(runner, listener, backlog=1024).start()
-        running = asyncio.create_task(run(cleanup))
-        await asyncio.wait([running, asyncio.create_task(stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
-        if running.done():
-            running.result()
-        running.cancel()
-        await asyncio.wait([running])
-        await runner.cleanup()
+def _tokens(work: engine_api.Work, result: Any) -> tuple[int, int]:
+    """Returns the numbers of tokens that the model has read and written."""
+    if isinstance(work, engine_api.GenerateCall):
+        return len(work.prompt), sum(candidate.reply.tokens for candidate in result.candidates)
+    return len(work.ids) if isinstance(work, engine_api.LogprobsCall) else 0, 0
 
 
 def _line(document: dict[str, Any]) -> bytes:
-    return json.dumps(document).encode() + b"\n"
+    return to_json(document) + b"\n"
 
 
 def _error_body(error: BaseException) -> dict[str, Any]:

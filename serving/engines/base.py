@@ -45,6 +45,8 @@ class GenerationRequest:
     top_logprobs: int | None = None
     stop_token_ids: tuple[int, ...] = ()
     caller: Caller = SOLE_CALLER
+    # False lets an engine leave `mean_logprob` out, where that saves it work.
+    needs_mean_logprob: bool = True
 
     def reply_parser(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> ReplyParser:
         ends = {*(() if self.ignore_eos else end_tokens), *self.stop_token_ids}
@@ -67,7 +69,7 @@ class GenerationRequest:
 @dataclass(frozen=True)
 class Candidate:
     reply: Reply
-    mean_logprob: float  # from the raw logits, before penalties and temperature
+    mean_logprob: float | None  # from the raw logits, before penalties and temperature
     ids: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()
     # The predictor fills these in from the reward model. Without one, `score` is `mean_logprob`.
@@ -103,8 +105,6 @@ class InferenceEngine(Protocol):
 
     def failure_reason(self) -> str | None:
         """Returns the reason that the engine is down, or None if it is healthy."""
-
-    async def close(self) -> None: ...
 
 
 class ShareableEngine(InferenceEngine, Protocol):

@@ -55,6 +55,20 @@ class ReplyParser:
                 break
         return replace(self, reasoning=None, min_tokens=0).parse(ids[start:]).stopped and self.parse(ids).stopped
 
+    def find_end(self, ids: Sequence[int], checked: int = 0) -> int | None:
+        """Returns the length at which the reply ends, if it does. It has not ended in the first `checked` tokens."""
+        first = checked + 1
+        # Most replies end at their last token or not at all, which one look at the others shows.
+        if len(ids) > first and not self._has_stop(ids[:-1]):
+            first = len(ids)
+        return next((length for length in range(first, len(ids) + 1) if self.has_ended(ids[:length])), None)
+
+    def _has_stop(self, ids: Sequence[int]) -> bool:
+        """Checks for an end token or a stop word anywhere, even where it would not end the reply."""
+        if any(map(self.end_tokens.__contains__, ids)):
+            return True
+        return bool(self.stop_words) and replace(self, reasoning=None, min_tokens=0).parse(ids).stopped
+
     def streamable_text(self, reply: Reply) -> str:
         """Returns an unfinished reply's text, less any suffix that could start a stop word or a reasoning marker."""
         text = reply.text

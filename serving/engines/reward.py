@@ -1,8 +1,9 @@
 """The reward model: a transformers sequence classifier that scores candidate replies."""
 
-import asyncio
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from serving.errors import BrokenModelError
 from submission.errors import RefusedError
 from submission.settings.serving import SMALL_REWARD_PARAMETERS
 
+log = logging.getLogger(__name__)
+
+_CUDA_CONTEXT_BYTES = 2**29
+
 
 class RewardModel:
     def __init__(self, folder: Path, threads: int | None = None, templates: Sequence[str] = ()) -> None:
@@ -33,28 +38,34 @@ class RewardModel:
         dtype = torch.float32 if checkpoint.parameters <= SMALL_REWARD_PARAMETERS else dtype_for(self._device)
         classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         self._model = load_model(checkpoint, config, classes, self._device, dtype=dtype)
-        if dtype != torch.float32:
-            _upcast_head(self._model, checkpoint)
+        self._dtype = dtype
+        _keep_head_in_float32(self._model, checkpoint)
         self._max_padded_length = padded_context(checkpoint.config)
         self.context: int | None = checkpoint.context and checkpoint.context - _reserved_positions(self._model)
-        self._thread = ThreadPoolExecutor(1, "reward")
-
-    async def score_rows(self, rows: list[list[int]]) -> list[float]:
-        """Runs `score` in the model's own thread."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self.score, rows)
+        # On a GPU, a model that is kept in fp32 still multiplies in fp16, which is several times faster. That changes
+        # the winner far less often than bf16 does (`benchmarks.reward_precision`).
+        self.product_dtype = torch.float16 if dtype == torch.float32 and self._device.type == "cuda" else dtype
 
     @torch.inference_mode()
     def score(self, rows: list[list[int]]) -> list[float]:
-        """Returns each row's logit, or with two labels the probability of label 1. Batching changes no score."""
+        """Returns each row's logit, or with two labels the probability of label 1. Batching changes only rounding."""
         rows = [row or [0] for row in rows]
-        if max(map(len, rows)) <= self._max_padded_length:
-            logits = self._batch_logits(rows)
-        else:
-            logits = torch.cat([self._logits([row], [len(row)]) for row in rows])
+        is_narrowed = self.product_dtype != self._dtype
+        with torch.autocast(self._device.type, self.product_dtype) if is_narrowed else nullcontext():
+            logits = self._all_logits(rows)
+        if is_narrowed and not logits.isfinite().all():
+            log.warning("The reward model overflows in fp16, and computes in fp32 from now on.")
+            self.product_dtype = self._dtype
+            return self.score(rows)
         if not logits.isfinite().all():
             raise BrokenModelError("reward model")
         scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, 1]).tolist()
         return scores
+
+    def _all_logits(self, rows: list[list[int]]) -> torch.Tensor:
+        if max(map(len, rows)) <= self._max_padded_length:
+            return self._batch_logits(rows)
+        return torch.cat([self._logits([row], [len(row)]) for row in rows])
 
     def _batch_logits(self, rows: list[list[int]]) -> torch.Tensor:
         # A decoder is scored at its last token that is not padding. If the model has no pad token (GPT-2), any token
@@ -77,15 +88,16 @@ class RewardModel:
         logits: torch.Tensor = self._model(input_ids=ids, attention_mask=mask.long()).logits.double()
         return logits
 
-    def gpu_share(self, batch_tokens: int, row_tokens: int) -> float:
-        """Measures the peak share of GPU memory in use by scoring the largest possible batch."""
+    def warm_up(self, batch_tokens: int, row_tokens: int) -> float:
+        """Scores a first batch, which on a GPU is the largest possible. Returns its peak share of the GPU's memory."""
+        length = min(row_tokens, self.context or row_tokens)
+        self.score([[0] * min(length, 8), [0]])
         if self._device.type == "cpu":
             return 0.0
-        length = min(row_tokens, self.context or row_tokens)
         self.score([[0] * length] * (batch_tokens // length))
-        # torch keeps what it has once allocated, so the peak is still held.
-        free, total = torch.cuda.mem_get_info(self._device)
-        return 1 - free / total
+        # torch keeps what it has once allocated, so the peak is still held. Other processes' memory does not count.
+        held = torch.cuda.memory_reserved(self._device) + _CUDA_CONTEXT_BYTES
+        return float(held / torch.cuda.get_device_properties(self._device).total_memory)
 
 
 def _reserved_positions(model: Any) -> int:
@@ -94,11 +106,16 @@ def _reserved_positions(model: Any) -> int:
     return 0 if padding is None else int(padding) + 1
 
 
-def _upcast_head(model: Any, checkpoint: ArtifactCheckpoint) -> None:
+def _keep_head_in_float32(model: Any, checkpoint: ArtifactCheckpoint) -> None:
     """Runs the head (all but the base model) in float32, since close scores would tie in 16 bits."""
     for name, part in model.named_children():
         if part is not model.base_model:
-            part.float().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+            part.float().forward = partial(_in_float32, part.forward)
             for key, weight in part.named_parameters(name):
                 if key in checkpoint:
                     weight.copy_(torch.from_numpy(checkpoint.weight(key).floats()))
+
+
+def _in_float32(forward: Callable[..., Any], hidden: torch.Tensor, *more: Any, **options: Any) -> Any:
+    with torch.autocast(hidden.device.type, enabled=False):
+        return forward(hidden.float(), *more, **options)

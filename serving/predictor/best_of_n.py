@@ -55,6 +55,8 @@ class Predictor:
     round_trip: Callable[[str], Awaitable[str | None]] | None = None
     # True if the engine is another process, which keeps the queue and has a life of its own.
     shares_engine: bool = False
+    # Returns the seconds for which a shared engine has not answered.
+    engine_silence: Callable[[], float] = lambda: 0
 
     def __post_init__(self) -> None:
         self.latency = LatencyEstimator()
@@ -89,6 +91,7 @@ class Predictor:
             request = GenerationRequest(
                 prompt.ids, params, options.ignore_eos, reasoning, on_text, options.top_logprobs, options.stop_token_ids
             )
+            request = replace(request, needs_mean_logprob=options.reports_logprob or not self.reward)
             reward_context = prompt.text.string if isinstance(instance, list) else instance
             tasks.append(asyncio.ensure_future(self._predict(reward_context, prompt, request, options.echo)))
         try:
@@ -168,9 +171,9 @@ class Predictor:
                 logprobs = await self.engine.prompt_top_logprobs(prompt.ids, request.top_logprobs)
             echo_seconds = time.perf_counter() - started if logprobs else 0.0
             generation = await self.engine.generate(request)
-            started = time.perf_counter()
-            scored = await self._score(instance, generation.candidates)
-            reward_seconds = time.perf_counter() - started if self.reward else 0.0
+        started = time.perf_counter()
+        scored = await self._score(instance, generation.candidates)
+        reward_seconds = time.perf_counter() - started if self.reward else 0.0
         # An empty reply ranks last, whatever its score.
         ranked = sorted(scored, key=lambda one: (bool(one.reply.text.strip()), one.score), reverse=True)
         longest = max(scored, key=lambda one: one.reply.tokens).reply
@@ -186,7 +189,7 @@ class Predictor:
 
     async def _score(self, instance: Conversation | str, candidates: list[Candidate]) -> list[Candidate]:
         if self.reward is None:
-            return [replace(one, score=one.mean_logprob) for one in candidates]
+            return [replace(one, score=one.mean_logprob or 0.0) for one in candidates]
         # Equal candidates are scored once.
         texts = list(dict.fromkeys(one.reply.text for one in candidates))
         prompts = await asyncio.to_thread(self._reward_prompts, instance, texts)

@@ -12,9 +12,10 @@ from typing import Any
 
 import aiohttp
 from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from serving import engine_api
-from serving.datatypes import TextCallback, TokenLogprobs
+from serving.datatypes import TextCallback, TokenLogprobs, real_request
 from serving.engine_api import EngineCall, EngineDescription, GenerateCall, LogprobsCall, RewardCall, RoundTripCall
 from serving.engines.base import GenerationRequest, GenerationResult
 from serving.errors import EngineDownError
@@ -79,6 +80,11 @@ class EngineClient:
     def concurrency(self) -> int:
         return sum(concurrency for _, concurrency in self._replicas.values()) or 1
 
+    @property
+    def silent_seconds(self) -> float:
+        """The time since a replica last gave its status, which is asked for every second."""
+        return time.monotonic() - max((seen for seen, _ in self._replicas.values()), default=time.monotonic())
+
     async def connect(self) -> EngineDescription:
         """Waits for as long as the engine takes to become ready."""
         while True:
@@ -115,6 +121,7 @@ class EngineClient:
             streams=request.on_text is not None,
             top_logprobs=request.top_logprobs,
             stop_token_ids=(*request.stop_token_ids, *(() if request.ignore_eos else self._end_tokens)),
+            needs_mean_logprob=request.needs_mean_logprob,
         )
         return _RESULT.validate_python(await self.call(work, request.on_text))
 
@@ -137,12 +144,15 @@ class EngineClient:
 
     async def call(self, work: engine_api.Work, on_text: TextCallback | None = None) -> Any:
         adapter = self.adapter if isinstance(work, GenerateCall | LogprobsCall) else None
-        line = EngineCall(caller=self._caller, adapter=adapter and adapter.digest, work=work).model_dump_json()
+        call = EngineCall(caller=self._caller, adapter=adapter and adapter.digest, work=work)
+        if isinstance(work, GenerateCall | LogprobsCall) and (request := real_request.get()):
+            call.is_real, call.starts_request, request.has_called_engine = True, not request.has_called_engine, True
+        line = call.model_dump_json()
         async with _as_engine_down(), await self._send_with_adapter(line.encode() + b"\n") as response:
             pending = b""
             async for chunk in response.content.iter_any():
                 *lines, pending = (pending + chunk).split(b"\n")
-                for event in map(json.loads, lines):
+                for event in map(from_json, lines):
                     if "error" in event:
                         raise _error(event["status"], event["error"])
                     if "result" in event:

@@ -11,12 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from http_support.headers import MEMBERS_HEADER, SUBMISSION_HEADER
 from serving.web import kserve, openai
 from serving.web.errors import STREAM_STATUS_KEY, HttpError, as_http_error
 from serving.web.exchange import AsgiExchange
 from serving.web.service import PredictorService
-from submission.names import dashed_id
 from submission.settings.serving import REVISION_HEADER
 
 log = logging.getLogger(__name__)
@@ -49,14 +47,14 @@ def create_app(service: PredictorService, api_key: str | None) -> FastAPI:
 
 
 class _RequestMiddleware:
-    """Checks the API key, adds identity headers, turns errors into responses and records metrics for POST routes."""
+    """Checks the API key, names the revision, turns errors into responses and records metrics for POST routes."""
 
     def __init__(self, app: ASGIApp, service: PredictorService, api_key: str | None) -> None:
         self._app, self._service, self._key = app, service, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.perf_counter(), Request(scope)
-        headers = self._identity_headers(request)
+        headers = {REVISION_HEADER: self._service.config.revision}
         with AsgiExchange(scope, receive, send, headers, self._service.limiter.timeout_seconds) as exchange:
             try:
                 self._authorize(request)
@@ -70,13 +68,6 @@ class _RequestMiddleware:
             status = scope.get(STREAM_STATUS_KEY, exchange.status)
             self._service.metrics.count_request(route, status, seconds)
             log.info("%s %d in %.3f s", route, status, seconds)
-
-    def _identity_headers(self, request: Request) -> dict[str, str]:
-        """Names the revision that answers and, behind a channel (a split of traffic), the submission too."""
-        config, submission_ids = self._service.config, request.headers.get(MEMBERS_HEADER, "").split(",")
-        # A predictor knows its submission id only in the spelling of `dashed_id`, with `-` for `_`.
-        own_id = next((each for each in submission_ids if dashed_id(each) == config.name), None)
-        return {REVISION_HEADER: config.revision} | ({SUBMISSION_HEADER: own_id} if own_id else {})
 
     def _authorize(self, request: Request) -> None:
         if not self._key or request.method != "POST":

@@ -10,18 +10,15 @@ from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
 from http_support.request_limits import RequestAbortedError
+from http_support.responses import CLIENT_CLOSED_REQUEST, error_body
 from serving.errors import EngineDownError
 from submission.errors import RefusedError, SlipwayError
 
 log = logging.getLogger(__name__)
 
-# nginx's status for a client that disconnected before the response. It appears only in metrics and the log.
-CLIENT_CLOSED_REQUEST = 499
 # The ASGI scope key for a stream's real status, when it fails after its 200 has been sent.
 STREAM_STATUS_KEY = "slipway.status"
-OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions")
 _MAX_PROBLEMS_SHOWN = 5
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class HttpError(Exception):
@@ -30,12 +27,7 @@ class HttpError(Exception):
         self.status, self.headers = status, headers
 
     def response(self, path: str) -> JSONResponse:
-        """Returns the error in OpenAI's format on OpenAI's routes, and in KServe's elsewhere."""
-        if path not in OPENAI_PATHS:
-            return JSONResponse({"error": str(self)}, self.status, self.headers)
-        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        error = {"message": str(self), "type": kind, "param": None, "code": None}
-        return JSONResponse({"error": error}, self.status, self.headers)
+        return JSONResponse(error_body(path, self.status, str(self)), self.status, self.headers)
 
 
 def describe_validation_error(error: ValidationError) -> str:

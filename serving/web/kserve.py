@@ -7,6 +7,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
+from http_support.headers import CHANNEL_HEADER
 from serving.datatypes import RequestOptions
 from serving.predictor.latency import RequestSize
 from serving.web import unsupported_fields
@@ -82,7 +83,7 @@ def add_routes(app: FastAPI, service: PredictorService) -> None:
         if name.endswith((":predict", ":score")):
             raise HTTPException(405, headers={"Allow": "POST"})
         service.require_known_name(name, request)
-        if reason := service.unready_reason():
+        if reason := service.reason_to_fail_over() if CHANNEL_HEADER in request.headers else service.unready_reason():
             return JSONResponse({"name": name, "ready": False, "error": reason}, 503)
         return JSONResponse({"name": name, "ready": True, **_model_entry(name)})
 
@@ -91,7 +92,10 @@ def add_routes(app: FastAPI, service: PredictorService) -> None:
         body = await service.parse_body(request, _PredictRequest)
         parameters = body.parameters or _PredictParameters()
         params = parameters.apply_to(service.config.generation_params)
-        options = RequestOptions(bool(parameters.ignore_eos), parameters.chat_template_kwargs)
+        reports_logprob = LOGPROB_HEADER in request.headers
+        options = RequestOptions(
+            bool(parameters.ignore_eos), parameters.chat_template_kwargs, reports_logprob=reports_logprob
+        )
         predictions = await service.predict(request, list(body.instances), params, options)
         result = [
             prediction.best.reply.text
@@ -99,9 +103,7 @@ def add_routes(app: FastAPI, service: PredictorService) -> None:
             else _prediction_json(prediction, service.config.model_name, parameters.candidates)
             for instance, prediction in zip(body.instances, predictions, strict=True)
         ]
-        winners = [prediction.best for prediction in predictions]
-        logprobs = ", ".join(f"{one.mean_logprob * one.reply.tokens:.3f};tokens={one.reply.tokens}" for one in winners)
-        return JSONResponse({"predictions": result}, headers=server_timing(predictions) | {LOGPROB_HEADER: logprobs})
+        return JSONResponse({"predictions": result}, headers=server_timing(predictions) | _logprob_header(predictions))
 
     async def score(request: Request) -> JSONResponse:
         service.require_known_name(request.path_params["name"], request)
@@ -122,6 +124,16 @@ def add_routes(app: FastAPI, service: PredictorService) -> None:
 
 def _model_entry(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "slipway"}
+
+
+def _logprob_header(predictions: "list[Prediction]") -> dict[str, str]:
+    """Describes each winner, unless the engine was spared the work."""
+    entries = [
+        f"{best.mean_logprob * best.reply.tokens:.3f};tokens={best.reply.tokens}"
+        for best in (prediction.best for prediction in predictions)
+        if best.mean_logprob is not None
+    ]
+    return {LOGPROB_HEADER: ", ".join(entries)} if len(entries) == len(predictions) else {}
 
 
 def _prediction_json(prediction: "Prediction", model_name: str, candidates: bool) -> dict[str, Any]:

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
+from http_support.responses import LATENCY_BUCKETS
 from submission.settings.serving import IDLE_METRIC, PredictorConfig
 
 if TYPE_CHECKING:
     from serving.predictor.best_of_n import Prediction
-
-_LATENCY_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 3, 5, 8, 12, 20, 40, 120)
 
 
 class Metrics:
@@ -21,7 +20,7 @@ class Metrics:
         identity = {"name": config.name, "revision": config.revision, "engine": config.serving.engine}
         Info("slipway_predictor", "Name, revision and engine of the served model.", registry=registry).info(identity)
         gauge, counter = partial(Gauge, registry=registry), partial(Counter, registry=registry)
-        histogram = partial(Histogram, buckets=_LATENCY_BUCKETS, registry=registry)
+        histogram = partial(Histogram, buckets=LATENCY_BUCKETS, registry=registry)
         gauge("slipway_ready", "1 if the predictor accepts requests, else 0.").set_function(ready)
         gauge("slipway_requests_in_flight", "Requests that are running or queued.").set_function(in_flight)
         self.idle = gauge(IDLE_METRIC, "Seconds since the last request ended, or since startup.")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from fastapi import Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
+from http_support.responses import CLIENT_CLOSED_REQUEST
 from serving.datatypes import RequestOptions, TokenLogprobs
-from serving.web.errors import CLIENT_CLOSED_REQUEST, STREAM_STATUS_KEY, as_http_error
+from serving.web.errors import STREAM_STATUS_KEY, as_http_error
 from serving.web.logprobs import format_logprobs
 from serving.web.service import server_timing
 from serving.web.streaming import TextStream

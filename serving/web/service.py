@@ -10,9 +10,9 @@ from fastapi import Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from http_support.headers import CHANNEL_HEADER
+from http_support.headers import CHANNEL_HEADER, SYNTHETIC_HEADER
 from http_support.request_limits import MAX_BUFFERED_BYTES, RequestLimiter
-from serving.datatypes import Instance, RequestOptions, TextCallback
+from serving.datatypes import Instance, RealRequest, RequestOptions, TextCallback, real_request
 from serving.predictor.latency import RequestSize
 from serving.web.errors import HttpError, describe_validation_error
 from serving.web.metrics import Metrics
@@ -26,6 +26,7 @@ T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 _MAX_RETRY_SECONDS = 60
+_MAX_ENGINE_SILENCE_SECONDS = 4
 _LOADING = "The model is still loading."
 
 
@@ -49,6 +50,11 @@ class PredictorService:
         if self.draining:
             return "The predictor is shutting down."
         return self.predictor.engine.failure_reason() if self.predictor else _LOADING
+
+    def reason_to_fail_over(self) -> str | None:
+        """Returns why a router should prefer another member. That costs little, so it need not wait for proof."""
+        is_silent = self.predictor and self.predictor.engine_silence() > _MAX_ENGINE_SILENCE_SECONDS
+        return self.unready_reason() or ("The engine does not answer." if is_silent else None)
 
     def names_for(self, request: Request) -> list[str]:
         """Returns the model's names. Behind a channel (a split of traffic), the channel's replaces its own."""
@@ -106,6 +112,7 @@ class PredictorService:
             raise HttpError(503, failure or _LOADING, {"Retry-After": "1"})
         self._require_queue_room(self.predictor)
         self._in_flight.append(size)
+        real_request.set(None if SYNTHETIC_HEADER in request.headers else RealRequest())
         try:
             return await _while_connected(request, work(self.predictor))
         finally:

@@ -1,9 +1,11 @@
 """Renders a conversation with the model's chat template, and drops old turns until it fits `window` tokens."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from submission.chat.capabilities import TemplateCapabilities
@@ -14,8 +16,9 @@ from submission.errors import RefusedError
 from submission.prompts.prompt import Conversation, OpenAIChat, Prompt, PromptEnding, clearly_exceeds, prompt_ending
 from submission.prompts.tagged_text import Encoder, TaggedText
 
-# A chat with at most this many characters per token of the window is first tried whole. It affects only speed.
-_FITTING_CHARS_PER_TOKEN = 6
+# A chat with at most this many characters per token of the window is first tried whole, and of a longer one first
+# a sample. A message's markup counts as some characters. These affect only speed.
+_FITTING_CHARS_PER_TOKEN, _SAMPLE_CHARS_PER_TOKEN, _MARKUP_CHARACTERS = 5, 2, 24
 # A reward model's window is filled long before this many characters for each token.
 _MAX_CHARS_PER_TOKEN = 32
 # Marks where a message that is to be continued ends. It is the tag that transformers uses.
@@ -124,14 +127,22 @@ class _WindowFitter:
         users = [number for number, message in enumerate(history) if message["role"] == "user"]
         last = users[-1] if users else 0
         starts = sorted({0, *users, *range(last, len(history))}, reverse=True)
-        characters = sum(len(message["content"]) for message in instructions + history)
+        # The weight of the chat from each start on, in characters.
+        suffixes = list(accumulate(map(_weight, reversed(history)), initial=sum(map(_weight, instructions))))
+        weights = [suffixes[len(history) - start] for start in starts]
 
+        @cache
         def keeping(count: int) -> Prompt | None:
             start = starts[count - 1]
             return self._render_if_fits(instructions, history[start:], alternate=start > last)
 
-        first = len(starts) if characters <= self.window * _FITTING_CHARS_PER_TOKEN else 1
-        prompt = _largest_fitting(keeping, 1, len(starts), first)
+        if weights[-1] <= self.window * _FITTING_CHARS_PER_TOKEN and (whole := keeping(len(starts))):
+            return whole
+        # Each attempt renders and encodes a window of text. A short one shows about how many turns will fit.
+        guess = max(1, bisect_right(weights, self.window * _SAMPLE_CHARS_PER_TOKEN))
+        if sample := keeping(guess):
+            guess = bisect_right(weights, weights[guess - 1] * self.window / max(1, len(sample.ids)))
+        prompt = _largest_fitting(keeping, 1, len(starts), guess, step=1)
         return prompt or self._truncate_newest(merge_messages(instructions), history[-1])
 
     def _truncate_newest(self, instructions: Messages, newest: dict[str, str]) -> Prompt:
@@ -169,12 +180,22 @@ class _WindowFitter:
         return Prompt(text, ids) if len(ids) <= limit else None
 
 
-def _largest_fitting(attempt: Callable[[int], Prompt | None], low: int, high: int, first: int) -> Prompt | None:
-    """Returns the prompt for the largest number in `low..high` that gives one. Doubles from `first`, then bisects."""
+def _weight(message: dict[str, str]) -> int:
+    return len(message["content"]) + _MARKUP_CHARACTERS
+
+
+def _largest_fitting(
+    attempt: Callable[[int], Prompt | None], low: int, high: int, first: int, step: int | None = None
+) -> Prompt | None:
+    """Returns the prompt for the largest number in `low..high` that gives one.
+
+    It moves from `first` by a `step` that doubles, by default as large as `first`, and then bisects.
+    """
     attempt, good, bad = cache(attempt), low - 1, high + 1
     number = min(max(first, low), high)
+    step = step or number + 1
     while bad - good > 1:
         good, bad = (number, bad) if attempt(number) else (good, number)
-        further = min(2 * good + 1, high) if bad > high else (good + bad) // 2
-        number = low if good < low else further
+        number = max(bad - step, low) if good < low else min(good + step, high) if bad > high else (good + bad) // 2
+        step *= 2
     return attempt(good) if good >= low else None

@@ -50,6 +50,8 @@ def _hint(cause: str, text: str) -> str:
         return "Remove the // comments: JSON has none, and YAML's start with #."
     if re.search(r"^ *+\t", text, re.MULTILINE) and not text.lstrip().startswith("{"):
         return "Indent with spaces, not tabs."
+    if "alias" in cause:
+        return "Put text that begins with * in double quotes."
     return "Put text that holds {, : or # in double quotes." if "block mapping" in cause or "allowed" in cause else ""
 
 

@@ -246,7 +246,7 @@ def _keep_start(
 
 def clearly_exceeds(text: TaggedText, tokenizer: Encoder, limit: int) -> bool:
     """Returns whether a suffix of `text` is well over `limit` tokens, without tokenizing all of a huge message."""
-    max_chars = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
+    max_chars = 2 * (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
     while max_chars < len(text):
         if len(tokenizer.encode(text[-max_chars:]).ids) > limit + _MARGIN:
             return True

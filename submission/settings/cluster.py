@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from submission.base_model import FrozenModel, Integer, Number, omitted_if
-from submission.channel import ReplicaBounds
 from submission.names import matches_pattern
 from submission.settings.placement import LABEL, ObjectName, Placement
 
@@ -94,6 +93,29 @@ class PredictorPodSettings(Placement):
     memory_gib: Number = Field(1, gt=0, description="Memory request and limit.")
 
 
+class RouterPodSettings(Placement):
+    """The pods of each channel's router. They run `predictor_image`, and need no GPU."""
+
+    replicas: Integer = Field(2, ge=2, description="Pods for each channel; one uses at most one core.")
+    cpus: Number = Field(0.25, ge=0.001, description="CPU request, with no limit.")
+    memory_gib: Number = Field(1, gt=0, description="Memory request and limit.")
+
+
+class ReplicaBounds(FrozenModel):
+    min: Integer = Field(1, ge=1, description="The fewest replicas.")
+    max: Integer | None = Field(None, ge=1, description="The most replicas; by default `min`.")
+
+    @model_validator(mode="after")
+    def _validate_order(self) -> Self:
+        if self.effective_max < self.min:
+            raise ValueError(f"max is {self.max}, which is below min ({self.min})")
+        return self
+
+    @property
+    def effective_max(self) -> int:
+        return self.max or self.min
+
+
 class ReplicaSettings(ReplicaBounds):
     """Autoscaling settings. A change is applied in place, except that one of `metric` makes a new revision."""
 
@@ -157,6 +179,7 @@ class ClusterSettings(FrozenModel):
     replicas: ReplicaSettings = Field(ReplicaSettings(), description="Autoscaling of each engine and predictor.")
     build: BuildSettings = Field(BuildSettings(), description="The pod that quantizes.")
     predictor: PredictorPodSettings = omitted_if(PredictorPodSettings(), "The pod that calls an engine.")
+    router: RouterPodSettings = omitted_if(RouterPodSettings(), "The pods that route a channel's requests.")
     deadlines: Deadlines = Field(Deadlines(), description="Deadlines, in seconds.")
     image_pull_secrets: tuple[ObjectName, ...] = Field((), description="Names of your pull Secrets.")
     oldest_driver: Integer = Field(580, ge=0, description="The NVIDIA driver that `doctor` requires.")

@@ -12,6 +12,9 @@ ENGINE_CONFIG_VARIABLE = "SLIPWAY_ENGINE"
 # The secret that an engine requires of its predictors.
 ENGINE_TOKEN_VARIABLE = "SLIPWAY_ENGINE_TOKEN"
 ENGINE_READY_PATH = "/ready"
+# The key with which engines sign what vLLM has compiled, so that no one else can give them code to run.
+COMPILE_KEY_VARIABLE = "SLIPWAY_COMPILE_KEY"
+COMPILE_CACHE_DAYS = 14
 # vLLM keeps room on the GPU for this many adapters, which is the most that one batch can use.
 ADAPTERS_PER_BATCH = 4
 # These are ranks that vLLM supports. A YAML file gives a number as text, which a Literal alone would refuse.
@@ -55,5 +58,9 @@ class EngineConfig(FrozenModel):
     # The most tokens that the reward model reads in one batch, and in one row of it.
     reward_batch_tokens: int = 4096
     reward_row_tokens: int = 4096
+    # The most sequences in one of vLLM's batches, for a model that needs memory for each.
+    max_sequences: int | None = None
+    # The size of vLLM's KV cache on each GPU, for an engine that does not get whole GPUs.
+    kv_cache_bytes: int | None = None
     sharing: EngineSettings = EngineSettings()
     serving: ServingSettings = ServingSettings()

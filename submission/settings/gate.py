@@ -138,6 +138,11 @@ class Gate(FrozenModel):
             raise ValueError("sets both rate and concurrency: at a fixed rate nothing waits for a reply, so keep one")
         return self
 
+    def for_traffic(self) -> Self:
+        """Returns a gate of errors and latency alone, for models whose quality was checked when they were deployed."""
+        unchecked: dict[str, object] = dict.fromkeys([*QUALITY_RULES, "max_perplexity", "max_degenerate_rate"])
+        return self.model_copy(update=unchecked | {"first_token": {}})
+
 
 def _parse_percentile(key: object) -> float:
     match = _PERCENTILE.fullmatch(key) if isinstance(key, str) else None

@@ -1,49 +1,19 @@
 """The platform file's `lifetimes` and `capacity` sections."""
 
-import re
 from collections.abc import Mapping
-from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
+from submission.ages import Ages
 from submission.base_model import FrozenModel, Integer, omitted_if
 from submission.names import matches_pattern
 
-_UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _SHOWN_HOLDERS = 30
 
 
-def parse_duration(age: str) -> float:
-    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", age)):
-        raise ValueError("give a number and a unit (s, m, h, d or w), such as 30d")
-    return float(match[1]) * _UNITS[match[2]]
+class Lifetimes(Ages):
+    """The platform's rules for `slipway expire`."""
 
-
-def format_duration(seconds: float) -> str:
-    unit = next(unit for unit in "dhms" if seconds >= _UNITS[unit] or unit == "s")
-    return f"{int(seconds // _UNITS[unit])}{unit}"
-
-
-def _validate_duration(age: str) -> str:
-    parse_duration(age)
-    return age
-
-
-Age = Annotated[str, BeforeValidator(str), AfterValidator(_validate_duration)]
-
-
-class Lifetimes(FrozenModel):
-    """The rules that `slipway expire` applies. Nothing expires by default."""
-
-    deactivate_idle: Age | None = Field(
-        None, description="Deactivates a submission that has had no request for this long, such as `3d`."
-    )
-    deactivate_after: Age | None = Field(
-        None, description="Deactivates a submission this long after its version was deployed, even if it is in use."
-    )
-    destroy_inactive: Age | None = Field(
-        None, description="Destroys a submission that has been inactive for this long."
-    )
     protected: tuple[str, ...] = Field((), description="The ids that never expire; `*` is a wildcard.")
 
     def protects(self, identifier: str) -> bool:

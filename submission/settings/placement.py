@@ -64,6 +64,8 @@ class ServingClass(Placement):
     cpus: Number = Field(4, ge=0.001, description="CPU request and limit.")
     memory_gib: Number = Field(32, gt=0, description="The pod's memory.")
     runtime_class: ObjectName | None = Field(None, description="The pod's RuntimeClass, such as `nvidia`.")
+    # It is never stored, so that a new price changes no stack.
+    price_per_hour: Number | None = Field(None, ge=0, exclude=True, description="One pod's cost, for `slipway usage`.")
 
     @property
     def capacity_bytes(self) -> int:
@@ -71,7 +73,8 @@ class ServingClass(Placement):
 
     def is_correction_of(self, earlier: "ServingClass") -> bool:
         """Returns whether the only difference is that `earlier` has the nominal GPU memory, and this the usable."""
-        return earlier == self.model_copy(update={"gpu_memory_gib": _NOMINAL_GIB.get(self.gpu_memory_gib)})
+        nominal = {"gpu_memory_gib": _NOMINAL_GIB.get(self.gpu_memory_gib)}
+        return earlier.model_dump() == self.model_dump() | nominal
 
     def revision_settings(self) -> dict[str, Any]:
         """Returns the non-default settings. The default GPU memory counts as 24, as in stored revisions."""

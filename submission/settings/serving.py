@@ -13,14 +13,22 @@ API_KEY_VARIABLE = "SLIPWAY_API_KEY"
 FOLLOW_BUILD_VARIABLE = "SLIPWAY_FOLLOW_BUILD"
 # The API key for the server at `vllm.url`, if it needs one.
 ENGINE_KEY_VARIABLE = "SLIPWAY_ENGINE_API_KEY"
-# Describes a prediction's chosen candidate: `<log-probability>;tokens=<count>`.
+# Describes a prediction's chosen candidate: `<log-probability>;tokens=<count>`. vLLM beside a reward model computes
+# that only for a request that has this header too.
 LOGPROB_HEADER = "X-Slipway-Logprob"
 IDLE_METRIC = "slipway_idle_seconds"
 REVISION_HEADER = "X-Slipway-Revision"
 # The share of each GPU that a reward model must leave to vLLM. Preflight and the predictor enforce it.
 MIN_VLLM_SHARE = 0.1
+# The cap on --max-num-seqs: vLLM's default on small GPUs. On large ones it would reserve memory for 1,024 sequences.
+MAX_SEQUENCES = 256
+# With any of these vLLM options the operator chooses how a model is split among GPUs.
+PARALLELISM_OPTIONS = (
+    *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp"),
+    *("--data-parallel-size", "-dp", "--enable-expert-parallel", "-ep"),
+)
 
-# A reward model up to this size runs in fp32 on a GPU too, since 16 bits change which candidate wins.
+# A reward model up to this size keeps its weights in fp32 on a GPU too, since bf16 changes which candidate wins.
 SMALL_REWARD_PARAMETERS = 500_000_000
 
 _VLLM_MAX_TEMPERATURE = 2
@@ -44,7 +52,7 @@ class VllmSettings(FrozenModel):
     model: str | None = Field(None, description="The model's name at `url`, if it lists several.")
     python: str | None = Field(None, description="The Python that has vLLM; by default the predictor's.")
     arguments: tuple[str, ...] = Field((), description="Extra vLLM arguments, which override Slipway's.")
-    gpu_memory_share: Number = Field(0.9, gt=0, le=1, description="GPU memory for vLLM and the reward model together.")
+    gpu_memory_share: Number = Field(0.9, gt=0, le=1, description="The part of a GPU's memory that engines may use.")
     concurrency: Integer = Field(32, ge=1, description="Requests given to vLLM at once.")
     start_seconds: Number = Field(1800, gt=0, description="vLLM's start deadline.")
     architectures: tuple[str, ...] = omitted_if((), "Model classes that your vLLM adds to version 0.32's.")
@@ -64,7 +72,7 @@ class VllmSettings(FrozenModel):
 
 class ServingSettings(FrozenModel):
     engine: Literal["embedded", "vllm"] = Field(
-        "embedded", description="Generates the text; a cluster defaults to `vllm`."
+        "embedded", description="Generates the text; `vllm` is the default on a cluster, and where it has a GPU."
     )
     aliases: tuple[Alias, ...] = Field((), description="Extra names that every model answers to.")
     max_queue: Integer = Field(32, ge=0, description="Waiting requests; more get 429.")

@@ -14,6 +14,10 @@ Manifest = dict[str, Any]
 # The service accounts.
 BUILDER = "slipway-builder"
 PREDICTOR = "slipway-predictor"
+# Only the router of a channel with an arena uses this one.
+ROUTER = "slipway-router"
+# The Secret with which engines sign what vLLM compiles. No submission's object has a dot in its name.
+COMPILE_KEY_SECRET = "slipway.compile-key"
 
 # The label keys.
 PART_OF = "app.kubernetes.io/part-of"
@@ -25,6 +29,9 @@ BACKEND = "slipway/backend"
 PART = "slipway/part"
 # The value is a shared engine's name, on the engine's objects and on those of its predictors.
 ENGINE = "slipway/engine"
+# An engine of a pool runs on a server with a name of its own, which is the value of `ENGINE` on the server's objects.
+# The first label marks those. The second, on the engine's Service, names its server, and the third a spare's pool.
+POOLED, SERVER, SPARE = "slipway/pooled", "slipway/server", "slipway/spare"
 SERVICE_LABEL = "serving.kserve.io/inferenceservice"
 ANY_SUBMISSION = f"{PART_OF}=slipway,{SUBMISSION}"
 
@@ -100,6 +107,10 @@ def engine_labels(engine: str | None = None) -> dict[str, str]:
 
 def engine_metadata(namespace: str, engine: str) -> Manifest:
     return {"name": engine_object_name(engine), "namespace": namespace, "labels": engine_labels(engine)}
+
+
+def assignment_name(server: str) -> str:
+    return f"{engine_object_name(server)}-assignment"
 
 
 def predictor_name(endpoint: str) -> str:

@@ -2,16 +2,16 @@
 
 import yaml
 
-from submission.channel import ChannelSpec, ReplicaBounds
+from submission.channel import ChannelSpec
 from submission.plan import Plan
 from submission.platform import Platform
+from submission.settings.engines import COMPILE_KEY_VARIABLE
 from submission.settings.serving import API_KEY_VARIABLE
-from targets.channels import RouteMember, RoutingTable
-from targets.kubernetes.manifests import accounts, build, endpoint, engine, monitoring, network_policies, route
+from targets.channels import ChannelState, route_member, routing_table
+from targets.kubernetes.manifests import accounts, build, endpoint, engine, monitoring, network_policies, route, router
 from targets.kubernetes.manifests.inference_service import disruption_budget
-from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner, engine_metadata
-from targets.kubernetes.platform import platform_key
-from targets.kubernetes.rollout import channel
+from targets.kubernetes.naming import BUILDER, PREDICTOR, ROUTER, Manifest, Owner, engine_metadata
+from targets.kubernetes.platform import compile_key, platform_key
 
 MASK = "[secret]"
 
@@ -23,7 +23,10 @@ def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
         token = {build.TOKEN_VARIABLE: MASK} if has_token else {}
         manifests += [build.token_secret(owner, artifact, token), build.job(owner, plan.platform, artifact)]
     if plan.engine:
-        manifests += [engine.token_secret(owner.namespace, plan.engine.name, MASK), engine.inference_service(plan)]
+        secrets = (
+            each(owner.namespace, plan.engine.name, MASK) for each in (engine.token_secret, engine.assignment_secret)
+        )
+        manifests += [*secrets, engine.inference_service(plan)]
         if plan.platform.cluster.replicas.min > 1:
             manifests.append(disruption_budget(engine_metadata(owner.namespace, plan.engine.name)))
     if plan.key_fingerprint:
@@ -34,22 +37,24 @@ def objects(owner: Owner, plan: Plan, has_token: bool) -> list[Manifest]:
 
 
 def channel_objects(owner: Owner, spec: ChannelSpec, platform: Platform) -> list[Manifest]:
-    own = ReplicaBounds(min=platform.cluster.replicas.initial_count, max=platform.cluster.replicas.effective_max)
-    members = {name: RouteMember(share=share, backend=owner.owner_id, own=own) for name, share in spec.traffic.items()}
-    table = RoutingTable(channel=spec.channel, members=members, replicas=spec.replicas, route=platform.route)
-    return [channel.http_route(owner, table)]
+    """Returns a channel's manifests, as if its members had been deployed with this platform file."""
+    members = {name: route_member(platform, owner.owner_id, share) for name, share in spec.traffic.items()}
+    state = ChannelState(**dict(routing_table(spec, platform, members)), owner_id=owner.owner_id).changed()
+    published, secrets = router.publication(owner, state), [router.arena_secret(owner, MASK)] if spec.arena else []
+    return [router.state_config_map(owner, state), *secrets, *router.workload(owner, state), *filter(None, [published])]
 
 
 def platform_objects(platform: Platform) -> list[Manifest]:
     """Returns the manifests of `platform up`. Its buckets and IAM roles are not Kubernetes objects."""
     manifests = [] if platform.cluster.existing_namespace else [accounts.namespace(platform)]
-    for name in (BUILDER, PREDICTOR):
+    for name in (BUILDER, PREDICTOR, ROUTER):
         if platform.cluster.oidc_provider_arn:
             manifests.append(accounts.iam_role_account(platform, name, "[the role's ARN]"))
         else:
             keys = dict.fromkeys(build.KEY_VARIABLES, MASK)
             manifests += [accounts.s3_keys_secret(platform, name, keys), accounts.s3_key_account(platform, name)]
     manifests.append(platform_key.manifest(platform.namespace, {API_KEY_VARIABLE: MASK}))
+    manifests.append(compile_key.manifest(platform.namespace, {COMPILE_KEY_VARIABLE: MASK}))
     manifests += accounts.rbac_objects(platform)
     return [*manifests, *network_policies.policies(platform), *monitoring.objects(platform)]
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from stack_state.site import Site
-from submission.channel import ReplicaBounds
 from submission.errors import CapacityError, RefusedError
 from submission.plan import Plan
+from submission.settings.cluster import ReplicaBounds
+from submission.settings.spares import SparePool
 from targets.leases.lease import Lease
 from targets.leases.ledger import EngineInfo, Holder, Ledger, Resources, SharedResource
 from targets.reporter import Reporter
@@ -40,6 +41,12 @@ class EngineRequest:
             max_adapters=sharing.max_adapters,
             adapter_memory_bytes=sharing.adapter_memory_bytes,
         )
+        shape = plan.shape_name
+        if shape and (rule := next((each for each in plan.platform.spares if each.matches(shape)), None)):
+            replica = engine.model_dump(include={"hardware", "gpus"})
+            engine.pool = SparePool(
+                key=plan.pool_key, shape=shape, rule=rule, gpu_cap=plan.platform.capacity.gpus, **replica
+            )
         holder = Holder.of(site)
         if size:
             holder.min_replicas, holder.max_replicas = replicas.min, replicas.effective_max
@@ -55,6 +62,7 @@ class EngineRequest:
         resource.holders[own], resource.engine = self.holder, resource.engine or self.engine
         if resource.engine.digest not in ("", self.engine.digest):
             raise RefusedError(f"Another engine is named {name} too. Ask the operator for a dedicated engine.")
+        resource.engine.pool = self.engine.pool
         self._require_adapter_room(resource)
         # An update may overlap the engine that it leaves, if that ends with it.
         kept = {key: each for key, each in engines.items() if key == name or set(each.holders) != {own}}
@@ -143,7 +151,10 @@ def _place(site: Site) -> str:
 
 def _hardware(plan: Plan) -> str:
     if (size := plan.serving_class) is None:
-        return "a process on this machine"
+        need = plan.engine and plan.engine.gpu_need
+        if not need:
+            return "a process on this machine"
+        return f"up to {(need.fixed + need.wanted_cache) / 2**30:.1f} GiB on {plan.findings.serving_class}"
     if not size.gpus:
         return f"a pod of the class {size.name}, with no GPU"
     model = next(filter(None, map(size.node_selector.get, _GPU_MODEL_LABELS)), None)

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from submission.errors import BusyError, SlipwayError
-from targets.leases import locks
+from targets import locks
 from targets.leases.ledger import Holder, Ledger, Resources, SharedResource
-from targets.leases.locks import Lock, LockObserver
+from targets.locks import Lock, LockObserver
 from targets.reporter import Reporter
 
 _POLL_SECONDS = 0.2

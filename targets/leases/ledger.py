@@ -15,10 +15,11 @@ from stack_state.site import Site
 from storage.folder_store import FolderStore
 from storage.store import Store
 from submission.errors import SlipwayError
+from submission.settings.spares import StoredPool
 from submission.spec import Role
+from targets import locks
 from targets.buckets import open_bucket
-from targets.leases import locks
-from targets.leases.locks import Lock, LockObserver
+from targets.locks import Lock, LockObserver
 
 LEDGER_KEY = "_leases.json"
 
@@ -62,6 +63,8 @@ class EngineInfo(_Stored):
     memory_bytes: int = 0
     max_adapters: int = 0
     adapter_memory_bytes: int = 0
+    # Set if the operator keeps spares of its shape.
+    pool: StoredPool | None = None
 
 
 class SharedResource(_Stored):

@@ -1,36 +1,45 @@
-"""Runs a shared engine as a detached, supervised process, which whichever stack needs it first starts."""
+"""A shared engine on this machine. Whichever stack needs it first starts a server for it, or takes a spare over."""
 
-import json
 import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
-
-from filelock import FileLock
 
 from stack_state.journal import stack_journal
-from stack_state.site import Site
+from stack_state.site import USAGE_FOLDER, Site
 from storage.folder_store import FolderStore
-from submission.errors import SlipwayError
-from submission.settings.engines import ENGINE_CONFIG_VARIABLE, ENGINE_READY_PATH, ENGINE_TOKEN_VARIABLE, EngineConfig
-from submission.settings.serving import FOLLOW_BUILD_VARIABLE
+from submission.assignment import Assignment
+from submission.errors import CapacityError, SlipwayError
+from submission.gpus import GpuNeed
+from submission.settings.engines import ENGINE_READY_PATH, EngineConfig
+from submission.settings.spares import SparePool
 from submission.spec import Role
+from submission.usage import USAGE_VARIABLE, UsageSettings
 from targets import processes
 from targets.buckets import s3_environment
-from targets.http_client import local_status
-from targets.local import server, supervised
+from targets.local import gpu_placement, spares, supervised
+from targets.local.engine_server import ADDRESS_FILE, EngineServer, servers_lock
+from targets.local.server import READY_TIMEOUT_SECONDS, Server, start_error
 from targets.reporter import Reporter
 
-_ADDRESS = "address.json"
-# A busy engine may answer slowly without being dead.
-_HEALTH_TIMEOUT_SECONDS = 30
-# An engine has no calls left when it is removed, but vLLM takes a while to exit.
-_EXIT_TIMEOUT_SECONDS = 30
+# The engines that this process has started and not yet seen ready, by name.
+_started: dict[str, Server] = {}
 
-# The engines that this process has started and not yet seen ready, by tag.
-_started: dict[Path, server.Server] = {}
+
+@dataclass(frozen=True)
+class EngineLaunch:
+    """What an engine's server is started with."""
+
+    config: EngineConfig
+    artifacts: dict[Role, str]
+    gpu_need: GpuNeed | None = None
+    pool: SparePool | None = None
+
+    def assignment(self) -> Assignment:
+        name, artifacts = self.config.name, self.artifacts
+        token = secrets.token_urlsafe()
+        return Assignment(id=name, model=artifacts["model"], reward=artifacts.get("reward"), engine=name, token=token)
 
 
 @dataclass(frozen=True)
@@ -39,88 +48,131 @@ class LocalEngine:
     name: str
 
     @property
-    def folder(self) -> Path:
+    def path(self) -> Path:
+        """Its server's folder, or a link to that if the server is one of a pool."""
         return self.site.local_home.engines / self.name
 
     @property
     def address_file(self) -> Path:
-        """The file from which predictors read the engine's URL and token, which change whenever it is started anew."""
-        return self.folder / _ADDRESS
+        return self.path / ADDRESS_FILE
 
     @property
-    def tag(self) -> Path:
-        return self.folder / "engine"
-
-    @property
-    def origin(self) -> str | None:
-        """The engine's URL while it runs. Afterwards its port may belong to another program."""
-        address = FolderStore(self.folder).get(_ADDRESS)
-        return str(json.loads(address)["url"]) if address and processes.tagged(self.tag) else None
+    def server(self) -> EngineServer:
+        return EngineServer(self.path.resolve())
 
     def is_ready(self) -> bool:
-        return self._status(ENGINE_READY_PATH) == 200
+        return self.server.status(f"{ENGINE_READY_PATH}?engine={self.name}") == 200
 
-    def start_early(self, config: EngineConfig, artifacts: dict[Role, str]) -> None:
-        """Starts the engine while its builds run, unless it is running. Until it is ready it dies with this process."""
-        with self._lock():
-            if not self.origin:
-                self._launch(config, artifacts, {FOLLOW_BUILD_VARIABLE: "1"})
+    def start_early(self, launch: EngineLaunch) -> None:
+        """Starts the engine while its builds run, unless it is running. A new server dies with this process."""
+        with servers_lock(self.site.local_home):
+            self._take_spare(launch)
+            if not self.server.origin:
+                self._launch(launch)
 
-    def start(self, config: EngineConfig, artifacts: dict[Role, str], reporter: Reporter) -> None:
+    def start(self, launch: EngineLaunch, reporter: Reporter) -> None:
         """Returns once the engine has generated text. It starts the engine unless one is running or loading."""
-        deadline, restarts = time.monotonic() + server.READY_TIMEOUT_SECONDS, supervised.restart_count(self.tag)
-        own = _started.pop(self.tag, None)
+        with servers_lock(self.site.local_home):
+            self._take_spare(launch)
+        deadline, restarts = time.monotonic() + READY_TIMEOUT_SECONDS, supervised.restart_count(self.server.tag)
+        own = _started.pop(self.name, None)
         # An early engine that has exited may have read an artifact that the build has since repaired.
         own = own if own and own.supervisor.poll() is None else None
         while not self.is_ready():
             code = own.supervisor.poll() if own else None
             if code is not None or time.monotonic() > deadline:
-                raise server.start_error(f"The engine {self.name}", self.tag, code)
+                raise start_error(f"The engine {self.name}", self.server.tag, code)
             if not own:
-                with self._lock():
+                with servers_lock(self.site.local_home):
                     # One that keeps crashing under its supervisor is started here, so that the cause is reported.
-                    if self._status("/healthz") != 200 or supervised.restart_count(self.tag) > restarts + 1:
-                        own = self._launch(config, artifacts, {})
+                    if (
+                        self.server.status("/healthz") != 200
+                        or supervised.restart_count(self.server.tag) > restarts + 1
+                    ):
+                        own = self._launch(launch)
             reporter.pause(0.1)
-        supervised.enable_restarts(self.tag)
-        _started.pop(self.tag, None)
+        supervised.enable_restarts(self.server.tag)
+        _started.pop(self.name, None)
 
     def stop_if_early(self) -> None:
         """Ends an engine that this process started ahead of its build, and frees the space of its cache."""
-        if _started.pop(self.tag, None):
-            processes.stop(self.tag, grace=0)
-            FolderStore(self.folder / "cache").clear()
+        if _started.pop(self.name, None):
+            processes.stop(self.server.tag, grace=0)
+            FolderStore(self.server.folder / "cache").clear()
 
-    def keep_log(self) -> None:
-        """Copies the engine's log into the stack's journal, which outlives it."""
-        with suppress(SlipwayError):  # a full disk must not stop the deletions that would make room
-            stack_journal(self.site).write_log(f"engine {self.name}", processes.log_tail(self.tag))
+    def keep_as_spare(self, pool: SparePool) -> bool:
+        own = self.server
+        if not (self.path.is_symlink() and own.status(ENGINE_READY_PATH) == 200 and (assignment := own.assignment)):
+            return False
+        self._keep_log()
+        with servers_lock(self.site.local_home):
+            own.assign(_as_spare(assignment, pool))
+            supervised.enable_restarts(own.tag)
+            self.path.unlink()
+        return True
 
     def remove(self) -> None:
-        processes.stop(self.folder, grace=_EXIT_TIMEOUT_SECONDS if self._status("/healthz", 2) else 0)
-        self.keep_log()
-        FolderStore(self.folder).clear()
+        self.server.stop()
+        self._keep_log()
+        self.server.files.clear()
+        self.path.unlink(missing_ok=True)
 
-    def _status(self, path: str, timeout: float = _HEALTH_TIMEOUT_SECONDS) -> int | None:
-        origin = self.origin
-        return local_status(urlsplit(origin).port or 0, path, timeout) if origin else None
+    def _keep_log(self) -> None:
+        """Copies the engine's log into the stack's journal, which outlives it."""
+        with suppress(SlipwayError):  # a full disk must not stop the deletions that would make room
+            stack_journal(self.site).write_log(f"engine {self.name}", processes.log_tail(self.server.tag))
 
-    def _launch(self, config: EngineConfig, artifacts: dict[Role, str], variables: dict[str, str]) -> server.Server:
-        files, token = FolderStore(self.site.local_home.make(self.folder)), secrets.token_urlsafe()
-        files.delete([_ADDRESS])
-        arguments = ["--as-engine", "--cache", str(self.folder / "cache")]
-        arguments += [word for role, uri in artifacts.items() for word in (f"--{role}", uri)]
-        variables = {ENGINE_CONFIG_VARIABLE: config.model_dump_json(), ENGINE_TOKEN_VARIABLE: token, **variables}
-        _started[self.tag] = launched = server.launch(self.tag, arguments, s3_environment(self.site) | variables)
-        files.put(
-            _ADDRESS, json.dumps({"url": f"http://{processes.LOOPBACK}:{launched.port}", "token": token}).encode()
-        )
+    def _take_spare(self, launch: EngineLaunch) -> None:
+        """Links an engine of a pool to a spare, or else to the folder of a server that is yet to start."""
+        home, pool = self.site.local_home, launch.pool
+        if pool and not (self.path.is_symlink() or self.path.exists()):
+            spares.remove_dead(home)
+            found = next((each.name for each in spares.list_spares(home) if each.can_serve(pool)), secrets.token_hex(6))
+            home.make(home.engines)
+            self.path.symlink_to(Path("..", home.pool.name, found))
+        if (assignment := self.server.assignment) and assignment.engine != self.name and self.server.origin:
+            with suppress(OSError):  # the log is shown to this engine's submissions, and tells of another's
+                processes.log_path(self.server.tag).write_bytes(b"")
+            self.server.assign(launch.assignment())
+
+    def _launch(self, launch: EngineLaunch) -> Server:
+        _started[self.name] = launched = _launch(self.site, self.server, launch, launch.assignment())
         return launched
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.site.local_home.lock("engines"))
+
+def start_spare(site: Site, launch: EngineLaunch, pool: SparePool) -> None:
+    """Starts a spare, which warms up on the launch's model."""
+    with servers_lock(site.local_home):
+        spare = EngineServer(site.local_home.pool / secrets.token_hex(6))
+        _launch(site, spare, launch, _as_spare(launch.assignment(), pool))
+        supervised.enable_restarts(spare.tag)
 
 
 def stop_early_engines(site: Site) -> None:
-    for tag in list(_started):
-        LocalEngine(site, tag.parent.name).stop_if_early()
+    for name in list(_started):
+        LocalEngine(site, name).stop_if_early()
+
+
+def _launch(site: Site, own: EngineServer, launch: EngineLaunch, assignment: Assignment) -> Server:
+    """Starts the server on GPUs that have room. An engine ends spares to get that, and a spare does not."""
+    home, config, placement = site.local_home, launch.config, None
+    processes.stop(own.tag, grace=0)
+    while launch.gpu_need and not placement:
+        try:
+            placement = gpu_placement.place(home, config, launch.gpu_need)
+        except CapacityError:
+            if not (assignment.engine and (idle := spares.list_spares(home))):
+                raise
+            spares.remove_spare(home, idle[0].name)
+    home.make(own.folder)
+    usage = UsageSettings(folder=str(home.journal / USAGE_FOLDER), gpus=len(placement.indices) if placement else 1)
+    variables = s3_environment(site) | {USAGE_VARIABLE: usage.model_dump_json()}
+    if not placement:
+        return own.launch(config, assignment, variables)
+    placement.reserve_for(own)
+    return own.launch(placement.apply_to(config), assignment, variables | placement.variables)
+
+
+def _as_spare(assignment: Assignment, pool: SparePool) -> Assignment:
+    expires = time.time() + pool.rule.lifetime_seconds
+    return assignment.model_copy(update={"engine": None, "token": "", "pool": pool, "expires": expires})

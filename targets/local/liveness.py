@@ -17,7 +17,10 @@ class ProcessSnapshot:
             return False
         needed = {site.folder / "route"}
         if isinstance(stack, SubmissionStack):
-            needed |= {site.folder / "endpoints", *([site.local_home.engines / stack.engine] if stack.engine else [])}
+            needed |= {
+                site.folder / "endpoints",
+                *([(site.local_home.engines / stack.engine).resolve()] if stack.engine else []),
+            }
         return not needed <= self._running_tags
 
     @cached_property

@@ -24,9 +24,10 @@ def launch(tag: Path, arguments: list[str], environment: dict[str, str]) -> Serv
     # The socket is bound here and inherited, so nothing can take the port while the server starts.
     with processes.listen() as listener:
         command = [sys.executable, "-m", "serving", *arguments, "--fd", str(listener.fileno())]
-        return Server(
-            supervised.start(tag, command, environment, listener, dies_with_caller=True), listener.getsockname()[1]
+        supervisor = supervised.start(
+            tag, command, environment, listener, dies_with_caller=True, health_path="/healthz"
         )
+        return Server(supervisor, listener.getsockname()[1])
 
 
 def start_error(subject: str, tag: Path, exit_code: int | None) -> SlipwayError:

@@ -19,14 +19,19 @@ def start(
     environment: Mapping[str, str],
     listener: socket.socket | None = None,
     dies_with_caller: bool = False,
+    health_path: str = "",
 ) -> subprocess.Popen[bytes]:
-    """Starts and returns the supervisor. `enable_restarts` makes it outlive both the command and the caller."""
+    """Starts and returns the supervisor. `enable_restarts` makes it outlive both the command and the caller.
+
+    With `health_path`, a command that stops answering there is restarted too.
+    """
     tag.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{tag}{supervisor.STARTING_SUFFIX}").touch()
     Path(f"{tag}{supervisor.RESTARTS_SUFFIX}").unlink(missing_ok=True)
     arguments = [supervisor.__file__, str(tag), *([str(listener.fileno())] if listener else [])]
     given = {**environment, supervisor.COMMAND_VARIABLE: json.dumps([str(word) for word in command])}
     given |= {supervisor.STARTER_VARIABLE: str(os.getpid())} if dies_with_caller else {}
+    given |= {supervisor.HEALTH_VARIABLE: health_path} if health_path else {}
     return processes.start(tag, [sys.executable, "-I", "-S", *arguments], given, listener=listener)
 
 

@@ -11,6 +11,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from types import FrameType
@@ -18,6 +19,8 @@ from types import FrameType
 COMMAND_VARIABLE = "SLIPWAY_SUPERVISED"
 # This variable holds a process id. While `TAG.starting` exists, the command does not outlive that process.
 STARTER_VARIABLE = "SLIPWAY_STARTER"
+# This variable holds an HTTP path. A command that stops answering there, with whatever status, is killed.
+HEALTH_VARIABLE = "SLIPWAY_HEALTH_PATH"
 STARTING_SUFFIX, RESTARTS_SUFFIX = ".starting", ".restarts"
 
 # The delay before a restart, in seconds, doubles. It is reset after a run that outlasts the maximum.
@@ -25,12 +28,15 @@ _MIN_BACKOFF, _MAX_BACKOFF = 0.25, 30.0
 # Clients wait through a pause up to this long, and are turned away during a longer one.
 _MAX_CLIENT_WAIT_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+# Checks are counted, not timed, so that a machine that wakes from sleep kills nothing.
+_CHECK_SECONDS = 5.0
+_MAX_SILENT_CHECKS, _MAX_SILENT_CHECKS_AT_START = 6, 60
 
 
 class _Supervisor:
     def __init__(self, command: list[str], tag: str, listener: socket.socket | None) -> None:
         self.command, self.tag, self.listener = command, tag, listener
-        self.child = 0
+        self.child = self.runs = 0
         self.stopping = False
 
     def run(self) -> int:
@@ -67,9 +73,26 @@ class _Supervisor:
         signal.signal(signal.SIGALRM, check_parent)
         signal.setitimer(signal.ITIMER_REAL, _POLL_SECONDS, _POLL_SECONDS)
 
+    def kill_when_hung(self, address: tuple[str, int], path: str) -> None:
+        # Whoever starts the first run waits for its answer. A later run gets longer until it has given one.
+        checked, silent, limit = 1, 0, _MAX_SILENT_CHECKS
+        while True:
+            began, child, run = time.monotonic(), self.child, self.runs
+            if run > checked:
+                checked, silent, limit = run, 0, _MAX_SILENT_CHECKS_AT_START
+            if child and not self.stopping and not os.access(self.tag + STARTING_SUFFIX, os.F_OK):
+                silent, limit = (0, _MAX_SILENT_CHECKS) if _answers(address, path) else (silent + 1, limit)
+                if silent >= limit and child == self.child:
+                    with suppress(OSError):
+                        os.write(2, f"It has not answered for {silent * _CHECK_SECONDS:g} s, and is killed.\n".encode())
+                    with suppress(OSError):
+                        os.kill(child, signal.SIGKILL)
+            time.sleep(max(0, began + _CHECK_SECONDS - time.monotonic()))
+
     def _run_once(self) -> int:
         if self.stopping:
             return 0
+        self.runs += 1
         self.child = os.posix_spawn(self.command[0], self.command, os.environ, setpgroup=0, setsigdef=[signal.SIGPIPE])
         if self.stopping:
             self.stop(signal.SIGTERM)
@@ -88,6 +111,15 @@ class _Supervisor:
                     listener.accept()[0].close()
 
 
+def _answers(address: tuple[str, int], path: str) -> bool:
+    with suppress(OSError), socket.socket() as connection:
+        connection.settimeout(_CHECK_SECONDS)
+        connection.connect(address)
+        connection.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode())
+        return bool(b"".join(iter(lambda: connection.recv(4096), b"")))
+    return False
+
+
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[2])) if sys.argv[2:] else None
     supervisor = _Supervisor(json.loads(os.environ.pop(COMMAND_VARIABLE)), sys.argv[1], listener)
@@ -95,6 +127,11 @@ def main() -> None:
         signal.signal(number, supervisor.stop)
     if starter := os.environ.pop(STARTER_VARIABLE, None):
         supervisor.exit_with(int(starter))
+    if (path := os.environ.pop(HEALTH_VARIABLE, None)) and listener:
+        # The thread inherits a mask of all signals, so that they interrupt the main thread's wait.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        threading.Thread(target=supervisor.kill_when_hung, args=(listener.getsockname(), path), daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     code = supervisor.run()
     signal.setitimer(signal.ITIMER_REAL, 0)
     if code < 0:

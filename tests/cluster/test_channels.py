@@ -1,6 +1,8 @@
 """A channel on the real API server, behind a real Traefik. The tests run in order, on real predictors."""
 
 import json
+import signal
+import time
 from collections import Counter
 
 import pytest
@@ -15,7 +17,7 @@ from tests.support.slipway import PULUMI_FAILED
 from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.slow
-WHO = "X-Slipway-Submission"
+WHO, USER = "X-Slipway-Submission", "X-Slipway-User"
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,12 @@ def route(operator):
     return next(each for each in routes if each["metadata"]["name"] == "prod")
 
 
+def routers(operator):
+    pods = operator.cluster.kubelet.pods.values()
+    own = (pod for pod in pods if pod.place[0] == operator.namespace and pod.ready and not pod.ending.is_set())
+    return [pod for pod in own if pod.labels.get("app.kubernetes.io/component") == "router"]
+
+
 def minimums(operator):
     services = operator.cluster.services(operator.namespace)
     return {s["metadata"]["labels"]["slipway/submission"]: s["spec"]["predictor"]["minReplicas"] for s in services}
@@ -59,15 +67,45 @@ def engine_minimum(operator):
     return engine["spec"]["predictor"]["minReplicas"]
 
 
-def test_a_canary_is_an_httproute_with_weights_and_loses_no_request(operator):
+def test_a_canary_reaches_both_replicas_without_a_restart_and_loses_no_request(operator):
     assert operator.url == f"http://prod.{operator.namespace}.test/v1/models/prod:predict"
+    before = [pod.process.pid for pod in routers(operator)]
     with load(operator) as answers:
         assert operator.json("up", operator.channel(a_v1=75, a_v2=25))["url"] == operator.url
     assert set(answers) <= {"a_v1", "a_v2"}
     counts = Counter(call(operator, "/v1/models/prod", **{WHO: "gone_v1"}).headers[WHO] for _ in range(200))
     assert 25 < counts["a_v2"] < 75 and {who(operator, "a_v2") for _ in range(8)} == {"a_v2"}
-    assert yaml.safe_load(operator.run("render", "prod").stdout)["spec"] == route(operator)["spec"]
-    assert operator.json("status", "prod")["answers"]
+    assert len(before) == 2 and [pod.process.pid for pod in routers(operator)] == before
+    for number in range(10):
+        asked = (
+            requests.get(f"http://{pod.address}:8080/v1/models/prod", headers={USER: str(number)})
+            for pod in routers(operator)
+        )
+        assert len({reply.headers[WHO] for reply in asked}) == 1
+    assert "filters" not in str(route(operator)["spec"])
+    rendered = [each["kind"] for each in yaml.safe_load_all(operator.run("render", "prod").stdout)]
+    assert rendered == ["ConfigMap", "Service", "Deployment", "PodDisruptionBudget", "HTTPRoute"]
+    status = operator.json("status", "prod")
+    assert status["answers"] and sum(each["requests"] for each in status["members"].values()) == len(answers) + 8
+    assert operator.run("logs", "prod").stdout.count("is in force: a_v1 75%, a_v2 25%") == 2
+
+
+def test_no_request_is_lost_while_a_replica_is_replaced_or_a_member_is_frozen(operator, cluster):
+    (frozen,) = (
+        pod
+        for pod in cluster.kubelet.pods.values()
+        if pod.ready and pod.labels.get("slipway/submission") == "a_v2" and pod.place[0] == operator.namespace
+    )
+    with load(operator) as answers:
+        cluster.admin.delete(path_to((old := routers(operator)[0]).manifest))
+        wait_until(lambda: not old.is_alive() and len(routers(operator)) == 2)
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            wait_until(lambda: operator.json("status", "prod")["members"]["a_v2"]["problem"] == "does not answer")
+            assert operator.json("status", "prod")["answers"]
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+    assert set(answers) == {"a_v1", "a_v2"}
 
 
 def test_it_requires_the_platforms_key_and_refuses_another(operator, cluster):
@@ -102,17 +140,36 @@ def test_a_member_cannot_be_taken_away(operator, cluster):
 
 def test_drift_is_repaired_and_a_route_that_the_gateway_refuses_is_taken_back(operator, cluster):
     declared = route(operator)
-    cluster.admin.merge(path_to(declared), {"spec": {"rules": declared["spec"]["rules"][1:2]}})
+    cluster.admin.merge(path_to(declared), {"spec": {"hostnames": ["other.test"]}})
+    (budget,) = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
+    cluster.admin.delete(path_to(budget), propagationPolicy="Background")
     operator.run("up", "prod")
-    assert route(operator)["spec"] == declared["spec"]
+    assert route(operator)["spec"] == declared["spec"] and cluster.admin.get(path_to(budget))["spec"] == budget["spec"]
+    assert "traffic:" not in operator.run("up", "prod").stderr
     operator.platform(route=HOSTS | {"gateway": PUBLIC | {"listener": "absent"}, "probe_seconds": 10})
     text = operator.run("up", operator.channel(a_v2=100), code=1).text
     assert "Its shares are still a_v1 75%, a_v2 25%" in text and route(operator)["spec"] == declared["spec"]
     operator.platform(route=HOSTS | {"gateway": PUBLIC, "host": "{name}.other.test"})
     assert "never changes" in operator.run("up", "prod", code=2).text
-    operator.platform(route=HOSTS)
-    assert "needs route.gateway" in operator.run("up", "prod", code=2).text
-    operator.platform()
+    operator.platform(predictor_image="old:crash")
+    with load(operator) as answers:
+        assert "The router cannot start" in operator.run("up", "prod", code=1).text
+    assert set(answers) <= {"a_v1", "a_v2"} and len(routers(operator)) == 2
+    operator.channel(a_v1=75, a_v2=25)
+
+
+def test_it_moves_to_an_ingress_and_back_with_no_request_lost(operator, cluster):
+    def published():
+        kinds = (("networking.k8s.io/v1", "Ingress"), ("gateway.networking.k8s.io/v1", "HTTPRoute"))
+        found = (each for version, kind in kinds for each in cluster.admin.items(version, kind, operator.namespace))
+        return [each["kind"] for each in found if each["metadata"]["name"] == "prod"]
+
+    with load(operator) as answers:
+        operator.platform(route=HOSTS)
+        assert operator.json("up", "prod")["url"] == operator.url and published() == ["Ingress"]
+        operator.platform()
+        operator.run("up", "prod")
+    assert set(answers) <= {"a_v1", "a_v2"} and published() == ["HTTPRoute"]
 
 
 def test_its_replicas_reach_its_members_outlast_their_updates_and_end_with_membership(operator, cluster):
@@ -122,10 +179,10 @@ def test_its_replicas_reach_its_members_outlast_their_updates_and_end_with_membe
     with load(operator) as answers:
         operator.run("up", operator.submission("acme/tiny", "a_v1", {"top_k": 3}))
         assert minimums(operator) == {"a_v1": 2, "a_v2": 1}
-        operator.run("promote", "prod", "a_v2", "--steps", "50,100", "--hold", "1s")
+        operator.run("promote", "prod", "a_v2", "--steps", "50,100", "--min-requests", "3")
     assert set(answers) == {"a_v1", "a_v2"} and minimums(operator) == {"a_v1": 1, "a_v2": 2}
     budgets = cluster.admin.items("policy/v1", "PodDisruptionBudget", operator.namespace)
-    assert {budget["metadata"]["labels"].get("slipway/submission") for budget in budgets} == {"a_v2", None}
+    assert {budget["metadata"]["labels"].get("slipway/submission") for budget in budgets} == {"a_v2", "prod", None}
     assert engine_minimum(operator) == 2
 
 
@@ -138,6 +195,11 @@ def test_where_only_pods_can_be_reached_members_are_probed_there(operator):
 
 
 def test_expiry_asks_the_pods_and_a_cap_counts_the_services(operator):
+    operator.platform(lifetimes={"deactivate_idle": "1s"})
+    wait_until(lambda: "a rollback of prod would restore it" in str(operator.json("expire")))
+    operator.run("up", operator.channel(a_v1=0, a_v2=100))
+    operator.channel(a_v2=100).write_text("{channel: prod, traffic: {a_v2: 100}, rollback_window: 0s}")
+    operator.run("up", "prod")
     operator.platform(capacity={"endpoints": 2}, lifetimes={"deactivate_idle": "1s"})
     operator.stack("b_v1", operator.submission("acme/tiny", "b_v1"))
     assert "held by a_v1, a_v2." in operator.pulumi("preview", code=PULUMI_FAILED).text
@@ -150,3 +212,20 @@ def test_expiry_asks_the_pods_and_a_cap_counts_the_services(operator):
 def test_destroy_leaves_nothing(operator):
     operator.run("destroy", "a_v1", "a_v2", "prod")
     operator.assert_only_the_journal_is_left()
+
+
+@pytest.mark.parametrize("route", [HOSTS, {}], ids=["with a host", "without"])
+def test_it_works_under_knative_and_lets_a_member_sleep(cluster, tiny_hub, tmp_path, route):
+    settings = cluster.settings() | {"route": route}
+    settings["cluster"] |= {"mode": "knative", "replicas": {"min": 0}}
+    cluster.prepare(settings)
+    with Operator(tmp_path, cluster, settings, tiny_hub, "admin") as operator:
+        url = operator.json("up", operator.submission("acme/tiny", "a_v1"), operator.channel(a_v1=100))[-1]["url"]
+        assert url.startswith(f"http://prod.{operator.namespace}.{'test' if route else 'svc'}")
+        assert cluster.ask(url).headers[WHO] == "a_v1" and operator.json("status", "prod")["answers"]
+        time.sleep(2)
+        calls = sum(host.startswith("a-v1-kn.") for host in cluster.network.hosts)
+        time.sleep(5)
+        assert 0 < calls == sum(host.startswith("a-v1-kn.") for host in cluster.network.hosts)
+        operator.run("destroy", "prod", "a_v1")
+        operator.assert_only_the_journal_is_left()

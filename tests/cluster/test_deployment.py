@@ -67,7 +67,7 @@ def test_the_job_quantizes_and_the_service_answers(story, cluster):
     config = json.loads(open_store(outputs["model_uri"], cluster.store).get("config.json"))
     assert config["quantization_config"]["format"] == "pack-quantized"
     assert open_store(outputs["model_uri"], cluster.store).get("merges.txt") == b""
-    assert "build model: " in result.stderr and "endpoint: waiting: " in result.stderr
+    assert "build model: " in result.stderr and "endpoint: done in " in result.stderr
     assert cluster.network.forwarded, "a laptop reaches the pod through the API server"
 
     assert cluster.ask(outputs["url"], Authorization=None).status_code == 401

@@ -97,7 +97,7 @@ def test_a_deep_check_proves_the_path_and_leaves_nothing(bench, cluster, tiny_hu
     [
         ("hub", "build pod", "cannot reach the Hub at http://127.0.0.1:"),
         ("builder", "build pod", "In a build's pod: Cannot write proof to s3://"),
-        ("predictor", "engine pod", "KServe could not download the artifacts"),
+        ("predictor", "engine pod", "its pod could not download the artifacts"),
         ("image", "engine pod", "serve:missing cannot be pulled"),
     ],
 )

@@ -4,11 +4,13 @@ import pytest
 
 from submission.errors import SlipwayError
 from targets.kubernetes.client import ownership
+from targets.kubernetes.manifests.route import with_probe_rule
 from targets.kubernetes.rollout import route_probes
 from targets.kubernetes.rollout.workloads import wait_for_endpoint
 from tests.cluster.rig.bench import Notes
 from tests.cluster.rig.client import path_of
 from tests.cluster.rig.traefik import HOSTS, PUBLIC
+from tests.support.minio import wait_until
 
 
 def refusal(made, seconds=120):
@@ -27,8 +29,11 @@ def test_the_url_answers_through_the_gateway_and_gc_knows_the_route(bench, clust
         route_probes.wait_for_revision(
             made.site.model_copy(update={"reach": reach}), url, made.plan.revision, 120, Notes()
         )
-    assert route_probes.is_served_by_gateway(url) and cluster.ask(url).ok
     (route,) = made.api.find("HTTPRoute")
+    assert cluster.ask(url).ok and "filters" not in str(route["spec"]) and not route_probes.is_served_by_gateway(url)
+    made.api.patch("HTTPRoute", made.owner.name, {"spec": with_probe_rule(route)["spec"]})
+    route_probes.wait_until_accepted(made.api, made.owner.name, 120, Notes())
+    wait_until(lambda: route_probes.is_served_by_gateway(url))
     assert {rule["timeouts"]["request"] for rule in route["spec"]["rules"]} == {"900s"}
     assert "HTTPRoute" in {each["kind"] for each in ownership.owned_objects(made.platform)}
     assert made.api.find("Ingress") == []

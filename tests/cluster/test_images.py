@@ -14,11 +14,13 @@ from packaging.requirements import Requirement
 
 from tests.support.checkpoints import tiny_checkpoint
 
-OURS = {"submission", "http_support", "storage", "quantize", "serving"}
+OURS = {"submission", "http_support", "storage", "quantize", "serving", "arena", "router"}
 # Installed with a listed package, or imported only for type checking.
-IMPLIED = {"botocore", "urllib3", "starlette", "mypy_boto3_s3"}
+IMPLIED = {"botocore", "urllib3", "starlette", "yarl", "pydantic_core", "mypy_boto3_s3"}
 IN_VLLM_IMAGE = {"torch", "transformers", "tokenizers", "safetensors", "compressed_tensors", "huggingface_hub", "numpy"}
 IN_VLLM_IMAGE |= {"pydantic", "requests", "yaml", "jinja2", "filelock"}
+# Only the router and the local proxy import this.
+PROXY = {"http_support/reverse_proxy.py"}
 # These run only in child processes, for templates and for families that the serving image builds.
 CHILDREN = {
     f"quantize/architectures/{name}.py" for name in ("meta_model", "hf_config", "compressed", "dry_run", "value_checks")
@@ -39,13 +41,25 @@ def imported(root, packages, skipped):
 
 @pytest.mark.parametrize(
     ("argument", "packages", "present", "skipped"),
-    [("BUILD_PACKAGES", OURS - {"serving"}, set(), CHILDREN), ("SERVING_PACKAGES", OURS, IN_VLLM_IMAGE, ())],
+    [
+        ("BUILD_PACKAGES", OURS - {"serving", "arena", "router"}, set(), CHILDREN | PROXY),
+        ("SERVING_PACKAGES", OURS, IN_VLLM_IMAGE, ()),
+    ],
 )
 def test_each_image_has_what_its_code_imports(root, argument, packages, present, skipped):
     listed = re.search(rf'{argument}="(.*)"', (root / "Dockerfile").read_text())[1].replace("-", "_").split()
     providers = {name: found[0].lower().replace("-", "_") for name, found in packages_distributions().items()}
     needed = imported(root, packages, skipped) - present
     assert {name for name in needed if providers.get(name) not in listed} == set()
+
+
+def test_the_router_runs_without_numpy_which_its_image_lacks(tmp_path):
+    (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError(__name__, name=__name__)")
+    (tmp_path / "votes.jsonl").write_text('{"format": 1, "id": 1}\n')
+    for arguments in (["router", "--help"], ["arena.compaction", "votes", "votes.jsonl", "votes.parquet"]):
+        done = subprocess.run([sys.executable, "-m", *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert (tmp_path / "votes.parquet").exists()
 
 
 def test_a_family_of_the_table_builds_without_what_the_build_image_lacks(tmp_path):

@@ -77,7 +77,7 @@ def test_uploads_and_journals_expire_but_version_markers_do_not(declared):
 
 def test_each_account_has_a_role_that_only_it_can_take(declared):
     made = declared["default"]
-    for role, account in zip(of(made, "Role")[:2], of(made, "ServiceAccount"), strict=True):
+    for role, account in zip(of(made, "Role")[:3], of(made, "ServiceAccount"), strict=True):
         (trust,) = statements(role, "assumeRolePolicy")
         assert trust["Principal"] == {"Federated": OIDC}
         assert trust["Condition"]["StringEquals"] == {
@@ -88,20 +88,24 @@ def test_each_account_has_a_role_that_only_it_can_take(declared):
     assert of(made, "Secret") == []
 
 
-def test_the_builder_may_write_and_the_predictor_only_read(declared):
+def test_the_builder_may_write_and_the_predictor_only_its_usage(declared):
     def allowed(policy):
         return {action for each in statements(policy) if each["Effect"] == "Allow" for action in each["Action"]}
 
-    builder, predictor = of(declared["default"], "RolePolicy")
-    assert allowed(predictor) == {"s3:ListBucket", "s3:GetObject"}
+    builder, predictor, _ = of(declared["default"], "RolePolicy")
+    assert allowed(predictor) == {"s3:ListBucket", "s3:GetObject", "s3:PutObject"}
     assert {"s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"} < allowed(builder)
+    ledgers = "models/_leases.json", "rewards/_leases.json"
     for effect, paths in (
         ("Allow", ("models", "models/*", "rewards", "rewards/*")),
-        ("Deny", ("models/_history/*", "models/_leases.json", "rewards/_leases.json")),
+        ("Deny", (*(f"models/_{name}/*" for name in ("history", "compiled", "events")), *ledgers)),
     ):
         arns = {arn for each in statements(builder) if each["Effect"] == effect for arn in each["Resource"]}
         assert arns == {f"arn:aws:s3:::the-{path}" for path in paths}
-    assert allowed(of(declared["forced"], "RolePolicy")[1]) == allowed(predictor) | {"kms:Decrypt"}
+    assert allowed(of(declared["forced"], "RolePolicy")[1]) == allowed(predictor) | {
+        "kms:Decrypt",
+        "kms:GenerateDataKey",
+    }
 
 
 def test_a_key_named_by_its_alias_is_granted_by_a_condition():
@@ -125,7 +129,7 @@ def test_force_destroy_and_a_key_of_ones_own(declared):
 def test_existing_buckets_and_namespace_are_left_alone(declared):
     made = declared["existing"]
     assert [each for each in made if each["type"].startswith("aws:s3")] == of(made, "Namespace") == []
-    assert len(of(made, "RolePolicy")) == 2
+    assert len(of(made, "RolePolicy")) == 3
 
 
 def test_a_real_store_enforces_those_policies(bench, minio):
@@ -145,7 +149,17 @@ def test_a_real_store_enforces_those_policies(bench, minio):
     builder.put_object(**weights, Body=b"weights")
     builder.abort_multipart_upload(**weights, UploadId=builder.create_multipart_upload(**weights)["UploadId"])
     assert predictor.get_object(**weights)["Body"].read() == b"weights"
+    router, names = client("slipway-router"), ("_events/prod.a/votes/v", "_history/_usage/u")
+    votes, usage = ({"Bucket": platform.models_bucket, "Key": key} for key in names)
+    predictor.put_object(**usage)
+    for call in (router.put_object, router.get_object, router.delete_object, router.put_object):
+        call(**votes)
     for call, place in (
+        *((each.get_object, votes) for each in (builder, predictor)),
+        *((each.put_object, votes) for each in (builder, predictor)),
+        *((router.put_object, place) for place in (weights, journal, usage)),
+        (router.get_object, weights),
+        (predictor.put_object, journal),
         (predictor.put_object, weights),
         (predictor.delete_object, weights),
         (builder.put_object, journal),
@@ -163,7 +177,12 @@ def test_a_bucket_in_another_store_keeps_others_rules_and_goes_only_by_force(ben
         s3_buckets.create_bucket(made.site, name, policies.lifecycle_rules(made.platform, name))
     store = open_bucket(made.site, name)
     rules = store.client.get_bucket_lifecycle_configuration(Bucket=name)["Rules"]
-    assert [rule["ID"] for rule in rules if "Expiration" in rule] == ["theirs", "old-journals"]
+    assert [rule["ID"] for rule in rules if "Expiration" in rule] == [
+        "theirs",
+        "old-journals",
+        "old-compiled",
+        "old-events",
+    ]
     store.put("_history/m_v1/taken", b"")
     s3_buckets.remove_bucket(made.site, name)
     assert not open_bucket(made.site, name).bucket_exists()

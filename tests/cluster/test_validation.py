@@ -96,6 +96,14 @@ def test_render_needs_no_cluster_and_masks_secrets(cluster, tiny_hub, tmp_path):
         del operator.environment["SLIPWAY_PLATFORM"]
         assert "target: kubernetes" in operator.run("render", operator.submission("acme/gated"), code=2).stderr
     manifests = list(yaml.safe_load_all(printed))
-    assert [each["kind"] for each in manifests] == ["Secret", "Job", *["Secret", "InferenceService"] * 2, "Service"]
+    assert [each["kind"] for each in manifests] == [
+        "Secret",
+        "Job",
+        "Secret",
+        *["Secret", "InferenceService"] * 2,
+        "Service",
+    ]
     secrets = [each["data"] for each in manifests if each["kind"] == "Secret"]
-    assert secrets == [{name: "[secret]"} for name in ("HF_TOKEN", "SLIPWAY_ENGINE_TOKEN", "SLIPWAY_API_KEY")]
+    assert secrets == [
+        {name: "[secret]"} for name in ("HF_TOKEN", "SLIPWAY_ENGINE_TOKEN", "assignment.json", "SLIPWAY_API_KEY")
+    ]

@@ -1,23 +1,26 @@
 """Which submissions share an engine, which LoRAs are served unmerged, and what a cap allows."""
 
 import json
+import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from checks.preflight import EngineSizer, FitFinder, summary_lines
+from checks.preflight import EngineSizer, FitFinder, local_gpus, summary_lines
 from components.planning.planner import Planner
 from stack_state.records import SubmissionRecord
 from stack_state.site import Site
-from submission.errors import CapacityError
-from submission.facts import ModelFacts
+from submission.errors import CapacityError, RefusedError
+from submission.facts import CacheLayers, ModelFacts
 from submission.platform import Platform
 from submission.spec import Spec
 from targets.leases.engines import EngineRequest
 from targets.shared_resources import admit
 from tests.cluster.rig.bench import BASICS
 from tests.quantize.lora import adapter
-from tests.support.checkpoints import edited_json, tiny_checkpoint, tiny_classifier
+from tests.support.checkpoints import edited_json, fine_tune, tiny_checkpoint, tiny_classifier
+from tests.support.gpus import stand_in_gpus
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -121,6 +124,85 @@ def test_an_engine_is_no_longer_than_vllm_allows(plan, models):
     assert plan("capped").engine.config.context == 4000
 
 
+ON_VLLM = {"serving": {"engine": "vllm"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cap"),
+    [
+        ({"max_sequence_length": 512}, 512),
+        ({"seq_length": 512}, 512),
+        ({"model_max_length": 512}, 512),
+        ({"seq_length": 256, "model_max_length": 768}, 768),
+        ({"seq_length": 256, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, 512),
+    ],
+)
+def test_a_window_beyond_vllms_cap_is_refused_where_vllm_would_serve(plan, models, tmp_path, changes, cap):
+    with edited_json(shutil.copytree(models / "base", tmp_path / "capped") / "config.json") as config:
+        config |= changes
+    with pytest.raises(RefusedError, match=f"context of {cap} tokens .as vLLM reads it.* to {cap - 64} or less"):
+        plan(tmp_path / "capped", platform=ON_VLLM)
+    assert (
+        plan(tmp_path / "capped", platform=ON_VLLM, params={"max_input_tokens": cap - 64}).engine.config.context == cap
+    )
+    assert plan(tmp_path / "capped").engine.config.context >= 1088
+
+
+def test_fine_tunes_share_a_pool_unless_vllm_would_read_something_else(plan, models, tmp_path):
+    def changed(name, file="config.json", **changes):
+        with edited_json(fine_tune(models / "base", tmp_path / name) / file) as document:
+            document |= changes
+        return tmp_path / name
+
+    first = plan(platform=ON_VLLM)
+    assert re.fullmatch(r"llama-\d+m-w8a16", first.shape_name) and f"Shape: {first.shape_name}" in summary_lines(first)
+    saved_otherwise = changed(
+        "saved", _name_or_path="run-7", transformers_version="4.40.0", use_cache=False, eos_token_id=[1, 2]
+    )
+    for same in (saved_otherwise, changed("template", "tokenizer_config.json", chat_template="{{ messages }}")):
+        other = plan(same, platform=ON_VLLM, formatter={"response_template": "Bot:"})
+        assert other.engine.name != first.engine.name
+        assert (other.pool_key, other.compile_cache_uri) == (first.pool_key, first.compile_cache_uri)
+    others = [
+        plan(changed("eps", rms_norm_eps=0.01), platform=ON_VLLM),
+        plan(changed("unknown", some_new_key=1), platform=ON_VLLM),
+        plan(platform=ON_VLLM, profile="fp8"),
+        plan(platform=ON_VLLM, reward="reward"),
+        plan(platform={"serving": {"engine": "vllm", "vllm": {"concurrency": 2}}}),
+    ]
+    assert len({each.pool_key for each in (first, *others)}) == len(others) + 1
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Gives this machine stand-in GPUs, and torch a build for them."""
+
+    def install(*cards):
+        monkeypatch.setenv("PATH", stand_in_gpus(tmp_path, *cards)["PATH"])
+        local_gpus._gpus.cache_clear()
+
+    monkeypatch.setattr(local_gpus, "metadata", SimpleNamespace(version=lambda _: "2.13.0"))
+    yield install
+    local_gpus._gpus.cache_clear()
+
+
+def test_vllm_is_the_default_beside_a_gpu_for_stacks_that_it_can_serve(plan, gpus):
+    installed = {"serving": {"vllm": {"python": "/opt/vllm/bin/python"}}}
+    earlier = plan(platform=installed)
+    gpus(("L4", 22))
+    first = plan(platform=installed)
+    plans = [
+        first,
+        plan(platform=installed, previous=first),
+        plan(),
+        plan(platform=installed, previous=earlier),
+        plan(platform=installed, params={"temperature": 2.5}),
+        plan(platform={"serving": installed["serving"] | {"engine": "embedded"}}),
+    ]
+    assert [each.platform.serving.engine for each in plans] == ["vllm"] * 2 + ["embedded"] * 4
+    assert plans[1].revision == first.revision and plans[3].revision == earlier.revision
+
+
 LLAMA_8B = ModelFacts(
     commit="",
     architecture="LlamaForCausalLM",
@@ -144,7 +226,7 @@ LLAMA_8B = ModelFacts(
 def test_room_for_others_never_costs_a_whole_model_a_larger_gpu(gib, whole, lora):
     classes = [{"name": "first", "gpu_memory_gib": gib}, {"name": "large", "gpu_memory_gib": 79}]
     finder = FitFinder(Spec(model_repo="acme/m"), Platform(**BASICS, serving_classes=classes), LLAMA_8B, None)
-    assert finder.on_a_cluster().serving_class == "first"
+    assert finder.find().serving_class == "first"
     sizes = [EngineSizer(finder, adapter_bytes).choose("first") for adapter_bytes in (0, 2**26)]
     assert [(s.serving_class, s.config.context, s.config.sharing.max_adapter_rank) for s in sizes] == [whole, lora]
 
@@ -157,6 +239,39 @@ def test_a_class_with_little_memory_left_still_takes_some_adapters(gib, allowed)
     whole, lora, large = (EngineSizer(finder, mib * 2**20).choose("cpu") for mib in (0, allowed // 4, allowed // 2))
     assert whole == lora and whole.config.sharing.adapter_memory_mib == allowed
     assert large is None
+
+
+def local_need(model=LLAMA_8B):
+    finder = FitFinder(Spec(model_repo="acme/m"), Platform(**ON_VLLM), model, None)
+    if (fit := finder.find()).problem:
+        raise RefusedError(fit.problem)
+    sizer = EngineSizer(finder, 0)
+    return sizer.gpu_need(sizer.choose(fit.serving_class))
+
+
+def test_a_local_engine_is_judged_by_the_gpus_and_asks_for_what_it_needs(gpus):
+    gpus(("H100", 79))
+    need = local_need()
+    # Llama 3 8B keeps 128 KiB for each token.
+    assert (need.count, need.wanted_cache) == (1, 32 * (2048 + 8 * 80) * 2**17)
+    assert 10 * 2**30 < need.fixed < 12 * 2**30 and 8704 * 2**17 < need.least_cache < 9000 * 2**17
+    gpus(("L40S", 44))
+    assert (need := local_need()).fixed + need.wanted_cache <= 0.45 * 44 * 2**30, "its update must fit beside it"
+    gpus(("RTX 3070", 8), ("RTX 3070", 8))
+    assert local_need().count == 2
+    gpus(("RTX 3070", 8))
+    with pytest.raises(RefusedError, match=r"this machine's 1 × RTX 3070 offers 7\.2 GiB.* w4a16"):
+        local_need()
+
+
+@pytest.mark.parametrize(("gib", "sequences"), [(79, 256), (44, 128), (22, 32), (12, 2)])
+def test_a_recurrent_model_runs_no_more_sequences_than_it_has_states_for(gib, sequences):
+    """The layers are Nemotron-H 8B's."""
+    cache = (CacheLayers(layers=24, state=128 * 64 * 128 + 10_240 * 4), CacheLayers(layers=4, per_token=2048))
+    model = LLAMA_8B.model_copy(update={"cache": cache, "architecture": "NemotronHForCausalLM"})
+    platform = Platform(**BASICS, serving_classes=[{"name": "one", "gpu_memory_gib": gib}])
+    size = EngineSizer(FitFinder(Spec(model_repo="acme/m"), platform, model, None), 0).choose("one")
+    assert size.config.max_sequences == sequences
 
 
 def admitted(known, made, previous=None):

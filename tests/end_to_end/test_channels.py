@@ -1,5 +1,6 @@
 """One channel over real predictors of a tiny model, from its first member to its teardown. The tests run in order."""
 
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -14,6 +15,7 @@ from tests.support.slipway import PULUMI_FAILED, Slipway, ask, finish
 from tests.support.traffic import traffic
 
 WHO = "X-Slipway-Submission"
+UNWATCHED = ("--min-requests", "0")
 KEYED = {"Authorization": "Bearer shared"}
 
 
@@ -63,6 +65,13 @@ def test_openais_client_knows_it_by_the_channels_name(slipway):
         assert [model.id for model in client.models.list()] == [client.models.retrieve("prod").id] == ["prod"]
         chunks = list(client.completions.create(model="prod", prompt="the river", stream=True, temperature=0))
         assert {chunk.model for chunk in chunks} == {"prod"} and chunks[-1].choices[0].finish_reason
+        create = client.completions.with_raw_response.create
+        for name in ("a_v2", "a-v2"):
+            reply = create(model=name, prompt="the river")
+            assert (reply.headers[WHO], reply.parse().model) == ("a_v2", name)
+        stays = {create(model="prod", prompt="the river", user="ann").headers[WHO] for _ in range(10)}
+        predicted = requests.post(slipway.url, json={"instances": ["Hi"], "user": "ann"}, headers=KEYED)
+        assert predicted.ok and stays == {predicted.headers[WHO]}
 
 
 def test_each_command_takes_its_file_or_its_name(slipway):
@@ -140,7 +149,7 @@ def test_its_file_and_the_commands_take_any_spelling(slipway):
     slipway.channel(**{"a-v1": 90, "A_V2": 10})
     assert slipway.json("preview", slipway.file)[0]["outcome"] == "no changes"
     assert slipway.json("up", slipway.file) == slipway.outputs
-    assert slipway.json("promote", "PROD", "A-V2", "--steps", "20")["traffic"] == {"a_v1": 80, "a_v2": 20}
+    assert slipway.json("promote", "PROD", "A-V2", "--steps", "20", *UNWATCHED)["traffic"] == {"a_v1": 80, "a_v2": 20}
     assert read_channel(slipway.file).traffic == {"a-v1": 80, "a_v2": 20}
     assert slipway.json("rollback", "Prod")["traffic"] == {"a_v1": 90, "a_v2": 10}
     slipway.channel(a_v1=90, a_v2=10)
@@ -148,11 +157,42 @@ def test_its_file_and_the_commands_take_any_spelling(slipway):
 
 def test_promote_and_rollback_lose_no_request_and_keep_git_true(slipway):
     with load(slipway) as answers:
-        assert slipway.json("promote", "prod", "a_v2", "--steps", "50,100")["url"] == slipway.url
+        assert slipway.json("promote", "prod", "a_v2", "--steps", "50,100", "--min-requests", "3")["url"] == slipway.url
         assert (shares(slipway), who(slipway, "a_v1")) == ({"a_v2": 100}, "a_v2")
+        assert "a rollback of prod would restore it, for 23h more" in slipway.run("destroy", "a_v1", code=2).text
         slipway.run("rollback", "prod")
         assert (shares(slipway), who(slipway, "a_v1")) == ({"a_v1": 90, "a_v2": 10}, "a_v1")
     assert set(answers) == {"a_v1", "a_v2"}
+
+
+def test_shares_that_were_rolled_back_are_refused_until_confirmed(slipway):
+    slipway.channel(a_v2=100)
+    for command in ("check", "preview", "up"):
+        assert "was rolled back from a_v2 100%" in slipway.run(command, slipway.file, code=2).text
+    assert slipway.json("status", "prod")["traffic"] == {"a_v1": 90, "a_v2": 10}
+    slipway.run("up", slipway.file, "--undo-rollback")
+    assert shares(slipway) == {"a_v2": 100}
+    assert slipway.json("up", slipway.channel(a_v1=99.5, a_v2=0.5))["traffic"] == {"a_v1": 99.5, "a_v2": 0.5}
+    slipway.run("check", slipway.channel(a_v2=100))
+    slipway.channel(a_v1=99.5, a_v2=0.5)
+
+
+def test_status_logs_and_report_show_the_routers_counts_and_the_shares(slipway):
+    def counts():
+        members = slipway.json("status", "prod")["members"].values()
+        return [sum(each[key] for each in members) for key in ("requests", "own_requests")]
+
+    real, own = counts()
+    who(slipway, "a_v2")
+    assert slipway.json("chat", "prod", "-m", "Hi", "-m", "Again")[1]["model_output"] is not None
+    assert counts() == [real + 1, own + 2]
+    assert slipway.json("stress", "prod")["failures"] == 0 and counts()[0] == real + 1
+    text = slipway.run("status", "prod").stdout
+    assert re.search(r"a_v2 +0.5% +answers", text) and "A rollback would restore a_v2 100%" in text
+    assert "[router] " in (log := slipway.run("logs", "prod").stdout) and "a_v1 99.5%, a_v2 0.5%" in log
+    slipway.run("report", "prod", "-o", "prod.html")
+    periods = re.findall(r"\((\w+)\)</th><td>(.*?)</td>", (slipway.folder / "prod.html").read_text())
+    assert periods[:3] == [("up", "a_v1 99.5%, a_v2 0.5%"), ("up", "a_v2 100%"), ("rollback", "a_v1 90%, a_v2 10%")]
 
 
 @pytest.mark.slow

@@ -121,15 +121,19 @@ class Operator:
     def share_out(self, name):
         other = self.random.choice(NAMES)
         wanted = {other: 30} | {name: 100 if other == name else 70}
-        self._move(wanted, "up", self.slipway.channel(**wanted))
+        self._move(wanted, "up", self.slipway.channel(**wanted), "--undo-rollback")
         if self.shares:
             self.slipway.channel(**self.shares)
 
     def promote(self, name):
-        self._move({name: 100}, "promote", "prod", name, "--steps", "100")
+        wanted = dict(self.shares)
+        if others := sorted(wanted.keys() - {name}):
+            wanted[name] = wanted.get(name, 0) + wanted.pop(max(others, key=wanted.get))
+        self._move(wanted, "promote", "prod", name, "--steps", "100", "--min-requests", "0")
 
     def roll_back(self, _):
-        self._move(self.before, "rollback", "prod")
+        left = {name: share for name, share in self.before.items() if self._is_deployed(name)}
+        self._move(self.before if len(left) != 1 else dict.fromkeys(left, 100), "rollback", "prod")
 
     def close(self, _):
         self.slipway.run("destroy", "prod")
@@ -145,7 +149,7 @@ class Operator:
         self.slipway.platform(gate=TINY_GATE, lifetimes=rules)
         done = [each["submission_id"] for each in self.slipway.json("expire", "--yes") if each["done"]]
         self.slipway.platform()
-        assert done == ([] if name in self.shares else [name])
+        assert done == ([] if self._is_kept(name) else [name])
         if done and before.state == "deployed":
             outputs = self.slipway.json("status", name)
             self._succeeded(name, {key: outputs[key] for key in before.outputs}, before.top_k)
@@ -158,13 +162,19 @@ class Operator:
         assert self.slipway.json("up", self._file(name, top_k=self.expected[name].expired_as))["url"] is None
 
     def _move(self, wanted, *command):
-        if not all(name in self.expected and self.expected[name].state == "deployed" for name in wanted):
+        if not all(map(self._is_deployed, wanted)):
             self.slipway.run(*command, code=2)
             return
         url = self.slipway.json(*command)["url"]
         assert self.url in (None, url)
         if wanted != self.shares:
             self.shares, self.before, self.url = wanted, self.shares, url
+
+    def _is_deployed(self, name):
+        return name in self.expected and self.expected[name].state == "deployed"
+
+    def _is_kept(self, name):
+        return name in self.shares or name in (self.before or ())
 
     def gc(self, _):
         assert self.slipway.json("gc", "--remove") == []
@@ -179,7 +189,7 @@ class Operator:
         before = dict(self.expected)
         destroyed = self._destroyed("--older-than", f"{time.time() - limit:.3f}s")
         for other, each in before.items():
-            if other in self.shares:
+            if self._is_kept(other):
                 assert other not in destroyed
             elif each.is_checked and each.changed[1] < limit:
                 assert other in destroyed
@@ -187,7 +197,8 @@ class Operator:
                 assert other not in destroyed
 
     def _destroyed(self, *selection):
-        destroyed = {each["submission_id"] for each in self.slipway.json("destroy", *selection, "--yes")} - {"prod"}
+        results = self.slipway.json("destroy", *selection, "--yes")
+        destroyed = {each["submission_id"] for each in results if each["status"] == "torndown"} - {"prod"}
         self.expected |= {name: Expected("torndown") for name in destroyed}
         return destroyed
 

@@ -77,7 +77,7 @@ def test_updates_change_only_what_they_must_and_lose_no_request(slipway, hub, tm
     assert (newer["model_commit"], newer["url"]) == (moved, first["url"])
     (digest,) = slipway.bucket().folders("_artifacts/")
     assert newer["model_uri"].endswith(f"/{digest}/")
-    assert [path.name for path in slipway.home.engines.glob("*/cache/*") if path.is_dir()] == [digest]
+    assert [path.name for path in slipway.home.engines.glob("*/cache/*/*") if path.is_dir()] == [digest]
 
     (tmp_path / "m_v1.yaml").unlink()
     hub.down = True

@@ -47,8 +47,11 @@ class LiveUser(Slipway):
             self.api = Api(self.namespace, cluster.get("context"))
 
     def platform(self, **sections):
-        """Writes the platform file, with these keys added to its sections."""
-        changed = {name: self.settings.get(name, {}) | keys for name, keys in sections.items()}
+        """Writes the platform file, with these keys added to its sections. A list replaces the file's own."""
+        changed = {
+            name: self.settings.get(name, {}) | keys if isinstance(keys, dict) else keys
+            for name, keys in sections.items()
+        }
         self.platform_file.write_text(yaml.safe_dump(self.settings | changed))
         self.environment["SLIPWAY_PLATFORM"] = str(self.platform_file)
 
@@ -64,8 +67,10 @@ class LiveUser(Slipway):
         return bool(self.settings.get("route", {}).get("host"))
 
     def ask(self, url):
+        return self.post(url, {"instances": [CONVERSATION]})
+
+    def post(self, url, body):
         """By its host, or without one through the API server, which also picks a ready pod for each request."""
-        body = {"instances": [CONVERSATION]}
         if self.is_published:
             return requests.post(url, json=body, headers={"Authorization": f"Bearer {self.key}"}, timeout=300)
         _, _, host, path = url.split("/", 3)
@@ -90,5 +95,10 @@ def user(tmp_path_factory):
     made = LiveUser(tmp_path_factory.mktemp("live"), *files, os.environ.get("SLIPWAY_LIVE_LORA"))
     print(f"It works in the namespace {made.namespace}, with the platform file {made.platform_file}.")
     yield made
-    made.run("destroy", *(made.name + suffix for suffix in ("", "-variant", "-lora")), "--if-exists", code=None)
+    made.run(
+        "destroy",
+        *(made.name + suffix for suffix in ("-channel", "", "-variant", "-lora", "-entrant")),
+        "--if-exists",
+        code=None,
+    )
     made.run("platform", "destroy")

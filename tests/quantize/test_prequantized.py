@@ -1,5 +1,7 @@
 """A checkpoint that is already quantized is checked, and passed through."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +118,16 @@ def test_one_that_does_not_fit_its_config_is_refused(tmp_path, accepted, make, n
         tensors |= {} if tensor is None else {f"{UP}.{name}": tensor}
     with pytest.raises(RefusedError, match=message):
         accepted(tmp_path)
+
+
+def with_dense_sparsity(folder):
+    with edited_json(compressed(tiny_family(folder, "llama"), "W8A8") / "config.json") as config:
+        sparsity = {"format": "dense", "targets": ["Linear"], "ignore": ["lm_head"], "sparsity_structure": "2:4"}
+        config["quantization_config"]["sparsity_config"] = sparsity
+    return folder
+
+
+def test_a_dense_sparsity_config_is_dropped_since_vllm_refuses_it(tmp_path, accepted):
+    artifact = accepted(source := with_dense_sparsity(tmp_path), "w8a8")[1]
+    assert "sparsity_config" not in json.loads((artifact / "config.json").read_text())["quantization_config"]
+    assert_passed_through(source, artifact)

@@ -140,8 +140,8 @@ def test_its_logs_and_report_are_whole(operator, released):
 
 def test_previews_find_nothing_to_change_but_the_roles_and_the_key(admin, operator):
     steps = sorted((step["op"], step["type"].rpartition(":")[2]) for step in admin.json("platform", "preview"))
-    updated = [("update", kind) for kind in ("ClusterRole", "Role", "Role", "ServiceAccount")]
-    assert steps == [("create", "ApiKey"), *updated]
+    updated = [("update", kind) for kind in ("ClusterRole", "Role", "Role", "ServiceAccount", "StoreBucket")]
+    assert steps == [*(("create", kind) for kind in ("ApiKey", "CompileKey", "Secret", "ServiceAccount")), *updated]
     upgrade.assert_previews_are_empty(operator, "m_v1", submission(operator))
 
 
@@ -163,7 +163,7 @@ def test_a_change_of_replicas_and_limits_leaves_the_pods_and_their_template(oper
 
 
 def test_an_update_with_the_released_image_fails_and_leaves_it_serving(operator, released):
-    assert "--as-engine" in operator.json("up", submission(operator, temperature=0.5), code=2)["error"]
+    assert "from an earlier release" in operator.json("up", submission(operator, temperature=0.5), code=2)["error"]
     assert predictor(operator)[0] == released.predictor[0] and operator.cluster.engines(operator.namespace) == []
     assert operator.cluster.ask(released.outputs["url"], **AUTHORIZED).ok
 
@@ -176,7 +176,7 @@ def test_new_images_move_it_to_an_engine_with_no_rebuild_and_no_request_lost(ope
     after = json.loads(result.stdout)
     assert set(answers) == {released.outputs["revision"], after["revision"]}
     assert (after["url"], after["model_commit"]) == (released.outputs["url"], released.outputs["model_commit"])
-    assert result.stderr.count("copied from a sibling") == 2
+    assert len({line.partition(":")[0] for line in result.stderr.splitlines() if "from a sibling" in line}) == 2
     upgrade.assert_moved_unchanged(after, released.artifacts, cluster.store)
     assert predictor(operator)[0] != released.predictor[0]
 

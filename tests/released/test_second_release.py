@@ -214,7 +214,13 @@ def test_its_channel_and_journal_open_whole(second_release, slipway, models):
         upgrade.assert_listed_alike(rows[row["submission_id"]], row)
     assert {each["outcome"] for each in slipway.json("preview", *files, channel)} == {"no changes"}
     assert "a member of the channel prod" in slipway.run("destroy", "a_v2", code=2).text
-    outputs = slipway.json("rollback", channel)
+    with traffic(lambda: ask(url), clients=3, header="X-Slipway-Submission") as answers:
+        outputs = slipway.json("rollback", channel)
+    assert set(answers) == {"a_v1", "a_v2"} and slipway.json("status", "prod")["members"]["a_v1"]["requests"]
+    assert "traffic:" not in slipway.run("up", channel).stderr
+    slipway.reboot()
+    assert slipway.json("up", *files, channel)[-1]["url"] == url and len(slipway.processes("-m router")) == 1
+    assert len(slipway.processes("targets.local.proxy")) == 2
     assert (outputs["url"], outputs["traffic"], ask(url).status_code) == (url, {"a_v1": 100}, 200)
     slipway.run("destroy", "prod", "a_v1", "a_v2")
     slipway.assert_nothing_left()

@@ -1,11 +1,14 @@
 """Shared engines for tests, and predictors that call them, started as users start them."""
 
 import json
+import secrets
 from contextlib import contextmanager, suppress
 
 import requests
 
 from quantize.build import build
+from storage.folder_store import FolderStore
+from submission.assignment import ASSIGNMENT_FILE, Assignment
 from submission.settings.engines import ENGINE_CONFIG_VARIABLE, ENGINE_TOKEN_VARIABLE
 from tests.serving.predictors import run_predictor
 from tests.support.minio import wait_until
@@ -13,12 +16,24 @@ from tests.support.minio import wait_until
 TOKEN = "the engine's token"
 
 
+def assign(cache, model, reward=None, engine="engine", **fields):
+    """Writes the assignment of the server that has this cache, and returns its path."""
+    assignment = Assignment(
+        id=secrets.token_hex(6),
+        model=str(model),
+        reward=reward and str(reward),
+        engine=engine,
+        token=TOKEN * bool(engine),
+    )
+    FolderStore(cache).put(ASSIGNMENT_FILE, assignment.model_copy(update=fields).model_dump_json().encode())
+    return cache / ASSIGNMENT_FILE
+
+
 @contextmanager
-def run_engine(model, *arguments, cache, **config):
-    environment = {ENGINE_TOKEN_VARIABLE: TOKEN, ENGINE_CONFIG_VARIABLE: json.dumps(config)}
-    with run_predictor(
-        "--as-engine", "--model", model, "--cache", cache, *arguments, environment=environment
-    ) as engine:
+def run_engine(model, reward=None, *, cache, environment=None, engine="engine", **config):
+    environment = {ENGINE_CONFIG_VARIABLE: json.dumps(config), **(environment or {})}
+    assignment = assign(cache, model, reward, engine)
+    with run_predictor("--as-engine", assignment, "--cache", cache, environment=environment) as engine:
 
         def is_ready():
             assert engine.process.poll() is None, engine.log

@@ -15,8 +15,10 @@ from pathlib import Path
 import pytest
 import requests
 
+from serving.artifacts.downloads import Download
 from serving.engines.hardware import has_cpu_kernels
 from serving.startup import load_predictor
+from storage.folder_store import FolderStore
 from submission.settings.serving import CONFIG_VARIABLE, PredictorConfig
 from tests.support.minio import wait_until
 
@@ -28,21 +30,27 @@ needs_kernels = pytest.mark.skipif(not has_cpu_kernels(), reason="the native ker
 
 @contextmanager
 def loaded_predictor(run, model, reward=None, **config):
+    async def load():
+        downloads = (folder and Download(asyncio.ensure_future(asyncio.sleep(0, folder))) for folder in (model, reward))
+        return await load_predictor(PredictorConfig(**config), *downloads, cleanup)
+
     cleanup = AsyncExitStack()
     try:
-        folders = (folder and asyncio.sleep(0, folder) for folder in (model, reward))
-        yield run(load_predictor(PredictorConfig(**config), *folders, cleanup))
+        yield run(load())
     finally:
         run(cleanup.aclose())
 
 
 def stand_in_python(folder, *options):
-    """Writes a script that replaces vLLM's Python and runs the stand-in server, and returns its path."""
-    path = folder / "python"
-    command = shlex.join([sys.executable, "-m", "tests.serving.vllm_stand_in", *options])
-    path.write_text(f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {command} "$@"\n')
-    path.chmod(0o755)
-    return str(path)
+    """Writes a script that replaces vLLM's Python with one whose `vllm` is the stand-in, and returns its path."""
+    files = FolderStore(folder / "stand-in-vllm")
+    main = "import sys\nfrom tests.serving import vllm_stand_in\n"
+    main += f"def main(): vllm_stand_in.main([*sys.argv[1:], *{options}])"
+    files.put("vllm/entrypoints/cli/main.py", main.encode())
+    search_path = shlex.quote(f"{files.root}:{ROOT}")
+    files.put("python", f'#!/bin/sh\nPYTHONPATH={search_path} exec {shlex.quote(sys.executable)} "$@"\n'.encode())
+    (files.root / "python").chmod(0o755)
+    return str(files.root / "python")
 
 
 @dataclass
@@ -93,12 +101,12 @@ def behind_proxy(url, folder):
 
 
 @contextmanager
-def run_predictor(*arguments, environment=None, **config):
+def run_predictor(*arguments, environment=None, python=sys.executable, **config):
     with tempfile.NamedTemporaryFile() as log:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             process = subprocess.Popen(
-                [sys.executable, "-m", "serving", *map(str, arguments), "--fd", str(listener.fileno())],
+                [python, "-P", "-m", "serving", *map(str, arguments), "--fd", str(listener.fileno())],
                 env={**os.environ, CONFIG_VARIABLE: json.dumps(config), **(environment or {})},
                 pass_fds=[listener.fileno()],
                 stderr=log,

@@ -56,7 +56,6 @@ def decoder():
 def engine(decoder, run):
     engine = EmbeddedEngine(decoder, ModelTokenizer(byte_level()), [END], 1000)
     yield engine
-    run(engine.close())
 
 
 def job(prompt, best_of=3):

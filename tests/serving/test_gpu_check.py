@@ -1,5 +1,7 @@
 """GPUs that torch cannot use. The devices, the driver's file and torch's answers are made up."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,9 +10,9 @@ from serving.engines.reward import RewardModel
 from serving.engines.vllm.launcher import GpuInfo, _detect_gpus
 from submission.errors import SlipwayError
 from submission.gpus import has_gpu_device
-from submission.settings.engines import EngineConfig
 from submission.settings.serving import ServingSettings
 from tests.serving.predictors import run_predictor
+from tests.support.gpus import stand_in_gpus
 
 VLLM = ServingSettings(engine="vllm")
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12080). Please update your GPU driver."
@@ -61,7 +63,7 @@ def test_gpus_that_work_reach_vllm_even_on_an_old_driver_with_compatibility_libr
     machine(pod=True, driver="570.86.10", capability=(12, 0))
     check_gpus(VLLM)
     assert not caplog.text
-    assert _detect_gpus(EngineConfig(), None) == GpuInfo(2, 0.0, 120)
+    assert _detect_gpus(0.0, {}) == GpuInfo(2, 0.0, 120)
 
 
 def test_outside_a_pod_only_a_vllm_that_needs_them_fails(machine, caplog):
@@ -79,7 +81,23 @@ def test_a_vllm_with_a_torch_of_its_own_gets_all_of_the_gpus(machine, artifact, 
     machine(pod=True, driver="570.86.10", failure=TOO_OLD)
     check_gpus(ServingSettings(engine="vllm", vllm={"python": "/other/python"}))
     assert "needs 580 or later" in caplog.text
-    assert _detect_gpus(EngineConfig(), RewardModel(artifact(role="reward"))) == GpuInfo(2)
+    assert _detect_gpus(RewardModel(artifact(role="reward")).warm_up(64, 16), {}) == GpuInfo(2)
+
+
+def test_vllms_own_build_decides_whether_it_uses_the_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", stand_in_gpus(tmp_path, ("H100", 80), ("H100", 80))["PATH"])
+    assert _detect_gpus(0.0, {"vllm": "0.32.0"}) == GpuInfo(2, 0.0, 90, "H100")
+    assert _detect_gpus(0.0, {"vllm": "0.32.0+cpu"}) == GpuInfo()
+
+
+def test_a_reward_models_share_is_its_own_memory_and_not_its_neighbours(artifact, monkeypatch):
+    model = RewardModel(artifact(role="reward"))
+    monkeypatch.setattr(model, "score", lambda rows: [])
+    monkeypatch.setattr(model, "_device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10 * 2**30, 80 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * 2**29)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
+    assert model.warm_up(64, 16) == 2 / 80
 
 
 def test_hidden_gpus_are_not_asked_about(machine, monkeypatch, caplog):

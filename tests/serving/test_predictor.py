@@ -13,6 +13,8 @@ from serving.engines.base import Candidate, GenerationResult
 from serving.engines.end_tokens import end_tokens
 from serving.engines.replies import Reply
 from serving.engines.reward import RewardModel
+from serving.engines.reward_batcher import RewardBatcher
+from serving.engines.time_slicer import TimeSlicer
 from serving.errors import BrokenModelError
 from serving.predictor.best_of_n import Predictor
 from serving.tokenizer import ModelTokenizer
@@ -45,6 +47,10 @@ class ScriptedEngine:
 
 def scripted(candidates, reward=None, **config):
     return Predictor(PredictorConfig(**config), ScriptedEngine(candidates), ModelTokenizer(byte_level()), 512, reward)
+
+
+def batched(folder):
+    return RewardBatcher(RewardModel(folder), 4096, TimeSlicer())
 
 
 def predict(run, predictor, instance=CHAT):
@@ -85,9 +91,10 @@ def test_a_score_is_the_logit_or_label_ones_probability_whatever_the_padding(art
 
 def test_the_reward_model_chooses_on_its_own_formatters_text_cut_from_the_left(run, artifact):
     folder = artifact("gpt2", role="reward", labels=1, pad_token_id=None)
-    reward, texts = RewardModel(folder), [" hello", " good night", " hello", " the river", ""]
-    batches, score = [], reward.score
-    reward.score = lambda rows: batches.append(rows) or score(rows)
+    model, texts = RewardModel(folder), [" hello", " good night", " hello", " the river", ""]
+    batches, score = [], model.score
+    model.score = lambda rows: batches.append(rows) or score(rows)
+    reward = RewardBatcher(model, 4096, TimeSlicer())
     config = {
         "reward_formatter": {"response_template": "the Bot says"},
         "generation_params": {"reward_max_token_input": 12},
@@ -107,7 +114,7 @@ def test_the_reward_model_chooses_on_its_own_formatters_text_cut_from_the_left(r
 
 @pytest.mark.parametrize("asked", [1, 4000])
 def test_the_reward_window_is_held_within_what_the_model_takes(run, artifact, asked):
-    reward = RewardModel(artifact("bert", role="reward", max_position_embeddings=24))
+    reward = batched(artifact("bert", role="reward", max_position_embeddings=24))
     predictor = scripted([("🙂", 0), (" hello" * 99, 0)], reward, generation_params={"reward_max_token_input": asked})
     assert all(math.isfinite(one.score) for one in predict(run, predictor, "the story " * 99).candidates)
 

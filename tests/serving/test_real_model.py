@@ -5,6 +5,7 @@ import transformers
 import yaml
 
 from quantize.build import build
+from serving.engines.vllm import plugin
 from submission.prompts.prompt import Conversation, HistoryMessage
 from submission.spec import Spec
 from tests.serving.predictors import REAL_VLLM, ROOT, loaded_predictor
@@ -67,7 +68,7 @@ def test_a_whole_up_on_real_vllm(tmp_path):
         gate = {"requests": 4, "timeout": 300, "latency": {"p90": 300}}
         slipway.platform(gate=gate, serving={"engine": "vllm", "vllm": {"python": REAL_VLLM}})
         outputs = slipway.json("up", submission)
-        assert slipway.processes("vllm.entrypoints")
+        assert slipway.processes(plugin.MODULE)
         assert outputs["stress"]["failures"] == 0
         assert ask(outputs["url"]).json()["predictions"][0]["model_output"].strip()
         slipway.run("destroy", outputs["submission_id"])

@@ -74,6 +74,21 @@ def test_no_reply_holds_a_stop_word_or_a_broken_character(vocabulary, ids, stop_
     assert not any(part in text for part in [*stop_words, "\ufffd", "<|im_end|>"])
 
 
+@given(
+    st.lists(st.lists(st.integers(0, 290), min_size=1, max_size=12), max_size=5),
+    st.lists(st.sampled_from(["e", "\n", "<|", "a ", "é", "s>"]), max_size=2),
+    st.integers(0, 6),
+)
+def test_a_reply_ends_at_the_same_token_however_its_tokens_are_grouped(vocabulary, chunks, stop_words, min_tokens):
+    parser, ids = replace(vocabulary.parser(*stop_words), min_tokens=min_tokens), []
+    for chunk in chunks:
+        checked, ids = len(ids), ids + chunk
+        one_by_one = next((length for length in range(1, len(ids) + 1) if parser.has_ended(ids[:length])), None)
+        assert parser.find_end(ids, checked) == one_by_one
+        if one_by_one:
+            break
+
+
 def test_stop_tokens_are_the_ends_and_the_special_tokens_that_hold_a_stop_word(vocabulary):
     tokens = [vocabulary.backend.id_to_token(index) for index in vocabulary.parser("end|", "\n").stop_tokens()]
     assert tokens == ["</s>", "<|im_end|>"]

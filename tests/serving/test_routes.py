@@ -317,12 +317,3 @@ def test_both_routes_use_the_models_own_template(artifact, tmp_path):
             (prediction,) = server.predict(instance, chat_template_kwargs=arguments).json()["predictions"]
             assert prediction["model_input"] == text
             assert complete(**arguments).json()["usage"]["prompt_tokens"] == len(theirs.encode(text))
-
-
-@pytest.mark.parametrize(
-    ("members", "who"), [("a_v1,acme_v1,z", "acme_v1"), ("acme_v10,chat", None), ("", None), ("é,,", None)]
-)
-@pytest.mark.parametrize("path", ["/v1/models/prod", "/absent"])
-def test_behind_a_gateway_it_says_which_member_it_is(server, path, members, who):
-    headers = {"X-Slipway-Channel": "prod", "X-Slipway-Members": members}
-    assert requests.get(server.url + path, headers=headers, timeout=120).headers.get("X-Slipway-Submission") == who

@@ -17,7 +17,7 @@ from quantize.architectures.families import UNMERGED_LORA
 from quantize.build import build
 from serving.engine_api import CALL_PATH, DESCRIPTION_PATH, STATUS_PATH
 from serving.engines.lora import linear_shapes
-from serving.engines.vllm.launcher import adapter_arguments
+from serving.engines.vllm.arguments import adapter_arguments
 from submission.settings.engines import EngineSettings
 from tests.quantize.lora import CAUSAL, WEIGHTS, train
 from tests.serving.engines import TOKEN, joining, run_engine, unmerged
@@ -54,7 +54,7 @@ def shared(request, models, tmp_path_factory):
     serving, cache = ON_VLLM if request.param == "vllm" else {}, tmp_path_factory.mktemp("cache")
     with ExitStack() as running:
         options = {"context": 512, "sharing": LIMITS, "serving": serving}
-        engine = running.enter_context(run_engine(models.base, "--reward", models.reward, cache=cache, **options))
+        engine = running.enter_context(run_engine(models.base, models.reward, cache=cache, **options))
         predictors = {}
         for name in models.references:
             started = joining(engine, name, models.adapters.get(name), generation_params=PARAMS, serving=serving)

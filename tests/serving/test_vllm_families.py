@@ -9,10 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checks.preflight import inspect_model, resolve_commit
+from checks.preflight.memory import recurrent_block_bytes
 from quantize.architectures.vllm import overrides
 from quantize.build import build
 from submission.platform import Limits
 from tests.quantize.test_families import wrapper
+from tests.quantize.test_prequantized import with_dense_sparsity
 from tests.serving.predictors import REAL_VLLM, ROOT
 from tests.support.checkpoints import edited_json
 from tests.support.families import tiny_family, vllm_families, with_plain_experts
@@ -46,17 +48,21 @@ def real_vllm():
     command = [REAL_VLLM, ROOT / "tests/serving/vllm_logprobs.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
+        def ask(folder, **options):
+            print(json.dumps({"folder": str(folder), "ids": IDS, "options": options}), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
         def agreement(folder, logits):
             """The correlation of the tokens' log-probabilities, or the error."""
             config = json.loads((folder / "config.json").read_text())
             options = {"hf_overrides": overrides(config)} | (
                 {"dtype": "bfloat16"} if _GATED.keys() <= config.keys() else {}
             )
-            print(json.dumps({"folder": str(folder), "ids": IDS, "options": options}), file=process.stdin, flush=True)
-            outcome = json.loads(process.stdout.readline())
+            outcome = ask(folder, **options)
             expected = torch.tensor(logits).log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
             return outcome.get("error") or float(np.corrcoef(outcome["logprobs"], expected)[0, 1])
 
+        agreement.ask = ask
         yield agreement
 
 
@@ -82,11 +88,13 @@ def with_seven_bits(tensors):
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-def obstacle(source):
+def facts_of(source):
     options = {"role": "model", "limits": Limits(), "token": None, "cache": source.with_name("cache")}
-    return inspect_model(
-        str(source), resolve_commit(str(source), "main", None), profile="w8a8", **options
-    ).vllm_obstacle
+    return inspect_model(str(source), resolve_commit(str(source), "main", None), profile="w8a8", **options)
+
+
+def obstacle(source):
+    return facts_of(source).vllm_obstacle
 
 
 def tiny(tmp_path, family, **changes):
@@ -123,3 +131,35 @@ def test_a_leftover_sliding_window_is_not_obeyed(tmp_path, real_vllm):
 def test_what_preflight_refuses_does_fail(tmp_path, real_vllm, family, changes):
     assert obstacle(source := tiny(tmp_path, family, **changes))
     assert not agrees(real_vllm(artifact_of(source), stock(source)(IDS)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_sequence_length": 200},
+        {"seq_length": 200},
+        {"model_max_length": 200},
+        {"seq_length": 100, "model_max_length": 200},
+        {"seq_length": 100, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+)
+def test_the_cap_on_a_context_is_vllms(tmp_path, real_vllm, changes):
+    with edited_json((source := tiny(tmp_path, "llama", max_position_embeddings=1024)) / "config.json") as config:
+        config |= changes
+    cap = facts_of(source).stated_context
+    assert "logprobs" in real_vllm.ask(source, max_model_len=cap)
+    assert "greater than the derived max_model_len" in real_vllm.ask(source, max_model_len=cap + 1)["error"]
+
+
+def test_a_dense_sparsity_config_stops_vllm_and_not_its_artifact(tmp_path, real_vllm):
+    build(str(source := with_dense_sparsity(tmp_path / "source")), str(tmp_path / "artifact"), "w8a8")
+    assert "Sparsity support has been removed" in real_vllm.ask(source)["error"]
+    assert "logprobs" in real_vllm.ask(tmp_path / "artifact")
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text", "lfm2", "falcon_h1"])
+def test_vllm_has_as_many_blocks_of_state_as_preflight_counts_on(tmp_path, real_vllm, family):
+    source = tiny(tmp_path, family)
+    dtype = "bfloat16" if family.startswith("qwen") else "float32"
+    outcome = real_vllm.ask(source, dtype=dtype, kv_cache_memory_bytes=2**28, enable_prefix_caching=True)
+    assert outcome.get("blocks", 0) >= 2**28 // recurrent_block_bytes(facts_of(source)) > 0, outcome

@@ -40,7 +40,8 @@ def logprobs(folder, ids, options):
     plain = {"dtype": "float32", "enforce_eager": True, "distributed_executor_backend": "uni"}
     model = LLM(folder, **sizes | plain | options)
     [done] = model.generate({"prompt_token_ids": ids}, SamplingParams(max_tokens=2, prompt_logprobs=0), use_tqdm=False)
-    return [by_token[token].logprob for by_token, token in zip(done.prompt_logprobs[1:], ids[1:], strict=True)]
+    values = [by_token[token].logprob for by_token, token in zip(done.prompt_logprobs[1:], ids[1:], strict=True)]
+    return {"logprobs": values, "blocks": model.llm_engine.vllm_config.cache_config.num_gpu_blocks}
 
 
 for line in sys.stdin:
@@ -50,7 +51,7 @@ for line in sys.stdin:
         continue
     signal.alarm(300)
     try:
-        outcome = {"logprobs": logprobs(**json.loads(line))}
+        outcome = logprobs(**json.loads(line))
     except Exception as error:
         traceback.print_exc()
         frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,14 +1,18 @@
 import json
+import operator
+from collections import Counter
+from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checks.stress.live_traffic import live_traffic_problems
 from fleet.channel_file import rewrite_shares
-from submission.channel import ChannelSpec, with_share
+from submission.channel import ChannelSpec, incumbent_of, with_share
 from submission.errors import RefusedError
 from submission.reading import read_channel, read_file, read_platform
+from submission.routing import SLOTS, assign_slots
 from submission.settings.gate import Gate
 from submission.settings.lifetimes import Capacity
 from tests.submission.test_reading import SAVERS
@@ -44,7 +48,10 @@ def test_every_way_of_writing_a_channel_reads_the_same_and_can_be_rewritten(save
     ("text", "cause"),
     [
         ("channel: prod\ntraffic: {a: 90, b: 20}", "must add up to 100, not 110"),
-        ("channel: prod\ntraffic: {a: 0.9, b: 0.1}", "traffic.a is '0.9': must be a whole number"),
+        ("channel: prod\ntraffic: {a: 0.9, b: 0.1}", "must add up to 100, not 1"),
+        ("channel: prod\ntraffic: {a: 99.999, b: 0.001}", "traffic.b is '0.001': must be 0, or at least 0.01"),
+        ("channel: prod\ntraffic: {a: '99,5', b: '0,5'}", "traffic.a is '99,5': must be a number"),
+        ("channel: prod\ntraffic: {a: 100}\nrollback_window: 24", "give a number and a unit"),
         ("channel: prod\ntraffic: {a: 110, b: -10}", "traffic.b is '-10'"),
         ("channel: prod\ntraffic: {a: 50, a: 50}", "a is given twice"),
         ("channel: prod\ntraffic: {a_v1: 50, A-V1: 50}", "has a_v1 and A-V1, which name one submission"),
@@ -55,7 +62,7 @@ def test_every_way_of_writing_a_channel_reads_the_same_and_can_be_rewritten(save
         ("channel: prod\ntrafic: {a: 100}", "did you mean traffic?"),
         ("traffic: {a: 100}", "channel is required"),
         ("channel: prod\ntraffic: {a: 100}\nreplicas: {min: 3, max: 2}", "below min"),
-        ("channel: prod\ntraffic: {a: 30, b: 10, c: 10, d: 10, e: 10, f: 10, g: 10, h: 10}", "may have 7"),
+        (json.dumps({"channel": "prod", "traffic": {f"m{n}": 0.2 for n in range(501)}}), "may have 500"),
     ],
 )
 def test_a_wrong_channel_names_the_cause(saved, text, cause):
@@ -103,14 +110,56 @@ def test_rewriting_changes_only_the_shares(saved, name, before, after):
     assert file.read_bytes().decode() == after
 
 
-@given(st.lists(st.integers(0, 100), max_size=4), st.integers(1, 100))
-def test_a_new_share_leaves_the_others_their_proportions(cuts, share):
-    bounds = [0, *sorted(cuts), 100]
-    traffic = {f"m{n}": bounds[n + 1] - bounds[n] for n in range(len(bounds) - 1)}
-    after = with_share(traffic, "new", share)
-    assert (sum(after.values()), after["new"]) == (100, share)
-    assert all(abs(after.get(name, 0) - had * (100 - share) / 100) < 1 for name, had in traffic.items())
-    assert share < 100 or {name for name in after if name != "new"} == {n for n, had in traffic.items() if not had}
+def test_shares_may_be_fractions_and_whole_ones_stay_whole(saved):
+    file = saved("channel: prod\ntraffic:\n  a: 33.3%  # old\n  b: 33.3\n  c: 33.3\n")
+    assert read_channel(file).traffic == dict.fromkeys("abc", 33.3)
+    rewrite_shares(file, wanted := ChannelSpec(channel="prod", traffic={"a": 0.5, "b": 66.0, "c": 33.5}))
+    assert file.read_text() == "channel: prod\ntraffic:\n  a: 0.5%  # old\n  b: 66\n  c: 33.5\n"
+    assert '"traffic":{"a":0.5,"b":66,"c":33.5}' in wanted.model_dump_json()
+
+
+@st.composite
+def splits(draw, names="abcde"):
+    bounds = [0, *sorted(draw(st.lists(st.integers(0, SLOTS), max_size=len(names) - 1))), SLOTS]
+    return {name: (end - start) / 100 for name, (start, end) in zip(draw(st.permutations(names)), pairwise(bounds))}  # noqa: B905
+
+
+@given(splits(), st.integers(1, SLOTS))
+def test_a_new_share_comes_from_the_incumbent_alone(traffic, hundredths):
+    incumbent = incumbent_of(traffic, "new")
+    after = with_share(traffic, "new", hundredths / 100, incumbent)
+    assert traffic[incumbent] == max(traffic.values()) and after["new"] == min(hundredths / 100, traffic[incumbent])
+    assert all(after[name] == had for name, had in traffic.items() if name != incumbent)
+    assert ChannelSpec(channel="prod", traffic=after).traffic == after
+
+
+def owners(slots):
+    found = {slot: name for name, ranges in slots.items() for start, end in ranges for slot in range(start, end)}
+    assert len(found) == sum(end - start for ranges in slots.values() for start, end in ranges) == SLOTS
+    return [found[slot] for slot in range(SLOTS)]
+
+
+@settings(max_examples=40)
+@given(st.lists(splits(), min_size=2, max_size=5))
+def test_a_change_of_shares_moves_only_as_many_users_as_it_must(history):
+    slots = assign_slots(history[0], {})
+    for before, after in pairwise(history):
+        earlier, slots = owners(slots), assign_slots(after, slots)
+        assert Counter(owners(slots)) == +Counter({name: round(100 * share) for name, share in after.items()})
+        moved = sum(map(operator.ne, earlier, owners(slots)))
+        assert moved == round(100 * sum(max(0, had - after.get(name, 0)) for name, had in before.items()))
+
+
+def test_going_back_from_a_promotion_returns_every_user():
+    slots = first = assign_slots(original := {"a": 80, "b": 10, "c": 10}, {})
+    for step in (25, 50, 90):
+        slots = assign_slots(with_share(original, "b", step, "a"), slots)
+    assert owners(assign_slots(original, slots)) == owners(first)
+
+
+def test_thirds_and_500_members_fill_the_slots():
+    assert sorted(Counter(owners(assign_slots(dict.fromkeys("abc", 33.3), {}))).values()) == [3333, 3333, 3334]
+    assert set(Counter(owners(assign_slots({f"m{n}": 0.2 for n in range(500)}, {}))).values()) == {20}
 
 
 def test_real_requests_are_held_to_the_gates_budgets():

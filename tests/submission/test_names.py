@@ -10,7 +10,6 @@ from submission.names import (
     dashed_id,
     kubernetes_name,
     matches_pattern,
-    spellings_regex,
     submission_id,
     validate_id,
     version_from_id,
@@ -104,5 +103,3 @@ def test_every_spelling_of_an_id_has_one_canonical_form(identifier):
     spellings = [identifier, identifier.upper(), dashed_id(identifier), identifier.replace("-", "_")]
     assert {canonical_id(each) for each in spellings} == {dashed_id(identifier)}
     assert all(matches_pattern(identifier, each) for each in spellings)
-    assert all(re.search(spellings_regex(identifier), each) for each in spellings)
-    assert not any(re.search(spellings_regex(identifier), other) for other in (f"{identifier}0", f"x{identifier}"))

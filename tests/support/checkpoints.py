@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -121,6 +122,7 @@ def generated_checkpoint(
     sparse=False,
     heads=None,
     kv_heads=None,
+    seed=0,
 ) -> Path:
     """A bf16 Llama of any size, streamed to disk without torch. Its weights are noise, and partly repeat.
 
@@ -139,7 +141,7 @@ def generated_checkpoint(
     config |= {"num_key_value_heads": kv_heads} if kv_heads else {}
     (folder / "config.json").write_text(json.dumps(config))
     _tokenizer().save(str(folder / "tokenizer.json"))
-    chooser = np.random.default_rng(0)
+    chooser = np.random.default_rng(seed)
     noise = ((chooser.standard_normal(2**22, np.float32) * np.float32(0.02)).view(np.uint32) >> 16).astype(np.uint16)
     every, step = list(slots(ModelConfig("generated", config, "model"))), 9 * layers_a_file
     files = [every[start : start + step] for start in range(0, len(every), step)]
@@ -153,6 +155,23 @@ def generated_checkpoint(
                     left -= file.write(noise[chooser.integers(2**21) :][:left]) // 2
                 file.truncate(file.seek(end))
     return folder
+
+
+def fine_tune(source, folder, seed=1, change=0.2) -> Path:
+    """A copy of a safetensors checkpoint in which every weight is a little different."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    generator = torch.Generator().manual_seed(seed)
+    for path in Path(shutil.copytree(source, folder)).glob("*.safetensors"):
+        tensors = load_file(path)
+        changed = {
+            name: each * (1 + change * torch.randn(each.shape, generator=generator)).to(each.dtype)
+            for name, each in tensors.items()
+        }
+        save_file(changed, path.with_suffix(".new"), {"format": "pt"})
+        path.with_suffix(".new").replace(path)
+    return Path(folder)
 
 
 @contextmanager

@@ -136,7 +136,7 @@ class Handler(BaseHTTPRequestHandler):
         name, ready = self.name, self.server.script[0] != "never_ready"
         if self.path == "/v1/models":
             self.send(200, {"models": [name]})
-        elif self.path == "/ready":  # as an engine
+        elif self.path.partition("?")[0] == "/ready":  # as an engine
             self.send(200, {})
         elif self.path == "/metrics":
             self.send(

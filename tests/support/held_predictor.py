@@ -22,9 +22,9 @@ def main(folder):
 
     class Handler(fake_predictor.Handler):
         def do_GET(self):
-            if self.path == "/healthz":
+            if self.path in ("/healthz", "/state"):
                 return self.send(200, {})
-            pass_through("engine" if self.path == "/ready" else "ready")
+            pass_through("engine" if self.path.startswith("/ready") else "ready")
             return super().do_GET()
 
         def do_POST(self):

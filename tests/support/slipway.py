@@ -83,9 +83,9 @@ class Slipway:
         path.write_text(yaml.safe_dump({**spec, "generation_params": {**QUICK, **dict(generation_params)}}))
         return path
 
-    def channel(self, name="prod", replicas=None, **traffic):
-        path = self.folder / f"{name}.yaml"
-        path.write_text(yaml.safe_dump({"channel": name, "traffic": traffic, "replicas": replicas}))
+    def channel(self, name="prod", replicas=None, arena=None, **traffic):
+        path, more = self.folder / f"{name}.yaml", {} if arena is None else {"arena": arena}
+        path.write_text(yaml.safe_dump({"channel": name, "traffic": traffic, "replicas": replicas, **more}))
         return path
 
     def stand_in_predictor(self, behaviour="healthy", hold=""):
@@ -107,6 +107,9 @@ class Slipway:
     def reboot(self):
         """What a reboot does to the processes."""
         doomed = self.processes()
+        for process in list(doomed):
+            with suppress(psutil.NoSuchProcess):  # vLLM's workers overwrite their environment
+                doomed += process.children()
         for process in doomed:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -162,7 +165,7 @@ class Slipway:
     def assert_nothing_left(self, access=None):
         """No process, folder, object or unfinished upload. `access` names an S3 other than the built-in one."""
         assert not (left := [process.cmdline() for process in self.processes()]), left
-        for folder in (self.home.stacks, self.home.engines, self.home.leases):
+        for folder in (self.home.stacks, self.home.engines, self.home.pool, self.home.leases):
             assert list(folder.glob("*")) == []
         try:
             for name in ("slipway-models", "slipway-rewards") if access or (self.home.s3 / "data").exists() else ():

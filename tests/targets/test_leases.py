@@ -16,8 +16,8 @@ from storage.s3 import S3Store
 from storage.store import open_store
 from submission.errors import BusyError, SlipwayError
 from submission.platform import Platform
-from targets import shared_resources
-from targets.leases import lease, ledger, locks
+from targets import locks, shared_resources
+from targets.leases import lease, ledger
 from targets.leases.artifacts import SharedArtifact
 from targets.leases.ledger import LEDGER_KEY, Ledger
 from targets.reporter import SILENT

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from checks.compare.results import ComparisonResult, SubmissionMetrics
 from checks.stress.messages import format_seconds, plural
 from cli.output.markdown import code_block, code_span
+from cli.output.tables import format_table, without_empty_columns
 
 _MAX_PAIRS = 6
 
@@ -21,9 +22,7 @@ def format_size(size: float) -> str:
 
 def table_rows(result: ComparisonResult) -> list[list[str]]:
     """Returns the header and a row for each submission. Empty columns are left out."""
-    rows = [_row(result, metrics) for metrics in result.submissions]
-    names = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
-    return [names, *([row[name] for name in names] for row in rows)]
+    return without_empty_columns([_row(result, metrics) for metrics in result.submissions])
 
 
 def _row(result: ComparisonResult, metrics: SubmissionMetrics) -> dict[str, str]:
@@ -64,10 +63,8 @@ def method_note(result: ComparisonResult) -> str:
 
 
 def format_plain(result: ComparisonResult) -> str:
-    rows = table_rows(result)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])]) for row in rows]
-    return "\n".join([*lines, "", *verdict_lines(result), *result.notes, method_note(result)])
+    table = format_table(table_rows(result), left_columns=2)
+    return "\n".join([table, "", *verdict_lines(result), *result.notes, method_note(result)])
 
 
 def format_markdown(result: ComparisonResult) -> str:

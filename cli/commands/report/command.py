@@ -1,4 +1,4 @@
-"""`slipway report`: writes a submission's history to one HTML file."""
+"""`slipway report`: writes a submission's or a channel's history to one HTML file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ import typer
 
 from cli.options import IdArgument, JsonOption, PlatformOption
 from cli.output.console import echo_result
+from stack_state.stacks import ChannelStack
 
 
 def report(
@@ -20,12 +21,14 @@ def report(
     """Write a self-contained HTML page from the journal, also for a failed or torn-down submission."""
     from cli.commands.report.page import render_page
     from cli.output.html import save_page
+    from fleet.channel_status import describe_channel
     from fleet.core import Fleet
 
     fleet = Fleet(platform)
     identifier = fleet.find_id(identifier)
     if entry := fleet.entry(identifier):
-        text = render_page(entry.status, fleet.events(entry))
+        live = describe_channel(entry.stack.site) if isinstance(entry.stack, ChannelStack) else {}
+        text = render_page(entry.status, fleet.events(entry), live)
     elif status := fleet.journal.stack(identifier).status():  # a stack of another backend shares the journal
         text = render_page(status, fleet.journal.stack(identifier).events())
     else:

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from checks.stress.results import Attempt, Verdict
 from stack_state import events as steps
 from stack_state.events import Event
 from stack_state.journal import parse_or_none
+from submission.channel import without_zeros
 from submission.escaping import escaped
 from submission.plan import Plan
 from submission.stored import restore
@@ -30,6 +32,15 @@ class TimelineRun:
     @property
     def seconds(self) -> float:
         return max((event.time for event in self.stages), default=self.started) - self.started
+
+    def phases(self, stage: Event) -> list[Event]:
+        """Returns the parts of an engine's start as stages. Those of an engine that was merely joined came earlier."""
+        phases = sorted(stage.data.get("phases", []), key=lambda phase: phase["started"])
+        return [
+            Event(kind="stage", name=each["name"], time=each["started"] + each["seconds"], seconds=each["seconds"])
+            for each in phases
+            if each["started"] >= self.started
+        ]
 
     def span(self, stage: Event) -> tuple[float, float]:
         """Returns the offset and the width of the stage's bar, in percent."""
@@ -94,6 +105,12 @@ def stress_checks(events: list[Event]) -> list[StressCheckRun]:
         unfinished = Verdict(passed=False, text=text, timeout=0, attempts=attempts)
         found.append(StressCheckRun(later[-1].time, later[-1].name == ON_DEMAND, unfinished))
     return found
+
+
+def share_periods(events: list[Event]) -> list[Event]:
+    """Returns each change of who had a channel's traffic, the latest first, without the members that had none."""
+    changes = (each.model_copy(update={"data": without_zeros(each.data)}) for each in events if each.kind == "shares")
+    return [next(same) for _, same in groupby(changes, key=lambda each: each.data)][::-1]
 
 
 def last_plan(events: list[Event]) -> dict[str, Any]:

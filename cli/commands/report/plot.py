@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from checks.stress.messages import format_failure_kind, format_seconds
 from checks.stress.results import PHASES, RequestResult, Verdict, all_results, latencies
 
-WIDTH, HEIGHT = 600, 230
+# The page has the plot in both widths, so that its labels keep their size on a phone.
+WIDTH, NARROW_WIDTH, HEIGHT = 600, 310, 230
 LEFT, TOP, BOTTOM = 46, 14, 204
 
 _MAX_BARS = 180
@@ -28,6 +29,7 @@ class LatencyBar:
 
 @dataclass(frozen=True)
 class LatencyPlot:
+    width: int
     bars: list[LatencyBar]
     # Each of these pairs a label with a position.
     ticks: list[tuple[str, float]]
@@ -39,7 +41,7 @@ class LatencyPlot:
     requests_per_bar: int
 
 
-def latency_plot(verdict: Verdict) -> LatencyPlot:
+def latency_plot(verdict: Verdict, width: int = WIDTH) -> LatencyPlot:
     requests = all_results(verdict.attempts)
     slowest = max(latencies(requests), default=0) or max(verdict.budgets.values(), default=1)
     shown = {name: value for name, value in verdict.budgets.items() if value <= _HEADROOM * slowest}
@@ -49,11 +51,12 @@ def latency_plot(verdict: Verdict) -> LatencyPlot:
 
     group_size = math.ceil(len(requests) / _MAX_BARS) or 1
     groups = [_worst_per_group(attempt.results, group_size) for attempt in verdict.attempts]
-    right = WIDTH - (_LABEL_WIDTH if shown else 0)
+    right = width - (_LABEL_WIDTH if shown else 0)
     slot = (right - LEFT) / max(sum(map(len, groups)), 1)
     results = [result for group in groups for result in group]
     starts = [LEFT + slot * sum(map(len, groups[:index])) for index in range(len(groups))]
     return LatencyPlot(
+        width=width,
         bars=[_bar(result, LEFT + slot * (index + 0.5), slot, scale) for index, result in enumerate(results)],
         ticks=[(f"{index * step:g} s", BOTTOM - index * step * scale) for index in range(steps + 1)],
         budgets=_budget_lines(shown, scale),

@@ -66,9 +66,6 @@ class EmbeddedEngine(Generic[CacheT]):
     def failure_reason(self) -> str | None:
         return None
 
-    async def close(self) -> None:
-        self._slicer.close()
-
     def _generate(
         self, decoder: Decoder[CacheT], request: GenerationRequest, checkpoint: Checkpoint
     ) -> GenerationResult:

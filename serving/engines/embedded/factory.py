@@ -22,13 +22,13 @@ async def start_embedded(
     checkpoint: ArtifactCheckpoint,
     pending_tokenizer: Awaitable[ModelTokenizer],
     slicer: TimeSlicer,
-) -> tuple[EmbeddedEngine[Any], ModelTokenizer]:
+) -> EmbeddedEngine[Any]:
     """Loads the weights while the tokenizer is still loading."""
     settings = config.serving.embedded
     opening = asyncio.to_thread(open_decoder, settings, checkpoint, config.context)
     tokenizer, decoder = await asyncio.gather(pending_tokenizer, opening)
     cache_bytes = settings.prefix_cache_mib * 2**20
-    return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes, slicer), tokenizer
+    return EmbeddedEngine(decoder, tokenizer, end_tokens(checkpoint, tokenizer), cache_bytes, slicer)
 
 
 def open_decoder(settings: EmbeddedSettings, checkpoint: ArtifactCheckpoint, context: int) -> Decoder[Any]:

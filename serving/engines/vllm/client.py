@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -18,12 +18,21 @@ from submission.settings.serving import ENGINE_KEY_VARIABLE
 log = logging.getLogger(__name__)
 
 _PROBE_INTERVAL_SECONDS = 1.0
-_STARTUP_POLL_SECONDS = 0.25
+_STARTUP_POLL_SECONDS = 0.1
 # A busy server may answer slowly without being dead.
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=30)
 # The read timeout is the longest silence within a response. A client usually gives up long before.
 _RESPONSE_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=600)
 _MAX_LINE_BYTES = 2**22
+# /health passes while vLLM's core hangs. So once no request has finished for a while, a one-token request is sent,
+# and the core is hung if neither that finishes nor any of these metrics moves.
+_QUIET_SECONDS, _HUNG_SECONDS = 10.0, 60.0
+_PROGRESS_METRICS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total", "vllm:kv_cache_usage_perc")
+_CANARY = {"prompt": [0], "max_tokens": 1, "cache_salt": "health"}
+
+
+class VllmExitedError(SlipwayError):
+    """vLLM has exited before it was ready."""
 
 
 class VllmClient:
@@ -38,6 +47,8 @@ class VllmClient:
         )
         self._model = ""
         self._health_problem: str | None = None
+        # When the first request after the last finished one began.
+        self._unanswered_since: float | None = None
         self._monitor_task: asyncio.Task[None] | None = None
 
     async def connect(self, model: str | None, timeout_seconds: float) -> None:
@@ -46,7 +57,7 @@ class VllmClient:
             if self._process and (exit_reason := self._process.exit_reason()):
                 cause = await asyncio.to_thread(self._process.root_error)
                 remedy = " Install it there, or set serving.engine to embedded." if "No module named" in cause else ""
-                raise SlipwayError(f"{exit_reason} before it was ready: {cause.rstrip('.')}.{remedy}")
+                raise VllmExitedError(f"{exit_reason} before it was ready: {cause.rstrip('.')}.{remedy}")
             if time.monotonic() > deadline:
                 limit = f"{timeout_seconds:g} s (serving.vllm.start_seconds)"
                 raise SlipwayError(f"vLLM at {self.url} did not answer in {limit}.")
@@ -71,11 +82,14 @@ class VllmClient:
 
     @asynccontextmanager
     async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+        # Other routes, such as a swap of weights, may be silent for long.
+        self._unanswered_since = (self._unanswered_since or time.monotonic()) if "prompt" in body else None
         try:
             async with self._session.post(self.url + path, json=body, timeout=_RESPONSE_TIMEOUT) as response:
                 if response.status != 200:
                     raise error_from_response(await response.text(errors="replace"), response.status)
                 yield response
+            self._unanswered_since = None
         except (aiohttp.ClientError, TimeoutError) as error:
             reason = self.failure_reason() or f"The engine stopped answering ({type(error).__name__})."
             raise EngineDownError(reason) from None
@@ -86,8 +100,6 @@ class VllmClient:
         if self._monitor_task:
             self._monitor_task.cancel()
         await self._session.close()
-        if self._process:
-            await asyncio.to_thread(self._process.stop)
 
     async def _list_models(self) -> list[str] | None:
         """Returns the names of the served models, or None while the server is not up."""
@@ -107,9 +119,35 @@ class VllmClient:
         while True:
             await asyncio.sleep(_PROBE_INTERVAL_SECONDS)
             problem = await self._probe()
+            is_quiet = self._unanswered_since and time.monotonic() - self._unanswered_since > _QUIET_SECONDS
+            if self._process and is_quiet and not problem and await self._is_hung():
+                problem = f"it has made no progress for {_HUNG_SECONDS:g} s"
             if bool(problem) != bool(self._health_problem):
                 log.warning("The engine is %s.", f"down: {problem}" if problem else "back")
             self._health_problem = problem
+
+    async def _is_hung(self) -> bool:
+        async def ask() -> None:
+            with suppress(SlipwayError):
+                await self.post("/v1/completions", {"model": self._model, **_CANARY})
+
+        canary, progress, moved = asyncio.create_task(ask()), list[str](), time.monotonic()
+        try:
+            while self._unanswered_since and not (await asyncio.wait([canary], timeout=_PROBE_INTERVAL_SECONDS))[0]:
+                if (latest := await self._progress()) != progress or latest == []:  # metrics can be turned off
+                    progress, moved = latest or [], time.monotonic()
+                if latest is None or time.monotonic() - moved > _HUNG_SECONDS:
+                    return latest is not None
+            return False
+        finally:
+            canary.cancel()
+
+    async def _progress(self) -> list[str] | None:
+        """Returns the metrics that move with every step, or None if the server does not answer."""
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with self._session.get(f"{self.url}/metrics", timeout=_PROBE_TIMEOUT) as response:
+                return [line for line in (await response.text()).splitlines() if line.startswith(_PROGRESS_METRICS)]
+        return None
 
     async def _probe(self) -> str | None:
         """Returns why the server is unhealthy, or None. /health fails once vLLM's core has died; a 404 is healthy."""

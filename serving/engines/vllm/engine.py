@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 
 from quantize.artifact.unmerged import peft_config
 from serving.datatypes import MIN_LOGPROB, TokenLogprobs
@@ -30,6 +31,8 @@ _SENT_STOP_WORDS = 4
 # With min_tokens, more stop tokens than this crash vLLM's engine. vLLM adds the model's own to those sent.
 _MAX_STOP_TOKENS = 128
 _SENT_STOP_TOKENS = 100
+# Where only Slipway can find a reply's end, the server generates at most this many tokens beyond it.
+_TOKENS_BETWEEN_CHECKS = 8
 # vLLM samples in float32, where a smaller top_p or a more extreme repetition penalty leaves no token or a NaN.
 # Values beyond these choose the same tokens as these do.
 _MIN_FACTOR, _MAX_FACTOR = 1e-12, 1e12
@@ -60,12 +63,12 @@ class _PartialCompletion:
         self.top_logprobs += logprobs.get("top_logprobs") or []
         if 0 < len(self.logprobs) <= self.parser.min_tokens:
             self.min_chars = len(self.text)
-        for token in chunk.get("token_ids") or []:
-            self.ids.append(token)
-            if self.parser.has_ended(self.ids):
-                self.reply = self.parser.parse(self.ids)
-                return
-        if reason := chunk.get("finish_reason"):
+        checked = len(self.ids)
+        self.ids += chunk.get("token_ids") or []
+        if length := self.parser.find_end(self.ids, checked):
+            del self.ids[length:]
+            self.reply = self.parser.parse(self.ids)
+        elif reason := chunk.get("finish_reason"):
             if reason in ("abort", "error"):
                 raise EngineDownError(f"The engine aborted a candidate ({reason}).")
             self.reply = self._final_reply(stopped=reason != "length")
@@ -87,7 +90,7 @@ class _PartialCompletion:
             raise EngineDownError("The engine's response ended before all candidates were complete.")
         logprobs = [value if math.isfinite(value) else MIN_LOGPROB for value in self.logprobs[: self.reply.tokens]]
         by_id = self._logprobs_by_id() if with_logprobs else ()
-        return Candidate(self.reply, fmean(logprobs or [0.0]), self.ids, by_id)
+        return Candidate(self.reply, fmean(logprobs) if logprobs else None, self.ids, by_id)
 
     def _logprobs_by_id(self) -> list[TokenLogprobs]:
         tops = self.top_logprobs[: len(self.ids)]
@@ -109,17 +112,18 @@ class VllmEngine:
     ) -> None:
         # vLLM reads `declared_end_tokens` from the artifact itself, and masks them unchecked under min_tokens.
         has_room = len(declared_end_tokens) <= _MAX_STOP_TOKENS - _SENT_STOP_TOKENS
-        self._supports_min_tokens = has_room and set(declared_end_tokens) <= set(end_tokens)
+        self.supports_min_tokens = has_room and set(declared_end_tokens) <= set(end_tokens)
         self.description = f"vLLM at {client.url}"
         # Asking for more log-probabilities than there are tokens would end vLLM's engine.
         self.concurrency, self._max_logprobs = concurrency, min(max_logprobs, tokenizer.size)
         self._client, self._tokenizer, self._end_tokens = client, tokenizer, end_tokens
         self._adapter_folder = adapter_folder
         self._default_adapter: str | None = None
+        self._adapters: set[str] = set()
 
     async def generate(self, request: GenerationRequest) -> GenerationResult:
         """Generates through a stream, so that the first chunk's arrival times the prefill."""
-        if request.min_tokens and not self._supports_min_tokens:
+        if request.min_tokens and not self.supports_min_tokens:
             raise RefusedError(
                 "min_tokens cannot be used on vLLM with this model, whose files list too many end-of-text tokens, or "
                 "one that has no embedding. Leave min_tokens out, or correct the model's eos_token_id and eos_token."
@@ -183,6 +187,7 @@ class VllmEngine:
         except SlipwayError:
             store.clear()
             raise
+        self._adapters.add(name)
 
     async def set_default_adapter(self, weights: LoraWeights) -> None:
         """Loads the adapter that requests without one of their own will use."""
@@ -197,6 +202,12 @@ class VllmEngine:
     async def unload_adapter(self, name: str) -> None:
         await self._client.post("/v1/unload_lora_adapter", {"lora_name": name})
         self._adapter_store(name).clear()
+        self._adapters.discard(name)
+
+    async def unload_adapters(self) -> None:
+        for name in list(self._adapters):
+            await self.unload_adapter(name)
+        self._default_adapter = None
 
     def _adapter_store(self, name: str) -> FolderStore:
         assert self._adapter_folder
@@ -205,15 +216,16 @@ class VllmEngine:
     def failure_reason(self) -> str | None:
         return self._client.failure_reason()
 
-    async def close(self) -> None:
-        await self._client.close()
-
 
 def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[str, Any]:
     """Builds the request with every sampling field, since an omitted one would take the model's own default."""
     params = request.params
     # Stop words do not apply inside reasoning, so the server must not act on them.
     may_reason = bool(request.reasoning and request.reasoning.tag_pairs)
+    stop_words, stop_tokens = [] if may_reason else params.stopping_words[:_SENT_STOP_WORDS], parser.stop_tokens()
+    server_finds_end = len(stop_words) == len(params.stopping_words) and len(stop_tokens) <= _SENT_STOP_TOKENS
+    # A server that returns no token ids shows by its log-probabilities where the first `min_tokens` end.
+    needs_logprobs = request.needs_mean_logprob or request.top_logprobs is not None or request.min_tokens
     return {
         "prompt": request.prompt,
         "n": request.num_candidates,
@@ -228,22 +240,30 @@ def completion_request(request: GenerationRequest, parser: ReplyParser) -> dict[
         "min_tokens": request.min_tokens,
         "seed": params.seed,
         "ignore_eos": request.ignore_eos,
-        "stop": [] if may_reason else list(params.stopping_words[:_SENT_STOP_WORDS]),
-        "stop_token_ids": parser.stop_tokens()[:_SENT_STOP_TOKENS],
+        "stop": list(stop_words),
+        "stop_token_ids": stop_tokens[:_SENT_STOP_TOKENS],
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
-        "logprobs": min(request.top_logprobs or 0, parser.tokenizer.size),
+        "logprobs": min(request.top_logprobs or 0, parser.tokenizer.size) if needs_logprobs else None,
         **({} if request.top_logprobs is None else {"return_tokens_as_token_ids": True}),
         "return_token_ids": True,
         "stream": True,
+        "stream_interval": _stream_interval(request, server_finds_end),
         "stream_options": {"include_usage": True},
     }
+
+
+def _stream_interval(request: GenerationRequest, server_finds_end: bool) -> int:
+    """Returns how many tokens an event holds after a candidate's first. Each event costs time on both sides."""
+    if request.on_text:
+        return 1
+    return request.params.max_output_tokens if server_finds_end else _TOKENS_BETWEEN_CHECKS
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
     async for line in response.content:
         if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
-            event = json.loads(data)
+            event = from_json(data)  # each candidate's first event repeats the prompt, and this parser is faster
             if "error" in event:
                 raise error_from_response(data.decode())
             yield event

@@ -1,48 +1,80 @@
 """A vLLM server as a child process, which ends with the engine even if the engine is killed."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
+from serving.engines.vllm import plugin
+from storage.folder_store import FolderStore
+from submission.assignment import Phase
 from submission.errors import SlipwayError
 
 _KEPT_LINES = 200
 _JOIN_TIMEOUT_SECONDS = 5
-# A watchdog script. The kernel closes its stdin when the engine dies, and it then kills the process group $0.
-_WATCHDOG = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
+# A watchdog script. The kernel closes its stdin when the engine dies. It then kills the process group $0, and removes
+# the folder $1.
+_WATCHDOG = 'read _; kill -s KILL -- "-$0" 2>/dev/null; rm -rf -- "$1"'
 _ERROR_LINE = re.compile(r"(\b\w+(?:Error|Exception): .*|No module named .*|Error while finding module .*|error: .*)")
+# What vLLM logs at the end of each part of its start.
+_PHASE_LINES = {
+    "weights": re.compile(r"Loading weights took ([\d.]+) s"),
+    "compile": re.compile(r"torch\.compile (?:and initial .* together )?took ([\d.]+) s"),
+    "CUDA graphs": re.compile(r"Graph capturing finished in ([\d.]+) s"),
+}
 
 
 class VllmProcess:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Runs in `folder`, which it owns. Without `arguments` it imports vLLM, and then waits for `serve`."""
+
+    def __init__(
+        self, python: str, folder: Path, environment: Mapping[str, str], arguments: Sequence[str] = ()
+    ) -> None:
+        self.started = time.time()
+        self.phases: dict[str, Phase] = {}
+        self._files = FolderStore(folder)
+        self._files.put(f"{plugin.MODULE}.py", Path(plugin.__file__).read_bytes())
         try:
             self._server = subprocess.Popen(
-                command,
+                [python, "-c", f"import {plugin.MODULE}; {plugin.MODULE}.main()", *arguments],
                 env=environment,
-                cwd="/",
-                stdin=subprocess.DEVNULL,
+                cwd=folder,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 # In a group of their own, vLLM and its workers can be killed together, and do not get Ctrl-C.
                 process_group=0,
             )
         except OSError as error:
-            problem = f"Cannot start vLLM with {command[0]}: {error.strerror}."
+            self._files.clear()
+            problem = f"Cannot start vLLM with {python}: {error.strerror}."
             raise SlipwayError(f"{problem} Check serving.vllm.python.") from None
         self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, str(self._server.pid)], stdin=subprocess.PIPE, process_group=0
+            ["/bin/sh", "-c", _WATCHDOG, str(self._server.pid), folder], stdin=subprocess.PIPE, process_group=0
         )
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
         self._supervisor.start()
+
+    def versions(self) -> dict[str, str] | None:
+        """Returns the versions of vLLM and its compilers, or None until it has been imported."""
+        data = self._files.get(plugin.VERSIONS_FILE)
+        return dict(json.loads(data)) if data else None
+
+    def serve(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        assert self._server.stdin
+        with suppress(BrokenPipeError), self._server.stdin as pipe:
+            pipe.write(json.dumps({"arguments": arguments, "environment": variables}).encode() + b"\n")
 
     def exit_reason(self) -> str | None:
         """Describes how the process exited, or returns None while it runs."""
@@ -64,6 +96,8 @@ class VllmProcess:
             with suppress(ProcessLookupError):
                 os.killpg(self._server.pid, signal.SIGKILL)
             self._supervisor.join(_JOIN_TIMEOUT_SECONDS)
+        assert self._server.stdin
+        self._server.stdin.close()
         # This keeps vLLM's output from appearing after the engine's last message.
         self._relay.join(_JOIN_TIMEOUT_SECONDS)
 
@@ -78,4 +112,8 @@ class VllmProcess:
             for raw in output:
                 line = raw.decode(errors="replace").rstrip()
                 self._lines.append(line)
+                for name, pattern in _PHASE_LINES.items():
+                    if found := pattern.search(line):
+                        seconds = float(found[1])
+                        self.phases[name] = Phase(name=name, started=time.time() - seconds, seconds=seconds)
                 print(f"vllm: {line}", file=sys.stderr, flush=True)

@@ -18,6 +18,7 @@ from targets.kubernetes.naming import Manifest
 # Maps each namespaced kind to its apiVersion and its plural.
 KINDS = {
     "ConfigMap": ("v1", "configmaps"),
+    "Deployment": ("apps/v1", "deployments"),
     "DomainMapping": ("serving.knative.dev/v1beta1", "domainmappings"),
     "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
     "Event": ("v1", "events"),
@@ -164,6 +165,11 @@ class Api:
 
     def create(self, manifest: Manifest) -> Manifest:
         return self.post(self.path(manifest["kind"]), manifest)
+
+    def replace(self, manifest: Manifest) -> None:
+        """Replaces an object. It fails with 409 if the object has changed since its `resourceVersion` was read."""
+        path = self.path(manifest["kind"], manifest["metadata"]["name"])
+        self._request("PUT", path, {"fieldValidation": "Strict"}, manifest)
 
     def dry_run(self, manifest: Manifest) -> None:
         """Sends the object through admission without storing it: as an update if it has a uid, else as a create."""

@@ -10,10 +10,10 @@ from targets.kubernetes.client.api import Api, ApiError, if_permitted
 from targets.kubernetes.client.connection import connect_unless_gone, platform_api
 from targets.kubernetes.naming import ANY_SUBMISSION, SUBMISSION, Manifest, Owner
 
-# A platform that has not been upgraded has no objects of these kinds, and its roles do not cover them.
-NEWER_KINDS = ("HTTPRoute", "PodDisruptionBudget")
+# An older platform has no objects of these kinds, and its roles do not cover them.
+NEWER_KINDS = ("HTTPRoute", "PodDisruptionBudget", "Deployment")
 _TRAFFIC_KINDS = ("Ingress", *NEWER_KINDS, "DomainMapping", "Route", "Service")
-# The kinds that Slipway creates for a submission. The last one is the name reservation.
+# The kinds that Slipway creates for a submission or a channel. The last one is the name reservation.
 OWNED_KINDS = (*_TRAFFIC_KINDS, "InferenceService", "Job", "Secret", "ConfigMap")
 
 _REMOVAL_TIMEOUT_SECONDS = 600

@@ -1,6 +1,5 @@
 """The checks of `slipway doctor` for a cluster. Each returns what it found, or raises an error with the remedy."""
 
-import re
 from functools import partial
 
 from submission.errors import SlipwayError
@@ -9,16 +8,11 @@ from targets.host import Diagnosis, run_diagnosis
 from targets.kubernetes.client.api import KINDS, Api, if_permitted
 from targets.kubernetes.client.connection import platform_api, read_cluster_uid
 from targets.kubernetes.client.ownership import NEWER_KINDS
-from targets.kubernetes.doctor import ingress, kserve, nodes, prerequisites
+from targets.kubernetes.doctor import ingress, kserve, nodes, prerequisites, versions
 from targets.kubernetes.doctor.prerequisites import UP_HINT, Check
 from targets.kubernetes.manifests import accounts, monitoring, scaling
 from targets.kubernetes.naming import ANY_SUBMISSION, COMPONENT, PART_OF, SUBMISSION, selector
 from targets.kubernetes.platform import platform_key
-
-# The first release with pod failure policies for Jobs, and with the pod label batch.kubernetes.io/job-name.
-MIN_KUBERNETES_VERSION = (1, 27)
-
-_NEWER_RESOURCES = [KINDS[kind][1] for kind in (*NEWER_KINDS, *accounts.OPTIONAL_KINDS)]
 
 
 def diagnose(platform: Platform) -> list[Diagnosis]:
@@ -47,20 +41,19 @@ def _try_check(check: Check, api: Api, platform: Platform) -> str:
 
 
 def _check_cluster(api: Api) -> str:
-    release = (api.read("/version") or {}).get("gitVersion", "")
-    if (version := _parse_version(release)) and version < MIN_KUBERNETES_VERSION:
-        raise SlipwayError(f"Kubernetes {release} is too old: upgrade to {_dotted(MIN_KUBERNETES_VERSION)} or later.")
-    return f"Kubernetes {release} at {api.configuration.host}, known to stacks as {read_cluster_uid(api)}"
+    return f"{versions.check_kubernetes(api)} at {api.configuration.host}, known to stacks as {read_cluster_uid(api)}"
 
 
 def _check_permissions(api: Api, _platform: Platform) -> str:
-    is_upgraded = accounts.is_upgraded(api)
+    lacking = [kind for kind in NEWER_KINDS if not accounts.covers(api, kind)]
+    excused = [KINDS[kind][1] for kind in (*lacking, *(accounts.OPTIONAL_KINDS if "HTTPRoute" in lacking else ()))]
     missing = [
         f"{verb} {resource}"
         for rule in accounts.DEPLOYER_RULES
         for resource in rule["resources"]
         for verb in rule["verbs"]
-        if (is_upgraded or resource not in _NEWER_RESOURCES)
+        if resource not in excused
+        and not (lacking and (verb, resource) == ("patch", "pods"))
         and not _is_allowed(api, rule["apiGroups"][0], resource, verb)
     ]
     if missing:
@@ -69,8 +62,9 @@ def _check_permissions(api: Api, _platform: Platform) -> str:
             f"In {api.namespace} you may not {', '.join(missing[:6])}{more}. "
             "Add a group of yours to cluster.deployers, and have an administrator run `slipway platform up`."
         )
-    older = f", as an earlier Slipway made it, so without disruption budgets. {UP_HINT}"
-    return "those of slipway-deployer" + ("" if is_upgraded else older)
+    features = "disruption budgets or channels" if "PodDisruptionBudget" in lacking else "channels"
+    older = f", as an earlier Slipway made it, so without {features}. {UP_HINT}"
+    return "those of slipway-deployer" + (older if lacking else "")
 
 
 def _is_allowed(api: Api, group: str, resource: str, verb: str) -> bool:
@@ -119,23 +113,14 @@ def _check_kserve(api: Api, _platform: Platform) -> str:
         raise SlipwayError(f"The cluster has KServe's kinds, but no Deployment {name}. {kserve.INSTALL_HINT}")
     containers = controller["spec"]["template"]["spec"]["containers"]
     image = next((each for each in containers if each["name"] == "manager"), containers[0])["image"]
-    version = _parse_version(image.partition("@")[0].rpartition("/")[2].partition(":")[2])
+    version = versions.parse(image.partition("@")[0].rpartition("/")[2].partition(":")[2])
     if version and version < kserve.MIN_KSERVE_VERSION:
-        raise SlipwayError(f"KServe {_dotted(version)} is too old. {kserve.INSTALL_HINT}")
+        raise SlipwayError(f"KServe {versions.dotted(version)} is too old. {kserve.INSTALL_HINT}")
     kserve.require_running(api)
-    return f"KServe {_dotted(version)}" if version else f"running; {image} does not tell its version"
+    return f"KServe {versions.dotted(version)}" if version else f"running; {image} does not tell its version"
 
 
 def _check_monitoring(api: Api, platform: Platform) -> str:
     prerequisites.require_prometheus_operator(api)
     prerequisites.require_objects(api, monitoring.objects(platform))
     return "the PodMonitor, the alerts and the dashboard are declared"
-
-
-def _parse_version(text: str) -> tuple[int, int] | None:
-    match = re.match(r"v?(\d+)\.(\d+)", text)
-    return (int(match[1]), int(match[2])) if match else None
-
-
-def _dotted(version: tuple[int, int]) -> str:
-    return ".".join(map(str, version))

@@ -6,17 +6,18 @@ Each check returns what it found, or raises. A check that RBAC forbids is skippe
 import base64
 from collections.abc import Callable
 
+from arena.events import EVENTS_PREFIX
 from stack_state.site import Site
 from storage.store import S3Access
-from submission.errors import SlipwayError
+from submission.errors import RefusedError, SlipwayError
 from submission.plan import Plan
 from submission.platform import Platform
 from targets.kubernetes.client.api import KINDS, Api, if_permitted
 from targets.kubernetes.client.connection import connect, connect_unless_gone
-from targets.kubernetes.doctor import ingress, kserve
+from targets.kubernetes.doctor import ingress, kserve, versions
 from targets.kubernetes.manifests import accounts, endpoint, network_policies
 from targets.kubernetes.manifests.build import KEY_VARIABLES
-from targets.kubernetes.naming import BUILDER, PREDICTOR, Manifest, Owner, s3_secret_name
+from targets.kubernetes.naming import BUILDER, PREDICTOR, ROUTER, Manifest, Owner, s3_secret_name
 
 Check = Callable[[Api, Platform], str]
 
@@ -36,6 +37,8 @@ def validate_update(site: Site, plan: Plan, previous: Plan | None, active: bool,
     settings = (platform.cluster, platform.route)
     if not is_new and previous and (previous.platform.cluster, previous.platform.route) == settings:
         return
+    if plan.engine:
+        versions.check_kubernetes(api)
     for check in (check_namespace, check_service_accounts, *checks_for(platform).values()):
         with if_permitted():
             check(api, platform)
@@ -85,23 +88,36 @@ def check_service_accounts(api: Api, platform: Platform) -> str:
         if by_role and accounts.ROLE_ANNOTATION not in account["metadata"].get("annotations", {}):
             raise SlipwayError(f"The service account {name} has no IAM role. {UP_HINT}")
         if not by_role:
-            _require_s3_keys(api, platform, name)
+            _require_s3_keys(api, Site.for_platform(platform), name)
     for name in platform.cluster.image_pull_secrets:
         if api.get("Secret", name) is None:
             raise SlipwayError(f"cluster.image_pull_secrets names {name}. Create that Secret in {api.namespace}.")
     return f"{BUILDER} and {PREDICTOR}, with {'IAM roles' if by_role else 'S3 keys'}"
 
 
-def _require_s3_keys(api: Api, platform: Platform, account: str) -> None:
+def require_router_account(api: Api, site: Site, has_keys: bool) -> None:
+    """Raises unless an arena's router can be given access to S3."""
+    if api.get("ServiceAccount", ROUTER) is None:
+        variables = " and ".join(f"SLIPWAY_ROUTER_{name}" for name in KEY_VARIABLES)
+        keys = f", with keys for {EVENTS_PREFIX} of {site.models_bucket} in {variables}" if has_keys else ""
+        raise RefusedError(
+            f"An arena's router stores its events as the service account {ROUTER}, which this platform lacks. "
+            f"Have an administrator run `slipway platform up`{keys}."
+        )
+    if has_keys:
+        _require_s3_keys(api, site, ROUTER)
+
+
+def _require_s3_keys(api: Api, site: Site, account: str) -> None:
     from storage.s3 import S3Store
 
     data = (api.get("Secret", s3_secret_name(account)) or {}).get("data", {})
     if not set(KEY_VARIABLES) <= set(data):
         raise SlipwayError(f"The Secret {s3_secret_name(account)} lacks the S3 keys of {account}. {UP_HINT}")
     keys = [base64.b64decode(data[name]).decode(errors="replace") for name in KEY_VARIABLES]
-    access = Site.for_platform(platform).external_s3
+    access = site.external_s3
     try:
-        store = S3Store(f"s3://{platform.models_bucket}", S3Access(access.endpoint, access.region, *keys))
+        store = S3Store(f"s3://{site.models_bucket}", S3Access(access.endpoint, access.region, *keys))
         next(store.entries(s3_secret_name(account)), None)
     except SlipwayError as error:
         if code := next((code for code in _WRONG_KEY_CODES if code in str(error)), None):
@@ -124,7 +140,7 @@ def _check_keda(api: Api, platform: Platform) -> str:
 
 
 def _check_roles(api: Api, _platform: Platform) -> str:
-    if not accounts.is_upgraded(api):
+    if not accounts.covers(api, "HTTPRoute"):
         raise SlipwayError(f"An earlier Slipway made this platform, and its roles lack the newer kinds. {UP_HINT}")
     return "they cover every kind"
 

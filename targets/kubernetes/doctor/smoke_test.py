@@ -16,7 +16,7 @@ from targets.buckets import open_bucket
 from targets.host import Diagnosis, run_diagnosis
 from targets.kubernetes.client import ownership
 from targets.kubernetes.client.connection import connect
-from targets.kubernetes.manifests import build, endpoint, engine, inference_service, route
+from targets.kubernetes.manifests import build, endpoint, engine, pods, route
 from targets.kubernetes.naming import Manifest, Owner
 from targets.kubernetes.rollout import route_probes
 from targets.kubernetes.rollout.workloads import Workload, wait_for_endpoint, wait_for_job
@@ -38,8 +38,22 @@ except Exception as error:
     print(f"In a build's pod: {error}")
     sys.exit(2)
 """
+_DOWNLOAD_SCRIPT = """
+import pathlib, signal, sys, time
+try:
+    import serving.downloader
+    from storage.store import open_store
+    for uri, folder in zip(sys.argv[1::2], map(pathlib.Path, sys.argv[2::2])):
+        folder.mkdir(exist_ok=True)
+        open_store(uri).download("proof", folder / "proof")
+except Exception as error:
+    print(f"In an engine's downloader: {error}")
+    sys.exit(2)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+time.sleep(86400)
+"""
 _SERVE_SCRIPT = """
-import http.server, os, signal, sys, urllib.request
+import http.server, os, signal, sys, time, urllib.request
 module, header, revision, engine, host, port, *folders = sys.argv[1:]
 def fail(text):
     print(text)
@@ -48,8 +62,9 @@ try:
     __import__(module)
 except ImportError as error:
     fail(f"The image is of an earlier release, or lacks a package ({error}). Build it again.")
-if not all(os.path.exists(folder + "/proof") for folder in folders):
-    fail("The downloader has not left the artifacts where the engine looks for them.")
+deadline = time.time() + 120
+while not all(os.path.exists(folder + "/proof") for folder in folders):
+    time.sleep(0.2) if time.time() < deadline else fail("The downloader has not left the artifacts where they belong.")
 try:
     engine == "-" or urllib.request.build_opener(urllib.request.ProxyHandler({})).open(engine, timeout=60)
 except OSError as error:
@@ -98,26 +113,36 @@ class SmokeTest:
 
     def _start_engine(self) -> str:
         assert self.plan.engine
-        secret = engine.token_secret(self.owner.namespace, self.plan.engine.name, b64encode(b"unused").decode())
+        name, unused = self.plan.engine.name, b64encode(b"unused").decode()
+        secrets = [each(self.owner.namespace, name, unused) for each in (engine.token_secret, engine.assignment_secret)]
         service = engine.inference_service(self.plan)
-        for manifest in (secret, service):  # nothing shares this engine, so it goes with the test's other objects
+        for manifest in (*secrets, service):  # nothing shares this engine, so it goes with the test's other objects
             manifest["metadata"]["labels"] |= self.owner.labels
-        self.api.create(secret)
-        image = self._serve(service, "serving.engine_server.server")
-        return f"{image} runs, and KServe downloads from both buckets"
+        for secret in secrets:
+            self.api.create(secret)
+        pod, folders = (
+            service["spec"]["predictor"],
+            {each.uri: f"{engine.MODELS}/{each.role}" for each in self.plan.artifacts},
+        )
+        downloader = [*pod["containers"], *pod.get("initContainers", [])][-1]
+        downloader["args"] = ["-c", _DOWNLOAD_SCRIPT, *(word for pair in folders.items() for word in pair)]
+        image = self._serve(service, "serving.engine_server.lifecycle", list(folders.values()))
+        return f"{image} runs, and its pod downloads from both buckets"
 
     def _start_predictor(self) -> str:
         assert self.plan.engine
         url = endpoint.engine_url(self.owner.namespace, self.plan.engine.name)
-        image = self._serve(endpoint.inference_service(self.owner, self.plan), "serving.predictor.engine_client", url)
-        return f"{image} runs, and reaches the engine"
+        service, folder = endpoint.inference_service(self.owner, self.plan), "/mnt/models/adapter"
+        service["spec"]["predictor"]["storageUris"] = [
+            {"uri": self.plan.model.uri, "mountPath": folder}
+        ]  # as for a LoRA
+        image = self._serve(service, "serving.predictor.engine_client", [folder], url)
+        return f"{image} runs and reaches the engine, and KServe downloads for it"
 
-    def _serve(self, service: Manifest, module: str, engine_url: str = "-") -> str:
+    def _serve(self, service: Manifest, module: str, folders: list[str], engine_url: str = "-") -> str:
         """Runs the script in place of a server, until it is ready. Returns the image."""
-        predictor = service["spec"]["predictor"]
-        (container,) = predictor["containers"]
-        folders = [each["mountPath"] for each in predictor.get("storageUris", [])]
-        arguments = [module, REVISION_HEADER, self.plan.revision, engine_url, "0.0.0.0", str(inference_service.PORT)]
+        container = service["spec"]["predictor"]["containers"][0]
+        arguments = [module, REVISION_HEADER, self.plan.revision, engine_url, "0.0.0.0", str(pods.PORT)]
         container["args"] = ["-c", _SERVE_SCRIPT, *arguments, *folders]
         workload = Workload(self.api, "InferenceService", self.api.create(service)["metadata"]["name"])
         wait_for_endpoint(workload, self.plan.platform.cluster.deadlines.controller, self.reporter)

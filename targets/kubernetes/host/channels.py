@@ -1,20 +1,28 @@
 """Gives access to the channels on a cluster."""
 
 from stack_state.site import Site
-from targets.channels import RoutingTable, TrafficRouter
-from targets.kubernetes.client.connection import connect_unless_gone
+from targets.channels import ChannelState, RoutingTable, TrafficRouter
+from targets.kubernetes.client.connection import connect, connect_unless_gone
+from targets.kubernetes.doctor import prerequisites
+from targets.kubernetes.manifests import router as manifests
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.rollout import channel
+from targets.kubernetes.rollout.channel_state import find_states
+from targets.kubernetes.rollout.router import ClusterRouter
 
 
 def router(site: Site) -> TrafficRouter:
-    return channel.GatewayRouter(site)
+    return ClusterRouter(site)
+
+
+def validate(site: Site, table: RoutingTable) -> None:
+    if table.arena and table.pods:
+        prerequisites.require_router_account(connect(site), site, table.pods.has_s3_keys)
 
 
 def url(site: Site, table: RoutingTable) -> str | None:
-    return channel.channel_url(Owner.from_site(site), table)
+    return manifests.url(Owner.from_site(site), table)
 
 
-def routing_tables(site: Site) -> list[RoutingTable]:
+def states(site: Site) -> list[ChannelState]:
     api = connect_unless_gone(site)
-    return channel.routing_tables(api) if api else []
+    return find_states(api) if api else []

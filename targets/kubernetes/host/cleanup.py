@@ -4,11 +4,11 @@ from stack_state.site import Site
 from submission.names import PLATFORM_STACK
 from submission.platform import Platform
 from targets import s3_prefixes
-from targets.channels import require_not_member
+from targets.channels import require_removable
 from targets.host import Leftover
 from targets.kubernetes.client import ownership
 from targets.kubernetes.doctor import prerequisites
-from targets.kubernetes.host.channels import routing_tables
+from targets.kubernetes.host import channels
 from targets.kubernetes.naming import BACKEND, SUBMISSION
 
 _ADDRESS_KINDS = ("Service", "Route", "HTTPRoute")
@@ -17,7 +17,7 @@ stop_workloads = ownership.remove_stack_objects
 
 
 def validate_removal(site: Site) -> None:
-    require_not_member(site, routing_tables(site), "destroyed")
+    require_removable(site, channels.states(site))
     prerequisites.validate_removal(site)
 
 

@@ -1,16 +1,12 @@
 """Inspects the endpoints that run on a cluster."""
 
-from typing import TYPE_CHECKING
-
 from stack_state.site import Site
 from submission.errors import SlipwayError
+from targets.channels import Published, RouteMember
 from targets.kubernetes.client import conditions, connection, port_forward
-from targets.kubernetes.manifests import inference_service
-from targets.kubernetes.naming import ANY_SUBMISSION, SUBMISSION, Owner
+from targets.kubernetes.manifests import pods, route
+from targets.kubernetes.naming import ANY_SUBMISSION, BACKEND, COMPONENT, SUBMISSION, Owner
 from targets.kubernetes.rollout import pod_logs, revisions, route_probes
-
-if TYPE_CHECKING:
-    from targets.usage import Usage
 
 connect = port_forward.reachable_url
 logs = pod_logs.logs
@@ -29,13 +25,24 @@ def submission_ids(site: Site) -> list[str]:
     return sorted({each["metadata"]["labels"][SUBMISSION] for each in services})
 
 
-def usage(site: Site, revision: str) -> "dict[str, Usage]":
-    from targets.usage import scrape
-
+def published(site: Site) -> dict[str, Published]:
     api, found = connection.connect(site), {}
+    for kind in ("Service", "Route"):
+        for each in api.find(kind, f"{ANY_SUBMISSION},{COMPONENT}=route"):
+            if revision := route.revision_of(each):
+                labels = each["metadata"]["labels"]
+                member = RouteMember(share=0, backend=labels[BACKEND], is_knative=kind == "Route")
+                found[labels[SUBMISSION]] = Published(member=member, revision=revision)
+    return found
+
+
+def last_requests(site: Site, revision: str) -> list[float | None]:
+    from targets.usage import last_request_time
+
+    api, found = connection.connect(site), []
     for pod in filter(conditions.is_active, api.find("Pod", Owner.from_site(site).selector(part=revision))):
         if not conditions.is_ready(pod):
             raise SlipwayError("one of its pods is not ready")
-        with port_forward.forward_to_pod(api, pod["metadata"]["name"], inference_service.PORT) as origin:
-            found[pod["metadata"]["name"]] = scrape(origin)
+        with port_forward.forward_to_pod(api, pod["metadata"]["name"], pods.PORT) as origin:
+            found.append(last_request_time(origin))
     return found

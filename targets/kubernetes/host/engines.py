@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING
 
 from stack_state.site import Site
 from submission.errors import SlipwayError
+from submission.plan import Plan
+from submission.settings.spares import SparePool
+from targets.host import Spare
 from targets.kubernetes.client import conditions, port_forward
 from targets.kubernetes.client.connection import connect, connect_unless_gone
 from targets.kubernetes.manifests import scaling
-from targets.kubernetes.manifests.inference_service import PORT
+from targets.kubernetes.manifests.pods import PORT
 from targets.kubernetes.naming import ANY_SUBMISSION, Owner
 from targets.kubernetes.rollout import engines
+from targets.kubernetes.rollout import spares as cluster_spares
 
 if TYPE_CHECKING:
     from targets.usage import EngineLoad
@@ -46,3 +50,21 @@ def resize(site: Site, name: str) -> None:
 def remove(site: Site, name: str) -> None:
     if api := connect_unless_gone(site):
         engines.remove(api, name)
+
+
+def require_room(site: Site, plan: Plan) -> None:
+    """Does nothing, since a cluster may add a node for a pod that waits."""
+
+
+def spares(site: Site) -> list[Spare]:
+    api = connect_unless_gone(site)
+    return cluster_spares.list_spares(api) if api else []
+
+
+def keep_as_spare(site: Site, name: str, pool: SparePool) -> bool:
+    api = connect_unless_gone(site)
+    return bool(api and engines.keep_as_spare(api, name, pool))
+
+
+def remove_spare(site: Site, name: str) -> None:
+    cluster_spares.remove_spare(connect(site), name)

@@ -18,7 +18,7 @@ from targets.kubernetes.client.connection import connect, platform_api, read_clu
 from targets.kubernetes.doctor import prerequisites
 from targets.kubernetes.manifests import endpoint, engine, scaling
 from targets.kubernetes.naming import Owner
-from targets.kubernetes.rollout import channel, revisions
+from targets.kubernetes.rollout import channel_replicas, revisions
 
 # An update may run on another machine, and this is longer than any build.
 MAX_SILENCE_SECONDS = 6 * 3600
@@ -59,7 +59,7 @@ def describe_cost(site: Site, plan: Plan, previous: Plan | None) -> str | None:
         return None
     if plan.platform.route.gateway:
         with suppress(SlipwayError):
-            plan = scaling.with_bounds(plan, channel.replica_bounds(connect(site), Owner.from_site(site)))
+            plan = scaling.with_bounds(plan, channel_replicas.replica_bounds(connect(site), Owner.from_site(site)))
     replicas, serving = plan.platform.cluster.replicas, None
     if replicas.effective_max > replicas.initial_count:
         with suppress(SlipwayError):

@@ -4,16 +4,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from submission.platform import Platform
+from targets.buckets import pod_s3_access
 from targets.kubernetes.client.api import KINDS, Api
 from targets.kubernetes.client.ownership import OWNED_KINDS
 from targets.kubernetes.manifests import pods
-from targets.kubernetes.manifests.build import pod_s3_access
 from targets.kubernetes.naming import PART_OF, PREDICTOR, Manifest, s3_secret_name
 
 PLATFORM_LABELS = {PART_OF: "slipway", "app.kubernetes.io/component": "platform"}
 ROLE_ANNOTATION = "eks.amazonaws.com/role-arn"
-# Marks that the roles cover `ownership.NEWER_KINDS`. It annotates the predictor's account, which everyone may read.
-_UPGRADED = {"slipway/platform-format": "2"}
+# These annotate the predictor's account, which everyone may read. The second says that the roles cover Deployments, and
+# the first that they cover the rest of `ownership.NEWER_KINDS`. An earlier release requires the first as it is.
+_FORMAT, _ROUTERS = {"slipway/platform-format": "2"}, {"slipway/routers": "true"}
 KSERVE_CONTROLLER = "kserve-controller-manager"
 KSERVE_CRD = "inferenceservices.serving.kserve.io"
 # The platform stack creates these only if the platform file asks for them.
@@ -40,7 +41,8 @@ VIEWER_RULES = [*_rules(tuple(kind for kind in OWNED_KINDS if kind != "Secret"),
 DEPLOYER_RULES = [
     *_rules(OWNED_KINDS, _READ + _WRITE),
     *_READ_ONLY_RULES,
-    *_rules(("Pod",), ["delete"]),
+    # A change of a pod's annotations makes the kubelet update its Secrets and ConfigMaps at once.
+    *_rules(("Pod",), ["delete", "patch"]),
     {"apiGroups": [""], "resources": ["pods/portforward"], "verbs": ["get", "create"]},
 ]
 
@@ -93,11 +95,12 @@ def cluster_role_name(namespace: str) -> str:
     return f"slipway-{namespace}"
 
 
-def is_upgraded(api: Api) -> bool:
-    """Returns whether the roles cover `NEWER_KINDS`. Administrators and deployers get the same answer."""
+def covers(api: Api, kind: str) -> bool:
+    """Returns whether the roles cover one of `NEWER_KINDS`. Administrators and deployers get the same answer."""
     # That way a deployer can remove whatever an administrator declares.
-    account = api.get("ServiceAccount", PREDICTOR)
-    return account is not None and _UPGRADED.items() <= account["metadata"].get("annotations", {}).items()
+    account = api.get("ServiceAccount", PREDICTOR) or {"metadata": {}}
+    annotations: dict[str, str] = account["metadata"].get("annotations", {})
+    return (_ROUTERS if kind == "Deployment" else _FORMAT).items() <= annotations.items()
 
 
 def _role_with_binding(kind: str, metadata: Manifest, rules: list[Manifest], groups: tuple[str, ...]) -> list[Manifest]:
@@ -111,7 +114,7 @@ def _role_with_binding(kind: str, metadata: Manifest, rules: list[Manifest], gro
 
 
 def _account(platform: Platform, name: str, annotations: dict[str, Any]) -> Manifest:
-    metadata = platform_metadata(platform, name, annotations | (_UPGRADED if name == PREDICTOR else {}))
+    metadata = platform_metadata(platform, name, annotations | (_FORMAT | _ROUTERS if name == PREDICTOR else {}))
     return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata, "automountServiceAccountToken": False}
 
 

@@ -2,22 +2,16 @@
 
 from typing import Any
 
-from storage.store import S3Access
 from submission.errors import RefusedError
 from submission.plan import ArtifactPlan
 from submission.platform import Platform
+from targets.buckets import pod_s3_access
 from targets.kubernetes.manifests import pods
 from targets.kubernetes.naming import BUILDER, Manifest, Owner, s3_secret_name
 
 CONTAINER = "quantize"
 TOKEN_VARIABLE = "HF_TOKEN"
 KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
-
-
-def pod_s3_access(platform: Platform) -> S3Access:
-    """Returns the S3 endpoint and region that pods use."""
-    endpoint = platform.cluster.s3_endpoint or (platform.s3.endpoint if platform.s3 else None)
-    return S3Access(endpoint and endpoint.rstrip("/"), platform.s3.region if platform.s3 else None)
 
 
 def token_secret(owner: Owner, artifact: ArtifactPlan, data: Any) -> Manifest:

@@ -7,10 +7,10 @@ from submission.plan import ArtifactPlan, Plan
 from submission.settings.placement import ServingClass
 from targets.kubernetes.client.api import make_manifest
 from targets.kubernetes.manifests import pods, scaling
+from targets.kubernetes.manifests.pods import PORT
 from targets.kubernetes.naming import PREDICTOR, SERVICE_LABEL, Manifest
 
 CONTAINER = "kserve-container"
-PORT = 8080
 
 _MOUNT_ROOT = "/mnt/models"
 _STARTUP_PROBE_SECONDS = 2
@@ -24,7 +24,7 @@ class Server:
     metadata: Manifest
     image: str
     size: ServingClass
-    # What KServe downloads for it. Each is passed by the option of its name.
+    # Each artifact that KServe downloads is passed by the option of its name.
     artifacts: list[ArtifactPlan]
     ready_path: str
     variables: dict[str, str]
@@ -33,10 +33,18 @@ class Server:
     arguments: tuple[str, ...] = ()
     scratch_bytes: int = pods.GIB
     min_cpu_limit: float = 0
+    # True if a container of its own pod downloads the artifacts, in place of KServe.
+    has_downloader: bool = False
+    readiness_seconds: int = 5
 
     @property
     def name(self) -> str:
         return str(self.metadata["name"])
+
+    @property
+    def mounts(self) -> list[tuple[ArtifactPlan, str]]:
+        """Returns what KServe downloads, and to which folder."""
+        return [] if self.has_downloader else [(each, f"{_MOUNT_ROOT}/{each.name}") for each in self.artifacts]
 
     @property
     def artifact_bytes(self) -> int:
@@ -77,7 +85,7 @@ def manifest(server: Server, plan: Plan) -> Manifest:
     labels = server.metadata["labels"] | {"networking.kserve.io/visibility": "cluster-local"}
     if knative:  # KServe keeps this label out of the revision's template, so adding it restarts no pod
         labels["networking.knative.dev/visibility"] = "cluster-local"
-    downloads = [{"uri": each.uri, "mountPath": f"{_MOUNT_ROOT}/{each.name}"} for each in server.artifacts]
+    downloads = [{"uri": artifact.uri, "mountPath": folder} for artifact, folder in server.mounts]
     predictor = {
         **scaling.predictor_fields(server.metadata, plan),
         **({"timeout": _REQUEST_TIMEOUT_SECONDS} if knative else {}),
@@ -88,14 +96,11 @@ def manifest(server: Server, plan: Plan) -> Manifest:
     return make_manifest("InferenceService", metadata, {"predictor": predictor})
 
 
-def disruption_budget(metadata: Manifest) -> Manifest:
+def disruption_budget(metadata: Manifest, labels: dict[str, str] | None = None) -> Manifest:
     """Lets a node drain evict one replica at a time. A lone replica must have none, as it would block the drain."""
-    spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": _selector(metadata["name"])}
+    selector = {"matchLabels": labels or {SERVICE_LABEL: metadata["name"]}}
+    spec = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector}
     return make_manifest("PodDisruptionBudget", metadata, spec)
-
-
-def _selector(service: str) -> Manifest:
-    return {"matchLabels": {SERVICE_LABEL: service}}
 
 
 def _pod(server: Server, plan: Plan) -> Manifest:
@@ -118,33 +123,20 @@ def _pod(server: Server, plan: Plan) -> Manifest:
         if cluster.deadlines.drain:
             main["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(cluster.deadlines.drain)]}}}
     if cluster.mode == "standard" and plan.pod_format > 1:
-        # A single replica has these too, so that scaling up restarts no pod. One node or zone must still suffice.
-        spread = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
-        pod["topologySpreadConstraints"] = [
-            {"topologyKey": key, **spread, "labelSelector": _selector(server.name)}
-            for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
-        ]
+        # A single replica has these too, so that scaling up restarts no pod.
+        pod["topologySpreadConstraints"] = pods.spread({SERVICE_LABEL: server.name})
     return pod
 
 
 def _container(server: Server, plan: Plan) -> Manifest:
-    folders = [word for each in server.artifacts for word in (f"--{each.name}", f"{_MOUNT_ROOT}/{each.name}")]
+    folders = [word for artifact, folder in server.mounts for word in (f"--{artifact.name}", folder)]
     arguments = ["-m", "serving", *server.arguments, *folders, "--host", "0.0.0.0", "--port", str(PORT)]
     main = pods.container(CONTAINER, server.image, arguments, server.size.env | server.variables)
     main["env"] += [pods.env_from_secret(variable, secret) for variable, secret in server.secrets.items()]
     failures = math.ceil(start_seconds(plan) / _STARTUP_PROBE_SECONDS)
     return main | {
         "ports": [{"containerPort": PORT, "protocol": "TCP"}],
-        "startupProbe": _probe(server.ready_path, _STARTUP_PROBE_SECONDS, failures),
-        "readinessProbe": _probe(server.ready_path, 5, 3),
-        "livenessProbe": _probe("/healthz", 10, 6),
-    }
-
-
-def _probe(path: str, period: int, failures: int) -> Manifest:
-    return {
-        "httpGet": {"path": path, "port": PORT},
-        "periodSeconds": period,
-        "timeoutSeconds": 5,
-        "failureThreshold": failures,
+        "startupProbe": pods.probe(server.ready_path, _STARTUP_PROBE_SECONDS, failures),
+        "readinessProbe": pods.probe(server.ready_path, server.readiness_seconds, 15 // server.readiness_seconds),
+        "livenessProbe": pods.probe("/healthz", 10, 6),
     }

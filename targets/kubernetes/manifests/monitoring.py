@@ -5,7 +5,7 @@ from importlib.resources import files
 from submission.platform import Platform
 from targets.kubernetes.client.api import make_manifest
 from targets.kubernetes.manifests.accounts import platform_metadata
-from targets.kubernetes.manifests.inference_service import PORT
+from targets.kubernetes.manifests.pods import PORT
 from targets.kubernetes.naming import COMPONENT, PART_OF, Manifest
 
 _BY = "by (namespace, submission)"
@@ -45,7 +45,7 @@ def _pod_monitor_spec() -> Manifest:
     return {
         "selector": {
             "matchLabels": {PART_OF: "slipway"},
-            "matchExpressions": [{"key": COMPONENT, "operator": "In", "values": ["predictor", "engine"]}],
+            "matchExpressions": [{"key": COMPONENT, "operator": "In", "values": ["predictor", "engine", "router"]}],
         },
         "podMetricsEndpoints": [{"path": "/metrics", "interval": "15s", "relabelings": relabelings}],
     }

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 from submission.errors import RefusedError
 from submission.platform import Platform
+from targets.buckets import pod_s3_access
 from targets.kubernetes.client.api import make_manifest
 from targets.kubernetes.manifests import pods
 from targets.kubernetes.manifests.accounts import platform_metadata
-from targets.kubernetes.manifests.build import pod_s3_access
 from targets.kubernetes.naming import COMPONENT, PART_OF, Manifest
 
 _SERVICE_HOST = re.compile(r"[^.:]+(?:\.(?P<namespace>[^.]+)\.svc(?:\..+)?)?")
@@ -34,8 +34,9 @@ def policies(platform: Platform) -> list[Manifest]:
     # Policies see the pod's port, and some DNS pods listen on 5353 behind their Service's 53.
     dns_ports = [{"port": port, "protocol": protocol} for port in (53, 5353) for protocol in ("UDP", "TCP")]
     s3_url = pod_s3_access(platform).endpoint or "https://s3.amazonaws.com"
+    dns = {"to": [_namespaces((settings.dns_namespace,))], "ports": dns_ports}
     shared = [
-        {"to": [_namespaces((settings.dns_namespace,))], "ports": dns_ports},
+        dns,
         _to_server(platform, s3_url, settings.s3_cidrs, "s3_cidrs"),
         *([_to_cidrs(settings.sts_cidrs, 443)] if settings.sts_cidrs else []),
         *([_to_cidrs(settings.extra_cidrs)] if settings.extra_cidrs else []),
@@ -47,14 +48,18 @@ def policies(platform: Platform) -> list[Manifest]:
     # Build pods are never let in, even if `from_namespaces` includes the platform's own namespace.
     no_builds = {"podSelector": {"matchExpressions": [{"key": COMPONENT, "operator": "NotIn", "values": ["build"]}]}}
     callers = [{"from": [_namespaces(settings.from_namespaces) | no_builds]}] if settings.from_namespaces else []
-    # Under Knative a predictor reaches its engine through Knative's gateway, which is among the callers.
+    # Under Knative predictors and routers call through Knative's gateway, which is among the callers.
     via_gateway = settings.from_namespaces if platform.cluster.mode == "knative" else ()
-    to_engines = {"to": [_pods("engine"), *([_namespaces(via_gateway)] if via_gateway else [])]}
+    gateway = [_namespaces(via_gateway)] if via_gateway else []
+    from_routers = {"from": [_pods("router")]}
     return [
-        _policy(platform, "predictor", callers, [*shared, *engine, to_engines]),
+        _policy(
+            platform, "predictor", [*callers, from_routers], [*shared, *engine, {"to": [_pods("engine"), *gateway]}]
+        ),
         # Prometheus and Knative are among the callers. Only predictors have the token that a call needs.
         _policy(platform, "engine", [{"from": [_pods("predictor")]}, *callers], shared + engine),
         _policy(platform, "build", [], [*shared, hub]),
+        _policy(platform, "router", callers, [*shared, {"to": [_pods("predictor"), *gateway]}]),
     ]
 
 

@@ -10,6 +10,7 @@ from submission.settings.placement import Placement
 from targets.kubernetes.naming import Manifest
 
 GIB = 2**30
+PORT = 8080
 # Knative refuses a volume at /tmp.
 SCRATCH = "/scratch"
 _UID = 1000
@@ -56,6 +57,21 @@ def container(name: str, image: str, arguments: list[str], variables: Mapping[st
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
+
+
+def probe(path: str, period: int, failures: int) -> Manifest:
+    return {
+        "httpGet": {"path": path, "port": PORT},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def spread(labels: dict[str, str]) -> list[Manifest]:
+    """Spreads the pods with these labels over nodes and zones. One node or zone still suffices."""
+    rule = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {"matchLabels": labels}}
+    return [{"topologyKey": key, **rule} for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")]
 
 
 def resources(cpus: float, memory_bytes: float, disk_bytes: int, devices: Mapping[str, int]) -> Manifest:

@@ -7,11 +7,11 @@ from submission.platform import Platform
 from submission.settings.cluster import RouteSettings
 from targets.kubernetes.client.api import make_manifest
 from targets.kubernetes.manifests import pods
-from targets.kubernetes.manifests.inference_service import PORT
+from targets.kubernetes.manifests.pods import PORT
 from targets.kubernetes.naming import SERVICE_LABEL, Manifest, Owner, predictor_name
 
-# The gateway adds this to readiness replies, which tells them from those of an Ingress with the same host.
-GATEWAY_HEADER = "X-Slipway-Gateway"
+# While an Ingress has the same host, the HTTPRoute has a rule with no backend for this path, to tell the two apart.
+GATEWAY_PROBE_PATH = "/slipway-gateway-probe"
 # Slipway probes the address itself. Pulumi would wait for an Ingress's load balancer, which some never report.
 _SKIP_AWAIT = {"pulumi.com/skipAwait": "true"}
 
@@ -19,18 +19,31 @@ _SKIP_AWAIT = {"pulumi.com/skipAwait": "true"}
 def route_objects(owner: Owner, plan: Plan) -> list[Manifest]:
     """Returns the stable route's manifests. Only the first names the revision, so the switch is one write."""
     platform, endpoint = plan.platform, owner.endpoint_name(plan)
-    name = _route_name(owner, platform)
-    stable = _knative_route if platform.cluster.mode == "knative" else _service
-    objects = [stable(owner.metadata(name, "route", annotations=_SKIP_AWAIT), endpoint)]
+    is_knative = platform.cluster.mode == "knative"
+    metadata = owner.metadata(_route_name(owner, is_knative), "route", annotations=_SKIP_AWAIT)
+    objects = [_knative_route(metadata, endpoint) if is_knative else service(metadata, {SERVICE_LABEL: endpoint})]
     if platform.route.host:
-        objects.append(_external_route(owner, plan, owner.name, name, part=""))
+        objects.append(external_route(owner, platform.route, is_knative, owner.name, objects[0]))
     return objects
+
+
+def revision_of(found: Manifest) -> str:
+    """Returns the revision that a stable Service or Knative Route leads to, or "" for one that leads to a router."""
+    spec = found["spec"]
+    name = (spec.get("selector") or {}).get(SERVICE_LABEL) or spec.get("traffic", [{}])[0].get("configurationName", "")
+    return str(name).removesuffix(predictor_name("")).rpartition("-")[2]
 
 
 def route_url(owner: Owner, plan: Plan) -> str:
     platform = plan.platform
-    published = platform.route.host and external_origin(platform, owner.name)
-    return (published or _internal_origin(platform, _route_name(owner, platform))) + plan.predict_path
+    if platform.route.host:
+        return external_origin(platform, owner.name) + plan.predict_path
+    return stable_origin(owner, platform.cluster.mode == "knative", platform.cluster.domain) + plan.predict_path
+
+
+def stable_origin(owner: Owner, is_knative: bool, domain: str = "") -> str:
+    """Returns the address inside the cluster that leads to a stack's current revision. Pods need no `domain`."""
+    return f"http://{_route_name(owner, is_knative)}.{owner.namespace}.svc.{domain}".removesuffix(".")
 
 
 def candidate_objects(owner: Owner, plan: Plan) -> list[Manifest]:
@@ -38,14 +51,16 @@ def candidate_objects(owner: Owner, plan: Plan) -> list[Manifest]:
     endpoint = owner.endpoint_name(plan)
     if not _is_checked_via_ingress(plan.platform):
         return []
-    return [_external_route(owner, plan, endpoint, predictor_name(endpoint), plan.revision)]
+    is_knative = plan.platform.cluster.mode == "knative"
+    backend = make_manifest("Route" if is_knative else "Service", {"name": predictor_name(endpoint)}, {})
+    return [external_route(owner, plan.platform.route, is_knative, endpoint, backend, plan.revision)]
 
 
 def candidate_url(owner: Owner, plan: Plan) -> str:
     platform, endpoint = plan.platform, owner.endpoint_name(plan)
     if _is_checked_via_ingress(platform):
         return external_origin(platform, endpoint) + plan.predict_path
-    return _internal_origin(platform, predictor_name(endpoint)) + plan.predict_path
+    return f"http://{predictor_name(endpoint)}.{platform.namespace}.svc.{platform.cluster.domain}{plan.predict_path}"
 
 
 def _is_checked_via_ingress(platform: Platform) -> bool:
@@ -54,10 +69,9 @@ def _is_checked_via_ingress(platform: Platform) -> bool:
     return platform.cluster.reach == "ingress"
 
 
-def _route_name(owner: Owner, platform: Platform) -> str:
+def _route_name(owner: Owner, is_knative: bool) -> str:
     # Knative makes a Service named after its Route, and would not take over the one of standard mode.
-    knative = platform.cluster.mode == "knative"
-    return kubernetes_name(owner.submission_id, owner.namespace, "kn") if knative else owner.name
+    return kubernetes_name(owner.submission_id, owner.namespace, "kn") if is_knative else owner.name
 
 
 def host_name(route: RouteSettings, namespace: str, name: str) -> str:
@@ -68,12 +82,8 @@ def external_origin(platform: Platform, name: str) -> str:
     return f"{platform.route.scheme}://{host_name(platform.route, platform.namespace, name)}"
 
 
-def _internal_origin(platform: Platform, service: str) -> str:
-    return f"http://{service}.{platform.namespace}.svc.{platform.cluster.domain}"
-
-
-def _service(metadata: Manifest, endpoint: str) -> Manifest:
-    spec = {"selector": {SERVICE_LABEL: endpoint}, "ports": [{"name": "http", "port": 80, "targetPort": PORT}]}
+def service(metadata: Manifest, selector: dict[str, str]) -> Manifest:
+    spec = {"selector": selector, "ports": [{"name": "http", "port": 80, "targetPort": PORT}]}
     return make_manifest("Service", metadata, spec)
 
 
@@ -84,20 +94,21 @@ def _knative_route(metadata: Manifest, endpoint: str) -> Manifest:
     return make_manifest("Route", metadata, spec)
 
 
-def _external_route(owner: Owner, plan: Plan, name: str, service: str, part: str) -> Manifest:
-    """Returns the Ingress, HTTPRoute or DomainMapping that publishes `service` under the host for `name`."""
-    platform = plan.platform
-    route, host = platform.route, host_name(platform.route, platform.namespace, name)
+def external_route(
+    owner: Owner, route: RouteSettings, is_knative: bool, name: str, backend: Manifest, part: str = ""
+) -> Manifest:
+    """Returns the Ingress, HTTPRoute or DomainMapping that publishes `backend` under the host for `name`."""
+    host, service = host_name(route, owner.namespace, name), backend["metadata"]["name"]
     metadata = owner.metadata(name, "route", part, route.annotations | _SKIP_AWAIT)
-    if platform.cluster.mode == "knative":
+    if is_knative:
         spec = pods.without_empty(
-            ref={"apiVersion": "serving.knative.dev/v1", "kind": "Route", "name": service},
+            ref={"apiVersion": backend["apiVersion"], "kind": backend["kind"], "name": service},
             tls=route.tls_secret and {"secretName": route.tls_secret},
         )
         metadata["name"] = host
         return make_manifest("DomainMapping", metadata, spec)
     if route.gateway:
-        return _http_route(route, metadata, host, service, plan.predict_path.removesuffix(":predict"))
+        return _http_route(route, metadata, host, service)
     path = {"path": "/", "pathType": "Prefix", "backend": {"service": {"name": service, "port": {"number": 80}}}}
     tls = pods.without_empty(hosts=[host], secretName=route.tls_secret)
     spec = pods.without_empty(
@@ -108,22 +119,20 @@ def _external_route(owner: Owner, plan: Plan, name: str, service: str, part: str
     return make_manifest("Ingress", metadata, spec)
 
 
-def parent_ref(route: RouteSettings) -> Manifest:
+def with_probe_rule(http_route: Manifest) -> Manifest:
+    # An exact path also outranks an Ingress in a controller that serves both.
+    rules = [*http_route["spec"]["rules"], {"matches": [{"path": {"type": "Exact", "value": GATEWAY_PROBE_PATH}}]}]
+    return http_route | {"spec": http_route["spec"] | {"rules": rules}}
+
+
+def _http_route(route: RouteSettings, metadata: Manifest, host: str, service: str) -> Manifest:
+    """The route has no filters, since several gateways refuse them."""
     assert route.gateway
     gateway = route.gateway
-    return pods.without_empty(name=gateway.name, namespace=gateway.namespace, sectionName=gateway.listener)
-
-
-def _http_route(route: RouteSettings, metadata: Manifest, host: str, service: str, ready_path: str) -> Manifest:
-    assert route.gateway
-    # Envoy's own default is 15 s.
-    common = {"backendRefs": [{"name": service, "port": 80}], "timeouts": {"request": f"{route.timeout_seconds}s"}}
-    header = {"set": [{"name": GATEWAY_HEADER, "value": route.gateway.name}]}
-    add_header = {"type": "ResponseHeaderModifier", "responseHeaderModifier": header}
-    rules = [
-        {"matches": [{"path": {"type": "PathPrefix", "value": "/"}}], **common},
-        # An exact path also outranks an Ingress in a controller that serves both.
-        {"matches": [{"path": {"type": "Exact", "value": ready_path}}], "filters": [add_header], **common},
-    ]
-    spec = {"parentRefs": [parent_ref(route)], "hostnames": [host], "rules": rules}
-    return make_manifest("HTTPRoute", metadata, spec)
+    parent = pods.without_empty(name=gateway.name, namespace=gateway.namespace, sectionName=gateway.listener)
+    rule = {
+        "matches": [{"path": {"type": "PathPrefix", "value": "/"}}],
+        "backendRefs": [{"name": service, "port": 80}],
+        "timeouts": {"request": f"{route.timeout_seconds}s"},  # Envoy's own default is 15 s
+    }
+    return make_manifest("HTTPRoute", metadata, {"parentRefs": [parent], "hostnames": [host], "rules": [rule]})

@@ -1,7 +1,7 @@
 """A revision's replica counts and autoscaling fields, and the number of GPUs that an update needs."""
 
-from submission.channel import ReplicaBounds
 from submission.plan import Plan
+from submission.settings.cluster import ReplicaBounds
 from targets.kubernetes.naming import Manifest, predictor_name
 
 # Knative makes new pods for every change of a minimum, so it is told how many to start with instead.

@@ -5,6 +5,7 @@ from targets.kubernetes.client.api import Api
 from targets.kubernetes.client.ownership import remove_all, submission_ids
 from targets.kubernetes.manifests.accounts import OPTIONAL_KINDS, PLATFORM_LABELS, cluster_role_name
 from targets.kubernetes.naming import Manifest, selector
+from targets.kubernetes.rollout import spares
 
 _PLATFORM_KINDS = ("RoleBinding", "Role", "ServiceAccount", "Secret", "ConfigMap")
 
@@ -30,6 +31,8 @@ def require_own_namespace(api: Api) -> None:
 
 def remove_platform_objects(api: Api, with_namespace: bool) -> None:
     """Removes the platform's own objects, whether or not state has recorded them."""
+    for spare in spares.list_spares(api):
+        spares.remove_spare(api, spare.name)
     labels = selector(PLATFORM_LABELS)
     named = dict.fromkeys(("ClusterRoleBinding", "ClusterRole"), cluster_role_name(api.namespace))
     named |= {"Namespace": api.namespace} if with_namespace else {}

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from arena.events import EVENTS_PREFIX
 from stack_state.journal import RETENTION_DAYS
-from stack_state.site import HISTORY_PREFIX
+from stack_state.site import HISTORY_PREFIX, USAGE_PREFIX
+from submission.plan import COMPILE_CACHE_PREFIX
 from submission.platform import Platform
-from targets.kubernetes.naming import BUILDER
+from submission.settings.arena import MAX_RETENTION_DAYS
+from submission.settings.engines import COMPILE_CACHE_DAYS
+from targets.kubernetes.naming import BUILDER, PREDICTOR, ROUTER
 from targets.leases.ledger import LEDGER_KEY
 
 Document = dict[str, Any]
@@ -26,13 +30,21 @@ def lifecycle_rules(platform: Platform, bucket: str) -> list[Document]:
         "Filter": {"Prefix": ""},
         "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": ABORT_UPLOAD_DAYS},
     }
-    journals = {
-        "ID": "old-journals",
-        "Status": "Enabled",
-        "Filter": {"And": {"Prefix": HISTORY_PREFIX, "ObjectSizeGreaterThan": 1}},
-        "Expiration": {"Days": RETENTION_DAYS},
+    lifetimes = {
+        "old-journals": (HISTORY_PREFIX, RETENTION_DAYS),
+        "old-compiled": (COMPILE_CACHE_PREFIX, COMPILE_CACHE_DAYS),
+        "old-events": (EVENTS_PREFIX, MAX_RETENTION_DAYS),
     }
-    return [uploads, journals] if bucket == platform.models_bucket else [uploads]
+    expiries = [
+        {
+            "ID": name,
+            "Status": "Enabled",
+            "Filter": {"And": {"Prefix": prefix, "ObjectSizeGreaterThan": 1}},
+            "Expiration": {"Days": days},
+        }
+        for name, (prefix, days) in lifetimes.items()
+    ]
+    return [uploads, *expiries] if bucket == platform.models_bucket else [uploads]
 
 
 def bucket_policy(platform: Platform, bucket: str) -> Document:
@@ -60,21 +72,24 @@ def trust_policy(platform: Platform, account: str) -> Document:
 
 
 def access_policy(platform: Platform, account: str) -> Document:
-    """Lets the builder write and the predictor only read. Neither may touch the journal or the leases."""
-    on_buckets, on_objects, on_key = ["s3:ListBucket"], ["s3:GetObject"], ["kms:Decrypt"]
-    if account == BUILDER:
-        on_buckets += ["s3:ListBucketMultipartUploads"]
-        on_objects += ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
-        on_key += ["kms:GenerateDataKey"]
-    buckets = [_arn(platform, name) for name in bucket_names(platform)]
-    key = platform.cluster.buckets.kms_key
+    """Lets the builder write artifacts, the predictor read them and report usage, and the router keep events."""
+    buckets, key = [_arn(platform, name) for name in bucket_names(platform)], platform.cluster.buckets.kms_key
+    on_key = [_key_statement(["kms:Decrypt", "kms:GenerateDataKey"], key)] if key else []
+    writes = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
+    on_buckets, on_objects = ["s3:ListBucket"], ["s3:GetObject", *([] if account == PREDICTOR else writes)]
+    if account == ROUTER:
+        # Without leave to list the whole bucket, S3 answers 403 for a missing object.
+        events = _statement("Allow", on_objects, [f"{buckets[0]}/{EVENTS_PREFIX}*"])
+        return _policy(_statement("Allow", on_buckets, buckets[:1]), events, *on_key)
+    on_buckets += ["s3:ListBucketMultipartUploads"] if account == BUILDER else []
+    closed = [HISTORY_PREFIX, EVENTS_PREFIX, *([COMPILE_CACHE_PREFIX] if account == BUILDER else [])]
+    denied = [*(f"{buckets[0]}/{prefix}*" for prefix in closed), *(f"{arn}/{LEDGER_KEY}" for arn in buckets)]
     return _policy(
         _statement("Allow", on_buckets, buckets),
         _statement("Allow", on_objects, [f"{arn}/*" for arn in buckets]),
-        _statement(
-            "Deny", on_objects, [f"{buckets[0]}/{HISTORY_PREFIX}*", *(f"{arn}/{LEDGER_KEY}" for arn in buckets)]
-        ),
-        *([_key_statement(on_key, key)] if key else []),
+        _statement("Deny", on_objects, denied),
+        *([_statement("Allow", ["s3:PutObject"], [f"{buckets[0]}/{USAGE_PREFIX}*"])] if account == PREDICTOR else []),
+        *on_key,
     )
 
 

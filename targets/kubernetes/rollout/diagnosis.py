@@ -1,4 +1,4 @@
-"""Decides from a Job or an InferenceService, its pods and their events whether it is done, waiting or failed."""
+"""Decides from a workload, its pods and their events whether it is done, waiting or failed."""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,9 +7,11 @@ from typing import Any, Literal
 from submission.errors import RefusedError
 from targets.kubernetes.client.conditions import condition, container_statuses, is_active, is_ready, is_stopped, phase
 from targets.kubernetes.manifests.build import CONTAINER
+from targets.kubernetes.manifests.engine import DOWNLOADER
 from targets.kubernetes.naming import Manifest
 
 INITIALIZER = "storage-initializer"
+DOWNLOADERS = (INITIALIZER, DOWNLOADER)
 
 # KServe also reports ReconcileFailed for a conflict between two of its own writes, which it resolves at once.
 _RECONCILE_GRACE_SECONDS = 30
@@ -38,6 +40,8 @@ class Health:
     # The container exited with `RefusedError`'s code, so a retry cannot help.
     refused: bool = False
     timed_out: bool = False
+    # No node or no quota has room for a pod.
+    lacks_room: bool = False
     # A `waiting` state counts as a failure once it has lasted this long.
     grace_seconds: float | None = None
 
@@ -74,6 +78,19 @@ def diagnose_endpoint(service: Manifest, pods: list[Manifest], events: list[Mani
     return _pod_creation_failure(service, events) or Health("waiting", _join(text, detail))
 
 
+def diagnose_deployment(deployment: Manifest, pods: list[Manifest], events: list[Manifest]) -> Health:
+    """Only the pods with the current image count, since one that an undone change has left may never start."""
+    status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
+    counts = {status.get(key) for key in ("replicas", "updatedReplicas", "readyReplicas")}
+    if status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == {wanted}:
+        return Health("done", f"{wanted} pods are ready")
+    image = deployment["spec"]["template"]["spec"]["containers"][0]["image"]
+    starting = [pod for pod in pods if is_active(pod) and not is_ready(pod)]
+    results = [diagnose_pod(pod, events) for pod in starting if pod["spec"]["containers"][0]["image"] == image]
+    waiting = Health("waiting", f"{status.get('updatedReplicas', 0)} of {wanted} pods are up to date")
+    return _first_failure(results) or next(iter(results), None) or _pod_creation_failure(deployment, events) or waiting
+
+
 def diagnose_job(job: Manifest, pods: list[Manifest], events: list[Manifest]) -> Health:
     if condition(job, "Complete").get("status") == "True":
         ran = [LogSource(pod["metadata"]["name"], CONTAINER) for pod in pods if phase(pod) == "Succeeded"]
@@ -104,10 +121,10 @@ def diagnose_pod(pod: Manifest, events: list[Manifest]) -> Health:
         return failure
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
-        return Health("waiting", _join("no node can take the pod yet", scheduled.get("message")))
-    for container in container_statuses(pod):
+        return Health("waiting", _join("no node can take the pod yet", scheduled.get("message")), lacks_room=True)
+    for container in sorted(container_statuses(pod), key=lambda each: each["name"] in DOWNLOADERS):
         if "running" in container.get("state", {}):
-            doing = "downloading the artifacts" if container["name"] == INITIALIZER else "running"
+            doing = "downloading the artifacts" if container["name"] in DOWNLOADERS else "running"
             return Health("waiting", f"the pod is {doing}", LogSource(name, container["name"]))
     latest = _latest_event(events, lambda about: about.get("uid") == pod["metadata"]["uid"])
     return Health("waiting", _join("the pod is starting", latest.get("message")))
@@ -134,8 +151,9 @@ def _container_failure(pod: Manifest, container: Manifest) -> Health | None:
     crashes = container.get("restartCount", 0) + ("running" not in state)
     if not (refused or crashes > 1 or phase(pod) == "Failed"):
         return None
-    if container["name"] == INITIALIZER:
-        return Health("failed", "KServe could not download the artifacts", log)
+    if container["name"] in DOWNLOADERS:
+        who = "KServe" if container["name"] == INITIALIZER else "its pod"
+        return Health("failed", f"{who} could not download the artifacts", log)
     how = "exited" if refused or phase(pod) == "Failed" else "keeps crashing, last"
     return Health("failed", f"{container['name']} {how} with code {ended['exitCode']}", log, refused)
 
@@ -171,13 +189,13 @@ def _pod_creation_failure(parent: Manifest, events: list[Manifest]) -> Health | 
     """Explains why a controller could not create a pod. Only a quota is worth waiting for."""
     name, since = parent["metadata"]["name"], parent["metadata"]["creationTimestamp"]
     refusals = [event for event in events if event.get("reason") == "FailedCreate" and _event_time(event) >= since]
-    predictor = f"{name}-predictor-"
-    latest = _latest_event(refusals, lambda about: about["name"] == name or about["name"].startswith(predictor))
+    replica_sets = f"{name}-" if parent.get("kind") == "Deployment" else f"{name}-predictor-"
+    latest = _latest_event(refusals, lambda about: about["name"] == name or about["name"].startswith(replica_sets))
     if not latest:
         return None
     if _NEVER_ADMITTED.search(latest["message"]):
         return Health("failed", f"the cluster refuses its pod: {latest['message']}. Run `slipway doctor`.")
-    return Health("waiting", f"its pod cannot be made yet: {latest['message']}")
+    return Health("waiting", f"its pod cannot be made yet: {latest['message']}", lacks_room=True)
 
 
 def _first_failure(results: list[Any]) -> Health | None:

@@ -1,4 +1,4 @@
-"""Reads the logs of a stack's pods: builds, storage initializers, predictors and their engines."""
+"""Reads the logs of a stack's pods: builds, storage initializers, predictors, their engines and routers."""
 
 import queue
 import threading
@@ -12,8 +12,9 @@ from targets.kubernetes.client.api import Api, ApiError
 from targets.kubernetes.client.conditions import container_statuses
 from targets.kubernetes.client.connection import connect
 from targets.kubernetes.client.ownership import is_reserved
-from targets.kubernetes.naming import COMPONENT, ENGINE, PART, Owner, engine_labels, selector
-from targets.kubernetes.rollout.diagnosis import INITIALIZER
+from targets.kubernetes.naming import COMPONENT, ENGINE, PART, Owner
+from targets.kubernetes.rollout import engines
+from targets.kubernetes.rollout.diagnosis import DOWNLOADERS
 from targets.kubernetes.rollout.workloads import format_log_line
 from targets.leases.engines import held_by
 
@@ -46,18 +47,15 @@ def logs(site: Site, follow: bool) -> Iterator[str]:
 
 def _runs(api: Api, site: Site) -> Iterator[_ContainerRun]:
     pods = api.find("Pod", Owner.from_site(site).selector())
-    pods += [pod for name in held_by(site) for pod in api.find("Pod", selector(engine_labels(name)))]
+    pods += [pod for name in held_by(site) for pod in engines.workload(api, name).pods()]
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
         name, labels = pod["metadata"]["name"], pod["metadata"]["labels"]
         for container in container_statuses(pod):
             if "waiting" in container.get("state", {}) and not container.get("lastState"):
                 continue
-            role = "download" if container["name"] == INITIALIZER else labels.get(COMPONENT)
-            label = (
-                "build"
-                if labels.get(COMPONENT) == "build"
-                else f"{role} {labels.get(PART) or labels.get(ENGINE)} {name[-5:]}"
-            )
+            role = "download" if container["name"] in DOWNLOADERS else labels.get(COMPONENT)
+            words = (role, labels.get(PART) or labels.get(ENGINE), name[-5:])
+            label = "build" if labels.get(COMPONENT) == "build" else " ".join(filter(None, words))
             yield _ContainerRun(label, name, container["name"], container.get("restartCount", 0))
 
 

@@ -8,8 +8,9 @@ from stack_state.site import Site
 from targets.kubernetes.client import conditions
 from targets.kubernetes.client.api import Api
 from targets.kubernetes.manifests import scaling
-from targets.kubernetes.naming import ENGINE, PART, Manifest, Owner, engine_object_name
+from targets.kubernetes.naming import ENGINE, PART, Manifest, Owner
 from targets.kubernetes.rollout import diagnosis
+from targets.kubernetes.rollout.engines import workload as engine_workload
 from targets.kubernetes.rollout.workloads import Workload
 from targets.leases import engines as leases
 from targets.reporter import Reporter
@@ -57,7 +58,7 @@ def stopped_for(api: Api, site: Site, newcomer: str) -> list[Workload]:
 def weight_holders(api: Api, site: Site, newcomer: str, engines: Iterable[str] | None = None) -> list[Manifest]:
     """Lists the stack's engines, or these of them, and its revisions that have none. It leaves `newcomer` out."""
     names = [name for name in (leases.held_by(site) if engines is None else engines) if name != newcomer]
-    found = [each for name in names if (each := api.get("InferenceService", engine_object_name(name)))]
+    found = [each for name in names if (each := engine_workload(api, name).get())]
     revisions = other_revisions(api, Owner.from_site(site), newcomer)
     return found + [each for each in revisions if ENGINE not in each["metadata"]["labels"]]
 

@@ -2,15 +2,16 @@
 
 import time
 from http import HTTPStatus
+from urllib.parse import urljoin
 
-from http_support.headers import CHANNEL_HEADER
+from http_support.headers import TABLE_HEADER
 from stack_state.site import Site
 from submission.errors import SlipwayError
 from submission.settings.serving import REVISION_HEADER
 from targets import http_client
 from targets.kubernetes.client.api import Api, ApiError, make_manifest
 from targets.kubernetes.client.port_forward import reachable_url
-from targets.kubernetes.manifests.route import GATEWAY_HEADER
+from targets.kubernetes.manifests.route import GATEWAY_PROBE_PATH
 from targets.kubernetes.naming import Manifest, Owner
 from targets.reporter import Reporter
 
@@ -75,12 +76,19 @@ def ingress_to_keep(api: Api, owner: Owner, route: Manifest, url: str) -> Manife
 
 
 def is_served_by_gateway(url: str) -> bool:
-    """Returns whether a request for `url` from this machine goes through its HTTPRoute."""
+    """Returns whether a request for `url` from this machine goes through its HTTPRoute.
+
+    If the host works but the probe's path never reaches Slipway, the rule of `with_probe_rule` has caught it.
+    """
     try:
-        reply = http_client.send(url.removesuffix(":predict"), 5)
+        for _ in range(_ANSWERS_IN_A_ROW):
+            caught = http_client.send(urljoin(url, GATEWAY_PROBE_PATH), 5)
+            reached_slipway = REVISION_HEADER in caught.headers or TABLE_HEADER in caught.headers
+            if reached_slipway or not http_client.send(url.removesuffix(":predict"), 5).ok:
+                return False
     except OSError:
         return False
-    return reply.ok and GATEWAY_HEADER in reply.headers
+    return True
 
 
 def wait_for_revision(site: Site, url: str, revision: str, timeout: float, reporter: Reporter) -> None:
@@ -102,10 +110,9 @@ def wait_for_revision(site: Site, url: str, revision: str, timeout: float, repor
 
 def probe(site: Site, url: str, revision: str, timeout: float = 30) -> str | None:
     """Returns why `url` does not lead to `revision` over a new connection, or None. A channel's revision is ""."""
-    headers = {} if revision else {CHANNEL_HEADER: site.submission_id}
     try:
         with reachable_url(site, url) as address:
-            response = http_client.send(address.removesuffix(":predict"), timeout, headers)
+            response = http_client.send(address.removesuffix(":predict"), timeout)
     except OSError as error:
         return f"it cannot be reached ({type(error).__name__})"
     except SlipwayError as error:

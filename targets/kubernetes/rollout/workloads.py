@@ -1,5 +1,6 @@
-"""Waits for a Job or an InferenceService, reports what it is waiting for, and fails as soon as it cannot succeed."""
+"""Waits for a workload, reports what it is waiting for, and fails as soon as it cannot succeed."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from targets.builds import parse_progress
 from targets.kubernetes.client import conditions
 from targets.kubernetes.client.api import Api, ApiError
 from targets.kubernetes.manifests import inference_service
-from targets.kubernetes.naming import SERVICE_LABEL, Manifest
+from targets.kubernetes.naming import SERVICE_LABEL, Manifest, selector
 from targets.kubernetes.rollout import diagnosis
 from targets.kubernetes.rollout.diagnosis import Health, LogSource
 from targets.reporter import Reporter
@@ -19,13 +20,15 @@ CONTROLLER_TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.5
 _SHOWN_LINES = 20
 _KEPT_LINES = 500
+# What Python says when an image lacks a module or an option of this release.
+_OLDER_IMAGE = re.compile(r"No module named '?(serving\.|router)|error: unrecognized arguments: --")
 # A wait gives up once the API server has been unreachable for this long, as it may be during an upgrade.
 _OUTAGE_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A handle on one Job or InferenceService."""
+    """A handle on one Job, InferenceService or router's Deployment."""
 
     api: Api
     kind: str
@@ -36,8 +39,11 @@ class Workload:
 
     def pods(self) -> list[Manifest]:
         """Lists its pods, oldest first."""
-        label = "batch.kubernetes.io/job-name" if self.kind == "Job" else SERVICE_LABEL
-        found = self.api.find("Pod", f"{label}={self.name}")
+        if self.kind == "Deployment":
+            labels = selector(live["spec"]["selector"]["matchLabels"]) if (live := self.get()) else None
+        else:
+            labels = f"{'batch.kubernetes.io/job-name' if self.kind == 'Job' else SERVICE_LABEL}={self.name}"
+        found = self.api.find("Pod", labels) if labels else []
         return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def diagnose(self) -> Health:
@@ -48,7 +54,8 @@ class Workload:
         if self.kind == "Job":  # the pods of a Job that this one replaces may still be stopping
             uid = found["metadata"]["uid"]
             pods = [pod for pod in pods if any(o["uid"] == uid for o in pod["metadata"].get("ownerReferences", []))]
-        diagnose = diagnosis.diagnose_job if self.kind == "Job" else diagnosis.diagnose_endpoint
+        others = {"Job": diagnosis.diagnose_job, "Deployment": diagnosis.diagnose_deployment}
+        diagnose = others.get(self.kind, diagnosis.diagnose_endpoint)
         health = diagnose(found, pods, [])
         # Events are the most expensive list to fetch, and add nothing once a container runs.
         if health.state == "waiting" and not health.log:
@@ -92,7 +99,9 @@ def wait_for_job(job: Workload, reporter: Reporter) -> None:
     raise SlipwayError(_with_log(f"The build {job.name} failed: {health.text}", message) + last_seen)
 
 
-def wait_for_endpoint(service: Workload, controller_timeout: float, reporter: Reporter) -> None:
+def wait_for_endpoint(
+    service: Workload, controller_timeout: float, reporter: Reporter, make_room: Callable[[], None] = lambda: None
+) -> None:
     """Waits until the service is ready. KServe has `controller_timeout` seconds to give it any status."""
     started, shown = time.monotonic(), _ChangeReporter(reporter)
     found = service.get()
@@ -100,6 +109,8 @@ def wait_for_endpoint(service: Workload, controller_timeout: float, reporter: Re
 
     def report_or_time_out(health: Health) -> None:
         shown.report(f"waiting: {health.text}")
+        if health.lacks_room:
+            make_room()
         waited = time.monotonic() - started
         if health == diagnosis.NOT_RECONCILED and waited > min(controller_timeout, start_timeout):
             raise SlipwayError(
@@ -113,7 +124,28 @@ def wait_for_endpoint(service: Workload, controller_timeout: float, reporter: Re
     health = _poll(service, reporter, report_or_time_out)
     if health.state == "failed":
         message = _with_log(f"{service.name} cannot start: {health.text}", _last_lines(service.api, health.log))
-        raise RefusedError(message) if health.refused else SlipwayError(message)
+        raise _start_error(message, health)
+
+
+def wait_for_deployment(router: Workload, timeout: float, reporter: Reporter) -> None:
+    started, shown = time.monotonic(), _ChangeReporter(reporter)
+
+    def report_or_time_out(health: Health) -> None:
+        shown.report(f"waiting for the router: {health.text}")
+        if time.monotonic() - started > timeout:
+            raise SlipwayError(
+                f"The router was not ready within {timeout:g} s (cluster.deadlines.start): {health.text}."
+            )
+
+    if (health := _poll(router, reporter, report_or_time_out)).state == "failed":
+        message = _with_log(f"The router cannot start: {health.text}", _last_lines(router.api, health.log))
+        raise _start_error(message, health)
+
+
+def _start_error(message: str, health: Health) -> SlipwayError:
+    if _OLDER_IMAGE.search(message):
+        return RefusedError(f"{message}\nOne of the platform's images is from an earlier release. Build new ones.")
+    return RefusedError(message) if health.refused else SlipwayError(message)
 
 
 def format_log_line(line: str) -> str:

@@ -6,16 +6,16 @@ from stack_state.site import Site
 from storage.folder_store import FolderStore
 from submission.platform import Platform
 from targets import processes, s3_prefixes
-from targets.channels import require_not_member
+from targets.channels import require_removable
 from targets.host import Leftover
-from targets.local import route
+from targets.local import route, spares
 from targets.local.build import builds_tag, shared_build_name
-from targets.local.host.channels import routing_tables
+from targets.local.host import channels
 from targets.local.s3_server import S3Server
 
 
 def validate_removal(site: Site) -> None:
-    require_not_member(site, routing_tables(site), "destroyed")
+    require_removable(site, channels.states(site))
 
 
 def stop_builds(site: Site) -> None:
@@ -38,6 +38,8 @@ def stop_workloads(site: Site) -> None:
 
 def remove_remains(site: Site) -> None:
     FolderStore(site.folder).clear()
+    if site.local_home.pool.exists():
+        spares.remove_dead(site.local_home)
     stop_idle_s3_server(site)
     Journal.at(site).delete_old_entries()
 

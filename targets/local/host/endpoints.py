@@ -3,19 +3,17 @@
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from stack_state.site import Site
 from storage.folder_store import FolderStore
 from targets import processes
+from targets.channels import Published, RouteMember
 from targets.http_client import local_status
 from targets.leases import engines
 from targets.local import route
 from targets.local.engine import LocalEngine
-
-if TYPE_CHECKING:
-    from targets.usage import Usage
+from targets.local.router import STATE_FILE
 
 
 def connect(site: Site, url: str) -> AbstractContextManager[str]:
@@ -37,21 +35,33 @@ def submission_ids(site: Site) -> list[str]:
     return sorted({path.parents[1].stem for path in site.local_home.stacks.glob("*/endpoints/*")})
 
 
-def usage(site: Site, revision: str) -> "dict[str, Usage]":
-    from targets.usage import scrape
+def published(site: Site) -> dict[str, Published]:
+    found = {}
+    for folder in site.local_home.stacks.glob("*"):
+        name, _, owner_id = folder.name.rpartition(".")
+        if revision := route.current_revision(site.with_stack(name, owner_id)):
+            found[name] = Published(member=RouteMember(share=0, backend=owner_id), revision=revision)
+    return found
+
+
+def last_requests(site: Site, revision: str) -> list[float | None]:
+    from targets.usage import last_request_time
 
     origin = FolderStore(site.folder).get(route.upstream_file(site).name)
     # If the process has ended, its port may belong to another program by now.
     is_running = bool(processes.tagged(site.folder / "endpoints" / revision))
-    return {revision: scrape(origin.decode())} if origin and is_running else {}
+    return [last_request_time(origin.decode())] if origin and is_running else []
 
 
 def logs(site: Site, follow: bool) -> Iterator[str]:
     offsets: dict[tuple[str, int], int] = {}
     while True:
         labels = dict.fromkeys(site.folder.glob("builds/*.log"), "build")
-        labels |= {processes.log_path(LocalEngine(site, name).tag): f"engine {name}" for name in engines.held_by(site)}
+        labels |= {
+            processes.log_path(LocalEngine(site, name).server.tag): f"engine {name}" for name in engines.held_by(site)
+        }
         labels |= {path: f"predictor {path.parent.name}" for path in site.folder.glob("endpoints/*/predictor.log")}
+        labels |= dict.fromkeys(site.folder.glob("route*.log"), "router") if (site.folder / STATE_FILE).exists() else {}
         for path, label in labels.items():
             try:
                 with path.open("rb") as log:

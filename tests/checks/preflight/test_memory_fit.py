@@ -7,11 +7,12 @@ import pytest
 from checks.preflight import check_submission, memory
 from checks.preflight.memory import GIB
 from checks.preflight.model_facts import read_model_facts
-from serving.engines.vllm.launcher import GpuInfo, vllm_command
+from serving.engines.vllm.arguments import GpuInfo, memory_arguments
 from storage.source import open_source
 from submission.errors import RefusedError, SlipwayError
 from submission.facts import ShardedLayer
 from submission.reading import read_platform
+from submission.settings.engines import EngineConfig
 from submission.settings.placement import DEFAULT_CLASSES, ServingClass
 from submission.spec import Spec
 from tests.checks.preflight.test_findings import cluster, llama, spec
@@ -65,7 +66,7 @@ def test_preflight_accepts_just_what_the_predictors_share_leaves_room_for(gpus, 
     for reward in (llama(halves / 2) for halves in range(1, 80)):
         held = memory.estimate(model, reward, spec(), serving, gpus, False).total - alone
         try:
-            words = vllm_command(serving.vllm, Path("/m"), 1088, 9000, GpuInfo(gpus, held / (gib * GIB)))
+            words = memory_arguments(EngineConfig(serving=serving), GpuInfo(gpus, held / (gib * GIB)))
             loads = float(words[words.index("--gpu-memory-utilization") + 1]) * gib * GIB >= alone / gpus
         except SlipwayError:
             loads = False

@@ -9,9 +9,10 @@ import requests
 
 from storage.store import open_store
 from submission.platform import Platform
+from submission.settings.engines import COMPILE_KEY_VARIABLE
 from targets.kubernetes.manifests import accounts, network_policies, pods
-from targets.kubernetes.naming import BUILDER, PREDICTOR
-from targets.kubernetes.platform import platform_key
+from targets.kubernetes.naming import BUILDER, PREDICTOR, ROUTER
+from targets.kubernetes.platform import compile_key, platform_key
 from tests.cluster.rig import kinds, kserve, plugin
 from tests.cluster.rig.client import Rejected, path_of, path_to
 from tests.cluster.rig.control_plane import ControlPlane
@@ -94,8 +95,11 @@ class Cluster:
             *accounts.rbac_objects(platform),
             *network_policies.policies(platform),
         ]
-        for account in (BUILDER, PREDICTOR):
+        for account in (BUILDER, PREDICTOR, ROUTER):
             manifests += [accounts.s3_keys_secret(platform, account, keys), accounts.s3_key_account(platform, account)]
+        manifests.append(
+            compile_key.manifest(platform.namespace, pods.encode_secret_data({COMPILE_KEY_VARIABLE: "key"}))
+        )
         for manifest in manifests:
             self.admin.apply(manifest)
         wait_until(lambda: self._has_roles(platform), what="the API server to learn of the roles")
@@ -124,7 +128,7 @@ class Cluster:
         self.admin.delete(path_to(found))
         wait_until(lambda: not self.admin.get(path_to(found)), what="a deletion")
 
-    def ask(self, url, session=None, **headers):
+    def ask(self, url, session=None, body=None, **headers):
         """As a client would that is inside the cluster, or in front of its ingress, and has the platform's key.
 
         `Authorization=None` sends no key.
@@ -135,7 +139,9 @@ class Cluster:
         session = session or requests.Session()
         session.trust_env = False
         address = f"http://127.0.0.1:{self.network.proxy_port}/{path}"
-        return session.post(address, json={"instances": [CONVERSATION]}, headers={"Host": host, **headers}, timeout=300)
+        return session.post(
+            address, json=body or {"instances": [CONVERSATION]}, headers={"Host": host, **headers}, timeout=300
+        )
 
     def authorization(self, namespace):
         """The header with the platform's key, as it was when first asked for. Empty while there is no key."""
@@ -206,7 +212,7 @@ class Operator(Slipway):
 
     def give_pod_keys(self):
         """For `platform up`. The test store has one pair of keys."""
-        for account in ("BUILDER", "READER"):
+        for account in ("BUILDER", "READER", "ROUTER"):
             self.environment[f"SLIPWAY_{account}_AWS_ACCESS_KEY_ID"] = self.cluster.store.access_key
             self.environment[f"SLIPWAY_{account}_AWS_SECRET_ACCESS_KEY"] = self.cluster.store.secret_key
 
@@ -217,7 +223,9 @@ class Operator(Slipway):
         assert self.cluster.contents(self.namespace) == self.cluster.contents(self.namespace, "slipway/engine") == []
         assert [pod.place for pod in self.cluster.kubelet.pods.values() if self._runs(pod)] == []
         for store in (self.objects("models"), self.objects("rewards")):
-            assert [entry.key for entry in store.entries() if not entry.key.startswith("_history/")] == []
+            assert [
+                entry.key for entry in store.entries() if not entry.key.startswith(("_history/", "_compiled/"))
+            ] == []
             assert store.uploads() == []
 
     def _runs(self, pod):

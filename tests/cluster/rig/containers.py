@@ -14,6 +14,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from storage.folder_store import FolderStore
 from tests.cluster.rig.client import path_of
 
 ROOT = Path(__file__).parents[3]
@@ -48,13 +49,22 @@ def start(client, pod, container, folder, address, log, proxy_port):
 
     def local(text):
         inside = next((path for path in mounts if text == path or text.startswith(f"{path}/")), None)
-        return f"{mounts[inside]}{text.removeprefix(inside)}" if inside else address if text == "0.0.0.0" else text
+        return (
+            f"{mounts[inside]}{text.removeprefix(inside)}"
+            if inside
+            else address
+            if text == "0.0.0.0"
+            else _in_json(text, pod, folder)
+        )
 
+    write_volumes(client, pod, folder)
     variables = _variables(client, pod, container)
     words = [local(expand(word, variables)) for word in container["command"] + container.get("args", [])]
     assert words[0] == "python"
     command = [sys.executable, *words[1:]]
-    if tag in _SCRIPTS:
+    if "serving.downloader" in words and tag != "real":
+        command = ["sleep", "86400"]
+    elif tag in _SCRIPTS:
         command = ["sh", "-c", _SCRIPTS[tag]]
     elif tag.startswith("fake.") and words[2] == "serving":
         behaviour = tag.removeprefix("fake.").replace(".", ":")
@@ -68,6 +78,31 @@ def start(client, pod, container, folder, address, log, proxy_port):
         return subprocess.Popen(
             command, env=environment, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
         )
+
+
+def write_volumes(client, pod, folder):
+    for volume in (each for each in pod["spec"].get("volumes", []) if "secret" in each):
+        name = volume["secret"]["secretName"]
+        if not (secret := client.get(path_of("v1", "Secret", pod["metadata"]["namespace"], name))):
+            raise CannotStart("ContainerCreating", f'secret "{name}" not found')
+        for key, value in secret["data"].items():
+            FolderStore(folder / volume["name"]).put(key, base64.b64decode(value))
+    for volume in (each for each in pod["spec"].get("volumes", []) if "configMap" in each):
+        source = volume["configMap"]
+        found = client.get(path_of("v1", "ConfigMap", pod["metadata"]["namespace"], source["name"])) or {}
+        for item in source["items"]:
+            if item["key"] not in found.get("data", {}):
+                raise CannotStart("ContainerCreating", f'configmap "{source["name"]}" has no {item["key"]}')
+            FolderStore(folder / volume["name"]).put(
+                item["path"], _in_json(found["data"][item["key"]], pod, folder).encode()
+            )
+
+
+def _in_json(text, pod, folder):
+    """Moves the paths within a JSON document to the folders that stand for the pod's volumes."""
+    for mount in pod["spec"]["containers"][0].get("volumeMounts", []):
+        text = text.replace(f'"{mount["mountPath"]}/', f'"{folder / mount["name"]}/')
+    return text
 
 
 def kill(process):

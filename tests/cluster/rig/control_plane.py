@@ -19,7 +19,7 @@ from tests.support.minio import free_port, wait_until
 # Each user's groups.
 USERS = {"admin": "system:masters", "deployer": "deployers", "viewer": "viewers", "stranger": "strangers"}
 CONTROLLERS = "job,deployment,replicaset,garbagecollector,namespace,serviceaccount,resourcequota"
-CONTROLLERS += ",disruption,horizontalpodautoscaling"
+CONTROLLERS += ",disruption,horizontalpodautoscaling,ttl-after-finished"
 
 
 class ControlPlane:

@@ -50,6 +50,10 @@ class Kubelet(Controller):
             pod.start()
         if pod and (deleted or metadata.get("deletionTimestamp")):
             pod.ending.set()
+        elif pod and pod.annotations != metadata.get("annotations"):  # a real one also does this every minute or so
+            pod.annotations = metadata.get("annotations")
+            with suppress(containers.CannotStart):
+                containers.write_volumes(self.client, found, pod.folder)
 
     def find(self, namespace, name):
         return next(
@@ -60,8 +64,7 @@ class Kubelet(Controller):
         super().__exit__(*details)
         for pod in list(self.pods.values()):
             pod.ending.set()
-            if pod.process:
-                containers.kill(pod.process)
+            pod.kill()
 
 
 class Pod(threading.Thread):
@@ -71,9 +74,18 @@ class Pod(threading.Thread):
         self.client, self.manifest, self.folder, self.address = client, manifest, folder, address
         self.spec, self.labels = manifest["spec"], manifest["metadata"].get("labels", {})
         self.place = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
-        self.ending, self.process, self.ready = threading.Event(), None, False
+        self.ending, self.processes, self.ready = threading.Event(), {}, False
+        self.annotations, self._reporting = manifest["metadata"].get("annotations"), threading.Lock()
         self.containers = self.spec.get("initContainers", []) + self.spec["containers"]
         self.statuses = {each["name"]: _unstarted(each) for each in self.containers}
+
+    @property
+    def process(self):
+        return self.processes.get(self.spec["containers"][0]["name"])
+
+    def kill(self):
+        for process in list(self.processes.values()):
+            containers.kill(process)
 
     def log(self, container, previous=False):
         status = self.statuses[container]
@@ -82,9 +94,12 @@ class Pod(threading.Thread):
         return self.folder / f"{container}.{number}.log"
 
     def run(self):
-        self.folder.mkdir(parents=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        sidecars = [each for each in self.containers if "restartPolicy" in each or each in self.spec["containers"][1:]]
+        for sidecar in sidecars:
+            threading.Thread(target=self._run_sidecar, args=(sidecar,), daemon=True).start()
         with suppress(Rejected, requests.RequestException):  # the pod, or the whole cluster, is gone
-            succeeded = all(self._keep_running(container) for container in self.containers)
+            succeeded = all(self._keep_running(container) for container in self.containers if container not in sidecars)
             self._report("Succeeded" if succeeded else "Failed")
             self.ending.wait()
             self.client.delete(
@@ -93,13 +108,17 @@ class Pod(threading.Thread):
                 propagationPolicy="Background",
                 preconditions={"uid": self.manifest["metadata"]["uid"]},
             )
-        if self.process:
-            containers.kill(self.process)
+        self.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _run_sidecar(self, container):
+        with suppress(Rejected, requests.RequestException, OSError):
+            self._keep_running(container)
 
     def _keep_running(self, container):
         """Until it has succeeded, where success ends it."""
         status, is_main = self.statuses[container["name"]], container in self.spec["containers"]
+        is_main |= "restartPolicy" in container
         restarts = self.spec["restartPolicy"] == "Always"
         while self._start(container, status):
             code = self._supervise(container, status)
@@ -118,7 +137,7 @@ class Pod(threading.Thread):
         while not self.ending.is_set():
             try:
                 log = self.folder / f"{container['name']}.{status['restartCount']}.log"
-                self.process = containers.start(
+                self.processes[container["name"]] = containers.start(
                     self.client, self.manifest, container, self.folder, self.address, log, self.proxy_port
                 )
             except containers.CannotStart as error:
@@ -132,14 +151,16 @@ class Pod(threading.Thread):
         return False
 
     def _supervise(self, container, status):
-        while self.process.poll() is None and not self.ending.wait(0.2):
-            if not self.ready and self._passes_probes(container):
+        process, is_first = self.processes[container["name"]], container == self.spec["containers"][0]
+        status["ready"] = not is_first
+        while process.poll() is None and not self.ending.wait(0.2):
+            if is_first and not self.ready and self._passes_probes(container):
                 self.ready = status["ready"] = True
                 self._report()
-        if self.process.poll() is None:
-            self._stop(container)
-        self.ready = status["ready"] = False
-        code = self.process.wait()
+        if process.poll() is None:
+            self._terminate(container, process)
+        self.ready, status["ready"] = self.ready and not is_first, False
+        code = process.wait()
         code = 128 - code if code < 0 else code
         reason = "OOMKilled" if containers.tag_of(container) == "oom" else "Error" if code else "Completed"
         ended = {"exitCode": code, "reason": reason, "finishedAt": _now()}
@@ -148,18 +169,16 @@ class Pod(threading.Thread):
         status["state"] = {"terminated": ended}
         return code
 
-    def _stop(self, container):
+    def _terminate(self, container, process):
         hook = container.get("lifecycle", {}).get("preStop")
         if hook and self.ready:
             subprocess.run(hook["exec"]["command"], check=True)
-        self.process.terminate()
+        process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(self.spec["terminationGracePeriodSeconds"])
-        containers.kill(self.process)
+            process.wait(self.spec["terminationGracePeriodSeconds"])
+        containers.kill(process)
 
     def _passes_probes(self, container):
-        if container not in self.spec["containers"]:
-            return False
         probes = [container[name]["httpGet"] for name in ("startupProbe", "readinessProbe") if name in container]
         with suppress(requests.RequestException), requests.Session() as session:
             session.trust_env = False
@@ -167,6 +186,10 @@ class Pod(threading.Thread):
         return False
 
     def _report(self, phase=None):
+        with self._reporting:
+            self._write_status(phase)
+
+    def _write_status(self, phase):
         mains = [self.statuses[each["name"]] for each in self.spec["containers"]]
         began = any("waiting" not in each["state"] or each.get("lastState") for each in mains)
         status = {

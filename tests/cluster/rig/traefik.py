@@ -63,7 +63,7 @@ class Endpoints(Controller):
 
     def changed(self, found, deleted):
         namespace, labels = found["metadata"]["namespace"], found["metadata"].get("labels", {})
-        if labels.get("app.kubernetes.io/component") not in ("predictor", "route"):
+        if labels.get("app.kubernetes.io/component") not in ("predictor", "router", "route"):
             return
         pods = self.client.items("v1", "Pod", namespace)
         for service in self.client.items("v1", "Service", namespace):

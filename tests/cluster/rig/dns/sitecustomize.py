@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 
 _resolve = socket.getaddrinfo
 
@@ -15,3 +16,10 @@ def _getaddrinfo(host, port, *arguments, **options):
 
 
 socket.getaddrinfo = _getaddrinfo
+
+if "router" in sys.orig_argv:  # its event loop has a resolver of its own
+    import asyncio
+
+    import uvloop
+
+    uvloop.Loop.getaddrinfo = lambda _, *arguments, **options: asyncio.to_thread(_getaddrinfo, *arguments, **options)

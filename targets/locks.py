@@ -1,4 +1,4 @@
-"""The locks in a ledger, and the rule for when another process may take one over."""
+"""The locks in a ledger or on a promotion, and the rule for when another process may take one over."""
 
 import os
 import socket
@@ -39,6 +39,15 @@ class Lock(BaseModel):
     # True once its work has failed, so that nobody needs to wait for it.
     given_up: bool = False
 
+    def is_process_alive(self) -> bool | None:
+        """Returns None if the holder's process is on another machine."""
+        if self.pid_space != _pid_space():
+            return None
+        try:
+            return processes.is_alive(psutil.Process(self.pid))
+        except psutil.NoSuchProcess:
+            return False
+
 
 @dataclass
 class LockObserver:
@@ -51,10 +60,7 @@ class LockObserver:
         first_seen = self._first_seen.setdefault((lock.token, lock.renewals), time.monotonic())
         if lock.given_up or time.monotonic() - first_seen > TAKEOVER_SECONDS:
             return True
-        if lock.pid_space != _pid_space():
+        if (is_alive := lock.is_process_alive()) is None:
             # Pulumi runs one operation on a stack at a time, so the stack's own earlier one has ended.
             return lock.holder == self.holder
-        try:
-            return not processes.is_alive(psutil.Process(lock.pid))
-        except psutil.NoSuchProcess:
-            return True
+        return not is_alive

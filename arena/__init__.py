@@ -1,0 +1,1 @@
+"""A channel's arena: the events that its router stores, the choice of pairs, and the ratings."""

@@ -1,0 +1,1 @@
+"""`slipway leaderboard`, as a table, as JSON and as a page."""
