@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 BATTLE_PREFIX = "battle"
 
 _HEAD = struct.Struct("!qIq")
-# A model's key is padded, so that an id's length says nothing of who took part.
+# A model's key is padded to the longest possible, so that an id's length says nothing of who took part.
 _SIDE = struct.Struct("!72sII")
 
 

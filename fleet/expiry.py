@@ -102,8 +102,7 @@ def _find_due_action(fleet: Fleet, entry: Entry, finished: Due | None) -> Due | 
     stack, identifier = entry.stack, entry.status.submission_id
     if entry.foreign_stack or not isinstance(stack, SubmissionStack):
         return None
-    rules = fleet.platform.lifetimes.shortened_by(stack.lifetimes)
-    age = time.time() - (stack.since or stack.changed or time.time())
+    rules, age = fleet.platform.lifetimes.shortened_by(stack.lifetimes), stack.age
     found = None
     if stack.url and finished and finished.finished_revision == stack.revision:
         found = finished

@@ -1,6 +1,5 @@
 """Finds the entrants that are finished, by the rules of their arenas."""
 
-import time
 from collections.abc import Mapping
 
 from arena.events import delete_expired
@@ -29,8 +28,7 @@ def finished_entrants(stacks: Mapping[str, SubmissionStack], listener: Listener)
             entered = {
                 name: stack
                 for name, stack in stacks.items()
-                if name in state.entrants and name not in state.members
-                if state.entrants[name].backend == stack.site.owner_id
+                if state.has_entrant(stack.site) and name not in state.members
             }
             found = {}
             if entered and state.arena and state.arena.finishes_entrants:
@@ -53,14 +51,13 @@ def reasons_to_finish(
         stack = stacks.get(entry.submission_id)
         if stack is None or stack.revision != entry.revision or entry in leaders:
             continue
-        age = time.time() - (stack.since or stack.changed or time.time())
         is_behind = entry.battles >= _MIN_BATTLES_BEHIND and leaders and (entry.high or 0) < (leaders[-1].low or 0)
         if rules.drop_behind and is_behind:
             reason = f"it is clearly behind {leaders[-1].submission_id}"
         elif rules.max_battles and entry.battles >= rules.max_battles:
             reason = f"it has had {entry.battles:,} battles"
-        elif rules.max_age and age > parse_duration(rules.max_age):
-            reason = f"it has spent {format_duration(age)}"
+        elif rules.max_age and stack.age > parse_duration(rules.max_age):
+            reason = f"it has spent {format_duration(stack.age)}"
         else:
             continue
         reasons[entry.submission_id] = f"{reason} in the arena of {board.channel}"

@@ -87,19 +87,16 @@ class Forwarder:
         self, call: Call, member: Member, reply: aiohttp.ClientResponse, first: bytes, identity: dict[str, str]
     ) -> web.StreamResponse | Member:
         if reply.status >= 500:
-            call.status = reply.status
             member.record_error()
-            if other := self._next_member(call, member):
-                return other
         elif reply.status == 200 and call.request.method == "POST":
             member.record_success()
         elif reply.status == 401 and member.is_entrant:
-            call.status = reply.status
             member.record_rejected_key()
         # An entrant's full queue says nothing of the channel's load, and its other key is not the client's fault.
-        if member.is_entrant and reply.status in (401, 429) and call.draw is not None:
+        if reply.status >= 500 or (member.is_entrant and reply.status in (401, 429)):
             call.status = reply.status
-            return self._roster().choose(call.draw)
+            if other := self._next_member(call, member):
+                return other
         labeler = labeler_for(call.request.path, reply, member, call.issue_id) if call.issue_id else None
         headers = labeler.headers(identity) if labeler else forwarded_headers(reply.headers, identity)
         if reply.content_length == len(first) <= _UNSENT_BYTES:

@@ -1,5 +1,6 @@
 """The kinds of stack that a snapshot can hold, with what can be read of each without decrypting it."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +43,12 @@ class SubmissionStack(_Stack):
     engine: str | None = None
     # The ages that its own file asks for.
     lifetimes: Ages | None = None
+
+    @property
+    def age(self) -> float:
+        """The seconds since its endpoint was deployed or removed, or 0 if the state has no times."""
+        began = self.since or self.changed
+        return time.time() - began if began else 0
 
 
 @dataclass(frozen=True)

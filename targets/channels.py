@@ -146,6 +146,9 @@ class ChannelState(RoutingTable):
         spared = dict.fromkeys(earlier.keys() - self.members.keys(), time.time() + self.rollback_seconds)
         return self.model_copy(update={"previous": earlier, "spared": spared})
 
+    def has_entrant(self, site: Site) -> bool:
+        return site.submission_id in self.entrants and self.entrants[site.submission_id].backend == site.owner_id
+
     def spares(self, site: Site) -> float:
         """Returns for how many more seconds the submission is kept for a rollback."""
         name = site.submission_id

@@ -29,19 +29,15 @@ def update_entrants(channel: LiveChannel, leaving: str = "") -> ChannelState:
 def enter_arenas(site: Site) -> list[str]:
     """Enters a submission that has just been published. Returns the channels whose arenas are full."""
     name, states = site.submission_id, host_for(site).channels.states(site)
-    admitting = (each for each in states if each.arena and each.arena.admits(name) and not _has_entrant(each, site))
+    admitting = (each for each in states if each.arena and each.arena.admits(name) and not each.has_entrant(site))
     updated = (update_entrants(_live_channel(site, each)) for each in admitting)
     return [state.channel for state in updated if name not in state.entrants]
 
 
 def leave_arenas(site: Site) -> None:
     for state in host_for(site).channels.states(site):
-        if _has_entrant(state, site):
+        if state.has_entrant(site):
             update_entrants(_live_channel(site, state), leaving=site.submission_id)
-
-
-def _has_entrant(state: ChannelState, site: Site) -> bool:
-    return site.submission_id in state.entrants and state.entrants[site.submission_id].backend == site.owner_id
 
 
 def _live_channel(site: Site, state: ChannelState) -> LiveChannel:

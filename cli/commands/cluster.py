@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 def render(file: FileArgument, platform: PlatformOption = None, as_json: JsonOption = False) -> None:
     """Print a submission's or a channel's Kubernetes objects as YAML, with secrets masked. It needs no cluster."""
-    from components.channels.members import platform_warnings
     from components.planning.api_keys import choose_key
     from components.planning.planner import Planner
     from targets.kubernetes.naming import Owner
@@ -33,7 +32,6 @@ def render(file: FileArgument, platform: PlatformOption = None, as_json: JsonOpt
     submission = read_file(resolve_file(file, platform), settings)
     owner_id = backend_fingerprint(settings.backend or current_backend() or "")
     if isinstance(submission, ChannelSpec):
-        platform_warnings(submission, settings)
         owner = Owner(submission.channel, settings.namespace, owner_id)
         _print_manifests(channel_objects(owner, submission, settings), as_json)
         return

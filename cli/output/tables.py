@@ -1,6 +1,6 @@
 """Lays a table out for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def format_table(rows: Sequence[Sequence[str]], left_columns: int | None = None) -> str:
@@ -17,5 +17,8 @@ def without_empty_columns(rows: Sequence[dict[str, str]]) -> list[list[str]]:
     return [names, *([row[name] for name in names] for row in rows)]
 
 
-def or_dash(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+def or_dash(value: float | None, form: str | Callable[[float], str]) -> str:
+    """Formats a figure that may be missing, by a format specification or a function."""
+    if value is None:
+        return "-"
+    return form(value) if callable(form) else format(value, form)

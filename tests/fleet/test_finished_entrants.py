@@ -1,13 +1,13 @@
 """The rules of an arena's file, and of a submission's own lifetimes."""
 
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from arena.standings import Standing, Standings
 from fleet.finished_entrants import reasons_to_finish
 from fleet.leaderboard import Leaderboard
+from stack_state.stacks import SubmissionStack
 from submission.errors import RefusedError
 from submission.platform import Platform
 from submission.reading import parse_file
@@ -31,7 +31,8 @@ def finished(**rules):
     entries += [Standing("behind", "older", 1500, 1490, 1510, 9000), Standing("unrated", "r")]
     names = [*FIELD, "unrated"]
     board = Leaderboard("prod", Standings(entries, 1), "base", {f"{name}@r": "entrant" for name in names})
-    stacks = {name: SimpleNamespace(revision="r", since=time.time() - 7200) for name in names if name != "base"}
+    stack = SubmissionStack(None, 0, 0, "r", "url", "acme/m", "acme", since=time.time() - 7200)
+    stacks = {name: stack for name in names if name != "base"}
     return set(reasons_to_finish(board, ArenaSettings(**rules), stacks))
 
 

@@ -1,17 +1,11 @@
 """Formats a comparison as a table, for a terminal or in Markdown."""
 
-from collections.abc import Callable
-
 from checks.compare.results import ComparisonResult, SubmissionMetrics
 from checks.stress.messages import format_seconds, plural
 from cli.output.markdown import code_block, code_span
-from cli.output.tables import format_table, without_empty_columns
+from cli.output.tables import format_table, or_dash, without_empty_columns
 
 _MAX_PAIRS = 6
-
-
-def _or_dash(value: float | None, format_value: Callable[[float], str]) -> str:
-    return "-" if value is None else format_value(value)
 
 
 def format_size(size: float) -> str:
@@ -31,16 +25,16 @@ def _row(result: ComparisonResult, metrics: SubmissionMetrics) -> dict[str, str]
         "submission": metrics.submission_id,
         "profile": metrics.profile,
         "beats the first": f"{pair.win_rate:.0%} ({pair.low:.0%} to {pair.high:.0%})" if pair else "-",
-        "beats all": _or_dash(metrics.win_rate if len(result.submissions) > 2 else None, "{:.0%}".format),
-        "score": _or_dash(metrics.score, "{:.3f}".format),
-        "length": _or_dash(metrics.characters, "{:.0f}".format),
-        "p50": _or_dash(metrics.p50, format_seconds),
-        "p90": _or_dash(metrics.p90, format_seconds),
-        "tokens/s": _or_dash(metrics.tokens_per_second, "{:.0f}".format),
+        "beats all": or_dash(metrics.win_rate if len(result.submissions) > 2 else None, ".0%"),
+        "score": or_dash(metrics.score, ".3f"),
+        "length": or_dash(metrics.characters, ".0f"),
+        "p50": or_dash(metrics.p50, format_seconds),
+        "p90": or_dash(metrics.p90, format_seconds),
+        "tokens/s": or_dash(metrics.tokens_per_second, ".0f"),
         "size": format_size(metrics.artifact_bytes),
-        "bits/byte": _or_dash(metrics.bits_per_byte, "{:.3f}".format),
-        "top-1": _or_dash(metrics.top1_agreement, "{:.1%}".format),
-        "KL": _or_dash(metrics.kl_divergence, "{:.4f}".format),
+        "bits/byte": or_dash(metrics.bits_per_byte, ".3f"),
+        "top-1": or_dash(metrics.top1_agreement, ".1%"),
+        "KL": or_dash(metrics.kl_divergence, ".4f"),
         "failed": str(metrics.failures or "-"),
     }
 

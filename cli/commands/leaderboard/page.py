@@ -6,6 +6,7 @@ import time
 from cli.commands.leaderboard import text
 from cli.commands.leaderboard.document import Document
 from cli.output.html import render_template
+from cli.output.tables import without_empty_columns
 
 _TICK_STEPS = (5, 10, 20, 50, 100, 200, 500, 1000, 2000)
 _MAX_TICKS = 5
@@ -19,13 +20,12 @@ def render_page(board: Document) -> str:
     step = next((each for each in _TICK_STEPS if (high - low) / each <= _MAX_TICKS - 1), _TICK_STEPS[-1])
     ticks = [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
     rows = text.rows(board)
+    columns = without_empty_columns(rows)[0] if rows else []
     return render_template(
         "commands/leaderboard/leaderboard.html",
         board=board,
         rows=zip(board["entries"], rows, strict=True),
-        figures=[name for name in rows[0] if name not in _HEADING and any(r[name] != "-" for r in rows)]
-        if rows
-        else [],
+        figures=[name for name in columns if name not in _HEADING],
         ticks=ticks if rated else [],
         percent=lambda rating: round(100 * (rating - ticks[0]) / (ticks[-1] - ticks[0]), 2),
         incumbent=next((entry["rating"] for entry in rated if entry["role"] == "incumbent"), None),

@@ -26,7 +26,7 @@ def _row(rank: int, entry: Document, shows_revision: bool) -> dict[str, str]:
         "at equal length": or_dash(entry["length_adjusted_rating"], ".0f"),
         "length": or_dash(entry["mean_characters"], ",.0f"),
         "up/down/retry": "/".join(f"{count:,}" for count in thumbs) if any(thumbs) else "-",
-        "latency": format_seconds(entry["mean_seconds"]) if is_rated else "-",
+        "latency": or_dash(entry["mean_seconds"], format_seconds),
         "GPU-hours": or_dash(entry["gpu_hours"], ",.3f"),
         "cost": or_dash(entry["cost"], ",.2f"),
     }
