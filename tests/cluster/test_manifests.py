@@ -14,10 +14,12 @@ from submission.facts import ModelFacts
 from submission.names import kubernetes_name
 from submission.platform import Platform
 from submission.reading import read_platform
+from submission.settings.cluster import ReplicaBounds
 from submission.settings.engines import EngineConfig
 from submission.settings.serving import PredictorConfig
 from submission.spec import Spec
 from targets.kubernetes import render
+from targets.kubernetes.host import updates
 from targets.kubernetes.manifests import build, endpoint, inference_service, pods, route, scaling
 from targets.kubernetes.naming import Owner, predictor_name
 from targets.shared_resources import admit
@@ -115,6 +117,14 @@ def test_the_cost_of_an_update():
     assert cost("small").startswith("The update needs 4 extra GPUs")
     assert cost("small", strategy="recreate").startswith("The update needs 2 extra GPUs")
     assert cost("large-4", strategy="recreate").startswith("The update needs no extra GPUs")
+
+
+def test_the_cost_of_an_update_counts_a_channels_replicas_without_a_gateway(monkeypatch):
+    monkeypatch.setattr(updates, "connect", lambda site: None)
+    monkeypatch.setattr(updates.channel_replicas, "replica_bounds", lambda api, owner: ReplicaBounds(min=3))
+    old, new = (make_plan(platform(), serving_class=name) for name in ("small", "large-2"))
+    cost = updates.describe_cost(Site.for_stack(platform(), "m_v1", "0" * 8), new, old)
+    assert cost.startswith("The update needs 6 extra GPUs")
 
 
 def test_the_cost_of_a_first_engine_names_its_gpus():

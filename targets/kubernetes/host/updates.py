@@ -57,9 +57,8 @@ def is_claimed(site: Site) -> bool:
 def describe_cost(site: Site, plan: Plan, previous: Plan | None) -> str | None:
     if previous is None or previous.revision == plan.revision:
         return None
-    if plan.platform.route.gateway:
-        with suppress(SlipwayError):
-            plan = scaling.with_bounds(plan, channel_replicas.replica_bounds(connect(site), Owner.from_site(site)))
+    with suppress(SlipwayError):
+        plan = scaling.with_bounds(plan, channel_replicas.replica_bounds(connect(site), Owner.from_site(site)))
     replicas, serving = plan.platform.cluster.replicas, None
     if replicas.effective_max > replicas.initial_count:
         with suppress(SlipwayError):
