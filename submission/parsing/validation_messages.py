@@ -36,11 +36,11 @@ def closest_match(key: str, fields: Sequence[str], cutoff: float = 0.6) -> str |
 def describe_errors(error: ValidationError, model: type[BaseModel]) -> list[str]:
     details = error.errors()
     # A list whose item is wrong is also reported as too short, which would only mislead.
-    parents = {detail["loc"][:-1] for detail in details}
+    ancestors = {detail["loc"][:length] for detail in details for length in range(len(detail["loc"]))}
     return [
         _describe_error(dict(detail), model)
         for detail in details[: 2 * MAX_PROBLEMS]
-        if not (detail["type"] == "too_short" and detail["loc"] in parents)
+        if not (detail["type"] == "too_short" and detail["loc"] in ancestors)
     ]
 
 

@@ -290,6 +290,8 @@ def test_platform_errors(read):
     assert "models_bucket is 'A_B'" in message
     assert "did you mean gate?" in message
     assert "a name of its own" in refusal(read, "serving_classes: [{name: a}, {name: a}]", read_platform)
+    message = refusal(read, "serving_classes: [{name: a, gpus: many}]", read_platform)
+    assert "serving_classes[0].gpus is 'many'" in message and "at least 1" not in message
 
 
 @pytest.mark.parametrize(
