@@ -41,7 +41,7 @@ class _Follower:
     host: "ModelHost"
 
     async def run(self) -> None:
-        """Returns when a spare has reached its end. Raises if an engine's model cannot be loaded, or vLLM dies."""
+        """Returns when a spare has reached its end. Raises if a model cannot be loaded, or the engine fails."""
         assignment, is_first = self.assignments.read(), True
         while True:
             changed = asyncio.ensure_future(self.assignments.next_after(assignment))
@@ -92,8 +92,7 @@ class _Follower:
             await self.host.unload()
 
     async def _check_health(self) -> None:
-        # If its own vLLM dies the server exits, so that its supervisor starts both again.
-        if self.config.serving.starts_vllm and (failure := self.host.loader.failure_reason()):
+        if failure := self.host.loader.failure_reason():  # the server exits, and its supervisor starts it again
             raise EngineDownError(failure)
         if self.server.service:
             with suppress(SlipwayError):

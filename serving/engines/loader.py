@@ -11,7 +11,7 @@ from serving.artifacts.downloads import Download
 from serving.engines.base import ShareableEngine
 from serving.engines.gpu_check import check_gpus
 from serving.engines.reward_batcher import RewardBatcher
-from serving.engines.time_slicer import TimeSlicer
+from serving.engines.time_slicer import HUNG_SECONDS, TimeSlicer
 from serving.engines.vllm.compile_cache import CompileCache
 from serving.phases import StartupRecord
 from serving.tokenizer import ModelTokenizer
@@ -84,7 +84,10 @@ class EngineLoader:
             await self._vllm.unload()
 
     def failure_reason(self) -> str | None:
-        return self._vllm.failure_reason() if self._vllm else None
+        """Returns why this process must be restarted, or None. That would not mend a vLLM that someone else runs."""
+        if self._slicer.is_hung():
+            return f"The engine has made no progress for {HUNG_SECONDS} s."
+        return self._vllm.failure_reason() if self._vllm and self._serving.starts_vllm else None
 
     async def close(self) -> None:
         self._slicer.close()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
+import psutil
+
 from serving.engines.base import SOLE_CALLER, Caller
 
 T = TypeVar("T")
@@ -16,6 +18,8 @@ Checkpoint = Callable[[], None]
 # A second counts this many times for a caller with a backlog. One that floods the engine thus adds a quarter to the
 # latency of one that does not.
 _BACKLOG_COST = 4
+# A step may take minutes on a slow processor, so a job is hung only if its thread has not run at all for this long.
+HUNG_SECONDS = 60
 
 
 class TimeSlicer:
@@ -24,8 +28,12 @@ class TimeSlicer:
     def __init__(self, max_jobs: int = 1, clock: Callable[[], float] = time.perf_counter) -> None:
         self._threads, self._clock = ThreadPoolExecutor(max_jobs, "engine"), clock
         self._changed = threading.Condition()
-        self._used: dict[object, float] = {}
-        self._running: object | None = None
+        # A job is known by the id of its thread.
+        self._used: dict[int, float] = {}
+        self._running: int | None = None
+        # The running job's thread with its CPU times, and the time at which they last changed.
+        self._progress: object = None
+        self._progress_time = clock()
 
     async def run(self, work: Callable[[Checkpoint], T], caller: Caller = SOLE_CALLER) -> T:
         cancelled = threading.Event()
@@ -34,18 +42,26 @@ class TimeSlicer:
         finally:
             cancelled.set()
 
+    def is_hung(self) -> bool:
+        """Returns whether the job that has the turn is blocked, as by a deadlock. It must be asked regularly."""
+        job = self._running
+        thread = next((each for each in psutil.Process().threads() if each.id == job), None) if job else None
+        if thread is None or thread != self._progress:
+            self._progress, self._progress_time = thread, self._clock()
+        return self._clock() - self._progress_time > HUNG_SECONDS
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, work: Callable[[Checkpoint], T], caller: Caller, cancelled: threading.Event) -> T:
-        job, started = object(), 0.0
+        job, started = threading.get_native_id(), 0.0
 
         def checkpoint() -> None:
             nonlocal started
             with self._changed:
                 self._used[job] += (self._clock() - started) * (_BACKLOG_COST if caller.has_backlog() else 1)
                 self._choose_next()
-                self._changed.wait_for(lambda: self._running is job)
+                self._changed.wait_for(lambda: self._running == job)
             started = self._clock()
             if cancelled.is_set():
                 raise CancelledError
@@ -53,7 +69,7 @@ class TimeSlicer:
         with self._changed:
             self._used[job] = min(self._used.values(), default=0.0)
             self._running = self._running or job
-            self._changed.wait_for(lambda: self._running is job)
+            self._changed.wait_for(lambda: self._running == job)
         started = self._clock()
         try:
             return work(checkpoint)
@@ -64,6 +80,6 @@ class TimeSlicer:
 
     def _choose_next(self) -> None:
         chosen = min(self._used, key=self._used.__getitem__, default=None)
-        if chosen is not self._running:
+        if chosen != self._running:
             self._running = chosen
             self._changed.notify_all()

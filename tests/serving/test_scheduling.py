@@ -124,6 +124,35 @@ def test_equal_callers_alternate_and_a_flooder_gets_a_fifth(run):
     assert 8 <= steps_in_turn(run, True).count("f") <= 10
 
 
+def test_a_blocked_job_is_hung_and_a_slow_one_or_none_is_not(run):
+    now, is_slow, done = [0], threading.Event(), threading.Event()
+    slicer = TimeSlicer(clock=lambda: now[0])
+
+    def work(checkpoint):
+        while is_slow.is_set():
+            pass
+        done.wait()
+
+    async def verdicts_after_a_minute():
+        for _ in range(3):
+            now[0] += 61
+            await asyncio.sleep(0.2)
+            yield slicer.is_hung()
+
+    async def scenario():
+        found = [any([each async for each in verdicts_after_a_minute()])]
+        is_slow.set()
+        job = asyncio.ensure_future(slicer.run(work))
+        found.append(any([each async for each in verdicts_after_a_minute()]))
+        is_slow.clear()
+        found.append(any([each async for each in verdicts_after_a_minute()]))
+        done.set()
+        await job
+        return [*found, slicer.is_hung()]
+
+    assert run(scenario()) == [False, False, True, False]
+
+
 def test_an_owner_sees_only_its_own_prompts_and_a_flooder_evicts_only_its_own():
     cache, prompt = PrefixCache(200), list(range(50))
     cache.add(prompt, "neighbour's", "neighbour")
