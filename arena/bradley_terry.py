@@ -89,6 +89,9 @@ def fit(totals: PairTotals, models: int, *, with_length: bool = False, start: Fi
     # A tie varies less than a win or a loss does, so many ties narrow the intervals.
     dispersion = max(_MIN_DISPERSION, 1 - totals.ties.sum() / 4 / (information[-2, -2] + 1))
     covariance = np.linalg.inv(information)
+    # The curvature overstates the precision where each parameter has few votes. This is the usual correction for the
+    # degrees of freedom, counting only those that the votes, and not the prior, have decided.
+    dispersion *= 1 + (len(values) - _PRIOR_PRECISION * covariance.trace()) / max(totals.weight.sum(), 1)
     variances, strengths = covariance.diagonal().copy(), covariance[:-2, :-2]
     variances[:-2] += strengths.mean() - 2 * strengths.mean(axis=1)  # of each strength less the mean of all
     return Fit(values, np.sqrt(dispersion * variances))
