@@ -212,13 +212,14 @@ def test_a_new_replica_pairs_by_what_the_others_have_learnt(arena):
     router = arena.start()
     for _ in range(90):
         reply = post(router, "battles", CHAT)
-        winner = 1 - texts(reply).index("new_b") if "new_b" in texts(reply) else "tie"
+        winner = texts(reply).index("new_b") if "new_b" in texts(reply) else "tie"
         post(router, "feedback", {"id": reply.json()["id"], "winner": winner})
     router.process.terminate()
     router.process.wait()
     evidence = json.loads(arena.store.get("pairing.json"))["models"]
-    assert evidence["new_b@0123abcd"][1] < 0 < evidence["new_a@0123abcd"][1]
+    assert evidence["new_a@0123abcd"][1] < 0 < evidence["new_b@0123abcd"][1]
     arena.new_b.revision, requests_before = "4567abcd", len(arena.proxy.requests)
     router = arena.start("second")
     wait_until(lambda: any("pairing.json" in each.path for each in arena.proxy.requests[requests_before:]))
-    assert sum("new_b" in texts(post(router, "battles", CHAT)) for _ in range(60)) > 42  # its new revision is unknown
+    # Beside two known losers the new revision is in 192 ± 3 of the battles. Among three unknowns it would be 128 ± 7.
+    assert sum("new_b" in texts(post(router, "battles", CHAT)) for _ in range(200)) > 160
