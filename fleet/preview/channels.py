@@ -7,7 +7,7 @@ from components.planning.api_keys import check_channel_key
 from fleet.channels import require_channel_stack
 from fleet.core import Fleet
 from fleet.preview.result import Effect, Preview, differences
-from stack_state.records import SubmissionRecord
+from stack_state.records import ChannelRecord, SubmissionRecord
 from stack_state.snapshot import StackSnapshot
 from submission.channel import ChannelSpec
 from submission.errors import refuse_if_any
@@ -38,6 +38,17 @@ def compare_channel(
         moves = before is None or before.traffic != spec.traffic
         text = "a new address" if before is None else "a move of traffic" if moves else "a change of settings"
         result.effects = [Effect("traffic", f"{text}, after a probe of each member that gains traffic")]
+
+
+def sparing_note(deployed: ChannelRecord, spec: ChannelSpec, submission_id: str) -> str | None:
+    """Returns a warning if, once `spec` is deployed, a rollback would restore the submission."""
+    is_moved = spec.with_spellings(deployed.spec.traffic).traffic != deployed.spec.traffic
+    if submission_id not in (deployed.spec.traffic if is_moved else deployed.before or ()):
+        return None
+    return (
+        f"A rollback of {spec.channel} would restore it, so it is kept until {spec.rollback_window} after it leaves "
+        "that channel. The first `prune` after that tears it down."
+    )
 
 
 def _fields(spec: ChannelSpec | None) -> dict[str, object]:

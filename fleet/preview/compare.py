@@ -17,7 +17,7 @@ from fleet.channels import with_deployed_ids
 from fleet.core import Fleet, require_managed, require_not_channel
 from fleet.expiry import stays_without_endpoint
 from fleet.preview import effects
-from fleet.preview.channels import compare_channel
+from fleet.preview.channels import compare_channel, sparing_note
 from fleet.preview.engine_costs import describe_cost, read_artifacts, read_engines
 from fleet.preview.result import Effect, OutdatedPin, Preview, differences
 from fleet.prune import origin_mismatch
@@ -71,7 +71,7 @@ class Previewer:
             channels = list(pool.map(lambda file: self._preview_channel(file, selection), selection.channels))
             removed_channels = list(pool.map(self._preview_removed_channel, selection.removed_channels))
             removed = list(pool.map(self._preview_removed, selection.removed))
-        self._refuse_member_teardowns(selection, removed)
+        self._check_member_teardowns(selection, removed)
         return [*files, *channels, *removed_channels, *removed]
 
     def _apply_caps(self, selection: Selection, results: list[Preview]) -> None:
@@ -138,23 +138,28 @@ class Previewer:
             result.error = to_slipway_error(error)
         return result
 
-    def _refuse_member_teardowns(self, selection: Selection, removed: list[Preview]) -> None:
+    def _check_member_teardowns(self, selection: Selection, removed: list[Preview]) -> None:
+        """Refuses the teardown of a channel's member, and warns of one that must wait for a rollback's window."""
         to_remove = [result for result in removed if result.effects and not result.error]
         deployed = {}
         if to_remove and not self._has_no_credentials:
             with suppress(SlipwayError):  # `prune` itself still refuses to tear down a member
                 states = self.fleet.backend.states(self.fleet.backend.stacks()).items()
-                deployed = {name: s.channel.spec for name, s in states if isinstance(s, StackSnapshot) and s.channel}
+                deployed = {name: s.channel for name, s in states if isinstance(s, StackSnapshot) and s.channel}
         # A merge changes and removes its channels before it tears any submission down.
         gone = {each.spec.channel for each in selection.removed_channels}
         written = {file.channel.channel: file.channel for file in selection.channels if file.channel}
-        channels = {name: spec for name, spec in deployed.items() if name not in gone} | written
+        staying = {name: record for name, record in deployed.items() if name not in gone}
+        channels = {name: record.spec for name, record in staying.items()} | written
         for result in to_remove:
             if names := sorted(name for name, spec in channels.items() if spec.has_member(result.submission_id)):
                 result.error = RefusedError(
                     f"{result.submission_id} cannot be torn down: it is {describe_membership(names)}. "
                     "Take it out of there too."
                 )
+            else:
+                notes = (sparing_note(record, channels[name], result.submission_id) for name, record in staying.items())
+                result.warnings += filter(None, notes)
 
     def _preview_file(self, file: SelectedFile) -> Preview:
         result = Preview(display_path(file.path), file.content.submission_id if file.content else "")

@@ -360,7 +360,8 @@ def test_a_channel_goes_through_pull_requests_and_merges(team):
     gone = {"submissions/c1.yaml": None}
     assert "the channel prod" in team.preview(gone, "--since", "HEAD^1", code=2)["c_v1"]["error"]
 
-    assert team.preview(canary | gone | channel(c_v2=100), "--since", "HEAD^1")["c_v1"]["outcome"] == "teardown"
+    leaving = team.preview(canary | gone | channel(c_v2=100), "--since", "HEAD^1")["c_v1"]
+    assert leaving["outcome"] == "teardown" and "kept until 24h after it leaves" in leaving["warnings"][0]
     # c_v1 is spared for a rollback, and goes with the channel below.
     assert merge(canary | gone | channel(c_v2=100)) == {"tiny_v1", "c_v1", "c_v2", "prod"}
 
