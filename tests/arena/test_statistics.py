@@ -93,6 +93,7 @@ def test_an_equal_newcomer_seldom_wins_however_often_it_is_looked_at():
     assert not Duel(wins=0, losses=10**7).is_won and Duel(wins=10**7).is_won and not Duel(ties=10**7).is_won
 
 
+@pytest.mark.slow
 def test_the_best_is_found_with_at_most_half_the_votes_of_uniform_pairs():
     strengths = simulation.field(100)
     chosen = simulation.votes_to_find_the_best(strengths, range(20), 1000)

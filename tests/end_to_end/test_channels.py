@@ -74,6 +74,7 @@ def test_openais_client_knows_it_by_the_channels_name(slipway):
         assert predicted.ok and stays == {predicted.headers[WHO]}
 
 
+@pytest.mark.slow
 def test_each_command_takes_its_file_or_its_name(slipway):
     for given in ("prod", slipway.file):
         assert slipway.json("check", given)["traffic"] == slipway.json("status", given)["traffic"]

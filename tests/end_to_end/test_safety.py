@@ -35,6 +35,7 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in kept}
 
 
+@pytest.mark.slow
 def test_the_backend_says_what_serves_and_how_old_it_is(slipway, file, monkeypatch):
     assert slipway.json("ls") == [] and not slipway.home.root.exists()
     url, deployed = slipway.json("up", file)["url"], time.time()
