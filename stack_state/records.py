@@ -101,6 +101,10 @@ class ChannelRecord(FrozenModel):
             raise RefusedError(f"{record.site.submission_id} was last changed by a later Slipway. Upgrade this one.")
         return record
 
+    def rollback_shares(self, deploying: ChannelSpec) -> dict[str, float] | None:
+        """Returns the shares that a rollback will restore once `deploying` has replaced this record's spec."""
+        return self.before if deploying.traffic == self.spec.traffic else self.spec.traffic
+
 
 def record_key(stack: str, submission_id: str) -> str:
     """Returns the name of the stack output that holds a submission's record."""

@@ -169,8 +169,7 @@ def _next_record(
     record = ChannelRecord(spec=spec, site=site, origin=origin, file=file)
     if previous is None:
         return record
-    before = previous.before if spec.traffic == previous.spec.traffic else previous.spec.traffic
-    return record.model_copy(update={"before": before, "rolled_back": previous.rolled_back})
+    return record.model_copy(update={"before": previous.rollback_shares(spec), "rolled_back": previous.rolled_back})
 
 
 def _require_same_url(record: ChannelRecord, table: RoutingTable, url: str | None) -> None:

@@ -40,10 +40,10 @@ def compare_channel(
         result.effects = [Effect("traffic", f"{text}, after a probe of each member that gains traffic")]
 
 
-def sparing_note(deployed: ChannelRecord, spec: ChannelSpec, submission_id: str) -> str | None:
+def rollback_warning(deployed: ChannelRecord, spec: ChannelSpec, submission_id: str) -> str | None:
     """Returns a warning if, once `spec` is deployed, a rollback would restore the submission."""
-    is_moved = spec.with_spellings(deployed.spec.traffic).traffic != deployed.spec.traffic
-    if submission_id not in (deployed.spec.traffic if is_moved else deployed.before or ()):
+    restored = deployed.rollback_shares(spec.with_spellings(deployed.spec.traffic)) or {}
+    if submission_id not in restored:
         return None
     return (
         f"A rollback of {spec.channel} would restore it, so it is kept until {spec.rollback_window} after it leaves "

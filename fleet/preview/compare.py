@@ -17,7 +17,7 @@ from fleet.channels import with_deployed_ids
 from fleet.core import Fleet, require_managed, require_not_channel
 from fleet.expiry import stays_without_endpoint
 from fleet.preview import effects
-from fleet.preview.channels import compare_channel, sparing_note
+from fleet.preview.channels import compare_channel, rollback_warning
 from fleet.preview.engine_costs import describe_cost, read_artifacts, read_engines
 from fleet.preview.result import Effect, OutdatedPin, Preview, differences
 from fleet.prune import origin_mismatch
@@ -139,7 +139,7 @@ class Previewer:
         return result
 
     def _check_member_teardowns(self, selection: Selection, removed: list[Preview]) -> None:
-        """Refuses the teardown of a channel's member, and warns of one that must wait for a rollback's window."""
+        """Refuses the teardown of a channel's member, and warns if a former member is kept for a rollback."""
         to_remove = [result for result in removed if result.effects and not result.error]
         deployed = {}
         if to_remove and not self._has_no_credentials:
@@ -158,8 +158,9 @@ class Previewer:
                     "Take it out of there too."
                 )
             else:
-                notes = (sparing_note(record, channels[name], result.submission_id) for name, record in staying.items())
-                result.warnings += filter(None, notes)
+                for name, record in staying.items():
+                    if warning := rollback_warning(record, channels[name], result.submission_id):
+                        result.warnings.append(warning)
 
     def _preview_file(self, file: SelectedFile) -> Preview:
         result = Preview(display_path(file.path), file.content.submission_id if file.content else "")
